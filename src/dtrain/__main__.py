@@ -1,0 +1,5 @@
+import sys
+
+from dtrain.cli.main import main
+
+sys.exit(main())

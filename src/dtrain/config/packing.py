@@ -1,0 +1,19 @@
+"""The settings of `dtrain pack`."""
+
+from dataclasses import dataclass
+
+from dtrain.config import values
+from dtrain.config.values import setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackConfig:
+    """Packing"""
+
+    shard_samples: int | None = setting(None, "samples a shard (enough for about --shard-size)", low=1, high=1_000_000)
+    shard_size: int = setting(128_000_000, "bytes a shard, roughly", low=1, parse=values.byte_count, metavar="SIZE")
+    max_side: int | None = setting(None, "shrink larger images to this longer side, as JPEG", low=1)
+    quality: int | None = setting(
+        None, "re-encode every image as JPEG of this quality (90 when shrinking)", low=1, high=100
+    )
+    workers: int | None = setting(None, "processes (one a core)", low=1)

@@ -1,0 +1,216 @@
+"""Every setting, once. The flags, their help and the TOML keys all come from here.
+
+A default is part of the stored format: a run's identity lists only what differs from it.
+`None` means "work it out from the data and the model"; `config.toml` records the outcome.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from dtrain.config import values
+from dtrain.config.values import Size, setting
+
+# fmt: off
+
+def _location(default: str | None, help: str, common: bool = True) -> Any:
+    return setting(default, help, common=common, free=True, parse=values.locations, metavar="SOURCE")
+
+
+def _size(help: str, common: bool = False) -> Any:
+    return setting(None, help, common=common, parse=values.size, metavar="N|HxW")
+
+
+def _time(default: float | None, help: str) -> Any:
+    return setting(default, help, free=True, low=0, parse=values.seconds, metavar="TIME")
+
+
+def _code(help: str) -> Any:
+    return setting(None, help, metavar="FILE.py:FUNCTION")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    """Data"""
+
+    data: str = _location("shapes", "a folder, manifest, shard pattern or URL, dataset name, .beton file "
+                          "or file.py:function")
+    val_data: str | None = _location(None, "the validation set, if --data has none")
+    test_data: str | None = _location(None, "the test set, evaluated at the end with the best weights")
+    val_fraction: float = setting(0.0, "hold out this part of each class if there is no validation set",
+                                  common=True, low=0, high=0.9)
+    classes: str | None = setting(None, "the class list, a name a line", common=True, free=True,
+                                  metavar="FILE")
+    num_classes: int | None = setting(None, "the size of the head", low=1, high=10_000_000)
+    task: Literal["classification", "regression"] | None = setting(None, "regression if labels are floats")
+    channels: int | None = setting(None, "input channels (3 an image, or the dataset's own)", low=1, high=512)
+    data_root: str | None = setting(None, "where a manifest's paths start", free=True, metavar="DIR")
+    image_field: tuple[str, ...] = setting((), "a manifest's image columns, or a shard's image fields")
+    label_field: str | None = setting(None, "a manifest's label column; for shards, a field or json.KEY")
+    split_field: str | None = setting(None, "a manifest's split column")
+    max_samples: int | None = setting(None, "use a seeded subset of each split", low=1)
+    balance_subset: bool = setting(False, "make that subset balanced by class")
+    max_bad_samples: int = setting(0, "unreadable images to tolerate", free=True, low=0)
+    seed: int = setting(0, "seeds the order, the augmentation and the model", common=True, low=0)
+    cache: Literal["auto", "none", "encoded", "decoded"] = setting(
+        "auto", "keep the images on the node; auto decodes sets of small images into RAM", free=True)
+    cache_in: Literal["ram", "disk"] = setting("ram", "where --cache keeps them", free=True)
+    cache_max_side: int | None = setting(None, "shrink images to this longer side as they are cached", low=1)
+    cache_dir: str | None = setting(None, "a folder on the node's disk ($DTRAIN_CACHE, or one in $TMPDIR)",
+                                    free=True, metavar="DIR")
+    cache_size: int | None = setting(None, "the limit for fetched shards (half of the free disk)", free=True,
+                                     low=1, parse=values.byte_count, metavar="SIZE")
+    fetch_timeout: float = _time(30.0, "retry a transfer that is silent for this long")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchConfig:
+    """Batches"""
+
+    batch_size: int = setting(256, "samples per optimizer step, over all ranks", common=True, low=1)
+    micro_batch_size: int | None = setting(None, "the most that a rank forwards at once; it accumulates",
+                                           common=True, free=True, low=1)
+    eval_batch_size: int | None = setting(None, "the evaluation batch, over all ranks", free=True, low=1)
+    shuffle: Literal["full", "lanes", "none"] | None = setting(None, "lanes for shards, otherwise full")
+    lanes: int = setting(16, "streams of shards that feed a batch", low=1)
+    lane_window: int = setting(2, "shards that a lane shuffles together", low=1)
+    repeats: int = setting(1, "repeated augmentation: views of each sample in a batch", low=1)
+    balance_classes: bool = setting(False, "draw every class equally often, with repeats")
+    workers: int | None = setting(None, "loader workers per rank (from its cores)", common=True, free=True,
+                                  low=0, high=256)
+    worker_type: Literal["auto", "threads", "processes"] = setting("auto", "what workers are", free=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageConfig:
+    """Images and augmentation"""
+
+    image_size: Size | None = _size("the model's input (the weights' own; small images' own; 224)", True)
+    eval_image_size: Size | None = _size("the input in evaluation (--image-size)")
+    start_image_size: Size | None = _size("progressive resizing: grow from this to --image-size")
+    resize_span: tuple[float, float] = setting((0.0, 0.75), "the part of the run over which it grows",
+                                               low=0, high=1)
+    augment: Literal["resized-crop", "padded-crop", "none"] | None = setting(
+        None, "the training crop (padded-crop for small images, otherwise resized-crop)", common=True)
+    crop_scale: tuple[float, float] = setting((0.08, 1.0), "resized-crop's share of the area",
+                                              low=0.0001, high=1)
+    crop_ratio: tuple[float, float] = setting((3 / 4, 4 / 3), "resized-crop's aspect ratio",
+                                              low=0.01, high=100)
+    crop_padding: int = setting(4, "padded-crop's black border, in pixels", low=0, high=1024)
+    flip: bool | None = setting(None, "mirror half of the training images (on, unless --augment none)")
+    crop_pct: float | None = setting(None, "the centre crop's share of the resized side (0.875; small "
+                                     "images 1)", common=True, low=0.1, high=2)
+    crop_mode: Literal["center", "squash", "border"] | None = setting(None, "how evaluation fits the image")
+    interpolation: Literal["bilinear", "bicubic", "nearest"] | None = setting(
+        None, "the resize filter (the weights' own, otherwise bilinear)", common=True)
+    mean: tuple[float, ...] | None = setting(None, "per channel, on the 0-1 scale", low=0)
+    std: tuple[float, ...] | None = setting(None, "per channel, on the 0-1 scale", low=1e-6)
+    normalize: bool = setting(True, "subtract the mean and divide by the std")
+    color_jitter: tuple[float, ...] = setting((), "one strength, or brightness, contrast, saturation, hue",
+                                              low=0, high=1)
+    rotate: float = setting(0.0, "rotate by up to this many degrees", low=0, high=180)
+    translate: float = setting(0.0, "shift by up to this part of a side", low=0, high=1)
+    cutout: int = setting(0, "fill a square of this many pixels with the mean", low=0)
+    random_erase: float = setting(0.0, "the chance of erasing a rectangle", low=0, high=1)
+    policy: Literal["none", "randaugment", "timm-randaugment", "trivialaugment"] = setting(
+        "none", "an augmentation policy")
+    policy_ops: int = setting(2, "RandAugment's operations per image", low=1, high=16)
+    policy_magnitude: float = setting(9.0, "RandAugment's magnitude: of 30, in timm's form of 10",
+                                      low=0, high=30)
+    mixup: float = setting(0.0, "Mixup's alpha", low=0)
+    cutmix: float = setting(0.0, "CutMix's alpha", low=0)
+    mix_prob: float = setting(1.0, "the chance that a pair is mixed", low=0, high=1)
+    transform: str | None = _code("your own training transform, in place of the crop and flip")
+    eval_transform: str | None = _code("your own evaluation transform")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """Model"""
+
+    model: str | None = setting(None, "a torchvision name, resnet9, timm/NAME or file.py:function (resnet9 "
+                                "for small images, otherwise resnet18)", common=True)
+    model_args: dict[str, Any] = setting({}, "keywords for the model's constructor",
+                                         parse=values.keywords, metavar="KEY=VALUE")
+    pretrained: bool | str = setting(False, "start from published weights, or from a run or a weights file",
+                                     common=True, parse=values.switch_or_text, metavar="WEIGHTS")
+    freeze_backbone: bool = setting(False, "train only the head")
+    drop_path: float = setting(0.0, "stochastic depth at the last block", low=0, high=0.99)
+    sync_bn: bool = setting(False, "batch-norm statistics over all ranks (CUDA)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimConfig:
+    """Optimization"""
+
+    epochs: int = setting(10, "the run's length", common=True, low=1)
+    steps: int | None = setting(None, "the run's length in optimizer steps instead", common=True, low=1)
+    steps_per_epoch: int | None = setting(None, "end each epoch early", low=1)
+    optimizer: str = setting("sgd", "sgd, adamw, lamb or file.py:function", common=True)
+    lr: float | None = setting(None, "the peak learning rate (sgd 0.1, otherwise 0.001)", common=True, low=0)
+    lr_batch_size: int | None = setting(None, "--lr is for this batch: scale it to --batch-size", low=1)
+    lr_scaling: Literal["linear", "sqrt"] = setting("linear", "how --lr-batch-size scales it")
+    backbone_lr_scale: float = setting(1.0, "the backbone's rate over the head's", low=0)
+    layer_decay: float = setting(1.0, "each layer's rate over the next one's", low=0, high=1)
+    momentum: float = setting(0.9, "SGD's momentum", low=0, high=1)
+    nesterov: bool = setting(False, "SGD with Nesterov momentum")
+    betas: tuple[float, float] = setting((0.9, 0.999), "for AdamW and LAMB", low=0, high=0.999999)
+    weight_decay: float = setting(1e-4, "weight decay", common=True, low=0)
+    decay_norms: bool = setting(True, "decay normalisation layers and embeddings too")
+    decay_biases: bool = setting(True, "decay the other layers' biases too")
+    schedule: Literal["cosine", "step", "one-cycle", "linear", "constant"] = setting(
+        "cosine", "the rate after the warm-up", common=True)
+    warmup_epochs: float = setting(0.0, "a linear warm-up", low=0)
+    warmup_steps: int | None = setting(None, "the warm-up in steps instead", low=0)
+    min_lr: float = setting(0.0, "where cosine and linear end", low=0)
+    lr_step_epochs: int = setting(30, "step: epochs between drops", low=1)
+    lr_step_gamma: float = setting(0.1, "step: the factor of a drop", low=0, high=1)
+    loss: str | None = setting(None, "cross-entropy, bce, huber, l1, mse or file.py:function "
+                               "(cross-entropy; huber for regression)")
+    label_smoothing: float = setting(0.0, "label smoothing", low=0, high=1)
+    bce_threshold: float | None = setting(None, "bce: targets above this become 1, others 0", low=0, high=1)
+    class_weights: tuple[float, ...] = setting((), "the loss's weight for each class", low=0)
+    balance_loss: bool = setting(False, "weight each class by the inverse of its frequency")
+    clip_grad: float | None = setting(None, "the largest gradient norm", low=1e-12)
+    ema: float = setting(0.0, "decay of a moving average of the weights; 0 is off", low=0, high=1)
+    ema_every: int = setting(1, "steps between its updates", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """The run"""
+
+    out: str | None = setting(None, "the run's folder (runs/MODEL-DATA-HASH)", common=True, free=True,
+                              metavar="DIR")
+    fresh: bool = setting(False, "move an earlier run aside and start again", common=True, free=True)
+    resume_from: str | None = setting(None, "branch a new run from this full state", metavar="CHECKPOINT")
+    val_every: int | None = setting(None, "validate every N steps, not every epoch", low=1)
+    best_by: Literal["top1", "loss", "mae"] | None = setting(None, "what picks best.pt (top1, or mae)")
+    patience: int | None = setting(None, "stop after N validations without gain", free=True, low=1)
+    topk: tuple[int, ...] = setting((1, 5), "accuracies to report; top-1 and top-5 always are", free=True, low=1)
+    metric: str | None = setting(None, "an extra metric", free=True, metavar="FILE.py:FUNCTION")
+    log_every: int = setting(50, "steps between reports", free=True, low=1)
+    checkpoint_every: int | None = setting(None, "save every N steps, besides every epoch", common=True,
+                                           free=True, low=1)
+    checkpoint_interval: float = _time(900.0, "save when the last save is this old; 0 is never")
+    keep_last: int = setting(2, "checkpoints to keep, last.pt included", free=True, low=1)
+    keep_every: int | None = setting(None, "keep a milestone every N steps for good", free=True, low=1)
+    time_budget: float | None = _time(None, "save and stop this long after the start")
+    hang_timeout: float = _time(900.0, "end the job when a step takes this long; 0 is never")
+    max_nonfinite: int = setting(10, "stop after N non-finite steps in a row", free=True, low=1)
+    requeue: bool = setting(False, "under SLURM, requeue on preemption and at the time limit", free=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeedConfig:
+    """Hardware"""
+
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "where to compute", free=True)
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
+        "auto", "auto is bf16 where it is native, else fp16 on CUDA and fp32 on the CPU", common=True,
+        free=True)
+    compile: bool = setting(False, "use torch.compile", common=True, free=True)
+    threads: int | None = setting(None, "torch threads per rank (from its cores)", free=True, low=1)
+    deterministic: bool = setting(False, "deterministic kernels, for bit-identity on CUDA", free=True)
+    bucket_mb: int = setting(25, "the size of a gradient bucket", free=True, low=1)
+    compress_gradients: bool = setting(False, "all-reduce gradients in bf16", free=True)
+    profile: bool = setting(False, "write a trace of a few steps to the run's folder", free=True)

@@ -1,0 +1,66 @@
+"""Stop signals. They only set a flag; the loop acts on it between steps."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+_ECHO_SECONDS = 0.1  # one Ctrl-C can arrive twice: from the terminal and from a launcher
+
+
+class StopFlag:
+    signal_number = 0
+
+
+_active: list[StopFlag] = []
+
+
+@contextmanager
+def catch_signals() -> Iterator[StopFlag]:
+    """Turn the stop signals into a flag. Nested uses share the outer flag."""
+    if _active or threading.current_thread() is not threading.main_thread():
+        yield _active[0] if _active else StopFlag()
+        return
+    flag = StopFlag()
+
+    def note(number: int, _frame: object) -> None:
+        flag.signal_number = flag.signal_number or number
+
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    threading.Thread(target=_leave_on_second_ctrl_c, args=(reader,), daemon=True).start()
+    old_handlers = {number: signal.signal(number, note) for number in SIGNALS}
+    old_writer = signal.set_wakeup_fd(writer)
+    _active.append(flag)
+    try:
+        yield flag
+    finally:
+        _active.clear()
+        signal.set_wakeup_fd(old_writer)
+        for number, handler in old_handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        os.close(writer)
+
+
+def _leave_on_second_ctrl_c(reader: int) -> None:
+    """In a thread, because Python's handlers wait while the main thread is stuck in a collective."""
+    first = None
+    while byte := os.read(reader, 1):
+        if first is None and byte[0] == signal.SIGINT:
+            first = time.monotonic()
+            if os.environ.get("LOCAL_RANK", "0") == "0":
+                os.write(2, b"\nStopping after this step. Press Ctrl-C again to leave without saving.\n")
+        # torchrun passes a second Ctrl-C on as SIGTERM.
+        elif first and byte[0] in (signal.SIGINT, signal.SIGTERM) and time.monotonic() - first > _ECHO_SECONDS:
+            os._exit(130)
+    os.close(reader)
+
+
+def ignore_signals() -> None:
+    """For a forked worker: launchers signal the whole process group, and the step must still finish."""
+    signal.set_wakeup_fd(-1)
+    for number in SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
