@@ -1,0 +1,1 @@
+"""The command line: it parses, calls one function, and turns errors into messages."""

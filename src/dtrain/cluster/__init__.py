@@ -1,0 +1,1 @@
+"""Running on SLURM: submitting, requeueing, and seeing how runs are doing."""

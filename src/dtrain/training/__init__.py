@@ -1,0 +1,1 @@
+"""Building a run, and the loop that trains it."""
