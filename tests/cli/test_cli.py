@@ -1,0 +1,67 @@
+import re
+import subprocess
+import sys
+
+import pytest
+from support.runs import run, summary, tiny_flags
+from torch.distributed.run import get_args_parser
+
+from dtrain.cli import main
+from dtrain.cli.commands import COMMANDS
+from dtrain.errors import UserError
+
+
+def shown_flags(capsys, *words):
+    with pytest.raises(SystemExit):
+        main.run(words)
+    return re.findall(r"(?m)(?:^  |, )(--[a-z-]+)", capsys.readouterr().out)
+
+
+def test_help_is_short_and_help_all_is_whole(capsys):
+    assert 20 <= len(shown_flags(capsys, "--help")) <= 30
+    assert {"--lane-window", "--no-flip", "--batch-size"} <= set(shown_flags(capsys, "train", "--help-all"))
+
+
+def test_help_imports_no_torch():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "dtrain", "--help"], capture_output=True, text=True
+    )
+    assert "--batch-size" in done.stdout
+    assert "dtrain.cli" in done.stderr and "torch" not in done.stderr
+
+
+@pytest.mark.parametrize("name", [name for name in COMMANDS if name != "submit"])  # which is its own launcher
+def test_torchrun_lets_every_flag_through(name, capsys):
+    flags = shown_flags(capsys, name, "--help-all")
+    assert get_args_parser().parse_args(["-m", "dtrain", name, *flags]).training_script_args == [name, *flags]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--epoch", "3"], "Did you mean --epochs"),
+        (["--lr"], "--lr: expected one argument"),
+        (["trian"], "Did you mean train"),
+        (["--model", "resnet-18"], "Did you mean resnet18"),
+        (["--model", "timm/resnet_18"], "Did you mean timm/resnet18"),
+        (["--optimizer", "adam"], "Did you mean adamw"),
+        (["--data", "cifar-10"], "Did you mean cifar10"),
+        (["eval"], "Name a run's folder"),
+    ],
+)
+def test_a_slip_gets_the_nearest_word(words, message):
+    with pytest.raises(UserError, match=message):
+        main.run(words)
+
+
+def test_flags_take_the_forms_that_people_type(capsys):
+    assert main.run([*tiny_flags(), "--steps=2", "--image_size", "24x32", "--mean", "0.5,0.4,0.3", "--topk", "3"]) == 0
+    assert summary()["val"].keys() == {"count", "loss", "top1", "top3", "top5"}
+    assert re.search(r"loss [\d.]+ \([\d.]+\) .* images/s", capsys.readouterr().out)
+
+
+def test_a_mistake_on_every_rank_is_printed_once_without_a_traceback():
+    for words in (["--epohcs", "3"], ["--data", "nowhere"]):
+        said = run(2, *words, ok=False).stderr
+        assert said.count("dtrain: error:") == 1
+        assert "src/dtrain" not in said

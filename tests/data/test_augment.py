@@ -1,0 +1,99 @@
+import numpy as np
+import pytest
+import torch
+from support.images import picture
+from timm.data import auto_augment, create_transform
+from torchvision.transforms import InterpolationMode, RandomResizedCrop, v2
+
+import dtrain
+from dtrain import Config
+from dtrain.data import effects, geometry, mixing
+from dtrain.data.sampler import Share
+
+MEAN = (0.4, 0.5, 0.6)
+
+
+def share(count):
+    return Share(0, np.arange(count), np.arange(count))
+
+
+@pytest.mark.parametrize("shape", [(300, 400), (40, 900)])
+def test_crop_boxes_are_distributed_as_torchvisions(shape):
+    torch.manual_seed(0)
+    limits = (0.08, 1), (3 / 4, 4 / 3)
+    theirs = [RandomResizedCrop.get_params(torch.empty(1, *shape), *limits) for _ in range(3000)]
+    ours = [geometry.random_box(*shape, *limits, draws) for draws in np.random.default_rng(0).random((3000, 22))]
+    np.testing.assert_allclose(*(np.quantile(boxes, [0.1, 0.5, 0.9], axis=0) for boxes in (ours, theirs)), atol=10)
+
+
+@pytest.mark.parametrize("mode", ["center", "squash", "border"])
+@pytest.mark.parametrize("size", [(32, 32), (24, 40)])
+def test_crop_modes_give_timms_pixels(mode, size):
+    theirs = create_transform(
+        (3, *size), crop_pct=0.9, crop_mode=mode, interpolation="bicubic", mean=MEAN, use_prefetcher=True
+    )
+    for image in (picture(0, 70, 121), picture(1, 95, 50)):
+        ours = geometry.fit(np.array(image), size, 0.9, mode, "bicubic", np.rint(np.array(MEAN) * 255))
+        assert np.array_equal(ours.transpose(2, 0, 1), theirs(image))
+
+
+@pytest.mark.parametrize(
+    ("policy", "reference"), [("randaugment", v2.RandAugment), ("trivialaugment", v2.TrivialAugmentWide)]
+)
+def test_policy_operations_are_torchvisions(policy, reference):
+    theirs, x = reference(), v2.functional.pil_to_tensor(picture(0, 30, 44))
+    assert list(theirs._AUGMENTATION_SPACE) == effects.TORCHVISION_OPS
+    for name, (table, signed) in theirs._AUGMENTATION_SPACE.items():
+        for level in (0, 9, 23, 30):
+            magnitudes = table(31, 30, 44)
+            magnitude = 0.0 if magnitudes is None else float(magnitudes[level]) * (-1 if signed else 1)
+            expected = theirs._apply_image_or_video_transform(
+                x, name, magnitude, InterpolationMode.BILINEAR, {"others": 0}
+            )
+            ours = effects.OPERATIONS[name](x[None], effects.magnitude(policy, name, level / 30, -1, x.shape), None)
+            assert (ours[0].int() - expected).abs().float().mean() < 0.1, (name, level)
+
+
+def test_timms_randaugment_has_its_operations_and_magnitudes():
+    names = {n.removesuffix("Increasing").removesuffix("Rel"): n for n in auto_augment._RAND_INCREASING_TRANSFORMS}
+    assert sorted(names) == sorted(effects.TIMM_OPS)
+    for name, theirs in names.items():
+        for level in (3, 6.3, 9) if auto_augment.LEVEL_TO_ARG[theirs] else ():
+            (expected,) = auto_augment.LEVEL_TO_ARG[theirs](level, {})
+            expected -= name in ("Brightness", "Color", "Contrast", "Sharpness")
+            assert effects.magnitude("timm-randaugment", name, level / 10, 1, (1, 1)) == pytest.approx(abs(expected))
+
+
+@pytest.mark.parametrize("policy", ["randaugment", "timm-randaugment", "trivialaugment"])
+@pytest.mark.parametrize("channels", [1, 3, 5, 6])
+def test_policies_work_on_any_number_of_channels(policy, channels):
+    data = [(np.random.default_rng(n).integers(0, 255, (12, 12, channels), np.uint8), 0) for n in range(60)]
+    plain, changed = (
+        next(iter(dtrain.Loader(data, 60, workers=0, mean=0.5, std=1, policy=p)))[0] for p in ("none", policy)
+    )
+    assert changed.shape == (60, channels, 12, 12)
+    assert (plain != changed).flatten(1).any(1).float().mean() > 0.3
+
+
+@pytest.mark.parametrize("settings", [{"cutout": 6}, {"random_erase": 1}, {"rotate": 45}, {"translate": 0.4}])
+def test_what_is_uncovered_is_filled_with_the_mean(settings):
+    data = [(np.full((16, 16, 3), 255, np.uint8), 0)] * 40
+    images, _ = next(iter(dtrain.Loader(data, 40, augment="none", mean=MEAN, dtype=torch.uint8, **settings)))
+    pixels = images.cpu().permute(0, 2, 3, 1).reshape(-1, 3)
+    assert pixels[pixels[:, 0] < 250].mode(0).values.tolist() == [102, 128, 153]
+    assert (images.amax((1, 2, 3)) == 255).all()
+
+
+@pytest.mark.parametrize("alpha", [0.1, 1, 8])
+def test_mixup_draws_from_a_beta_distribution_by_pairs(alpha):
+    weight = mixing.draw_mix(Config(mixup=alpha), 0, share(40001), (8, 8)).weight
+    assert torch.equal(weight[:-1:2], weight[1::2]) and weight[-1] == 1
+    assert (weight.mean(), weight.var()) == pytest.approx((0.5, 1 / (8 * alpha + 4)), rel=0.04)
+
+
+def test_mixed_pixels_are_in_the_proportion_of_their_labels():
+    mix = mixing.draw_mix(Config(mixup=0.8, cutmix=1, mix_prob=0.8), 0, share(400), (16, 20))
+    mixed = mixing.mix_images((torch.arange(400.0) % 2).view(-1, 1, 1, 1).expand(-1, 3, 16, 20), mix)
+    torch.testing.assert_close(mixed.mean((1, 2, 3))[1::2], mix.weight[1::2])
+    cut = mix.boxes.any(1) & (mix.weight < 1)
+    assert 0.3 < cut.float().mean() < 0.5 and set(mixed[cut].unique().tolist()) == {0, 1}

@@ -1,0 +1,93 @@
+import tracemalloc
+
+import numpy as np
+from hypothesis import assume, example, given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DistributedSampler
+
+from dtrain.data import order
+from dtrain.data.sampler import EvalSampler, TrainSampler, cut, micro_batches
+
+shard_sizes = st.lists(st.integers(0, 400), min_size=1, max_size=30).map(np.array)
+
+
+def epoch_of(chosen, epoch):
+    return chosen.indices(epoch, np.arange(chosen.steps * chosen.batch_size))
+
+
+@settings(max_examples=200)
+@given(shard_sizes, st.integers(1, 200), st.integers(1, 300), st.integers(1, 4), st.integers(0, 99))
+def test_an_epoch_has_no_sample_twice_and_leaves_out_less_than_a_batch(sizes, batch, lanes, window, seed):
+    total = int(sizes.sum())
+    assume(total >= batch)
+    for chosen in (order.Lanes(sizes, batch, seed, lanes, window), order.FullShuffle(total, batch, seed)):
+        seen = [epoch_of(chosen, epoch) for epoch in range(12)]
+        assert all(len(set(one)) == len(one) > total - batch and 0 <= one.min() <= one.max() < total for one in seen)
+        assert total % batch == 0 or len({frozenset(one.tolist()) for one in seen}) > 1
+
+
+@given(shard_sizes, st.integers(1, 1500), st.integers(1, 40), st.integers(1, 1024), st.integers(0, 500))
+@example(np.array([5000]), 1024, 16, 1024, 7)
+@example(np.array([100]), 8, 16, 8, 30)
+def test_every_world_makes_the_same_global_batch_at_any_step(sizes, batch, lanes, world, step):
+    batch = 1 + (batch - 1) % max(1, int(sizes.sum()))
+    assume(sizes.sum())
+    world, chosen = min(world, batch), order.Lanes(sizes, batch, 0, lanes, 2)
+    epoch, within = divmod(step, chosen.steps)
+    samplers = [TrainSampler(chosen, rank, world) for rank in range(world)]
+    joined = np.concatenate([sampler.share(step).indices for sampler in samplers])
+    assert joined.tolist() == epoch_of(chosen, epoch).reshape(-1, batch)[within].tolist()
+    assert abs(sum(sampler.loss_weight for sampler in samplers) - world) < 1e-6
+
+
+@given(shard_sizes, st.integers(1, 64), st.integers(1, 20), st.integers(1, 3), st.integers(0, 500))
+def test_the_shards_announced_cover_the_step_and_are_few(sizes, batch, lanes, window, step):
+    assume(sizes.sum() >= batch)
+    sampler = TrainSampler(order.Lanes(sizes, batch, 0, lanes, window), 0, 1)
+    needed = np.searchsorted(np.cumsum(sizes), sampler.share(step).indices, "right")
+    assert set(needed) <= set(sampler.shards_ahead(step))
+    assert len(sampler.shards_ahead(step)) <= 2 * window * min(lanes, batch)
+
+
+@given(st.integers(0, 3000), st.integers(1, 300), st.integers(1, 1024))
+def test_validation_is_complete_unpadded_and_in_order(length, batch, world):
+    samplers = [EvalSampler(length, batch, rank, world, None) for rank in range(world)]
+    assert [i for one in samplers for step in range(one.steps) for i in one.share(step).indices] == list(range(length))
+
+
+def test_the_sampler_is_a_distributed_sampler_that_seeks():
+    sampler = TrainSampler(order.FullShuffle(100, 10, 0), 1, 2)
+    assert isinstance(sampler, DistributedSampler)
+    sampler.set_epoch(3)
+    whole = list(sampler)
+    sampler.seek(34)
+    assert (list(sampler), len(sampler)) == (whole[20:], 30)
+
+
+@given(st.integers(1, 300), st.integers(1, 40), st.integers(2, 50))
+def test_no_share_or_micro_batch_splits_a_pair(length, parts, cap):
+    for pieces in (cut(length, parts, 2), micro_batches(length, cap, 2)):
+        assert [n for piece in pieces for n in piece] == list(range(length))
+        assert all(piece.start % 2 == 0 for piece in pieces if piece)
+    assert max(map(len, micro_batches(length, cap, 2))) <= cap
+
+
+def test_repeats_show_each_sample_thrice_and_never_beside_itself():
+    batches = epoch_of(order.Repeated(order.FullShuffle(120, 4, 0), 12), 0).reshape(10, 12)
+    assert set(np.unique(batches, return_counts=True)[1]) == {3}
+    assert (batches[:, ::2] != batches[:, 1::2]).all()
+
+
+def test_balancing_draws_a_rare_class_as_often_as_a_common_one():
+    labels = np.array([0] * 5700 + [2] * 300)
+    drawn = epoch_of(order.ClassBalanced(labels, 100, 0), 0)
+    assert abs(np.mean(labels[drawn] == 2) - 0.5) < 0.03
+    assert len(set(drawn[labels[drawn] == 2])) > 290
+
+
+def test_seeking_in_a_hundred_million_samples_takes_little_memory():
+    tracemalloc.start()
+    TrainSampler(order.Lanes(np.full(100_000, 1000), 4096, 0, 16, 2), 3, 64).share(3 * 24414 + 20000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 50e6

@@ -1,0 +1,72 @@
+import hashlib
+import io
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import webdataset
+from PIL import Image
+from support.images import CLASSES, write_folder
+from support.runs import command, global_batches, wait_until
+
+import dtrain
+from dtrain.cli.main import run
+from dtrain.errors import UserError
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def test_the_webdataset_library_reads_the_original_bytes_where_the_index_says(photos):
+    run(["pack", str(photos), "p", "--shard-samples", "10"])
+    index = json.loads(Path("p/index.json").read_text())
+    assert (index["classes"], list(index["splits"])) == (list(CLASSES), ["train", "val"])
+    shards, table = index["splits"]["train"]["shards"], np.load("p/train.index.npy")
+    samples = list(webdataset.WebDataset([f"p/{shard['name']}" for shard in shards], shardshuffle=False))
+    originals = {path.read_bytes(): CLASSES.index(path.parent.name) for path in photos.glob("train/*/*")}
+    assert len(samples) == 48 and {sample["jpg"]: int(sample["cls"]) for sample in samples} == originals
+    assert table["label"].tolist() == [int(sample["cls"]) for sample in samples] != sorted(table["label"])
+    for sample, row in zip(samples, table, strict=True):
+        assert Path(sample["__url__"]).read_bytes()[row["offset"][0] :][: row["size"][0]] == sample["jpg"]
+    assert all(hashlib.sha256(Path("p", shard["name"]).read_bytes()).hexdigest() == shard["sha256"] for shard in shards)
+
+
+def test_a_killed_pack_looks_unfinished_and_continues_to_the_same_bytes():
+    words = ["pack", "fake", "--max-samples", "400", "--shard-samples", "20", "--max-side", "64"]
+    run([*words, "--workers", "2", "whole"])
+    with subprocess.Popen(command(0, *words, "--workers", "1", "cut")) as packing:
+        wait_until(lambda: len(list(Path("cut/.packing").glob("*.npz"))) >= 2)
+        packing.kill()
+    done = {path.name: path.stat().st_mtime_ns for path in sorted(Path("cut/.packing").glob("*.tar"))[:2]}
+    with pytest.raises(UserError, match="only partly packed"):
+        dtrain.Loader("cut")
+    run([*words, "cut"])
+    assert contents("cut") == contents("whole")
+    assert done == {name: Path("cut", name).stat().st_mtime_ns for name in done}
+    sample = next(iter(webdataset.WebDataset("cut/val-000000.tar", shardshuffle=False)))
+    assert Image.open(io.BytesIO(sample["jpg"])).size == (64, 48)
+    assert run([*words, "cut"]) == 0
+    with pytest.raises(UserError, match="not empty"):
+        run([*words, "--seed", "1", "cut"])
+
+
+def test_stacked_images_and_float_targets_survive_packing(tmp_path):
+    write_folder(tmp_path / "d", 4)
+    Path("m.csv").write_text("face,body,age\n" + "".join(f"d/ant/00{n}.jpg,d/bee/00{n}.jpg,{n}.25\n" for n in range(4)))
+    run(["pack", "m.csv", "p"])
+    ((before, ages),), ((after, packed_ages),) = (global_batches(d, train=False, image_size=16) for d in ("m.csv", "p"))
+    assert ages.tolist() == [0.25, 1.25, 2.25, 3.25]
+    assert before.shape[1] == 6 and torch.equal(after[packed_ages.argsort()], before)
+
+
+def test_an_unreadable_image_stops_packing_or_is_left_out(tmp_path):
+    write_folder(tmp_path / "d", 3)
+    Path("d/bee/001.jpg").write_text("<html>")
+    with pytest.raises(UserError, match=r"bee/001\.jpg"):
+        run(["pack", "d", "p"])
+    run(["pack", "d", "p", "--max-bad-samples", "1"])
+    assert len(global_batches("p", train=False)[0][1]) == 8
