@@ -115,8 +115,11 @@ class Lanes(Order):
     def shards_ahead(self, epoch: int, positions: np.ndarray) -> tuple[list[int], list[int]]:
         tape = self._tape(epoch)
         now = np.unique(self._locate(tape, positions)[1])
-        lane_goes_on = ~np.isin(tape.windows[now + 1], self._first_slot * self.steps)
-        return self._shards_in(tape, now), self._shards_in(tape, now[lane_goes_on] + 1)
+        lane_bounds = self._first_slot * self.steps
+        # Counted from each lane's earliest window, so that a step across two does not call for a third.
+        earliest = now[np.unique(np.searchsorted(lane_bounds, tape.windows[now], "right"), return_index=True)[1]]
+        following = earliest[~np.isin(tape.windows[earliest + 1], lane_bounds)] + 1
+        return self._shards_in(tape, now), self._shards_in(tape, following)
 
     def _shards_in(self, tape: _Tape, windows: np.ndarray) -> list[int]:
         def nth(places: np.ndarray) -> np.ndarray:

@@ -69,7 +69,7 @@ class TrainSampler(DistributedSampler[int]):
         now, later = self.order.shards_ahead(epoch, self._positions(step))
         if not later and self.after((epoch + 1) * self.steps - 1):
             later, _ = self.order.shards_ahead(epoch + 1, self._positions(0))
-        return now + later
+        return list(dict.fromkeys(now + later))
 
     def set_epoch(self, epoch: int) -> None:
         self.seek(epoch * self.steps)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dtrain import checkpoint, models
+from dtrain import checkpoint, messages, models
 from dtrain.config import Config
 from dtrain.data import mixing, streams
 from dtrain.distributed.world import World
@@ -26,6 +26,7 @@ _SHOWN = 256
 
 
 def replay(run: str, step: int, out: str | None, **flags: Any) -> dict[str, Any]:
+    messages.speak(0)
     folder = Path(run).expanduser()
     if not (folder / "config.toml").is_file() or not read_summary(folder):
         raise UserError(f"{run} is not a run's folder. Name the one that holds config.toml and summary.json.")

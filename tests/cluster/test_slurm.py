@@ -1,0 +1,135 @@
+"""On a real two-node SLURM, started for these tests."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+import pytest
+from support.runs import NETS, assert_same_run, consumed, cue, summary, tiny_flags, wait_until
+
+from dtrain.cli import main
+from dtrain.cluster.status import describe
+from dtrain.errors import UserError
+
+ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.xdist_group("slurm")
+
+
+@pytest.fixture(scope="module")
+def cluster(need):
+    need(os.geteuid() == 0 and shutil.which("sbatch"), "needs root and Debian's slurm-wlm, munge and iproute2")
+    folder, script = tempfile.mkdtemp(prefix="slurm"), ROOT / "tests/support/local-slurm"
+    subprocess.run([script, "up", folder], check=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
+        patch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+        yield
+        subprocess.run([script, "down", folder], check=True)
+    shutil.rmtree(folder)
+
+
+def slurm(*words):
+    return subprocess.run(words, capture_output=True, text=True, check=True).stdout
+
+
+def submit(*words, **settings):
+    return main.run(["submit", *words, *tiny_flags(**settings)])
+
+
+def logs():
+    return "\n".join(path.read_text() for path in Path().rglob("*.out"))
+
+
+def wait_for_the_queue():
+    wait_until(lambda: not slurm("squeue", "-h"), 400)
+
+
+def hurry(job):
+    """SLURM holds a requeued job back for a while."""
+    wait_until(
+        lambda: "Restarts=1" in slurm("scontrol", "show", "job", job) and "PENDING" in slurm("squeue", "-h", "-o%T")
+    )
+    assert describe([Path("run")])[0]["state"] == "queued"
+    slurm("scontrol", "update", f"job={job}", "StartTime=now")
+
+
+@pytest.fixture(scope="module")
+def unbroken(cluster, tmp_path_factory):
+    out = tmp_path_factory.mktemp("unbroken")
+    assert submit("--nodes", "2", "--wait", out=out, epochs=10) == 0
+    return out
+
+
+@pytest.mark.parametrize("cause", ["preemption", "time limit"])
+def test_a_job_is_requeued_and_ends_bit_identical(unbroken, monkeypatch, cause):
+    Path("seen").mkdir()
+    monkeypatch.setenv("NET_RECORD", "seen")
+    monkeypatch.setenv("NET_PAUSE_WHILE", "slow")
+    Path("slow").touch()
+    submit("--nodes", "2", "--time", "1" if cause == "time limit" else "10", epochs=10, fresh=True)
+    job = json.loads(Path("run/job.json").read_text())["job"]
+    wait_until(lambda: summary().get("step", 0) >= 3)
+    if cause == "preemption":
+        slurm("sbatch", "-p", "high", "-N2", "--exclusive", "-o", "/dev/null", "--wrap", "sleep 1")
+    hurry(job)
+    first = consumed("seen")
+    Path("slow").unlink()
+    wait_for_the_queue()
+    assert ("by SIGTERM" if cause == "preemption" else "by SIGUSR2") in logs()
+    assert sorted([*first, *consumed("seen")]) == list(range(80)), logs()
+    assert_same_run("run", unbroken)
+    assert describe([Path("run")])[0] | {"state": "finished", "restarts": 1, "job": job} == describe([Path("run")])[0]
+
+
+def test_an_error_or_a_cancel_is_not_requeued(cluster, monkeypatch, capfd):
+    cue(monkeypatch, [2, 1, "raise"])
+    assert submit("--nodes", "2", "--wait") == 1
+    assert re.search(r"Job \d+: failed: .*the cued failure", capfd.readouterr().out)
+    monkeypatch.setenv("NET_STEP_SECONDS", "0.5")
+    submit(epochs=100, out="cancelled")
+    wait_until(lambda: summary("cancelled").get("step"))
+    with pytest.raises(UserError, match="already running"):
+        submit(epochs=100, out="cancelled")
+    slurm("scancel", describe([Path("cancelled")])[0]["job"])
+    wait_for_the_queue()
+    assert [row["state"] for row in describe([Path("run"), Path("cancelled")])] == ["failed", "interrupted"]
+
+
+def test_a_sweep_runs_a_snapshot_side_by_side_and_text_stays_text(cluster):
+    odd = "a b'c\"$(touch sprung);#"
+    Path("helper.py").write_text(NETS.read_text())
+    Path("mine.py").write_text("from helper import plain\ndef net(num_classes, note): return plain(num_classes)\n")
+    words = ["--tasks-per-node", "2", "--cpus-per-task", "1", "--job-name", odd + "%j", "--sweep", "lr=0.05,0.1"]
+    words += ["--sbatch", "hold", f"comment={odd}", "nodelist=127.0.0.1", "--setup", "touch 'set up'"]
+    submit(*words, model="mine.py:net", model_args=f"note={odd}%\n", out=odd, steps=2)
+    assert slurm("squeue", "-h", "-o%j|%k").strip() == f"{odd}%j|{odd}"
+    Path("helper.py").write_text("raise SystemExit('edited')")
+    slurm("scontrol", "release", slurm("squeue", "-h", "-o%F").strip())
+    wait_for_the_queue()
+    for lr in (0.05, 0.1):
+        assert summary(f"{odd}/lr={lr}")["status"] == "finished", logs()
+        config = tomllib.loads(Path(odd, f"lr={lr}", "config.toml").read_text())
+        assert (config["lr"], config["model_args"]) == (lr, {"note": f"{odd}%\n"})
+    assert Path("set up").exists() and not Path("sprung").exists()
+
+
+@pytest.mark.parametrize("script", sorted(path.name for path in (ROOT / "slurm").glob("*.sbatch")))
+def test_every_sample_script_finishes(cluster, script):
+    per_node = ["--ntasks-per-node=1"] if "srun" in script else []
+    slurm(
+        "sbatch",
+        "--wait",
+        "--gpus-per-node=1",
+        "--cpus-per-task=2",
+        *per_node,
+        ROOT / "slurm" / script,
+        *tiny_flags(steps=2),
+    )
+    assert summary().get("status") == "finished", logs()
+    assert summary()["starts"][0]["world_size"] == (1 if "one-node" in script else 2)

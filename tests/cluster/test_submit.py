@@ -1,0 +1,75 @@
+"""What needs no cluster."""
+
+import os
+from pathlib import Path
+
+import pytest
+from support.runs import events, summary, tiny_flags, train
+from support.servers import serving
+from tensorboard.plugins.hparams import metadata
+
+from dtrain.cli import main
+from dtrain.errors import UserError
+
+SITE = Path(__file__).parents[2] / "slurm" / "site.toml"
+
+
+def submit(*words, **settings):
+    return main.run(["submit", *map(str, words), *tiny_flags(**settings)])
+
+
+def test_a_dry_run_prints_the_script_and_touches_nothing(capsys):
+    submit(
+        "--dry-run", "--site", SITE, "--nodes", "2", "--gpus-per-node", "4", "--time", "1-00", "--sbatch", "exclusive"
+    )
+    script = capsys.readouterr().out
+    options = ["nodes=2", "ntasks-per-node=4", "partition=gpu", "time=1440", "signal=USR2@300", "exclusive", "requeue"]
+    assert script.startswith("#!/bin/bash") and all(f"#SBATCH --{option}\n" in script for option in options)
+    assert not os.path.exists("run")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--job-name", "a\n#SBATCH --exclusive"], "--job-name"),
+        (["--sbatch", "x y"], "--sbatch x y"),
+        (["--sbatch", "output=a"], "dtrain itself sets"),
+        (["--sweep", "lrr=1,2"], "Did you mean lr"),
+        (["--sweep", "lr=1,1"], "distinct values"),
+        (["--nodes", "13"], "use at most 12 ranks"),
+        (["--data", "nowhere"], "no such folder"),
+    ],
+)
+def test_mistakes_are_refused_before_queueing(words, message):
+    with pytest.raises(UserError, match=message):
+        submit("--dry-run", *words)
+
+
+def test_a_path_that_slurm_would_rewrite_and_a_missing_sbatch_are_named(monkeypatch):
+    with pytest.raises(UserError, match=r"--out .*50%j"):
+        submit("--dry-run", out="50%j")
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(UserError, match="no sbatch here"):
+        submit()
+
+
+def test_a_local_job_trains_and_stores_no_credentials(photos, tmp_path, capfd):
+    main.run(["pack", str(photos), "p"])
+    out = "a b'$(touch sprung)"
+    with serving(tmp_path / "p", authorization="Basic bWU6aHVudGVyMg==") as server:
+        url = server.url.replace("//", "//me:hunter2@")
+        assert submit("--local", "--wait", "--tasks-per-node", "2", data=url, image_size=16, out=out) == 0
+    assert summary(out)["starts"][0]["world_size"] == 2 and "Finished at step 6" in capfd.readouterr().out
+    assert not [path for path in Path().rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+    assert not os.path.exists("sprung")
+
+
+def test_status_tabulates_runs_and_hparams_tell_them_apart(capsys):
+    train(out="runs/[red]a", steps=2, lr=0.05)
+    train(out="runs/deep/b", time_budget=0.001)
+    capsys.readouterr()
+    main.run(["status"])
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert [row[:3] for row in rows[1:]] == [["[red]a", "finished", "2/2"], ["deep/b", "interrupted", "1/24"]]
+    stored = events("runs/[red]a/tensorboard").PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
+    assert metadata.parse_session_start_info_plugin_data(stored).hparams["lr"].number_value == 0.05

@@ -1,0 +1,234 @@
+"""Real torchrun processes and real signals."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from support import nets, runs
+from support.runs import (
+    NETS,
+    assert_same_run,
+    command,
+    consumed,
+    cue,
+    run,
+    saved,
+    summary,
+    tiny_flags,
+    train,
+    wait_until,
+)
+from torch import nn
+
+import dtrain
+from dtrain.cli import main
+from dtrain.distributed.launch import gpu_index
+from dtrain.distributed.rendezvous import Place, first_host, place_from
+from dtrain.errors import UserError
+from dtrain.seeding import key, seed_globals
+
+EVERYTHING = {
+    "policy": "trivialaugment", "color_jitter": 0.2, "rotate": 5, "translate": 0.1, "cutout": 4, "random_erase": 0.3,
+    "mixup": 0.4, "cutmix": 1, "repeats": 2, "balance_classes": True, "balance_loss": True, "loss": "bce",
+    "optimizer": "lamb", "decay_norms": False, "layer_decay": 0.9, "ema": 0.9, "clip_grad": 1, "label_smoothing": 0.1,
+    "start_image_size": 16, "eval_image_size": 40, "warmup_steps": 2, "lr_batch_size": 12, "micro_batch_size": 4,
+    "model": "resnet9", "model_args": "width=4", "drop_path": 0.3, "max_samples": 96, "epochs": 4,
+}  # fmt: skip
+
+
+def run_many(ranks, *lines, **options):
+    return run(ranks, *map(json.dumps, lines), target=[NETS.with_name("many_runs.py")], **options)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """Runs on 3 ranks, where the order of a sum shows."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    run_many(3, tiny_flags(out=folder / "tiny"), tiny_flags(out=folder / "everything", **EVERYTHING))
+    return folder
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_twenty_steps_match_a_plain_pytorch_loop(ranks):
+    seed_globals(key("initial weights", 0))
+    model = nets.plain(10)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=1e-4)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
+    loader, losses = dtrain.Loader("shapes", 19, augment="padded-crop", max_samples=192, device="cpu"), []
+    for images, labels in [*loader, *loader]:
+        optimizer.zero_grad()
+        losses.append(nn.functional.cross_entropy(model(images), labels, label_smoothing=0.1))
+        losses[-1].backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.2)
+        optimizer.step()
+        schedule.step()
+    settings = {
+        "model": f"{NETS}:plain",
+        "batch_size": 19,
+        "steps": 20,
+        "label_smoothing": 0.1,
+        "clip_grad": 0.2,
+        "log_every": 1,
+    }
+    squeezed = tiny_flags(out="squeezed", compress_gradients=True, **settings)
+    run_many(
+        ranks, tiny_flags(out="whole", **settings), tiny_flags(out="pieces", micro_batch_size=3, **settings), squeezed
+    )
+    for folder in ("whole", "pieces"):
+        torch.testing.assert_close(saved(folder)["model"], model.state_dict(), atol=2e-6, rtol=1e-4)
+        assert [line["train/loss"] for line in runs.metrics(folder)] == pytest.approx(
+            [loss.item() for loss in losses], abs=1e-5
+        )
+        assert summary(folder)["val"]["count"] == 192
+    torch.testing.assert_close(saved("squeezed")["model"], model.state_dict(), atol=2e-3, rtol=0)
+
+
+def test_three_ranks_killed_mid_epoch_end_bit_identical(unbroken, monkeypatch):
+    cue(monkeypatch, [13, 1, "kill the agent and its ranks"])
+    run(3, *tiny_flags(checkpoint_every=5), ok=False)
+    assert saved()["step"] <= 10 < summary()["step"]
+    assert "died" in run(0, "status", "run").stdout
+    run(3, *tiny_flags(checkpoint_every=5))
+    assert_same_run("run", unbroken / "tiny")
+
+
+def test_a_killed_run_with_every_ingredient_ends_bit_identical(unbroken):
+    words = tiny_flags(checkpoint_every=3, log_every=3, **EVERYTHING)
+    with subprocess.Popen(command(3, *words)) as agent:
+        wait_until(lambda: summary().get("step", 0) >= 6)
+        family = psutil.Process(agent.pid).children(recursive=True)
+        psutil.Process(agent.pid).children()[1].kill()
+    assert summary()["status"] != "finished" and len(family) == 9
+    wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family), 30)
+    run(3, *words)
+    assert_same_run("run", unbroken / "everything")
+
+
+def test_torchrun_restarts_pick_up_and_do_not_start_fresh_again(unbroken, monkeypatch):
+    cue(monkeypatch, [18, 2, "SIGKILL"])
+    run(3, *tiny_flags(fresh=True), agent=["--max-restarts=1"])
+    assert [start["step"] for start in summary()["starts"]] in ([0, 16], [0, 8])
+    assert_same_run("run", unbroken / "tiny")
+
+
+def test_a_signal_to_one_rank_stops_all_in_a_step_or_a_validation(unbroken, monkeypatch):
+    cue(monkeypatch, [2, 1, "SIGUSR2"], ["eval", 2, "SIGTERM"])
+    said = run_many(3, *[tiny_flags()] * 3).stdout
+    assert "by SIGUSR2 at step 3" in said and "by SIGTERM at step 8" in said
+    assert_same_run("run", unbroken / "tiny")
+
+
+def test_four_then_three_then_one_rank_consume_an_unbroken_runs_batches(photos, monkeypatch):
+    main.run(["pack", str(photos), "shards", "--shard-samples", "7"])
+    Path("seen").mkdir()
+    monkeypatch.setenv("NET_RECORD", "seen")
+    common = {"batch_size": 10, "image_size": 16, "lanes": 3, "mixup": 0.5, "workers": 1, "worker_type": "processes"}
+    lines, expected, seen = {}, {}, {}
+    for name, data in (("folder", photos), ("shards", "shards")):
+        lines[name] = tiny_flags(data=data, out=f"run-{name}", **common)
+        train(data=data, out=f"unbroken-{name}", **common)
+        expected[name], seen[name] = consumed("seen"), {}
+        for ranks, last in ((4, 2), (3, 8), (0, 99)):
+            cue(monkeypatch, [last, 0, "SIGTERM"])
+            said = run(ranks, *lines[name]).stdout
+            assert ("will not be bit-identical" in said) == (ranks != 4)
+            now = consumed("seen")
+            assert not seen[name].keys() & now.keys()
+            seen[name] |= now
+        for done in Path().glob("cue-*"):
+            done.unlink()
+        assert seen[name] == expected[name] and len(seen[name]) == 12
+
+    # `replay` gives what was consumed, here at a step that 3 ranks shared.
+    main.run(["replay", "run-shards", "--step", "6"])
+    batch = torch.load("run-shards/replay/6/batch.pt", weights_only=True)
+    loader = dtrain.Loader("shards", recipe="run-shards/config.toml", batch_size=10, dtype=torch.uint8, device="cpu")
+    floats = dtrain.Loader("shards", recipe="run-shards/config.toml", batch_size=10, device="cpu")
+    for one in (loader, floats):
+        one.load_state_dict(one.state_dict() | {"epoch": 1, "step": 1})
+    assert [nets.fingerprint(image) for image in next(iter(floats))[0]] == seen["shards"][5]
+    assert torch.equal(batch["images"], next(iter(loader))[0]) and torch.equal(batch["mix_weight"], floats.mix.weight)
+
+
+def test_a_non_finite_loss_on_one_rank_is_skipped_by_all(monkeypatch):
+    cue(monkeypatch, [3, 1, "nan"])
+    run(2, *tiny_flags(steps=5, keep_every=1))
+    before, after = (saved(name=f"milestone-{step:08}.pt") for step in (3, 4))
+    torch.testing.assert_close(after["model"], before["model"], rtol=0, atol=0)
+    assert summary()["skipped_steps"] == 1
+
+
+def test_an_error_on_one_rank_ends_all_and_is_read_first(monkeypatch):
+    cue(monkeypatch, [4, 1, "raise"])
+    said = run(2, *tiny_flags(), ok=False).stderr
+    assert said.split("Traceback")[1].count("ZeroDivisionError: the cued failure") == 1 and "Connection" not in said
+    assert (summary()["status"], summary()["error"]) == ("failed", "ZeroDivisionError: the cued failure")
+
+
+@pytest.mark.parametrize(("action", "shown"), [("hang", "time.sleep(600)"), ("SIGSTOP", "does not answer")])
+def test_the_watchdog_names_the_rank_that_hangs(monkeypatch, action, shown):
+    cue(monkeypatch, [4, 1, action])
+    said = run(
+        2, *tiny_flags(hang_timeout=5), ok=False, agent=["--shutdown-timeout=1"] * (torch.__version__ >= "2.13")
+    ).stderr
+    assert said.count("rank 1 made no progress") == 1 and shown in said
+    assert summary()["status"] == "failed"
+
+
+def test_a_live_run_is_not_joined_and_a_second_ctrl_c_leaves_at_once(monkeypatch):
+    cue(monkeypatch, [4, 0, "hang"])
+    with subprocess.Popen(command(0, *tiny_flags()), stderr=subprocess.PIPE, text=True) as process:
+        try:
+            wait_until(Path("cue-4-0").exists)
+            with pytest.raises(UserError, match="Another run is still training"):
+                train(fresh=True)
+            process.send_signal(signal.SIGINT)
+            assert "Press Ctrl-C again" in process.stderr.readline() + process.stderr.readline()
+            with pytest.raises(subprocess.TimeoutExpired):
+                process.wait(0.5)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 130
+        finally:
+            process.kill()
+    assert train().status == "finished"
+
+
+def test_meters_and_the_loader_work_in_a_users_own_process_group():
+    Path("mine.py").write_text(
+        "import dtrain, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "meter = dtrain.AverageMeter()\n"
+        "for _, labels in dtrain.Loader('shapes', 100, train=False, max_samples=101, balance_subset=True):\n"
+        "    meter.update(labels.double().mean(), len(labels))\n"
+        "meter.all_reduce(); meter.all_reduce()\n"
+        "assert meter.count == 101 and 450 <= round(meter.sum) <= 459, (meter.count, meter.sum)\n"
+        "assert dtrain.train(dtrain.Config(steps=1, max_samples=8, batch_size=4, device='cpu')).val['count'] == 8\n"
+        "try: dtrain.train(dtrain.Config(batch_size=3, device='cpu'))\n"
+        "except Exception as error: print(error)\n"
+        "dist.barrier(); dist.destroy_process_group()\n"
+    )
+    assert "use at most 1 ranks" in run(2, target=["mine.py"]).stdout
+
+
+def test_a_rank_finds_its_place_and_its_gpu():
+    srun = {"SLURM_PROCID": "5", "SLURM_LOCALID": "1", "SLURM_NODEID": "2"}
+    assert place_from(srun | {"SLURM_NTASKS": "8"}) == Place()
+    assert place_from(srun | {"SLURM_STEP_NUM_TASKS": "8"}) == Place(5, 8, 1, "2")
+    assert [first_host(names) for names in ("gpu[07-09,12],cpu1", "a,b", "r[1-2]n[3,4]")] == ["gpu07", "a", "r1n3"]
+    assert (gpu_index(3, 4, {}), gpu_index(3, 1, {"SLURM_GPUS_PER_TASK": "1"})) == (3, 0)
+    with pytest.raises(UserError, match="--nproc_per_node=2"):
+        gpu_index(2, 2, {})
+
+
+def test_a_short_seeded_chaos_run_ends_bit_identical():
+    script = Path(__file__).parents[2] / "benchmarks" / "chaos.py"
+    done = subprocess.run(
+        [sys.executable, script, "--strikes", "4", "--seed", "1"], capture_output=True, text=True, env=os.environ
+    )
+    assert done.returncode == 0 and "bit-identical" in done.stdout, done.stdout + done.stderr

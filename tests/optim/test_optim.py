@@ -1,0 +1,116 @@
+import numpy as np
+import pytest
+import timm
+import torch
+import torchvision
+from timm.data.mixup import mixup_target
+from timm.loss import BinaryCrossEntropy, SoftTargetCrossEntropy
+from timm.optim import param_groups_layer_decay, param_groups_weight_decay
+from torch import nn
+from torch.optim import lr_scheduler as lrs
+from torch.optim import swa_utils
+
+from dtrain import Config
+from dtrain.optim import losses, schedule
+from dtrain.optim.ema import Ema
+from dtrain.optim.optimizers import parameter_groups
+
+
+def after_warm_up(make):
+    return lambda o: lrs.SequentialLR(o, [lrs.LinearLR(o, 1 / 10, total_iters=9), make(o)], [10])
+
+
+@pytest.mark.parametrize(
+    ("settings", "reference"),
+    [
+        ({"warmup_epochs": 2, "min_lr": 0.01}, after_warm_up(lambda o: lrs.CosineAnnealingLR(o, 40, 0.01))),
+        ({"schedule": "linear", "warmup_steps": 10}, after_warm_up(lambda o: lrs.LinearLR(o, 1, 0, 40))),
+        ({"schedule": "step", "lr_step_epochs": 3}, lambda o: lrs.StepLR(o, 15)),
+        ({"schedule": "one-cycle"}, lambda o: lrs.OneCycleLR(o, 0.5, 50, cycle_momentum=False)),
+        ({"schedule": "constant"}, lambda o: lrs.ConstantLR(o, 1)),
+    ],
+)
+def test_schedules_are_torchs(settings, reference):
+    optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], 0.5)
+    theirs, ours = reference(optimizer), schedule.lr_factor(Config(**settings), 5, 0.5)
+    for step in range(50):
+        assert 0.5 * ours(step) == pytest.approx(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        theirs.step()
+
+
+def test_the_rate_scales_with_the_batch():
+    assert schedule.peak_lr(Config(lr=0.1, lr_batch_size=256), 1024) == 0.4
+    assert schedule.peak_lr(Config(lr=0.1, lr_batch_size=256, lr_scaling="sqrt"), 1024) == 0.2
+
+
+def by_parameter(groups):
+    return {
+        id(p): (group.get("lr_scale", 1), group.get("weight_decay", 1) > 0) for group in groups for p in group["params"]
+    }
+
+
+@pytest.mark.parametrize("name", ["resnet18", "deit_tiny_patch16_224"])
+def test_parameter_groups_are_timms(name):
+    model = timm.create_model(name)
+    exempt = getattr(model, "no_weight_decay", tuple)()
+    for decay, theirs in (
+        (1, param_groups_weight_decay(model, 1, exempt)),
+        (0.5, param_groups_layer_decay(model, 1, exempt, layer_decay=0.5)),
+    ):
+        ours = parameter_groups(model, Config(decay_norms=False, decay_biases=False, layer_decay=decay), set())
+        assert by_parameter(ours) == by_parameter(theirs)
+
+
+def test_norms_alone_are_exempt_as_in_torchvision_and_the_backbone_may_go_slower():
+    model = torchvision.models.resnet18()
+    norms, _ = torchvision.ops._utils.split_normalization_params(model)
+    ours = by_parameter(
+        parameter_groups(model, Config(decay_norms=False, backbone_lr_scale=0.1), {"fc.weight", "fc.bias"})
+    )
+    assert {number for number, (_, decays) in ours.items() if not decays} == set(map(id, norms))
+    assert {number for number, (scale, _) in ours.items() if scale == 1} == set(map(id, model.fc.parameters()))
+    scales = by_parameter(parameter_groups(model, Config(layer_decay=0.5), set()))
+    assert [scales[id(m.weight)][0] for m in (model.conv1, model.layer4[1].conv1, model.fc)] == [2**-9, 0.5, 1]
+
+
+def test_the_ema_is_torchs_with_a_rising_decay():
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+    ours = Ema(model, 0.6, every=2)
+
+    def average(old, new, count):
+        decay = min(0.6, count / (count + 10))
+        return decay * old + (1 - decay) * new if old.is_floating_point() else new
+
+    theirs = swa_utils.AveragedModel(model, avg_fn=average, use_buffers=True)
+    for step in range(1, 61):
+        model(torch.randn(4, 3))
+        nn.init.normal_(model[0].weight)
+        ours.update(step)
+        if step % 2 == 0:
+            theirs.update_parameters(model)
+            torch.testing.assert_close(ours.model.state_dict(), theirs.module.state_dict())
+
+
+def test_losses_are_timms_and_torchs():
+    torch.manual_seed(0)
+    output, labels, weights = torch.randn(8, 5), torch.randint(5, (8,)), torch.rand(5)
+    mixed, smoothed = mixup_target(labels, 5, 0.85), mixup_target(labels, 5, 0.85, 0.1)
+
+    def ours(target, weights=None, **settings):
+        return losses.build_losses(
+            Config(label_smoothing=0.1, **{"loss": "cross-entropy"} | settings), False, weights, None
+        )[0](output, target)
+
+    torch.testing.assert_close(ours(mixed), SoftTargetCrossEntropy()(output, smoothed))
+    torch.testing.assert_close(ours(labels, loss="bce"), BinaryCrossEntropy(0.1)(output, labels))
+    torch.testing.assert_close(
+        ours(mixed, loss="bce", bce_threshold=0.2), BinaryCrossEntropy(target_threshold=0.2)(output, smoothed)
+    )
+    torch.testing.assert_close(
+        ours(labels, weights),
+        nn.CrossEntropyLoss(weights, label_smoothing=0.1)(output, nn.functional.one_hot(labels, 5).float()),
+    )
+    assert losses.class_weights(Config(balance_loss=True), 2, lambda: np.array([0, 0, 0, 1])).tolist() == pytest.approx(
+        [2 / 3, 2]
+    )
