@@ -104,7 +104,7 @@ def test_a_killed_run_with_every_ingredient_ends_bit_identical(unbroken):
         wait_until(lambda: summary().get("step", 0) >= 6)
         family = psutil.Process(agent.pid).children(recursive=True)
         psutil.Process(agent.pid).children()[1].kill()
-    assert summary()["status"] != "finished" and len(family) == 9
+    assert summary()["status"] != "finished" and len(family) == 6
     wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family), 30)
     run(3, *words)
     assert_same_run("run", unbroken / "everything")

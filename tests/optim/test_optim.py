@@ -55,8 +55,8 @@ def test_parameter_groups_are_timms(name):
     model = timm.create_model(name)
     exempt = getattr(model, "no_weight_decay", tuple)()
     for decay, theirs in (
-        (1, param_groups_weight_decay(model, 1, exempt)),
-        (0.5, param_groups_layer_decay(model, 1, exempt, layer_decay=0.5)),
+        (1, param_groups_weight_decay(model, 1, no_weight_decay_list=exempt)),
+        (0.5, param_groups_layer_decay(model, 1, no_weight_decay_list=exempt, layer_decay=0.5)),
     ):
         ours = parameter_groups(model, Config(decay_norms=False, decay_biases=False, layer_decay=decay), set())
         assert by_parameter(ours) == by_parameter(theirs)

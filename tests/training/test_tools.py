@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from support.images import write_folder
-from support.runs import NETS, train
+from support.runs import tiny_flags, train
 
 from dtrain.cli.main import run
 from dtrain.errors import UserError
@@ -59,21 +59,7 @@ def test_the_doctor_names_the_slow_stage(slow, verdict, monkeypatch, capsys):
         "import time, torch\nclass Data:\n    targets = [0, 1] * 8\n    def __len__(self): return 16\n"
         f"    def __getitem__(self, n): time.sleep({0.05 * (slow == 'reading')}); return torch.zeros(3, 9, 9), n % 2\n"
     )
-    run(
-        [
-            "doctor",
-            "--only",
-            "speed",
-            "--data",
-            "mine.py:Data",
-            "--model",
-            f"{NETS}:Tiny",
-            "--batch-size",
-            "4",
-            "--workers",
-            "0",
-        ]
-    )
+    run(["doctor", "--only", "speed", *tiny_flags(data="mine.py:Data", batch_size=4, workers=0)])
     assert f"The bottleneck is {verdict}" in capsys.readouterr().out
     if slow == "reading":
         train(data="mine.py:Data", batch_size=4, workers=0, log_every=1, steps=5)

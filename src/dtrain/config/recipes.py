@@ -44,12 +44,15 @@ def read_toml(path: Path) -> dict[str, Any]:
     if _nesting(text) > MAX_NESTING:  # tomllib recurses on brackets, and is quadratic in a dotted key
         raise UserError(f"{path} nests deeper than the limit of {MAX_NESTING}. Settings are flat keys.")
     try:
-        return tomllib.loads(text)
+        table = tomllib.loads(text)
     except ValueError as error:
         raise UserError(
             f"{path} is not valid TOML: {error}. Write `key = value` lines, with text in straight quotes, "
-            "a decimal point in numbers, and / in paths."
+            "plain spaces, a decimal point in numbers, and / in paths."
         ) from None
+    if not text.strip():
+        raise UserError(f"{path} is empty. Was it saved?")
+    return table
 
 
 def _nesting(text: str) -> int:

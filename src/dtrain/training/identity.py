@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from dtrain import usercode
@@ -47,7 +48,7 @@ def identity_of(plan: Plan) -> Identity:
     found["class list"] = digest(*plan.splits.class_names)
     tensors = plan.model.state_dict(keep_vars=True).items()
     found["structure"] = digest(
-        *((name, None if nn.parameter.is_lazy(t) else list(t.shape)) for name, t in tensors if hasattr(t, "shape"))
+        *((name, None if nn.parameter.is_lazy(t) else list(t.shape)) for name, t in tensors if torch.is_tensor(t))
     )
     if plan.weights:
         found["weights"] = plan.weights.digest

@@ -4,7 +4,7 @@ import math
 import shlex
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -170,23 +170,22 @@ def _conclude(loop: Loop, cleanup: ExitStack) -> dict[str, Any]:
         if loop.progress.step < loop.plan.total_steps:
             log.info(f"Stopping early: no gain in {loop.progress.stalls} validations.")
         loop.watchdog.expect_progress(0)  # building the test set's cache may take long
-        best = loop.folder.best()
-        if loop.progress.best and not best:
-            log.warning("best.pt is missing or damaged, so the test uses the last weights.")
-        _load_best(loop.learner, best)
-        sources = loop.plan.splits.sources
-        stream = (
-            loop.val
-            if sources.get("test") is sources.get("val")
-            else _eval_stream(loop.plan, "test", loop.world, cleanup)
-        )
-        try:
-            test = loop.score(loop.learner.model, stream) if stream else None
+        with suppress(Interrupted):
+            test = _test(loop, cleanup)
             loop.reporter.test(loop.progress.step, test or {})
             return loop.summary() | {"status": "finished", "test": test}
-        except Interrupted:
-            pass
     return loop.summary() | {"status": "interrupted", "stopped_by": loop.stopped_by}
+
+
+def _test(loop: Loop, cleanup: ExitStack) -> Scores | None:
+    best, sources = loop.folder.best(), loop.plan.splits.sources
+    if loop.progress.best and not best:
+        log.warning("best.pt is missing or damaged, so the test uses the last weights.")
+    _load_best(loop.learner, best)
+    if best and sources.get("test") is sources["val"]:  # it has been scored with these weights already
+        return best["progress"]["val"]
+    stream = _eval_stream(loop.plan, "test", loop.world, cleanup)
+    return loop.score(loop.learner.model, stream) if stream else None
 
 
 def _load_best(learner: Learner, best: State | None) -> None:

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+RANKS ?= 2
+BENCH_VENV ?= .venv-benchmarks
+
+.PHONY: demo test lint benchmarks
+
+demo: $(VENV)/.installed
+	$(BIN)/torchrun --nproc_per_node=$$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or $(RANKS))') -m dtrain
+	@echo "See the curves: $(BIN)/tensorboard --logdir runs"
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadgroup
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmarks: $(BENCH_VENV)/.installed-peers
+	$(BENCH_VENV)/bin/python benchmarks/run.py "$(or $(DATA),$(error Give DATA=DIR; docs/benchmarks.md says what it holds))"
+
+%/bin/python:
+	$(PYTHON) -m venv $*
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -e .
+	@touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -e '.[dev]'
+	@touch $@ $(VENV)/.installed
+
+$(BENCH_VENV)/.installed-peers: pyproject.toml benchmarks/requirements.txt | $(BENCH_VENV)/bin/python
+	$(BENCH_VENV)/bin/pip install -e . -r benchmarks/requirements.txt
+	@touch $@
+
+.PRECIOUS: %/bin/python
