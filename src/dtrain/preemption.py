@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psutil
+
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 _ECHO_SECONDS = 0.1  # one Ctrl-C can arrive twice: from the terminal and from a launcher
 
@@ -32,6 +34,8 @@ def catch_signals() -> Iterator[StopFlag]:
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     threading.Thread(target=_leave_on_second_ctrl_c, args=(reader,), daemon=True).start()
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=_leave_with_launcher, args=(os.getppid(),), daemon=True).start()
     old_handlers = {number: signal.signal(number, note) for number in SIGNALS}
     old_writer = signal.set_wakeup_fd(writer)
     _active.append(flag)
@@ -57,6 +61,14 @@ def _leave_on_second_ctrl_c(reader: int) -> None:
         elif first and byte[0] in (signal.SIGINT, signal.SIGTERM) and time.monotonic() - first > _ECHO_SECONDS:
             os._exit(130)
     os.close(reader)
+
+
+def _leave_with_launcher(parent: int) -> None:
+    """A killed torchrun leaves its ranks behind, waiting for its store or holding the run's lock."""
+    orphaned_already = parent == 1 and "torch" not in " ".join(psutil.Process(1).cmdline())
+    while os.getppid() == parent and not orphaned_already:
+        time.sleep(0.2)
+    os._exit(1)
 
 
 def ignore_signals() -> None:

@@ -124,12 +124,12 @@ def test_every_sample_script_finishes(cluster, script):
     per_node = ["--ntasks-per-node=1"] if "srun" in script else []
     slurm(
         "sbatch",
-        "--wait",
         "--gpus-per-node=1",
         "--cpus-per-task=2",
         *per_node,
         ROOT / "slurm" / script,
         *tiny_flags(steps=2),
     )
+    wait_for_the_queue()
     assert summary().get("status") == "finished", logs()
     assert summary()["starts"][0]["world_size"] == (1 if "one-node" in script else 2)

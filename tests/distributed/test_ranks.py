@@ -174,9 +174,7 @@ def test_an_error_on_one_rank_ends_all_and_is_read_first(monkeypatch):
 @pytest.mark.parametrize(("action", "shown"), [("hang", "time.sleep(600)"), ("SIGSTOP", "does not answer")])
 def test_the_watchdog_names_the_rank_that_hangs(monkeypatch, action, shown):
     cue(monkeypatch, [4, 1, action])
-    said = run(
-        2, *tiny_flags(hang_timeout=5), ok=False, agent=["--shutdown-timeout=1"] * (torch.__version__ >= "2.13")
-    ).stderr
+    said = run(2, *tiny_flags(hang_timeout=5), ok=False).stderr
     assert said.count("rank 1 made no progress") == 1 and shown in said
     assert summary()["status"] == "failed"
 
@@ -232,3 +230,12 @@ def test_a_short_seeded_chaos_run_ends_bit_identical():
         [sys.executable, script, "--strikes", "4", "--seed", "1"], capture_output=True, text=True, env=os.environ
     )
     assert done.returncode == 0 and "bit-identical" in done.stdout, done.stdout + done.stderr
+
+
+def test_ranks_do_not_outlive_an_agent_killed_during_start_up():
+    with psutil.Popen(command(2, *tiny_flags())) as agent:
+        wait_until(lambda: len(agent.children()) == 2 and all(rank.num_threads() > 2 for rank in agent.children()))
+        ranks = agent.children()
+        agent.kill()
+    wait_until(lambda: not any(rank.is_running() and rank.status() != "zombie" for rank in ranks), 30)
+    assert not summary()

@@ -155,3 +155,12 @@ def test_the_reference_evaluation_on_folders_and_shards(shared, reference, ranks
 def test_a_pretrained_head_on_another_class_list_is_refused(shared, reference):
     with pytest.raises(UserError, match=r"its own 1000 classes.*--classes FILE"):
         main.run([*reference, "--data", str(shared / "photos")])
+
+
+def test_a_command_stored_in_a_checkpoint_is_not_run(trained):
+    state = saved(trained)
+    state["config"]["data"] = "pipe:touch sprung"
+    torch.save(state, "foreign.pt")
+    with pytest.raises(UserError, match="runs no command"):
+        main.run(["eval", "foreign.pt"])
+    assert not Path("sprung").exists()

@@ -9,12 +9,13 @@ from dtrain.distributed.rendezvous import place_from
 from dtrain.errors import UserError
 from dtrain.messages import log
 from dtrain.training.loop import TIME_BUDGET
+from dtrain.training.provenance import slurm_job
 from dtrain.training.run import Result, train
 
 
 def train_and_requeue(config: Config) -> Result:
     result = train(config)
-    job = os.environ.get("SLURM_JOB_ID")
+    job = slurm_job()  # as ARRAY_TASK: the bare id of an array's last task stands for the whole array
     if config.requeue and job and result.stopped_by and place_from(os.environ).rank == 0:
         fields = job_fields(job)
         preempted = fields.get("PreemptTime", "None") != "None"

@@ -27,8 +27,9 @@ from dtrain.inference.trained import checkpoint_in
 from dtrain.messages import log
 from dtrain.seeding import digest
 from dtrain.training import identity
-from dtrain.training.learner import Learner, check_shares
+from dtrain.training.learner import Learner
 from dtrain.training.plan import Parts, Plan, make_plan
+from dtrain.training.shares import check_shares
 
 
 def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:

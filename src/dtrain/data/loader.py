@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,12 +14,17 @@ from dtrain.data import streams
 from dtrain.data.bad_samples import BadSamples
 from dtrain.data.defaults import resolve_images
 from dtrain.data.mixing import Mix
-from dtrain.data.sources.base import Source
 from dtrain.data.splits import Splits, open_splits
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 
 STATE_FORMAT = 1
+
+
+class Opened(NamedTuple):
+    config: Config
+    splits: Splits
+    world: World
 
 
 class Loader:
@@ -33,7 +38,7 @@ class Loader:
     def __init__(
         self,
         data: Any,
-        batch_size: int = 256,
+        batch_size: int | None = None,
         train: bool = True,
         *,
         split: str | None = None,
@@ -46,25 +51,17 @@ class Loader:
     ) -> None:
         if isinstance(transform, str):
             settings["transform" if train else "eval_transform"], transform = transform, None
-        config, splits, world = open_for_loading(data, settings | {"batch_size": batch_size}, rank, world_size, device)
+        if batch_size is not None:
+            settings["batch_size"] = batch_size
+        opened = data if isinstance(data, Opened) else open_for_loading(data, settings, rank, world_size, device)
+        config, splits, world = opened
         source = splits.pick(split, *(("train",) if train else ("val", "test")))
         config = dataclasses.replace(config, augment=config.augment or "resized-crop")
-        self._start(source, splits, config, world, train, dtype, transform)
-
-    def _start(
-        self,
-        source: Source,
-        splits: Splits,
-        config: Config,
-        world: World,
-        train: bool,
-        dtype: torch.dtype,
-        transform: Any,
-    ) -> None:
         config = resolve_images(config, source, {})
         build = streams.train_stream if train else streams.eval_stream
         self._stream = build(source, config, world, splits.num_classes, dtype=dtype, transform=transform)
         self._train, self._epoch, self._step = train, 0, 0
+        self._loaded: tuple[int, int] | None = None
         self._bad = BadSamples(config.max_bad_samples)
         self._order = {name: getattr(config, name) for name in ("seed", "batch_size", "shuffle")}
         self._order["data"] = source.fingerprint
@@ -92,7 +89,7 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. A state just loaded for that same epoch keeps its place."""
-        if (epoch, self._step) != getattr(self, "_loaded", None):
+        if (epoch, self._step) != self._loaded:
             self._step = 0
         self._epoch, self._loaded = epoch, None
 
@@ -106,7 +103,7 @@ class Loader:
             raise UserError(f"This loader state has format {state['format']}. Upgrade dtrain.")
         if changed := [name for name, value in self._order.items() if state[name] != value]:
             raise UserError(f"This state is from a loader with another {' and '.join(changed)}. Use the same.")
-        self._epoch, self._step = self._loaded = state["epoch"], state["step"]  # type: ignore[assignment]
+        self._epoch, self._step = self._loaded = state["epoch"], state["step"]
 
     def close(self) -> None:
         """Stop the workers now, rather than when the loader is collected."""
@@ -115,7 +112,7 @@ class Loader:
 
 def open_for_loading(
     data: Any, settings: dict[str, Any], rank: int | None, world_size: int | None, device: str | torch.device | None
-) -> tuple[Config, Splits, World]:
+) -> Opened:
     """No collective is used, so one rank may build a loader alone."""
     grouped = dist.is_initialized()
     world_size = world_size if world_size is not None else dist.get_world_size() if grouped else 1
@@ -128,4 +125,4 @@ def open_for_loading(
     world = World(rank, world_size, rank % on_node, on_node, torch.device(device), resources.cores(on_node, on_node))
     named = isinstance(data, str | os.PathLike) or (isinstance(data, list) and isinstance(data[0], str | os.PathLike))
     config = Config(**settings, **({"data": data} if named else {}))
-    return config, open_splits(config, World(), None if named else data), world
+    return Opened(config, open_splits(config, World(), None if named else data), world)

@@ -1,13 +1,15 @@
 """`dtrain.subsets`: small, disjoint sets for evaluating and for calibrating a quantised model."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from dtrain.data import selection
-from dtrain.data.loader import Loader, open_for_loading
-from dtrain.data.sources.base import View
+from dtrain.data.loader import Loader, Opened, open_for_loading
+from dtrain.data.sources.base import WHOLE, View
 from dtrain.errors import UserError
 
 
@@ -21,7 +23,7 @@ def subsets(
     stacked: bool = False,
     device: str | torch.device = "cpu",
     dtype: torch.dtype = torch.float32,
-    transform: Any = None,
+    transform: Callable[[Any], Any] | None = None,
     **settings: Any,
 ) -> tuple[Any, Any]:
     """(evaluation, calibration): two loaders, or with `stacked` two pairs of (images, labels).
@@ -38,8 +40,8 @@ def subsets(
     chosen = selection.candidates(source, evaluation + calibration, config.seed, select)
 
     def load(indices: np.ndarray) -> Any:
-        loader = Loader.__new__(Loader)
-        loader._start(View(source, np.sort(indices)), splits, config, world, False, dtype, transform)
+        part = replace(splits, sources={WHOLE: View(source, np.sort(indices))})
+        loader = Loader(Opened(config, part, world), train=False, dtype=dtype, transform=transform)
         return tuple(map(torch.cat, zip(*loader, strict=True))) if stacked else loader
 
     return load(chosen[:evaluation]), load(chosen[evaluation:]) if calibration else None

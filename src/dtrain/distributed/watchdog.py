@@ -48,11 +48,7 @@ class Watchdog:
         self._thread.join()
 
     def _watch(self) -> None:
-        parent = os.getppid()
-        under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
         while not self._closed.wait(_POLL_SECONDS):
-            if under_torchrun and os.getppid() != parent:
-                self._leave(None)  # a killed agent leaves its ranks behind, holding the run's lock
             try:
                 if self._store.check(["failure"]):
                     message = self._store.get("failure").decode().partition(" ")[2]

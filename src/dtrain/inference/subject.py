@@ -12,6 +12,7 @@ from torch import nn
 
 from dtrain import models
 from dtrain.config import Config, DataConfig
+from dtrain.config.values import flag
 from dtrain.data.defaults import resolve_images
 from dtrain.data.sources.base import Source
 from dtrain.distributed.world import World
@@ -50,6 +51,11 @@ def open_subject(run: str | None, ema: bool, flags: dict[str, Any]) -> tuple[Con
         stored.pop("classes", None)
     if stored and "image_size" in flags:  # the model keeps the size that it was built for
         flags = {("eval_image_size" if name == "image_size" else name): value for name, value in flags.items()}
+    for name in ("data", "val_data", "test_data"):
+        if stored.get(name, "").startswith("pipe:") and name not in flags:
+            raise UserError(
+                f"dtrain runs no command that is stored in a checkpoint. Give {flag(name)} {stored[name]!r}."
+            )
     config = Config(**stored | flags)
     if (config.data or "").startswith(models.GIVEN):
         raise UserError("This run's data was passed in from Python. Give --data.")

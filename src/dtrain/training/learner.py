@@ -1,7 +1,6 @@
 """One optimizer step on one rank's share of a global batch."""
 
 import warnings
-from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from dtrain.checkpoint import State
 from dtrain.data import mixing
 from dtrain.data.prefetch import Batch
-from dtrain.data.sampler import cut, micro_batches
+from dtrain.data.sampler import micro_batches
 from dtrain.data.streams import size_at
 from dtrain.distributed.launch import autocast_dtype
 from dtrain.distributed.world import World
@@ -22,9 +21,11 @@ from dtrain.inference.scoring import autocast, check_model
 from dtrain.messages import log
 from dtrain.models import surgery
 from dtrain.optim import losses, optimizers, schedule
+from dtrain.optim.buffers import BufferGuard
 from dtrain.optim.ema import Ema
 from dtrain.seeding import key, seed_globals
 from dtrain.training.plan import Plan
+from dtrain.training.shares import check_shares
 
 warnings.filterwarnings("ignore", "Grad strides do not match")  # of 1x1 kernels, where both layouts are one
 
@@ -46,7 +47,7 @@ class Learner:
         self._shares = check_shares(plan, world.size)
         has_unused = self._probe()
         self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        self._buffers = _Buffers(self.model.buffers())
+        self._buffers = BufferGuard(self.model.buffers())
         self._ddp = _wrap(self.model, world, has_unused, config.bucket_mb, config.compress_gradients)
         self._forward = torch.compile(self._ddp) if config.compile else self._ddp
         peak = schedule.peak_lr(config, config.batch_size)
@@ -214,56 +215,3 @@ def _wrap(model: nn.Module, world: World, has_unused: bool, bucket_mb: int, comp
 
         ddp.register_comm_hook(None, in_bf16)
     return ddp
-
-
-def check_shares(plan: Plan, world_size: int) -> list[range]:
-    """Each rank's share of a batch, if none is empty, splits a mixed pair or leaves batch norm one sample."""
-    config, unit = plan.config, mixing.unit(plan.config)
-    least = 2 if surgery.uses_batch_statistics(plan.model) else 1
-
-    def works(ranks: int, cap: int | None) -> bool:
-        sizes = {len(share) for share in cut(config.batch_size, ranks, unit)}
-        return min(sizes) > 0 and all(len(piece) >= least for n in sizes for piece in micro_batches(n, cap, unit))
-
-    if not works(world_size, None):
-        most = next((ranks for ranks in range(min(world_size, config.batch_size), 0, -1) if works(ranks, None)), 0)
-        why = "batch norm needs 2 samples on each" if least > 1 else "each needs a sample, or a pair to mix"
-        raise UserError(
-            f"--batch-size {config.batch_size} is the global batch, and too small for {world_size} ranks: {why}. "
-            f"Raise it to {world_size * max(least, unit)}" + (f", or use at most {most} ranks." if most else ".")
-        )
-    if (config.micro_batch_size or unit) < unit or not works(world_size, config.micro_batch_size):
-        raise UserError(
-            f"--micro-batch-size {config.micro_batch_size} would split a mixed pair, or leave batch norm a single "
-            "sample. Raise it."
-        )
-    return cut(config.batch_size, world_size, unit)
-
-
-class _Buffers:
-    """A non-finite forward poisons batch norm's statistics even when the step is skipped."""
-
-    def __init__(self, buffers: Iterable[Tensor]) -> None:
-        by_dtype: dict[torch.dtype, list[Tensor]] = {}
-        for buffer in buffers:
-            by_dtype.setdefault(buffer.dtype, []).append(buffer)
-        self._groups = [(live, *self._flat(live), *self._flat(live)) for live in by_dtype.values()]
-
-    @staticmethod
-    def _flat(buffers: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """One tensor and views of it, so that a step costs a few kernels rather than one per buffer."""
-        flat = buffers[0].new_empty(sum(buffer.numel() for buffer in buffers))
-        parts = flat.split([buffer.numel() for buffer in buffers])
-        return flat, [part.view(buffer.shape) for part, buffer in zip(parts, buffers, strict=True)]
-
-    @torch.no_grad()
-    def remember(self) -> None:
-        for live, _, old_views, _, _ in self._groups:
-            torch._foreach_copy_(old_views, live)
-
-    @torch.no_grad()
-    def restore_unless(self, keep: Tensor) -> None:
-        for live, old, _, new, new_views in self._groups:
-            torch._foreach_copy_(new_views, live)
-            torch.where(keep, new, old, out=new)
-            torch._foreach_copy_(live, new_views)

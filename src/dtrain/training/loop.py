@@ -54,7 +54,7 @@ class Loop:
         self.stopping(mind_budget=False)
         if progress.unreported:
             self._after_step()
-        while not self.finished and not self.stopped_by:
+        while not progress.is_finished(self.plan) and not self.stopped_by:
             began = time.perf_counter()
             batch = self.train.get(progress.step)
             fetched = time.perf_counter()
@@ -81,18 +81,11 @@ class Loop:
             except Interrupted:
                 progress.unreported = True
         milestone = self._every(config.keep_every)
-        if improved or milestone or self.stopped_by or self.finished:
+        if improved or milestone or self.stopped_by or progress.is_finished(self.plan):
             self._save(improved, milestone)
         elif self._save_is_due or self._every(self.plan.steps_per_epoch) or self._every(config.checkpoint_every):  # noqa: SIM102
             if not self._check_finite():  # amid non-finite steps, the last checkpoint is the one to keep
                 self._save(False, False)
-
-    @property
-    def finished(self) -> bool:
-        progress, patience = self.progress, self.plan.config.patience
-        return not progress.unreported and (
-            progress.step >= self.plan.total_steps or progress.stalls >= (patience or 2**62)
-        )
 
     def _every(self, steps: int | None) -> bool:
         return steps is not None and self.progress.step % steps == 0
@@ -146,7 +139,7 @@ class Loop:
         }
         values |= {f"{name}/{key}": value for name, result in results.items() for key, value in result.items()}
         self.reporter.report(progress.step, values, averages)
-        self.reporter.summarise(**self.summary(), step_seconds=averages["speed/step_seconds"])
+        self.reporter.summarise(**progress.summary(self.plan), step_seconds=averages["speed/step_seconds"])
         self._mind_data_wait(values["speed/data_wait_share"])
         return improved
 
@@ -158,17 +151,6 @@ class Loop:
                 log.warning(
                     f"Training waits for data {share:.0%} of the time. `dtrain doctor` with the same flags says why."
                 )
-
-    def summary(self) -> dict[str, Any]:
-        progress = self.progress
-        return {
-            "step": progress.step,
-            "epoch": progress.step // self.plan.steps_per_epoch,
-            "val": progress.val,
-            "best": progress.best,
-            "skipped_steps": progress.skips()[0],
-            "bad_samples": dict(progress.bad.known),
-        }
 
     def _check_finite(self) -> int:
         """The number of non-finite steps that have just come in a row, unless there were too many."""

@@ -9,6 +9,7 @@ from dtrain import meters
 from dtrain.data.bad_samples import BadSamples
 from dtrain.meters import AverageMeter
 from dtrain.training.learner import Outcome
+from dtrain.training.plan import Plan
 
 _TIMES = ("speed/step_seconds", "speed/data_wait_seconds")
 
@@ -65,6 +66,20 @@ class Progress:
         if improved:
             self.best = val | {"step": self.step}
         return improved
+
+    def is_finished(self, plan: Plan) -> bool:
+        stalled = self.stalls >= (plan.config.patience or math.inf)
+        return not self.unreported and (self.step >= plan.total_steps or stalled)
+
+    def summary(self, plan: Plan) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "epoch": self.step // plan.steps_per_epoch,
+            "val": self.val,
+            "best": self.best,
+            "skipped_steps": self.skips()[0],
+            "bad_samples": dict(self.bad.known),
+        }
 
     def state_dict(self) -> dict[str, Any]:
         """The same on every rank. A collective."""

@@ -1,7 +1,6 @@
 """`dtrain.train`: from a config to a finished, or cleanly interrupted, run."""
 
 import math
-import shlex
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -21,15 +20,15 @@ from dtrain.data.prefetch import Prefetcher
 from dtrain.distributed.launch import launch
 from dtrain.distributed.watchdog import Watchdog
 from dtrain.distributed.world import World
-from dtrain.errors import UserError, some
-from dtrain.files import atomic
+from dtrain.errors import UserError
+from dtrain.files import output
 from dtrain.inference.scoring import Interrupted
 from dtrain.inference.trained import checkpoint_in
 from dtrain.messages import log
 from dtrain.preemption import StopFlag, catch_signals
 from dtrain.reporting import Recorder, Reporter
 from dtrain.reporting.console import scores
-from dtrain.training import identity, provenance
+from dtrain.training import announce, identity, provenance
 from dtrain.training.folder import RunFolder
 from dtrain.training.learner import Learner
 from dtrain.training.loop import Loop
@@ -83,76 +82,78 @@ def _run(plan: Plan, world: World, watchdog: Watchdog, flag: StopFlag, deadline:
     if any(other != own_identity for other in world.gather(own_identity)):
         raise UserError("The ranks see different data, code or settings. Make every node's copy the same.")
     learner = Learner(plan, world)
+    progress = Progress(plan.scorer.names, config.max_bad_samples, world.device)
+    start = provenance.describe_start(world)
+    header = _checkpoint_header(plan, own_identity, provenance.numerics(start, plan, learner.dtype))
+
     path = world.broadcast(Path(config.out).expanduser() if config.out else identity.default_folder(plan, own_identity))
     folder = RunFolder(path, world, config.keep_last)
     cleanup.callback(folder.close)
-    start, earlier = provenance.describe_start(world), folder.summary()
+    earlier = folder.summary()
     if config.fresh and not provenance.is_automatic_restart(start, earlier.get("starts", [])):
         folder.move_aside()
         earlier = {}
-    numerics = provenance.numerics(start, plan, learner.dtype)
-    progress = Progress(plan.scorer.names, config.max_bad_samples, world.device)
+
     if state := folder.restore():
         identity.check_same_run(path, state, config, own_identity)
         learner.load_state_dict(state)
         progress.load_state_dict(state["progress"])
-        stalled = progress.stalls >= (config.patience or math.inf)
-        if (
-            earlier.get("status") == "finished"
-            and earlier["step"] == progress.step
-            and (stalled or progress.step == plan.total_steps)
-        ):
+        if (earlier.get("status"), earlier.get("step")) == ("finished", progress.step) and progress.is_finished(plan):
             log.info("This run has already finished. --fresh trains it again.")
             _load_best(learner, folder.best())
             return _result(earlier, path, plan.model)
-        _say_resuming(progress.step, state["numerics"], numerics)
+        announce.resuming(progress.step, state["numerics"], header["numerics"])
     elif config.resume_from:
         progress.step = _branch(config.resume_from, plan, learner)
 
-    first_step, classes = progress.step, plan.splits.num_classes
-    train = streams.train_stream(
-        plan.splits.sources["train"], config, world, classes, plan.total_steps, transform=plan.parts.transform
-    )
-    cleanup.callback(train.feed.close)
-    val = _eval_stream(plan, "val", world, cleanup)
-    summary = {
-        "status": "running",
-        "step": first_step,
-        "total_steps": plan.total_steps,
-        "steps_per_epoch": plan.steps_per_epoch,
-    }
-    summary |= {"test": None, "error": None, "starts": [*earlier.get("starts", []), start | {"step": first_step}]}
-    reporter = Reporter()
-    if folder.kept_here:
-        reporter = Recorder(path, dict(summary), first_step + (not progress.unreported) if state else 0)
-        with atomic(path / "config.toml") as file:
-            file.write(to_toml(config).encode(errors="replace"))
+    first_step = progress.step
+    train, val = _train_stream(plan, world, cleanup), _eval_stream(plan, "val", world, cleanup)
+    starts = [*earlier.get("starts", []), start | {"step": first_step}]
+    reporter = _recorder(plan, path, progress, starts, resuming=bool(state)) if folder.kept_here else Reporter()
     cleanup.callback(reporter.close)
     watchdog.on_failure = reporter.fail
-    if not state:
-        reporter.begin(to_toml(config), stored(config))
-    header: State = {
-        "config": stored(config),
-        "classes": plan.splits.class_names,
-        "identity": own_identity,
-        "numerics": numerics,
-    }
-    header["steps_per_epoch"] = plan.steps_per_epoch
     after_step = _profiler(path, cleanup) if config.profile and world.rank == 0 else lambda: None
     loop = Loop(
         plan, world, learner, progress, train, val, folder, reporter, watchdog, flag, deadline, header, after_step
     )
-    reporter.summarise(**loop.summary())
-    _say_beginning(plan, world, learner.dtype, path)
+    announce.beginning(plan, world, learner.dtype, path)
 
     learner.rehearse(first_step)
     loop.run()
     folder.wait()
-    summary |= _conclude(loop, cleanup)
+    summary = _conclude(loop, cleanup)
     watchdog.expect_progress(0)
     reporter.flush()
     reporter.summarise(**summary)
     return _result(summary, path, plan.model, progress.step - first_step)
+
+
+def _checkpoint_header(plan: Plan, own_identity: identity.Identity, numerics: dict[str, Any]) -> State:
+    return {
+        "config": stored(plan.config),
+        "classes": plan.splits.class_names,
+        "steps_per_epoch": plan.steps_per_epoch,
+        "identity": own_identity,
+        "numerics": numerics,
+    }
+
+
+def _recorder(plan: Plan, path: Path, progress: Progress, starts: list[dict[str, Any]], resuming: bool) -> Reporter:
+    lengths = {"total_steps": plan.total_steps, "steps_per_epoch": plan.steps_per_epoch}
+    summary = {"status": "running", **progress.summary(plan), "test": None, "error": None, **lengths, "starts": starts}
+    recorder = Recorder(path, summary, progress.step + (not progress.unreported) if resuming else 0)
+    with output(path / "config.toml") as file:
+        file.write(to_toml(plan.config).encode(errors="replace"))
+    if not resuming:
+        recorder.begin(to_toml(plan.config), stored(plan.config))
+    return recorder
+
+
+def _train_stream(plan: Plan, world: World, cleanup: ExitStack) -> Prefetcher:
+    source, classes = plan.splits.sources["train"], plan.splits.num_classes
+    stream = streams.train_stream(source, plan.config, world, classes, plan.total_steps, transform=plan.parts.transform)
+    cleanup.callback(stream.feed.close)
+    return stream
 
 
 def _eval_stream(plan: Plan, split: str, world: World, cleanup: ExitStack) -> Prefetcher | None:
@@ -161,20 +162,22 @@ def _eval_stream(plan: Plan, split: str, world: World, cleanup: ExitStack) -> Pr
     source, classes = plan.splits.sources[split], plan.splits.num_classes
     stream = streams.eval_stream(source, plan.config, world, classes, transform=plan.parts.eval_transform)
     cleanup.callback(stream.feed.close)
+    if stream.sampler.steps and not stream.source.fetches:
+        stream.feed.start(0)  # so that even the first validation begins at once
     return stream
 
 
 def _conclude(loop: Loop, cleanup: ExitStack) -> dict[str, Any]:
     """The test split with the best weights, unless the run has to stop first."""
-    if loop.finished:
+    if loop.progress.is_finished(loop.plan):
         if loop.progress.step < loop.plan.total_steps:
             log.info(f"Stopping early: no gain in {loop.progress.stalls} validations.")
         loop.watchdog.expect_progress(0)  # building the test set's cache may take long
         with suppress(Interrupted):
             test = _test(loop, cleanup)
             loop.reporter.test(loop.progress.step, test or {})
-            return loop.summary() | {"status": "finished", "test": test}
-    return loop.summary() | {"status": "interrupted", "stopped_by": loop.stopped_by}
+            return loop.progress.summary(loop.plan) | {"status": "finished", "test": test}
+    return loop.progress.summary(loop.plan) | {"status": "interrupted", "test": None, "stopped_by": loop.stopped_by}
 
 
 def _test(loop: Loop, cleanup: ExitStack) -> Scores | None:
@@ -219,26 +222,6 @@ def _profiler(folder: Path, cleanup: ExitStack) -> Callable[[], object]:
 def _result(summary: dict[str, Any], path: Path, model: nn.Module, steps_now: int = 0) -> Result:
     main = (summary[name] for name in ("status", "step", "epoch", "val", "best", "test"))
     return Result(*main, out=path, model=model, steps_now=steps_now, stopped_by=summary.get("stopped_by"))  # type: ignore[misc]
-
-
-def _say_beginning(plan: Plan, world: World, dtype: torch.dtype, path: Path) -> None:
-    config, millions = plan.config, sum(p.numel() for p in plan.model.parameters()) / 1e6
-    counts = ", ".join(f"{len(source):,} {split}" for split, source in plan.splits.sources.items())
-    log.info(f"Data: {counts}; " + (f"{config.num_classes:,} classes" if config.num_classes else "regression"))
-    log.info(
-        f"Model: {config.model} ({millions:.2f}M parameters) for {plan.total_steps:,} steps of {config.batch_size}, "
-        f"on {world.size} x {world.device.type} in {str(dtype).removeprefix('torch.')}"
-    )
-    log.info(f"Curves: tensorboard --logdir {shlex.quote(str(path))}")
-
-
-def _say_resuming(step: int, before: dict[str, Any], now: dict[str, Any]) -> None:
-    log.info(f"Resuming at step {step}.")
-    if changes := [f"{name} {before[name]} -> {now[name]}" for name in now if before.get(name, now[name]) != now[name]]:
-        log.info(
-            f"Changed: {some(changes)}. The batches stay the same, but the weights will not be bit-identical to "
-            "an unbroken run's."
-        )
 
 
 def _say(result: Result) -> None:

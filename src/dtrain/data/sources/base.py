@@ -140,7 +140,8 @@ class View(Source):
         self._base.expect(shards)
 
     def need_room_for(self, shards: int, purpose: str) -> None:
-        self._base.need_room_for(shards, purpose)
+        if self.fetches:
+            self._base.need_room_for(shards, purpose)
 
 
 class Strings:
