@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import psutil
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+_PATIENCE_SECONDS = 5
 _ECHO_SECONDS = 0.1  # one Ctrl-C can arrive twice: from the terminal and from a launcher
 
 
@@ -69,6 +70,23 @@ def _leave_with_launcher(parent: int) -> None:
     while os.getppid() == parent and not orphaned_already:
         time.sleep(0.2)
     os._exit(1)
+
+
+@contextmanager
+def waiting_for_peers() -> Iterator[None]:
+    """Ranks cannot agree on a stop before they have met, and the one that is missing may be dead."""
+    met = threading.Event()
+
+    def give_up() -> None:
+        while not met.wait(0.2):
+            if _active and _active[0].signal_number and not met.wait(_PATIENCE_SECONDS):
+                os._exit(1)
+
+    threading.Thread(target=give_up, daemon=True).start()
+    try:
+        yield
+    finally:
+        met.set()
 
 
 def ignore_signals() -> None:

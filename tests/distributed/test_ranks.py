@@ -232,10 +232,11 @@ def test_a_short_seeded_chaos_run_ends_bit_identical():
     assert done.returncode == 0 and "bit-identical" in done.stdout, done.stdout + done.stderr
 
 
-def test_ranks_do_not_outlive_an_agent_killed_during_start_up():
-    with psutil.Popen(command(2, *tiny_flags())) as agent:
+@pytest.mark.parametrize("victim", ["the agent", "a rank"])
+def test_no_rank_waits_for_one_that_was_killed_during_start_up(victim):
+    with psutil.Popen(command(2, *tiny_flags()), stderr=subprocess.PIPE, text=True) as agent:
         wait_until(lambda: len(agent.children()) == 2 and all(rank.num_threads() > 2 for rank in agent.children()))
         ranks = agent.children()
-        agent.kill()
-    wait_until(lambda: not any(rank.is_running() and rank.status() != "zombie" for rank in ranks), 30)
+        (agent if victim == "the agent" else ranks[1]).kill()
+        assert "forcefully exiting" not in agent.communicate(timeout=120)[1]  # which ends when all ranks have
     assert not summary()

@@ -15,6 +15,7 @@ from dtrain.distributed import rendezvous
 from dtrain.distributed.watchdog import Watchdog
 from dtrain.distributed.world import World
 from dtrain.errors import PeerFailed, UserError
+from dtrain.preemption import waiting_for_peers
 from dtrain.redaction import redact
 
 # The watchdog finds failures and hangs. A time-out would only cut short another rank's long download.
@@ -32,7 +33,8 @@ def launch(config: SpeedConfig) -> Iterator[tuple[World, Watchdog]]:
         attempt = World(place.rank, place.size, control=dist.group.WORLD).broadcast(os.urandom(8).hex())
         store: dist.Store = dist.PrefixStore(attempt, dist.distributed_c10d._get_default_store())
     else:
-        store = rendezvous.connect(place) if place.size > 1 else dist.HashStore()
+        with waiting_for_peers():
+            store = rendezvous.connect(place) if place.size > 1 else dist.HashStore()
     watchdog = Watchdog(store, place.rank, place.size)
     threads = torch.get_num_threads()
     try:
