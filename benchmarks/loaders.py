@@ -12,6 +12,8 @@ import dtrain
 
 SECONDS, DRAIN = 1.5, 6  # timed, after enough batches to empty whatever a loader had read ahead
 
+FORKING = ("torchvision", "timm", "webdataset")
+
 # work: our contender, then (peer's name, its contender, the target)
 COMPARISONS = {
     "JPEG folders": (
@@ -51,7 +53,7 @@ def speed(batches):
     return count / elapsed
 
 
-def measure(data, work, rounds, only=None):
+def measure(data, work, rounds):
     photos, large, cifar = samples.photos(data, work), samples.large_photos(data, work), samples.cifar(data, work)
     shards = samples.shards(photos, work / "shards")
     makers = {
@@ -76,8 +78,8 @@ def measure(data, work, rounds, only=None):
             f"ffcv {side}": partial(peers.ffcv_packed, photos, 64, side),
         }
     contenders = {}
-    # Those that fork come first, before FFCV's and DALI's threads exist.
-    for name in sorted(only or makers, key=lambda name: name.startswith(("ffcv", "dali"))):
+    # Those that fork come first: before FFCV's and DALI's threads exist, and before dtrain tunes malloc.
+    for name in sorted(makers, key=lambda name: (not name.startswith(FORKING), name.startswith(("ffcv", "dali")))):
         try:
             next(batches := makers[name]())
             contenders[name] = partial(speed, batches)

@@ -25,7 +25,7 @@ from dtrain.distributed.launch import autocast_dtype
 from dtrain.resources import cores, reuse_freed_memory
 
 CUDA = torch.cuda.is_available()
-WARM_UP, TAIL = (20, 3) if CUDA else (3, 3)  # the tail keeps every loader at work through the timed steps
+WARM_UP, TAIL = (20, 3) if CUDA else (2, 2)  # the tail keeps every loader at work through the timed steps
 
 
 def timed(train, name, classes, batch, steps):
@@ -125,7 +125,7 @@ if __name__ == "__main__":
     ranks = dist.get_world_size()
     torch.set_num_threads(cores(ranks, ranks))
     reuse_freed_memory()  # dtrain would set it for the whole process anyway; so all three have it
-    cases = [(cifar, "resnet18", 32, 256, 8), (photos, "resnet18", 224, 32, 5)]
+    cases = [(cifar, "resnet18", 32, 256, 6), (photos, "resnet18", 224, 32, 4)]
     if CUDA:
         cases = [
             (cifar, "resnet18", 32, 256 * ranks, 100),

@@ -41,8 +41,13 @@ def free_memory() -> int:
     return min([psutil.virtual_memory().available] + [int(n) - used for (n,) in limits if n.isdigit()])
 
 
-def reuse_freed_memory() -> None:
-    """glibc hands large blocks back at once, so that a CPU step would fault in every activation anew."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
-        mallopt(-3, 2**30)  # M_MMAP_THRESHOLD
+_reused_bytes = 0
+
+
+def reuse_freed_memory(up_to: int = 2**31 - 1) -> None:
+    """glibc hands large blocks back at once, so that each image and activation would be faulted in anew."""
+    global _reused_bytes
+    if up_to > _reused_bytes and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        _reused_bytes = up_to
+        mallopt(-1, up_to)  # M_TRIM_THRESHOLD
+        mallopt(-3, up_to // 2)  # M_MMAP_THRESHOLD

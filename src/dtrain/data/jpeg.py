@@ -10,7 +10,7 @@ from dtrain.errors import BadImage
 
 # From this many pixels on, a crop is decoded at a reduced DCT scale. Part of the stored format.
 LARGE_PIXELS = 1_000_000
-_OVERSAMPLING = 2  # decoded pixels left per output pixel, which keeps the result within 40 dB
+_OVERSAMPLING = 1.4  # decoded pixels left per output pixel, which keeps the result within 40 dB
 _BLOCK_ROWS = 16
 
 

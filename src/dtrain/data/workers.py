@@ -20,6 +20,7 @@ import torch
 
 from dtrain.errors import UserError
 from dtrain.preemption import ignore_signals
+from dtrain.resources import reuse_freed_memory
 from dtrain.seeding import key, seed_globals
 
 Fill = Callable[..., Any]  # fill(out, *arguments) writes len(out) samples
@@ -32,6 +33,7 @@ class Workers:
 
     def __init__(self, fill: Fill, pin: bool) -> None:
         self._fill, self._pin = fill, pin
+        reuse_freed_memory(up_to=2**27)
 
     def buffer(self, shape: tuple[int, ...]) -> Any:
         return torch.empty(shape, dtype=torch.uint8, pin_memory=self._pin)
