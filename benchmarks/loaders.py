@@ -34,7 +34,10 @@ COMPARISONS = {
     "12-megapixel photos": ("large", [("torchvision", "torchvision large", 4)]),
     "decoded cache": ("cache", [("torchvision", "torchvision", 5)]),
     "CIFAR-10": ("cifar", [("torchvision", "torchvision cifar", 20), ("FFCV", "ffcv cifar", 1)]),
-    "folders, on threads": ("folder", [("dtrain on processes", "processes", None)]),
+    "folders, on threads": (
+        "folder",
+        [("dtrain on processes", "processes", None), ("decoding alone", "decoder", None)],
+    ),
 }
 
 
@@ -62,6 +65,7 @@ def measure(data, work, rounds):
         "torchvision": partial(peers.torchvision_folder, photos, 64),
         "timm": partial(peers.timm_folder, photos, 64),
         "dali": partial(peers.dali_folder, photos, 64),
+        "decoder": partial(peers.decoder_alone, photos, 64),
         "shards": partial(ours, shards, 64),
         "webdataset": partial(peers.webdataset_shards, shards, 64),
         "cache": partial(ours, photos, 64, cache="decoded"),

@@ -1,8 +1,10 @@
 """Other libraries' loaders, each with 2 workers and giving shuffled, cropped and flipped uint8 batches."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import simplejpeg
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader
@@ -49,6 +51,17 @@ def torchvision_cifar(folder, batch):
     return _load(
         InMemory(folder, v2.Compose([v2.RandomCrop(32, 4), v2.RandomHorizontalFlip(), v2.PILToTensor()])), batch
     )
+
+
+def decoder_alone(folder, batch):
+    """No loader, but a yardstick: the whole of each file through libjpeg-turbo, and nothing else."""
+    paths, pool, rng = np.array(sorted(folder.glob("*/*"))), ThreadPoolExecutor(WORKERS), np.random.default_rng(0)
+
+    def decode(path):
+        return simplejpeg.decode_jpeg(path.read_bytes()).shape
+
+    while True:
+        yield list(pool.map(decode, rng.choice(paths, batch)))
 
 
 def timm_folder(folder, batch):

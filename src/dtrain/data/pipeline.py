@@ -83,7 +83,8 @@ class Pipeline:
 
     def render_batch(self, pixels: torch.Tensor, share: Share) -> torch.Tensor:
         """Gather, pad, crop and flip a whole share at once, wherever `pixels`, [N, H, W, C], lives."""
-        # The same indexing serves both; on the host numpy copies whole rows where torch goes byte by byte.
+        # The same indexing serves both. On the host it is numpy's, which copies whole rows where torch goes
+        # byte by byte, and has no thread pool to wait for when the cores are busy.
         on_host = pixels.device.type == "cpu"
 
         def indexable(tensor: torch.Tensor) -> Any:
@@ -96,13 +97,17 @@ class Pipeline:
         batch = indexable(pixels)[index(share.indices)]
         count, height, width, channels = batch.shape
         if pad := self._padding:
-            padded = pixels.new_zeros(count, height + 2 * pad, width + 2 * pad, channels)
+            shape = (count, height + 2 * pad, width + 2 * pad, channels)
+            padded = torch.from_numpy(np.zeros(shape, np.uint8)) if on_host else pixels.new_zeros(shape)
             indexable(padded)[:, pad:-pad, pad:-pad] = batch
             crops = padded.unfold(1, height, 1).unfold(2, width, 1).permute(0, 1, 2, 4, 5, 3)
             top, left = (draws[:, 1:].T * (2 * pad + 1)).astype(np.int64)
             batch = indexable(crops)[index(np.arange(count)), index(top), index(left)]
-        if self._flip_chance:
-            chosen = index(np.flatnonzero(draws[:, 0] < self._flip_chance))
-            mirrored = torch.as_tensor(batch[chosen]).permute(0, 3, 1, 2).flip(3).permute(0, 2, 3, 1)
-            batch[chosen] = indexable(mirrored)
+        chosen = index(np.flatnonzero(draws[:, 0] < self._flip_chance))
+        if on_host:
+            batch = np.ascontiguousarray(batch)
+            whole_pixels = batch.view(f"V{channels}")
+            whole_pixels[chosen] = whole_pixels[chosen, :, ::-1]
+        else:
+            batch[chosen] = batch[chosen].flip(2)
         return torch.as_tensor(batch)
