@@ -1,8 +1,10 @@
-"""The cores and memory that this process really has: the job's, not the node's."""
+"""The cores and memory that this process really has: the job's, not the node's; and sparing them."""
 
 import ctypes
+import gc
 import math
 import os
+import sys
 from pathlib import Path
 
 import psutil
@@ -39,6 +41,16 @@ def free_memory() -> int:
     limits = _cgroup_values("", "memory.max") + _cgroup_values("memory", "memory.limit_in_bytes")
     used = psutil.Process().memory_info().rss
     return min([psutil.virtual_memory().available] + [int(n) - used for (n,) in limits if n.isdigit()])
+
+
+def import_torch_quickly() -> None:
+    """The collector would walk torch's modules again and again as they load, and once more at exit."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        import torchvision  # noqa: F401
+
+        gc.freeze()
+        gc.enable()
 
 
 _reused_bytes = 0

@@ -12,6 +12,7 @@ from dtrain.config.recipes import recipe_names
 from dtrain.config.slurm import SlurmConfig, read_site
 from dtrain.config.values import checked
 from dtrain.preemption import catch_signals
+from dtrain.resources import import_torch_quickly
 
 Words = Sequence[str]
 _READING = {field.name for field in dataclasses.fields(DataConfig)}
@@ -37,6 +38,7 @@ def train(parser: Parser, words: Words) -> int:
     """Train a model, or continue the run that this command started before."""
     config = Config(**_train_flags(parser, words))
     with catch_signals():  # from before torch's slow import
+        import_torch_quickly()
         from dtrain.cluster.requeue import train_and_requeue
 
         train_and_requeue(config)
@@ -52,6 +54,7 @@ def evaluate(parser: Parser, words: Words) -> int:
     parser.add_settings(SECTIONS, _INFERENCE)
     given = parser.read(words)
     as_json = given.pop("json")
+    import_torch_quickly()
     from dtrain.inference.evaluation import evaluate_run
     from dtrain.reporting.console import scores
     from dtrain.run_files import to_json
@@ -69,6 +72,7 @@ def predict(parser: Parser, words: Words) -> int:
     parser.add_argument("--split", choices=("train", "val", "test"), default=None, help="if the data has splits")
     parser.add_settings(SECTIONS, _INFERENCE - {"loss", "metric", "val_data", "test_data", "val_fraction"})
     given = parser.read(words)
+    import_torch_quickly()
     from dtrain.inference.prediction import predict
 
     predict(**given)
@@ -82,6 +86,7 @@ def export(parser: Parser, words: Words) -> int:
     parser.add_argument("--out", metavar="FILE", default=None, help="(RUN/export/model.safetensors, .pt2 or .onnx)")
     parser.add_settings(SECTIONS, {"model"})
     given = parser.read(words)
+    import_torch_quickly()
     from dtrain.inference.export import export
 
     export(**given)
@@ -99,6 +104,7 @@ def pack(parser: Parser, words: Words) -> int:
     given = parser.read(words)
     packing, out = _take(given, PackConfig), given.pop("out_dir")
     config = Config(data=given.pop("source"), **given)
+    import_torch_quickly()
     from dtrain.data.pack import pack
 
     pack(config, packing, out)
@@ -111,6 +117,7 @@ def submit(parser: Parser, words: Words) -> int:
     parser.add_settings([SlurmConfig], short_help=False)
     given = _train_flags(parser, words)
     slurm = _take(given, SlurmConfig, read_site(given.pop("site", os.environ.get("DTRAIN_SITE"))))
+    import_torch_quickly()
     from dtrain.cluster.submit import submit
 
     return submit(slurm, given)
@@ -136,6 +143,7 @@ def replay(parser: Parser, words: Words) -> int:
         SECTIONS, {"data", "data_root", "classes", "cache_dir", "cache_size", "workers", "transform"}, False
     )
     given = parser.read(words)
+    import_torch_quickly()
     from dtrain.training.replay import replay
 
     replay(**given)
@@ -148,6 +156,7 @@ def doctor(parser: Parser, words: Words) -> int:
     given = _train_flags(parser, words)
     only = given.pop("only")
     config = Config(**given)
+    import_torch_quickly()
     from dtrain.training.doctor import examine
 
     return examine(config, only)

@@ -11,6 +11,7 @@ from dtrain.config import Config
 from dtrain.exits import guarded, leave
 from dtrain.preemption import catch_signals
 from dtrain.redaction import redact
+from dtrain.resources import import_torch_quickly
 from dtrain.run_files import JOB_ERROR
 
 
@@ -36,6 +37,7 @@ def run_task(settings: dict[str, Any], number: int, local_port: int | None) -> N
             os.environ.pop(name, None)
 
     def work() -> int:
+        import_torch_quickly()
         from dtrain.cluster.requeue import train_and_requeue
 
         train_and_requeue(Config(**settings))
