@@ -38,6 +38,13 @@ def test_torchvisions_weights_bring_their_preprocessing_and_get_a_new_head(tmp_p
     )
 
 
+@pytest.mark.parametrize(("limit", "size", "expected"), [(1.5, None, 48), (4, None, 64), (1.5, 56, 56)])
+def test_small_images_are_enlarged_towards_the_weights_size_only_up_to_the_limit(limit, size, expected):
+    train(out="parent", image_size=64, **BRIEF)
+    train(pretrained="parent", max_upscale=limit, image_size=size, **BRIEF)
+    assert saved()["config"]["image_size"] == saved()["config"]["eval_image_size"] == expected
+
+
 def test_a_run_or_a_weights_file_is_fine_tuned_and_what_did_not_load_is_reported(tmp_path, capsys):
     train(out="parent", steps=2, mean=0.3, image_size=24)
     write_folder(tmp_path / "d", 1, classes="abcdefghij")

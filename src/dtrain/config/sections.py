@@ -85,6 +85,8 @@ class ImageConfig:
     """Images and augmentation"""
 
     image_size: Size | None = _size("the model's input (the weights' own; small images' own; 224)", True)
+    max_upscale: float | None = setting(None, "without --image-size, enlarge small images at most this many times",
+                                        free=True, low=1)
     eval_image_size: Size | None = _size("the input in evaluation (--image-size)")
     start_image_size: Size | None = _size("progressive resizing: grow from this to --image-size")
     resize_span: tuple[float, float] = setting((0.0, 0.75), "the part of the run over which it grows",
