@@ -24,15 +24,8 @@ from dtrain.models.weights import Weights
 
 # These describe the run's own data, and would be wrong for any other.
 _OF_THE_DATA = (
-    "val_data",
-    "test_data",
-    "val_fraction",
-    "max_samples",
-    "data_root",
-    "image_field",
-    "label_field",
-    "split_field",
-)
+    "val_data", "test_data", "val_fraction", "max_samples", "data_root", "image_field", "label_field", "split_field",
+)  # fmt: skip
 
 
 def open_subject(run: str | None, ema: bool, flags: dict[str, Any]) -> tuple[Config, Weights]:

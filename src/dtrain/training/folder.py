@@ -14,16 +14,8 @@ from dtrain.files import remove_unfinished
 from dtrain.messages import log
 
 _CONTENTS = (
-    "config.toml",
-    "metrics.jsonl",
-    "log.txt",
-    "tensorboard",
-    "checkpoints",
-    "eval",
-    "export",
-    "replay",
-    "profile",
-)
+    "config.toml", "metrics.jsonl", "log.txt", "tensorboard", "checkpoints", "eval", "export", "replay", "profile",
+)  # fmt: skip
 _LOCK_SECONDS = 5  # a killed launcher's ranks take a moment to go
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -20,24 +21,14 @@ from dtrain.files import read_text
 from dtrain.messages import log
 
 MAX_BYTES = 1_000_000_000
+_NOT_TEXT = (".zip", ".xlsx", ".xls", ".ods", ".parquet", ".gz", ".pkl", ".pt", ".npz", ".h5")
 
 
 def open_manifest(path: Path, config: DataConfig, labelled: bool = True) -> dict[str, Source]:
     name = str(path)
     if is_image_name(name) and not labelled:
         return {WHOLE: ImageFiles(str(path.parent), [Strings.of([path.name])], np.zeros(1, np.int64), None)}
-    if is_image_name(name) or path.suffix.lower() in (
-        ".zip",
-        ".xlsx",
-        ".xls",
-        ".ods",
-        ".parquet",
-        ".gz",
-        ".pkl",
-        ".pt",
-        ".npz",
-        ".h5",
-    ):
+    if is_image_name(name) or path.suffix.lower() in _NOT_TEXT:
         raise UserError(f"{path} is no manifest that dtrain reads. Unpack an archive; save a table as CSV.")
     header, rows = read_table(read_text(path, MAX_BYTES, "manifest"), name)
     if not (head := list(itertools.islice(rows, 100))):
@@ -48,7 +39,8 @@ def open_manifest(path: Path, config: DataConfig, labelled: bool = True) -> dict
     root = os.path.expanduser(config.data_root or path.parent)
     finder, width = Finder(root), len(columns.names)
     needed = [n for n in (*columns.images, columns.label, columns.split) if n is not None]
-    samples: dict[str, dict[tuple[str, ...], str]] = defaultdict(dict)  # split -> files -> label
+    # split -> files, joined by NUL -> label. The collector would walk a million tuples again and again.
+    samples: dict[str, dict[str, str]] = defaultdict(dict)
     places: dict[str, str] = {}  # label -> where it first stands
     for place, cells in itertools.chain(head, rows):
         if any(cells[width:]):
@@ -73,9 +65,10 @@ def open_manifest(path: Path, config: DataConfig, labelled: bool = True) -> dict
                 f"{path}, {place}: there is no file {missing[:300]!r} under {root}. Correct the row, or set "
                 "--data-root."
             )
-        if any(files in listed for listed in samples.values()):
+        joined = "\0".join(files)
+        if any(joined in listed for listed in samples.values()):
             raise UserError(f"{path}, {place}: {files[0]} is listed a second time. Keep one row.")
-        samples[split][files] = label = "0" if columns.label is None else nfc(cells[columns.label])
+        samples[split][joined] = label = "0" if columns.label is None else sys.intern(nfc(cells[columns.label]))
         places.setdefault(label, place)
     numbers = read_labels(places, read_classes(config.classes), config.task == "regression", name)
     whole = numbers is None or all(number.is_integer() for number in numbers.values())
@@ -88,7 +81,7 @@ def open_manifest(path: Path, config: DataConfig, labelled: bool = True) -> dict
         classes = sorted(set(listed.values())) if numbers is None else None
         lookup = numbers or {cell: number for number, cell in enumerate(classes or ())}
         labels = np.array([lookup[cell] for cell in listed.values()], np.int64 if whole else np.float64)
-        paths = [Strings.of(files[n] for files in listed) for n in range(len(columns.images))]
+        paths = [Strings.of(joined.split("\0")[n] for joined in listed) for n in range(len(columns.images))]
         sources[split] = ImageFiles(root, paths, labels, classes)
         sources[split].name = name if split == WHOLE else f"{name} ({split})"
     return sources

@@ -9,18 +9,8 @@ from dtrain.data.sources.manifest.tables import PATH_NAMES, column_key
 from dtrain.errors import UserError, some
 
 _LABEL_NAMES = (
-    "label",
-    "class",
-    "target",
-    "category",
-    "classname",
-    "labelname",
-    "labels",
-    "cls",
-    "classid",
-    "labelid",
-    "y",
-)
+    "label", "class", "target", "category", "classname", "labelname", "labels", "cls", "classid", "labelid", "y",
+)  # fmt: skip
 _SPLIT_NAMES = ("split", "set", "subset", "partition", "phase", "usage")
 _INDEX_NAMES = ("", "index", "idx", "id", "row", "unnamed0")
 

@@ -38,13 +38,11 @@ def read_labels(
         )
         raise UserError(
             f"{name}, {places[odd]}: the label {odd[:80]!r} is unlike the others, or is not a plain number. Write "
-            "numbers "
-            "as 1234.5; if these are all class names, list them in --classes FILE."
+            "numbers as 1234.5; if these are all class names, list them in --classes FILE."
         )
     if not classes and (twins := lookalikes(places)):
         raise UserError(
             f"{name}: the labels {twins[0]!r} ({places[twins[0]]}) and {twins[1]!r} ({places[twins[1]]}) differ "
-            "only by "
-            "case or spacing. Spell them alike; or, if they are two classes, list both in --classes FILE."
+            "only by case or spacing. Spell them alike; or, if they are two classes, list both in --classes FILE."
         )
     return None

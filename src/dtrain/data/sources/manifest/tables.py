@@ -1,7 +1,6 @@
 """Any manifest's text as one table: a header, if it has one, and rows of clean cells."""
 
 import csv
-import io
 import itertools
 import json
 import re
@@ -15,18 +14,8 @@ from dtrain.errors import UserError
 MAX_COLUMNS = 10_000
 MAX_LINE = 1_000_000
 PATH_NAMES = (
-    "path",
-    "file",
-    "filename",
-    "filepath",
-    "image",
-    "img",
-    "imagepath",
-    "imgpath",
-    "imagename",
-    "imageid",
-    "id",
-)
+    "path", "file", "filename", "filepath", "image", "img", "imagepath", "imgpath", "imagename", "imageid", "id",
+)  # fmt: skip
 _HEAD = 100  # rows looked at to tell the layout
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u2060"))
 _AFTER_IMAGE = re.compile(rf"""(?<=\S)\.(?:{"|".join(EXTENSIONS)})["']?(?=\s|$)""", re.IGNORECASE)
@@ -62,7 +51,8 @@ def read_table(text: str, name: str) -> Table:
         raise UserError(f"{name} has a line of over {MAX_LINE:,} characters, the limit. Is it a manifest?")
     start = text[: 4 * MAX_LINE].split("\n", _HEAD)[:_HEAD]
     separator = max((",", ";", "\t", "|", None), key=lambda candidate: _fitness(start, candidate))
-    rows = (row for row in _split(io.StringIO(text), separator, name) if any(row[1]))
+    lines = (found[0] for found in re.finditer(r"[^\n]*\n|[^\n]+", text))
+    rows = (row for row in _split(lines, separator, name) if any(row[1]))
     head = list(itertools.islice(rows, _HEAD))
     first = next((n for n, (_, cells) in enumerate(head) if _is_data(cells)), None)
     if first is None:  # ids without extensions: only a header can tell
