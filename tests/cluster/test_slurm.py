@@ -50,13 +50,11 @@ def wait_for_the_queue():
     wait_until(lambda: not slurm("squeue", "-h"), 400)
 
 
-def hurry(job):
-    """SLURM holds a requeued job back for a while."""
+def wait_for_the_requeue(job):
     wait_until(
         lambda: "Restarts=1" in slurm("scontrol", "show", "job", job) and "PENDING" in slurm("squeue", "-h", "-o%T")
     )
     assert describe([Path("run")])[0]["state"] == "queued"
-    slurm("scontrol", "update", f"job={job}", "StartTime=now")
 
 
 @pytest.fixture(scope="module")
@@ -70,14 +68,15 @@ def unbroken(cluster, tmp_path_factory):
 def test_a_job_is_requeued_and_ends_bit_identical(unbroken, monkeypatch, cause):
     Path("seen").mkdir()
     monkeypatch.setenv("NET_RECORD", "seen")
+    monkeypatch.setenv("NET_STEP_SECONDS", "2")
     monkeypatch.setenv("NET_PAUSE_WHILE", "slow")
     Path("slow").touch()
-    submit("--nodes", "2", "--time", "1" if cause == "time limit" else "10", epochs=10, fresh=True)
+    submit("--nodes", "2", "--time", "2" if cause == "time limit" else "10", epochs=10, fresh=True)
     job = json.loads(Path("run/job.json").read_text())["job"]
     wait_until(lambda: summary().get("step", 0) >= 3)
     if cause == "preemption":
         slurm("sbatch", "-p", "high", "-N2", "--exclusive", "-o", "/dev/null", "--wrap", "sleep 1")
-    hurry(job)
+    wait_for_the_requeue(job)
     first = consumed("seen")
     Path("slow").unlink()
     wait_for_the_queue()

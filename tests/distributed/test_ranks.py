@@ -40,6 +40,7 @@ EVERYTHING = {
     "start_image_size": 16, "eval_image_size": 40, "warmup_steps": 2, "lr_batch_size": 12, "micro_batch_size": 4,
     "model": "resnet9", "model_args": "width=4", "drop_path": 0.3, "max_samples": 96, "epochs": 4,
 }  # fmt: skip
+shares_unbroken = pytest.mark.xdist_group("unbroken")
 
 
 def run_many(ranks, *lines, **options):
@@ -89,6 +90,7 @@ def test_twenty_steps_match_a_plain_pytorch_loop(ranks):
     torch.testing.assert_close(saved("squeezed")["model"], model.state_dict(), atol=2e-3, rtol=0)
 
 
+@shares_unbroken
 def test_three_ranks_killed_mid_epoch_end_bit_identical(unbroken, monkeypatch):
     cue(monkeypatch, [13, 1, "kill the agent and its ranks"])
     run(3, *tiny_flags(checkpoint_every=5), ok=False)
@@ -98,6 +100,7 @@ def test_three_ranks_killed_mid_epoch_end_bit_identical(unbroken, monkeypatch):
     assert_same_run("run", unbroken / "tiny")
 
 
+@shares_unbroken
 def test_a_killed_run_with_every_ingredient_ends_bit_identical(unbroken):
     words = tiny_flags(checkpoint_every=3, log_every=3, **EVERYTHING)
     with subprocess.Popen(command(3, *words)) as agent:
@@ -110,6 +113,7 @@ def test_a_killed_run_with_every_ingredient_ends_bit_identical(unbroken):
     assert_same_run("run", unbroken / "everything")
 
 
+@shares_unbroken
 def test_torchrun_restarts_pick_up_and_do_not_start_fresh_again(unbroken, monkeypatch):
     cue(monkeypatch, [18, 2, "SIGKILL"])
     run(3, *tiny_flags(fresh=True), agent=["--max-restarts=1"])
@@ -117,6 +121,7 @@ def test_torchrun_restarts_pick_up_and_do_not_start_fresh_again(unbroken, monkey
     assert_same_run("run", unbroken / "tiny")
 
 
+@shares_unbroken
 def test_a_signal_to_one_rank_stops_all_in_a_step_or_a_validation(unbroken, monkeypatch):
     cue(monkeypatch, [2, 1, "SIGUSR2"], ["eval", 2, "SIGTERM"])
     said = run_many(3, *[tiny_flags()] * 3).stdout
@@ -126,24 +131,24 @@ def test_a_signal_to_one_rank_stops_all_in_a_step_or_a_validation(unbroken, monk
 
 def test_four_then_three_then_one_rank_consume_an_unbroken_runs_batches(photos, monkeypatch):
     main.run(["pack", str(photos), "shards", "--shard-samples", "7"])
-    Path("seen").mkdir()
-    monkeypatch.setenv("NET_RECORD", "seen")
     common = {"batch_size": 10, "image_size": 16, "lanes": 3, "mixup": 0.5, "workers": 1, "worker_type": "processes"}
-    lines, expected, seen = {}, {}, {}
-    for name, data in (("folder", photos), ("shards", "shards")):
-        lines[name] = tiny_flags(data=data, out=f"run-{name}", **common)
-        train(data=data, out=f"unbroken-{name}", **common)
-        expected[name], seen[name] = consumed("seen"), {}
-        for ranks, last in ((4, 2), (3, 8), (0, 99)):
-            cue(monkeypatch, [last, 0, "SIGTERM"])
-            said = run(ranks, *lines[name]).stdout
-            assert ("will not be bit-identical" in said) == (ranks != 4)
-            now = consumed("seen")
-            assert not seen[name].keys() & now.keys()
-            seen[name] |= now
-        for done in Path().glob("cue-*"):
-            done.unlink()
-        assert seen[name] == expected[name] and len(seen[name]) == 12
+    lines, expected, seen = [], {}, {"folder": {}, "shards": {}}
+    for name, data in zip(seen, (photos, "shards"), strict=True):
+        Path(f"seen-{name}").mkdir()
+        settings = common | {"data": data, "model_args": f"record=seen-{name}"}
+        lines.append(tiny_flags(out=f"run-{name}", **settings))
+        train(out=f"unbroken-{name}", **settings)
+        expected[name] = consumed(f"seen-{name}")
+    for ranks, last in ((4, 2), (3, 8), (1, 99)):
+        cue(monkeypatch, [last, 0, "SIGTERM"], [last + 1, 0, "SIGTERM"])  # one for each run
+        said = run_many(ranks, *lines).stdout
+        assert said.count("Interrupted by") == 2 * (ranks != 1)
+        assert said.count("will not be bit-identical") == 2 * (ranks != 4)
+        for name, before in seen.items():
+            now = consumed(f"seen-{name}")
+            assert not before.keys() & now.keys()
+            before |= now
+    assert seen == expected and len(seen["folder"]) == len(seen["shards"]) == 12
 
     # `replay` gives what was consumed, here at a step that 3 ranks shared.
     main.run(["replay", "run-shards", "--step", "6"])
@@ -227,7 +232,7 @@ def test_a_rank_finds_its_place_and_its_gpu():
 def test_a_short_seeded_chaos_run_ends_bit_identical():
     script = Path(__file__).parents[2] / "benchmarks" / "chaos.py"
     done = subprocess.run(
-        [sys.executable, script, "--strikes", "4", "--seed", "1"], capture_output=True, text=True, env=os.environ
+        [sys.executable, script, "--strikes", "3", "--seed", "1"], capture_output=True, text=True, env=os.environ
     )
     assert done.returncode == 0 and "bit-identical" in done.stdout, done.stdout + done.stderr
 

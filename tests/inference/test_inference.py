@@ -143,7 +143,7 @@ def reference(shared, need):
     ]
 
 
-@pytest.mark.parametrize("ranks", [1, 3, 7])
+@pytest.mark.parametrize("ranks", [0, 3, 7], ids=["a plain process", "3 ranks", "7 ranks"])
 def test_the_reference_evaluation_on_folders_and_shards(shared, reference, ranks):
     folder = [str(shared / "photos"), "--classes", str(shared / "imagenet-classes.txt")]
     main.run(["pack", *folder[:1], "packed", *folder[1:], "--shard-samples", "60"])

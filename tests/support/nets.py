@@ -25,26 +25,29 @@ class Tiny(nn.Module):
     """Batch norm and dropout: all that makes a resume hard.
 
     NET_CUES is a JSON list of [step, rank, action]; each acts once, in the forward pass of that step
-    (from 0), or with the step "eval" in a validation. NET_RECORD names a folder for hashes of the inputs.
+    (from 0), or with the step "eval" in a validation. A step takes NET_STEP_SECONDS, if need be only while
+    the file NET_PAUSE_WHILE exists. `record` or NET_RECORD names a folder for hashes of the inputs.
     """
 
-    def __init__(self, num_classes, in_channels=3):
+    def __init__(self, num_classes, in_channels=3, record=None):
         super().__init__()
         self.body = nn.Sequential(
             nn.Conv2d(in_channels, 8, 3, 2), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 16, 3, 2), nn.BatchNorm2d(16),
             nn.ReLU(), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Dropout(0.1),
         )  # fmt: skip
         self.head = nn.Linear(64, num_classes)
+        self._record = record or os.environ.get("NET_RECORD")
         self._rank = int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0)))
         self._steps = {key("model", 0, step, self._rank): step for step in range(2000)}
 
     def forward(self, x):
         step = self._steps.get(torch.initial_seed()) if self.training else "eval"
         if isinstance(step, int):
-            time.sleep(float(os.environ.get("NET_STEP_SECONDS", os.path.exists(os.environ.get("NET_PAUSE_WHILE", "")))))
-            if folder := os.environ.get("NET_RECORD"):
+            if os.path.exists(os.environ.get("NET_PAUSE_WHILE", ".")):
+                time.sleep(float(os.environ.get("NET_STEP_SECONDS", 0)))
+            if self._record:
                 hashes = list(map(fingerprint, x.cpu()))
-                with Path(folder, f"{self._rank}.jsonl").open("a") as file:
+                with Path(self._record, f"{self._rank}.jsonl").open("a") as file:
                     file.write(json.dumps([step, hashes]) + "\n")
         for when, rank, action in json.loads(os.environ.get("NET_CUES", "[]")):
             if (when, rank) == (step, self._rank) and not (done := Path(f"cue-{when}-{rank}")).exists():
