@@ -42,7 +42,7 @@ def resolve_images(config: Config, source: Source, weights: Mapping[str, Any]) -
     sides = {shape[:2] for sample in shapes for shape in sample}
     small = size(min(sides)) if len(sides) == 1 and max(min(sides)) <= SMALL_SIDE else None
     fallback = IMAGENET | {"image_size": small or 224, "interpolation": "bilinear", "crop_mode": "center"}
-    known = fallback | source.defaults | dict(weights)
+    known: dict[str, Any] = fallback | source.defaults | dict(weights)
     if small and config.max_upscale:
         largest = [round(side * config.max_upscale) for side in height_width(small)]
         if max(largest) < max(height_width(known["image_size"])):
