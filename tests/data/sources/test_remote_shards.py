@@ -10,7 +10,7 @@ import pytest
 import torch
 from moto.server import ThreadedMotoServer
 from support.images import numbers_in, write_shards
-from support.runs import saved, train
+from support.runs import assert_same_batches, global_batches, saved, train
 from support.servers import serving
 
 import dtrain
@@ -60,6 +60,11 @@ def test_s3_gives_the_same_weights(packed, monkeypatch):
         bucket.mkdir("bucket")
         bucket.put(f"{packed}/", "bucket/set/", recursive=True)
         assert_trains_as_from_disk(packed, "s3://bucket/set")
+        # Under a full shuffle nothing is fetched ahead, so the forked workers have to reach S3 themselves.
+        forked = {"batch_size": 12, "image_size": 8, "shuffle": "full", "workers": 2, "worker_type": "processes"}
+        assert_same_batches(
+            global_batches("s3://bucket/set", cache_dir="other", **forked), global_batches(packed, **forked)
+        )
         assert len(dtrain.Loader("s3://bucket/set/val-*.tar", 5, False)) == 3
         with pytest.raises(UserError, match=r"nothing\.tar does not exist"):
             dtrain.Loader("s3://bucket/set/nothing.tar")
