@@ -5,10 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import fsspec
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 import torch
 from moto.server import ThreadedMotoServer
+from support import runs
 from support.images import numbers_in, write_shards
 from support.runs import assert_same_batches, global_batches, saved, train
 from support.servers import serving
@@ -76,8 +77,9 @@ def test_the_hub_is_asked_with_the_users_token(packed, monkeypatch):
     with serving(packed, authorization="Bearer hf_dummy", prefix="/datasets/timm/set/resolve/main/") as server:
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
         monkeypatch.setenv("HF_TOKEN", "hf_wrong")
-        with pytest.raises(UserError, match=r"HTTP 401.*HF_TOKEN"):
-            dtrain.Loader("hf://datasets/timm/set")
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
+        said = runs.run(0, "--data", "hf://datasets/timm/set", ok=False).stderr  # where nothing is imported yet
+        assert "HTTP 401" in said and "HF_TOKEN" in said
         monkeypatch.setenv("HF_TOKEN", "hf_dummy")
         assert_trains_as_from_disk(packed, "hf://datasets/timm/set")
 

@@ -62,10 +62,10 @@ def retrying(location: str, attempt: Callable[[], T]) -> T:
 def _request(method: str, location: str, timeout: float, **headers: str) -> requests.Response:
     url, cure = location, "Check the credentials in the URL or in ~/.netrc."
     if location.startswith("hf://"):
-        hub = require("huggingface_hub", "hf://")
+        hub, constants = require("huggingface_hub", "hf://"), require("huggingface_hub.constants", "hf://")
         if not (parts := re.fullmatch(r"hf://((?:datasets/)?[^/]+/[^/@]+)(?:@([^/]+))?/(.+)", location)):
             raise UserError(f"{location} must look like hf://datasets/OWNER/NAME/FILE.")
-        url = f"{hub.constants.ENDPOINT}/{parts[1]}/resolve/{parts[2] or 'main'}/{quote(parts[3])}"
+        url = f"{constants.ENDPOINT}/{parts[1]}/resolve/{parts[2] or 'main'}/{quote(parts[3])}"
         headers |= {"Authorization": f"Bearer {token}"} if (token := hub.get_token()) else {}
         cure = "Accept the dataset's terms on its page, then set HF_TOKEN or run `hf auth login`."
     headers["Accept-Encoding"] = "identity"
