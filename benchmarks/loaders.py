@@ -18,7 +18,13 @@ FORKING = ("torchvision", "timm", "webdataset")
 COMPARISONS = {
     "JPEG folders": (
         "folder",
-        [("torchvision", "torchvision", 2.4), ("timm", "timm", 1.6), ("DALI (CPU)", "dali", 1.15)],
+        [
+            ("torchvision", "torchvision", 2.4),
+            ("timm", "timm", 1.6),
+            ("DALI (CPU)", "dali", 1.15),
+            ("dtrain on threads", "threads", None),
+            ("decoding alone", "decoder", None),
+        ],
     ),
     "JPEG shards": (
         "shards",
@@ -34,10 +40,6 @@ COMPARISONS = {
     "12-megapixel photos": ("large", [("torchvision", "torchvision large", 4)]),
     "decoded cache": ("cache", [("torchvision", "torchvision", 5)]),
     "CIFAR-10": ("cifar", [("torchvision", "torchvision cifar", 20), ("FFCV", "ffcv cifar", 1)]),
-    "folders, on threads": (
-        "folder",
-        [("dtrain on processes", "processes", None), ("decoding alone", "decoder", None)],
-    ),
 }
 
 
@@ -61,7 +63,7 @@ def measure(data, work, rounds):
     shards = samples.shards(photos, work / "shards")
     makers = {
         "folder": partial(ours, photos, 64),
-        "processes": partial(ours, photos, 64, worker_type="processes"),
+        "threads": partial(ours, photos, 64, worker_type="threads"),
         "torchvision": partial(peers.torchvision_folder, photos, 64),
         "timm": partial(peers.timm_folder, photos, 64),
         "dali": partial(peers.dali_folder, photos, 64),

@@ -18,7 +18,6 @@ from dtrain.errors import BadImage, UserError
 from dtrain.seeding import globals_kept, key, seed_globals
 
 _AHEAD = 2  # batches under way besides the one asked for
-_MOST_THREADS = 4  # more would keep the training thread waiting for the GIL
 _TRIES = 100  # stand-ins tried for one unreadable image
 
 
@@ -55,7 +54,8 @@ class Feed:
         user_code = source.runs_user_code or pipeline.transform is not None
         fill, pin = partial(_fill, source, pipeline, forgiving, user_code), device.type == "cuda"
         if worker_type == "auto":
-            worker_type = "processes" if pipeline.effects or workers > _MOST_THREADS else "threads"
+            most_threads = 4 if source.fetches else 1  # threads share what is known of a transfer
+            worker_type = "processes" if pipeline.effects or workers > most_threads else "threads"
         if not workers or self._resident is not None:
             self._workers = Workers(fill, pin)
         elif worker_type == "threads" and not user_code:  # threads would share the global generators

@@ -1,7 +1,7 @@
 """Persistent workers that write samples straight into a batch.
 
-Threads need no copy, and suit decoding and resizing, which release the GIL. Processes suit Python-heavy
-work and users' code. They write to an anonymous shared mapping, so /dev/shm is never used.
+Threads need no copy and no fork, and decoding and resizing release the GIL; but even two wait for it enough
+to lose to processes. Those write to an anonymous shared mapping, so /dev/shm is never used.
 """
 
 import mmap
