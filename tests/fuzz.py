@@ -12,6 +12,8 @@ from pathlib import Path
 import atheris
 from support.parsers import PARSERS, furnish
 
+from dtrain.data.sources.shards import locations
+
 if __name__ == "__main__":
     parse, seeds = PARSERS[sys.argv[1]]
     for name, module in list(sys.modules.items()):
@@ -23,6 +25,7 @@ if __name__ == "__main__":
     findings = f"-artifact_prefix={Path.cwd()}/{sys.argv[1]}-"
     os.chdir(tempfile.mkdtemp())
     furnish()
+    locations.MAX_SHARDS = 2000  # a million instrumented names would pass for a hang
     os.mkdir("corpus")
     for number, seed in enumerate(seeds):
         Path(f"corpus/{number}").write_bytes(seed)

@@ -1,3 +1,4 @@
+import json
 import random
 import resource
 import struct
@@ -10,7 +11,7 @@ import pytest
 from support.parsers import PARSERS, furnish
 
 from dtrain.data.sources.beton import Beton
-from dtrain.data.sources.shards import tar
+from dtrain.data.sources.shards import index, locations, tar
 from dtrain.errors import UserError
 
 TOKENS = [
@@ -59,6 +60,24 @@ def test_a_shard_with_too_many_members_is_refused(monkeypatch):
     Path("a").write_bytes(PARSERS["tar"][1][1])
     with open("a") as file, pytest.raises(UserError, match="more than 3 members"):
         tar.scan(file.fileno(), "a", tar.Fields())
+
+
+@pytest.mark.parametrize(
+    ("splits", "message"),
+    [
+        ([[10**70]], "no file name"),
+        ([[0]], "no file name"),
+        (["{1..60}.tar"] * 2, "more than 100 shards"),
+        (["x" * 99 + "{1..20}.tar"], "1,000 characters"),
+        (["x" * 600, "y" * 600], "1,000 characters"),
+    ],
+)
+def test_an_index_names_files_by_text_and_its_limits_cover_all_splits(monkeypatch, splits, message):
+    monkeypatch.setattr(locations, "MAX_SHARDS", 100)
+    monkeypatch.setattr(locations, "MAX_NAMES_LENGTH", 1000)
+    table = {"splits": {f"split {n}": {"filenames": names} for n, names in enumerate(splits)}}
+    with pytest.raises(UserError, match=message):
+        index.parse(json.dumps(table).encode(), "_info.json")
 
 
 def test_inputs_past_the_limits_are_refused_within_two_gigabytes():

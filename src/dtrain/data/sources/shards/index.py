@@ -48,7 +48,7 @@ def parse(data: bytes, location: str) -> Index:
     try:
         if not locations.name_of(location).lower().endswith(".json"):
             names = [line.strip() for line in text.split("\n") if line.strip() and not line.startswith("#")]
-            return Index({WHOLE: [_shard(location, name) for name in _expanded(names)]})
+            return Index({WHOLE: [_shard(location, name) for name in _expanded([names])[0]]})
         if not text.lstrip().startswith("{"):
             raise NotAnIndex(f"{location} is not an index of shards: it holds no JSON object.")
         return _from_json(json.loads(text), location)
@@ -66,15 +66,16 @@ def _from_json(table: dict[str, Any], location: str) -> Index:
         return _dtrain(table, location)
     if "shardlist" in table:
         base = f"{table['base'].rstrip('/')}/" if table.get("base") else ""
+        locations.check_amount(len(table["shardlist"]), len(base) * len(table["shardlist"]))
         listed = [
             (e["url"] if locations.is_remote(e["url"]) else base + e["url"], e["nsamples"], e.get("filesize"))
             for e in table["shardlist"]
         ]
         return Index({WHOLE: [_shard(location, *entry) for entry in listed]})
     if isinstance(table.get("splits"), dict):
-        splits = {}
-        for word, entry in table["splits"].items():
-            names = _expanded([entry["filenames"]] if isinstance(entry["filenames"], str) else entry["filenames"])
+        splits, given = {}, [entry["filenames"] for entry in table["splits"].values()]
+        expanded = _expanded([[names] if isinstance(names, str) else names for names in given])
+        for (word, entry), names in zip(table["splits"].items(), expanded, strict=True):
             counts = entry.get("shard_lengths") or [None] * len(names)
             if len(counts) != len(names):
                 raise ValueError(f"{word} has {len(names)} files but {len(counts)} lengths")
@@ -100,13 +101,18 @@ def _dtrain(table: dict[str, Any], location: str) -> Index:
     )
 
 
-def _expanded(patterns: list[str]) -> list[str]:
-    names: list[str] = []
-    for pattern in patterns:
-        names += locations.expand_braces(pattern)
-        if len(names) > locations.MAX_SHARDS:
-            raise ValueError(f"it names more than {locations.MAX_SHARDS:,} shards, the limit")
-    return names
+def _expanded(groups: list[list[str]]) -> list[list[str]]:
+    """Each group of patterns as names. The limits are for all groups together."""
+    expanded: list[list[str]] = [[] for _ in groups]
+    count = length = 0
+    for names, patterns in zip(expanded, groups, strict=True):
+        for pattern in patterns:
+            if not isinstance(pattern, str):
+                raise ValueError(f"{pattern!r:.30} is no file name")
+            names += (more := locations.expand_braces(pattern))
+            count, length = count + len(more), length + sum(map(len, more))
+            locations.check_amount(count, length)
+    return expanded
 
 
 def _shard(index: str, name: str, count: Any = None, size: Any = None, sha256: Any = None) -> Shard:

@@ -10,6 +10,7 @@ from braceexpand import braceexpand
 from dtrain.errors import UserError
 
 MAX_SHARDS = 1_000_000
+MAX_NAMES_LENGTH = 300_000_000  # of all names together
 TAR = r"\.(tar|tgz|tar\.(gz|xz|bz2))"
 _FILE_IN_COMMAND = re.compile(rf"[\w.+-]+({TAR}|\.json)\b(?!.*({TAR}|\.json)\b)", re.IGNORECASE)
 
@@ -64,6 +65,13 @@ def parts_of(text: str) -> list[str]:
     return re.split(r"::(?![^\[]*\])|(?:(?<=\.tar)|(?<=\.tgz)|(?<=\.tar\.gz)),(?![^{]*\})", text)
 
 
+def check_amount(shards: int, names_length: int) -> None:
+    if shards > MAX_SHARDS:
+        raise ValueError(f"it names more than {MAX_SHARDS:,} shards, the limit")
+    if names_length > MAX_NAMES_LENGTH:
+        raise ValueError(f"its shards' names are over the limit of {MAX_NAMES_LENGTH:,} characters")
+
+
 def expand_braces(text: str) -> list[str]:
     if os.path.exists(text) or "{" not in text:
         return [text]
@@ -76,8 +84,10 @@ def expand_braces(text: str) -> list[str]:
         others = math.prod(
             max(group.count(",") + 1, 52 * bool(re.match(r"[A-Za-z]\.\.", group))) for group in text.split("{")[1:]
         )
-        if math.prod(spans) * others > MAX_SHARDS or text.count("{") > 32:
-            raise ValueError(f"it names more than {MAX_SHARDS:,} shards, the limit")
+        count = math.prod(spans) * others
+        check_amount(count, count * len(text))
+        if text.count("{") > 32:
+            raise ValueError("it has more than 32 braces, the limit")
         return list(braceexpand(text, escape=False))
     except ValueError as error:
         raise UserError(
