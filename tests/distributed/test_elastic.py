@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from support.runs import command, cue, curve, free_port, saved, summary, tiny_flags, train, wait_until
 
 HOSTS = ("a", "b")
@@ -45,6 +46,8 @@ def test_when_rank_zeros_node_dies_the_other_goes_on_alone(network):
     try:
         started[0].stdout.readline()
         environment = os.environ | {"GLOO_SOCKET_IFNAME": "eth0", "NET_STEP_SECONDS": "0.1"}
+        if torch.__version__ < "2.14":  # an older torchrun crashes when its node becomes the first
+            environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         for number, host in enumerate(HOSTS, 1):
             Path(host).mkdir()
             agent = [
