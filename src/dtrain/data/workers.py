@@ -1,7 +1,7 @@
 """Persistent workers that write samples straight into a batch.
 
-Threads need no copy and no fork, and decoding and resizing release the GIL; but even two wait for it enough
-to lose to processes. Those write to an anonymous shared mapping, so /dev/shm is never used.
+Threads need no copy and no fork, and decoding and resizing release the GIL; but several still wait for it,
+so processes are as fast or faster. Those write to an anonymous shared mapping, so /dev/shm is never used.
 """
 
 import mmap
