@@ -157,10 +157,23 @@ def test_a_pretrained_head_on_another_class_list_is_refused(shared, reference):
         main.run([*reference, "--data", str(shared / "photos")])
 
 
-def test_a_command_stored_in_a_checkpoint_is_not_run(trained):
+@pytest.mark.parametrize("name", ["data", "val_data", "test_data"])
+@pytest.mark.parametrize(
+    ("stored", "message"),
+    [
+        ("pipe:touch sprung", "runs no command"),
+        ("a.tar::pipe:touch sprung", "runs no command"),
+        ("a.tar,pipe:touch sprung", "runs no command"),
+        ("{pipe:touch sprung; a.tar,a.tar}", "does not exist"),
+        ("*.tar", "holds no samples"),
+    ],
+)
+def test_a_command_stored_in_a_checkpoint_is_not_run(trained, name, stored, message):
     state = saved(trained)
-    state["config"]["data"] = "pipe:touch sprung"
+    state["config"][name] = stored
     torch.save(state, "foreign.pt")
-    with pytest.raises(UserError, match="runs no command"):
+    for file in ("a.tar", "pipe:touch sprung; b.tar"):
+        Path(file).write_bytes(bytes(1024))
+    with pytest.raises(UserError, match=message):
         main.run(["eval", "foreign.pt"])
     assert not Path("sprung").exists()

@@ -15,6 +15,7 @@ from dtrain.config import Config, DataConfig
 from dtrain.config.values import flag
 from dtrain.data.defaults import resolve_images
 from dtrain.data.sources.base import Source
+from dtrain.data.sources.shards import parts_of
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, some
 from dtrain.inference import trained
@@ -45,7 +46,7 @@ def open_subject(run: str | None, ema: bool, flags: dict[str, Any]) -> tuple[Con
     if stored and "image_size" in flags:  # the model keeps the size that it was built for
         flags = {("eval_image_size" if name == "image_size" else name): value for name, value in flags.items()}
     for name in ("data", "val_data", "test_data"):
-        if stored.get(name, "").startswith("pipe:") and name not in flags:
+        if name not in flags and any(part.startswith("pipe:") for part in parts_of(stored.get(name, ""))):
             raise UserError(
                 f"dtrain runs no command that is stored in a checkpoint. Give {flag(name)} {stored[name]!r}."
             )

@@ -95,7 +95,10 @@ def _expand(part: str) -> list[str]:
             raise UserError(f"No file matches {name}. Check the pattern.")
         else:
             names += found
-    return names
+    if part.startswith("pipe:"):
+        return names
+    # Only what was typed as a command is one: not a file's name, nor what braces spell.
+    return [f"./{name}" if name.startswith("pipe:") else name for name in names]
 
 
 def _read(location: str, timeout: float) -> Index:
