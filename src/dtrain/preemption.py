@@ -1,5 +1,6 @@
 """Stop signals. They only set a flag; the loop acts on it between steps."""
 
+import functools
 import os
 import signal
 import threading
@@ -36,7 +37,7 @@ def catch_signals() -> Iterator[StopFlag]:
     os.set_blocking(writer, False)
     threading.Thread(target=_leave_on_second_ctrl_c, args=(reader,), daemon=True).start()
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        threading.Thread(target=_leave_with_launcher, args=(os.getppid(),), daemon=True).start()
+        _leave_with_launcher()
     old_handlers = {number: signal.signal(number, note) for number in SIGNALS}
     old_writer = signal.set_wakeup_fd(writer)
     _active.append(flag)
@@ -64,12 +65,24 @@ def _leave_on_second_ctrl_c(reader: int) -> None:
     os.close(reader)
 
 
-def _leave_with_launcher(parent: int) -> None:
+@functools.cache  # one watcher, however many runs the process makes
+def _leave_with_launcher() -> None:
     """A killed torchrun leaves its ranks behind, waiting for its store or holding the run's lock."""
-    orphaned_already = parent == 1 and "torch" not in " ".join(psutil.Process(1).cmdline())
-    while os.getppid() == parent and not orphaned_already:
-        time.sleep(0.2)
-    os._exit(1)
+    parent = os.getppid()
+    if parent == 1 and "torch" not in " ".join(psutil.Process(1).cmdline()):
+        os._exit(1)
+    leave_with(parent)
+
+
+def leave_with(parent: int) -> None:
+    """End this process as soon as `parent` is no longer its parent."""
+
+    def follow() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=follow, daemon=True).start()
 
 
 @contextmanager

@@ -155,6 +155,9 @@ class Cached(View):
         else:
             self.pixels = None
 
+    def need_room_for(self, shards: int, purpose: str) -> None:
+        """No shard is read again."""
+
     def read(self, index: int) -> Sample:
         images: list[Stored] = []
         for offset, size, *shape in self._table[index].tolist():

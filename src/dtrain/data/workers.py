@@ -8,7 +8,6 @@ import mmap
 import multiprocessing
 import os
 import threading
-import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -19,7 +18,7 @@ import numpy as np
 import torch
 
 from dtrain.errors import UserError
-from dtrain.preemption import ignore_signals
+from dtrain.preemption import ignore_signals, leave_with
 from dtrain.resources import reuse_freed_memory
 from dtrain.seeding import key, seed_globals
 
@@ -138,15 +137,9 @@ def _view(ring: np.ndarray, buffer: tuple[int, tuple[int, ...]]) -> np.ndarray:
 
 def become_worker(parent: int) -> None:
     """A forked worker leaves signals to its parent, uses one core, and never outlives the parent."""
-
-    def follow_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(1)
-
     ignore_signals()
     torch.set_num_threads(1)
-    threading.Thread(target=follow_parent, daemon=True).start()
+    leave_with(parent)
 
 
 def _start_process(fill: Fill, ring: np.ndarray, parent: int, seed: int, numbers: Any) -> None:

@@ -140,8 +140,7 @@ class View(Source):
         self._base.expect(shards)
 
     def need_room_for(self, shards: int, purpose: str) -> None:
-        if self.fetches:
-            self._base.need_room_for(shards, purpose)
+        self._base.need_room_for(shards, purpose)
 
 
 class Strings:
