@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import timm
@@ -13,7 +15,7 @@ from torch.optim import swa_utils
 from dtrain import Config
 from dtrain.optim import losses, schedule
 from dtrain.optim.ema import Ema
-from dtrain.optim.optimizers import parameter_groups
+from dtrain.optim.optimizers import build_optimizer, parameter_groups
 
 
 def after_warm_up(make):
@@ -72,6 +74,30 @@ def test_norms_alone_are_exempt_as_in_torchvision_and_the_backbone_may_go_slower
     assert {number for number, (scale, _) in ours.items() if scale == 1} == set(map(id, model.fc.parameters()))
     scales = by_parameter(parameter_groups(model, Config(layer_decay=0.5), set()))
     assert [scales[id(m.weight)][0] for m in (model.conv1, model.layer4[1].conv1, model.fc)] == [2**-9, 0.5, 1]
+
+
+def test_muon_is_torchs_on_hidden_weights_and_adamw_on_the_rest():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Linear(8, 24), nn.Linear(24, 5))
+    model.pos_embed = nn.Parameter(torch.randn(1, 4, 8))
+    model.to(memory_format=torch.channels_last)
+    start = copy.deepcopy(model.state_dict())
+    config = Config(optimizer="muon", momentum=0.8, betas=(0.7, 0.9), weight_decay=0.3)
+    ours = build_optimizer(model, config, 0.1, {"3.weight", "3.bias"}, None)
+    rest = {name: nn.Parameter(parameter.detach().clone()) for name, parameter in model.named_parameters()}
+    hidden = {name: nn.Parameter(rest.pop(name).detach().flatten(1)) for name in ("0.weight", "2.weight")}
+    muon = torch.optim.Muon(hidden.values(), 0.1, 0.3, 0.8, adjust_lr_fn="match_rms_adamw")
+    adamw = torch.optim.AdamW(rest.values(), 0.1, (0.7, 0.9), weight_decay=0.3)
+    for _ in range(4):
+        for name, theirs in (hidden | rest).items():
+            theirs.grad = torch.randn_like(theirs)
+            model.get_parameter(name).grad = theirs.grad.clone().reshape_as(start[name])
+        for optimizer in (ours, muon, adamw):
+            optimizer.step()
+    torch.testing.assert_close({name: model.get_parameter(name) for name in rest}, rest)
+    for name, theirs in hidden.items():  # torch's iterations are in bf16
+        error = model.get_parameter(name).flatten(1) - theirs
+        assert error.norm() < 0.02 * (theirs - start[name].flatten(1)).norm()
 
 
 def test_the_ema_is_torchs_with_a_rising_decay():

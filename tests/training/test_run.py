@@ -147,7 +147,7 @@ def test_a_full_disk_keeps_the_previous_checkpoint(unbroken, monkeypatch, need):
         subprocess.run(["umount", "-l", "run/checkpoints"], check=True)
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "lamb"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "lamb", "muon"])
 def test_a_non_finite_step_changes_nothing_and_is_counted(monkeypatch, optimizer):
     cue(monkeypatch, [0, 0, "nan"], [3, 0, "nan"])
     train(steps=6, keep_every=1, optimizer=optimizer)
@@ -210,7 +210,7 @@ def test_a_run_may_grow_if_its_schedule_so_far_stands():
     assert_same_run("run", "unbroken")
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "lamb"])
+@pytest.mark.parametrize("optimizer", ["sgd", "lamb", "muon"])
 def test_a_branch_takes_the_full_state_and_its_own_settings(optimizer):
     train(out="parent", keep_every=10, optimizer=optimizer)
     settings = {"resume_from": "parent/checkpoints/milestone-00000010.pt", "optimizer": optimizer}

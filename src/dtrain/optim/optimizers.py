@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 from dtrain import usercode
 from dtrain.config import OptimConfig
 from dtrain.errors import UserError, nearest, require
+from dtrain.optim.muon import Muon
 
-NAMES = ("sgd", "adamw", "lamb")
+NAMES = ("sgd", "adamw", "lamb", "muon")
 _EMBEDDING = re.compile(r"(pos_embed|pos_embedding|_token|position_bias_table)$")
 
 
@@ -72,6 +73,10 @@ def build_optimizer(
         return require("timm.optim", "--optimizer lamb").Lamb(
             groups, lr, betas=config.betas, weight_decay=config.weight_decay
         )
+    if config.optimizer == "muon":
+        named = model.named_parameters()
+        hidden = [p for name, p in named if p.squeeze().ndim > 1 and name not in head and not _EMBEDDING.search(name)]
+        return Muon(groups, hidden, lr, config.momentum, config.betas, config.weight_decay)
     if config.optimizer == "adamw":
         return torch.optim.AdamW(groups, lr, config.betas, weight_decay=config.weight_decay, fused=True)
     sgd = torch.optim.SGD(
@@ -86,6 +91,6 @@ def build_optimizer(
 def check_name(name: str) -> None:
     if name not in NAMES and not usercode.split_reference(name):
         raise UserError(
-            f"--optimizer {name} is unknown.{nearest(name.lower(), NAMES)} It takes sgd, adamw, lamb or "
-            "file.py:function."
+            f"--optimizer {name} is unknown.{nearest(name.lower(), NAMES)} "
+            f"It takes {', '.join(NAMES)} or file.py:function."
         )
