@@ -16,6 +16,7 @@ from support.runs import NETS, events, run, saved, summary, train
 import dtrain
 from dtrain.cli import main
 from dtrain.errors import UserError
+from dtrain.models.resnet9 import ResNet9
 
 CLASSES = ["=cmd()", "bee, big", "\u732b"]
 
@@ -26,6 +27,7 @@ def trained(tmp_path_factory):
     write_folder(root / "d/train", 16, CLASSES)
     write_folder(root / "d/val", 7, CLASSES, seed=1)
     settings = {"model": "resnet9", "model_args": ["width=4"], "image_size": 24, "eval_image_size": 32, "ema": 0.9}
+    settings["eval_flip"] = True
     return train(data=root / "d", out=root / "run", cache_dir=root / "cache", batch_size=12, **settings).out
 
 
@@ -91,7 +93,7 @@ def test_predictions_come_in_order_and_once_each_on_any_ranks(trained):
 @pytest.mark.parametrize("suffix", ["safetensors", "pt2", "onnx"])
 def test_an_export_gives_the_runs_own_top1_and_carries_its_preprocessing(trained, suffix):
     main.run(["export", str(trained), "--out", path := f"m.{suffix}"])
-    _, images, _, labels = by_hand(trained)
+    _, images, chances, labels = by_hand(trained)
     if suffix == "onnx":
         session = onnxruntime.InferenceSession(path)
         logits, about = (
@@ -106,7 +108,24 @@ def test_an_export_gives_the_runs_own_top1_and_carries_its_preprocessing(trained
         model.load_state_dict(safetensors.torch.load_file(path))
         logits, about = model(images), safetensors.safe_open(path, "pt").metadata()["dtrain"]
     assert float(dtrain.accuracy(logits, labels)[0]) == pytest.approx(summary(trained)["best"]["top1"])
-    assert (json.loads(about)["classes"], json.loads(about)["input_shape"]) == (CLASSES, [3, 32, 32])
+    torch.testing.assert_close(logits.softmax(1), chances)
+    assert [json.loads(about)[name] for name in ("classes", "input_shape", "eval_flip")] == [CLASSES, [3, 32, 32], True]
+
+
+def test_eval_flip_averages_in_evaluation_only_and_can_be_turned_off(trained, capsys):
+    _, images, chances, labels = by_hand(trained)
+    bare = ResNet9(3, width=4).eval()
+    bare.load_state_dict(saved(trained, "best.pt")["ema"])
+    logits, mirrored = bare(images), bare(images.flip(3))
+    assert not torch.allclose(logits, mirrored, atol=1e-3)
+    torch.testing.assert_close(chances, ((logits + mirrored) / 2).softmax(1))
+    main.run(["eval", str(trained), "--json", "--no-eval-flip", "--out", "plain"])
+    loss = torch.nn.functional.cross_entropy(logits, labels).item()
+    assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(loss, abs=1e-5)
+    for _ in range(2):  # the same object again is not averaged twice
+        dtrain.load_model(trained, model=bare)
+    torch.testing.assert_close(bare(images), (logits + mirrored) / 2)
+    torch.testing.assert_close(bare.train()(images), bare.forward(images))
 
 
 def test_a_regression_run_evaluates_and_predicts(tmp_path, capsys):

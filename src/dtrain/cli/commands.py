@@ -19,7 +19,7 @@ _READING = {field.name for field in dataclasses.fields(DataConfig)}
 _INFERENCE = _READING | {
     "batch_size", "eval_batch_size", "workers", "worker_type", "image_size", "eval_image_size", "crop_pct",
     "crop_mode", "interpolation", "mean", "std", "normalize", "eval_transform", "model", "model_args",
-    "pretrained", "loss", "topk", "metric", "device", "precision", "threads", "deterministic",
+    "pretrained", "eval_flip", "loss", "topk", "metric", "device", "precision", "threads", "deterministic",
 }  # fmt: skip
 
 
@@ -84,7 +84,7 @@ def export(parser: Parser, words: Words) -> int:
     _add_trained_run(parser, required=True)
     parser.add_argument("--format", choices=("safetensors", "torch", "onnx"), default=None, help="(by --out's name)")
     parser.add_argument("--out", metavar="FILE", default=None, help="(RUN/export/model.safetensors, .pt2 or .onnx)")
-    parser.add_settings(SECTIONS, {"model"})
+    parser.add_settings(SECTIONS, {"model", "eval_flip"})
     given = parser.read(words)
     import_torch_quickly()
     from dtrain.inference.export import export

@@ -137,6 +137,7 @@ class ModelConfig:
                                      common=True, parse=values.switch_or_text, metavar="WEIGHTS")
     freeze_backbone: bool = setting(False, "train only the head")
     drop_path: float = setting(0.0, "stochastic depth at the last block", low=0, high=0.99)
+    eval_flip: bool = setting(False, "in evaluation, average the outputs for an image and its mirror image")
     sync_bn: bool = setting(False, "batch-norm statistics over all ranks (CUDA)")
 
 

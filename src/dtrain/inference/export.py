@@ -23,6 +23,7 @@ from dtrain.models.surgery import logits_of
 
 FORMAT = 1
 _SUFFIXES = {"safetensors": ".safetensors", "torch": ".pt2", "onnx": ".onnx"}
+_DESCRIBED = ("mean", "std", "crop_pct", "crop_mode", "interpolation", "model_args", "eval_flip")
 _TOLERANCE = 1e-3  # of the outputs' own scale
 
 Exported = tuple[bytes, Callable[[Tensor], Tensor]]  # the file, and a model read back from it
@@ -42,9 +43,7 @@ def export(run: str, ema: bool, format: str | None, out: str | None, **flags: An
     config = Config(**{**weights.settings, **flags})
     model, shape = trained.rebuild(config, weights), trained.input_shape(config, evaluating=True)
     about = {"format": FORMAT, "task": config.task, "classes": weights.classes, "input_shape": shape}
-    about |= {
-        name: getattr(config, name) for name in ("mean", "std", "crop_pct", "crop_mode", "interpolation", "model_args")
-    }
+    about |= {name: getattr(config, name) for name in _DESCRIBED}
     about["model"] = Path(config.model or "").name if ".py:" in (config.model or "") else config.model
     example = torch.randn(5, *shape, generator=torch.Generator().manual_seed(0))
     with warnings.catch_warnings(action="ignore"), torch.no_grad():

@@ -61,6 +61,7 @@ def build_model(
         load_what_fits(model, weights, surgery.head_names(model, outputs) if new_head else set())
     if config.drop_path and not name.startswith("timm/"):
         surgery.add_drop_path(model, config.drop_path)
+    surgery.set_eval_flip(model, config.eval_flip)
     return model
 
 

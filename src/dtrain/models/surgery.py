@@ -70,6 +70,21 @@ def _drop(chance: float, module: nn.Module, _inputs: Any, output: Tensor) -> Ten
     return stochastic_depth(output, chance, "row", module.training)
 
 
+def set_eval_flip(model: nn.Module, on: bool) -> None:
+    """A hook, so that the weights keep their names, and averages, exports and loaded models all do the same."""
+    for number, hook in list(model._forward_hooks.items()):  # a user's model may have been here before
+        if hook is _average_with_mirror:
+            del model._forward_hooks[number]
+    if on:
+        model.register_forward_hook(_average_with_mirror)
+
+
+def _average_with_mirror(model: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> Any:
+    if model.training:
+        return output
+    return (logits_of(output)[0] + logits_of(model.forward(inputs[0].flip(3)))[0]) / 2
+
+
 def set_training(model: nn.Module, frozen_backbone: bool) -> None:
     model.train()
     for module in model.modules() if frozen_backbone else ():
