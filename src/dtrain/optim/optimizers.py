@@ -27,8 +27,9 @@ def parameter_groups(model: nn.Module, config: OptimConfig, head: set[str]) -> l
             continue
         owner = model.get_submodule(name.rpartition(".")[0])
         is_bias = name.endswith("bias") and "Norm" not in type(owner).__name__
-        is_norm = parameter.squeeze().ndim <= 1 and name not in head or _EMBEDDING.search(name)  # noqa: RUF021
-        decays = config.decay_biases if is_bias else config.decay_norms or not is_norm
+        decays = (
+            config.decay_biases if is_bias else config.decay_norms or not _is_norm_or_embedding(name, parameter, head)
+        )
         scale = (
             1
             if name in head
@@ -41,6 +42,11 @@ def parameter_groups(model: nn.Module, config: OptimConfig, head: set[str]) -> l
         {"params": parameters, "lr_scale": scale} | ({} if decays else {"weight_decay": 0.0})
         for (scale, decays), parameters in groups.items()
     ]
+
+
+def _is_norm_or_embedding(name: str, parameter: nn.Parameter, head: set[str]) -> bool:
+    """Any vector outside the head counts as a norm's."""
+    return (parameter.squeeze().ndim <= 1 and name not in head) or bool(_EMBEDDING.search(name))
 
 
 def _depths(model: nn.Module) -> dict[str, int]:
@@ -75,7 +81,7 @@ def build_optimizer(
         )
     if config.optimizer == "muon":
         named = model.named_parameters()
-        hidden = [p for name, p in named if p.squeeze().ndim > 1 and name not in head and not _EMBEDDING.search(name)]
+        hidden = [p for name, p in named if name not in head and not _is_norm_or_embedding(name, p, head)]
         return Muon(groups, hidden, lr, config.momentum, config.betas, config.weight_decay)
     if config.optimizer == "adamw":
         return torch.optim.AdamW(groups, lr, config.betas, weight_decay=config.weight_decay, fused=True)
