@@ -18,11 +18,11 @@ import torchvision
 from measuring import interleaved
 
 import dtrain
-from dtrain.checkpoint import Checkpoints
-from dtrain.data.order import Lanes
-from dtrain.data.sampler import TrainSampler
+from dtrain.data.sampling.order import Lanes
+from dtrain.data.sampling.sampler import TrainSampler
 from dtrain.data.sources import open_source
 from dtrain.distributed.world import World
+from dtrain.runs.checkpoint import Checkpoints
 
 
 def seconds(work):
@@ -57,7 +57,7 @@ def planning(work, count):
 
     def seek():
         sampler = TrainSampler(Lanes(opened(index).shard_sizes, 4096, 0, 16, 2), 3, 64)
-        sampler.share(sampler.steps * 79 // 10)
+        sampler.local_batch(sampler.steps * 79 // 10)
 
     return f"open an index of {count:,} samples, plan an epoch and seek", cost(seek)
 

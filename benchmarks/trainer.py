@@ -22,7 +22,7 @@ from torchvision.transforms import v2
 
 import dtrain
 from dtrain.distributed.launch import autocast_dtype
-from dtrain.resources import cores, reuse_freed_memory
+from dtrain.runtime.resources import cores, reuse_freed_memory
 
 CUDA = torch.cuda.is_available()
 WARM_UP, TAIL = (20, 3) if CUDA else (2, 2)  # the tail keeps every loader at work through the timed steps

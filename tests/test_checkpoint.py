@@ -4,9 +4,9 @@ import random
 import pytest
 import torch
 
-from dtrain import checkpoint
-from dtrain.checkpoint import Checkpoints
 from dtrain.errors import UserError
+from dtrain.runs import checkpoint
+from dtrain.runs.checkpoint import Checkpoints
 
 
 def state(step):

@@ -1,6 +1,6 @@
 import pytest
 
-from dtrain.redaction import redact
+from dtrain.config.redaction import redact
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dtrain.seeding import hashed, key, permute, uniforms
+from dtrain.runtime.seeding import hashed, key, permute, uniforms
 
 
 def test_the_hash_is_splitmix64():

@@ -9,7 +9,7 @@ import torch
 from support.runs import curve, metrics, saved
 
 import dtrain
-from dtrain.training.replay import replay
+from dtrain.commands.replay import replay
 
 FIXTURES = Path(__file__).parent / "fixtures"
 DATA = {"folder": "images", "shards": "shards", "manifest": "ages.csv", "shapes": "shapes"}

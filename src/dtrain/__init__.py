@@ -4,24 +4,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dtrain.commands.loader import Loader
+    from dtrain.commands.subsets import subsets
+    from dtrain.commands.train import train
     from dtrain.config import Config
-    from dtrain.data.loader import Loader
-    from dtrain.data.subset_loaders import subsets
-    from dtrain.inference.trained import load_model
-    from dtrain.meters import AverageMeter, accuracy
-    from dtrain.training.run import train
+    from dtrain.distributed.meters import AverageMeter, accuracy
+    from dtrain.runs.trained import load_model
 
 __all__ = ["AverageMeter", "Config", "Loader", "accuracy", "load_model", "subsets", "train"]
 
 # Imported on first use, so that `dtrain --help` and `dtrain status` do not wait for torch.
 _HOMES = {
-    "AverageMeter": "meters",
+    "AverageMeter": "distributed.meters",
     "Config": "config",
-    "Loader": "data.loader",
-    "accuracy": "meters",
-    "load_model": "inference.trained",
-    "subsets": "data.subset_loaders",
-    "train": "training.run",
+    "Loader": "commands.loader",
+    "accuracy": "distributed.meters",
+    "load_model": "runs.trained",
+    "subsets": "commands.subsets",
+    "train": "commands.train",
 }
 
 

@@ -18,20 +18,20 @@ class PeerFailed(RuntimeError):
     """Another rank failed first and has already said why."""
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """' Did you mean X?' for the closest choice, or '' when none is close."""
     close = difflib.get_close_matches(word[:100], list(choices), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def some(names: Iterable[object], most: int = 5) -> str:
+def abbreviate(names: Iterable[object], most: int = 5) -> str:
     """The first few of `names`, for a message."""
     shown = [str(name) for name in names]
     rest = f" and {len(shown) - most} more" if len(shown) > most else ""
     return ", ".join(name[:200] for name in shown[:most]) + rest
 
 
-def amount(size: float) -> str:
+def format_bytes(size: float) -> str:
     """A number of bytes as people write it, and as `--cache-size` reads it."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("KB", 1e3)):
         if size >= scale:

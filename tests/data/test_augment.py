@@ -7,14 +7,14 @@ from torchvision.transforms import InterpolationMode, RandomResizedCrop, v2
 
 import dtrain
 from dtrain import Config
-from dtrain.data import effects, geometry, mixing
-from dtrain.data.sampler import Share
+from dtrain.data.sampling.sampler import LocalBatch
+from dtrain.data.transforms import augmentations, geometry, mixing
 
 MEAN = (0.4, 0.5, 0.6)
 
 
 def share(count):
-    return Share(0, np.arange(count), np.arange(count))
+    return LocalBatch(0, np.arange(count), np.arange(count))
 
 
 @pytest.mark.parametrize("shape", [(300, 400), (40, 900)])
@@ -42,7 +42,7 @@ def test_crop_modes_give_timms_pixels(mode, size):
 )
 def test_policy_operations_are_torchvisions(policy, reference):
     theirs, x = reference(), v2.functional.pil_to_tensor(picture(0, 30, 44))
-    assert list(theirs._AUGMENTATION_SPACE) == effects.TORCHVISION_OPS
+    assert list(theirs._AUGMENTATION_SPACE) == augmentations.TORCHVISION_OPS
     for name, (table, signed) in theirs._AUGMENTATION_SPACE.items():
         for level in (0, 9, 23, 30):
             magnitudes = table(31, 30, 44)
@@ -50,18 +50,22 @@ def test_policy_operations_are_torchvisions(policy, reference):
             expected = theirs._apply_image_or_video_transform(
                 x, name, magnitude, InterpolationMode.BILINEAR, {"others": 0}
             )
-            ours = effects.OPERATIONS[name](x[None], effects.magnitude(policy, name, level / 30, -1, x.shape), None)
+            ours = augmentations.OPERATIONS[name](
+                x[None], augmentations.magnitude(policy, name, level / 30, -1, x.shape), None
+            )
             assert (ours[0].int() - expected).abs().float().mean() < 0.1, (name, level)
 
 
 def test_timms_randaugment_has_its_operations_and_magnitudes():
     names = {n.removesuffix("Increasing").removesuffix("Rel"): n for n in auto_augment._RAND_INCREASING_TRANSFORMS}
-    assert sorted(names) == sorted(effects.TIMM_OPS)
+    assert sorted(names) == sorted(augmentations.TIMM_OPS)
     for name, theirs in names.items():
         for level in (3, 6.3, 9) if auto_augment.LEVEL_TO_ARG[theirs] else ():
             (expected,) = auto_augment.LEVEL_TO_ARG[theirs](level, {})
             expected -= name in ("Brightness", "Color", "Contrast", "Sharpness")
-            assert effects.magnitude("timm-randaugment", name, level / 10, 1, (1, 1)) == pytest.approx(abs(expected))
+            assert augmentations.magnitude("timm-randaugment", name, level / 10, 1, (1, 1)) == pytest.approx(
+                abs(expected)
+            )
 
 
 @pytest.mark.parametrize("policy", ["randaugment", "timm-randaugment", "trivialaugment"])

@@ -13,8 +13,8 @@ from support.images import encoded, picture
 
 import dtrain
 from dtrain.cli.main import run
-from dtrain.data import geometry, jpeg
-from dtrain.data.decode import decode, open_picture
+from dtrain.data.transforms import geometry, jpeg
+from dtrain.data.transforms.decode import decode, open_picture
 from dtrain.errors import BadImage
 
 RED, GREY = (200, 40, 10), (100, 100, 100)

@@ -5,8 +5,8 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler
 
-from dtrain.data import order
-from dtrain.data.sampler import EvalSampler, TrainSampler, cut, micro_batches
+from dtrain.data.sampling import order
+from dtrain.data.sampling.sampler import EvalSampler, TrainSampler, micro_batches, split_evenly
 
 shard_sizes = st.lists(st.integers(0, 400), min_size=1, max_size=30).map(np.array)
 
@@ -35,7 +35,7 @@ def test_every_world_makes_the_same_global_batch_at_any_step(sizes, batch, lanes
     world, chosen = min(world, batch), order.Lanes(sizes, batch, 0, lanes, 2)
     epoch, within = divmod(step, chosen.steps)
     samplers = [TrainSampler(chosen, rank, world) for rank in range(world)]
-    joined = np.concatenate([sampler.share(step).indices for sampler in samplers])
+    joined = np.concatenate([sampler.local_batch(step).indices for sampler in samplers])
     assert joined.tolist() == epoch_of(chosen, epoch).reshape(-1, batch)[within].tolist()
     assert abs(sum(sampler.loss_weight for sampler in samplers) - world) < 1e-6
 
@@ -44,7 +44,7 @@ def test_every_world_makes_the_same_global_batch_at_any_step(sizes, batch, lanes
 def test_the_shards_announced_cover_the_step(sizes, batch, lanes, window, step):
     assume(sizes.sum() >= batch)
     sampler = TrainSampler(order.Lanes(sizes, batch, 0, lanes, window), 0, 1)
-    needed = np.searchsorted(np.cumsum(sizes), sampler.share(step).indices, "right")
+    needed = np.searchsorted(np.cumsum(sizes), sampler.local_batch(step).indices, "right")
     assert set(needed) <= set(sampler.shards_ahead(step))
 
 
@@ -56,7 +56,9 @@ def test_a_lane_needs_two_windows_at_most():
 @given(st.integers(0, 3000), st.integers(1, 300), st.integers(1, 1024))
 def test_validation_is_complete_unpadded_and_in_order(length, batch, world):
     samplers = [EvalSampler(length, batch, rank, world, None) for rank in range(world)]
-    assert [i for one in samplers for step in range(one.steps) for i in one.share(step).indices] == list(range(length))
+    assert [i for one in samplers for step in range(one.steps) for i in one.local_batch(step).indices] == list(
+        range(length)
+    )
 
 
 def test_the_sampler_is_a_distributed_sampler_that_seeks():
@@ -70,7 +72,7 @@ def test_the_sampler_is_a_distributed_sampler_that_seeks():
 
 @given(st.integers(1, 300), st.integers(1, 40), st.integers(2, 50))
 def test_no_share_or_micro_batch_splits_a_pair(length, parts, cap):
-    for pieces in (cut(length, parts, 2), micro_batches(length, cap, 2)):
+    for pieces in (split_evenly(length, parts, 2), micro_batches(length, cap, 2)):
         assert [n for piece in pieces for n in piece] == list(range(length))
         assert all(piece.start % 2 == 0 for piece in pieces if piece)
     assert max(map(len, micro_batches(length, cap, 2))) <= cap
@@ -91,7 +93,7 @@ def test_balancing_draws_a_rare_class_as_often_as_a_common_one():
 
 def test_seeking_in_a_hundred_million_samples_takes_little_memory():
     tracemalloc.start()
-    TrainSampler(order.Lanes(np.full(100_000, 1000), 4096, 0, 16, 2), 3, 64).share(3 * 24414 + 20000)
+    TrainSampler(order.Lanes(np.full(100_000, 1000), 4096, 0, 16, 2), 3, 64).local_batch(3 * 24414 + 20000)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 50e6

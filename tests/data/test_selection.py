@@ -7,7 +7,7 @@ from support.images import numbers_in, write_shards
 from support.servers import serving
 
 import dtrain
-from dtrain.data import selection
+from dtrain.data.sampling import selection
 from dtrain.data.sources.base import ArraySource
 
 

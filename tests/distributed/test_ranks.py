@@ -31,7 +31,7 @@ from dtrain.cli import main
 from dtrain.distributed.launch import gpu_index
 from dtrain.distributed.rendezvous import Place, first_host, place_from
 from dtrain.errors import UserError
-from dtrain.seeding import key, seed_globals
+from dtrain.runtime.seeding import key, seed_global_rng
 
 EVERYTHING = {
     "policy": "trivialaugment", "color_jitter": 0.2, "rotate": 5, "translate": 0.1, "cutout": 4, "random_erase": 0.3,
@@ -57,7 +57,7 @@ def unbroken(tmp_path_factory):
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_twenty_steps_match_a_plain_pytorch_loop(ranks):
-    seed_globals(key("initial weights", 0))
+    seed_global_rng(key("initial weights", 0))
     model = nets.plain(10)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=1e-4)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)

@@ -12,7 +12,7 @@ import psutil
 import torch
 from torch import nn
 
-from dtrain.seeding import key
+from dtrain.runtime.seeding import key
 
 
 def plain(num_classes, in_channels=3):

@@ -12,8 +12,8 @@ from support.images import write_folder
 from support.runs import tiny_flags, train
 
 from dtrain.cli.main import run
+from dtrain.commands.doctor import timing
 from dtrain.errors import UserError
-from dtrain.training.doctor import timing
 
 
 def test_replay_lists_a_steps_samples_and_refuses_changed_data(tmp_path, capsys):

@@ -11,8 +11,8 @@ from dtrain.config.packing import PackConfig
 from dtrain.config.recipes import recipe_names
 from dtrain.config.slurm import SlurmConfig, read_site
 from dtrain.config.values import checked
-from dtrain.preemption import catch_signals
-from dtrain.resources import import_torch_quickly
+from dtrain.runtime.resources import import_torch_quickly
+from dtrain.runtime.signals import catch_signals
 
 Words = Sequence[str]
 _READING = {field.name for field in dataclasses.fields(DataConfig)}
@@ -55,9 +55,9 @@ def evaluate(parser: Parser, words: Words) -> int:
     given = parser.read(words)
     as_json = given.pop("json")
     import_torch_quickly()
-    from dtrain.inference.evaluation import evaluate_run
-    from dtrain.reporting.console import scores
-    from dtrain.run_files import to_json
+    from dtrain.commands.evaluate import evaluate_run
+    from dtrain.runtime.tables import to_json
+    from dtrain.trackers.console import scores
 
     if result := evaluate_run(**given):
         print(to_json(result) if as_json else scores(result))
@@ -73,7 +73,7 @@ def predict(parser: Parser, words: Words) -> int:
     parser.add_settings(SECTIONS, _INFERENCE - {"loss", "metric", "val_data", "test_data", "val_fraction"})
     given = parser.read(words)
     import_torch_quickly()
-    from dtrain.inference.prediction import predict
+    from dtrain.commands.predict import predict
 
     predict(**given)
     return 0
@@ -87,7 +87,7 @@ def export(parser: Parser, words: Words) -> int:
     parser.add_settings(SECTIONS, {"model", "eval_flip"})
     given = parser.read(words)
     import_torch_quickly()
-    from dtrain.inference.export import export
+    from dtrain.commands.export import export
 
     export(**given)
     return 0
@@ -105,7 +105,7 @@ def pack(parser: Parser, words: Words) -> int:
     packing, out = _take(given, PackConfig), given.pop("out_dir")
     config = Config(data=given.pop("source"), **given)
     import_torch_quickly()
-    from dtrain.data.pack import pack
+    from dtrain.commands.pack import pack
 
     pack(config, packing, out)
     return 0
@@ -144,7 +144,7 @@ def replay(parser: Parser, words: Words) -> int:
     )
     given = parser.read(words)
     import_torch_quickly()
-    from dtrain.training.replay import replay
+    from dtrain.commands.replay import replay
 
     replay(**given)
     return 0
@@ -157,7 +157,7 @@ def doctor(parser: Parser, words: Words) -> int:
     only = given.pop("only")
     config = Config(**given)
     import_torch_quickly()
-    from dtrain.training.doctor import examine
+    from dtrain.commands.doctor import examine
 
     return examine(config, only)
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from dtrain.config import values
-from dtrain.errors import UserError, nearest
+from dtrain.errors import UserError, did_you_mean
 
 
 class Parser(argparse.ArgumentParser):
@@ -42,7 +42,9 @@ class Parser(argparse.ArgumentParser):
         given, unknown = self.parse_known_args(spelled)
         if unknown:
             word = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
-            hint = nearest("--" + word.lstrip("-"), self._option_string_actions) or f" See `{self.prog} --help-all`."
+            hint = (
+                did_you_mean("--" + word.lstrip("-"), self._option_string_actions) or f" See `{self.prog} --help-all`."
+            )
             raise UserError(f"{'unknown flag' if word.startswith('-') else 'unexpected word'} {word}.{hint}")
         return vars(given)
 

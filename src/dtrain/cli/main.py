@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from dtrain.cli.commands import COMMANDS
+from dtrain.cli.exits import guarded
 from dtrain.cli.flags import Parser
-from dtrain.errors import UserError, nearest
-from dtrain.exits import guarded
+from dtrain.errors import UserError, did_you_mean
 
 
 def run(words: Sequence[str]) -> int:
@@ -18,7 +18,7 @@ def run(words: Sequence[str]) -> int:
     named = bool(words) and not words[0].startswith("-")
     name, words = (words[0], words[1:]) if named else ("train", words)
     if name not in COMMANDS:
-        raise UserError(f"unknown command {name}.{nearest(name, COMMANDS)} The commands: {', '.join(COMMANDS)}.")
+        raise UserError(f"unknown command {name}.{did_you_mean(name, COMMANDS)} The commands: {', '.join(COMMANDS)}.")
     description = COMMANDS[name].__doc__ or ""
     if not named:
         description += f" Other commands, each with its own --help: {', '.join(list(COMMANDS)[1:])}."

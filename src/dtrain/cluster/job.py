@@ -7,12 +7,12 @@ from typing import Any
 
 import submitit
 
+from dtrain.cli.exits import guarded, leave
 from dtrain.config import Config
-from dtrain.exits import guarded, leave
-from dtrain.preemption import catch_signals
-from dtrain.redaction import redact
-from dtrain.resources import import_torch_quickly
-from dtrain.run_files import JOB_ERROR
+from dtrain.config.redaction import redact
+from dtrain.runs.run_files import JOB_ERROR
+from dtrain.runtime.resources import import_torch_quickly
+from dtrain.runtime.signals import catch_signals
 
 
 def secret_name(setting: str, number: int) -> str:

@@ -4,13 +4,13 @@ import os
 import subprocess
 
 from dtrain.cluster.scheduler import job_fields
+from dtrain.commands.train import Result, train
 from dtrain.config import Config
 from dtrain.distributed.rendezvous import place_from
+from dtrain.engine.loop import TIME_BUDGET
 from dtrain.errors import UserError
-from dtrain.messages import log
-from dtrain.training.loop import TIME_BUDGET
-from dtrain.training.provenance import slurm_job
-from dtrain.training.run import Result, train
+from dtrain.runs.provenance import slurm_job
+from dtrain.runtime.logs import log
 
 
 def train_and_requeue(config: Config) -> Result:

@@ -5,11 +5,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from dtrain import usercode
 from dtrain.config import Config
 from dtrain.data.sources import shards
-from dtrain.files import output
-from dtrain.seeding import digest
+from dtrain.runtime import user_code
+from dtrain.runtime.files import output
+from dtrain.runtime.seeding import digest
 
 
 def snapshot(config: Config, folder: Path) -> dict[str, Any]:
@@ -19,7 +19,7 @@ def snapshot(config: Config, folder: Path) -> dict[str, Any]:
         name: Path(v) for name in ("data", "val_data", "test_data") if _is_manifest(v := getattr(config, name))
     }
     for name, value in vars(config).items():
-        if reference := usercode.split_reference(value):
+        if reference := user_code.split_reference(value):
             changes[name] = f"{_copy(reference[0], _imported_beside(reference[0]), folder)}:{reference[1]}"
     if config.classes:
         changes["classes"] = str(_copy(Path(config.classes), [], folder))

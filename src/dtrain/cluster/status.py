@@ -11,10 +11,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from dtrain import run_files
 from dtrain.cluster.scheduler import queue_states
 from dtrain.errors import UserError
-from dtrain.messages import duration
+from dtrain.runs import run_files
+from dtrain.runtime.logs import duration
+from dtrain.runtime.tables import to_json
 
 _DEPTH = 4
 _SILENT_SECONDS = 1800
@@ -102,7 +103,7 @@ def show_status(folder: str, as_json: bool) -> None:
     if not root.is_dir() or not (rows := describe(find_runs(root))):
         raise UserError(f"There are no runs in {root}. Name the folder: dtrain status DIR.")
     if as_json:
-        return print(run_files.to_json(rows, indent=1))
+        return print(to_json(rows, indent=1))
     table = Table(
         "run", "state", "job", "progress", "best", "time left", "restarts", "last error", box=None, pad_edge=False
     )

@@ -14,26 +14,26 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError
 
-from dtrain import checkpoint, messages, run_files
 from dtrain.cluster import batch_script, job, scheduler, status
 from dtrain.cluster.snapshot import snapshot
 from dtrain.cluster.sweep import combinations
 from dtrain.config import Config
 from dtrain.config.slurm import SlurmConfig
 from dtrain.distributed.world import World
+from dtrain.engine.batch_split import check_batch_split
+from dtrain.engine.step import Trainer
 from dtrain.errors import UserError
-from dtrain.files import output
-from dtrain.inference.trained import checkpoint_in
-from dtrain.messages import log
-from dtrain.seeding import digest
-from dtrain.training import identity
-from dtrain.training.learner import Learner
-from dtrain.training.plan import Parts, Plan, make_plan
-from dtrain.training.shares import check_shares
+from dtrain.runs import checkpoint, identity, run_files
+from dtrain.runs.plan import Parts, Plan, make_plan
+from dtrain.runs.trained import checkpoint_in
+from dtrain.runtime import logs
+from dtrain.runtime.files import output
+from dtrain.runtime.logs import log
+from dtrain.runtime.seeding import digest
 
 
 def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
-    messages.speak(0, "stderr" if slurm.dry_run else "stdout")
+    logs.configure_logging(0, "stderr" if slurm.dry_run else "stdout")
     configs = {
         name: replace(Config(**flags | swept), requeue=not slurm.local)
         for name, swept in combinations(slurm.sweep).items()
@@ -77,9 +77,9 @@ def _check(config: Config, ranks: int, preface: str = "") -> tuple[Config, ident
     except OSError as error:
         raise UserError(f"{preface}{error}. Name such files by absolute paths.") from error
     own_identity = identity.identity_of(plan)
-    Learner(replace(plan, config=replace(plan.config, compile=False, precision="fp32", micro_batch_size=None)), World())
+    Trainer(replace(plan, config=replace(plan.config, compile=False, precision="fp32", micro_batch_size=None)), World())
     if not config.sync_bn:
-        check_shares(plan, ranks)
+        check_batch_split(plan, ranks)
     if config.resume_from:
         checkpoint_in(config.resume_from, "last.pt")
     return plan.config, own_identity, identity.default_folder(plan, own_identity)

@@ -9,9 +9,9 @@ from typing import Any
 
 import tomli_w
 
-from dtrain.errors import UserError, nearest
-from dtrain.files import read_text
-from dtrain.redaction import redact
+from dtrain.config.redaction import redact
+from dtrain.config.text_files import read_text
+from dtrain.errors import UserError, did_you_mean
 
 FORMAT = 1
 MAX_BYTES = 1_000_000
@@ -30,7 +30,7 @@ def read_recipe(recipe: str | os.PathLike[str]) -> dict[str, Any]:
     path = BUILT_IN / f"{recipe}.toml" if recipe in recipe_names() else Path(recipe).expanduser()
     if not os.path.isfile(path):
         raise UserError(
-            f"--recipe {recipe}: no such file or built-in recipe.{nearest(str(recipe), recipe_names())} "
+            f"--recipe {recipe}: no such file or built-in recipe.{did_you_mean(str(recipe), recipe_names())} "
             f"The built-in ones: {', '.join(recipe_names())}."
         )
     table = read_toml(path)

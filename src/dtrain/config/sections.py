@@ -13,7 +13,7 @@ from dtrain.config.values import Size, setting
 # fmt: off
 
 def _location(default: str | None, help: str, common: bool = True) -> Any:
-    return setting(default, help, common=common, free=True, parse=values.locations, metavar="SOURCE")
+    return setting(default, help, common=common, may_change_on_resume=True, parse=values.locations, metavar="SOURCE")
 
 
 def _size(help: str, common: bool = False) -> Any:
@@ -21,7 +21,7 @@ def _size(help: str, common: bool = False) -> Any:
 
 
 def _time(default: float | None, help: str) -> Any:
-    return setting(default, help, free=True, low=0, parse=values.seconds, metavar="TIME")
+    return setting(default, help, may_change_on_resume=True, low=0, parse=values.seconds, metavar="TIME")
 
 
 def _code(help: str) -> Any:
@@ -38,26 +38,26 @@ class DataConfig:
     test_data: str | None = _location(None, "the test set, evaluated at the end with the best weights")
     val_fraction: float = setting(0.0, "hold out this part of each class if there is no validation set",
                                   common=True, low=0, high=0.9)
-    classes: str | None = setting(None, "the class list, a name a line", common=True, free=True,
+    classes: str | None = setting(None, "the class list, a name a line", common=True, may_change_on_resume=True,
                                   metavar="FILE")
     num_classes: int | None = setting(None, "the size of the head", low=1, high=10_000_000)
     task: Literal["classification", "regression"] | None = setting(None, "regression if labels are floats")
     channels: int | None = setting(None, "input channels (3 an image, or the dataset's own)", low=1, high=512)
-    data_root: str | None = setting(None, "where a manifest's paths start", free=True, metavar="DIR")
+    data_root: str | None = setting(None, "where a manifest's paths start", may_change_on_resume=True, metavar="DIR")
     image_field: tuple[str, ...] = setting((), "a manifest's image columns, or a shard's image fields")
     label_field: str | None = setting(None, "a manifest's label column; for shards, a field or json.KEY")
     split_field: str | None = setting(None, "a manifest's split column")
     max_samples: int | None = setting(None, "use a seeded subset of each split", low=1)
     balance_subset: bool = setting(False, "make that subset balanced by class")
-    max_bad_samples: int = setting(0, "unreadable images to tolerate", free=True, low=0)
+    max_bad_samples: int = setting(0, "unreadable images to tolerate", may_change_on_resume=True, low=0)
     seed: int = setting(0, "seeds the order, the augmentation and the model", common=True, low=0)
     cache: Literal["auto", "none", "encoded", "decoded"] = setting(
-        "auto", "keep the images on the node; auto decodes sets of small images into RAM", free=True)
-    cache_in: Literal["ram", "disk"] = setting("ram", "where --cache keeps them", free=True)
+        "auto", "keep the images on the node; auto decodes sets of small images into RAM", may_change_on_resume=True)
+    cache_in: Literal["ram", "disk"] = setting("ram", "where --cache keeps them", may_change_on_resume=True)
     cache_max_side: int | None = setting(None, "shrink images to this longer side as they are cached", low=1)
     cache_dir: str | None = setting(None, "a folder on the node's disk ($DTRAIN_CACHE, or one in $TMPDIR)",
-                                    free=True, metavar="DIR")
-    cache_size: int | None = setting(None, "the limit for fetched shards (half of the free disk)", free=True,
+                                    may_change_on_resume=True, metavar="DIR")
+    cache_size: int | None = setting(None, "the limit for fetched shards (half of the free disk)", may_change_on_resume=True,
                                      low=1, parse=values.byte_count, metavar="SIZE")
     fetch_timeout: float = _time(30.0, "retry a transfer that is silent for this long")
 
@@ -68,16 +68,16 @@ class BatchConfig:
 
     batch_size: int = setting(256, "samples per optimizer step, over all ranks", common=True, low=1)
     micro_batch_size: int | None = setting(None, "the most that a rank forwards at once; it accumulates",
-                                           common=True, free=True, low=1)
-    eval_batch_size: int | None = setting(None, "the evaluation batch, over all ranks", free=True, low=1)
+                                           common=True, may_change_on_resume=True, low=1)
+    eval_batch_size: int | None = setting(None, "the evaluation batch, over all ranks", may_change_on_resume=True, low=1)
     shuffle: Literal["full", "lanes", "none"] | None = setting(None, "lanes for shards, otherwise full")
     lanes: int = setting(16, "streams of shards that feed a batch", low=1)
     lane_window: int = setting(2, "shards that a lane shuffles together", low=1)
     repeats: int = setting(1, "repeated augmentation: views of each sample in a batch", low=1)
     balance_classes: bool = setting(False, "draw every class equally often, with repeats")
-    workers: int | None = setting(None, "loader workers per rank (from its cores)", common=True, free=True,
+    workers: int | None = setting(None, "loader workers per rank (from its cores)", common=True, may_change_on_resume=True,
                                   low=0, high=256)
-    worker_type: Literal["auto", "threads", "processes"] = setting("auto", "what workers are", free=True)
+    worker_type: Literal["auto", "threads", "processes"] = setting("auto", "what workers are", may_change_on_resume=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +86,7 @@ class ImageConfig:
 
     image_size: Size | None = _size("the model's input (the weights' own; small images' own; 224)", True)
     max_upscale: float | None = setting(None, "without --image-size, enlarge small images at most this many times",
-                                        free=True, low=1)
+                                        may_change_on_resume=True, low=1)
     eval_image_size: Size | None = _size("the input in evaluation (--image-size)")
     start_image_size: Size | None = _size("progressive resizing: grow from this to --image-size")
     resize_span: tuple[float, float] = setting((0.0, 0.75), "the part of the run over which it grows",
@@ -183,38 +183,38 @@ class OptimConfig:
 class RunConfig:
     """The run"""
 
-    out: str | None = setting(None, "the run's folder (runs/MODEL-DATA-HASH)", common=True, free=True,
+    out: str | None = setting(None, "the run's folder (runs/MODEL-DATA-HASH)", common=True, may_change_on_resume=True,
                               metavar="DIR")
-    fresh: bool = setting(False, "move an earlier run aside and start again", common=True, free=True)
+    fresh: bool = setting(False, "move an earlier run aside and start again", common=True, may_change_on_resume=True)
     resume_from: str | None = setting(None, "branch a new run from this full state", metavar="CHECKPOINT")
     val_every: int | None = setting(None, "validate every N steps, not every epoch", low=1)
     best_by: Literal["top1", "loss", "mae"] | None = setting(None, "what picks best.pt (top1, or mae)")
-    patience: int | None = setting(None, "stop after N validations without gain", free=True, low=1)
-    topk: tuple[int, ...] = setting((1, 5), "accuracies to report; top-1 and top-5 always are", free=True, low=1)
-    metric: str | None = setting(None, "an extra metric", free=True, metavar="FILE.py:FUNCTION")
-    log_every: int = setting(50, "steps between reports", free=True, low=1)
+    patience: int | None = setting(None, "stop after N validations without gain", may_change_on_resume=True, low=1)
+    topk: tuple[int, ...] = setting((1, 5), "accuracies to report; top-1 and top-5 always are", may_change_on_resume=True, low=1)
+    metric: str | None = setting(None, "an extra metric", may_change_on_resume=True, metavar="FILE.py:FUNCTION")
+    log_every: int = setting(50, "steps between reports", may_change_on_resume=True, low=1)
     checkpoint_every: int | None = setting(None, "save every N steps, besides every epoch", common=True,
-                                           free=True, low=1)
+                                           may_change_on_resume=True, low=1)
     checkpoint_interval: float = _time(900.0, "save when the last save is this old; 0 is never")
-    keep_last: int = setting(2, "checkpoints to keep, last.pt included", free=True, low=1)
-    keep_every: int | None = setting(None, "keep a milestone every N steps for good", free=True, low=1)
+    keep_last: int = setting(2, "checkpoints to keep, last.pt included", may_change_on_resume=True, low=1)
+    keep_every: int | None = setting(None, "keep a milestone every N steps for good", may_change_on_resume=True, low=1)
     time_budget: float | None = _time(None, "save and stop this long after the start")
     hang_timeout: float = _time(900.0, "end the job when a step takes this long; 0 is never")
-    max_nonfinite: int = setting(10, "stop after N non-finite steps in a row", free=True, low=1)
-    requeue: bool = setting(False, "under SLURM, requeue on preemption and at the time limit", free=True)
+    max_nonfinite: int = setting(10, "stop after N non-finite steps in a row", may_change_on_resume=True, low=1)
+    requeue: bool = setting(False, "under SLURM, requeue on preemption and at the time limit", may_change_on_resume=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpeedConfig:
     """Hardware"""
 
-    device: Literal["auto", "cpu", "cuda"] = setting("auto", "where to compute", free=True)
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "where to compute", may_change_on_resume=True)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto", "auto is bf16 where it is native, else fp16 on CUDA and fp32 on the CPU", common=True,
-        free=True)
-    compile: bool = setting(False, "use torch.compile", common=True, free=True)
-    threads: int | None = setting(None, "torch threads per rank (from its cores)", free=True, low=1)
-    deterministic: bool = setting(False, "deterministic kernels, for bit-identity on CUDA", free=True)
-    bucket_mb: int = setting(25, "the size of a gradient bucket", free=True, low=1)
-    compress_gradients: bool = setting(False, "all-reduce gradients in bf16", free=True)
-    profile: bool = setting(False, "write a trace of a few steps to the run's folder", free=True)
+        may_change_on_resume=True)
+    compile: bool = setting(False, "use torch.compile", common=True, may_change_on_resume=True)
+    threads: int | None = setting(None, "torch threads per rank (from its cores)", may_change_on_resume=True, low=1)
+    deterministic: bool = setting(False, "deterministic kernels, for bit-identity on CUDA", may_change_on_resume=True)
+    bucket_mb: int = setting(25, "the size of a gradient bucket", may_change_on_resume=True, low=1)
+    compress_gradients: bool = setting(False, "all-reduce gradients in bf16", may_change_on_resume=True)
+    profile: bool = setting(False, "write a trace of a few steps to the run's folder", may_change_on_resume=True)

@@ -10,7 +10,7 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, Union, get_args, get_origin
 
-from dtrain.errors import UserError, nearest
+from dtrain.errors import UserError, did_you_mean
 
 Size = int | tuple[int, int]
 MAX_SIDE = 16384
@@ -22,14 +22,14 @@ def setting(
     help: str,
     *,
     common: bool = False,
-    free: bool = False,
+    may_change_on_resume: bool = False,
     low: float = -math.inf,
     high: float = math.inf,
     parse: Callable[[Any], Any] | None = None,
     metavar: str | None = None,
 ) -> Any:
     """A dataclass field. `common` ones are in `--help`; `free` ones may change when a run continues."""
-    metadata = {"help": help, "common": common, "free": free, "range": (low, high)}
+    metadata = {"help": help, "common": common, "may_change_on_resume": may_change_on_resume, "range": (low, high)}
     metadata |= {"parse": parse, "metavar": metavar}
     if isinstance(default, dict):
         return dataclasses.field(default_factory=dict, metadata=metadata)
@@ -55,7 +55,7 @@ def checked(values: Mapping[str, Any], kind: type, origin: str = "") -> dict[str
     for key, value in values.items():
         name = key.strip().lower().lstrip("-").replace("-", "_")
         if name not in fields:
-            hint = "" if isinstance(value, dict) else nearest(name, fields)
+            hint = "" if isinstance(value, dict) else did_you_mean(name, fields)
             hint = hint or " The keys are the flags' names, in no [section]."
             raise UserError(f"{prefix}unknown setting {key[:100]!r}.{hint}")
         if name in result:

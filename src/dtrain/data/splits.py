@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from dtrain.config import DataConfig
-from dtrain.data import selection
+from dtrain.data.sampling import selection
 from dtrain.data.sources import open_source
 from dtrain.data.sources.base import WHOLE, Source, View
 from dtrain.data.sources.class_list import read_classes
 from dtrain.distributed.world import World
-from dtrain.errors import UserError, nearest, some
-from dtrain.messages import log
+from dtrain.errors import UserError, abbreviate, did_you_mean
+from dtrain.runtime.logs import log
 
 _MOST_IMPLIED_CLASSES = 1_000_000
 
@@ -27,7 +27,7 @@ class Splits:
     def pick(self, name: str | None, *preferred: str) -> Source:
         """The split `name`, or else the first of `preferred` that exists, or else the only one."""
         if name and name not in self.sources and WHOLE not in self.sources:
-            raise UserError(f"The data has no {name} split, only {some(self.sources)}.")
+            raise UserError(f"The data has no {name} split, only {abbreviate(self.sources)}.")
         return next(self.sources[n] for n in (name, *preferred, *self.sources) if n in self.sources)
 
     @property
@@ -84,8 +84,8 @@ def _renumbered(source: Source, classes: Sequence[str] | None, origin: str) -> S
         source.classes[n] for n in used if 0 <= n < len(source.classes) and source.classes[n] not in numbers
     ]:
         raise UserError(
-            f"{source.name} has classes that are not in {origin}: {some(map(repr, unknown))}."
-            f"{nearest(unknown[0], list(numbers)[:5000])} Rename or remove them, or list every class in "
+            f"{source.name} has classes that are not in {origin}: {abbreviate(map(repr, unknown))}."
+            f"{did_you_mean(unknown[0], list(numbers)[:5000])} Rename or remove them, or list every class in "
             "--classes FILE, a name a line."
         )
     view = View(source, label_map=np.array([numbers.get(name, -1) for name in source.classes]))

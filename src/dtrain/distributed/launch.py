@@ -9,14 +9,14 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from dtrain import resources
 from dtrain.config import SpeedConfig
+from dtrain.config.redaction import redact
 from dtrain.distributed import rendezvous
 from dtrain.distributed.watchdog import Watchdog
 from dtrain.distributed.world import World
 from dtrain.errors import PeerFailed, UserError
-from dtrain.preemption import waiting_for_peers
-from dtrain.redaction import redact
+from dtrain.runtime import resources
+from dtrain.runtime.signals import waiting_for_peers
 
 # The watchdog finds failures and hangs. A time-out would only cut short another rank's long download.
 _NEVER = timedelta(days=7)
@@ -41,7 +41,7 @@ def launch(config: SpeedConfig) -> Iterator[tuple[World, Watchdog]]:
         world = _join(config, place, store)
         torch.set_num_threads(config.threads or _threads(world))
         yield world, watchdog
-        world.largest(0)  # nobody leaves while another rank may still fail
+        world.all_reduce_max(0)  # nobody leaves while another rank may still fail
     except Exception as error:
         watchdog.close()
         explained = _explain(error)
@@ -57,7 +57,7 @@ def launch(config: SpeedConfig) -> Iterator[tuple[World, Watchdog]]:
         watchdog.close()
         torch.set_num_threads(threads)
     if world.control is not None:
-        world.largest(0)  # every watchdog has stopped, so the store's host may go
+        world.all_reduce_max(0)  # every watchdog has stopped, so the store's host may go
         dist.destroy_process_group(world.control if borrowed else None)
 
 
@@ -98,7 +98,7 @@ def _join(config: SpeedConfig, place: rendezvous.Place, store: dist.Store) -> Wo
         dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=_NEVER)
     control = dist.new_group(backend="gloo", timeout=_NEVER)
     mask = resources.allowed_cores()
-    everyone = World(place.rank, place.size, control=control).gather((place.node, mask))
+    everyone = World(place.rank, place.size, control=control).all_gather((place.node, mask))
     neighbours = [other for node, other in everyone if node == place.node]
     cores = resources.cores(sharing=neighbours.count(mask), on_node=len(neighbours))
     return World(place.rank, place.size, place.local_rank, len(neighbours), device, cores, control)

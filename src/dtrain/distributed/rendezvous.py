@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from dtrain.errors import UserError
-from dtrain.seeding import key
+from dtrain.runtime.seeding import key
 
 JOIN_SECONDS = 900
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from dtrain.errors import some
+from dtrain.errors import abbreviate
 
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 3.0
@@ -72,7 +72,7 @@ class Watchdog:
         stacks = [self._store.get(key).decode() if self._store.check([key]) else silent for key in keys]
         stuck = [rank for rank, stack in enumerate(stacks) if stack[0] == "0"] or list(range(self._size))
         message = (
-            f"rank {some(stuck)} made no progress for {self._timeout:g} s (--hang-timeout). "
+            f"rank {abbreviate(stuck)} made no progress for {self._timeout:g} s (--hang-timeout). "
             f"Rank {stuck[0]} is at:\n{stacks[stuck[0]][1:]}"
         )
         first, message = self.first_failure(message)

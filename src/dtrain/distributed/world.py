@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from dtrain import resources
+from dtrain.runtime import resources
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class World:
     def nodes(self) -> int:
         return -(-self.size // self.local_size)
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         if self.control is None:
             return [value]
@@ -42,7 +42,7 @@ class World:
             dist.broadcast_object_list(box, source, group=self.control)
         return box[0]  # type: ignore[return-value]
 
-    def largest(self, *numbers: int) -> list[int]:
+    def all_reduce_max(self, *numbers: int) -> list[int]:
         """The maximum of each number over the ranks."""
         if self.control is None:
             return list(numbers)
@@ -50,7 +50,7 @@ class World:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.control)
         return tensor.tolist()
 
-    def copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
+    def broadcast_tensors(self, tensors: Iterable[torch.Tensor]) -> None:
         """Overwrite the device tensors with rank 0's."""
         if self.control is not None:
             for work in [dist.broadcast(tensor, 0, async_op=True) for tensor in tensors]:

@@ -8,12 +8,12 @@ from typing import Any
 import torchvision
 from torch import nn
 
-from dtrain import usercode
 from dtrain.config import ModelConfig
-from dtrain.errors import UserError, nearest, require
-from dtrain.models import surgery
+from dtrain.errors import UserError, did_you_mean, require
+from dtrain.models import layers
 from dtrain.models.resnet9 import ResNet9
 from dtrain.models.weights import Weights, check_timm_name, load_what_fits
+from dtrain.runtime import user_code
 
 GIVEN = "python:"  # the prefix of a part that was passed to `dtrain.train` as an object
 
@@ -24,9 +24,9 @@ def check_name(name: str) -> None:
     known = ["resnet9", *torchvision.models.list_models(torchvision.models)]
     if name.startswith(GIVEN):
         raise UserError("This run's model was passed in from Python. Pass it again, or give --model file.py:function.")
-    if name not in known and not usercode.split_reference(name):
+    if name not in known and not user_code.split_reference(name):
         raise UserError(
-            f"--model {name} is unknown.{nearest(name, known)} "
+            f"--model {name} is unknown.{did_you_mean(name, known)} "
             "It takes a torchvision name, resnet9, timm/NAME or file.py:function."
         )
 
@@ -46,22 +46,22 @@ def build_model(
         model = given
     elif name.startswith("timm/"):
         model = _timm(name.removeprefix("timm/"), config, outputs, shape, fetched is not None)
-    elif usercode.split_reference(name):
+    elif user_code.split_reference(name):
         model = _users(name, config, outputs, shape[0])
     else:
         if name == "resnet9":
             model = _call(ResNet9, name, num_classes=outputs, **config.model_args)
         else:
             model = _torchvision(name, config, outputs, shape)
-        surgery.adapt_stem(model, shape[0])
+        layers.adapt_stem(model, shape[0])
         if fetched:
             original = _download(lambda: torchvision.models.get_model(name, weights=fetched.name), name)
             weights = replace(fetched, state=original.state_dict())
     if weights and weights.state is not None:
-        load_what_fits(model, weights, surgery.head_names(model, outputs) if new_head else set())
+        load_what_fits(model, weights, layers.head_names(model, outputs) if new_head else set())
     if config.drop_path and not name.startswith("timm/"):
-        surgery.add_drop_path(model, config.drop_path)
-    surgery.set_eval_flip(model, config.eval_flip)
+        layers.add_drop_path(model, config.drop_path)
+    layers.set_eval_flip(model, config.eval_flip)
     return model
 
 
@@ -108,7 +108,7 @@ def _timm(name: str, config: ModelConfig, outputs: int, shape: tuple[int, int, i
 
 
 def _users(reference: str, config: ModelConfig, outputs: int, channels: int) -> nn.Module:
-    function = usercode.load(reference, "--model")
+    function = user_code.load(reference, "--model")
     extra = {"in_channels": channels} if "in_channels" in inspect.signature(function).parameters else {}
     model = _call(function, reference, num_classes=outputs, **extra | config.model_args)
     if not isinstance(model, nn.Module):

@@ -8,9 +8,9 @@ from typing import Any
 import torchvision
 from torch import Tensor, nn
 
-from dtrain.errors import UserError, nearest, require, some
-from dtrain.messages import log
-from dtrain.models.surgery import fit_channels, stem_of
+from dtrain.errors import UserError, abbreviate, did_you_mean, require
+from dtrain.models.layers import fit_channels, stem_of
+from dtrain.runtime.logs import log
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def published(model: str, variant: bool | str) -> Weights:
         )
     variants = torchvision.models.get_model_weights(model).__members__
     if (chosen := variants.get("DEFAULT" if variant is True else str(variant).upper())) is None:
-        raise UserError(f"--pretrained {variant}: no such file or run, and {model} has only {some(variants)}.")
+        raise UserError(f"--pretrained {variant}: no such file or run, and {model} has only {abbreviate(variants)}.")
     how = chosen.transforms()
     preprocessing = {
         "image_size": how.crop_size[0],
@@ -56,7 +56,7 @@ def _from_timm(name: str) -> Weights:
         found = None
     if found is None or not found.has_weights:
         tags = timm.list_pretrained(name.partition(".")[0])
-        raise UserError(f"timm has no weights for {name}. It has: {some(tags) or 'none for this model'}.")
+        raise UserError(f"timm has no weights for {name}. It has: {abbreviate(tags) or 'none for this model'}.")
     preprocessing = {name: getattr(found, name) for name in ("crop_pct", "crop_mode", "interpolation", "mean", "std")}
     return Weights(
         name, preprocessing | {"image_size": found.input_size[1:]}, found.num_classes, digest=found.tag or ""
@@ -66,7 +66,7 @@ def _from_timm(name: str) -> Weights:
 def check_timm_name(name: str) -> None:
     timm = require("timm", f"--model timm/{name}")
     if not timm.is_model(name):
-        hint = nearest(f"timm/{name}", (f"timm/{other}" for other in timm.list_models()))
+        hint = did_you_mean(f"timm/{name}", (f"timm/{other}" for other in timm.list_models()))
         raise UserError(f"--model timm/{name}: timm has no such model.{hint}")
 
 
@@ -83,14 +83,16 @@ def load_what_fits(model: nn.Module, weights: Weights, renewed: set[str]) -> Non
         v.numel() for v in fitting.values()
     ):
         raise UserError(
-            f"{weights.name} does not fit this model: it lacks {some(missing)}. Check --model and --model-args."
+            f"{weights.name} does not fit this model: it lacks {abbreviate(missing)}. Check --model and --model-args."
         )
     model.load_state_dict(fitting, strict=False)
     if new := [key for key in missing if key in renewed]:
-        log.info(f"New head: {some(new)}")
+        log.info(f"New head: {abbreviate(new)}")
     if lost := [key for key in missing if key not in renewed]:
         if not renewed:
-            raise UserError(f"{weights.name} has nothing that fits {some(lost)}. Check --model and --num-classes.")
-        log.warning(f"Not loaded from {weights.name}, and left as initialised: {some(lost, 10)}")
+            raise UserError(
+                f"{weights.name} has nothing that fits {abbreviate(lost)}. Check --model and --num-classes."
+            )
+        log.warning(f"Not loaded from {weights.name}, and left as initialised: {abbreviate(lost, 10)}")
     if unused := [key for key in given if key not in own]:
-        log.warning(f"In {weights.name} but not in the model: {some(unused, 10)}")
+        log.warning(f"In {weights.name} but not in the model: {abbreviate(unused, 10)}")

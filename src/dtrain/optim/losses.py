@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dtrain import usercode
 from dtrain.config import OptimConfig
-from dtrain.errors import UserError, nearest
+from dtrain.errors import UserError, did_you_mean
+from dtrain.runtime import user_code
 
 # (float32 outputs [N, classes], targets): labels [N], or class probabilities [N, classes] under mixing.
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -22,8 +22,8 @@ def build_losses(
 ) -> tuple[Loss, Loss]:
     """(for training, for evaluation). The latter is plain cross-entropy, so that recipes compare."""
     name = config.loss or ""
-    if given is not None or usercode.split_reference(name):
-        own = given or usercode.load_callable(name, "--loss")
+    if given is not None or user_code.split_reference(name):
+        own = given or user_code.load_callable(name, "--loss")
         assert own is not None
 
         def mean(output: Tensor, target: Tensor) -> Tensor:
@@ -33,7 +33,9 @@ def build_losses(
     known = _REGRESSION if regression else _CLASSIFICATION
     if name not in known:
         task = "regression" if regression else "classification"
-        raise UserError(f"--loss {name}: {task} takes {', '.join(known)} or file.py:function.{nearest(name, known)}")
+        raise UserError(
+            f"--loss {name}: {task} takes {', '.join(known)} or file.py:function.{did_you_mean(name, known)}"
+        )
     if regression:
         return _REGRESSION[name], _REGRESSION[name]
 

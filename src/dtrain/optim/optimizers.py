@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from dtrain import usercode
 from dtrain.config import OptimConfig
-from dtrain.errors import UserError, nearest, require
+from dtrain.errors import UserError, did_you_mean, require
 from dtrain.optim.muon import Muon
+from dtrain.runtime import user_code
 
 NAMES = ("sgd", "adamw", "lamb", "muon")
 _EMBEDDING = re.compile(r"(pos_embed|pos_embedding|_token|position_bias_table)$")
@@ -69,8 +69,8 @@ def build_optimizer(
         return given
     groups = parameter_groups(model, config, head)
     if given is not None or config.optimizer not in NAMES:
-        make = given or usercode.load(config.optimizer, "--optimizer")
-        accepted = usercode.parameters(make)
+        make = given or user_code.load(config.optimizer, "--optimizer")
+        accepted = user_code.parameters(make)
         optimizer = make(model if accepted[:1] == ["model"] else groups, **({"lr": lr} if "lr" in accepted else {}))
         if not isinstance(optimizer, Optimizer):
             raise UserError(f"--optimizer {config.optimizer} must return a torch optimizer.")
@@ -95,8 +95,8 @@ def build_optimizer(
 
 
 def check_name(name: str) -> None:
-    if name not in NAMES and not usercode.split_reference(name):
+    if name not in NAMES and not user_code.split_reference(name):
         raise UserError(
-            f"--optimizer {name} is unknown.{nearest(name.lower(), NAMES)} "
+            f"--optimizer {name} is unknown.{did_you_mean(name.lower(), NAMES)} "
             f"It takes {', '.join(NAMES)} or file.py:function."
         )

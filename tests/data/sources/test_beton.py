@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 from support.runs import assert_same_batches, global_batches
 
-from dtrain.data.decode import decode
 from dtrain.data.sources.beton import Beton
+from dtrain.data.transforms.decode import decode
 from dtrain.errors import UserError
 
 

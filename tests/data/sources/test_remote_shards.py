@@ -17,7 +17,7 @@ from support.servers import serving
 import dtrain
 from dtrain.cli.main import run
 from dtrain.errors import UserError
-from dtrain.files import locked
+from dtrain.runtime.files import locked
 
 SETTINGS = {"max_samples": None, "batch_size": 12, "epochs": 2, "image_size": 24, "lanes": 2}
 

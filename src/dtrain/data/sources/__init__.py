@@ -4,12 +4,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from dtrain import usercode
 from dtrain.config import DataConfig
 from dtrain.data.sources import beton, folder, generated, manifest, named, shards, user
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.distributed.world import World
-from dtrain.errors import UserError, nearest
+from dtrain.errors import UserError, did_you_mean
+from dtrain.runtime import user_code
 
 GENERATED = {"shapes": generated.shapes, "fake": generated.fake}
 
@@ -18,7 +18,7 @@ def open_source(given: Any, flag: str, config: DataConfig, world: World, labelle
     """`given` is a flag's text or a user's dataset. A source without splits has the one key WHOLE."""
     if not isinstance(given, str):
         return user.open_datasets(given, "the dataset")
-    if usercode.split_reference(given):
+    if user_code.split_reference(given):
         return user.open_datasets(user.call_for_datasets(given, flag, config.seed), given)
     if _is_name(given):
         name, _, place = given.partition(":")
@@ -35,7 +35,7 @@ def open_source(given: Any, flag: str, config: DataConfig, world: World, labelle
             return {WHOLE: beton.Beton(path)}
         return manifest.open_manifest(path, config, labelled)
     beside = [str(path.with_name(name)) for name in os.listdir(path.parent)] if os.path.isdir(path.parent) else []
-    hint = nearest(given, [*GENERATED, *named.NAMED]) or nearest(str(path), beside[:1000])
+    hint = did_you_mean(given, [*GENERATED, *named.NAMED]) or did_you_mean(str(path), beside[:1000])
     raise UserError(f"{flag} {given}: there is no such folder, file or dataset.{hint}")
 
 
@@ -50,7 +50,7 @@ def _is_name(given: str) -> bool:
 
 def absolute(given: str) -> str:
     """The same source, named so that it opens from any working directory."""
-    if reference := usercode.split_reference(given):
+    if reference := user_code.split_reference(given):
         return f"{reference[0]}:{reference[1]}"
     if _is_name(given):
         name, _, place = given.partition(":")

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from dtrain.data.decode import Stored
+from dtrain.data.transforms.decode import Stored
 from dtrain.errors import BadImage, UserError
-from dtrain.seeding import digest
+from dtrain.runtime.seeding import digest
 
 Sample = tuple[tuple[Stored, ...], float]  # its images, and its label
 WHOLE = "all"  # the one split of a source that has none

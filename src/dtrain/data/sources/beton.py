@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from dtrain.data.decode import MAX_PIXELS
 from dtrain.data.sources.base import Sample, Source
 from dtrain.data.sources.image_files import MAX_FILE_BYTES
+from dtrain.data.transforms.decode import MAX_PIXELS
 from dtrain.errors import BadImage, UserError
-from dtrain.seeding import digest
+from dtrain.runtime.seeding import digest
 
 _HEADER = struct.Struct("<HHIQQ")  # version, fields, page size, samples, where the allocation table is
 _FIELD = struct.Struct("<B16s1024x")  # type, name, arguments

@@ -3,9 +3,9 @@
 from collections import Counter
 from pathlib import Path
 
+from dtrain.config.text_files import read_text
 from dtrain.data.sources.base import nfc
-from dtrain.errors import UserError, some
-from dtrain.files import read_text
+from dtrain.errors import UserError, abbreviate
 
 
 def read_classes(file: str | None) -> list[str] | None:
@@ -17,7 +17,7 @@ def read_classes(file: str | None) -> list[str] | None:
     if not names:
         raise UserError(f"--classes {path} is empty. It takes one class name a line.")
     if twice := [name for name, count in Counter(names).items() if count > 1]:
-        raise UserError(f"--classes {path} lists {some(twice)} more than once. Give each class its own name.")
+        raise UserError(f"--classes {path} lists {abbreviate(twice)} more than once. Give each class its own name.")
     return names
 
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
+from dtrain.config.text_files import read_text
 from dtrain.data.sources.base import WHOLE, Source, Strings, lookalikes, nfc, split_name
 from dtrain.data.sources.folder_index import Listing, is_folder, list_images, visible
 from dtrain.data.sources.image_files import EXTENSIONS, ImageFiles
-from dtrain.errors import UserError, some
-from dtrain.files import read_text
-from dtrain.messages import log
+from dtrain.errors import UserError, abbreviate
+from dtrain.runtime.logs import log
 
 
 class Unlabelled(UserError):
@@ -49,7 +49,7 @@ def split_folders(root: Path) -> dict[str, Path]:
     if len(named) < len(folders) and not nested and len(found) < 2:
         return {}
     if len(found) < len(named):
-        twins = some(folder.name for _, folder in named)
+        twins = abbreviate(folder.name for _, folder in named)
         raise UserError(f"{root} has two folders for one split ({twins}). Name them with --data and --val-data.")
     return found
 
@@ -86,7 +86,7 @@ def _labelled(root: Path, cache_dir: str | None, train: Source | None = None) ->
     if loose or listing.strays:
         log.info(f"{root}: left out {loose} images outside the classes and {listing.strays} other files.")
     if empty := [top for top in listing.tops[1:] if nfc(top) not in known and nfc(top) not in classes]:
-        log.warning(f"{root}: folders without images are not classes: {some(empty)}.")
+        log.warning(f"{root}: folders without images are not classes: {abbreviate(empty)}.")
     if twins := lookalikes(classes):
         log.warning(f"{root}: {twins[0]!r} and {twins[1]!r} differ only by case or spacing, and are two classes.")
     labels = np.repeat(np.searchsorted(classes, [nfc(top) for top in listing.tops[1:]]), listing.counts[1:])
@@ -108,6 +108,6 @@ def _annotated(root: Path, paths: Strings, file: Path) -> Source:
     labels = {Path(row[0]).stem.lower(): row[1] for row in rows if len(row) > 1}
     stems = [Path(paths[n]).stem.lower() for n in range(len(paths))]
     if missing := [paths[n] for n, stem in enumerate(stems) if stem not in labels]:
-        raise UserError(f"{file} has no label for {some(missing)}. Add it, or take the image out of {root}.")
+        raise UserError(f"{file} has no label for {abbreviate(missing)}. Add it, or take the image out of {root}.")
     classes, numbers = np.unique([labels[stem] for stem in stems], return_inverse=True)
     return ImageFiles(str(root), [paths], numbers.astype(np.int64), classes.tolist())

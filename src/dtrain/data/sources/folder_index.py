@@ -13,9 +13,9 @@ import numpy as np
 from dtrain.data.sources.base import Strings, nfc
 from dtrain.data.sources.image_files import is_image_name
 from dtrain.errors import UserError
-from dtrain.files import atomic, cache_folder, locked
-from dtrain.messages import track
-from dtrain.seeding import digest
+from dtrain.runtime.files import atomic, cache_folder, locked
+from dtrain.runtime.logs import track
+from dtrain.runtime.seeding import digest
 
 FORMAT = 1
 _WORTH_KEEPING = 10_000  # files

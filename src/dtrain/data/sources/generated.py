@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from dtrain.data.sources.base import ArraySource, Sample, Source
-from dtrain.seeding import digest, key, uniforms
+from dtrain.runtime.seeding import digest, key, uniforms
 
 _SIDE = 32
 _SHAPES = {

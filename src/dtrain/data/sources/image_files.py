@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from dtrain.data.sources.base import Sample, Source, Strings, nfc
-from dtrain.errors import BadImage, amount
-from dtrain.seeding import digest
+from dtrain.errors import BadImage, format_bytes
+from dtrain.runtime.seeding import digest
 
 MAX_FILE_BYTES = 1_000_000_000
 EXTENSIONS = ("jpg", "jpeg", "jfif", "png", "webp", "tif", "tiff", "bmp", "gif", "ppm", "pgm", "avif", "npy")
@@ -26,7 +26,7 @@ def read_file(path: str) -> bytes:
         try:
             size = os.fstat(descriptor).st_size
             if size > MAX_FILE_BYTES:
-                raise BadImage(f"it is {amount(size)}, and the limit is {amount(MAX_FILE_BYTES)}")
+                raise BadImage(f"it is {format_bytes(size)}, and the limit is {format_bytes(MAX_FILE_BYTES)}")
             return os.read(descriptor, size)
         finally:
             os.close(descriptor)

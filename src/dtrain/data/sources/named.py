@@ -13,8 +13,8 @@ from torchvision import datasets
 
 from dtrain.data.sources.base import ArraySource, Source
 from dtrain.errors import UserError
-from dtrain.files import locked
-from dtrain.messages import log
+from dtrain.runtime.files import locked
+from dtrain.runtime.logs import log
 
 NAMED: dict[str, tuple[Any, dict[str, Any]]] = {
     "cifar10": (datasets.CIFAR10, {"mean": (0.4914, 0.4822, 0.4465), "std": (0.2470, 0.2435, 0.2616)}),

@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from dtrain import usercode
-from dtrain.data.decode import Stored, as_pixels
 from dtrain.data.sources.base import WHOLE, Sample, Source, nfc, split_name
 from dtrain.data.sources.image_files import read_file
+from dtrain.data.transforms.decode import Stored, as_pixels
 from dtrain.errors import UserError
-from dtrain.messages import track
-from dtrain.seeding import digest, globals_kept, key, seed_globals
+from dtrain.runtime import user_code
+from dtrain.runtime.logs import track
+from dtrain.runtime.seeding import digest, key, preserve_global_rng, seed_global_rng
 
 
 def call_for_datasets(reference: str, flag: str, seed: int) -> Any:
-    function = usercode.load(reference, flag)
-    with globals_kept():
-        seed_globals(key("dataset", seed))  # a random_split in it must fall alike on every rank and start
-        if "split" in usercode.parameters(function):
+    function = user_code.load(reference, flag)
+    with preserve_global_rng():
+        seed_global_rng(key("dataset", seed))  # a random_split in it must fall alike on every rank and start
+        if "split" in user_code.parameters(function):
             return {split: function(split=split) for split in ("train", "val", "test")}
         return function()
 
@@ -76,8 +76,8 @@ class UserDataset(Source):
     def labels(self) -> np.ndarray:
         labels = self._targets
         if labels is None:
-            with globals_kept():
-                seed_globals(0)
+            with preserve_global_rng():
+                seed_global_rng(0)
                 labels = np.array([self._item(n)[1] for n in track(range(len(self)), len(self), "Reading labels")])
         return labels.astype(np.float64 if labels.dtype.kind == "f" else np.int64)
 

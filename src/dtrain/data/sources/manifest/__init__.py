@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from dtrain.config import DataConfig
+from dtrain.config.text_files import read_text
 from dtrain.data.sources.base import WHOLE, Source, Strings, nfc, split_name
 from dtrain.data.sources.class_list import read_classes
 from dtrain.data.sources.image_files import ImageFiles, is_image_name
@@ -17,8 +18,7 @@ from dtrain.data.sources.manifest.labels import read_labels
 from dtrain.data.sources.manifest.paths import Finder
 from dtrain.data.sources.manifest.tables import read_table
 from dtrain.errors import UserError
-from dtrain.files import read_text
-from dtrain.messages import log
+from dtrain.runtime.logs import log
 
 MAX_BYTES = 1_000_000_000
 _NOT_TEXT = (".zip", ".xlsx", ".xls", ".ods", ".parquet", ".gz", ".pkl", ".pt", ".npz", ".h5")

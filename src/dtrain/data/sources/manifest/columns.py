@@ -6,7 +6,7 @@ from dtrain.config import DataConfig
 from dtrain.data.sources.base import split_name
 from dtrain.data.sources.image_files import is_image_name
 from dtrain.data.sources.manifest.tables import PATH_NAMES, column_key
-from dtrain.errors import UserError, some
+from dtrain.errors import UserError, abbreviate
 
 _LABEL_NAMES = (
     "label", "class", "target", "category", "classname", "labelname", "labels", "cls", "classid", "labelid", "y",
@@ -35,7 +35,7 @@ def find_columns(
             return keys.index(column_key(wanted))
         if wanted.isdecimal() and len(wanted) < 6 and 1 <= int(wanted) <= len(names):
             return int(wanted) - 1
-        raise UserError(f"{flag} {wanted}: {name} has no such column, only {some(names, 20)}.")
+        raise UserError(f"{flag} {wanted}: {name} has no such column, only {abbreviate(names, 20)}.")
 
     def by_name(candidates: tuple[str, ...], among: list[int]) -> list[int]:
         for key in candidates:
@@ -53,7 +53,9 @@ def find_columns(
         or by_name(PATH_NAMES, rest)
     )
     if not images:
-        raise UserError(f"{name} has no column of image files among {some(names, 20)}. Name it with --image-field.")
+        raise UserError(
+            f"{name} has no column of image files among {abbreviate(names, 20)}. Name it with --image-field."
+        )
     rest = [n for n in rest if n not in images]
     label = (
         [chosen(config.label_field, "--label-field")]
@@ -67,6 +69,6 @@ def find_columns(
     label = label or [n for n in rest if n not in split and keys[n] not in _INDEX_NAMES]
     if labelled and len(label) != 1:
         raise UserError(
-            f"{name}: cannot tell which column holds the label among {some(names, 20)}. Name it with --label-field."
+            f"{name}: cannot tell which column holds the label among {abbreviate(names, 20)}. Name it with --label-field."
         )
     return Columns(images, label[0] if labelled else None, split[0] if split else None, names)

@@ -1,13 +1,13 @@
 """WebDataset shards: ordinary tar files, on a disk or remote, read by random access."""
 
 from dtrain.config import DataConfig
+from dtrain.config.redaction import MASK, redact
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.shards.discovery import discover, names_shards
 from dtrain.data.sources.shards.locations import is_remote, parts_of
 from dtrain.data.sources.shards.source import Shards
 from dtrain.distributed.world import World
-from dtrain.errors import UserError, some
-from dtrain.redaction import MASK, redact
+from dtrain.errors import UserError, abbreviate
 
 __all__ = ["is_remote", "names_shards", "open_shards", "parts_of"]
 
@@ -22,6 +22,6 @@ def open_shards(text: str, config: DataConfig, world: World, labelled: bool) -> 
             sources[split] = Shards(name, index, split, config, world, labelled)
         if not sources:
             raise UserError(
-                f"{text} has no train, val or test split, only {some(index.splits)}. Name the shards by a pattern."
+                f"{text} has no train, val or test split, only {abbreviate(index.splits)}. Name the shards by a pattern."
             )
     return sources

@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from dtrain.config.redaction import redact
 from dtrain.data.sources.base import Strings
 from dtrain.data.sources.shards import locations, tar, transfer
 from dtrain.data.sources.shards.index import Shard
 from dtrain.data.sources.shards.store import Store, Writer
 from dtrain.errors import UserError
-from dtrain.redaction import redact
-from dtrain.seeding import digest
+from dtrain.runtime.seeding import digest
 
 _FORMAT = 1  # of the tables kept in the cache
 _FETCH_THREADS = 4

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dtrain.config import Config
+from dtrain.config.text_files import decode_text
 from dtrain.config.values import checked
 from dtrain.data.sources.base import WHOLE, nfc, split_name
 from dtrain.data.sources.shards import locations
 from dtrain.errors import UserError
-from dtrain.files import decode_text
 
 FORMAT = 1
 KIND = "dtrain-shards"

@@ -20,10 +20,10 @@ from dtrain.data.sources.shards.files import ShardFiles
 from dtrain.data.sources.shards.index import Index, Shard
 from dtrain.data.sources.shards.store import Store
 from dtrain.distributed.world import World
-from dtrain.errors import UserError, amount
-from dtrain.files import atomic, cache_folder
-from dtrain.messages import log, track
-from dtrain.seeding import digest
+from dtrain.errors import UserError, format_bytes
+from dtrain.runtime.files import atomic, cache_folder
+from dtrain.runtime.logs import log, track
+from dtrain.runtime.seeding import digest
 
 _MOST_LABELS_AT_HAND = 20_000_000
 
@@ -66,7 +66,7 @@ class Shards(Source):
         if not locations.is_remote(shards[0].location):  # each node's copy has its own times
             return list(map(measure, shards))
         with ThreadPoolExecutor(16) as pool:
-            parts = self._world.gather(list(pool.map(measure, shards[self._world.rank :: self._world.size])))
+            parts = self._world.all_gather(list(pool.map(measure, shards[self._world.rank :: self._world.size])))
         return [parts[n % len(parts)][n // len(parts)] for n in range(len(shards))]
 
     @cached_property
@@ -76,7 +76,7 @@ class Shards(Source):
         entry = cache_folder(self._cache_dir, "scans") / self.stamp()[:32]
         with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(entry) as kept:
             found = kept["counts"], kept["labels"]
-        have = world.gather(found is not None)
+        have = world.all_gather(found is not None)
         if any(have):
             found = world.broadcast(found, have.index(True))
         else:
@@ -84,11 +84,11 @@ class Shards(Source):
             log.info(
                 f"No index holds the counts and labels of {self.name}, so its {len(files.shards)} shards are "
                 "scanned once"
-                + (f": this will fetch {amount(size) if size else 'all of them'}." if self.fetches else ".")
+                + (f": this will fetch {format_bytes(size) if size else 'all of them'}." if self.fetches else ".")
                 + " (Counts in an index, with --num-classes, spare plain training this.)"
             )
             own = range(world.rank, len(files.shards), world.size)
-            parts = world.gather([files.table(n).labels for n in track(own, len(own), "Scanning shards")])
+            parts = world.all_gather([files.table(n).labels for n in track(own, len(own), "Scanning shards")])
             each = [parts[n % world.size][n // world.size] for n in range(len(files.shards))]
             found = np.array([len(labels) for labels in each], np.int64), np.concatenate(each)
         assert found is not None
@@ -163,7 +163,7 @@ class Shards(Source):
         needed = np.sort(sizes + 64 * self.shard_sizes + 512)[::-1][:shards].sum()  # each with its table
         if needed > self._files.store.limit:
             raise UserError(
-                f"The shard cache may hold {amount(self._files.store.limit)}, but {purpose} needs {amount(needed)} for "
-                f"{shards} shards of {self.name}. Give --cache-size {amount(needed)}, on a --cache-dir with that much "
+                f"The shard cache may hold {format_bytes(self._files.store.limit)}, but {purpose} needs {format_bytes(needed)} for "
+                f"{shards} shards of {self.name}. Give --cache-size {format_bytes(needed)}, on a --cache-dir with that much "
                 "room; or use --shuffle lanes with fewer --lanes."
             )

@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from dtrain.errors import UserError, amount
-from dtrain.files import cache_folder, locked
+from dtrain.errors import UserError, format_bytes
+from dtrain.runtime.files import cache_folder, locked
 
 _WAIT_FOR_ROOM_SECONDS = 120
 
@@ -98,7 +98,7 @@ class Store:
                     return os.ftruncate(file.fileno(), size)
             time.sleep(0.1)  # other transfers hold the rest
         raise UserError(
-            f"--cache-size {amount(self.limit)} has no room for a shard of at least {amount(size)}. Raise it."
+            f"--cache-size {format_bytes(self.limit)} has no room for a shard of at least {format_bytes(size)}. Raise it."
         )
 
     def _being_written(self, name: str) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 
 from dtrain.data.sources.base import Strings, nfc
 from dtrain.data.sources.image_files import EXTENSIONS, MAX_FILE_BYTES
-from dtrain.errors import UserError, some
+from dtrain.errors import UserError, abbreviate
 
 MAX_MEMBERS = 3_000_000
 MAX_NAME_BYTES = 4096
@@ -63,9 +63,13 @@ def scan(descriptor: int, name: str, fields: Fields) -> Table:
             if not images and key.rpartition("/")[2].lower() in _NOT_SAMPLES:
                 continue
             if not images:
-                raise _Damage(f"the sample {key} has no image, only {some(members)}. --image-field names the field")
+                raise _Damage(
+                    f"the sample {key} has no image, only {abbreviate(members)}. --image-field names the field"
+                )
             if fields.labelled and label is None:
-                raise _Damage(f"the sample {key} has no label, only {some(members)}. --label-field names the field")
+                raise _Damage(
+                    f"the sample {key} has no label, only {abbreviate(members)}. --label-field names the field"
+                )
             keys.append(key)
             spans.append(images)
             labels.append(_label(descriptor, key, members, label, fields) if label and fields.labelled else 0)
@@ -162,7 +166,7 @@ def _image_spans(key: str, members: dict[str, Span], wanted: Sequence[str]) -> l
         return [plain]
     images = [field for field in members if field.rpartition(".")[2] in EXTENSIONS]
     if len(images) > 1:
-        raise _Damage(f"the sample {key} has several images ({some(images)}). Choose with --image-field")
+        raise _Damage(f"the sample {key} has several images ({abbreviate(images)}). Choose with --image-field")
     return [members[field] for field in images]
 
 

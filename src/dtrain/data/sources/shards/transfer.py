@@ -17,9 +17,9 @@ from urllib.parse import quote
 import fsspec
 import requests
 
+from dtrain.config.redaction import redact
 from dtrain.data.sources.shards.locations import is_remote
-from dtrain.errors import UserError, amount, require
-from dtrain.redaction import redact
+from dtrain.errors import UserError, format_bytes, require
 
 T = TypeVar("T")
 _WAITS = (0.25, 0.5, 1, 2, 4, 8, 8)
@@ -161,7 +161,7 @@ def read_whole(location: str, limit: int, timeout: float) -> bytes:
             while chunk := stream.read(1 << 20):
                 data += chunk
                 if len(data) > limit:
-                    raise UserError(redact(f"{location} is over the limit of {amount(limit)} for an index."))
+                    raise UserError(redact(f"{location} is over the limit of {format_bytes(limit)} for an index."))
         return bytes(data)
 
     return retrying(location, attempt)

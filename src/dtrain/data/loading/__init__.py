@@ -1,0 +1,1 @@
+"""From sample indices to batches on the device: caches, workers and prefetching."""

@@ -1,0 +1,1 @@
+"""The training loop, the step, validation and the DDP wrapping."""

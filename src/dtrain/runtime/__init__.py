@@ -1,0 +1,1 @@
+"""The process's surroundings: seeding, signals, files, logging and users' code."""

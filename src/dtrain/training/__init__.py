@@ -1,1 +1,0 @@
-"""Building a run, and the loop that trains it."""
