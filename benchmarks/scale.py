@@ -56,7 +56,7 @@ def planning(work, count):
     )
 
     def seek():
-        sampler = TrainSampler(Lanes(opened(index).shard_sizes, 4096, 0, 16, 2), 3, 64)
+        sampler = TrainSampler(Lanes(opened(index).shards.sizes, 4096, 0, 16, 2), 3, 64)
         sampler.local_batch(sampler.steps * 79 // 10)
 
     return f"open an index of {count:,} samples, plan an epoch and seek", cost(seek)

@@ -28,6 +28,7 @@ from dtrain.data.loading.bad_samples import BadSamples
 from dtrain.data.loading.workers import become_worker
 from dtrain.data.sampling.sampler import split_evenly
 from dtrain.data.sources.base import WHOLE, Source
+from dtrain.data.sources.shard_set import fetcher_of
 from dtrain.data.sources.shards import index, tar
 from dtrain.data.splits import open_splits
 from dtrain.data.transforms.decode import Stored, decode, to_pillow
@@ -144,7 +145,8 @@ def pack(config: Config, packing: PackConfig, out_dir: str) -> None:
     work, sources = out / index.UNFINISHED, splits.sources
     first = splits.pick(None, "train")
     for source in sources.values():
-        source.need_room_for(len(source), "shuffling, which reads every shard all the time,")
+        if fetcher := fetcher_of(source.shards):
+            fetcher.check_room(len(source), "shuffling, which reads every shard all the time,")
     recipe = digest(
         *(source.fingerprint for source in sources.values()),
         config.seed,

@@ -16,6 +16,7 @@ from dtrain.config import Config
 from dtrain.config.recipes import stored, to_toml
 from dtrain.data.loading import streams
 from dtrain.data.loading.prefetch import Prefetcher
+from dtrain.data.sources.shard_set import fetcher_of
 from dtrain.distributed.launch import launch
 from dtrain.distributed.watchdog import Watchdog
 from dtrain.distributed.world import World
@@ -163,7 +164,7 @@ def _eval_stream(plan: Plan, split: str, world: World, cleanup: ExitStack) -> Pr
     source, classes = plan.splits.sources[split], plan.splits.num_classes
     stream = streams.eval_stream(source, plan.config, world, classes, transform=plan.parts.eval_transform)
     cleanup.callback(stream.loader.close)
-    if stream.sampler.steps and not stream.source.fetches:
+    if stream.sampler.steps and not fetcher_of(stream.source.shards):
         stream.loader.start(0)  # so that even the first validation begins at once
     return stream
 

@@ -77,7 +77,7 @@ def resolve_images(config: Config, source: Source, weights: Mapping[str, Any]) -
         interpolation=chosen("interpolation"),
         mean=per_channel("mean", chosen("mean"), channels) if config.normalize else (0.0,) * channels,
         std=per_channel("std", chosen("std"), channels) if config.normalize else (1.0,) * channels,
-        shuffle=config.shuffle or ("full" if source.shard_sizes is None or config.balance_classes else "lanes"),
+        shuffle=config.shuffle or ("full" if source.shards is None or config.balance_classes else "lanes"),
     )
 
 

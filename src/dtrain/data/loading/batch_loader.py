@@ -13,6 +13,7 @@ import torch
 from dtrain.data.loading.workers import Processes, Threads, Workers
 from dtrain.data.sampling.sampler import EvalSampler, LocalBatch, TrainSampler, split_evenly
 from dtrain.data.sources.base import Source
+from dtrain.data.sources.shard_set import fetcher_of
 from dtrain.data.transforms.pipeline import Pipeline, Size
 from dtrain.errors import BadImage, UserError
 from dtrain.runtime.seeding import key, preserve_global_rng, seed_global_rng
@@ -54,7 +55,7 @@ class BatchLoader:
         user_code = source.runs_user_code or pipeline.user_transform is not None
         fill, pin = partial(_fill, source, pipeline, forgiving, user_code), device.type == "cuda"
         if worker_type == "auto":
-            most_threads = 4 if source.fetches else 1  # threads share what is known of a transfer
+            most_threads = 4 if fetcher_of(source.shards) else 1  # threads share what is known of a transfer
             worker_type = "processes" if pipeline.transforms or workers > most_threads else "threads"
         if not workers or self._resident is not None:
             self._workers = Workers(fill, pin)
@@ -89,8 +90,8 @@ class BatchLoader:
             job = self._jobs.pop(stale)
             wait([part for part in job.parts if not part.cancel()])
             self._workers.take(job.buffer)
-        if self.source.fetches:
-            self.source.expect(self.sampler.shards_ahead(step))
+        if fetcher := fetcher_of(self.source.shards):
+            fetcher.prefetch(self.sampler.shards_ahead(step))
         for missing in wanted:
             if missing not in self._jobs:
                 self._jobs[missing] = self._submit(missing)

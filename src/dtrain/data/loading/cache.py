@@ -20,6 +20,7 @@ import numpy as np
 from dtrain.config import DataConfig
 from dtrain.data.image_defaults import SMALL_SIDE, probe
 from dtrain.data.sources.base import Sample, Source, View
+from dtrain.data.sources.shard_set import ShardSet, fetcher_of
 from dtrain.data.transforms.decode import Stored, open_picture, pixels_of
 from dtrain.data.transforms.geometry import shrink
 from dtrain.data.transforms.jpeg import Jpeg
@@ -61,7 +62,7 @@ def with_cache(source: Source, config: DataConfig) -> Source:
 
 
 def _is_small(source: Source) -> bool:
-    if source.pixels is not None or source.fetches or source.runs_user_code:
+    if source.pixels is not None or fetcher_of(source.shards) or source.runs_user_code:
         return False
     shapes = probe(source)
     size = len(source) * max(sum(int(np.prod(shape)) for shape in sample) for sample in shapes)
@@ -103,7 +104,9 @@ class _Builder:
 
     def estimate(self) -> float:
         count = len(self._source)
-        tried = np.arange(min(count, 64)) if self._source.fetches else np.linspace(0, count - 1, min(count, 64))
+        tried = (
+            np.arange(min(count, 64)) if fetcher_of(self._source.shards) else np.linspace(0, count - 1, min(count, 64))
+        )
         sizes = [sum(len(i) if isinstance(i, bytes) else i.size for i in self._load(int(n))[0]) for n in tried]
         return count * (float(np.mean(sizes)) + 48)
 
@@ -146,7 +149,8 @@ class Cached(View):
         tail = self._bytes[-_TRAILER.size - 8 * count * (5 * stacked + 1) : -_TRAILER.size]
         self._table = tail[: -8 * count].view(np.int64).reshape(count, stacked, 5)
         self._labels = tail[-8 * count :].view(np.float64)
-        self.fetches = False
+        if base.shards:  # they keep their order, but none is fetched again
+            self.shards = ShardSet(base.shards.sizes)
         if not base.labels_at_hand:
             self.labels = self._labels
         shape = self._table[0, 0, 2:]
@@ -154,9 +158,6 @@ class Cached(View):
             self.pixels = self._bytes[: count * shape.prod()].reshape(count, *shape)
         else:
             self.pixels = None
-
-    def need_room_for(self, shards: int, purpose: str) -> None:
-        """No shard is read again."""
 
     def read(self, index: int) -> Sample:
         images: list[Stored] = []

@@ -59,24 +59,26 @@ def _order(source: Source, config: BatchConfig, seed: int) -> order.Order:
             raise UserError("--balance-classes needs classes, but the labels are floats. Leave it out.")
         chosen = order.ClassBalanced(source.labels, lap, seed)
     elif config.shuffle == "lanes":
-        if source.shard_sizes is None:
+        if source.shards is None:
             raise UserError(f"--shuffle lanes needs shards, and {source.name} has none. Use --shuffle full.")
-        chosen = order.Lanes(source.shard_sizes, lap, seed, config.lanes, config.lane_window)
+        chosen = order.Lanes(source.shards.sizes, lap, seed, config.lanes, config.lane_window)
     else:
         chosen = (order.FullShuffle if config.shuffle == "full" else order.Order)(len(source), lap, seed)
     return order.Repeated(chosen, config.batch_size) if config.repeats > 1 else chosen
 
 
 def _check_shards(source: Source, config: BatchConfig, world: World) -> None:
-    assert source.shard_sizes is not None
-    filled = int(np.count_nonzero(source.shard_sizes))
+    assert source.shards
+    fetcher = source.shards.fetcher
+    check_room = fetcher.check_room if fetcher else lambda count, purpose: None
+    filled = int(np.count_nonzero(source.shards.sizes))
     if config.shuffle == "none":
-        return source.need_room_for(min(filled, 2), "reading in order")
+        return check_room(min(filled, 2), "reading in order")
     if config.shuffle == "full" or config.balance_classes:
-        return source.need_room_for(filled, "a full shuffle, which reads every shard all the time,")
+        return check_room(filled, "a full shuffle, which reads every shard all the time,")
     lanes = min(config.lanes, config.batch_size)
     on_node = min(lanes, config.repeats * -(-lanes // world.nodes) + (lanes % world.nodes > 0))
-    source.need_room_for(min(filled, 2 * config.lane_window * on_node), f"feeding {on_node} lanes")
+    check_room(min(filled, 2 * config.lane_window * on_node), f"feeding {on_node} lanes")
     if world.nodes > lanes:
         log.warning(f"With {world.nodes} nodes on {lanes} lanes, each shard is read by several. Raise --lanes.")
     if filled > lanes * config.lane_window and _is_sorted_by_class(source):
@@ -88,8 +90,8 @@ def _check_shards(source: Source, config: BatchConfig, world: World) -> None:
 
 def _is_sorted_by_class(source: Source) -> bool:
     """Whether neighbours in the first shard nearly always share a label. That shard is at hand already."""
-    assert source.shard_sizes is not None
-    count = min(64, int(source.shard_sizes[source.shard_sizes > 0][0]))
+    assert source.shards
+    count = min(64, int(source.shards.sizes[source.shards.sizes > 0][0]))
     labels = source.labels[:count] if source.labels_at_hand else np.array([source.read(n)[1] for n in range(count)])
     return count >= 4 and bool(np.mean(labels[1:] == labels[:-1]) > 0.85)
 
@@ -112,7 +114,7 @@ def train_stream(
     source = with_cache(source, config)
     sampler = TrainSampler(_order(source, config, config.seed), world.rank, world.size, unit, steps)
     sampler.stop = total_steps
-    if source.shard_sizes is not None:
+    if source.shards:
         _check_shards(source, config, world)
     pipeline = Pipeline(
         config, config.seed, True, transform or user_code.load_callable(config.transform, "--transform")
@@ -131,10 +133,12 @@ def eval_stream(
     transform: Transform | None = None,
 ) -> Prefetcher:
     source = with_cache(source, config)
-    if source.shard_sizes is not None:
-        source.need_room_for(min(len(source.shard_sizes), 2 * world.local_size), "evaluation")
+    if source.shards and source.shards.fetcher:
+        source.shards.fetcher.check_room(min(len(source.shards.sizes), 2 * world.local_size), "evaluation")
     batch_size = config.eval_batch_size or min(config.batch_size, (config.micro_batch_size or 2**31) * world.size)
-    sampler = EvalSampler(len(source), batch_size, world.rank, world.size, source.shard_sizes)
+    sampler = EvalSampler(
+        len(source), batch_size, world.rank, world.size, source.shards.sizes if source.shards else None
+    )
     transform = transform or user_code.load_callable(config.eval_transform, "--eval-transform")
     size = height_width(config.eval_image_size)
     feed = _feed(

@@ -40,9 +40,9 @@ def candidates(source: Source, count: int, seed: int, how: str = "random") -> np
     if how == "balanced":
         order = candidates(source, len(source), seed)
         return order[np.argsort(_rank_in_class(source.labels[order])[0], kind="stable")[:count]]
-    if source.shard_sizes is None:
+    if source.shards is None:
         return permute(np.arange(count), len(source), key("subset", seed))
-    sizes, chosen = source.shard_sizes, []
+    sizes, chosen = source.shards.sizes, []
     starts = np.cumsum(sizes) - sizes
     for shard in _shuffled(len(sizes), key("subset", seed)).tolist():  # shard by shard, so as to fetch few
         if taken := min(count, int(sizes[shard])):

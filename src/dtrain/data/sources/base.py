@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dtrain.data.sources.shard_set import ShardSet
 from dtrain.data.transforms.decode import Stored
 from dtrain.errors import BadImage, UserError
 from dtrain.runtime.seeding import digest
@@ -23,8 +24,7 @@ class Source:
     labels_at_hand = True
     classes: Sequence[str] | None = None  # None if the labels are bare numbers
     defaults: dict[str, Any] = {}  # noqa: RUF012 - settings that suit this dataset
-    shard_sizes: np.ndarray | None = None  # samples in each shard, if it has shards
-    fetches = False  # whether shards pass through the node's cache
+    shards: ShardSet | None = None
     runs_user_code = False
 
     def __len__(self) -> int:
@@ -66,12 +66,6 @@ class Source:
         """Changes when an image does. It names this source's entry in a cache."""
         return self.fingerprint
 
-    def expect(self, shards: Sequence[int]) -> None:
-        """Start fetching these shards, and keep them."""
-
-    def need_room_for(self, shards: int, purpose: str) -> None:
-        """Refuse now if the cache cannot hold this many shards at once."""
-
 
 class ArraySource(Source):
     def __init__(self, name: str, pixels: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> None:
@@ -98,10 +92,9 @@ class View(Source):
     def __init__(self, base: Source, indices: np.ndarray | None = None, label_map: np.ndarray | None = None):
         self._base, self._indices, self._map = base, indices, label_map
         self.name, self.classes, self.defaults = base.name, base.classes, base.defaults
-        self.labels_at_hand, self.fetches = base.labels_at_hand, base.fetches
-        self.runs_user_code, self.shard_sizes = base.runs_user_code, base.shard_sizes
-        if indices is not None and base.shard_sizes is not None:
-            self.shard_sizes = np.diff(np.searchsorted(indices, np.cumsum(base.shard_sizes)), prepend=0)
+        self.labels_at_hand, self.runs_user_code, self.shards = base.labels_at_hand, base.runs_user_code, base.shards
+        if indices is not None and base.shards:
+            self.shards = base.shards.restricted_to(indices)
 
     def __len__(self) -> int:
         return len(self._base if self._indices is None else self._indices)
@@ -135,12 +128,6 @@ class View(Source):
 
     def stamp(self) -> str:
         return digest(self._base.stamp(), self.fingerprint)
-
-    def expect(self, shards: Sequence[int]) -> None:
-        self._base.expect(shards)
-
-    def need_room_for(self, shards: int, purpose: str) -> None:
-        self._base.need_room_for(shards, purpose)
 
 
 class Strings:

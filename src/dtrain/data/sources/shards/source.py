@@ -15,6 +15,7 @@ import numpy as np
 from dtrain.config import DataConfig
 from dtrain.data.sources.base import Sample, Source
 from dtrain.data.sources.class_list import read_classes
+from dtrain.data.sources.shard_set import ShardSet
 from dtrain.data.sources.shards import locations, tar, transfer
 from dtrain.data.sources.shards.files import ShardFiles
 from dtrain.data.sources.shards.index import Index, Shard
@@ -44,6 +45,7 @@ class Shards(Source):
         self.shard_sizes: np.ndarray = (
             np.array([shard.count for shard in shards], np.int64) if counted else self._scan[0]
         )
+        self.shards = ShardSet(self.shard_sizes, self if self.fetches else None)
         self._starts = [0, *np.cumsum(self.shard_sizes).tolist()]
         on_disk = self._table_file and os.path.exists(self._table_file) and len(self) <= _MOST_LABELS_AT_HAND
         self.labels_at_hand = bool(on_disk) or not counted
@@ -149,21 +151,19 @@ class Shards(Source):
     def stamp(self) -> str:
         return digest(self._files.fields_id, *map(self._files.entry, range(len(self._files.shards))))
 
-    def expect(self, shards: Sequence[int]) -> None:
+    def prefetch(self, shards: Sequence[int]) -> None:
         self._files.expect(shards)
 
-    def need_room_for(self, shards: int, purpose: str) -> None:
-        if not self.fetches:
-            return
+    def check_room(self, count: int, purpose: str) -> None:
         sizes = np.array([shard.size or 0 for shard in self._files.shards], np.float64)
         first = int(np.flatnonzero(self.shard_sizes)[0])
         if not sizes.all() or locations.is_compressed(self._files.shards[first].location):
             with open(self._files.open(first), "rb") as file:  # the others are taken to unpack alike
                 sizes = self.shard_sizes * (os.fstat(file.fileno()).st_size / self.shard_sizes[first])
-        needed = np.sort(sizes + 64 * self.shard_sizes + 512)[::-1][:shards].sum()  # each with its table
+        needed = np.sort(sizes + 64 * self.shard_sizes + 512)[::-1][:count].sum()  # each with its table
         if needed > self._files.store.limit:
             raise UserError(
                 f"The shard cache may hold {format_bytes(self._files.store.limit)}, but {purpose} needs {format_bytes(needed)} for "
-                f"{shards} shards of {self.name}. Give --cache-size {format_bytes(needed)}, on a --cache-dir with that much "
+                f"{count} shards of {self.name}. Give --cache-size {format_bytes(needed)}, on a --cache-dir with that much "
                 "room; or use --shuffle lanes with fewer --lanes."
             )
