@@ -10,7 +10,8 @@ from torch import nn
 
 import dtrain
 from dtrain.errors import UserError
-from dtrain.models import layers
+from dtrain.models.drop_path import add_drop_path
+from dtrain.models.head_and_stem import adapt_stem
 
 BRIEF = {"steps": 1, "batch_size": 2, "max_samples": 2, "keep_last": 1}
 
@@ -69,13 +70,13 @@ def test_a_run_or_a_weights_file_is_fine_tuned_and_what_did_not_load_is_reported
 def test_an_adapted_stem_responds_alike_to_grey(channels):
     model, grey = nn.Sequential(nn.Conv2d(3, 4, 3)), torch.randn(1, 1, 5, 5)
     expected = model(grey.expand(-1, 3, -1, -1))
-    layers.adapt_stem(model, channels)
+    adapt_stem(model, channels)
     torch.testing.assert_close(model(grey.expand(-1, channels, -1, -1)), expected)
 
 
 def test_stochastic_depth_drops_whole_branches_in_training_only():
     model = torchvision.models.resnet18()
-    layers.add_drop_path(model, 0.5)
+    add_drop_path(model, 0.5)
     block, x = model.layer4[1], torch.rand(400, 512, 1, 1)
     assert 0.4 < (block(x) == x).flatten(1).all(1).float().mean() < 0.6
     assert not (block.eval()(x) == x).flatten(1).all(1).any()

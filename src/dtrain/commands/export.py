@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from dtrain.config import Config
 from dtrain.errors import UserError, require
-from dtrain.models.layers import logits_of
+from dtrain.models.outputs import logits_of
 from dtrain.runs import trained
 from dtrain.runs.inference_setup import default_out
 from dtrain.runtime.files import output

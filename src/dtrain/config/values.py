@@ -73,7 +73,7 @@ def _value(field: dataclasses.Field[Any], value: Any) -> Any:
     if unset and type(None) in get_args(field.type) and not (value and "none" in get_args(kind)):
         return None
     parse = field.metadata["parse"]
-    value = parse(value) if parse else _convert(kind, value)
+    value = parse(value) if parse else convert(kind, value)
     low, high = field.metadata["range"]
     for number in value if isinstance(value, tuple) else [value]:
         if isinstance(number, int | float) and not low <= number <= high:
@@ -82,7 +82,7 @@ def _value(field: dataclasses.Field[Any], value: Any) -> Any:
     return value
 
 
-def _convert(kind: Any, value: Any) -> Any:
+def convert(kind: Any, value: Any) -> Any:
     if get_origin(kind) is Literal:
         word = str(value).strip().lower().replace("_", "-")
         if word not in get_args(kind):
@@ -96,7 +96,7 @@ def _convert(kind: Any, value: Any) -> Any:
             items = " ".join(items).replace(",", " ").strip("[]() ").split()
         if second is not ... and len(items) != 2:
             raise ValueError(f"takes two values, not {len(items)}")
-        return tuple(_convert(item, part) for part in items)
+        return tuple(convert(item, part) for part in items)
     if kind is bool:
         if str(value).strip().lower() not in _BOOLEANS:
             raise ValueError(f"takes true or false, not {value!r}")
@@ -139,11 +139,11 @@ def height_width(value: Size | None) -> tuple[int, int]:
 
 def locations(value: Any) -> str:
     """One location, or several joined as webdataset joins them."""
-    return _convert(str, "::".join(_convert(tuple[str, ...], value)))
+    return convert(str, "::".join(convert(tuple[str, ...], value)))
 
 
 def switch_or_text(value: Any) -> bool | str:
-    return _BOOLEANS[str(value).lower()] if str(value).lower() in _BOOLEANS else _convert(str, value)
+    return _BOOLEANS[str(value).lower()] if str(value).lower() in _BOOLEANS else convert(str, value)
 
 
 def byte_count(value: Any) -> int:
@@ -171,7 +171,7 @@ def seconds(value: Any) -> float:
 def keywords(value: Any) -> dict[str, Any]:
     """A table, or `KEY=VALUE` words whose values are read as Python literals where they are such."""
     if not isinstance(value, Mapping):
-        pairs = [word.partition("=") for word in _convert(tuple[str, ...], value)]
+        pairs = [word.partition("=") for word in convert(tuple[str, ...], value)]
         if not all(key and equals for key, equals, _ in pairs):
             raise ValueError(f"takes KEY=VALUE, not {value!r}")
         value = {key: _literal(text) for key, _, text in pairs}

@@ -3,14 +3,14 @@
 from dtrain.data.sampling.sampler import micro_batches, split_evenly
 from dtrain.data.transforms import mixing
 from dtrain.errors import UserError
-from dtrain.models import layers
+from dtrain.models.modes import uses_batch_statistics
 from dtrain.runs.plan import Plan
 
 
 def check_batch_split(plan: Plan, world_size: int) -> list[range]:
     """Each rank's share of a batch, if none is empty, splits a mixed pair or leaves batch norm one sample."""
     config, unit = plan.config, mixing.group_size(plan.config)
-    least = 2 if layers.uses_batch_statistics(plan.model) else 1
+    least = 2 if uses_batch_statistics(plan.model) else 1
 
     def works(ranks: int, cap: int | None) -> bool:
         sizes = {len(share) for share in split_evenly(config.batch_size, ranks, unit)}

@@ -18,7 +18,8 @@ from dtrain.distributed.world import World
 from dtrain.engine.batch_split import check_batch_split
 from dtrain.engine.validation import autocast, check_model
 from dtrain.errors import UserError
-from dtrain.models import layers
+from dtrain.models.modes import set_training
+from dtrain.models.outputs import logits_of
 from dtrain.optim import losses, optimizers, schedule
 from dtrain.optim.buffers import BufferGuard
 from dtrain.optim.ema import Ema
@@ -89,7 +90,7 @@ class Trainer:
             rows = slice(piece.start, piece.stop)
             with self._ddp.no_sync() if self._world.size > 1 and piece != pieces[-1] else nullcontext():
                 with autocast(self._world.device, self.dtype):
-                    logits, auxiliary = layers.logits_of(self._forward(batch.images[rows]))
+                    logits, auxiliary = logits_of(self._forward(batch.images[rows]))
                 output = scorer.shaped(logits)
                 total = loss = self._plan.loss(output, targets[rows])
                 for other in auxiliary:  # Inception's weight for its one head, GoogLeNet's for its two
@@ -120,7 +121,7 @@ class Trainer:
         return max(self._peaks) * self._lr_factor(step)
 
     def set_training(self) -> None:
-        layers.set_training(self.model, self._config.freeze_backbone)
+        set_training(self.model, self._config.freeze_backbone)
 
     def noise(self, count: int, step: int) -> Batch:
         shape = (count, *size_at(self._config, step, self._plan.total_steps), len(self._config.mean or ()))

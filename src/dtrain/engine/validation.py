@@ -12,7 +12,7 @@ from dtrain.data.loading.prefetch import Batch, Prefetcher
 from dtrain.distributed import meters
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
-from dtrain.models.layers import logits_of
+from dtrain.models.outputs import logits_of
 from dtrain.runtime import user_code
 
 Metric = Callable[[Tensor, Tensor], Tensor]

@@ -10,7 +10,9 @@ from torch import nn
 
 from dtrain.config import ModelConfig
 from dtrain.errors import UserError, did_you_mean, require
-from dtrain.models import layers
+from dtrain.models.drop_path import add_drop_path
+from dtrain.models.head_and_stem import adapt_stem, head_names
+from dtrain.models.outputs import set_eval_flip
 from dtrain.models.resnet9 import ResNet9
 from dtrain.models.weights import Weights, check_timm_name, load_what_fits
 from dtrain.runtime import user_code
@@ -53,15 +55,15 @@ def build_model(
             model = _call(ResNet9, name, num_classes=outputs, **config.model_args)
         else:
             model = _torchvision(name, config, outputs, shape)
-        layers.adapt_stem(model, shape[0])
+        adapt_stem(model, shape[0])
         if fetched:
             original = _download(lambda: torchvision.models.get_model(name, weights=fetched.name), name)
             weights = replace(fetched, state=original.state_dict())
     if weights and weights.state is not None:
-        load_what_fits(model, weights, layers.head_names(model, outputs) if new_head else set())
+        load_what_fits(model, weights, head_names(model, outputs) if new_head else set())
     if config.drop_path and not name.startswith("timm/"):
-        layers.add_drop_path(model, config.drop_path)
-    layers.set_eval_flip(model, config.eval_flip)
+        add_drop_path(model, config.drop_path)
+    set_eval_flip(model, config.eval_flip)
     return model
 
 

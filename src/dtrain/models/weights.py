@@ -9,7 +9,7 @@ import torchvision
 from torch import Tensor, nn
 
 from dtrain.errors import UserError, abbreviate, did_you_mean, require
-from dtrain.models.layers import fit_channels, stem_of
+from dtrain.models.head_and_stem import fit_channels, stem_of
 from dtrain.runtime.logs import log
 
 

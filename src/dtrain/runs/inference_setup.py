@@ -19,7 +19,7 @@ from dtrain.data.sources.shards import parts_of
 from dtrain.distributed.world import World
 from dtrain.engine.validation import check_model
 from dtrain.errors import UserError, abbreviate
-from dtrain.models import layers
+from dtrain.models.modes import to_device
 from dtrain.models.weights import Weights
 from dtrain.runs import trained
 
@@ -62,7 +62,7 @@ def ready_model(
     """The resolved config, and the model on the device."""
     config = resolve_images(config, source, weights.preprocessing)
     model = trained.rebuild(replace(config, drop_path=0), weights, outputs=outputs)
-    layers.to_device(model, world.device)
+    to_device(model, world.device)
     with torch.no_grad():
         check_model(
             model,

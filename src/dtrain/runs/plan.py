@@ -19,7 +19,8 @@ from dtrain.data.splits import Splits, open_splits
 from dtrain.distributed.world import World
 from dtrain.engine.validation import Scorer, build_scorer
 from dtrain.errors import UserError
-from dtrain.models import layers
+from dtrain.models.head_and_stem import head_names
+from dtrain.models.modes import to_device
 from dtrain.models.weights import Weights
 from dtrain.optim import losses, optimizers, schedule
 from dtrain.runs import trained
@@ -82,14 +83,14 @@ def make_plan(config: Config, parts: Parts, world: World) -> Plan:
     seed_global_rng(key("initial weights", config.seed))
     same_head = weights and weights.outputs == outputs and (weights.classes or splits.class_names) == splits.class_names
     model = models.build_model(config, outputs, trained.input_shape(config), weights, not same_head, parts.model)
-    head = layers.head_names(model, outputs)
+    head = head_names(model, outputs)
     for name, parameter in model.named_parameters() if config.freeze_backbone else ():
         parameter.requires_grad_(name in head)
     if config.sync_bn and world.device.type == "cuda":
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     elif config.sync_bn and world.size > 1:
         log.warning("--sync-bn needs CUDA. On the CPU each rank keeps its own batch statistics.")
-    layers.to_device(model, world.device)
+    to_device(model, world.device)
 
     balance = losses.class_weights(config, outputs, lambda: train.labels)
     balance = None if balance is None else balance.to(world.device)
