@@ -28,7 +28,7 @@ from torch import nn
 
 import dtrain
 from dtrain.cli import main
-from dtrain.distributed.launch import gpu_index
+from dtrain.distributed.devices import gpu_index
 from dtrain.distributed.rendezvous import Place, first_host, place_from
 from dtrain.errors import UserError
 from dtrain.runtime.seeding import key, seed_global_rng

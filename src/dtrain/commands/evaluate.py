@@ -16,7 +16,8 @@ from dtrain.data.loading import streams
 from dtrain.data.loading.bad_samples import BadSamples
 from dtrain.data.loading.prefetch import Batch
 from dtrain.data.splits import open_splits
-from dtrain.distributed.launch import autocast_dtype, launch
+from dtrain.distributed.devices import autocast_dtype
+from dtrain.distributed.launch import launch
 from dtrain.engine import validation
 from dtrain.optim.losses import build_losses
 from dtrain.runs import inference_setup

@@ -13,7 +13,8 @@ from dtrain.data.sampling import selection
 from dtrain.data.sources import open_source
 from dtrain.data.sources.class_list import read_classes
 from dtrain.data.splits import Splits
-from dtrain.distributed.launch import autocast_dtype, launch
+from dtrain.distributed.devices import autocast_dtype
+from dtrain.distributed.launch import launch
 from dtrain.engine import validation
 from dtrain.errors import UserError
 from dtrain.runs import inference_setup

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from dtrain.config import SpeedConfig
 from dtrain.config.redaction import redact
-from dtrain.distributed import rendezvous
+from dtrain.distributed import devices, rendezvous
 from dtrain.distributed.watchdog import Watchdog
 from dtrain.distributed.world import World
 from dtrain.errors import PeerFailed, UserError
@@ -39,7 +39,7 @@ def launch(config: SpeedConfig) -> Iterator[tuple[World, Watchdog]]:
     threads = torch.get_num_threads()
     try:
         world = _join(config, place, store)
-        torch.set_num_threads(config.threads or _threads(world))
+        torch.set_num_threads(config.threads or devices.default_threads(world.device, world.cores))
         yield world, watchdog
         world.all_reduce_max(0)  # nobody leaves while another rank may still fail
     except Exception as error:
@@ -78,12 +78,8 @@ def _explain(error: Exception) -> Exception:
 
 
 def _join(config: SpeedConfig, place: rendezvous.Place, store: dist.Store) -> World:
-    gpus = 0 if config.device == "cpu" else torch.cuda.device_count()
-    if config.device == "cuda" and not gpus:
-        raise UserError("--device cuda: torch sees no GPU. Check the driver and CUDA_VISIBLE_DEVICES.")
-    device = torch.device("cpu")
-    if gpus and torch.cuda.is_available():
-        device = torch.device("cuda", gpu_index(place.local_rank, gpus, os.environ))
+    device = devices.choose_device(config.device, place.local_rank)
+    if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = not config.deterministic
     else:
@@ -102,31 +98,3 @@ def _join(config: SpeedConfig, place: rendezvous.Place, store: dist.Store) -> Wo
     neighbours = [other for node, other in everyone if node == place.node]
     cores = resources.cores(sharing=neighbours.count(mask), on_node=len(neighbours))
     return World(place.rank, place.size, place.local_rank, len(neighbours), device, cores, control)
-
-
-def gpu_index(local_rank: int, visible: int, env: Mapping[str, str]) -> int:
-    if local_rank < visible:
-        return local_rank
-    if visible == 1 and "SLURM_GPUS_PER_TASK" in env and "LOCAL_RANK" not in env:
-        return 0  # srun shows each task only its own GPU
-    raise UserError(
-        f"This node has more ranks than its {visible} GPU(s). "
-        f"Launch with --nproc_per_node={visible} (or as many tasks per node), or give --device cpu."
-    )
-
-
-def _threads(world: World) -> int:
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    torchrun_default = asked == "1" and "TORCHELASTIC_RUN_ID" in os.environ
-    if asked.isdigit() and int(asked) and not torchrun_default:
-        return int(asked)
-    return world.cores if world.device.type == "cpu" else 1
-
-
-def autocast_dtype(precision: str, device: torch.device) -> torch.dtype:
-    if precision != "auto":
-        return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    return torch.bfloat16 if native else torch.float32

@@ -13,7 +13,7 @@ from dtrain.data.loading.prefetch import Batch
 from dtrain.data.loading.streams import size_at
 from dtrain.data.sampling.sampler import micro_batches
 from dtrain.data.transforms import mixing
-from dtrain.distributed.launch import autocast_dtype
+from dtrain.distributed.devices import autocast_dtype
 from dtrain.distributed.world import World
 from dtrain.engine.batch_split import check_batch_split
 from dtrain.engine.validation import autocast, check_model
