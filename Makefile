@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 RANKS ?= 2
 BENCH_VENV ?= .venv-benchmarks
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test test-fast lint benchmarks
 
 demo: $(VENV)/.installed
 	$(BIN)/torchrun --nproc_per_node=$$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or $(RANKS))') -m dtrain
@@ -12,6 +12,10 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+# Without the tests that launch processes or take many seconds.
+test-fast: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 -m "not processes and not slow"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
