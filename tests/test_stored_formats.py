@@ -1,41 +1,192 @@
-"""What released versions stored must open and resume. The fixtures are never written again."""
+"""What released versions stored must open and resume. The fixtures are never written again.
 
+fixtures/v1 holds runs whose data has moved since. fixtures/v1-release holds runs that dtrain 0.1.0 left in their
+default folders, with the answers that it gave for them: see make_runs.py there.
+"""
+
+import importlib.util
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from support.runs import curve, metrics, saved
+from support.runs import curve, metrics, saved, summary
 
 import dtrain
-from dtrain.commands.replay import replay
+from dtrain.cli import main
 
 FIXTURES = Path(__file__).parent / "fixtures"
-DATA = {"folder": "images", "shards": "shards", "manifest": "ages.csv", "shapes": "shapes"}
+MOVED_DATA = {"folder": "images", "shards": "shards", "manifest": "ages.csv", "shapes": "shapes"}
+RUNS = json.loads((FIXTURES / "v1-release" / "runs.json").read_text())
+UNFINISHED = [name for name in RUNS if name != "finished"]
+FROM_A_COMMAND = [name for name in RUNS if name != "from-python"]
+WITH_VALIDATION = [name for name in FROM_A_COMMAND if "--policy" not in RUNS[name]["command"]]
+
+# Another kernel may round a resampled pixel differently. A crop that is a pixel off falls far below this.
+LOWEST_PSNR = 35
 
 
-@pytest.fixture(autouse=True, params=sorted(path.name for path in FIXTURES.iterdir()))
-def version(request, own_folder):
-    shutil.copytree(FIXTURES / request.param, ".", dirs_exist_ok=True)
+@pytest.fixture
+def moved_runs(own_folder):
+    shutil.copytree(FIXTURES / "v1", ".", dirs_exist_ok=True)
 
 
-@pytest.mark.parametrize("name", DATA)
-def test_a_stored_run_draws_the_same_batches_and_resumes(name):
-    run, expected = f"runs/{name}", torch.load(f"expected/{name}.pt", weights_only=True)
-    batch = replay(run, 6, None, data=DATA[name])
+@pytest.fixture
+def released_runs(own_folder):
+    if not Path("/proc/self/cwd").exists():
+        pytest.skip("these runs name their files through Linux's /proc/self/cwd")
+    shutil.copytree(FIXTURES / "v1-release", ".", dirs_exist_ok=True)
+
+
+def expected_of(name):
+    return torch.load(f"expected/{name}.pt", weights_only=True)
+
+
+def replayed(folder, step, *flags):
+    assert main.run(["replay", folder, "--step", str(step), "--out", "replayed", *flags]) == 0
+    return torch.load("replayed/batch.pt", weights_only=True)
+
+
+def lowest_psnr(images, reference):
+    """In dB, of the worst image in a uint8 batch."""
+    squared_error = (images.double() - reference.double()).square().mean(dim=(1, 2, 3)).max()
+    return float(10 * torch.log10(255**2 / squared_error))
+
+
+def start_again(name, monkeypatch):
+    """Repeat the command, or the Python program, that started the run. Neither names the run's folder."""
+    command = RUNS[name]["command"]
+    if command:
+        assert main.run(command.split()) == 0
+        return
+    spec = importlib.util.spec_from_file_location("own_parts", Path("own_parts.py").absolute())
+    program = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "own_parts", program)
+    spec.loader.exec_module(program)
+    program.train()
+
+
+def assert_reached(weights, expected, before, exact_pixels):
+    """Each tensor is within a small part of the way that the release moved it from `before`."""
+    allowed_share = 0.002 if exact_pixels else 0.1
+    assert weights.keys() == expected.keys()
+    for name, tensor in weights.items():
+        error = torch.dist(tensor.double(), expected[name].double())
+        way = torch.dist(before[name].double(), expected[name].double())
+        assert error <= allowed_share * way + 1e-6, name
+
+
+@pytest.mark.parametrize("name", MOVED_DATA)
+def test_a_stored_run_draws_the_same_batches_and_resumes(moved_runs, name):
+    run, expected = f"runs/{name}", expected_of(name)
+    batch = replayed(run, 6, "--data", MOVED_DATA[name])
     assert batch.pop("keys") == expected["batch"].pop("keys")
     # Another CPU or library version may round a pixel the other way.
     assert (batch.pop("images").float() - expected["batch"].pop("images")).abs().mean() < 0.5
     torch.testing.assert_close(batch, expected["batch"])
-    moved = {"data": DATA[name], "model": "net.py:net", "out": run, "device": "cpu"}
+    moved = {"data": MOVED_DATA[name], "model": "net.py:net", "out": run, "device": "cpu"}
     result = dtrain.train(dtrain.Config(recipe=f"{run}/config.toml", **moved))
-    assert (result.status, result.steps_now) == ("finished", result.step - 3)
+    assert result.status == "finished"
+    assert result.steps_now == result.step - 3
     torch.testing.assert_close(saved(run)["model"], expected["model"], atol=5e-3, rtol=0)
     assert curve(run, "train/loss") == [line["step"] for line in metrics(run)]
 
 
-def test_a_stored_loader_state_continues():
-    expected, loader = json.loads(Path("expected/loader.json").read_text()), dtrain.Loader("shards", 6, image_size=12)
+def test_a_stored_loader_state_continues(moved_runs):
+    expected = json.loads(Path("expected/loader.json").read_text())
+    loader = dtrain.Loader("shards", 6, image_size=12)
     loader.load_state_dict(expected["state"])
     assert [labels.tolist() for _, labels in loader] == expected["labels"]
+
+
+@pytest.mark.parametrize("name", FROM_A_COMMAND)
+def test_a_released_run_draws_the_batches_that_the_release_drew(released_runs, name):
+    for expected in expected_of(name)["batches"]:
+        batch = replayed(RUNS[name]["folder"], expected["step"])
+        assert batch["keys"] == expected["keys"]
+        assert batch["images"].shape == expected["images"].shape
+        if RUNS[name]["exact_pixels"]:
+            assert torch.equal(batch["images"], expected["images"])
+        else:
+            assert lowest_psnr(batch["images"], expected["images"]) >= LOWEST_PSNR
+        for part in expected.keys() - {"keys", "images"}:  # the labels, and the weights and boxes of any mixing
+            torch.testing.assert_close(batch[part], expected[part])
+
+
+@pytest.mark.parametrize("name", WITH_VALIDATION)
+def test_a_released_run_keeps_its_validation_samples_and_their_labels(released_runs, name):
+    expected = expected_of(name)["val"]
+    main.run(["eval", RUNS[name]["folder"], "--metric", "user_metrics.py:record", "--eval-batch-size", "64"])
+    seen = torch.load("seen.pt", weights_only=True)
+    assert seen["labels"].tolist() == expected["labels"].tolist()
+    # The stored weights tell the images apart, so equal outputs mean the same samples in the same order.
+    tolerance = 1e-5 if RUNS[name]["exact_pixels"] else 5e-3
+    torch.testing.assert_close(seen["outputs"], expected["outputs"], atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("name", UNFINISHED)
+def test_the_same_command_finds_a_released_run_and_ends_where_the_release_did(released_runs, name, monkeypatch):
+    folder, exact_pixels, expected = RUNS[name]["folder"], RUNS[name]["exact_pixels"], expected_of(name)
+    folders, before = sorted(os.listdir("runs")), saved(folder)
+    start_again(name, monkeypatch)
+    assert sorted(os.listdir("runs")) == folders
+    ending, after = summary(folder), saved(folder)
+    assert ending["status"] == "finished"
+    assert ending["starts"][-1]["step"] == before["step"]
+    assert after["step"] == expected["step"]
+    assert after["classes"] == expected["classes"]
+    assert len(ending["bad_samples"]) == expected["bad_samples"]
+    assert_reached(after["model"], expected["model"], before["model"], exact_pixels)
+    if expected["ema"]:
+        assert_reached(after["ema"], expected["ema"], before["ema"], exact_pixels)
+    if exact_pixels:
+        scores = {key: ending["val"][key] for key in expected["scores"]}
+        assert scores == pytest.approx(expected["scores"], rel=1e-4)
+    assert curve(folder, "train/loss") == [line["step"] for line in metrics(folder)]
+
+
+def test_the_same_command_finds_a_finished_released_run_and_leaves_it_alone(released_runs, monkeypatch):
+    last = Path(RUNS["finished"]["folder"], "checkpoints", "last.pt")
+    folders, stored = sorted(os.listdir("runs")), last.read_bytes()
+    start_again("finished", monkeypatch)
+    assert sorted(os.listdir("runs")) == folders
+    assert last.read_bytes() == stored
+    assert summary(RUNS["finished"]["folder"])["status"] == "finished"
+
+
+def test_a_released_run_loads_as_a_model(released_runs):
+    expected = expected_of("finished")["val"]
+    model, transform, classes = dtrain.load_model(RUNS["finished"]["folder"])
+    images = torch.stack([transform(f"tiles/{key}") for key in expected["keys"]])
+    torch.testing.assert_close(model(images), expected["outputs"], atol=1e-5, rtol=0)
+    assert classes == ["ant", "bee", "cat"]
+
+
+@pytest.mark.processes
+def test_a_job_that_the_release_queued_still_starts(released_runs):
+    """The job's pickle names `dtrain.cluster.job.run_task`, and holds every setting of the release."""
+    one_task_of_job_7 = {
+        "SUBMITIT_EXECUTOR": "slurm",
+        "SLURM_JOB_ID": "7",
+        "SLURM_JOB_NUM_NODES": "1",
+        "SLURM_JOB_NODELIST": "localhost",
+        "SLURM_NTASKS": "1",
+        "SLURM_NODEID": "0",
+        "SLURM_PROCID": "0",
+        "SLURM_LOCALID": "0",
+    }
+    job = subprocess.run(
+        [sys.executable, "-u", "-m", "submitit.core._submit", "queued/slurm"],  # the batch script's last line
+        env=os.environ | one_task_of_job_7,
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert job.returncode == 0, job.stdout + job.stderr
+    assert summary("queued")["status"] == "finished"
+    # The job has the flags of the finished run.
+    torch.testing.assert_close(saved("queued")["model"], expected_of("finished")["model"], atol=1e-4, rtol=0)
