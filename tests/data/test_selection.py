@@ -8,7 +8,7 @@ from support.servers import serving
 
 import dtrain
 from dtrain.data.sampling import selection
-from dtrain.data.sources.base import ArraySource
+from dtrain.data.sources.arrays import ArraySource
 
 
 def source_of(sizes):

@@ -9,7 +9,8 @@ import torch
 
 from dtrain.commands.loader import Loader, Opened, open_for_loading
 from dtrain.data.sampling import selection
-from dtrain.data.sources.base import WHOLE, View
+from dtrain.data.sources.base import WHOLE
+from dtrain.data.sources.view import View
 from dtrain.errors import UserError
 
 

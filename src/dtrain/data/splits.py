@@ -9,8 +9,9 @@ import numpy as np
 from dtrain.config import DataConfig
 from dtrain.data.sampling import selection
 from dtrain.data.sources import open_source
-from dtrain.data.sources.base import WHOLE, Source, View
+from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.class_list import read_classes
+from dtrain.data.sources.view import View
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, abbreviate, did_you_mean
 from dtrain.runtime.logs import log

@@ -19,8 +19,9 @@ import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.data.image_defaults import SMALL_SIDE, probe
-from dtrain.data.sources.base import Sample, Source, View
+from dtrain.data.sources.base import Sample, Source
 from dtrain.data.sources.shard_set import ShardSet, fetcher_of
+from dtrain.data.sources.view import View
 from dtrain.data.transforms.decode import Stored, open_picture, pixels_of
 from dtrain.data.transforms.geometry import shrink
 from dtrain.data.transforms.jpeg import Jpeg

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from dtrain.data.sources.base import Source, View
+from dtrain.data.sources.base import Source
+from dtrain.data.sources.view import View
 from dtrain.errors import UserError
 from dtrain.runtime.seeding import key, permute
 

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from dtrain.config.text_files import read_text
-from dtrain.data.sources.base import nfc
+from dtrain.data.sources.spelling import nfc
 from dtrain.errors import UserError, abbreviate
 
 

@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from dtrain.config.text_files import read_text
-from dtrain.data.sources.base import WHOLE, Source, Strings, lookalikes, nfc, split_name
+from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.folder_index import Listing, is_folder, list_images, visible
 from dtrain.data.sources.image_files import EXTENSIONS, ImageFiles
+from dtrain.data.sources.spelling import lookalikes, nfc, split_name
+from dtrain.data.sources.strings import Strings
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
 

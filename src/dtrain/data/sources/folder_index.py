@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dtrain.data.sources.base import Strings, nfc
 from dtrain.data.sources.image_files import is_image_name
+from dtrain.data.sources.spelling import nfc
+from dtrain.data.sources.strings import Strings
 from dtrain.errors import UserError
 from dtrain.runtime.files import atomic, cache_folder, locked
 from dtrain.runtime.logs import track

@@ -7,7 +7,8 @@ import io
 import numpy as np
 from PIL import Image
 
-from dtrain.data.sources.base import ArraySource, Sample, Source
+from dtrain.data.sources.arrays import ArraySource
+from dtrain.data.sources.base import Sample, Source
 from dtrain.runtime.seeding import digest, key, uniforms
 
 _SIDE = 32

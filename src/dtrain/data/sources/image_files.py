@@ -7,7 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from dtrain.data.sources.base import Sample, Source, Strings, nfc
+from dtrain.data.sources.base import Sample, Source
+from dtrain.data.sources.spelling import nfc
+from dtrain.data.sources.strings import Strings
 from dtrain.errors import BadImage, format_bytes
 from dtrain.runtime.seeding import digest
 

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from torchvision import datasets
 
-from dtrain.data.sources.base import ArraySource, Source
+from dtrain.data.sources.arrays import ArraySource
+from dtrain.data.sources.base import Source
 from dtrain.errors import UserError
 from dtrain.runtime.files import locked
 from dtrain.runtime.logs import log

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from dtrain.data.sources.base import WHOLE, Sample, Source, nfc, split_name
+from dtrain.data.sources.base import WHOLE, Sample, Source
 from dtrain.data.sources.image_files import read_file
+from dtrain.data.sources.spelling import nfc, split_name
 from dtrain.data.transforms.decode import Stored, as_pixels
 from dtrain.errors import UserError
 from dtrain.runtime import user_code

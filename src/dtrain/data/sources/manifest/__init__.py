@@ -10,13 +10,15 @@ import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.config.text_files import read_text
-from dtrain.data.sources.base import WHOLE, Source, Strings, nfc, split_name
+from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.class_list import read_classes
 from dtrain.data.sources.image_files import ImageFiles, is_image_name
 from dtrain.data.sources.manifest.columns import find_columns
 from dtrain.data.sources.manifest.labels import read_labels
 from dtrain.data.sources.manifest.paths import Finder
 from dtrain.data.sources.manifest.tables import read_table
+from dtrain.data.sources.spelling import nfc, split_name
+from dtrain.data.sources.strings import Strings
 from dtrain.errors import UserError
 from dtrain.runtime.logs import log
 

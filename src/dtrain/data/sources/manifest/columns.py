@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from dtrain.config import DataConfig
-from dtrain.data.sources.base import split_name
 from dtrain.data.sources.image_files import is_image_name
 from dtrain.data.sources.manifest.tables import PATH_NAMES, column_key
+from dtrain.data.sources.spelling import split_name
 from dtrain.errors import UserError, abbreviate
 
 _LABEL_NAMES = (

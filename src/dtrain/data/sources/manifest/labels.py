@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from dtrain.data.sources.base import lookalikes
+from dtrain.data.sources.spelling import lookalikes
 from dtrain.errors import UserError
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")

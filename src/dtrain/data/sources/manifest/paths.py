@@ -3,8 +3,8 @@
 import os
 import posixpath
 
-from dtrain.data.sources.base import nfc
 from dtrain.data.sources.image_files import EXTENSIONS, is_image_name
+from dtrain.data.sources.spelling import nfc
 
 
 class Finder:

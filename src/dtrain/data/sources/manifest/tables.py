@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from dtrain.data.sources.base import split_name
 from dtrain.data.sources.image_files import EXTENSIONS, is_image_name
+from dtrain.data.sources.spelling import split_name
 from dtrain.errors import UserError
 
 MAX_COLUMNS = 10_000

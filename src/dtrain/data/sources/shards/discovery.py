@@ -7,12 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from dtrain.data.sources.base import WHOLE, split_name
+from dtrain.data.sources.base import WHOLE
 from dtrain.data.sources.folder import split_folders
 from dtrain.data.sources.folder_index import is_folder, visible
 from dtrain.data.sources.image_files import is_image_name
 from dtrain.data.sources.shards import index, locations, transfer
 from dtrain.data.sources.shards.index import Index, Shard
+from dtrain.data.sources.spelling import split_name
 from dtrain.errors import UserError
 
 _INDEX_TEXT = re.compile(

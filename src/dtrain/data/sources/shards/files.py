@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from dtrain.config.redaction import redact
-from dtrain.data.sources.base import Strings
 from dtrain.data.sources.shards import locations, tar, transfer
 from dtrain.data.sources.shards.index import Shard
 from dtrain.data.sources.shards.store import Store, Writer
+from dtrain.data.sources.strings import Strings
 from dtrain.errors import UserError
 from dtrain.runtime.seeding import digest
 

@@ -8,8 +8,9 @@ from typing import Any
 from dtrain.config import Config
 from dtrain.config.text_files import decode_text
 from dtrain.config.values import checked
-from dtrain.data.sources.base import WHOLE, nfc, split_name
+from dtrain.data.sources.base import WHOLE
 from dtrain.data.sources.shards import locations
+from dtrain.data.sources.spelling import nfc, split_name
 from dtrain.errors import UserError
 
 FORMAT = 1

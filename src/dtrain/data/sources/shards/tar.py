@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dtrain.data.sources.base import Strings, nfc
 from dtrain.data.sources.image_files import EXTENSIONS, MAX_FILE_BYTES
+from dtrain.data.sources.spelling import nfc
+from dtrain.data.sources.strings import Strings
 from dtrain.errors import UserError, abbreviate
 
 MAX_MEMBERS = 3_000_000

@@ -1,0 +1,40 @@
+"""A source whose images are all in memory, as one array."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from dtrain.data.sources.base import Sample, Source
+from dtrain.runtime.seeding import digest
+
+
+class ArraySource(Source):
+    """Small images of one size, such as CIFAR's.
+
+    Args:
+        name: What messages call the source.
+        pixels: uint8 [N, H, W, C].
+        labels: Class numbers, [N].
+        classes: The name of each class number.
+    """
+
+    def __init__(self, name: str, pixels: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> None:
+        self.name = name
+        self.labels = labels.astype(np.int64)
+        self.classes = classes
+        self._pixels = pixels
+
+    @property
+    def pixels(self) -> np.ndarray:
+        return self._pixels
+
+    def read(self, index: int) -> Sample:
+        return (self._pixels[index],), self.labels[index]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self._pixels.shape, self.labels)
+
+    def stamp(self) -> str:
+        return digest(self._pixels, self.labels)

@@ -1,0 +1,40 @@
+"""Telling when two spellings name the same split, class or file."""
+
+import unicodedata
+from collections.abc import Iterable
+
+SPLITS = ("train", "val", "test")
+_SPLIT_OF_WORD = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "dev": "val",
+    "test": "test",
+    "testing": "test",
+}
+
+
+def split_name(word: str) -> str | None:
+    """The split that `word` names ("Validation" gives "val"), or None if it names none."""
+    return _SPLIT_OF_WORD.get(word.strip().casefold())
+
+
+def nfc(text: str) -> str:
+    """`text` in Unicode's composed form, NFC.
+
+    macOS writes accents apart from their letters, and the same name must be the same class on every system.
+    """
+    return unicodedata.normalize("NFC", text)
+
+
+def lookalikes(names: Iterable[str]) -> tuple[str, str] | None:
+    """The first two of `names` that differ only by case or spacing, such as "Sea lion" and "sealion"; or None."""
+    first_spelling: dict[str, str] = {}
+    for name in names:
+        letters = "".join(name.casefold().split())
+        earlier = first_spelling.setdefault(letters, name)
+        if earlier != name:
+            return earlier, name
+    return None
