@@ -1,4 +1,4 @@
-"""Stochastic depth."""
+"""Stochastic depth (`--drop-path`): in training, each sample skips residual branches at random."""
 
 from functools import partial
 from typing import Any
@@ -11,18 +11,23 @@ from dtrain.errors import UserError
 
 
 def add_drop_path(model: nn.Module, rate: float) -> None:
-    """Stochastic depth that rises from 0 at the first residual branch to `rate` at the last."""
-    kinds = StochasticDepth | BasicBlock | Bottleneck
-    blocks = [module for module in model.modules() if isinstance(module, kinds)]
+    """Make the probability of dropping a branch rise evenly, from 0 at the first to `rate` at the last.
+
+    Many torchvision models end each branch with a `StochasticDepth` layer, whose probability is set here. ResNets
+    have none, so a hook on the branch's last batch norm does the dropping, and the weights keep their names.
+    """
+    blocks = [module for module in model.modules() if isinstance(module, StochasticDepth | BasicBlock | Bottleneck)]
     if not blocks:
         raise UserError("--drop-path: this model has no residual branches that dtrain knows. Try its timm/ version.")
     for depth, block in enumerate(blocks):
-        chance = rate * depth / max(1, len(blocks) - 1)
+        probability = rate * depth / max(1, len(blocks) - 1)
         if isinstance(block, StochasticDepth):
-            block.p = chance
+            block.p = probability
         else:
-            getattr(block, "bn3", block.bn2).register_forward_hook(partial(_drop, chance))
+            last_norm = getattr(block, "bn3", block.bn2)  # a Bottleneck has three, a BasicBlock two
+            last_norm.register_forward_hook(partial(_drop_branch, probability))
 
 
-def _drop(chance: float, module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-    return stochastic_depth(output, chance, "row", module.training)
+def _drop_branch(probability: float, module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+    """A forward hook that zeroes the output of some samples, and scales up the others' to keep the mean."""
+    return stochastic_depth(output, probability, mode="row", training=module.training)

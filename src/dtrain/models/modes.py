@@ -1,26 +1,39 @@
-"""A model's training mode and device."""
+"""How a model is set up to run: its training mode, its device and its memory layout."""
 
 import torch
 from torch import nn
 
-BatchNorm = nn.modules.batchnorm._BatchNorm
+BatchNorm = nn.modules.batchnorm._BatchNorm  # the base class of BatchNorm1d, 2d and 3d, and of SyncBatchNorm
 
 
 def set_training(model: nn.Module, frozen_backbone: bool) -> None:
+    """Put the model in training mode, except for its batch norms if the backbone is frozen.
+
+    Running statistics are buffers, not parameters, so `requires_grad=False` does not stop them from changing.
+    Only evaluation mode does.
+    """
     model.train()
-    for module in model.modules() if frozen_backbone else ():
-        if isinstance(module, BatchNorm):  # it would keep learning its statistics
-            module.eval()
+    if frozen_backbone:
+        for module in model.modules():
+            if isinstance(module, BatchNorm):
+                module.eval()
 
 
 def uses_batch_statistics(model: nn.Module) -> bool:
-    return any(
-        isinstance(m, BatchNorm) and m.training and not isinstance(m, torch.nn.SyncBatchNorm) for m in model.modules()
-    )
+    """Whether some layer normalises over this rank's samples alone, and so needs at least two of them.
+
+    `SyncBatchNorm` does not count, because it takes its statistics over the samples of all ranks.
+    """
+    for module in model.modules():
+        if isinstance(module, BatchNorm) and module.training and not isinstance(module, nn.SyncBatchNorm):
+            return True
+    return False
 
 
 def to_device(model: nn.Module, device: torch.device) -> None:
+    """Move the model to `device`, with its convolutions in the channels-last layout that the batches have."""
     model.to(device)
-    for parameter in model.parameters():  # Module.to(memory_format=) refuses a model with a 5-D weight
+    # `model.to(memory_format=...)` would be shorter, but it refuses a model that has a 5-D weight.
+    for parameter in model.parameters():
         if not nn.parameter.is_lazy(parameter) and parameter.ndim == 4:
             parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)

@@ -1,4 +1,4 @@
-"""Reading a model's output."""
+"""A model's output: finding the logits in it, and averaging them over mirror images (`--eval-flip`)."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,21 +9,36 @@ from dtrain.errors import UserError
 
 
 def logits_of(output: Any) -> tuple[Tensor, list[Tensor]]:
-    """The main output, and those of auxiliary heads."""
+    """Find the logits in whatever a model returned.
+
+    Args:
+        output: A tensor, a mapping with the key `logits`, or a tuple or list that starts with the logits.
+
+    Returns:
+        The logits, shaped [batch, classes], and the logits of any auxiliary heads, such as Inception's. Every
+        later tensor in a tuple or list that has the shape of the first is taken for an auxiliary head's.
+    """
     if isinstance(output, Tensor):
         return output, []
     if isinstance(output, Mapping) and "logits" in output:
         return output["logits"], []
-    if isinstance(output, tuple | list) and output and isinstance(main := output[0], Tensor):
-        return main, [other for other in output[1:] if isinstance(other, Tensor) and other.shape == main.shape]
+    if isinstance(output, tuple | list) and output and isinstance(output[0], Tensor):
+        logits, *others = output
+        auxiliary = [other for other in others if isinstance(other, Tensor) and other.shape == logits.shape]
+        return logits, auxiliary
     raise UserError(f"The model returns {type(output).__name__}. It must return logits, [batch, classes].")
 
 
 def set_eval_flip(model: nn.Module, on: bool) -> None:
-    """A hook, so that the weights keep their names, and averages, exports and loaded models all do the same."""
-    for number, hook in list(model._forward_hooks.items()):  # a user's model may have been here before
+    """Choose whether the model, in evaluation mode, averages its logits for each image and its mirror image.
+
+    This is a forward hook rather than a wrapping module. The weights therefore keep their names, and the moving
+    average, an export and a loaded model all behave alike.
+    """
+    # A user's model may still have the hook from an earlier run in this process.
+    for hook_id, hook in list(model._forward_hooks.items()):
         if hook is _average_with_mirror:
-            del model._forward_hooks[number]
+            del model._forward_hooks[hook_id]
     if on:
         model.register_forward_hook(_average_with_mirror)
 
@@ -31,4 +46,7 @@ def set_eval_flip(model: nn.Module, on: bool) -> None:
 def _average_with_mirror(model: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> Any:
     if model.training:
         return output
-    return (logits_of(output)[0] + logits_of(model.forward(inputs[0].flip(3)))[0]) / 2
+    logits, _ = logits_of(output)
+    mirrored = inputs[0].flip(3)  # images are [batch, channels, height, width]
+    mirrored_logits, _ = logits_of(model.forward(mirrored))  # `model(...)` would run this hook again
+    return (logits + mirrored_logits) / 2

@@ -1,0 +1,113 @@
+"""Calling the constructor of each kind of model: torchvision's, timm's, ResNet-9's or a user's.
+
+In every function `outputs` is the width of the last layer, and `shape` is one image's (channels, height, width).
+`--model-args` go to the constructor as keywords, and replace the optional ones that dtrain chooses.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torchvision
+from torch import Tensor, nn
+
+from dtrain.config import ModelConfig
+from dtrain.errors import UserError, require
+from dtrain.models.head_and_stem import adapt_stem
+from dtrain.models.resnet9 import ResNet9
+from dtrain.runtime import user_code
+
+
+def torchvision_model(name: str, config: ModelConfig, outputs: int, shape: tuple[int, int, int]) -> nn.Module:
+    """The torchvision model `name` with random weights, its first convolution fitted to the images' channels."""
+    channels, height, width = shape
+    keywords: dict[str, Any] = {}
+    if name in ("googlenet", "inception_v3"):
+        keywords["init_weights"] = True  # the default, but torchvision warns unless it is stated
+        # Their published weights expect RGB input on another scale, to which the model then converts.
+        keywords["transform_input"] = bool(config.pretrained) and channels == 3
+    elif name.startswith("vit_"):
+        keywords["image_size"] = height
+    elif name == "maxvit_t":
+        keywords["input_size"] = (height, width)
+    keywords.update(config.model_args)
+
+    model = _construct(torchvision.models.get_model_builder(name), name, num_classes=outputs, **keywords)
+    adapt_stem(model, channels)
+    return model
+
+
+def download_torchvision_state(name: str, variant: str) -> dict[str, Tensor]:
+    """The published `state_dict` of the model `name`, for a `variant` such as `IMAGENET1K_V2`.
+
+    torchvision loads weights only into a model with the original head, so they are taken out of such a model.
+    """
+    with _explain_failed_download(name):
+        original = torchvision.models.get_model(name, weights=variant)
+    return original.state_dict()
+
+
+def timm_model(
+    name: str, config: ModelConfig, outputs: int, shape: tuple[int, int, int], pretrained: bool
+) -> nn.Module:
+    """The timm model `name`. With `pretrained`, timm downloads its weights and fits them to the head and channels."""
+    timm = require("timm", f"--model timm/{name}")
+    channels, height, width = shape
+    keywords = {"model_name": name, "pretrained": pretrained, "num_classes": outputs, "in_chans": channels}
+    architecture = name.partition(".")[0]  # what follows a dot is the tag of a set of weights
+    if getattr(timm.get_pretrained_cfg(architecture), "fixed_input_size", False):
+        keywords["img_size"] = (height, width)
+    if config.drop_path:
+        keywords["drop_path_rate"] = config.drop_path
+    keywords.update(config.model_args)
+
+    with _explain_failed_download(name):
+        return _construct(timm.create_model, f"timm/{name}", **keywords)
+
+
+def resnet9(config: ModelConfig, outputs: int, channels: int) -> nn.Module:
+    """ResNet-9 with random weights, its first convolution fitted to the images' channels."""
+    model = _construct(ResNet9, "resnet9", num_classes=outputs, **config.model_args)
+    adapt_stem(model, channels)
+    return model
+
+
+def users_model(reference: str, config: ModelConfig, outputs: int, channels: int) -> nn.Module:
+    """The model that the function or class `file.py:name` returns.
+
+    It is called with `num_classes`, and with `in_channels` if it has a parameter of that name.
+    """
+    function = user_code.load(reference, "--model")
+    keywords: dict[str, Any] = {}
+    if "in_channels" in inspect.signature(function).parameters:
+        keywords["in_channels"] = channels
+    keywords.update(config.model_args)
+
+    model = _construct(function, reference, num_classes=outputs, **keywords)
+    if not isinstance(model, nn.Module):
+        raise UserError(f"--model {reference} returned {type(model).__name__}. It must return an nn.Module.")
+    return model
+
+
+def _construct(constructor: Callable[..., Any], name: str, /, **keywords: Any) -> Any:
+    """Call `constructor`, and point to `--model-args` if the keywords do not match its parameters."""
+    try:
+        return constructor(**keywords)
+    except TypeError as error:
+        if "argument" not in str(error):  # a bug in the constructor, which needs its traceback
+            raise
+        raise UserError(
+            f"--model {name}: {error}. It is called with {', '.join(keywords)}; see --model-args."
+        ) from None
+
+
+@contextmanager
+def _explain_failed_download(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot fetch the weights of {name} ({error}). Run the command once where there is a network, "
+            "or give --pretrained a weights file."
+        ) from error
