@@ -1,6 +1,8 @@
 """Muon (Jordan et al., 2024) for a model's hidden weights, and AdamW for the rest.
 
-torch's own takes no convolutions, and works in bf16, which is very slow on a CPU that lacks it.
+Muon is SGD with Nesterov momentum, except that it orthogonalizes each weight matrix's update, so that a few
+dominant directions do not drown the others. `torch.optim.Muon` is not used because it takes no convolutions, and
+because it computes in bfloat16, which is very slow on a CPU that lacks it.
 """
 
 import math
@@ -11,23 +13,38 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-_QUINTIC = (3.4445, -4.7750, 2.0315)
+# One Newton-Schulz iteration maps each singular value s to a*s + b*s**3 + c*s**5. These are a, b and c.
+_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
+_ADAMW_UPDATE_RMS = 0.2  # the typical root mean square of an AdamW update (Liu et al., 2025)
 
 
 def orthogonalized(matrix: Tensor) -> Tensor:
-    """`matrix` with its singular values moved to about 1, by Newton-Schulz iterations."""
-    if len(matrix) > matrix.shape[1]:  # the smaller Gram matrix is the cheaper one
+    """A 2-D `matrix` with its singular values moved to about 1, by Newton-Schulz iterations."""
+    rows, columns = matrix.shape
+    if rows > columns:  # the transpose has a smaller Gram matrix, which is cheaper
         return orthogonalized(matrix.T).T
-    linear, cubic, quintic = _QUINTIC
-    matrix = matrix / matrix.norm().clamp(min=1e-7)
+    a, b, c = _COEFFICIENTS
+    matrix = matrix / matrix.norm().clamp(min=1e-7)  # the iteration needs singular values of at most 1
     for _ in range(_ITERATIONS):
         gram = matrix @ matrix.T
-        matrix = matrix.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
+        polynomial = gram.addmm(gram, gram, beta=b, alpha=c)  # b * gram + c * gram @ gram
+        matrix = matrix.addmm(polynomial, matrix, beta=a)  # a * matrix + polynomial @ matrix
     return matrix
 
 
 class Muon(torch.optim.Optimizer):
+    """Updates the `hidden` weights with Muon, and every other parameter with AdamW.
+
+    Args:
+        groups: Parameter groups, as for any optimizer. A group may hold both kinds of parameter.
+        hidden: The weights of the linear and convolutional layers, apart from the head's.
+        lr: The learning rate of both methods.
+        momentum: Muon's momentum.
+        betas: AdamW's betas.
+        weight_decay: The decoupled weight decay of both methods.
+    """
+
     def __init__(
         self,
         groups: list[dict[str, Any]],
@@ -42,27 +59,41 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
+        """Update every parameter that has a gradient."""
         for group in self.param_groups:
-            learning = [parameter for parameter in group["params"] if parameter.grad is not None]
-            for weight in filter(self._hidden.__contains__, learning):
-                self._muon(weight, group)
-            self._adamw([parameter for parameter in learning if parameter not in self._hidden], group)
+            for_adamw = []
+            for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
+                if parameter in self._hidden:
+                    self._muon_step(parameter, parameter.grad, group)
+                else:
+                    for_adamw.append(parameter)
+            self._adamw_step(for_adamw, group)
 
-    def _muon(self, weight: Any, group: dict[str, Any]) -> None:
-        if not (state := self.state[weight]):
+    def _muon_step(self, weight: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
+        lr, momentum = group["lr"], group["momentum"]
+        state = self.state[weight]
+        if not state:
             state["momentum_buffer"] = torch.zeros_like(weight)
-        average = state["momentum_buffer"].lerp_(weight.grad, 1 - group["momentum"])
-        update = orthogonalized(weight.grad.lerp(average, group["momentum"]).flatten(1))
-        # This gives the update the size of AdamW's, so that one rate and one decay serve both (Liu et al., 2025).
-        size = 0.2 * math.sqrt(max(update.shape))
-        weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.reshape_as(weight), alpha=group["lr"] * size)
 
-    def _adamw(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        state["momentum_buffer"].lerp_(grad, 1 - momentum)
+        nesterov = grad.lerp(state["momentum_buffer"], momentum)
+        update = orthogonalized(nesterov.flatten(1))  # a convolution's weight becomes a matrix with a row per filter
+        # This gives the update the size of AdamW's, so that one learning rate and one decay serve both methods.
+        scale = _ADAMW_UPDATE_RMS * math.sqrt(max(update.shape))
+
+        weight.mul_(1 - lr * group["weight_decay"])
+        weight.sub_(update.reshape_as(weight), alpha=lr * scale)
+
+    def _adamw_step(self, parameters: list[Any], group: dict[str, Any]) -> None:
         states = [self.state[parameter] for parameter in parameters]
         for parameter, state in zip(parameters, states, strict=True):
             if not state:
-                zeros = torch.zeros_like(parameter)
-                state.update(step=torch.zeros(()), exp_avg=zeros, exp_avg_sq=zeros.clone())
+                state["step"] = torch.zeros(())
+                state["exp_avg"] = torch.zeros_like(parameter)
+                state["exp_avg_sq"] = torch.zeros_like(parameter)
+        beta1, beta2 = group["betas"]
         adamw(
             parameters,
             grads=[parameter.grad for parameter in parameters],
@@ -71,8 +102,8 @@ class Muon(torch.optim.Optimizer):
             max_exp_avg_sqs=[],
             state_steps=[state["step"] for state in states],
             amsgrad=False,
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
+            beta1=beta1,
+            beta2=beta2,
             lr=group["lr"],
             weight_decay=group["weight_decay"],
             eps=1e-8,
