@@ -1,6 +1,22 @@
-"""A run's folder across nodes. Rank 0 keeps it; so does the first rank of a node that cannot see rank 0's."""
+"""A run's folder under DDP: which ranks write its checkpoints, and how all ranks get one back.
 
-import itertools
+**Rank 0 writes.** DDP gives every rank the same gradients, so all ranks hold the same weights and optimizer
+state, and one copy is enough. If every rank saved, they would only race for the same file. Saving therefore needs
+no communication: every rank calls `save`, and on most of them it does nothing.
+
+**So does one rank of each node that cannot see rank 0's folder.** Nodes need not share a file system, and after
+a restart rank 0 may be on another node, whose disk would otherwise be empty. A rank that writes is called a
+*keeper* here. On one machine, or with a shared file system, rank 0 is the only keeper.
+
+**When the run continues, only keepers read.** If each rank loaded `last.pt` itself, some might find no file, or
+an older one, and the ranks would go on from different steps. Instead the keepers say which step they have, and
+the one with the newest broadcasts the file's bytes. A checkpoint holds no state for each rank, so any number of
+ranks can continue from it.
+
+A *collective* is a call that every rank must make, in the same order, or the others wait for it until they time
+out. The methods that are collectives say so.
+"""
+
 import os
 import time
 from pathlib import Path
@@ -13,113 +29,208 @@ from dtrain.runs.checkpoint import Checkpoints, Saved, State
 from dtrain.runtime.files import remove_unfinished
 from dtrain.runtime.logs import log
 
+# What dtrain puts in a run's folder. Anything else there is the user's, and `move_aside` leaves it alone.
 _CONTENTS = (
-    "config.toml", "metrics.jsonl", "log.txt", "tensorboard", "checkpoints", "eval", "export", "replay", "profile",
-)  # fmt: skip
-_LOCK_SECONDS = 5  # a killed launcher's ranks take a moment to go
+    "config.toml",
+    "metrics.jsonl",
+    "log.txt",
+    "tensorboard",
+    "checkpoints",
+    "eval",
+    "export",
+    "replay",
+    "profile",
+    "summary.json",
+)
+_LOCK_WAIT_SECONDS = 5  # the ranks of a launcher that was just killed take a moment to exit
+_LOCK_RETRY_SECONDS = 0.2
+_NO_CHECKPOINT = -1  # the step that a rank reports when it has none
 
 
 class RunFolder:
-    """Every method but `save`, `check` and `close` is a collective."""
+    """Every rank must construct this, which is a collective: the ranks find out which of them keep the folder.
+
+    Each keeper locks its folder until `close`, so that a second run with the same `--out` is refused. Call
+    `restore` before the first `save`, even in a new run, because it opens the checkpoints' folder.
+
+    Args:
+        path: The run's folder, which is made if need be.
+        world: This rank's place among the others.
+        keep_last: How many of the newest checkpoints to keep.
+    """
 
     def __init__(self, path: Path, world: World, keep_last: int) -> None:
-        self.path, self._world, self._keep_last = path, world, keep_last
-        self._lock: int | None = None
-        self._checkpoints: Checkpoints | None = None
+        self.path = path
+        self._world = world
+        self._keep_last = keep_last
+        self._lock: int | None = None  # the descriptor of the lock file, on a keeper
+        self._checkpoints: Checkpoints | None = None  # set by `restore`, on a keeper
+
+        # Rank 0 writes a random token in the lock file, and only then tells it to the others. A node that finds
+        # the token in its own `path` shares the folder with a keeper, and any other node needs a keeper of its own.
         token = os.urandom(16).hex().encode()
         if world.rank == 0:
             self._claim(token)
         token = world.broadcast(token)
-        if world.rank and world.local_rank == 0:
+        if world.rank != 0 and world.local_rank == 0:
             self._claim(token)
 
     @property
     def kept_here(self) -> bool:
+        """Whether this rank is a keeper, and so writes the checkpoints, the log and the summary."""
         return self._lock is not None
 
-    def _claim(self, token: bytes) -> None:
-        deadline = time.monotonic() + _LOCK_SECONDS
-        while True:
-            try:
-                self.path.mkdir(parents=True, exist_ok=True)
-                descriptor = os.open(self.path / run_files.LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-                if os.pread(descriptor, len(token), 0) == token:  # another node of this job keeps this very folder
-                    return os.close(descriptor)
-                if run_files.try_lock(descriptor):
-                    self._lock = descriptor
-                    os.pwrite(descriptor, token, 0)
-                    return os.fsync(descriptor)
-            except OSError as error:
-                raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
-            os.close(descriptor)
-            if time.monotonic() > deadline:
-                raise UserError(f"Another run is still training in {self.path}. Stop it, or choose another --out.")
-            time.sleep(0.2)
-
     def summary(self) -> dict[str, Any]:
-        """The one with the longest history."""
+        """Every rank must call this. It returns the run's `summary.json`, or {} for a new run.
+
+        A node that missed some of the run's starts has an outdated copy, so the one with the most starts is taken.
+        """
         own = run_files.read_summary(self.path) if self.kept_here else {}
-        return max(self._world.all_gather(own), key=lambda summary: len(summary.get("starts", ())))
+        summaries = self._world.all_gather(own)
+        return max(summaries, key=lambda summary: len(summary.get("starts", ())))
 
     def move_aside(self) -> None:
-        present = [name for name in (*_CONTENTS, "summary.json") if (self.path / name).exists()]
-        if self.kept_here and present:
-            path = self.path.resolve()
-            aside = next(p for n in itertools.count(1) if not (p := path.with_name(f"{path.name}.old-{n}")).exists())
-            aside.mkdir()
-            for name in present:
-                (path / name).rename(aside / name)
-            log.info(f"Moved the earlier run to {aside}")
+        """On a keeper, move an earlier run's files to the folder `NAME.old-N` beside this one (`--fresh`)."""
+        if not self.kept_here:
+            return
+        present = [name for name in _CONTENTS if (self.path / name).exists()]
+        if not present:
+            return
+        path = self.path.resolve()
+        aside = _unused_old_name(path)
+        aside.mkdir()
+        for name in present:
+            (path / name).rename(aside / name)
+        log.info(f"Moved the earlier run to {aside}")
 
     def restore(self) -> State | None:
-        """The newest valid checkpoint on any node. Afterwards every keeper has it, and the best one too."""
+        """Every rank must call this. It returns the newest valid checkpoint on any node, or None for a new run.
+
+        Afterwards every keeper has that checkpoint as `last.pt`, and the best one as `best.pt`, so the run can
+        lose any of its nodes.
+        """
+        own_newest = None
         if self.kept_here:
-            ours = any((self.path / name).exists() for name in ("summary.json", "checkpoints"))
-            if (self.path / "config.toml").exists() and not ours:
-                raise UserError(
-                    f"{self.path} has a config.toml that is no run's, and would lose it. Choose another --out."
-                )
+            self._refuse_foreign_config()
             remove_unfinished(self.path)
             self._checkpoints = Checkpoints(self.path / "checkpoints", self._keep_last)
-        store = self._checkpoints
-        newest = self._share(store.newest() if store else None, "last.pt")
-        self._share(store.valid("best.pt") if store else None, "best.pt")
-        for damage in itertools.chain(*self._world.all_gather(store.damage if store else [])):
-            log.warning(f"{damage}. It is set aside" + (f"; falling back to step {newest.step}." if newest else "."))
-        if newest is None and any(self._world.all_gather(any((self.path / "checkpoints").glob("*.damaged")))):
-            raise UserError(f"Every checkpoint in {self.path} is damaged. Restore one, or start again with --fresh.")
-        return checkpoint.parse(newest.data, self.path) if newest else None
+            own_newest = self._checkpoints.newest()
 
-    def _share(self, own: Saved | None, name: str) -> Saved | None:
-        steps = self._world.all_gather(own.step if own else -1)
-        if max(steps) < 0:
+        newest = self._broadcast_newest(own_newest)
+        if newest and self._checkpoints:
+            self._checkpoints.adopt(newest, "last.pt")
+        self._broadcast_best()
+        self._report_damage(newest)
+
+        if newest is None:
             return None
-        saved = self._world.broadcast(own, steps.index(max(steps)))
-        assert saved is not None
-        if self._checkpoints and (name == "last.pt" or own is None or own.step != saved.step):
-            self._checkpoints.adopt(saved, name)
-        return saved
+        return checkpoint.parse(newest.data, self.path)
 
     def best(self) -> State | None:
+        """Every rank must call this. It returns the checkpoint that validated best, or None if there is none."""
         self.wait()
-        saved = self._share(self._checkpoints.valid("best.pt") if self._checkpoints else None, "best.pt")
-        return checkpoint.parse(saved.data, self.path) if saved else None
+        best = self._broadcast_best()
+        if best is None:
+            return None
+        return checkpoint.parse(best.data, self.path)
 
     def save(self, state: State, best: bool, milestone: bool) -> None:
+        """On a keeper, start to write `state` in the background. No rank waits for another here.
+
+        It becomes `last.pt`, and also `best.pt` or a milestone if asked.
+        """
         if self._checkpoints:
             self._checkpoints.save(state, best, milestone)
 
     def check(self) -> None:
+        """On a keeper, raise the error of a `save` that has failed. It never waits."""
         if self._checkpoints:
             self._checkpoints.check()
 
     def wait(self) -> None:
+        """On a keeper, wait until the latest `save` is on disk, and raise its error if it failed."""
         if self._checkpoints:
             self._checkpoints.wait()
 
     def close(self) -> None:
+        """Finish writing and unlock the folder. It is not a collective, so it is safe after an error on one rank."""
         try:
             self.wait()
         finally:
             if self._lock is not None:
                 os.close(self._lock)
+
+    def _claim(self, token: bytes) -> None:
+        """Become the folder's keeper, unless another rank of this job, which also has `token`, already is."""
+        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
+        while True:
+            try:
+                if self._try_to_claim(token):
+                    return
+            except OSError as error:
+                raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
+            if time.monotonic() > deadline:
+                raise UserError(f"Another run is still training in {self.path}. Stop it, or choose another --out.")
+            time.sleep(_LOCK_RETRY_SECONDS)
+
+    def _try_to_claim(self, token: bytes) -> bool:
+        """Return whether the folder has a keeper in this job, which may be this rank."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self.path / run_files.LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        kept_by_another_node = os.pread(descriptor, len(token), 0) == token
+        if kept_by_another_node:
+            os.close(descriptor)
+            return True
+        if not run_files.try_lock(descriptor):
+            os.close(descriptor)
+            return False
+        self._lock = descriptor
+        os.pwrite(descriptor, token, 0)
+        os.fsync(descriptor)  # so that other nodes see the token through a network file system
+        return True
+
+    def _refuse_foreign_config(self) -> None:
+        """A run writes `config.toml`, so it must not start in a folder where the user keeps a file of that name."""
+        holds_a_run = (self.path / "summary.json").exists() or (self.path / "checkpoints").exists()
+        if (self.path / "config.toml").exists() and not holds_a_run:
+            raise UserError(f"{self.path} has a config.toml that is no run's, and would lose it. Choose another --out.")
+
+    def _broadcast_newest(self, own: Saved | None) -> Saved | None:
+        """Every rank must call this, with its checkpoint or None. All get back the one with the highest step."""
+        steps = self._world.all_gather(own.step if own else _NO_CHECKPOINT)
+        rank_with_newest = steps.index(max(steps))
+        return self._world.broadcast(own, rank_with_newest)
+
+    def _broadcast_best(self) -> Saved | None:
+        """Every rank must call this. All get the latest `best.pt` on any node, and keepers that lack it store it."""
+        own = self._checkpoints.valid("best.pt") if self._checkpoints else None
+        best = self._broadcast_newest(own)  # best.pt is only ever replaced by a better one, so the latest is best
+        if best and self._checkpoints and (own is None or own.step != best.step):
+            self._checkpoints.adopt(best, "best.pt")
+        return best
+
+    def _report_damage(self, newest: Saved | None) -> None:
+        """Every rank must call this. It warns of each node's damaged files, and refuses if no others are left."""
+        own_damage = self._checkpoints.damage if self._checkpoints else []
+        outcome = f"It is set aside; falling back to step {newest.step}." if newest else "It is set aside."
+        for messages in self._world.all_gather(own_damage):
+            for message in messages:
+                log.warning(f"{message}. {outcome}")
+
+        if newest is None:
+            # Files that an earlier start set aside count too, or the next attempt would silently train from step 0.
+            damaged_here = any((self.path / "checkpoints").glob("*.damaged"))
+            if any(self._world.all_gather(damaged_here)):
+                raise UserError(
+                    f"Every checkpoint in {self.path} is damaged. Restore one, or start again with --fresh."
+                )
+
+
+def _unused_old_name(path: Path) -> Path:
+    """The first of `PATH.old-1`, `PATH.old-2` and so on that does not exist."""
+    number = 1
+    while True:
+        candidate = path.with_name(f"{path.name}.old-{number}")
+        if not candidate.exists():
+            return candidate
+        number += 1

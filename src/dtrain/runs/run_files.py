@@ -1,4 +1,4 @@
-"""A run's folder as other processes see it: its summary, and the lock of whoever is writing there."""
+"""The small files through which other processes, such as `dtrain status`, follow a run without disturbing it."""
 
 import errno
 import fcntl
@@ -11,12 +11,17 @@ from dtrain.errors import UserError
 from dtrain.runtime.files import atomic
 from dtrain.runtime.tables import to_json
 
-FORMAT = 1
-LOCK, JOB, JOB_ERROR = ".lock", "job.json", "job-error.txt"
+FORMAT = 1  # of summary.json
+LOCK = ".lock"  # locked by the process that writes to the folder, for as long as it lives
+JOB = "job.json"  # what `dtrain submit` noted about the run's latest SLURM job
+JOB_ERROR = "job-error.txt"  # the error that ended that job, if one did
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
-    """{} if there is none to read: the checkpoint, not the summary, is what a run continues from."""
+    """The contents of the run's `summary.json`, or {} if it is absent, damaged or not dtrain's.
+
+    A bad summary is no error, because a run continues from its checkpoint and then writes a new summary.
+    """
     try:
         summary = json.loads((folder / "summary.json").read_bytes())
     except (OSError, ValueError):
@@ -29,20 +34,30 @@ def read_summary(folder: Path) -> dict[str, Any]:
 
 
 def write_summary(folder: Path, summary: dict[str, Any]) -> None:
-    with atomic(folder / "summary.json", durable=summary["status"] != "running") as file:
-        file.write(to_json({"format": FORMAT} | summary, indent=1).encode() + b"\n")
+    """Replace the run's `summary.json` in one move, so that a reader never sees half of it."""
+    text = to_json({"format": FORMAT} | summary, indent=1) + "\n"
+    # A running job rewrites its summary often, so only the one that says how it ended waits for the disk.
+    has_ended = summary["status"] != "running"
+    with atomic(folder / "summary.json", durable=has_ended) as file:
+        file.write(text.encode())
 
 
 def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
-    """A POSIX lock: it works over NFS, forked workers do not inherit it, and it dies with its holder."""
+    """Lock an open file without waiting. The result is False only if another process holds the lock.
+
+    It is a POSIX lock, because that works over NFS, is not inherited by forked loader workers, and is released
+    when its holder dies. On a file system without locks the result is True, so that a run can still start.
+    """
     try:
         fcntl.lockf(descriptor, mode | fcntl.LOCK_NB)
     except OSError as error:
-        return error.errno not in (errno.EACCES, errno.EAGAIN)  # a file system without locks cannot refuse
+        held_by_another = error.errno in (errno.EACCES, errno.EAGAIN)
+        return not held_by_another
     return True
 
 
 def is_live(folder: Path) -> bool:
+    """Whether another process is training in `folder`. The summary cannot tell: a killed run's says "running"."""
     try:
         descriptor = os.open(folder / LOCK, os.O_RDONLY)
     except OSError:
@@ -54,9 +69,14 @@ def is_live(folder: Path) -> bool:
 
 
 def read_job(folder: Path) -> dict[str, Any]:
-    """What `dtrain submit` noted of the run's latest job, with its last error."""
+    """What `dtrain submit` noted about the run's latest job, or {} if there is no such note.
+
+    The key `error` is added. It holds the error that ended the job, or None.
+    """
     try:
         job = dict(json.loads((folder / JOB).read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
-    return job | {"error": (folder / JOB_ERROR).read_text() if (folder / JOB_ERROR).exists() else None}
+    error_file = folder / JOB_ERROR
+    job["error"] = error_file.read_text() if error_file.exists() else None
+    return job
