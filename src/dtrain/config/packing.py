@@ -1,4 +1,4 @@
-"""The settings of `dtrain pack`."""
+"""The settings of `dtrain pack`, which writes a dataset as tar files (*shards*) in the WebDataset format."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from dtrain.config.values import setting
 
 @dataclass(frozen=True, kw_only=True)
 class PackConfig:
-    """Packing"""
+    """Packing"""  # the heading of these flags in --help
 
     shard_samples: int | None = setting(None, "samples a shard (enough for about --shard-size)", low=1, high=1_000_000)
     shard_size: int = setting(128_000_000, "bytes a shard, roughly", low=1, parse=values.byte_count, metavar="SIZE")

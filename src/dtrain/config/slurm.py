@@ -1,7 +1,13 @@
-"""The settings of `dtrain submit`. A site file holds the same keys."""
+"""The settings of `dtrain submit`, which say what to ask SLURM for.
 
+A *site file* is a TOML file with the same keys. It holds what every job on one cluster needs, such as the
+partition and the account.
+"""
+
+import math
 import re
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +16,35 @@ from dtrain.config.recipes import FORMAT, read_toml
 from dtrain.config.values import checked, setting
 from dtrain.errors import UserError
 
+# A time as sbatch takes it: days and a dash if there are any, then up to three numbers. `90`, `1:30:00`, `2-12`.
+_SLURM_TIME = re.compile(r"(?:(?P<days>\d+)-)?(?P<clock>\d+(?::\d+){0,2})")
+
 
 def minutes(value: Any) -> int:
-    """SLURM's forms (MM, MM:SS, HH:MM:SS, D-HH, D-HH:MM, D-HH:MM:SS), or `90m`, `12h`, `2d`."""
+    """A time limit in minutes, rounded up as SLURM rounds it.
+
+    It takes SLURM's forms (MM, MM:SS, HH:MM:SS, D-HH, D-HH:MM and D-HH:MM:SS), or a time such as `90m` or `12h`.
+    """
     text = str(value).strip()
-    if found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", text):
-        parts = [int(part) for part in found[2].split(":")]
-        hours, mins, secs = [*parts, 0, 0][:3] if found[1] or len(parts) == 3 else [0, *parts, 0][:3]
-        return (int(found[1] or 0) * 24 + hours) * 60 + mins + -(-secs // 60)
-    if not re.search("[dhms]", text):
+    slurm_time = _SLURM_TIME.fullmatch(text)
+    if slurm_time:
+        return math.ceil(Fraction(_seconds_in(slurm_time), 60))
+    if not any(unit in text for unit in "dhms"):
         raise ValueError(f"takes minutes, HH:MM:SS, D-HH:MM:SS or a time such as 12h, not {value!r}")
-    return int(-(-values.seconds(text) // 60))
+    return math.ceil(values.seconds(text) / 60)
+
+
+def _seconds_in(slurm_time: re.Match[str]) -> int:
+    numbers = [int(number) for number in slurm_time["clock"].split(":")]
+    starts_with_hours = slurm_time["days"] is not None or len(numbers) == 3
+    units = (3600, 60, 1) if starts_with_hours else (60, 1)
+    clock_seconds = sum(number * unit for number, unit in zip(numbers, units, strict=False))
+    return int(slurm_time["days"] or 0) * 86400 + clock_seconds
 
 
 @dataclass(frozen=True, kw_only=True)
 class SlurmConfig:
-    """SLURM"""
+    """SLURM"""  # the heading of these flags in --help
 
     nodes: int = setting(1, "nodes", low=1)
     gpus_per_node: int = setting(0, "GPUs on each", low=0)
@@ -49,6 +68,7 @@ class SlurmConfig:
 
 
 def read_site(file: str | None) -> dict[str, Any]:
+    """The checked settings in a site file, as keywords for `SlurmConfig`, or {} if no file is named."""
     if not file:
         return {}
     table = read_toml(Path(file).expanduser())
