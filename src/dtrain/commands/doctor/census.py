@@ -1,7 +1,12 @@
-"""Reading every image once: counts, sizes, unreadable files, leaks between splits, mean and std."""
+"""The data half of `dtrain doctor`: reading every image once, and reporting what was found.
+
+The report gives each split's image sizes, mean and standard deviation, the labels, the unreadable files, and the
+*leaks*: validation or test images that are also in the training split, and so inflate the results.
+"""
 
 import hashlib
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
@@ -12,81 +17,133 @@ from dtrain.config import Config
 from dtrain.data.sampling.sampler import split_evenly
 from dtrain.data.sources.base import Source
 from dtrain.data.splits import Splits, open_splits
-from dtrain.data.transforms.decode import decode
+from dtrain.data.transforms.decode import Stored, decode
 from dtrain.distributed.world import World
 from dtrain.errors import BadImage
 from dtrain.runtime.logs import log, track
 
-_CHUNK = 256
-_MOST_CLASSES, _MOST_LEAKS = 200, 100
+_SAMPLES_PER_CHUNK = 256  # what a thread reads at a time, and one tick of the progress bar
+_MOST_CLASSES = 200  # the most that are listed
+_MOST_LEAKS = 100  # likewise
+_LEVELS = np.arange(256) / 255  # the value of each byte, on the scale of --mean and --std
+
+
+class _Row(NamedTuple):
+    """What is noted of one readable sample."""
+
+    position: int  # its index in its split
+    label: float
+    height: int
+    width: int
+    digest: bytes  # of its stored bytes, so only exact copies have the same one
 
 
 class _Tally(NamedTuple):
-    rows: list[tuple[int, float, int, int, bytes]]  # index, label, height, width, hash
-    unreadable: list[str]
-    moments: np.ndarray  # [2, C]: sums over images of the mean and the mean square
+    """What was found in some samples."""
 
-
-def _count(source: Source, channels: int | None, indices: range) -> _Tally:
-    rows, unreadable, moments = [], [], []
-    for index in indices:
-        try:
-            images, label = source.read(index)
-            decoded = [decode(image, channels and channels // len(images)) for image in images]
-        except BadImage as error:
-            unreadable.append(f"{source.describe(index)}: {error}")
-            continue
-        content = b"".join(image if isinstance(image, bytes) else image.tobytes() for image in images)
-        rows.append(
-            (index, label, len(decoded[0]), decoded[0].shape[1], hashlib.blake2b(content, digest_size=16).digest())
-        )
-        counts = np.array(
-            [
-                np.bincount(plane.ravel(), minlength=256) / plane.size
-                for pixels in decoded
-                for plane in pixels.transpose(2, 0, 1)
-            ]
-        )
-        moments.append([counts @ (np.arange(256) / 255) ** power for power in (1, 2)])
-    return _Tally(rows, unreadable, np.sum(moments, axis=0))
+    rows: list[_Row]
+    unreadable: list[str]  # a message for each sample that could not be read
+    moments: np.ndarray  # [2, channels]: the sum of `_moments` over the rows, or 0 if there are none
 
 
 def take_census(config: Config, world: World) -> int:
-    """Returns the number of faults. The ranks share the reading."""
-    splits, tallies = open_splits(config, world), {}
-    for split, source in splits.sources.items():
-        own = split_evenly(len(source), world.size)[world.rank]
-        chunks = [own[at : at + _CHUNK] for at in range(0, len(own), _CHUNK)]
-        with ThreadPoolExecutor(1 if source.runs_user_code else world.cores) as pool:
-            found = list(
-                track(pool.map(partial(_count, source, config.channels), chunks), len(chunks), f"Reading {split}")
-            )
-        parts = [tally for rank in world.all_gather(found) for tally in rank]
-        rows = [row for part in parts for row in part.rows]
-        tallies[split] = _Tally(
-            rows, [line for part in parts for line in part.unreadable], np.asarray(sum(part.moments for part in parts))
-        )
-        _describe(split, len(source), tallies[split])
+    """Every rank must call this. The ranks share the reading of the data, and the report is logged.
+
+    Returns:
+        The number of faults, which are unreadable images and leaks.
+    """
+    splits = open_splits(config, world)
+    sources = splits.sources
+
+    tallies = {}
+    for split, source in sources.items():
+        tallies[split] = _tally_split(split, source, config.channels, world)
+        _describe_split(split, len(source), tallies[split])
+
     _list_labels(splits, tallies)
-    unreadable = [line for tally in tallies.values() for line in tally.unreadable]
-    log.info("\n  ".join([f"Unreadable images: {len(unreadable)}", *unreadable]))
-    return len(unreadable) + _list_leaks(splits, tallies)
+    unreadable_count = _list_unreadable(tallies)
+    leak_count = _list_leaks(sources, tallies)
+    return unreadable_count + leak_count
 
 
-def _describe(split: str, count: int, tally: _Tally) -> None:
+def _tally_split(split: str, source: Source, channels: int | None, world: World) -> _Tally:
+    """Every rank must call this. Each reads its part of the split, and all get the tally of the whole."""
+    own = split_evenly(len(source), world.size)[world.rank]
+    chunks = [own[start : start + _SAMPLES_PER_CHUNK] for start in range(0, len(own), _SAMPLES_PER_CHUNK)]
+    threads = 1 if source.runs_user_code else world.cores  # a user's dataset may not be thread-safe
+    with ThreadPoolExecutor(threads) as pool:
+        results = pool.map(partial(_tally_samples, source, channels), chunks)
+        own_tallies = list(track(results, len(chunks), f"Reading {split}"))
+
+    all_tallies = []
+    for tallies_of_rank in world.all_gather(own_tallies):
+        all_tallies.extend(tallies_of_rank)
+    return _combine(all_tallies)
+
+
+def _tally_samples(source: Source, channels: int | None, indices: range) -> _Tally:
+    rows = []
+    unreadable = []
+    moments = []
+    for index in indices:
+        try:
+            # A sample may be several images, which are stacked to make up its channels.
+            images, label = source.read(index)
+            channels_per_image = channels // len(images) if channels else None
+            decoded = [decode(image, channels_per_image) for image in images]
+        except BadImage as error:
+            unreadable.append(f"{source.describe(index)}: {error}")
+            continue
+        height, width = decoded[0].shape[:2]
+        rows.append(_Row(position=index, label=label, height=height, width=width, digest=_digest(images)))
+        moments.append(_moments(decoded))
+    return _Tally(rows, unreadable, np.sum(moments, axis=0))
+
+
+def _digest(images: Iterable[Stored]) -> bytes:
+    """A hash of one sample's images, each of which is a file's bytes or an array of pixels."""
+    content = b"".join(image if isinstance(image, bytes) else image.tobytes() for image in images)
+    return hashlib.blake2b(content, digest_size=16).digest()
+
+
+def _moments(images: list[np.ndarray]) -> np.ndarray:
+    """Each channel's mean and mean square, as [2, channels], from one sample's uint8 [height, width, channels] images.
+
+    They are worked out from histograms, which spares converting every pixel to a float.
+    """
+    histograms = []
+    for pixels in images:
+        for channel in pixels.transpose(2, 0, 1):
+            histograms.append(np.bincount(channel.ravel(), minlength=256) / channel.size)
+    frequencies = np.array(histograms)
+    return np.array([frequencies @ _LEVELS, frequencies @ _LEVELS**2])
+
+
+def _combine(tallies: list[_Tally]) -> _Tally:
+    rows = []
+    unreadable = []
+    for tally in tallies:
+        rows.extend(tally.rows)
+        unreadable.extend(tally.unreadable)
+    return _Tally(rows, unreadable, np.asarray(sum(tally.moments for tally in tallies)))
+
+
+def _describe_split(split: str, count: int, tally: _Tally) -> None:
+    """Log the split's length, its images' sizes, and the `--mean` and `--std` that would normalise it."""
     log.info(f"{split}: {count:,} samples")
-    if tally.rows:
-        sizes = sorted((row[2:4] for row in tally.rows), key=lambda size: size[0] * size[1])
-        log.info(
-            "  sizes (HxW): smallest {}x{}, median {}x{}, largest {}x{}".format(
-                *sizes[0], *sizes[len(sizes) // 2], *sizes[-1]
-            )
-        )
-        mean, square = tally.moments / len(tally.rows)
-        spread = np.sqrt(np.maximum(0, square - mean**2))
-        log.info(
-            f"  measured: --mean {' '.join(f'{n:.4f}' for n in mean)} --std {' '.join(f'{n:.4f}' for n in spread)}"
-        )
+    if not tally.rows:
+        return
+
+    by_area = sorted(tally.rows, key=lambda row: row.height * row.width)
+    examples = {"smallest": by_area[0], "median": by_area[len(by_area) // 2], "largest": by_area[-1]}
+    sizes = ", ".join(f"{name} {row.height}x{row.width}" for name, row in examples.items())
+    log.info(f"  sizes (HxW): {sizes}")
+
+    mean, mean_square = tally.moments / len(tally.rows)
+    variance = np.maximum(0, mean_square - mean**2)  # rounding can take a constant channel's below 0
+    mean_text = " ".join(f"{value:.4f}" for value in mean)
+    std_text = " ".join(f"{value:.4f}" for value in np.sqrt(variance))
+    log.info(f"  measured: --mean {mean_text} --std {std_text}")
 
 
 def _list_labels(splits: Splits, tallies: dict[str, _Tally]) -> None:
@@ -107,20 +164,29 @@ def _list_labels(splits: Splits, tallies: dict[str, _Tally]) -> None:
         log.info(names[n].ljust(width) + "".join(f"{count[n]:>10,}" for count in counts))
 
 
-def _list_leaks(splits: Splits, tallies: dict[str, _Tally]) -> int:
+def _list_unreadable(tallies: dict[str, _Tally]) -> int:
+    """Log the samples that could not be read, and return how many there are."""
+    messages = []
+    for tally in tallies.values():
+        messages.extend(tally.unreadable)
+    log.info("\n  ".join([f"Unreadable images: {len(messages)}", *messages]))
+    return len(messages)
+
+
+def _list_leaks(sources: Mapping[str, Source], tallies: dict[str, _Tally]) -> int:
+    """Log the first of the held-out samples that are copies of training samples, and return how many there are."""
     if "train" not in tallies:
         return 0
-    in_train = {row[4]: row[0] for row in tallies["train"].rows}
-    leaks = [
-        (split, row[0], in_train[row[4]])
-        for split, tally in tallies.items()
-        if split != "train"
-        for row in tally.rows
-        if row[4] in in_train
-    ]
-    pairs = (
-        f"{splits.sources[split].describe(index)} = {splits.sources['train'].describe(twin)}"
-        for split, index, twin in leaks[:_MOST_LEAKS]
-    )
-    log.info("\n  ".join([f"Validation or test files identical to a training file: {len(leaks)}", *pairs]))
+    train_position_of = {row.digest: row.position for row in tallies["train"].rows}
+    leaks = []
+    for split, tally in tallies.items():
+        if split != "train":
+            leaks.extend((split, row) for row in tally.rows if row.digest in train_position_of)
+
+    lines = [f"Validation or test files identical to a training file: {len(leaks)}"]
+    for split, row in leaks[:_MOST_LEAKS]:
+        held_out_file = sources[split].describe(row.position)
+        training_file = sources["train"].describe(train_position_of[row.digest])
+        lines.append(f"{held_out_file} = {training_file}")
+    log.info("\n  ".join(lines))
     return len(leaks)
