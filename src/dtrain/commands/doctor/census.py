@@ -178,7 +178,7 @@ def _list_leaks(sources: Mapping[str, Source], tallies: dict[str, _Tally]) -> in
     if "train" not in tallies:
         return 0
     train_position_of = {row.digest: row.position for row in tallies["train"].rows}
-    leaks = []
+    leaks: list[tuple[str, _Row]] = []
     for split, tally in tallies.items():
         if split != "train":
             leaks.extend((split, row) for row in tally.rows if row.digest in train_position_of)
