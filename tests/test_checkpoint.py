@@ -1,3 +1,5 @@
+"""Checkpoint files on one disk: which are kept, which is the newest, and what is refused."""
+
 import os
 import random
 
@@ -9,51 +11,102 @@ from dtrain.runs import checkpoint
 from dtrain.runs.checkpoint import Checkpoints
 
 
-def state(step):
-    return {"step": step, "model": {"w": torch.full((64,), float(step))}}
+def state_at(step):
+    """The smallest state that counts as a checkpoint. Its weights all equal `step`."""
+    return {"step": step, "model": {"weight": torch.full((64,), float(step))}}
+
+
+def save_seven_steps(folder):
+    """Step 2 is a milestone, step 3 is the best, and the last three are kept."""
+    store = Checkpoints(folder, keep_last=3)
+    for step in range(1, 8):
+        store.save(state_at(step), best=step == 3, milestone=step == 2)
+    store.wait()
 
 
 def test_the_last_few_and_the_milestones_are_kept(tmp_path):
-    store = Checkpoints(tmp_path / "c", keep_last=3)
-    for step in range(1, 8):
-        store.save(state(step), best=step == 3, milestone=step == 2)
-    store.wait()
-    names = ["best.pt", "last.pt", "milestone-00000002.pt", "step-00000005.pt", "step-00000006.pt"]
-    assert sorted(os.listdir(tmp_path / "c")) == names
-    assert [checkpoint.read(tmp_path / "c" / name)["step"] for name in names] == [3, 7, 2, 5, 6]
+    folder = tmp_path / "checkpoints"
+    save_seven_steps(folder)
+
+    steps = {path.name: checkpoint.read(path)["step"] for path in folder.iterdir()}
+    assert steps == {
+        "best.pt": 3,
+        "last.pt": 7,
+        "milestone-00000002.pt": 2,
+        "step-00000005.pt": 5,
+        "step-00000006.pt": 6,
+    }
+
+
+@pytest.mark.parametrize(
+    ("damaged", "newest_step"),
+    [
+        ([], 7),
+        (["last"], 6),
+        (["last", "step-00000006"], 5),
+        (["last", "step-00000006", "step-00000005"], 3),
+        (["last", "step-00000006", "step-00000005", "best"], 2),
+    ],
+)
+def test_damaged_files_are_set_aside_for_the_newest_whole_one(tmp_path, damaged, newest_step):
+    folder = tmp_path / "checkpoints"
+    save_seven_steps(folder)
+    for name in damaged:
+        os.truncate(folder / f"{name}.pt", 100)
+
+    assert Checkpoints(folder, keep_last=3).newest().step == newest_step
+    assert {path.stem for path in folder.glob("*.damaged")} == set(damaged)
 
 
 def test_training_may_change_the_weights_as_soon_as_save_returns(tmp_path):
-    store, live = Checkpoints(tmp_path / "c", 1), state(1)
-    store.save(live, False, False)
-    live["model"]["w"].zero_()
+    store = Checkpoints(tmp_path / "checkpoints", keep_last=1)
+    live = state_at(1)
+
+    store.save(live, best=False, milestone=False)
+    live["model"]["weight"].zero_()
     store.wait()
-    assert checkpoint.read(tmp_path / "c" / "last.pt")["model"]["w"].eq(1).all()
+
+    stored = checkpoint.read(store.folder / "last.pt")
+    assert torch.equal(stored["model"]["weight"], torch.ones(64))
 
 
 def test_a_flipped_byte_is_found_or_harmless(tmp_path):
-    torch.save(state(5) | {"format": 1}, tmp_path / "a.pt")
-    data, found = (tmp_path / "a.pt").read_bytes(), 0
-    for at in random.Random(0).sample(range(len(data)), 400):
+    original = state_at(5) | {"format": 1}
+    torch.save(original, tmp_path / "a.pt")
+    data = (tmp_path / "a.pt").read_bytes()
+
+    found = 0
+    for position in random.Random(0).sample(range(len(data)), 400):
+        altered = bytearray(data)
+        altered[position] ^= 0x21
         try:
-            loaded = checkpoint.parse(data[:at] + bytes([data[at] ^ 0x21]) + data[at + 1 :], "a")
+            loaded = checkpoint.parse(bytes(altered), "a.pt")
         except checkpoint.Damaged:
             found += 1
-        else:
-            torch.testing.assert_close(loaded, state(5) | {"format": 1})
+        else:  # the byte was padding, or a part of the zip's headers that nothing reads
+            torch.testing.assert_close(loaded, original)
     assert found > 100
 
 
-class Trap:
+class MakesFolderWhenUnpickled:
+    def __init__(self, folder):
+        self.folder = str(folder)
+
     def __reduce__(self):
-        return os.mkdir, ("sprung",)
+        return os.mkdir, (self.folder,)
 
 
-def test_objects_are_not_unpickled_and_newer_formats_are_named(tmp_path):
-    torch.save(state(1) | {"format": 1, "x": Trap()}, "a.pt")
+def test_objects_are_not_unpickled(tmp_path):
+    evidence = tmp_path / "unpickled"
+    torch.save(state_at(1) | {"format": 1, "extra": MakesFolderWhenUnpickled(evidence)}, tmp_path / "a.pt")
+
     with pytest.raises(checkpoint.Damaged):
         checkpoint.read(tmp_path / "a.pt")
-    assert not os.path.exists("sprung")
-    torch.save(state(1) | {"format": 2}, "a.pt")
+    assert not evidence.exists()
+
+
+def test_a_newer_format_asks_for_an_upgrade(tmp_path):
+    torch.save(state_at(1) | {"format": 2}, tmp_path / "a.pt")
+
     with pytest.raises(UserError, match="Upgrade dtrain"):
         checkpoint.read(tmp_path / "a.pt")
