@@ -1,4 +1,9 @@
-"""Each command: its flags, and the one call that does the work. Imports wait until the flags are good."""
+"""Each command's flags, and the one call that does its work.
+
+A command is a function of a parser and the words after the command's name, and it returns the exit status. Its
+docstring is its description in `--help`. Whatever needs torch is imported only after the flags have been read, so
+that `--help` and a mistyped flag are answered at once.
+"""
 
 import dataclasses
 import os
@@ -6,39 +11,46 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dtrain.cli.flags import Parser
+from dtrain.cli.process import prepare_process
 from dtrain.config import SECTIONS, Config, DataConfig
 from dtrain.config.packing import PackConfig
 from dtrain.config.recipes import recipe_names
 from dtrain.config.slurm import SlurmConfig, read_site
 from dtrain.config.values import checked
-from dtrain.runtime.resources import import_torch_quickly
 from dtrain.runtime.signals import catch_signals
 
 Words = Sequence[str]
-_READING = {field.name for field in dataclasses.fields(DataConfig)}
-_INFERENCE = _READING | {
+
+# The settings that each command takes, where that is not all of them.
+_DATA_SETTINGS = {field.name for field in dataclasses.fields(DataConfig)}
+_INFERENCE_SETTINGS = _DATA_SETTINGS | {
     "batch_size", "eval_batch_size", "workers", "worker_type", "image_size", "eval_image_size", "crop_pct",
     "crop_mode", "interpolation", "mean", "std", "normalize", "eval_transform", "model", "model_args",
     "pretrained", "eval_flip", "loss", "topk", "metric", "device", "precision", "threads", "deterministic",
 }  # fmt: skip
+_PREDICT_SETTINGS = _INFERENCE_SETTINGS - {"loss", "metric", "val_data", "test_data", "val_fraction"}
+# Packing keeps no decoded images, but it may download shards into the cache.
+_PACK_SETTINGS = {name for name in _DATA_SETTINGS - {"data"} if "cache" not in name} | {"cache_dir", "cache_size"}
+_REPLAY_SETTINGS = {"data", "data_root", "classes", "cache_dir", "cache_size", "workers", "transform"}
 
 
-def _train_flags(parser: Parser, words: Words) -> dict[str, Any]:
+def _read_train_flags(parser: Parser, words: Words) -> dict[str, Any]:
+    """Add every flag of a training run to `parser`, and return the settings that `words` give."""
     parser.add_argument("--recipe", metavar="NAME|FILE.toml", help=f"flags override it: {', '.join(recipe_names())}")
     parser.add_settings(SECTIONS)
     return parser.read(words)
 
 
-def _add_trained_run(parser: Parser, required: bool) -> None:
+def _add_trained_run_flags(parser: Parser, required: bool) -> None:
     parser.add_positional("RUN", "a run's folder (its best weights) or a checkpoint", required)
     parser.add_argument("--no-ema", dest="ema", action="store_false", default=True, help="not the moving average")
 
 
 def train(parser: Parser, words: Words) -> int:
     """Train a model, or continue the run that this command started before."""
-    config = Config(**_train_flags(parser, words))
-    with catch_signals():  # from before torch's slow import
-        import_torch_quickly()
+    config = Config(**_read_train_flags(parser, words))
+    with catch_signals():  # already during torch's slow import, when a job may be preempted too
+        prepare_process(config.device)
         from dtrain.cluster.requeue import train_and_requeue
 
         train_and_requeue(config)
@@ -47,32 +59,33 @@ def train(parser: Parser, words: Words) -> int:
 
 def evaluate(parser: Parser, words: Words) -> int:
     """Score a run, or a pretrained model, on every sample of a split."""
-    _add_trained_run(parser, required=False)
+    _add_trained_run_flags(parser, required=False)
     parser.add_argument("--split", choices=("train", "val", "test"), default=None, help="(val, otherwise test)")
     parser.add_argument("--json", action="store_true", default=False, help="print one JSON object on stdout")
     parser.add_argument("--out", metavar="DIR", default=None, help="for per-class results (RUN/eval/SPLIT)")
-    parser.add_settings(SECTIONS, _INFERENCE)
+    parser.add_settings(SECTIONS, _INFERENCE_SETTINGS)
     given = parser.read(words)
     as_json = given.pop("json")
-    import_torch_quickly()
+    prepare_process(given.get("device", "auto"))
     from dtrain.commands.evaluate import evaluate_run
     from dtrain.runtime.tables import to_json
     from dtrain.trackers.console import scores
 
-    if result := evaluate_run(**given):
+    result = evaluate_run(**given)
+    if result:  # only rank 0 has one
         print(to_json(result) if as_json else scores(result))
     return 0
 
 
 def predict(parser: Parser, words: Words) -> int:
     """Write the likeliest classes of each image in --data, in order."""
-    _add_trained_run(parser, required=False)
+    _add_trained_run_flags(parser, required=False)
     parser.add_argument("--out", metavar="FILE", default=None, help="a .csv or .jsonl file (stdout)")
     parser.add_argument("--format", choices=("csv", "jsonl"), default=None, help="(by --out's name, otherwise csv)")
     parser.add_argument("--split", choices=("train", "val", "test"), default=None, help="if the data has splits")
-    parser.add_settings(SECTIONS, _INFERENCE - {"loss", "metric", "val_data", "test_data", "val_fraction"})
+    parser.add_settings(SECTIONS, _PREDICT_SETTINGS)
     given = parser.read(words)
-    import_torch_quickly()
+    prepare_process(given.get("device", "auto"))
     from dtrain.commands.predict import predict
 
     predict(**given)
@@ -81,12 +94,12 @@ def predict(parser: Parser, words: Words) -> int:
 
 def export(parser: Parser, words: Words) -> int:
     """Write a run's model with its class names and preprocessing, and check the file's outputs."""
-    _add_trained_run(parser, required=True)
+    _add_trained_run_flags(parser, required=True)
     parser.add_argument("--format", choices=("safetensors", "torch", "onnx"), default=None, help="(by --out's name)")
     parser.add_argument("--out", metavar="FILE", default=None, help="(RUN/export/model.safetensors, .pt2 or .onnx)")
     parser.add_settings(SECTIONS, {"model", "eval_flip"})
     given = parser.read(words)
-    import_torch_quickly()
+    prepare_process()
     from dtrain.commands.export import export
 
     export(**given)
@@ -98,13 +111,12 @@ def pack(parser: Parser, words: Words) -> int:
     parser.add_positional("SOURCE", "anything that --data takes")
     parser.add_positional("OUT_DIR", "valid as --data afterwards")
     parser.add_settings([PackConfig], short_help=False)
-    parser.add_settings(
-        [DataConfig], {name for name in _READING - {"data"} if "cache" not in name} | {"cache_dir", "cache_size"}
-    )
+    parser.add_settings([DataConfig], _PACK_SETTINGS)
     given = parser.read(words)
-    packing, out = _take(given, PackConfig), given.pop("out_dir")
+    packing = PackConfig(**_pop_settings(given, PackConfig))
+    out = given.pop("out_dir")
     config = Config(data=given.pop("source"), **given)
-    import_torch_quickly()
+    prepare_process()
     from dtrain.commands.pack import pack
 
     pack(config, packing, out)
@@ -115,9 +127,10 @@ def submit(parser: Parser, words: Words) -> int:
     """Queue a run on SLURM. It saves and requeues itself on preemption and at the time limit."""
     parser.add_argument("--site", metavar="FILE.toml", help="SLURM settings ($DTRAIN_SITE); flags override them")
     parser.add_settings([SlurmConfig], short_help=False)
-    given = _train_flags(parser, words)
-    slurm = _take(given, SlurmConfig, read_site(given.pop("site", os.environ.get("DTRAIN_SITE"))))
-    import_torch_quickly()
+    given = _read_train_flags(parser, words)
+    site = read_site(given.pop("site", os.environ.get("DTRAIN_SITE")))
+    slurm = _slurm_config(site, flags=_pop_settings(given, SlurmConfig))
+    prepare_process()
     from dtrain.cluster.submit import submit
 
     return submit(slurm, given)
@@ -139,11 +152,9 @@ def replay(parser: Parser, words: Words) -> int:
     parser.add_positional("RUN", "a run's folder")
     parser.add_argument("--step", type=int, required=True, metavar="K", help="as on the curves: the first is 1")
     parser.add_argument("--out", metavar="DIR", default=None, help="(RUN/replay/K)")
-    parser.add_settings(
-        SECTIONS, {"data", "data_root", "classes", "cache_dir", "cache_size", "workers", "transform"}, False
-    )
+    parser.add_settings(SECTIONS, _REPLAY_SETTINGS, short_help=False)
     given = parser.read(words)
-    import_torch_quickly()
+    prepare_process()
     from dtrain.commands.replay import replay
 
     replay(**given)
@@ -153,25 +164,40 @@ def replay(parser: Parser, words: Words) -> int:
 def doctor(parser: Parser, words: Words) -> int:
     """With a run's flags: check its data, time each stage, and name the bottleneck."""
     parser.add_argument("--only", choices=("data", "speed"), default=None, help="one of the two examinations")
-    given = _train_flags(parser, words)
+    given = _read_train_flags(parser, words)
     only = given.pop("only")
     config = Config(**given)
-    import_torch_quickly()
+    prepare_process(config.device)
     from dtrain.commands.doctor import examine
 
     return examine(config, only)
 
 
-def _take(given: dict[str, Any], kind: Any, base: dict[str, Any] | None = None) -> Any:
-    """Move the settings of the dataclass `kind` out of `given`."""
-    own = {field.name: given.pop(field.name) for field in dataclasses.fields(kind) if field.name in given}
-    merged = dict(base or {})
-    for name, value in checked(own, kind).items():
-        merged[name] = merged.get(name, ()) + value if isinstance(value, tuple) else value
-    return kind(**merged)
+def _pop_settings(given: dict[str, Any], section: Any) -> dict[str, Any]:
+    """Remove the settings of the dataclass `section` from `given`, and return them converted and checked."""
+    own = {field.name: given.pop(field.name) for field in dataclasses.fields(section) if field.name in given}
+    return checked(own, section)
+
+
+def _slurm_config(site: dict[str, Any], flags: dict[str, Any]) -> SlurmConfig:
+    """A flag replaces the site file's value. A flag that takes a list, such as `--setup`, adds to it."""
+    settings = dict(site)
+    for name, value in flags.items():
+        if isinstance(value, tuple):
+            settings[name] = settings.get(name, ()) + value
+        else:
+            settings[name] = value
+    return SlurmConfig(**settings)
 
 
 COMMANDS: dict[str, Callable[[Parser, Words], int]] = {
-    "train": train, "eval": evaluate, "predict": predict, "export": export, "pack": pack,
-    "submit": submit, "status": status, "replay": replay, "doctor": doctor,
-}  # fmt: skip
+    "train": train,
+    "eval": evaluate,
+    "predict": predict,
+    "export": export,
+    "pack": pack,
+    "submit": submit,
+    "status": status,
+    "replay": replay,
+    "doctor": doctor,
+}

@@ -1,30 +1,44 @@
-"""The `dtrain` command."""
+"""The `dtrain` command: it picks the subcommand and hands it the remaining words."""
 
 import sys
 from collections.abc import Sequence
 from importlib import metadata
 
 from dtrain.cli.commands import COMMANDS
-from dtrain.cli.exits import guarded
+from dtrain.cli.exits import run_or_exit
 from dtrain.cli.flags import Parser
 from dtrain.errors import UserError, did_you_mean
-
-
-def run(words: Sequence[str]) -> int:
-    """Without a command's name, the words are `train`'s."""
-    if list(words) == ["--version"]:
-        print("dtrain", metadata.version("dtrain"))
-        return 0
-    named = bool(words) and not words[0].startswith("-")
-    name, words = (words[0], words[1:]) if named else ("train", words)
-    if name not in COMMANDS:
-        raise UserError(f"unknown command {name}.{did_you_mean(name, COMMANDS)} The commands: {', '.join(COMMANDS)}.")
-    description = COMMANDS[name].__doc__ or ""
-    if not named:
-        description += f" Other commands, each with its own --help: {', '.join(list(COMMANDS)[1:])}."
-    parser = Parser(name, description, show_all="--help-all" in words)
-    return COMMANDS[name](parser, ["--help"] if "--help-all" in words else words)
+from dtrain.runtime.exit_policy import allow_exit
 
 
 def main() -> int:
-    return guarded(lambda: run(sys.argv[1:]))
+    """The entry point of `dtrain` and `python -m dtrain`. Returns the exit status."""
+    with allow_exit():
+        return run_or_exit(lambda: run(sys.argv[1:]))
+
+
+def run(words: Sequence[str]) -> int:
+    """Run one command line and return its exit status. Errors are raised, not printed.
+
+    Args:
+        words: What follows `dtrain`, such as `["eval", "runs/a"]`. If they name no command, it is `train`.
+    """
+    if list(words) == ["--version"]:
+        print("dtrain", metadata.version("dtrain"))
+        return 0
+
+    if words and not words[0].startswith("-"):
+        name, words = words[0], words[1:]
+        epilogue = ""
+    else:
+        name = "train"
+        others = ", ".join(other for other in COMMANDS if other != name)
+        epilogue = f" Other commands, each with its own --help: {others}."
+    if name not in COMMANDS:
+        raise UserError(f"unknown command {name}.{did_you_mean(name, COMMANDS)} The commands: {', '.join(COMMANDS)}.")
+
+    command = COMMANDS[name]
+    show_all = "--help-all" in words
+    if show_all:
+        words = ["--help"]
+    return command(Parser(name, (command.__doc__ or "") + epilogue, show_all=show_all), words)

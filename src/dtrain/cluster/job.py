@@ -1,4 +1,4 @@
-"""What each task of a submitted job runs."""
+"""What each task of a submitted job runs. A task is one rank, and its process starts here instead of in `cli/`."""
 
 import os
 from contextlib import suppress
@@ -7,46 +7,81 @@ from typing import Any
 
 import submitit
 
-from dtrain.cli.exits import guarded, leave
+from dtrain.cli.exits import exit_now, run_or_exit
+from dtrain.cli.process import prepare_process
 from dtrain.config import Config
 from dtrain.config.redaction import redact
 from dtrain.runs.run_files import JOB_ERROR
-from dtrain.runtime.resources import import_torch_quickly
+from dtrain.runtime.exit_policy import allow_exit
 from dtrain.runtime.signals import catch_signals
 
 
-def secret_name(setting: str, number: int) -> str:
-    return f"DTRAIN_SECRET_{number}_{setting.upper()}"
-
-
-def without_secrets(settings: dict[str, Any], number: int) -> dict[str, Any]:
-    """submitit stores a job's arguments on disk, so credentials travel in the environment instead."""
-    secrets = {name: value for name, value in settings.items() if isinstance(value, str) and redact(value) != value}
-    os.environ.update({secret_name(name, number): value for name, value in secrets.items()})
-    return settings | {name: redact(value) for name, value in secrets.items()}
-
-
 def run_task(settings: dict[str, Any], number: int, local_port: int | None) -> None:
-    settings = {name: os.environ.get(secret_name(name, number), value) for name, value in settings.items()}
-    if local_port:
-        task = submitit.JobEnvironment()
-        os.environ.update(RANK=str(task.global_rank), LOCAL_RANK=str(task.local_rank), WORLD_SIZE=str(task.num_tasks))
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(local_port))
-    else:  # left over from the shell that submitted, they would hide SLURM's own
-        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT"):
-            os.environ.pop(name, None)
+    """Train as one rank of a job, and end the process.
 
-    def work() -> int:
-        import_torch_quickly()
+    submitit pickles a call of this function when a job is queued, and the job may start after dtrain has been
+    upgraded. So the function's name, module and arguments are a stored format.
+
+    Args:
+        settings: The run's `Config` as a dict, from `without_secrets`.
+        number: The run's number within its sweep, or 0.
+        local_port: Where the ranks of a `--local` job meet. None under SLURM.
+    """
+    settings = _with_secrets(settings, number)
+    _set_rank_variables(local_port)
+
+    def train() -> int:
+        config = Config(**settings)
+        prepare_process(config.device)
         from dtrain.cluster.requeue import train_and_requeue
 
-        train_and_requeue(Config(**settings))
+        train_and_requeue(config)
         return 0
 
-    def record(message: str) -> None:
+    def record_error(message: str) -> None:
+        """For `dtrain status`, since a job can fail before its run has a summary."""
         with suppress(OSError):
             Path(settings["out"], JOB_ERROR).write_text(message, errors="replace")
 
-    # submitit's own handler would requeue in the middle of a step, so it never gets the signals back.
-    with catch_signals():
-        leave(guarded(work, record))
+    # submitit's own signal handler would requeue in the middle of a step. The process ends inside this block, so
+    # that handler never gets the signals back.
+    with allow_exit(), catch_signals():
+        exit_now(run_or_exit(train, on_error=record_error))
+
+
+def _set_rank_variables(local_port: int | None) -> None:
+    if local_port:
+        task = submitit.JobEnvironment()
+        os.environ.update(
+            RANK=str(task.global_rank),
+            LOCAL_RANK=str(task.local_rank),
+            WORLD_SIZE=str(task.num_tasks),
+            MASTER_ADDR="127.0.0.1",
+            MASTER_PORT=str(local_port),
+        )
+    else:
+        # A job inherits the shell that submitted it, and these would hide srun's own variables.
+        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT"):
+            os.environ.pop(name, None)
+
+
+def without_secrets(settings: dict[str, Any], number: int) -> dict[str, Any]:
+    """A copy of `settings` with credentials masked, such as a password in a URL.
+
+    submitit stores a job's arguments on disk. So the real values are put in this process's environment, which the
+    job inherits. `number` tells the runs of a sweep apart.
+    """
+    masked = dict(settings)
+    for name, value in settings.items():
+        if isinstance(value, str) and redact(value) != value:
+            os.environ[_secret_variable(name, number)] = value
+            masked[name] = redact(value)
+    return masked
+
+
+def _with_secrets(settings: dict[str, Any], number: int) -> dict[str, Any]:
+    return {name: os.environ.get(_secret_variable(name, number), value) for name, value in settings.items()}
+
+
+def _secret_variable(setting: str, number: int) -> str:
+    return f"DTRAIN_SECRET_{number}_{setting.upper()}"

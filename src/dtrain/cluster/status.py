@@ -1,10 +1,16 @@
-"""`dtrain status`. A summary can only say that a run was alive; its lock and the queue say whether it is."""
+"""`dtrain status`: the state of each run in a folder. Nothing here imports torch, so the answer comes at once.
+
+A run that is killed cannot record that, so its summary says "running" for ever. Whether it really is comes from the
+lock on its folder and from SLURM's queue. The states are queued, running, finished, interrupted, failed, died and
+unknown.
+"""
 
 import os
 import socket
 import time
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 from rich.console import Console
@@ -17,74 +23,116 @@ from dtrain.runs import run_files
 from dtrain.runtime.logs import duration
 from dtrain.runtime.tables import to_json
 
-_DEPTH = 4
-_SILENT_SECONDS = 1800
+_SEARCH_DEPTH = 4
+_SILENT_SECONDS = 1800  # after this long without news, a run on another node counts as dead
+_HEADLINE_SCORES = ("top1", "mae")
+_COLUMNS = ("run", "state", "job", "progress", "best", "time left", "restarts", "last error")
+_ERROR_CHARACTERS = 160
+
+Row = dict[str, Any]
 
 
-def find_runs(root: Path, depth: int = _DEPTH) -> list[Path]:
+def show_status(folder: str, as_json: bool) -> None:
+    """Print a table of the runs in or below `folder`, or with `as_json` the list that `describe` returns."""
+    root = Path(folder).expanduser()
+    rows = describe(find_runs(root)) if root.is_dir() else []
+    if not rows:
+        raise UserError(f"There are no runs in {root}. Name the folder: dtrain status DIR.")
+    if as_json:
+        print(to_json(rows, indent=1))
+    else:
+        _print_table(rows, root)
+
+
+def find_runs(root: Path, depth: int = _SEARCH_DEPTH) -> list[Path]:
+    """The folders of the runs at most `depth` levels below `root`, sorted. `root` may be a run itself."""
     if run_files.read_summary(root) or run_files.read_job(root):
         return [root]
-    below = (
-        sorted(path for path in root.iterdir() if path.is_dir() and os.access(path, os.R_OK | os.X_OK)) if depth else []
-    )
-    return [run for path in below for run in find_runs(path, depth - 1)]
+    if depth == 0:
+        return []
+    runs = []
+    for path in sorted(root.iterdir()):
+        if path.is_dir() and os.access(path, os.R_OK | os.X_OK):
+            runs += find_runs(path, depth - 1)
+    return runs
+
+
+def describe(folders: list[Path]) -> list[Row]:
+    """One dict for each run's folder, as `dtrain status --json` prints it. SLURM is asked once for all of them."""
+    runs = [_read_run(folder) for folder in folders]
+    queue = queue_states([run.job for run in runs if run.job and not run.submitted.get("local")])
+    return [_row(run, _state(run, queue)) for run in runs]
 
 
 def is_alive(pid: int) -> bool:
+    """Whether the process `pid` on this machine is still running."""
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
 
 
-class _Run(NamedTuple):
+@dataclass(frozen=True)
+class _Run:
     folder: Path
-    summary: dict[str, Any]
-    submitted: dict[str, Any]  # empty unless `dtrain submit` made the latest start
-    job: str | None
+    summary: dict[str, Any]  # empty until the run has begun
+    submitted: dict[str, Any]  # what `dtrain submit` noted; empty unless it made the latest start
+    job: str | None  # SLURM's job id, or the process id of a --local job
 
 
-def _read(folder: Path) -> _Run:
-    summary, submitted = run_files.read_summary(folder), run_files.read_job(folder)
-    start = (summary.get("starts") or [{}])[-1]
-    started_since = submitted.get("submitted", 0) < summary.get("updated", 0)
-    if started_since and start.get("job") != submitted.get("job") and not submitted.get("local"):
-        submitted = {}
-    return _Run(folder, summary, submitted, submitted.get("job") or start.get("job"))
-
-
-def describe(folders: list[Path]) -> list[dict[str, Any]]:
-    runs = list(map(_read, folders))
-    queue = queue_states([run.job for run in runs if run.job and not run.submitted.get("local")])
-    return [_row(run, _state(run, queue)) for run in runs]
+def _read_run(folder: Path) -> _Run:
+    summary = run_files.read_summary(folder)
+    submitted = run_files.read_job(folder)
+    starts = summary.get("starts")
+    latest_job = starts[-1].get("job") if starts else None
+    ran_since_submission = submitted.get("submitted", 0) < summary.get("updated", 0)
+    if ran_since_submission and latest_job != submitted.get("job") and not submitted.get("local"):
+        submitted = {}  # the run was continued in some other way, so the note is out of date
+    return _Run(folder, summary, submitted, job=submitted.get("job") or latest_job)
 
 
 def _state(run: _Run, queue: dict[str, str] | None) -> str:
-    said, in_queue = run.summary.get("status", "running"), (queue or {}).get(run.job or "")
+    """The run's state, from the surest evidence there is. `queue` is None if SLURM did not answer."""
+    recorded = run.summary.get("status", "running")
     if run_files.is_live(run.folder):
-        return "finished" if said == "finished" else "running"
+        return "finished" if recorded == "finished" else "running"
     if run.submitted.get("error"):
         return "failed"
-    if run.submitted.get("local") and said == "running" and is_alive(int(run.job or 0)):
+    if run.submitted.get("local") and recorded == "running" and is_alive(int(run.job or 0)):
         return "running"
-    # A job of the user's own may go on to other work after the run has ended.
-    if in_queue == "PENDING" or (in_queue and said != "finished" and (run.submitted or said == "running")):
-        return "running" if in_queue == "RUNNING" else "queued"
-    if said != "running":
-        return said
-    if run.job and queue is not None:
+
+    job_state = queue.get(run.job) if queue and run.job else None
+    if job_state == "PENDING":
+        return "queued"
+    # A job that `dtrain submit` made does nothing but this run. The user's own job may go on to other work after it.
+    job_is_on_this_run = recorded == "running" or (bool(run.submitted) and recorded != "finished")
+    if job_state and job_is_on_this_run:
+        return "running" if job_state == "RUNNING" else "queued"
+
+    if recorded != "running":
+        return recorded
+    if run.job and queue is not None:  # its job has left the queue
         return "died"
-    if not run.summary:
+    if not run.summary or _may_be_running_elsewhere(run.summary):
         return "unknown"
-    # Some file systems keep locks per node, so from another node a run can only be timed.
-    elsewhere = socket.gethostname() not in run.summary["starts"][-1]["hosts"]
-    return "unknown" if elsewhere and time.time() - run.summary["updated"] < _SILENT_SECONDS else "died"
+    return "died"
 
 
-def _row(run: _Run, state: str) -> dict[str, Any]:
+def _may_be_running_elsewhere(summary: dict[str, Any]) -> bool:
+    """Some file systems keep locks per node, so a run on another node can be judged only by its last news."""
+    on_this_node = socket.gethostname() in summary["starts"][-1]["hosts"]
+    return not on_this_node and time.time() - summary["updated"] < _SILENT_SECONDS
+
+
+def _row(run: _Run, state: str) -> Row:
     summary = run.summary
-    steps_left = summary.get("total_steps", 0) - summary.get("step", 0)
+    seconds_left = 0
+    if state != "finished":
+        steps_left = summary.get("total_steps", 0) - summary.get("step", 0)
+        seconds_left = steps_left * summary.get("step_seconds", 0)
     error = run.submitted.get("error") or summary.get("error")
+    if not error and state == "died":
+        error = "it ended without saying why; see its log"
     return {
         "run": str(run.folder),
         "state": state,
@@ -92,34 +140,42 @@ def _row(run: _Run, state: str) -> dict[str, Any]:
         "step": summary.get("step", 0),
         "total_steps": summary.get("total_steps"),
         "best": summary.get("best"),
-        "seconds_left": (state != "finished" and steps_left * summary.get("step_seconds", 0)) or None,
+        "best_by": summary.get("best_by"),  # older summaries lack it
+        "seconds_left": seconds_left or None,
         "restarts": max(0, len(summary.get("starts", ())) - 1),
-        "error": error or ("it ended without saying why; see its log" if state == "died" else None),
+        "error": error or None,
     }
 
 
-def show_status(folder: str, as_json: bool) -> None:
-    root = Path(folder).expanduser()
-    if not root.is_dir() or not (rows := describe(find_runs(root))):
-        raise UserError(f"There are no runs in {root}. Name the folder: dtrain status DIR.")
-    if as_json:
-        return print(to_json(rows, indent=1))
-    table = Table(
-        "run", "state", "job", "progress", "best", "time left", "restarts", "last error", box=None, pad_edge=False
-    )
+def _print_table(rows: list[Row], root: Path) -> None:
+    table = Table(*_COLUMNS, box=None, pad_edge=False)
     for row in rows:
-        best = row["best"] or {}
-        score = next((f"{name} {best[name]:.2f}" for name in ("top1", "mae") if best.get(name) is not None), "")
-        cells = (
-            os.path.relpath(row["run"], root.absolute().parent if row["run"] == str(root) else root),
-            row["state"],
-            row["job"] or "",
-            f"{row['step']}/{row['total_steps']}" if row["total_steps"] else "",
-            score,
-            duration(row["seconds_left"]) if row["seconds_left"] else "",
-            str(row["restarts"]),
-            " ".join((row["error"] or "").split())[:160],
-        )
-        table.add_row(*map(Text, cells))
+        # As `Text`, so that rich does not read brackets in a name as markup.
+        table.add_row(*(Text(cell) for cell in _cells(row, root)))
     console = Console()
-    (console if console.is_terminal else Console(width=1000)).print(table)
+    if not console.is_terminal:
+        console = Console(width=1000)  # one line for each run, for grep
+    console.print(table)
+
+
+def _cells(row: Row, root: Path) -> list[str]:
+    names_start_at = root.absolute().parent if row["run"] == str(root) else root
+    error_on_one_line = " ".join((row["error"] or "").split())
+    return [
+        os.path.relpath(row["run"], names_start_at),
+        row["state"],
+        row["job"] or "",
+        f"{row['step']}/{row['total_steps']}" if row["total_steps"] else "",
+        _best_scores(row["best"] or {}, row["best_by"]),
+        duration(row["seconds_left"]) if row["seconds_left"] else "",
+        str(row["restarts"]),
+        error_on_one_line[:_ERROR_CHARACTERS],
+    ]
+
+
+def _best_scores(best: dict[str, float | None], best_by: str | None) -> str:
+    """The score that picked the best checkpoint, and then top-1 or MAE: "f1 71.20, top1 83.00"."""
+    names = [name for name in _HEADLINE_SCORES if name != best_by]
+    if best_by:
+        names.insert(0, best_by)
+    return ", ".join(f"{name} {best[name]:.2f}" for name in names if best.get(name) is not None)

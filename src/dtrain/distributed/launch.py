@@ -1,100 +1,134 @@
-"""Joining the other ranks, taking a device and cores, and leaving again, cleanly or not."""
+"""The start and the end of a rank's part in a job.
+
+A launcher such as torchrun or srun starts the same program once for each GPU. Each of these processes is a *rank*.
+`launch` takes one rank through these stages:
+
+1. It reads its rank from the environment and meets the others at a store (`rendezvous.py`).
+2. It starts a thread that watches for hangs and for other ranks' failures (`watchdog.py`).
+3. It takes a device (`devices.py`) and joins two process groups.
+4. It runs the caller's block, and an error on any rank ends all of them (`failures.py`).
+5. It puts the process's settings back, and leaves the groups together with the others.
+
+The first process group is torch's default one. It carries the gradients, with NCCL on GPUs and gloo on CPUs. The
+second, the *control group*, always uses gloo, and carries small decisions such as "stop now". NCCL works on GPU
+tensors, so reading its answer would make the host wait for all the work queued on the GPU, at every step. gloo
+works on CPU tensors, so the ranks can agree while their GPUs stay busy.
+"""
 
 import os
-import time
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from dtrain.config import SpeedConfig
-from dtrain.config.redaction import redact
 from dtrain.distributed import devices, rendezvous
+from dtrain.distributed.failures import failing_together
+from dtrain.distributed.rendezvous import Place
 from dtrain.distributed.watchdog import Watchdog
 from dtrain.distributed.world import World
-from dtrain.errors import PeerFailed, UserError
 from dtrain.runtime import resources
-from dtrain.runtime.signals import waiting_for_peers
+from dtrain.runtime.exit_policy import allow_exit
+from dtrain.runtime.process_state import CUBLAS_VARIABLE, preserve_process_state
+from dtrain.runtime.signals import follow_launcher, waiting_for_peers
 
-# The watchdog finds failures and hangs. A time-out would only cut short another rank's long download.
+# The watchdog finds failures and hangs. A collective's time-out would only cut short another rank's long download.
 _NEVER = timedelta(days=7)
-_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
 
 
 @contextmanager
 def launch(config: SpeedConfig) -> Iterator[tuple[World, Watchdog]]:
-    """Within this, an error on one rank ends all, and only the first rank to fail raises its own."""
+    """Every rank must enter this block. It joins the other ranks, and yields this rank's `World` and `Watchdog`.
+
+    A process that no launcher started is a job with one rank. If the caller has made a process group already, that
+    group is used and left open. However the block ends, the process's global settings are put back.
+
+    Example:
+        with launch(config) as (world, watchdog):
+            hosts = world.all_gather(socket.gethostname())
+
+    Raises:
+        PeerFailed: On the other ranks, when one rank's block raises. That rank raises its own error.
+    """
+    callers_group = dist.is_initialized()
     place = rendezvous.place_from(os.environ)
-    borrowed = dist.is_initialized()
-    if borrowed:
+    if callers_group:
         place = place._replace(rank=dist.get_rank(), size=dist.get_world_size())
-        attempt = World(place.rank, place.size, control=dist.group.WORLD).broadcast(os.urandom(8).hex())
-        store: dist.Store = dist.PrefixStore(attempt, dist.distributed_c10d._get_default_store())
-    else:
-        with waiting_for_peers():
-            store = rendezvous.connect(place) if place.size > 1 else dist.HashStore()
-    watchdog = Watchdog(store, place.rank, place.size)
-    threads = torch.get_num_threads()
-    try:
-        world = _join(config, place, store)
-        torch.set_num_threads(config.threads or devices.default_threads(world.device, world.cores))
-        yield world, watchdog
-        world.all_reduce_max(0)  # nobody leaves while another rank may still fail
-    except Exception as error:
-        watchdog.close()
-        explained = _explain(error)
-        first, message = watchdog.first_failure(describe(explained))
-        watchdog.on_failure(message)
-        if not first:
-            time.sleep(1)  # a launcher kills the rest when one rank exits: let the first one speak
-            raise PeerFailed(message) from error
-        if explained is error:
-            raise
-        raise explained from error
-    finally:
-        watchdog.close()
-        torch.set_num_threads(threads)
-    if world.control is not None:
-        world.all_reduce_max(0)  # every watchdog has stopped, so the store's host may go
-        dist.destroy_process_group(world.control if borrowed else None)
+
+    with ExitStack() as stack:
+        if place.size > 1:
+            stack.enter_context(allow_exit())
+            follow_launcher()
+        store = _open_store(place)
+        watchdog = Watchdog(store, place.rank, place.size)
+        with failing_together(watchdog):
+            device = devices.choose_device(config.device, place.local_rank)
+            stack.enter_context(preserve_process_state(device))
+            _set_up_device(device, config.deterministic)
+            world = _join_process_groups(place, store, device)
+            torch.set_num_threads(config.threads or devices.default_threads(device, world.cores))
+            yield world, watchdog
+            _barrier(world)  # nobody stops watching while another rank may still fail
+
+        if world.control is not None:
+            _barrier(world)  # every watchdog has stopped, so the rank that hosts the store may go
+            # Without this gloo can abort as the process exits, and SLURM then calls a good job failed.
+            if callers_group:
+                dist.destroy_process_group(world.control)
+            else:
+                dist.destroy_process_group()
 
 
-def describe(error: BaseException) -> str:
-    text = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-    return redact(text).encode(errors="replace").decode()
+def _barrier(world: World) -> None:
+    world.all_reduce_max(0)
 
 
-def _explain(error: Exception) -> Exception:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
-        return UserError(
-            "Out of memory. Set a smaller --micro-batch-size: gradients accumulate, so the global batch "
-            f"stays the same. In evaluation, lower --eval-batch-size. ({str(error).partition('. ')[0]})"
-        )
-    if isinstance(error, RuntimeError) and any(text in str(error) for text in _LOST_PEER):
-        return UserError("Another rank died. Run the same command to continue from the last checkpoint.")
-    return error
+def _open_store(place: Place) -> dist.Store:
+    """Every rank must call this. The result is a store that is empty, and that only this launch's ranks share."""
+    if place.size == 1:
+        return dist.HashStore()  # in this process's memory
+    if dist.is_initialized():
+        # The caller's store may hold the keys of an earlier run, so this one gets a prefix of its own.
+        everyone = World(rank=place.rank, size=place.size, control=dist.group.WORLD)
+        prefix = everyone.broadcast(uuid.uuid4().hex)
+        return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+    with waiting_for_peers():
+        return rendezvous.connect(place)
 
 
-def _join(config: SpeedConfig, place: rendezvous.Place, store: dist.Store) -> World:
-    device = devices.choose_device(config.device, place.local_rank)
+def _set_up_device(device: torch.device, deterministic: bool) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        torch.backends.cudnn.benchmark = not config.deterministic
-    else:
-        resources.reuse_freed_memory()
-    if config.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        # cuDNN then times its algorithms and takes the fastest, which need not be the same one in every run.
+        torch.backends.cudnn.benchmark = not deterministic
+    if deterministic:
+        os.environ.setdefault(CUBLAS_VARIABLE, ":4096:8")  # cuBLAS is deterministic only with a fixed workspace
         torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+def _join_process_groups(place: Place, store: dist.Store, device: torch.device) -> World:
+    """Every rank must call this. It makes the default group, unless there is one, and the control group."""
     if place.size == 1:
         return World(device=device)
     if not dist.is_initialized():
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=_NEVER)
     control = dist.new_group(backend="gloo", timeout=_NEVER)
-    mask = resources.allowed_cores()
-    everyone = World(place.rank, place.size, control=control).all_gather((place.node, mask))
-    neighbours = [other for node, other in everyone if node == place.node]
-    cores = resources.cores(sharing=neighbours.count(mask), on_node=len(neighbours))
-    return World(place.rank, place.size, place.local_rank, len(neighbours), device, cores, control)
+
+    # The ranks on a node share its cores. Under srun each has an affinity mask of its own, and under torchrun all
+    # have the same one, so each rank counts how many others have its mask.
+    own_mask = resources.allowed_cores()
+    everyone = World(rank=place.rank, size=place.size, control=control).all_gather((place.node, own_mask))
+    masks_on_node = [mask for node, mask in everyone if node == place.node]
+    return World(
+        rank=place.rank,
+        size=place.size,
+        local_rank=place.local_rank,
+        local_size=len(masks_on_node),
+        device=device,
+        cores=resources.cores(sharing=masks_on_node.count(own_mask), on_node=len(masks_on_node)),
+        control=control,
+    )

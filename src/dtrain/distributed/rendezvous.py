@@ -1,116 +1,100 @@
-"""Reading the launcher's variables, and reaching a store that only this attempt's ranks share."""
+"""How the ranks of a job find each other.
+
+The launcher tells each process its rank and the number of ranks, in environment variables. The processes then meet
+at a *store*: a small key-value server (`torch.distributed.TCPStore`) that torchrun or rank 0 hosts and that every
+rank connects to. torch uses the store to exchange the addresses from which it builds a process group. dtrain also
+uses it to report failures, because it still answers while a collective is stuck.
+"""
 
 import os
-import re
 import socket
-import threading
 import time
 import uuid
 from collections.abc import Mapping
-from contextlib import suppress
 from datetime import timedelta
 from typing import NamedTuple
 
 import torch.distributed as dist
 
+from dtrain.distributed import slurm_store
 from dtrain.errors import UserError
-from dtrain.runtime.seeding import key
 
 JOIN_SECONDS = 900
 
 
 class Place(NamedTuple):
+    """Where a process stands in its job. The default is a process on its own."""
+
     rank: int = 0
-    size: int = 1
-    local_rank: int = 0
-    node: str = "0"
+    size: int = 1  # the number of ranks, which torch calls the world size
+    local_rank: int = 0  # the number among the ranks on this node
+    node: str = "0"  # the same for all ranks on one node
 
 
 def place_from(env: Mapping[str, str]) -> Place:
+    """This process's place, from the variables that torchrun or srun has set in `env`."""
     if "RANK" in env and "WORLD_SIZE" in env:
-        node = env.get("GROUP_RANK") or socket.gethostname()
-        return Place(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0)), node)
-    # Only srun's own tasks count: a batch script and an interactive shell also see SLURM_PROCID.
+        return Place(
+            rank=int(env["RANK"]),
+            size=int(env["WORLD_SIZE"]),
+            local_rank=int(env.get("LOCAL_RANK", 0)),
+            node=env.get("GROUP_RANK") or socket.gethostname(),
+        )
+    # Only srun's own tasks are ranks. A batch script and an interactive shell also see SLURM_PROCID.
     if "SLURM_STEP_NUM_TASKS" in env and "SLURM_PTY_PORT" not in env:
-        rank, size, local = (int(env[f"SLURM_{name}"]) for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID"))
-        return Place(rank, size, local, env["SLURM_NODEID"])
+        return Place(
+            rank=int(env["SLURM_PROCID"]),
+            size=int(env["SLURM_STEP_NUM_TASKS"]),
+            local_rank=int(env["SLURM_LOCALID"]),
+            node=env["SLURM_NODEID"],
+        )
     return Place()
 
 
-def first_host(node_list: str) -> str:
-    """'gpu[07-09,12],cpu1' -> 'gpu07'."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).split(",")[0]
-
-
 def connect(place: Place) -> dist.Store:
+    """Every rank must call this. It waits for the others, and returns a store that holds no earlier attempt's keys.
+
+    torchrun's store outlives a restart of the ranks, and a stale key would give a rank a dead peer's address. So each
+    attempt puts its keys under a new prefix. The restart count cannot be that prefix, because it differs between the
+    nodes of an elastic job. Instead rank 0 invents one, and hands it over like this:
+
+    1. Each other rank invents a token, and writes it to `hello/RANK`.
+    2. Rank 0 writes the prefix to `reply/TOKEN`. The token is new, so what a rank reads there cannot be stale.
+    3. The rank writes `PREFIX/joined/RANK`. Until then rank 0 repeats step 2, as it may have read an old token.
+    """
     timeout = timedelta(seconds=JOIN_SECONDS)
     if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:
         store, _, _ = next(dist.rendezvous("env://", place.rank, place.size, timeout=timeout))
     elif "SLURM_STEP_NODELIST" in os.environ:
-        store = _slurm_store(place, timeout)
+        store = slurm_store.open_store(place.rank, place.size, timeout)
     else:
         raise UserError("RANK is set, but MASTER_ADDR or MASTER_PORT is not. Launch with torchrun or srun.")
-    return dist.PrefixStore(_agree_on_attempt(store, place), store)
+
+    if place.rank == 0:
+        return dist.PrefixStore(_hand_out_prefix(store, place.size), store)
+    return dist.PrefixStore(_ask_for_prefix(store, place.rank), store)
 
 
-def _agree_on_attempt(store: dist.Store, place: Place) -> str:
-    """A prefix that no earlier attempt used.
+def _ask_for_prefix(store: dist.Store, rank: int) -> str:
+    token = uuid.uuid4().hex
+    store.set(f"dtrain/hello/{rank}", token)
+    prefix = store.get(f"dtrain/reply/{token}").decode()  # `get` waits until the key exists
+    store.set(f"{prefix}/joined/{rank}", "")
+    return prefix
 
-    torchrun's store outlives a restart, and its restart count differs between elastic agents. So
-    rank 0 invents the prefix, and hands it to each rank under a key which that rank has just invented.
-    """
-    own = uuid.uuid4().hex
-    if place.rank:
-        store.set(f"dtrain/hello/{place.rank}", own)
-        attempt = store.get(f"dtrain/reply/{own}").decode()
-        store.set(f"{attempt}/joined/{place.rank}", "")
-        return attempt
+
+def _hand_out_prefix(store: dist.Store, size: int) -> str:
+    prefix = uuid.uuid4().hex
     deadline = time.monotonic() + JOIN_SECONDS
-    missing = list(range(1, place.size))
-    while missing := [rank for rank in missing if not store.check([f"{own}/joined/{rank}"])]:
+    missing = list(range(1, size))
+    while True:
+        missing = [rank for rank in missing if not store.check([f"{prefix}/joined/{rank}"])]
+        if not missing:
+            return prefix
         if time.monotonic() > deadline:
             raise UserError(f"Ranks {missing} did not join within {JOIN_SECONDS} s. See their logs.")
         for rank in missing:
             if store.check([f"dtrain/hello/{rank}"]):
-                store.set(f"dtrain/reply/{store.get(f'dtrain/hello/{rank}').decode()}", own)
+                token = store.get(f"dtrain/hello/{rank}").decode()
+                store.set(f"dtrain/reply/{token}", prefix)
         time.sleep(0.02)
-    return own
-
-
-def _slurm_store(place: Place, timeout: timedelta) -> dist.Store:
-    """A store on a port that the kernel picks, so that no two jobs can collide.
-
-    Rank 0 announces that port, with the job's name, on the first free one of a few ports derived from
-    the name. The others only listen there, and pass over whatever does not greet them by that name.
-    """
-    host = os.environ.get("MASTER_ADDR") or first_host(os.environ["SLURM_STEP_NODELIST"])
-    name = ".".join(os.environ.get(f"SLURM_{part}", "0") for part in ("JOB_ID", "STEP_ID", "RESTART_COUNT"))
-    ports = [20000 + key("port", name, turn) % 12000 for turn in range(8)]
-    if place.rank:
-        return dist.TCPStore(host, _hear_port(host, ports, name), timeout=timeout)
-    store = dist.TCPStore(host, 0, is_master=True, timeout=timeout, wait_for_workers=False)
-    for port in ports:
-        with suppress(OSError):
-            server = socket.create_server(("", port), backlog=place.size)
-            greeting = f"dtrain {name} {store.port}".encode()
-            threading.Thread(target=_announce, args=(server, greeting), daemon=True).start()
-            return store
-    raise UserError(f"Ports {ports} are all taken on {host}. Set MASTER_ADDR and MASTER_PORT.")
-
-
-def _announce(server: socket.socket, greeting: bytes) -> None:
-    while True:
-        with suppress(ConnectionError), server.accept()[0] as peer:
-            peer.sendall(greeting)
-
-
-def _hear_port(host: str, ports: list[int], name: str) -> int:
-    deadline = time.monotonic() + JOIN_SECONDS
-    while time.monotonic() < deadline:
-        for port in ports:
-            with suppress(OSError), socket.create_connection((host, port), timeout=2) as peer:
-                greeting, _, number = peer.recv(200).rpartition(b" ")
-                if greeting == f"dtrain {name}".encode():
-                    return int(number)
-        time.sleep(0.2)
-    raise UserError(f"Rank 0 did not answer on {host} within {JOIN_SECONDS} s. See its log.")

@@ -1,89 +1,160 @@
-"""A thread on every rank that ends the process when another rank fails or the job hangs."""
+"""A thread on every rank that notices when another rank fails or the job hangs.
 
+A collective returns only when every rank has called it. If one rank has crashed or is stuck, the others wait inside
+NCCL or gloo, where no Python exception can reach them, and the job holds its GPUs until someone looks. A second
+thread still runs, though, and it can still reach the store. So the ranks' watchdogs talk through these keys:
+
+    failure       "RANK MESSAGE" of the first rank that failed
+    hang          set by the first rank whose step is overdue, which asks every rank for its stack
+    stack/RANK    where that rank's main thread is
+
+A single process that is not dtrain's own, such as a notebook's, is never ended (see `runtime/exit_policy.py`). There
+a long step is more likely a breakpoint than a hang, and it gets a warning.
+"""
+
+import json
+import math
 import os
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch.distributed as dist
 
 from dtrain.errors import abbreviate
+from dtrain.runtime.exit_policy import may_exit
+from dtrain.runtime.logs import log
 
 _POLL_SECONDS = 0.5
-_GRACE_SECONDS = 3.0
+_GRACE_SECONDS = 3.0  # for the main thread to raise by itself, which is a cleaner end
+_FRAMES_SHOWN = 12
+# A rank whose innermost frame is in one of these files is waiting for the others, so it is not the cause of a hang.
 _WAITING_IN = ("torch/distributed/", "torch/nn/parallel/", "torch/autograd/graph", "dtrain/distributed/world")
 
 
+class Failure(NamedTuple):
+    """The first failure of a job."""
+
+    is_own: bool  # whether it happened on this rank
+    message: str
+
+
+class _Stack(NamedTuple):
+    in_collective: bool
+    text: str
+
+
+_NO_ANSWER = _Stack(in_collective=False, text="  It does not answer: its process is stopped, or its node is gone.\n")
+
+
 class Watchdog:
-    """Ranks meet in the store, which stays reachable while a collective is stuck."""
+    """Watches the thread that creates it, until `close` is called.
+
+    Args:
+        store: A store that only this job's ranks share.
+        rank: This rank's number.
+        size: The number of ranks.
+
+    Attributes:
+        on_failure: Called with the message of the job's first failure before this rank leaves, so that the run can
+            record it. It may be called from the watchdog's thread.
+    """
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self.on_failure: Callable[[str], None] = lambda message: None
-        self._store, self._rank, self._size = store, rank, size
-        self._deadline: float | None = None
+        self._store = store
+        self._rank = rank
+        self._size = size
         self._timeout = 0.0
-        self._watched = threading.get_ident()
+        self._deadline = math.inf
+        self._watched_thread = threading.get_ident()
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="dtrain-watchdog", daemon=True)
+        watch = self._watch_job if may_exit() else self._warn_of_long_steps
+        self._thread = threading.Thread(target=watch, name="dtrain-watchdog", daemon=True)
         self._thread.start()
 
     def expect_progress(self, seconds: float) -> None:
-        """Call again within `seconds`, or the job is ended. 0 asks for nothing."""
-        self._timeout, self._deadline = seconds, time.monotonic() + seconds if seconds else None
+        """Promise to call this again within `seconds`; failing to is a hang. 0 promises nothing."""
+        self._timeout = seconds
+        self._deadline = time.monotonic() + seconds if seconds else math.inf
 
-    def first_failure(self, message: str) -> tuple[bool, str]:
-        """Report a failure. Returns whether it is the job's first, and the first one's message."""
+    def report_failure(self, message: str) -> Failure:
+        """Tell the other ranks that this one has failed. Returns the job's first failure, which may be another's."""
         try:
-            winner = self._store.compare_set("failure", "", f"{self._rank} {message}")
-        except dist.DistError:
-            return True, message
-        rank, _, first = winner.decode().partition(" ")
-        return int(rank) == self._rank, first
+            # This sets the key only if it is unset, and returns its value, so exactly one rank comes first.
+            first = self._store.compare_set("failure", "", f"{self._rank} {message}")
+        except dist.DistError:  # the store's host is gone, so nobody else will report anything
+            return Failure(is_own=True, message=message)
+        return self._parse_failure(first)
 
     def close(self) -> None:
+        """Stop the thread. Calling this twice is harmless."""
         self._closed.set()
         self._thread.join()
 
-    def _watch(self) -> None:
+    def _parse_failure(self, stored: bytes) -> Failure:
+        rank, _, message = stored.decode().partition(" ")
+        return Failure(is_own=int(rank) == self._rank, message=message)
+
+    def _warn_of_long_steps(self) -> None:
+        warned_of = None
+        while not self._closed.wait(_POLL_SECONDS):
+            deadline = self._deadline
+            if time.monotonic() > deadline and deadline != warned_of:
+                warned_of = deadline
+                log.warning(
+                    f"The run has made no progress for {self._timeout:g} s (--hang-timeout). It is left running, "
+                    f"and is at:\n{self._own_stack().text.rstrip()}"
+                )
+
+    def _watch_job(self) -> None:
         while not self._closed.wait(_POLL_SECONDS):
             try:
                 if self._store.check(["failure"]):
-                    message = self._store.get("failure").decode().partition(" ")[2]
-                    if not self._closed.wait(_GRACE_SECONDS):  # the main thread may yet raise by itself
-                        self._leave(message)
-                elif self._store.check(["hang"]) or time.monotonic() > (self._deadline or float("inf")):
-                    self._report_hang()
+                    failure = self._parse_failure(self._store.get("failure"))
+                    if not self._closed.wait(_GRACE_SECONDS):
+                        self._exit(failure.message)
+                elif self._store.check(["hang"]) or time.monotonic() > self._deadline:
+                    self._end_hung_job()
             except dist.DistError:
                 if not self._closed.wait(_GRACE_SECONDS):
-                    print(f"dtrain: rank {self._rank} lost the launcher's store.", file=sys.stderr)
-                    self._leave(None)
+                    print(f"dtrain: rank {self._rank} lost the launcher's store.", file=sys.stderr, flush=True)
+                    os._exit(1)
 
-    def _report_hang(self) -> None:
-        frames = traceback.extract_stack(sys._current_frames()[self._watched])
-        waiting = any(part in frames[-1].filename for part in _WAITING_IN)
+    def _end_hung_job(self) -> NoReturn:
+        """Find out which rank the others are waiting for, say so once, and leave. Every rank's watchdog comes here."""
         self._store.set("hang", "")
-        self._store.set(f"stack/{self._rank}", f"{int(waiting)}{''.join(frames.format()[-12:])}")
-        time.sleep(4 * _POLL_SECONDS)
-        silent = "0  It does not answer: its process is stopped, or its node is gone.\n"
-        keys = [f"stack/{rank}" for rank in range(self._size)]
-        stacks = [self._store.get(key).decode() if self._store.check([key]) else silent for key in keys]
-        stuck = [rank for rank, stack in enumerate(stacks) if stack[0] == "0"] or list(range(self._size))
-        message = (
-            f"rank {abbreviate(stuck)} made no progress for {self._timeout:g} s (--hang-timeout). "
-            f"Rank {stuck[0]} is at:\n{stacks[stuck[0]][1:]}"
-        )
-        first, message = self.first_failure(message)
-        if first:
-            print(f"dtrain: error: {message}", file=sys.stderr, flush=True)
-        time.sleep(_POLL_SECONDS)  # lets every rank read the store before its host leaves
-        self._leave(message)
+        self._store.set(f"stack/{self._rank}", json.dumps(self._own_stack()))
+        time.sleep(4 * _POLL_SECONDS)  # for the other watchdogs to see the key and answer
 
-    def _leave(self, message: str | None) -> NoReturn:
+        stacks = [self._stack_of(rank) for rank in range(self._size)]
+        stuck = [rank for rank, stack in enumerate(stacks) if not stack.in_collective]
+        if not stuck:  # all are in a collective, so the network hangs or they called different ones
+            stuck = list(range(self._size))
+        failure = self.report_failure(
+            f"rank {abbreviate(stuck)} made no progress for {self._timeout:g} s (--hang-timeout). "
+            f"Rank {stuck[0]} is at:\n{stacks[stuck[0]].text}"
+        )
+        if failure.is_own:
+            print(f"dtrain: error: {failure.message}", file=sys.stderr, flush=True)
+        time.sleep(_POLL_SECONDS)  # lets every rank read the store before its host leaves
+        self._exit(failure.message)
+
+    def _own_stack(self) -> _Stack:
+        frames = traceback.extract_stack(sys._current_frames()[self._watched_thread])
+        in_collective = any(part in frames[-1].filename for part in _WAITING_IN)
+        return _Stack(in_collective, text="".join(frames.format()[-_FRAMES_SHOWN:]))
+
+    def _stack_of(self, rank: int) -> _Stack:
+        if not self._store.check([f"stack/{rank}"]):
+            return _NO_ANSWER
+        return _Stack(*json.loads(self._store.get(f"stack/{rank}")))
+
+    def _exit(self, message: str) -> NoReturn:
         try:
-            if message:
-                self.on_failure(message)
+            self.on_failure(message)
         finally:
-            os._exit(1)
+            os._exit(1)  # `sys.exit` would end only this thread

@@ -1,65 +1,88 @@
-"""The cores and memory that this process really has: the job's, not the node's; and sparing them."""
+"""The cores and memory that this process may use.
+
+A SLURM job or a container gets only part of its node, and `os.cpu_count()` does not know. The part is set by the
+affinity mask (which cores the process may run on) and by Linux's control groups, or cgroups (how much CPU time and
+memory it may take). cgroups come in two versions with different files, and both are read.
+"""
 
 import ctypes
-import gc
 import math
 import os
-import sys
 from pathlib import Path
 
 import psutil
 
+_CGROUP_V2 = ""  # version 2 has one hierarchy for all controllers, and it has no name
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
 
 def allowed_cores() -> frozenset[int]:
+    """The numbers of the cores in this process's affinity mask. On macOS, which has none, all cores."""
     if hasattr(os, "sched_getaffinity"):
         return frozenset(os.sched_getaffinity(0))
     return frozenset(range(os.cpu_count() or 1))
 
 
-def _cgroup_values(controller: str, name: str) -> list[list[str]]:
-    """The words of the file `name` in this process's control group and each of its parents."""
-    own = Path("/proc/self/cgroup")
-    found = []
-    for line in own.read_text().splitlines() if own.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        if controller in controllers.split(","):
-            folder = Path(group)
-            files = [Path("/sys/fs/cgroup", controller, *up.parts[1:], name) for up in (folder, *folder.parents)]
-            found += [file.read_text().split() for file in files if os.access(file, os.R_OK)]
-    return found
-
-
 def cores(sharing: int = 1, on_node: int = 1) -> int:
-    """Cores for one of `sharing` ranks with this affinity mask, of `on_node` under this CPU quota."""
-    version_1 = zip(*(_cgroup_values("cpu", f"cpu.cfs_{part}_us") for part in ("quota", "period")), strict=False)
-    quotas = _cgroup_values("", "cpu.max") + [quota + period for quota, period in version_1]
-    limits = [int(quota) / int(period) / on_node for quota, period in quotas if quota.isdigit()]
-    return max(1, math.floor(min([len(allowed_cores()) / sharing, *limits])))
+    """The number of cores that one rank can keep busy, at least 1.
+
+    Args:
+        sharing: How many ranks have the same affinity mask as this one, itself included.
+        on_node: How many ranks run on this node. They share the cgroup's CPU quota.
+    """
+    limits = [len(allowed_cores()) / sharing]
+    limits += [quota / on_node for quota in _cpu_quotas()]
+    return max(1, math.floor(min(limits)))
 
 
 def free_memory() -> int:
-    limits = _cgroup_values("", "memory.max") + _cgroup_values("memory", "memory.limit_in_bytes")
+    """The bytes that this process can still allocate before the node or its cgroup runs out."""
     used = psutil.Process().memory_info().rss
-    return min([psutil.virtual_memory().available] + [int(n) - used for (n,) in limits if n.isdigit()])
+    free = psutil.virtual_memory().available
+    for limit in _read_cgroups(_CGROUP_V2, "memory.max") + _read_cgroups("memory", "memory.limit_in_bytes"):
+        if limit.isdigit():  # "max" means no limit
+            free = min(free, int(limit) - used)
+    return free
 
 
-def import_torch_quickly() -> None:
-    """The collector would walk torch's modules again and again as they load, and once more at exit."""
-    if "torch" not in sys.modules:
-        gc.disable()
-        import torchvision  # noqa: F401
+def _cpu_quotas() -> list[float]:
+    """Each quota that applies, in cores. A cgroup may use `quota` microseconds of CPU time in every `period`."""
+    pairs = [tuple(text.split()) for text in _read_cgroups(_CGROUP_V2, "cpu.max")]
+    pairs += zip(_read_cgroups("cpu", "cpu.cfs_quota_us"), _read_cgroups("cpu", "cpu.cfs_period_us"), strict=False)
+    return [int(quota) / int(period) for quota, period in pairs if quota.isdigit()]  # "max" and -1 mean no limit
 
-        gc.freeze()
-        gc.enable()
+
+def _read_cgroups(controller: str, name: str) -> list[str]:
+    """The text of the file `name` in this process's cgroup and in each cgroup above it, whose limits apply too."""
+    membership = Path("/proc/self/cgroup")
+    if not membership.exists():
+        return []
+    texts = []
+    for line in membership.read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controller not in controllers.split(","):
+            continue
+        for folder in (Path(group), *Path(group).parents):
+            file = Path("/sys/fs/cgroup", controller, *folder.parts[1:], name)
+            if os.access(file, os.R_OK):
+                texts.append(file.read_text().strip())
+    return texts
 
 
 _reused_bytes = 0
 
 
 def reuse_freed_memory(up_to: int = 2**31 - 1) -> None:
-    """glibc hands large blocks back at once, so that each image and activation would be faulted in anew."""
+    """Have glibc keep up to `up_to` bytes of freed memory for reuse. A later call can only raise the amount.
+
+    By default glibc hands large blocks back to the kernel at once, so every image and activation pays for its page
+    faults anew. The change holds for the whole process and cannot be undone. It is therefore only for processes
+    that are dtrain's own: the command, and a loader's workers.
+    """
     global _reused_bytes
-    if up_to > _reused_bytes and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        _reused_bytes = up_to
-        mallopt(-1, up_to)  # M_TRIM_THRESHOLD
-        mallopt(-3, up_to // 2)  # M_MMAP_THRESHOLD
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)  # other C libraries lack it
+    if mallopt is None or up_to <= _reused_bytes:
+        return
+    _reused_bytes = up_to
+    mallopt(_M_TRIM_THRESHOLD, up_to)
+    mallopt(_M_MMAP_THRESHOLD, up_to // 2)

@@ -1,4 +1,8 @@
-"""Stop signals. They only set a flag; the loop acts on it between steps."""
+"""Being told to stop: by a signal, or by the death of the process that started this one.
+
+A signal can arrive in the middle of a step, and it may reach only some of the ranks. So its handler does nothing
+but set a flag. Between steps the ranks compare their flags, save one checkpoint, and stop at the same step.
+"""
 
 import functools
 import os
@@ -7,95 +11,128 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 
 import psutil
 
+from dtrain.runtime.exit_policy import may_exit
+
+# SIGTERM comes from launchers and from preemption, SIGINT from Ctrl-C, and the others before SLURM's time limit.
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
-_PATIENCE_SECONDS = 5
+_POLL_SECONDS = 0.2
+_PATIENCE_SECONDS = 5  # how long a rank that was told to stop still waits for the others to join
 _ECHO_SECONDS = 0.1  # one Ctrl-C can arrive twice: from the terminal and from a launcher
 
 
 class StopFlag:
-    signal_number = 0
+    """`signal_number` is the first stop signal that this process received, or 0 while there has been none."""
+
+    def __init__(self) -> None:
+        self.signal_number = 0
+        self._first_ctrl_c: float | None = None
+
+    def handle(self, number: int, _frame: FrameType | None) -> None:
+        """The signal handler. Where the process may not be ended, a second Ctrl-C raises KeyboardInterrupt."""
+        if not self.signal_number:
+            self.signal_number = number
+        if number != signal.SIGINT:
+            return
+        if self._first_ctrl_c is None:
+            self._first_ctrl_c = time.monotonic()
+        elif not _is_echo(self._first_ctrl_c) and not may_exit():
+            raise KeyboardInterrupt
 
 
-_active: list[StopFlag] = []
+_active_flag: StopFlag | None = None
 
 
 @contextmanager
 def catch_signals() -> Iterator[StopFlag]:
-    """Turn the stop signals into a flag. Nested uses share the outer flag."""
-    if _active or threading.current_thread() is not threading.main_thread():
-        yield _active[0] if _active else StopFlag()
+    """Within this block, the stop signals set the flag that it yields. The old handlers come back afterwards.
+
+    Nested blocks share the outer one's flag. Python lets only the main thread set handlers, so in another thread
+    the flag is the main thread's, or one that is never set.
+    """
+    global _active_flag
+    if _active_flag is not None:
+        yield _active_flag
         return
     flag = StopFlag()
+    if threading.current_thread() is not threading.main_thread():
+        yield flag
+        return
 
-    def note(number: int, _frame: object) -> None:
-        flag.signal_number = flag.signal_number or number
+    if may_exit():
+        follow_launcher()
+    old_handlers = {number: signal.signal(number, flag.handle) for number in SIGNALS}
+    _active_flag = flag
+    try:
+        with _watching_for_ctrl_c():
+            yield flag
+    finally:
+        _active_flag = None
+        for number, handler in old_handlers.items():
+            signal.signal(number, handler or signal.SIG_DFL)  # None stands for a handler that Python did not set
 
+
+def _is_echo(first_ctrl_c: float) -> bool:
+    return time.monotonic() - first_ctrl_c <= _ECHO_SECONDS
+
+
+@contextmanager
+def _watching_for_ctrl_c() -> Iterator[None]:
+    """Answer Ctrl-C from a thread, which works even while the main thread is stuck in a collective.
+
+    Python's handlers wait until the main thread runs Python code again. But the interpreter also writes each
+    signal's number to the "wakeup" file at once, and another thread can read it there.
+    """
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
-    threading.Thread(target=_leave_on_second_ctrl_c, args=(reader,), daemon=True).start()
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        _leave_with_launcher()
-    old_handlers = {number: signal.signal(number, note) for number in SIGNALS}
+    threading.Thread(target=_answer_ctrl_c, args=(reader,), daemon=True).start()
     old_writer = signal.set_wakeup_fd(writer)
-    _active.append(flag)
     try:
-        yield flag
+        yield
     finally:
-        _active.clear()
         signal.set_wakeup_fd(old_writer)
-        for number, handler in old_handlers.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-        os.close(writer)
+        os.close(writer)  # which ends the thread
 
 
-def _leave_on_second_ctrl_c(reader: int) -> None:
-    """In a thread, because Python's handlers wait while the main thread is stuck in a collective."""
-    first = None
-    while byte := os.read(reader, 1):
-        if first is None and byte[0] == signal.SIGINT:
-            first = time.monotonic()
-            if os.environ.get("LOCAL_RANK", "0") == "0":
-                os.write(2, b"\nStopping after this step. Press Ctrl-C again to leave without saving.\n")
-        # torchrun passes a second Ctrl-C on as SIGTERM.
-        elif first and byte[0] in (signal.SIGINT, signal.SIGTERM) and time.monotonic() - first > _ECHO_SECONDS:
-            os._exit(130)
-    os.close(reader)
+def _answer_ctrl_c(reader: int) -> None:
+    first_ctrl_c = None
+    with open(reader, "rb", buffering=0) as pipe:
+        while received := pipe.read(1):
+            number = received[0]
+            if first_ctrl_c is None:
+                if number == signal.SIGINT:
+                    first_ctrl_c = time.monotonic()
+                    _say_stopping()
+            # torchrun passes a second Ctrl-C on as SIGTERM.
+            elif number in (signal.SIGINT, signal.SIGTERM) and not _is_echo(first_ctrl_c) and may_exit():
+                os._exit(130)
 
 
-@functools.cache  # one watcher, however many runs the process makes
-def _leave_with_launcher() -> None:
-    """A killed torchrun leaves its ranks behind, waiting for its store or holding the run's lock."""
-    parent = os.getppid()
-    if parent == 1 and "torch" not in " ".join(psutil.Process(1).cmdline()):
-        os._exit(1)
-    leave_with(parent)
-
-
-def leave_with(parent: int) -> None:
-    """End this process as soon as `parent` is no longer its parent."""
-
-    def follow() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(1)
-
-    threading.Thread(target=follow, daemon=True).start()
+def _say_stopping() -> None:
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        # Not through `sys.stderr`, whose lock the stuck main thread may hold.
+        os.write(2, b"\nStopping after this step. Press Ctrl-C again to leave without saving.\n")
 
 
 @contextmanager
 def waiting_for_peers() -> Iterator[None]:
-    """Ranks cannot agree on a stop before they have met, and the one that is missing may be dead."""
+    """Wraps the wait for the other ranks to join. If a stop signal comes and they stay away, the process ends.
+
+    Ranks cannot agree on a stop before they have met, and the one that is missing may be dead.
+    """
     met = threading.Event()
 
-    def give_up() -> None:
-        while not met.wait(0.2):
-            if _active and _active[0].signal_number and not met.wait(_PATIENCE_SECONDS):
+    def give_up_when_told_to() -> None:
+        while not met.wait(_POLL_SECONDS):
+            flag = _active_flag
+            told_to_stop = flag is not None and flag.signal_number != 0
+            if told_to_stop and not met.wait(_PATIENCE_SECONDS) and may_exit():
                 os._exit(1)
 
-    threading.Thread(target=give_up, daemon=True).start()
+    threading.Thread(target=give_up_when_told_to, daemon=True).start()
     try:
         yield
     finally:
@@ -103,7 +140,36 @@ def waiting_for_peers() -> Iterator[None]:
 
 
 def ignore_signals() -> None:
-    """For a forked worker: launchers signal the whole process group, and the step must still finish."""
+    """For a loader's worker process. Launchers signal the whole process group, and the step must still finish."""
     signal.set_wakeup_fd(-1)
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+
+
+def follow_launcher() -> None:
+    """Under torchrun, end this process if torchrun dies.
+
+    A killed torchrun leaves its ranks behind, waiting for its store or holding the run's lock.
+    """
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        _follow_torchrun()
+
+
+@functools.cache  # one thread, however many runs the process makes
+def _follow_torchrun() -> None:
+    parent = os.getppid()
+    # Process 1 adopts orphans, so torchrun is dead already, unless it is process 1 itself, as in a container.
+    if parent == 1 and "torch" not in " ".join(psutil.Process(1).cmdline()):
+        os._exit(1)
+    leave_with(parent)
+
+
+def leave_with(parent: int) -> None:
+    """End this process as soon as the process with the id `parent` has stopped being its parent."""
+
+    def follow() -> None:
+        while os.getppid() == parent:
+            time.sleep(_POLL_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=follow, daemon=True).start()

@@ -1,0 +1,65 @@
+"""`dtrain status`, on summaries written by hand."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from dtrain.cli import main
+from dtrain.cluster.status import describe
+
+
+def write_run(**fields):
+    start = {"hosts": [socket.gethostname()], "job": None}
+    summary = {"status": "finished", "step": 4, "total_steps": 4, "updated": time.time(), "starts": [start]}
+    Path("run").mkdir()
+    Path("run/summary.json").write_text(json.dumps(summary | fields))
+
+
+@pytest.mark.parametrize(
+    ("fields", "shown"),
+    [
+        ({"best_by": "f1", "best": {"top1": 83, "f1": 71.2}}, "f1 71.20, top1 83.00"),
+        ({"best_by": "top1", "best": {"top1": 83, "f1": 71.2}}, "top1 83.00"),
+        ({"best_by": "r2", "best": {"mae": 1.5, "r2": 0.25}}, "r2 0.25, mae 1.50"),
+        ({"best_by": "[red]own", "best": {"[red]own": 2}}, "[red]own 2.00"),
+        ({"best_by": "auroc", "best": {"top1": 83, "auroc": None}}, "top1 83.00"),
+        ({"best_by": "f1", "best": None}, ""),
+        ({"best": {"loss": 0.5, "top1": 83}}, "top1 83.00"),
+        ({"best": {"loss": 0.5, "mae": 1.5}}, "mae 1.50"),
+    ],
+)
+def test_the_table_shows_the_score_that_picks_the_best_checkpoint(capsys, fields, shown):
+    write_run(**fields)
+    main.run(["status", "run"])
+    row = capsys.readouterr().out.splitlines()[1]
+    assert row.split() == ["run", "finished", "4/4", *shown.split(), "0"]
+
+
+@pytest.mark.parametrize(("fields", "expected"), [({"best_by": "f1"}, "f1"), ({}, None)])
+def test_the_json_names_that_score(capsys, fields, expected):
+    write_run(**fields)
+    main.run(["status", "run", "--json"])
+    assert json.loads(capsys.readouterr().out)[0]["best_by"] == expected
+
+
+@pytest.mark.parametrize(
+    ("host", "silent_seconds", "state"),
+    [(socket.gethostname(), 0, "died"), ("another-node", 0, "unknown"), ("another-node", 7200, "died")],
+    ids=["here", "elsewhere", "elsewhere and silent"],
+)
+def test_a_running_run_without_a_lock_is_dead_unless_it_may_be_on_another_node(host, silent_seconds, state):
+    write_run(status="running", starts=[{"hosts": [host]}], updated=time.time() - silent_seconds)
+    assert describe([Path("run")])[0]["state"] == state
+
+
+def test_status_imports_no_torch():
+    write_run()
+    words = [sys.executable, "-X", "importtime", "-m", "dtrain", "status", "run"]
+    done = subprocess.run(words, capture_output=True, text=True, check=True)
+    assert "dtrain.cluster.status" in done.stderr
+    assert "torch" not in done.stderr
