@@ -1,13 +1,16 @@
-"""The exceptions that end a run with a message instead of a traceback."""
+"""The exceptions that end a run with a message instead of a traceback, and phrases for such messages."""
 
 import difflib
 import importlib
+import math
 from collections.abc import Iterable
 from types import ModuleType
 
+_BYTE_UNITS = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("KB", 1e3))
+
 
 class UserError(ValueError):
-    """Something that the user can put right. The message names the cause and the cure."""
+    """Something that the user can put right. The message names the file or flag at fault, and the cure."""
 
 
 class BadImage(UserError):
@@ -15,32 +18,45 @@ class BadImage(UserError):
 
 
 class PeerFailed(RuntimeError):
-    """Another rank failed first and has already said why."""
+    """Another rank failed first and has already said why. The message is that rank's."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """' Did you mean X?' for the closest choice, or '' when none is close."""
-    close = difflib.get_close_matches(word[:100], list(choices), n=1)
-    return f" Did you mean {close[0]}?" if close else ""
+    """A sentence to append to a message, such as " Did you mean --epochs?", or "" if no choice is close to `word`."""
+    closest = difflib.get_close_matches(word[:100], list(choices), n=1)  # comparing a huge word would take long
+    if not closest:
+        return ""
+    return f" Did you mean {closest[0]}?"
 
 
 def abbreviate(names: Iterable[object], most: int = 5) -> str:
-    """The first few of `names`, for a message."""
-    shown = [str(name) for name in names]
-    rest = f" and {len(shown) - most} more" if len(shown) > most else ""
-    return ", ".join(name[:200] for name in shown[:most]) + rest
+    """The first `most` of `names`, for a message: `abbreviate("abcd", most=2)` is "a, b and 2 more"."""
+    texts = [str(name) for name in names]
+    listed = ", ".join(text[:200] for text in texts[:most])
+    if len(texts) > most:
+        return f"{listed} and {len(texts) - most} more"
+    return listed
 
 
 def format_bytes(size: float) -> str:
-    """A number of bytes as people write it, and as `--cache-size` reads it."""
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("KB", 1e3)):
+    """A number of bytes as `--cache-size` reads it: 1,510,000 is "1.6MB".
+
+    It is rounded up, so that a user who is told "this needs 1.6MB" and gives that much has enough.
+    """
+    for unit, scale in _BYTE_UNITS:
         if size >= scale:
-            return f"{-(-size * 10 // scale) / 10:g}{unit}"  # rounded up: "needs X" must be enough
+            tenths = math.ceil(size * 10 / scale)
+            return f"{tenths / 10:g}{unit}"
     return f"{size:.0f}B"
 
 
 def require(module: str, purpose: str) -> ModuleType:
-    """Import an optional dependency, or say how to get it."""
+    """Import an optional dependency, or raise a `UserError` that says how to install it.
+
+    Args:
+        module: The module's name, such as "timm" or "pyarrow.parquet".
+        purpose: What needs it. This begins the message: "PURPOSE needs the timm package".
+    """
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -1,4 +1,7 @@
-"""From dtrain's SLURM settings to a submitit executor. Users' text stays text, or is refused."""
+"""From dtrain's SLURM settings to a submitit executor, which writes the batch script and calls `sbatch`.
+
+A setting ends up in an `#SBATCH` line of a shell script. So text that could break out of its line is refused.
+"""
 
 import re
 import shutil
@@ -11,81 +14,120 @@ from dtrain.config.slurm import SlurmConfig
 from dtrain.config.values import flag
 from dtrain.errors import UserError
 
-_OURS = {"output", "error", "signal", "array", "open-mode", "time", "nodes", "ntasks", "ntasks-per-node", "wrap"}
+# sbatch's options that `--sbatch` may not set, because logs, requeueing and the ranks depend on them.
+_RESERVED_OPTIONS = {
+    "output", "error", "signal", "array", "open-mode", "time", "nodes", "ntasks", "ntasks-per-node", "wrap",
+}  # fmt: skip
+_GPU_OPTIONS = {"gres", "gpus-per-task", "gpus-per-node"}
+_BACKSLASH_OR_CONTROL = re.compile(r"[\\\x00-\x1f]")
 
 
-class _Slurm(submitit.SlurmExecutor):
+class ScriptedSlurmExecutor(submitit.SlurmExecutor):
+    """submitit's executor, able to show its script on a machine without SLURM, for `--dry-run`."""
+
     @classmethod
     def affinity(cls) -> int:
-        return 1  # so that --dry-run works without SLURM
+        """Above 0, submitit takes it that SLURM is there, and does not look for `srun`."""
+        return 1
 
     def script(self, runs: int) -> str:
-        self.parameters |= {"map_count": runs} if runs > 1 else {}
+        """The batch script that would be submitted for `runs` runs. More than one makes a job array."""
+        if runs > 1:
+            self.parameters["map_count"] = runs
         return self._make_submission_file_text(self._submitit_command_str, "")
 
 
 def tasks_per_node(slurm: SlurmConfig) -> int:
+    """The number of ranks on each node. SLURM calls them tasks, and by default there is one for each GPU."""
     return slurm.tasks_per_node or slurm.gpus_per_node or 1
 
 
 def warning_lead(minutes: int) -> int:
-    """Seconds before the limit. SLURM may signal half a minute early, so a short job's lead is short."""
-    return min(300, max(10, minutes * 60 // 10))
+    """How many seconds before a time limit of `minutes` the job is told to save and stop.
+
+    It is a tenth of the limit, between 10 s and 5 minutes. A short job's lead must be short, because SLURM may send
+    the signal half a minute earlier still.
+    """
+    a_tenth = minutes * 60 // 10
+    return min(300, max(10, a_tenth))
 
 
 def check(slurm: SlurmConfig, logs: Path) -> None:
-    if re.search(r"[%\\\x00-\x1f]", str(logs)):
+    """Raise a `UserError` if a job with these settings, logging to the folder `logs`, cannot be submitted here."""
+    if "%" in str(logs) or _BACKSLASH_OR_CONTROL.search(str(logs)):  # SLURM would expand %j and the like
         raise UserError(
             f"--out {str(logs.parent)!r}: SLURM cannot log to a path with %, \\ or a line break. Choose another."
         )
-    for name, value in vars(slurm).items():
-        for text in value if name == "sbatch" else [value]:
-            if isinstance(text, str) and re.search(r"[\\\x00-\x1f]", text):
-                raise UserError(f"{flag(name)} {text!r}: sbatch cannot take a backslash or a line break. Remove it.")
-    _extra_options(slurm)
+    # `--setup` is not among these: its lines are shell commands, and meant to be.
+    texts = [(name, value) for name, value in vars(slurm).items() if isinstance(value, str)]
+    texts += [("sbatch", option) for option in slurm.sbatch]
+    for name, text in texts:
+        if _BACKSLASH_OR_CONTROL.search(text):
+            raise UserError(f"{flag(name)} {text!r}: sbatch cannot take a backslash or a line break. Remove it.")
+    _parse_sbatch_options(slurm)
     if slurm.local and slurm.nodes > 1:
         raise UserError("--local runs on one node. Use --tasks-per-node instead of --nodes.")
     if not (slurm.local or slurm.dry_run or shutil.which("sbatch")):
         raise UserError("There is no sbatch here. Submit from a SLURM login node, or use --local or --dry-run.")
 
 
-def _extra_options(slurm: SlurmConfig) -> dict[str, Any]:
+def _parse_sbatch_options(slurm: SlurmConfig) -> dict[str, Any]:
+    """`--sbatch exclusive gres=gpu:2` as submitit takes it: `{"exclusive": True, "gres": "gpu:2"}`."""
     options: dict[str, Any] = {}
     for option in slurm.sbatch:
         name, equals, value = option.removeprefix("--").partition("=")
         name = name.replace("_", "-")
-        if not re.fullmatch("[a-z][a-z-]+", name) or name in _OURS:
+        if not re.fullmatch("[a-z][a-z-]+", name) or name in _RESERVED_OPTIONS:
             raise UserError(
                 f"--sbatch {option}: give a long option as NAME or NAME=VALUE. dtrain itself sets "
-                f"{', '.join(sorted(_OURS))}."
+                f"{', '.join(sorted(_RESERVED_OPTIONS))}."
             )
         options[name] = value if equals else True
     return options
 
 
-def slurm_executor(slurm: SlurmConfig, logs: Path, name: str) -> _Slurm:
-    cpus, extra = slurm.cpus_per_task or (8 if slurm.gpus_per_node else 2), _extra_options(slurm)
-    executor = _Slurm(logs)
+def slurm_executor(slurm: SlurmConfig, logs: Path, name: str) -> ScriptedSlurmExecutor:
+    """An executor that queues jobs on SLURM.
+
+    Args:
+        slurm: The job's resources.
+        logs: The folder for the batch script and the jobs' output.
+        name: The job's name, unless `--job-name` gives one.
+    """
+    options = _parse_sbatch_options(slurm)
+    if "no-requeue" not in options:
+        options.setdefault("requeue", True)
+    gpus_per_node = slurm.gpus_per_node or None
+    if options.keys() & _GPU_OPTIONS:  # the user asks for the GPUs in the cluster's own way
+        gpus_per_node = None
+    default_cpus = 8 if slurm.gpus_per_node else 2
+    cpus = slurm.cpus_per_task or default_cpus
+
+    executor = ScriptedSlurmExecutor(logs)
     executor.update_parameters(
         job_name=slurm.job_name or name,
         nodes=slurm.nodes,
         ntasks_per_node=tasks_per_node(slurm),
         cpus_per_task=cpus,
-        gpus_per_node=None
-        if extra.keys() & {"gres", "gpus-per-task", "gpus-per-node"}
-        else slurm.gpus_per_node or None,
+        gpus_per_node=gpus_per_node,
+        mem=slurm.mem,
+        partition=slurm.partition,
+        account=slurm.account,
+        qos=slurm.qos,
+        constraint=slurm.constraint,
         time=slurm.time,
         signal_delay_s=warning_lead(slurm.time),
         setup=list(slurm.setup) or None,
         stderr_to_stdout=True,
-        srun_args=[f"--cpus-per-task={cpus}", "--kill-on-bad-exit=1"],  # srun no longer inherits the first
-        additional_parameters=({} if "no-requeue" in extra else {"requeue": True}) | extra,
-        **{name: getattr(slurm, name) for name in ("mem", "partition", "account", "qos", "constraint")},
+        # From SLURM 22.05, srun does not inherit --cpus-per-task from sbatch.
+        srun_args=[f"--cpus-per-task={cpus}", "--kill-on-bad-exit=1"],
+        additional_parameters=options,
     )
     return executor
 
 
 def local_executor(slurm: SlurmConfig, logs: Path) -> submitit.LocalExecutor:
+    """An executor for `--local`, which starts the job's tasks as processes on this machine."""
     executor = submitit.LocalExecutor(logs)
     executor.update_parameters(
         tasks_per_node=tasks_per_node(slurm),

@@ -1,4 +1,4 @@
-"""Writing files that appear whole, and locking between processes."""
+"""Files that several processes share: writing them whole, locking them, and the node's cache folder."""
 
 import fcntl
 import os
@@ -14,7 +14,15 @@ from dtrain.errors import UserError
 
 @contextmanager
 def atomic(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
-    """A file that replaces `path` only once it is complete."""
+    """Open a file for writing that replaces `path` only once it is complete.
+
+    The bytes go to a temporary file beside `path`, which is renamed when the block ends. A reader therefore finds
+    the old file or the new one, never a part, even if the writer is killed. If the block raises, `path` is untouched.
+
+    Args:
+        path: The file to write. Its folder must exist.
+        durable: Wait until the bytes are on the disk, so that they also survive a crash of the machine.
+    """
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         with temporary.open("wb") as file:
@@ -24,7 +32,7 @@ def atomic(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
                 os.fsync(file.fileno())
         temporary.replace(path)
         if durable:
-            _sync_folder(path.parent)
+            _sync_folder(path.parent)  # the new name is part of the folder, not of the file
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -36,15 +44,29 @@ def _sync_folder(folder: Path) -> None:
     os.close(descriptor)
 
 
+@contextmanager
+def output(path: Path) -> Iterator[BinaryIO]:
+    """`atomic`, for a file that the user asked for: its folder is made, and a failure is a `UserError`."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic(path) as file:
+            yield file
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
+
+
 def remove_unfinished(folder: Path) -> None:
-    """Delete what a killed `atomic` left in `folder`. The caller must be its only writer."""
+    """Delete the temporary files that a killed `atomic` left in `folder`. The caller must be its only writer."""
     for path in folder.glob(".*.tmp"):
         path.unlink(missing_ok=True)
 
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Hold the node-wide lock `path`. The kernel frees it when its holder dies."""
+    """Wait for the lock file `path`, and hold it for the block. One process on a node holds it at a time.
+
+    The kernel frees the lock when its holder dies, so a killed run leaves no stale one.
+    """
     with path.open("ab") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         try:
@@ -54,25 +76,19 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def cache_folder(cache_dir: str | None, name: str) -> Path:
-    """The folder `name` in this node's cache, created if need be."""
+    """The folder `name` in this node's cache, created if need be.
+
+    The cache is `cache_dir` (the value of `--cache-dir`), or else `$DTRAIN_CACHE`, or else a folder of this user's
+    own in the system's temporary folder.
+    """
     chosen = cache_dir or os.environ.get("DTRAIN_CACHE")
     root = Path(chosen).expanduser() if chosen else Path(tempfile.gettempdir(), f"dtrain-{os.getuid()}")
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # Anyone can make a folder of the default's name first, and could then change what a run reads.
         if not chosen and root.stat().st_uid != os.getuid():
             raise PermissionError(0, "another user owns it")
         (root / name).mkdir(exist_ok=True)
     except OSError as error:
         raise UserError(f"Cannot use {root} as the cache: {error.strerror}. Set --cache-dir.") from error
     return root / name
-
-
-@contextmanager
-def output(path: Path) -> Iterator[BinaryIO]:
-    """`atomic`, for a file that the user asked for: its folder is made, and a failure is explained."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(path) as file:
-            yield file
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None

@@ -7,24 +7,37 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
 
 def to_csv(rows: Iterable[Sequence[Any]]) -> bytes:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """`rows` as UTF-8 CSV. Text that a spreadsheet would run as a formula gets a leading apostrophe.
 
-    def as_text(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(tuple("=+-@\t\r\n")) else cell
-
+    A file name that is not valid UTF-8 keeps its original bytes.
+    """
     text = io.StringIO()
-    csv.writer(text).writerows(map(as_text, row) for row in rows)
+    writer = csv.writer(text)
+    for row in rows:
+        writer.writerow([_escape_formula(cell) for cell in row])
     return text.getvalue().encode(errors="surrogateescape")
 
 
+def _escape_formula(cell: Any) -> Any:
+    if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS):
+        return f"'{cell}"
+    return cell
+
+
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: what is not finite becomes null."""
+    """`value` as strict JSON. NaN and infinity, which Python would write but JSON lacks, become null."""
+    return json.dumps(_replace_non_finite(value), indent=indent)
 
-    def finite(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: finite(inner) for key, inner in item.items()}
-        return None if isinstance(item, float) and not math.isfinite(item) else item
 
-    return json.dumps(finite(value), indent=indent)
+def _replace_non_finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _replace_non_finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_replace_non_finite(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
