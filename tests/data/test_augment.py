@@ -8,12 +8,12 @@ from torchvision.transforms import InterpolationMode, RandomResizedCrop, v2
 import dtrain
 from dtrain import Config
 from dtrain.data.sampling.sampler import LocalBatch
-from dtrain.data.transforms import augmentations, geometry, mixing
+from dtrain.data.transforms import batch_crop, geometry, mixing, operations, policies
 
 MEAN = (0.4, 0.5, 0.6)
 
 
-def share(count):
+def local_batch(count):
     return LocalBatch(0, np.arange(count), np.arange(count))
 
 
@@ -42,7 +42,7 @@ def test_crop_modes_give_timms_pixels(mode, size):
 )
 def test_policy_operations_are_torchvisions(policy, reference):
     theirs, x = reference(), v2.functional.pil_to_tensor(picture(0, 30, 44))
-    assert list(theirs._AUGMENTATION_SPACE) == augmentations.TORCHVISION_OPS
+    assert list(theirs._AUGMENTATION_SPACE) == policies.TORCHVISION_OPS
     for name, (table, signed) in theirs._AUGMENTATION_SPACE.items():
         for level in (0, 9, 23, 30):
             magnitudes = table(31, 30, 44)
@@ -50,22 +50,19 @@ def test_policy_operations_are_torchvisions(policy, reference):
             expected = theirs._apply_image_or_video_transform(
                 x, name, magnitude, InterpolationMode.BILINEAR, {"others": 0}
             )
-            ours = augmentations.OPERATIONS[name](
-                x[None], augmentations.magnitude(policy, name, level / 30, -1, x.shape), None
-            )
+            ours = operations.OPERATIONS[name](x[None], policies.magnitude(policy, name, level / 30, -1, x.shape), None)
             assert (ours[0].int() - expected).abs().float().mean() < 0.1, (name, level)
 
 
 def test_timms_randaugment_has_its_operations_and_magnitudes():
     names = {n.removesuffix("Increasing").removesuffix("Rel"): n for n in auto_augment._RAND_INCREASING_TRANSFORMS}
-    assert sorted(names) == sorted(augmentations.TIMM_OPS)
+    assert sorted(names) == sorted(policies.TIMM_OPS)
     for name, theirs in names.items():
         for level in (3, 6.3, 9) if auto_augment.LEVEL_TO_ARG[theirs] else ():
             (expected,) = auto_augment.LEVEL_TO_ARG[theirs](level, {})
-            expected -= name in ("Brightness", "Color", "Contrast", "Sharpness")
-            assert augmentations.magnitude("timm-randaugment", name, level / 10, 1, (1, 1)) == pytest.approx(
-                abs(expected)
-            )
+            if name in ("Brightness", "Color", "Contrast", "Sharpness"):
+                expected -= 1  # timm gives the factor, and dtrain its change
+            assert policies.magnitude("timm-randaugment", name, level / 10, 1, (1, 1)) == pytest.approx(abs(expected))
 
 
 @pytest.mark.parametrize("policy", ["randaugment", "timm-randaugment", "trivialaugment"])
@@ -90,14 +87,39 @@ def test_what_is_uncovered_is_filled_with_the_mean(settings):
 
 @pytest.mark.parametrize("alpha", [0.1, 1, 8])
 def test_mixup_draws_from_a_beta_distribution_by_pairs(alpha):
-    weight = mixing.draw_mix(Config(mixup=alpha), 0, share(40001), (8, 8)).weight
-    assert torch.equal(weight[:-1:2], weight[1::2]) and weight[-1] == 1
+    weight = mixing.draw_mix(Config(mixup=alpha), 0, local_batch(40001), (8, 8)).weight
+    assert torch.equal(weight[:-1:2], weight[1::2])
+    assert weight[-1] == 1
     assert (weight.mean(), weight.var()) == pytest.approx((0.5, 1 / (8 * alpha + 4)), rel=0.04)
 
 
 def test_mixed_pixels_are_in_the_proportion_of_their_labels():
-    mix = mixing.draw_mix(Config(mixup=0.8, cutmix=1, mix_prob=0.8), 0, share(400), (16, 20))
+    mix = mixing.draw_mix(Config(mixup=0.8, cutmix=1, mix_prob=0.8), 0, local_batch(400), (16, 20))
     mixed = mixing.mix_images((torch.arange(400.0) % 2).view(-1, 1, 1, 1).expand(-1, 3, 16, 20), mix)
     torch.testing.assert_close(mixed.mean((1, 2, 3))[1::2], mix.weight[1::2])
     cut = mix.boxes.any(1) & (mix.weight < 1)
-    assert 0.3 < cut.float().mean() < 0.5 and set(mixed[cut].unique().tolist()) == {0, 1}
+    assert 0.3 < cut.float().mean() < 0.5
+    assert set(mixed[cut].unique().tolist()) == {0, 1}
+
+
+def test_mixing_into_given_memory_gives_the_same_pixels():
+    images = torch.rand(5, 3, 6, 7, generator=torch.Generator().manual_seed(0))
+    mix = mixing.draw_mix(Config(mixup=1), 0, local_batch(5), (6, 7))
+    out = torch.empty(5, 6, 7, 3)
+    mixing.mix_images(images, mix, out)
+    weight = mix.weight.view(-1, 1, 1, 1)
+    torch.testing.assert_close(out.permute(0, 3, 1, 2), weight * images + (1 - weight) * images[[1, 0, 3, 2, 4]])
+
+
+@pytest.mark.parametrize("padding", [0, 2])
+def test_a_batch_is_cropped_and_flipped_alike_by_numpy_and_by_torch(padding):
+    rng = np.random.default_rng(0)
+    pixels = rng.integers(1, 255, (9, 5, 6, 3), np.uint8)
+    indices, flipped = np.array([7, 0, 7, 3]), np.array([1, 2])
+    offsets = rng.integers(0, 2 * padding + 1, (2, 4))
+    padded = np.pad(pixels[indices], ((0, 0), (padding, padding), (padding, padding), (0, 0)))
+    expected = np.stack([padded[row, top : top + 5, left : left + 6] for row, (top, left) in enumerate(offsets.T)])
+    expected[flipped] = expected[flipped, :, ::-1]
+    choices = {"indices": indices, "padding": padding, "offsets": offsets, "flipped": flipped}
+    assert np.array_equal(batch_crop.crop_and_flip_array(pixels, **choices), expected)
+    assert np.array_equal(batch_crop.crop_and_flip_tensor(torch.from_numpy(pixels), **choices), expected)

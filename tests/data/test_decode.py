@@ -1,6 +1,8 @@
 import io
 import struct
+import warnings
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -103,7 +105,8 @@ def test_a_partial_decode_gives_pillows_pixels(height, width, subsampling, progr
     file = oriented(np.array(picture(0, height, width, 2)), orientation, **options)
     expected = np.array(ImageOps.exif_transpose(Image.open(io.BytesIO(file))))
     found = open_picture(file, 3)
-    assert isinstance(found, jpeg.Jpeg) and found.shape == expected.shape
+    assert isinstance(found, jpeg.Jpeg)
+    assert found.shape == expected.shape
     top, left = (data.draw(st.integers(0, side - 1)) for side in expected.shape[:2])
     size = tuple(data.draw(st.integers(1, side - at)) for side, at in zip(expected.shape, (top, left), strict=False))
     crop = geometry.resized_crop(found, jpeg.Box(top, left, *size), size, "bilinear")
@@ -134,7 +137,8 @@ def test_training_pixels_reach_40_db_on_real_photos_and_on_large_ones(shared, in
     ]
     for files, crops in (([path.read_bytes() for path in paths], 1), (large, 8)):
         pooled, worst = psnrs(files, interpolation, crops)
-        assert pooled > 40 and worst > 35, (pooled, worst)
+        assert pooled > 40
+        assert worst > 35
 
 
 def test_a_cut_jpeg_is_unreadable_even_if_the_crop_lies_above_the_cut():
@@ -166,3 +170,35 @@ def test_damage_gives_pixels_or_a_bad_image(name, changes):
         assert np.prod(found.shape) > 1e7 or decode(bytes(data)).shape == found.shape
     except BadImage:
         pass
+
+
+def test_ninety_megapixels_decode_without_a_warning():
+    data = encoded(Image.new("1", (9500, 9500)))
+    with warnings.catch_warnings(action="error"):
+        assert decode(data, 1).shape == (9500, 9500, 1)
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [("PNG", {}), ("BMP", {}), ("TIFF", {}), ("TIFF", {"compression": "tiff_lzw"}), ("GIF", {"disposal": 2})],
+)
+def test_pillows_size_warning_is_kept_from_the_user_and_the_filters_stay(monkeypatch, format, options):
+    data = encoded(palette(), format, **options)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 200)  # the image has 256
+    with warnings.catch_warnings(action="error"):
+        filters = list(warnings.filters)
+        with ThreadPoolExecutor(4) as threads:
+            decoded = list(threads.map(decode, [data] * 100))
+        assert (np.array(decoded) == RED).all()
+        assert warnings.filters == filters
+        with pytest.raises(Image.DecompressionBombWarning):  # the program's own calls still warn
+            Image.open(io.BytesIO(data))
+
+
+def test_decoded_pixels_are_not_overwritten_by_the_next_image():
+    red, grey = (encoded(flat("RGB", colour), "JPEG", quality=98) for colour in (RED, GREY))
+    whole = decode(red)
+    crop = geometry.resized_crop(open_picture(red, 3), jpeg.Box(0, 0, 16, 16), (16, 16), "bilinear")
+    geometry.resized_crop(open_picture(grey, 3), jpeg.Box(0, 0, 16, 16), (16, 16), "bilinear")
+    assert whole[0, 0].tolist() == pytest.approx(RED, abs=3)
+    assert crop[0, :, 0, 0].tolist() == pytest.approx(RED, abs=3)

@@ -22,8 +22,12 @@ def test_an_epoch_has_no_sample_twice_and_leaves_out_less_than_a_batch(sizes, ba
     assume(total >= batch)
     for chosen in (order.Lanes(sizes, batch, seed, lanes, window), order.FullShuffle(total, batch, seed)):
         seen = [epoch_of(chosen, epoch) for epoch in range(12)]
-        assert all(len(set(one)) == len(one) > total - batch and 0 <= one.min() <= one.max() < total for one in seen)
-        assert total % batch == 0 or len({frozenset(one.tolist()) for one in seen}) > 1
+        for indices in seen:
+            assert len(set(indices)) == len(indices)
+            assert len(indices) > total - batch
+            assert 0 <= indices.min() <= indices.max() < total
+        if total % batch:  # what is left out differs between epochs
+            assert len({frozenset(indices.tolist()) for indices in seen}) > 1
 
 
 @given(shard_sizes, st.integers(1, 1500), st.integers(1, 40), st.integers(1, 1024), st.integers(0, 500))
@@ -71,7 +75,7 @@ def test_the_sampler_is_a_distributed_sampler_that_seeks():
 
 
 @given(st.integers(1, 300), st.integers(1, 40), st.integers(2, 50))
-def test_no_share_or_micro_batch_splits_a_pair(length, parts, cap):
+def test_no_local_batch_or_micro_batch_splits_a_pair(length, parts, cap):
     for pieces in (split_evenly(length, parts, 2), micro_batches(length, cap, 2)):
         assert [n for piece in pieces for n in piece] == list(range(length))
         assert all(piece.start % 2 == 0 for piece in pieces if piece)

@@ -1,4 +1,4 @@
-"""The budget of unreadable images."""
+"""The budget of unreadable images, `--max-bad-samples`."""
 
 from collections.abc import Iterable, Mapping
 
@@ -7,17 +7,22 @@ from dtrain.runtime.logs import log
 
 
 class BadSamples:
-    """Each is counted once, however many epochs or ranks meet it."""
+    """Counts the unreadable images, each once however many epochs or ranks meet it. `budget` of them may pass."""
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
+        #: Each unreadable image so far: where it is -> what is wrong with it.
         self.known: dict[str, str] = {}
 
     def add(self, reports: Iterable[Mapping[str, str]]) -> None:
-        for name, why in sorted(item for report in reports for item in report.items()):
+        """Warn of each new image in `reports`, which are shaped like `known`. Past the budget, raise `UserError`."""
+        found: list[tuple[str, str]] = []
+        for report in reports:
+            found.extend(report.items())
+        for name, reason in sorted(found):  # the same order, whichever rank met which image
             if name not in self.known:
-                self.known[name] = why
-                log.warning(f"Skipping the unreadable image {name}: {why}")
+                self.known[name] = reason
+                log.warning(f"Skipping the unreadable image {name}: {reason}")
         if len(self.known) > self.budget:
             raise UserError(
                 f"{len(self.known)} images are unreadable, more than --max-bad-samples {self.budget}: "

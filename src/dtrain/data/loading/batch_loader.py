@@ -1,41 +1,61 @@
-"""`feed.get(step)`: this rank's uint8 share of any step, with the next ones already under way."""
+"""This rank's part of any step's batch, as uint8 pixels, with the next batches already under way."""
 
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from dtrain.data.loading.reading import LEFT_OUT, RowsRead, SampleReader
 from dtrain.data.loading.workers import Processes, Threads, Workers
 from dtrain.data.sampling.sampler import EvalSampler, LocalBatch, TrainSampler, split_evenly
 from dtrain.data.sources.base import Source
 from dtrain.data.sources.shard_set import fetcher_of
 from dtrain.data.transforms.pipeline import Pipeline, Size
-from dtrain.errors import BadImage, UserError
-from dtrain.runtime.seeding import key, preserve_global_rng, seed_global_rng
+from dtrain.runtime.seeding import key
 
-_AHEAD = 2  # batches under way besides the one asked for
-_TRIES = 100  # stand-ins tried for one unreadable image
+_BATCHES_UNDER_WAY = 3  # the one asked for, and two ahead of it
 
 
 class Raw(NamedTuple):
+    """A local batch before it is normalised and mixed. In evaluation, unreadable samples are left out of it."""
+
     pixels: torch.Tensor  # uint8 [N, H, W, C]
-    labels: np.ndarray
+    labels: np.ndarray  # [N], or [N, K] if a label is a vector; what they mean is the task's business
     share: LocalBatch  # with the indices that were really read
-    bad: dict[str, str]  # unreadable samples: key -> why
+    bad: dict[str, str]  # the unreadable images: where each is -> what is wrong with it
 
 
 class _Job(NamedTuple):
-    share: LocalBatch
-    buffer: Any
-    parts: list[Future[Any]]
+    """A batch that is under way."""
+
+    local_batch: LocalBatch
+    buffer: Any  # from `Workers.buffer`
+    parts: list[Future[RowsRead]]  # one for each worker's rows, in their order
 
 
 class BatchLoader:
+    """Does the job of torch's `DataLoader`, but is asked for a step rather than iterated.
+
+    `loader.get(1200)` returns step 1200's batch and starts on 1201 and 1202, so resuming needs nothing but the
+    step. All the workers share each batch, which makes the first one arrive sooner. A data set that is one
+    array, and needs no resizing, is kept *resident*: its batches are cut from the array without any workers.
+
+    Args:
+        source: The samples.
+        sampler: Says which of them this rank gets at each step.
+        pipeline: Turns a sample into pixels.
+        size_at: Returns the images' (height, width) at a step.
+        largest_size: The largest size that `size_at` returns.
+        workers: The number of threads or processes. With 0, `get` does the work and nothing is read ahead.
+        worker_type: "threads", "processes" or "auto".
+        forgiving: Whether an unreadable image is reported in `Raw.bad` rather than raised.
+        device: Where the batches are going. They stay on the host, unless the data set is resident there.
+        rank: This process's rank, which seeds the worker processes.
+    """
+
     def __init__(
         self,
         source: Source,
@@ -49,101 +69,127 @@ class BatchLoader:
         device: torch.device,
         rank: int,
     ) -> None:
-        self.source, self.sampler, self.pipeline, self._size_at = source, sampler, pipeline, size_at
-        self._jobs: dict[int, _Job] = {}
-        self._resident = self._keep_resident(size_at(0), largest_size, device)
-        user_code = source.runs_user_code or pipeline.user_transform is not None
-        fill, pin = partial(_fill, source, pipeline, forgiving, user_code), device.type == "cuda"
-        if worker_type == "auto":
-            most_threads = 4 if fetcher_of(source.shards) else 1  # threads share what is known of a transfer
-            worker_type = "processes" if pipeline.transforms or workers > most_threads else "threads"
-        if not workers or self._resident is not None:
-            self._workers = Workers(fill, pin)
-        elif worker_type == "threads" and not user_code:  # threads would share the global generators
-            self._workers = Threads(fill, pin, workers)
+        self.source = source
+        self.sampler = sampler
+        self.pipeline = pipeline
+        self._size_at = size_at
+        self._jobs: dict[int, _Job] = {}  # by step
+        self._reader = SampleReader(source, pipeline, forgiving)
+        self._resident = self._resident_pixels(largest_size, device)
+
+        pin_memory = device.type == "cuda"
+        if workers == 0 or self._resident is not None:
+            self._workers = Workers(self._reader, pin_memory)
+        elif self._uses_threads(workers, worker_type):
+            self._workers = Threads(self._reader, pin_memory, workers)
         else:
-            slot_bytes = sampler.local_batch_size * largest_size[0] * largest_size[1] * pipeline.channels
-            self._workers = Processes(fill, pin, workers, _AHEAD + 1, slot_bytes, key(pipeline.seed, rank))
-        self.close = weakref.finalize(self, self._workers.close)
+            height, width = largest_size
+            self._workers = Processes(
+                self._reader,
+                pin_memory,
+                count=workers,
+                buffers=_BATCHES_UNDER_WAY,
+                buffer_bytes=sampler.local_batch_size * height * width * pipeline.channels,
+                seed=key(pipeline.seed, rank),
+            )
+        self._close_workers = weakref.finalize(self, self._workers.close)
 
-    def _keep_resident(self, first_size: Size, size: Size, device: torch.device) -> torch.Tensor | None:
-        """The whole set as one tensor, if batches can be cut from it; on the GPU if it fits with ease."""
+    def _resident_pixels(self, size: Size, device: torch.device) -> torch.Tensor | None:
+        """Return the whole data set, uint8 [samples, H, W, C], if batches can be cut from it, and otherwise None."""
         pixels = self.source.pixels
-        if pixels is None or first_size != size or not self.pipeline.only_moves_pixels(pixels.shape[1:], size):
+        if pixels is None or self._size_at(0) != size or not self.pipeline.only_moves_pixels(pixels.shape[1:], size):
             return None
-        fits = device.type == "cuda" and pixels.nbytes < torch.cuda.mem_get_info(device)[0] // 10
-        return torch.from_numpy(pixels).to(device if fits else "cpu")
+        if device.type == "cuda":
+            free_bytes, _ = torch.cuda.mem_get_info(device)
+            if pixels.nbytes < free_bytes // 10:  # the model needs the rest
+                return torch.from_numpy(pixels).to(device)
+        return torch.from_numpy(pixels)
 
-    def ready(self, step: int) -> bool:
-        return self._resident is not None or (step in self._jobs and all(p.done() for p in self._jobs[step].parts))
-
-    def start(self, step: int) -> None:
-        """Have `step` and those after it under way, and no others."""
-        if self._resident is not None:
-            return
-        wanted: list[int] = [step]
-        while self._workers.count and len(wanted) <= _AHEAD:
-            if (following := self.sampler.after(wanted[-1])) is None or following in wanted:
-                break
-            wanted.append(following)
-        for stale in self._jobs.keys() - set(wanted):
-            job = self._jobs.pop(stale)
-            wait([part for part in job.parts if not part.cancel()])
-            self._workers.take(job.buffer)
-        if fetcher := fetcher_of(self.source.shards):
-            fetcher.prefetch(self.sampler.shards_ahead(step))
-        for missing in wanted:
-            if missing not in self._jobs:
-                self._jobs[missing] = self._submit(missing)
-
-    def _submit(self, step: int) -> _Job:
-        share = self.sampler.local_batch(step)
-        count = len(share.indices)
-        buffer = self._workers.buffer((count, *self._size_at(step), self.pipeline.channels))
-        spans = [slice(rows.start, rows.stop) for rows in split_evenly(count, max(1, self._workers.count)) if rows]
-        parts = [LocalBatch(share.epoch, share.positions[rows], share.indices[rows]) for rows in spans]
-        return _Job(share, buffer, [self._workers.submit(buffer, *pair) for pair in zip(spans, parts, strict=True)])
+    def _uses_threads(self, workers: int, worker_type: str) -> bool:
+        if self._reader.runs_user_code:  # threads would share the global generators
+            return False
+        if worker_type != "auto":
+            return worker_type == "threads"
+        if self.pipeline.transforms:  # their many small kernels hold the GIL for much of the time
+            return False
+        if fetcher_of(self.source.shards):  # threads share what is known of a transfer
+            return workers <= 4
+        return workers == 1
 
     def get(self, step: int) -> Raw:
+        """Return the batch of `step`, waiting for it if need be. The caller may keep it or change it."""
         if self._resident is not None:
-            share = self.sampler.local_batch(step)
-            return Raw(self.pipeline.render_batch(self._resident, share), self.source.labels[share.indices], share, {})
+            local_batch = self.sampler.local_batch(step)
+            pixels = self.pipeline.render_batch(self._resident, local_batch)
+            return Raw(pixels, self.source.labels[local_batch.indices], local_batch, bad={})
         self.start(step)
-        results = [self._workers.result(part) for part in self._jobs[step].parts]
+        parts = [self._workers.result(part) for part in self._jobs[step].parts]
         job = self._jobs.pop(step)
-        pixels = self._workers.take(job.buffer)
-        indices = np.array([index for result in results for index in result[0]], np.int64)
-        labels = np.array([label for result in results for label in result[1]])
-        if not (read := indices >= 0).all():
-            pixels, indices = pixels[torch.from_numpy(read)], indices[read]
-        bad = {name: why for result in results for name, why in result[2].items()}
-        return Raw(pixels, labels, job.share._replace(indices=indices), bad)
+        return self._assemble(job.local_batch, self._workers.take(job.buffer), parts)
 
+    def ready(self, step: int) -> bool:
+        """Return whether `get(step)` would return without waiting for a worker."""
+        if self._resident is not None:
+            return True
+        return step in self._jobs and all(part.done() for part in self._jobs[step].parts)
 
-def _fill(
-    source: Source, pipeline: Pipeline, forgiving: bool, user_code: bool, out: np.ndarray, share: LocalBatch
-) -> tuple[list[int], list[float], dict[str, str]]:
-    """Returns the indices read (-1 where one was left out), the labels, and the unreadable samples."""
-    indices, labels, bad = share.indices.tolist(), [], {}
-    with preserve_global_rng() if user_code else nullcontext():
-        for row, draws in enumerate(pipeline.draw(share.epoch, share.positions)):
-            first, indices[row] = indices[row], -1
-            # In training the next readable sample stands in: it is in the same shard, and no rank falls short.
-            for index in range(first, first + (_TRIES if pipeline.train else 1)):
-                index %= len(source)
-                try:
-                    if user_code:
-                        seed_global_rng(key("sample", pipeline.seed, share.epoch, int(share.positions[row])))
-                    images, label = source.read(index)
-                    pipeline.render(images, draws, out[row])
-                except BadImage as error:
-                    if not forgiving:
-                        raise source.unreadable(index, error) from None
-                    bad[source.describe(index)] = str(error)
-                else:
-                    indices[row] = index
-                    labels.append(label)
-                    break
-            if pipeline.train and indices[row] < 0:
-                raise UserError(f"{_TRIES} images in a row are unreadable, from {source.describe(first)} on.")
-    return indices, labels, bad
+    def start(self, step: int) -> None:
+        """Have `step` and the next few steps under way, and drop the work on any others."""
+        if self._resident is not None:
+            return
+        wanted = self._steps_from(step)
+        for stale in self._jobs.keys() - set(wanted):
+            self._cancel(self._jobs.pop(stale))
+        fetcher = fetcher_of(self.source.shards)
+        if fetcher is not None:
+            fetcher.prefetch(self.sampler.shards_ahead(step))
+        for wanted_step in wanted:
+            if wanted_step not in self._jobs:
+                self._jobs[wanted_step] = self._submit(wanted_step)
+
+    def close(self) -> None:
+        """Stop the workers now, rather than when the loader is collected."""
+        self._close_workers()
+
+    def _steps_from(self, step: int) -> list[int]:
+        """Return `step` and the steps to read ahead."""
+        steps = [step]
+        while self._workers.count > 0 and len(steps) < _BATCHES_UNDER_WAY:
+            following = self.sampler.after(steps[-1])
+            if following is None or following in steps:  # training ends, or a short evaluation has come round
+                break
+            steps.append(following)
+        return steps
+
+    def _submit(self, step: int) -> _Job:
+        local_batch = self.sampler.local_batch(step)
+        count = len(local_batch.indices)
+        buffer = self._workers.buffer((count, *self._size_at(step), self.pipeline.channels))
+        parts = []
+        for span in split_evenly(count, max(1, self._workers.count)):
+            if len(span) > 0:
+                rows = slice(span.start, span.stop)
+                samples = LocalBatch(local_batch.epoch, local_batch.positions[rows], local_batch.indices[rows])
+                parts.append(self._workers.submit(buffer, rows, samples))
+        return _Job(local_batch, buffer, parts)
+
+    def _cancel(self, job: _Job) -> None:
+        # A part that has begun cannot be cancelled, and must end before its buffer goes to another batch.
+        begun = [part for part in job.parts if not part.cancel()]
+        wait(begun)
+        self._workers.take(job.buffer)
+
+    def _assemble(self, local_batch: LocalBatch, pixels: torch.Tensor, parts: list[RowsRead]) -> Raw:
+        """Join the workers' results, and drop the rows that hold no sample."""
+        whole = RowsRead(indices=[], labels=[], bad={})
+        for part in parts:
+            whole.indices.extend(part.indices)
+            whole.labels.extend(part.labels)
+            whole.bad.update(part.bad)
+        indices = np.array(whole.indices, np.int64)
+        filled = indices != LEFT_OUT
+        if not filled.all():
+            pixels = pixels[torch.from_numpy(filled)]
+            indices = indices[filled]
+        labels = np.array(whole.labels) if whole.labels else self._reader.no_labels()
+        return Raw(pixels, labels, local_batch._replace(indices=indices), whole.bad)

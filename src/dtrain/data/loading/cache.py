@@ -1,15 +1,12 @@
-"""`--cache`: a source's images in one mapped file, built once per node and shared by its ranks.
+"""`--cache`: a source's samples in one mapped file, built once on each node and shared by its ranks.
 
-In RAM the file is anonymous: it needs no /dev/shm, and goes with the last process that maps it.
-It holds the images end to end, then a table of [offset, bytes, H, W, C], the labels, and the counts.
+The first rank to take the lock builds the file, and the others then find it. In RAM the file is anonymous: it
+needs no /dev/shm, and goes with the last process that maps it. `cache_file` has its layout.
 """
 
-import mmap
+import math
 import os
 import shutil
-import struct
-import weakref
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -19,9 +16,9 @@ import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.data.image_defaults import SMALL_SIDE, probe
+from dtrain.data.loading.cache_file import FORMAT, Cached, CacheWriter
 from dtrain.data.sources.base import Sample, Source
-from dtrain.data.sources.shard_set import ShardSet, fetcher_of
-from dtrain.data.sources.view import View
+from dtrain.data.sources.shard_set import fetcher_of
 from dtrain.data.transforms.decode import Stored, open_picture, pixels_of
 from dtrain.data.transforms.geometry import shrink
 from dtrain.data.transforms.jpeg import Jpeg
@@ -31,140 +28,173 @@ from dtrain.runtime.files import atomic, cache_folder, locked
 from dtrain.runtime.logs import log, track
 from dtrain.runtime.seeding import digest
 
-FORMAT = 1
-_AUTO_BYTES = 2e9
-_CHUNK = 256
-_TRAILER = struct.Struct("<qq")
+_MAX_AUTO_BYTES = 2e9  # `--cache auto` caches nothing larger
+_CHUNK = 256  # the samples loaded at a time
+_SAMPLES_TO_ESTIMATE = 64
+_TABLE_ROW_BYTES = 40
+_ENTRY_SALT = 1  # part of the names on disk: with another value, outdated files would not be found and deleted
 
 
 def with_cache(source: Source, config: DataConfig) -> Source:
-    """`config.channels` must be resolved."""
-    decoded = config.cache == "decoded" or (config.cache_max_side is not None and config.cache != "encoded")
-    if config.cache_max_side and config.cache in ("none", "encoded"):
-        raise UserError(f"--cache-max-side needs a decoded cache, not --cache {config.cache}.")
-    if source.runs_user_code and (decoded or config.cache == "encoded"):
-        raise UserError("--cache would freeze the randomness in your dataset. Leave it out, or `dtrain pack` it.")
-    if config.cache == "none" or (config.cache == "auto" and not decoded and not _is_small(source)):
+    """Return `source` read through the cache that `config` asks for, or unchanged if it asks for none.
+
+    The cache is built if this node lacks it. `config.channels` must have been decided.
+    """
+    if not _wants_cache(source, config):
         return source
     decoded = config.cache != "encoded"
+    builder = _Builder(source, decoded=decoded, channels=config.channels, max_side=config.cache_max_side)
     folder = cache_folder(config.cache_dir, "images")
-    slot = digest(FORMAT, source.name, source.fingerprint, decoded, config.channels, config.cache_max_side)[:16]
-    name = f"{slot}-{digest(source.stamp())[:16]}"
-    builder = _Builder(source, config, decoded)
-    with locked(folder / f"{slot}.lock"):
+    # The first half of the name is the data set and the settings. The second changes when an image does, or
+    # the format, and the new file then replaces the old.
+    entry = digest(_ENTRY_SALT, source.name, source.fingerprint, decoded, config.channels, config.cache_max_side)[:16]
+    name = f"{entry}-{digest(FORMAT, source.stamp())[:16]}"
+    with locked(folder / f"{entry}.lock"):
         if config.cache_in == "ram" and hasattr(os, "memfd_create"):
-            return Cached(source, _in_ram(folder / f"{slot}.ram", name, builder))
-        if not (folder / name).exists():
-            for stale in (*folder.glob(f"{slot}-*"), *folder.glob(f".{slot}-*")):
-                stale.unlink()
-            with atomic(folder / name) as file:
-                builder.write(file, shutil.disk_usage(folder).free, str(folder))
-        return Cached(source, os.open(folder / name, os.O_RDONLY))
+            descriptor = _open_in_ram(folder / f"{entry}.ram", name, builder)
+        else:
+            descriptor = _open_on_disk(folder / name, entry, builder)
+        return Cached(source, descriptor)
 
 
-def _is_small(source: Source) -> bool:
+def _wants_cache(source: Source, config: DataConfig) -> bool:
+    if config.cache_max_side and config.cache in ("none", "encoded"):
+        raise UserError(f"--cache-max-side needs a decoded cache, not --cache {config.cache}.")
+    if config.cache == "none":
+        return False
+    if config.cache == "auto" and config.cache_max_side is None:
+        return _is_worth_caching(source)
+    if source.runs_user_code:
+        raise UserError("--cache would freeze the randomness in your dataset. Leave it out, or `dtrain pack` it.")
+    return True
+
+
+def _is_worth_caching(source: Source) -> bool:
+    """Decide for `--cache auto`: it takes local files of small images that fit in memory with ease."""
     if source.pixels is not None or fetcher_of(source.shards) or source.runs_user_code:
         return False
-    shapes = probe(source)
-    size = len(source) * max(sum(int(np.prod(shape)) for shape in sample) for sample in shapes)
-    small = all(max(shape[:2]) <= SMALL_SIDE for sample in shapes for shape in sample)
-    room = min(_AUTO_BYTES, resources.free_memory() / 4)
-    return small and size < room and _Builder(source, DataConfig(), True).estimate() < room
+    largest_sample = 0
+    for shapes in probe(source):
+        if any(max(height, width) > SMALL_SIDE for height, width, _ in shapes):
+            return False
+        largest_sample = max(largest_sample, sum(math.prod(shape) for shape in shapes))
+    room = min(_MAX_AUTO_BYTES, resources.free_memory() / 4)
+    if len(source) * largest_sample >= room:
+        return False
+    # The probe saw only the first few samples. The estimate looks all over the source.
+    return _Builder(source, decoded=True, channels=None, max_side=None).estimate_bytes() < room
 
 
-def _in_ram(pointer: Path, name: str, builder: "_Builder") -> int:
-    with suppress(OSError):
-        theirs = pointer.read_text()
-        if f"dtrain-{name}" in os.readlink(theirs):
-            return os.open(theirs, os.O_RDONLY)
-    descriptor = os.memfd_create(f"dtrain-{name}")
-    with open(descriptor, "wb") as file:
-        builder.write(file, resources.free_memory() * 0.8, "RAM")
-        descriptor = os.dup(descriptor)
+def _open_in_ram(pointer: Path, name: str, builder: "_Builder") -> int:
+    """Return a descriptor of the anonymous cache file `name`, building it unless a living process has it.
+
+    Such a file has no path but its builder's /proc/PID/fd/N, which is written to `pointer`.
+    """
+    with suppress(OSError):  # nobody has built it, or its builder has gone
+        path = pointer.read_text()
+        if f"dtrain-{name}" in os.readlink(path):
+            return os.open(path, os.O_RDONLY)
+    with open(os.memfd_create(f"dtrain-{name}"), "wb") as file:
+        builder.write(file, room=resources.free_memory() * 0.8, place="RAM")
+        descriptor = os.dup(file.fileno())
     pointer.write_text(f"/proc/{os.getpid()}/fd/{descriptor}")
     return descriptor
 
 
-class _Builder:
-    def __init__(self, source: Source, config: DataConfig, decoded: bool) -> None:
-        self._source, self._config, self._decoded = source, config, decoded
+def _open_on_disk(path: Path, entry: str, builder: "_Builder") -> int:
+    """Return a descriptor of the cache file `path`. If it is missing, build it in place of `entry`'s older files."""
+    folder = path.parent
+    if not path.exists():
+        outdated = list(folder.glob(f"{entry}-*"))
+        unfinished = list(folder.glob(f".{entry}-*"))
+        for stale in outdated + unfinished:
+            stale.unlink()
+        with atomic(path) as file:
+            builder.write(file, room=shutil.disk_usage(folder).free, place=str(folder))
+    return os.open(path, os.O_RDONLY)
 
-    def _load(self, index: int) -> tuple[Sequence[Stored], float]:
-        """What cannot be read is left to the source, whose error then comes where it would without a cache."""
+
+class _Builder:
+    """Loads a source's samples into a cache file.
+
+    Args:
+        source: The samples.
+        decoded: Whether to store pixels, rather than the images as the source holds them.
+        channels: The channels of a decoded sample, all its images together. None keeps their own.
+        max_side: Decoded images are shrunk so that no side is longer. None keeps their size.
+    """
+
+    def __init__(self, source: Source, decoded: bool, channels: int | None, max_side: int | None) -> None:
+        self._source = source
+        self._decoded = decoded
+        self._channels = channels
+        self._max_side = max_side
+
+    def _load(self, index: int) -> Sample | None:
+        """Return a sample as the cache stores it, or None if it is unreadable."""
         try:
             images, label = self._source.read(index)
-            return [self._prepare(image, len(images)) for image in images] if self._decoded else images, label
+            if self._decoded:
+                channels = self._channels // len(images) if self._channels else None
+                images = tuple(self._decode(image, channels) for image in images)
         except BadImage:
-            return [], self._source.labels[index] if self._source.labels_at_hand else 0
+            return None
+        return images, label
 
-    def _prepare(self, image: Stored, stacked: int) -> Stored:
-        picture = open_picture(image, self._config.channels and self._config.channels // stacked)
-        if isinstance(picture, Jpeg) and picture.is_large and not self._config.cache_max_side:
+    def _decode(self, image: Stored, channels: int | None) -> Stored:
+        picture = open_picture(image, channels)
+        if isinstance(picture, Jpeg) and picture.is_large and not self._max_side:
             return image  # its crops are decoded at a reduced scale, which full-size pixels would not match
-        return shrink(pixels_of(picture), self._config.cache_max_side)
+        return shrink(pixels_of(picture), self._max_side)
 
-    def estimate(self) -> float:
+    def estimate_bytes(self) -> float:
+        """Estimate the file's size from a few samples."""
         count = len(self._source)
-        tried = (
-            np.arange(min(count, 64)) if fetcher_of(self._source.shards) else np.linspace(0, count - 1, min(count, 64))
-        )
-        sizes = [sum(len(i) if isinstance(i, bytes) else i.size for i in self._load(int(n))[0]) for n in tried]
-        return count * (float(np.mean(sizes)) + 48)
+        tried = min(count, _SAMPLES_TO_ESTIMATE)
+        if fetcher_of(self._source.shards):  # samples from all over would each fetch a shard
+            indices = np.arange(tried)
+        else:
+            indices = np.linspace(0, count - 1, tried).astype(np.int64)
+        total = sum(_size_of(self._load(index)) for index in indices.tolist())
+        return count * (total / tried + _TABLE_ROW_BYTES)
 
     def write(self, file: BinaryIO, room: float, place: str) -> None:
-        source, count, expected = self._source, len(self._source), self.estimate()
+        """Write the cache, or raise `UserError` if it needs more than `room` bytes. `place` is for messages."""
+        count = len(self._source)
+        expected = self.estimate_bytes()
+        if expected > room:
+            raise self._too_large(expected, room, place)
+        log.info(f"Caching {self._source.name} in {place}: about {format_bytes(expected)}")
 
-        def refuse_over(size: float) -> None:
-            if size > room:
-                raise UserError(
-                    f"--cache: {source.name} needs about {format_bytes(size)}, but {place} has room for {format_bytes(room)}. "
-                    "Use --cache encoded, --cache-max-side, or --cache-in disk with a larger --cache-dir."
-                )
-
-        refuse_over(expected)
-        log.info(f"Caching {source.name} in {place}: about {format_bytes(expected)}")
-        table, labels, at = np.zeros((count, len(probe(source)[0]), 5), np.int64), np.zeros(count), 0
-        tiny = expected / count < 3 * SMALL_SIDE**2  # then the time goes to Python, and threads only contend
-        with ThreadPoolExecutor(resources.cores()) as pool:
-            for first in track(range(0, count, _CHUNK), -(-count // _CHUNK), "Caching"):
+        writer = CacheWriter(file, samples=count, images_per_sample=len(probe(self._source)[0]))
+        # With tiny images the time goes to Python, and threads would only contend for the GIL.
+        is_tiny = expected / count < 3 * SMALL_SIDE**2
+        chunk_starts = range(0, count, _CHUNK)
+        with ThreadPoolExecutor(resources.cores()) as executor:
+            for first in track(chunk_starts, len(chunk_starts), "Caching"):
                 indices = range(first, min(count, first + _CHUNK))
-                loaded = (map if tiny else pool.map)(self._load, indices)
-                for index, (images, labels[index]) in zip(indices, loaded, strict=True):
-                    for row, image in zip(table[index], images, strict=False):
-                        encoded = isinstance(image, bytes)
-                        size = file.write(image if encoded else np.ascontiguousarray(image).data)  # type: ignore[arg-type]
-                        row[:] = at, size, *((0, 0, 0) if isinstance(image, bytes) else image.shape)
-                        at += size
-                refuse_over(at * count / indices.stop if at > room else 0)
-        file.write(bytes(-at % 8) + table.tobytes() + labels.tobytes() + _TRAILER.pack(*table.shape[:2]))
-        file.flush()
+                samples = map(self._load, indices) if is_tiny else executor.map(self._load, indices)
+                for index, sample in zip(indices, samples, strict=True):
+                    if sample is not None:
+                        writer.add(index, *sample)
+                if writer.image_bytes > room:  # the estimate was too low
+                    raise self._too_large(writer.image_bytes * count / indices.stop, room, place)
+        writer.finish()
+
+    def _too_large(self, size: float, room: float, place: str) -> UserError:
+        return UserError(
+            f"--cache: {self._source.name} needs about {format_bytes(size)}, but {place} has room for "
+            f"{format_bytes(room)}. Use --cache encoded, --cache-max-side, or --cache-in disk with a larger "
+            "--cache-dir."
+        )
 
 
-class Cached(View):
-    def __init__(self, base: Source, descriptor: int) -> None:
-        super().__init__(base)
-        weakref.finalize(self, os.close, descriptor)
-        # A private mapping shares its pages all the same, and torch wants arrays that it may write.
-        self._bytes = np.frombuffer(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY), np.uint8)
-        count, stacked = _TRAILER.unpack(self._bytes[-_TRAILER.size :].tobytes())
-        tail = self._bytes[-_TRAILER.size - 8 * count * (5 * stacked + 1) : -_TRAILER.size]
-        self._table = tail[: -8 * count].view(np.int64).reshape(count, stacked, 5)
-        self._labels = tail[-8 * count :].view(np.float64)
-        if base.shards:  # they keep their order, but none is fetched again
-            self.shards = ShardSet(base.shards.sizes)
-        if not base.labels_at_hand:
-            self.labels = self._labels
-        shape = self._table[0, 0, 2:]
-        if stacked == 1 and shape.all() and (self._table[:, 0, 2:] == shape).all():
-            self.pixels = self._bytes[: count * shape.prod()].reshape(count, *shape)
-        else:
-            self.pixels = None
-
-    def read(self, index: int) -> Sample:
-        images: list[Stored] = []
-        for offset, size, *shape in self._table[index].tolist():
-            if not size:
-                return super().read(index)
-            data = self._bytes[offset : offset + size]
-            images.append(data.reshape(shape) if shape[0] else data.tobytes())
-        return tuple(images), self._labels[index]
+def _size_of(sample: Sample | None) -> int:
+    """Return the bytes that a sample's images and label take in the cache."""
+    if sample is None:
+        return 0
+    images, label = sample
+    size = np.asarray(label).nbytes
+    for image in images:
+        size += len(image) if isinstance(image, bytes) else image.nbytes
+    return size

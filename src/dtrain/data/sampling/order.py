@@ -1,6 +1,8 @@
 """Which sample stands at which position of an epoch. These maps are part of the stored format.
 
-Position p is slot p % B of step p // B, for a global batch of B. Nothing here knows about ranks.
+A *position* counts the samples that an epoch has served. With a global batch of 4, step 0 holds positions 0 to
+3, and position 9 is *slot* 1 of step 2. An order turns positions into *indices* of the source. It computes them
+without listing the epoch, so a run can start at any step. Nothing here knows about ranks.
 """
 
 import functools
@@ -12,119 +14,181 @@ from dtrain.runtime.seeding import hashed, key, permute, uniforms
 
 
 class Order:
-    """The samples as they are stored."""
+    """The samples as they are stored, and the base of the other orders.
+
+    Args:
+        length: The number of samples.
+        batch_size: The global batch. An epoch is whole batches, and leaves the remainder out.
+        seed: The run's seed.
+    """
 
     def __init__(self, length: int, batch_size: int, seed: int) -> None:
-        self.length, self.batch_size, self.seed = length, batch_size, seed
+        self.length = length
+        self.batch_size = batch_size
+        self.seed = seed
         self.steps = length // batch_size
 
     def indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        """Return the index of the sample at each of `positions`. Both are int64 [N]."""
         return positions
 
     def shards_ahead(self, epoch: int, positions: np.ndarray) -> tuple[list[int], list[int]]:
-        """The shards that these positions draw from, and those that will follow them, if that is known."""
+        """Return the shards that `positions` read from and the shards that come next, if the order knows them."""
         return [], []
 
 
 class FullShuffle(Order):
+    """A new permutation of all the samples in each epoch."""
+
     def indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         return permute(positions, self.length, key("order", self.seed, epoch))
 
 
 class ClassBalanced(Order):
-    """Each position draws a class, then one of its samples, both uniformly."""
+    """Each position draws a class, then one of its samples, both uniformly. `labels`, [samples], are the classes."""
 
     def __init__(self, labels: np.ndarray, batch_size: int, seed: int) -> None:
         super().__init__(len(labels), batch_size, seed)
         self._by_class = np.argsort(labels, kind="stable")
-        _, self._starts, self._counts = np.unique(labels[self._by_class], return_index=True, return_counts=True)
+        _, self._class_starts, self._class_sizes = np.unique(
+            labels[self._by_class], return_index=True, return_counts=True
+        )
 
     def indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         draws = uniforms(key("balance", self.seed, epoch), positions, 2)
-        chosen = (draws[:, 0] * len(self._counts)).astype(np.int64)
-        return self._by_class[self._starts[chosen] + (draws[:, 1] * self._counts[chosen]).astype(np.int64)]
+        classes = (draws[:, 0] * len(self._class_sizes)).astype(np.int64)
+        within_class = (draws[:, 1] * self._class_sizes[classes]).astype(np.int64)
+        return self._by_class[self._class_starts[classes] + within_class]
 
 
 class Repeated(Order):
-    """A batch is several laps of a smaller one, so that no view is mixed with its own twin."""
+    """Repeated augmentation: each sample appears several times in a batch, and is augmented anew each time.
+
+    With a batch of 12 and 3 repeats, `lap` is an order with a batch of 4. Its batch a b c d becomes
+    a b c d a b c d a b c d. The copies are kept apart so that Mixup, which pairs neighbours, does not mix a
+    sample with itself.
+    """
 
     def __init__(self, lap: Order, batch_size: int) -> None:
         super().__init__(lap.length, batch_size, lap.seed)
         self._lap = lap
 
-    def _in_lap(self, positions: np.ndarray) -> np.ndarray:
+    def _lap_positions(self, positions: np.ndarray) -> np.ndarray:
         step, slot = np.divmod(positions, self.batch_size)
         return step * self._lap.batch_size + slot % self._lap.batch_size
 
     def indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
-        return self._lap.indices(epoch, self._in_lap(positions))
+        return self._lap.indices(epoch, self._lap_positions(positions))
 
     def shards_ahead(self, epoch: int, positions: np.ndarray) -> tuple[list[int], list[int]]:
-        return self._lap.shards_ahead(epoch, self._in_lap(positions))
+        return self._lap.shards_ahead(epoch, self._lap_positions(positions))
 
 
 class _Tape(NamedTuple):
-    """One epoch's shards, end to end. Its size follows the number of shards, not of samples."""
+    """One epoch's shards, end to end. Its arrays grow with the number of shards, not of samples."""
 
-    shards: np.ndarray  # in this epoch's order
-    starts: np.ndarray  # where each begins on the tape
-    origin: int  # where lane 0 begins; the tape is a loop, and what is left out lies just before
-    windows: np.ndarray  # the windows' bounds, counted from the origin
+    shards: np.ndarray  # the shards that hold samples, in this epoch's order
+    shard_starts: np.ndarray  # where each of them begins on the tape
+    origin: int  # where lane 0 begins on the tape
+    window_bounds: np.ndarray  # the place at which each window begins, and last the place at which all end
 
 
 class Lanes(Order):
-    """The tape is cut into lanes, each shuffled within a window of shards. Slot j reads lane jL // B."""
+    """A shuffle that needs only a few shards at a time, for shards that have to be fetched.
+
+    Take 8 shards, a batch of 4, 2 lanes and a window of 2. An epoch shuffles the shards and lays them end to
+    end, as a *tape*. The tape is cut into *lanes*: stretches that are read side by side, each for its own
+    slots of every batch. A lane is cut into *windows*: a few consecutive shards, whose samples are shuffled
+    together and used up before the next window's.
+
+        tape      5  2  7  0  3  6  1  4
+        windows  [5  2][7  0][3  6][1  4]
+        lanes    [slots 0, 1][slots 2, 3]
+
+    The first half of this epoch reads shards 5, 2, 3 and 6. A rank holds consecutive slots, so it needs only
+    its own lanes' shards, and yet the order does not depend on the number of ranks.
+
+    The tape is really a loop, on which lane 0 begins at a random sample, the *origin*. So the remainder that
+    fills no batch, which lies just before the origin, differs between epochs. A lane may therefore begin or end
+    inside a shard, and that part counts as a shard of its window. A *place* counts samples from the origin.
+
+    Args:
+        shard_sizes: int64 [shards], the number of samples in each.
+        batch_size: The global batch.
+        seed: The run's seed.
+        lanes: The number of lanes. No more are used than the batch has slots.
+        window: The number of shards in a window.
+    """
 
     def __init__(self, shard_sizes: np.ndarray, batch_size: int, seed: int, lanes: int, window: int) -> None:
         super().__init__(int(shard_sizes.sum()), batch_size, seed)
-        self._sizes, self._window = shard_sizes, window
-        self._first_index = np.cumsum(shard_sizes) - shard_sizes
+        self._shard_sizes = shard_sizes
+        self._first_index = np.cumsum(shard_sizes) - shard_sizes  # of each shard, in the source
+        self._shards_per_window = window
         self._lanes = min(lanes, batch_size)
-        self._first_slot = -(-np.arange(self._lanes + 1) * batch_size // self._lanes)
-        self._tape = functools.lru_cache(maxsize=2)(self._lay_tape)
+        # Slot j reads lane j * lanes // batch_size, so lane n's first slot is n * batch_size / lanes, rounded up.
+        self._first_slot = (np.arange(self._lanes + 1) * batch_size + self._lanes - 1) // self._lanes
+        self._lane_bounds = self._first_slot * self.steps  # as places
+        self._tape = functools.lru_cache(maxsize=2)(self._lay_tape)  # this epoch's, and the next one's
 
     def _lay_tape(self, epoch: int) -> _Tape:
-        filled = np.flatnonzero(self._sizes)
+        filled = np.flatnonzero(self._shard_sizes)
         shards = filled[permute(np.arange(len(filled)), len(filled), key("shards", self.seed, epoch))]
-        starts = np.cumsum(self._sizes[shards]) - self._sizes[shards]
+        sizes = self._shard_sizes[shards]
+        shard_starts = np.cumsum(sizes) - sizes
         origin = key("origin", self.seed, epoch) % self.length
-        lane_bounds = self._first_slot * self.steps
-        cuts = np.union1d((starts - origin) % self.length, lane_bounds)
-        cuts = cuts[cuts <= lane_bounds[-1]]
-        lane = np.searchsorted(lane_bounds, cuts, "right") - 1
-        nth_in_lane = np.arange(len(cuts)) - np.searchsorted(cuts, lane_bounds)[lane]
-        return _Tape(shards, starts, origin, cuts[nth_in_lane % self._window == 0])
 
-    def _locate(self, tape: _Tape, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each position's place on the tape before shuffling, and the window of that place."""
+        # Cut wherever a shard or a lane begins. A window begins at a lane's first cut, and at every few after it.
+        cuts = np.union1d((shard_starts - origin) % self.length, self._lane_bounds)
+        cuts = cuts[cuts <= self._lane_bounds[-1]]
+        first_cut_of_lane = np.searchsorted(cuts, self._lane_bounds)
+        nth_in_lane = np.arange(len(cuts)) - first_cut_of_lane[_interval_of(cuts, self._lane_bounds)]
+        return _Tape(shards, shard_starts, origin, window_bounds=cuts[nth_in_lane % self._shards_per_window == 0])
+
+    def _places(self, positions: np.ndarray) -> np.ndarray:
+        """Return the place that each position would read if the windows were not shuffled."""
         step, slot = np.divmod(positions, self.batch_size)
         lane = slot * self._lanes // self.batch_size
-        first, width = self._first_slot[lane], np.diff(self._first_slot)[lane]
-        place = first * self.steps + step * width + slot - first
-        return place, np.searchsorted(tape.windows, place, "right") - 1
+        slots_in_lane = np.diff(self._first_slot)[lane]
+        return self._lane_bounds[lane] + step * slots_in_lane + (slot - self._first_slot[lane])
 
     def indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         tape = self._tape(epoch)
-        place, window = self._locate(tape, positions)
-        start, end = tape.windows[window], tape.windows[window + 1]
-        shuffled = start + permute(place - start, end - start, hashed(key("window", self.seed, epoch), window))
-        place = (shuffled + tape.origin) % self.length
-        nth = np.searchsorted(tape.starts, place, "right") - 1
-        return self._first_index[tape.shards[nth]] + place - tape.starts[nth]
+        places = self._places(positions)
+        windows = _interval_of(places, tape.window_bounds)
+        start, end = tape.window_bounds[windows], tape.window_bounds[windows + 1]
+        window_keys = hashed(key("window", self.seed, epoch), windows)
+        shuffled = start + permute(places - start, end - start, window_keys)
+
+        on_tape = (shuffled + tape.origin) % self.length
+        nth_shard = _interval_of(on_tape, tape.shard_starts)
+        within_shard = on_tape - tape.shard_starts[nth_shard]
+        return self._first_index[tape.shards[nth_shard]] + within_shard
 
     def shards_ahead(self, epoch: int, positions: np.ndarray) -> tuple[list[int], list[int]]:
         tape = self._tape(epoch)
-        now = np.unique(self._locate(tape, positions)[1])
-        lane_bounds = self._first_slot * self.steps
-        # Counted from each lane's earliest window, so that a step across two does not call for a third.
-        earliest = now[np.unique(np.searchsorted(lane_bounds, tape.windows[now], "right"), return_index=True)[1]]
-        following = earliest[~np.isin(tape.windows[earliest + 1], lane_bounds)] + 1
-        return self._shards_in(tape, now), self._shards_in(tape, following)
+        current = np.unique(_interval_of(self._places(positions), tape.window_bounds))
+        # Look ahead from each lane's earliest window, so that a step across two windows does not call for a third.
+        lanes = _interval_of(tape.window_bounds[current], self._lane_bounds)
+        _, first_of_each_lane = np.unique(lanes, return_index=True)
+        following = current[first_of_each_lane] + 1
+        is_past_its_lane = np.isin(tape.window_bounds[following], self._lane_bounds)
+        return self._shards_in(tape, current), self._shards_in(tape, following[~is_past_its_lane])
 
     def _shards_in(self, tape: _Tape, windows: np.ndarray) -> list[int]:
-        def nth(places: np.ndarray) -> np.ndarray:
-            laps, places = np.divmod(places + tape.origin, self.length)
-            return laps * len(tape.shards) + np.searchsorted(tape.starts, places, "right") - 1
+        def nth_shard(places: np.ndarray) -> np.ndarray:
+            # The count goes on past the tape's end, so that a window across the end is still one range.
+            turns, on_tape = np.divmod(places + tape.origin, self.length)
+            return turns * len(tape.shards) + _interval_of(on_tape, tape.shard_starts)
 
-        spans = zip(nth(tape.windows[windows]), nth(tape.windows[windows + 1] - 1), strict=True)
-        return [int(tape.shards[n % len(tape.shards)]) for first, last in spans for n in range(first, last + 1)]
+        firsts = nth_shard(tape.window_bounds[windows])
+        lasts = nth_shard(tape.window_bounds[windows + 1] - 1)
+        shards = []
+        for first, last in zip(firsts, lasts, strict=True):
+            shards += [int(tape.shards[n % len(tape.shards)]) for n in range(first, last + 1)]
+        return shards
+
+
+def _interval_of(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Return the interval that holds each value. With `starts` [0, 10, 30], the values 9 and 10 give 0 and 1."""
+    return np.searchsorted(starts, values, side="right") - 1

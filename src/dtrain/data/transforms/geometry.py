@@ -1,4 +1,4 @@
-"""Choosing crops, and bringing them to the model's size."""
+"""Choosing crops, and bringing them to the model's size. A size is always (height, width)."""
 
 import math
 from collections.abc import Sequence
@@ -11,44 +11,66 @@ from PIL import Image
 from dtrain.data.transforms.decode import Picture, to_pillow
 from dtrain.data.transforms.jpeg import Box, Jpeg
 
-CROP_DRAWS = 22  # top, left, and ten tries at an area and an aspect ratio
-_FILTERS = {name: Image.Resampling[name.upper()] for name in ("bilinear", "bicubic", "nearest")}
+_CROP_TRIES = 10
+CROP_DRAWS = 2 + 2 * _CROP_TRIES  # the top and the left, then an area and an aspect ratio for each try
+_PILLOW_FILTERS = {
+    "bilinear": Image.Resampling.BILINEAR,
+    "bicubic": Image.Resampling.BICUBIC,
+    "nearest": Image.Resampling.NEAREST,
+}
+_SLIVER_RATIO = 64  # an image this many times longer than the model's input is not resized whole
 
+Size = tuple[int, int]
 Range = tuple[float, float]
+Corners = tuple[float, float, float, float]  # Pillow's left, top, right and bottom, which may be fractional
 
 
 def random_box(height: int, width: int, scale: Range, ratio: Range, draws: Sequence[float]) -> Box:
-    """A random resized crop's box, distributed as torchvision's."""
-    for turn in range(2, CROP_DRAWS, 2):
-        area = height * width * (scale[0] + (scale[1] - scale[0]) * draws[turn])
-        aspect = ratio[0] * (ratio[1] / ratio[0]) ** draws[turn + 1]
-        h, w = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
-        if 0 < h <= height and 0 < w <= width:
-            return Box(int(draws[0] * (height - h + 1)), int(draws[1] * (width - w + 1)), h, w)
-    h, w = max(1, min(height, round(width / ratio[0]))), max(1, min(width, round(height * ratio[1])))
-    return Box((height - h) // 2, (width - w) // 2, h, w)
+    """Choose the box of a random resized crop, distributed as in torchvision's `RandomResizedCrop`.
+
+    Args:
+        height: The image's height.
+        width: The image's width.
+        scale: The least and the most of the image's area that the box covers.
+        ratio: The box's least and greatest width over height.
+        draws: `CROP_DRAWS` uniform numbers in [0, 1).
+    """
+    for at in range(2, CROP_DRAWS, 2):
+        area = height * width * (scale[0] + (scale[1] - scale[0]) * draws[at])
+        aspect = ratio[0] * (ratio[1] / ratio[0]) ** draws[at + 1]
+        box_height = round(math.sqrt(area / aspect))
+        box_width = round(math.sqrt(area * aspect))
+        if 0 < box_height <= height and 0 < box_width <= width:
+            top = int(draws[0] * (height - box_height + 1))
+            left = int(draws[1] * (width - box_width + 1))
+            return Box(top, left, box_height, box_width)
+    # No try fitted, so take the largest central box whose aspect ratio is allowed.
+    box_height = max(1, min(height, round(width / ratio[0])))
+    box_width = max(1, min(width, round(height * ratio[1])))
+    return Box((height - box_height) // 2, (width - box_width) // 2, box_height, box_width)
 
 
 def rescaled_box(box: Box, old: Sequence[int], new: Sequence[int]) -> Box:
-    """The same part of an image of another size."""
-    top, left = box.top * new[0] // old[0], box.left * new[1] // old[1]
-    return Box(top, left, max(1, box.height * new[0] // old[0]), max(1, box.width * new[1] // old[1]))
+    """Given a box in an image of shape `old`, return the same part of an image of shape `new`."""
+    return Box(
+        top=box.top * new[0] // old[0],
+        left=box.left * new[1] // old[1],
+        height=max(1, box.height * new[0] // old[0]),
+        width=max(1, box.width * new[1] // old[1]),
+    )
 
 
-def resized_crop(picture: Picture, box: Box, size: tuple[int, int], interpolation: str) -> torch.Tensor:
-    """uint8 [1, C, H, W], channels last."""
+def resized_crop(picture: Picture, box: Box, size: Size, interpolation: str) -> torch.Tensor:
+    """Cut `box` from the upright picture and resize it. Return uint8 [1, C, *size], channels last."""
     if isinstance(picture, Jpeg):
         reduction = picture.reduction(box, size)
-        top, left, height, width = picture.stored_box(box)
         if reduction > 1:
-            # The box does not fall on the reduced grid, and only Pillow resamples a fractional one.
-            corners = tuple(edge / reduction for edge in (left, top, left + width, top + height))
-            stored_size = size[::-1] if picture.orientation > 4 else size
-            reduced = picture.decode(top + height + 2 * height // stored_size[0], reduction)
-            return as_tensor(picture.upright(pillow_resize(reduced, stored_size, interpolation, corners)))
-        pixels = picture.upright(picture.decode(top + height)[top : top + height, left : left + width])
+            return as_tensor(_reduced_resized_crop(picture, box, size, interpolation, reduction))
+        stored = picture.stored_box(box)
+        pixels = picture.decode(rows=stored.top + stored.height, temporary=True)
+        pixels = picture.upright(_crop(pixels, stored))
     else:
-        pixels = picture[box.top : box.top + box.height, box.left : box.left + box.width]
+        pixels = _crop(picture, box)
     # torch's vectorised uint8 kernel wants one dense, channels-last block.
     tensor = as_tensor(np.ascontiguousarray(pixels))
     if interpolation == "nearest":
@@ -56,54 +78,111 @@ def resized_crop(picture: Picture, box: Box, size: tuple[int, int], interpolatio
     return F.interpolate(tensor, size, mode=interpolation, antialias=True)
 
 
+def _reduced_resized_crop(picture: Jpeg, box: Box, size: Size, interpolation: str, reduction: int) -> np.ndarray:
+    """The same for a large JPEG, which is decoded at 1 / `reduction` of its size. Return uint8 [*size, 3]."""
+    top, left, height, width = picture.stored_box(box)
+    stored_size = size[::-1] if picture.is_transposed else size
+    filter_reach = 2 * height // stored_size[0]  # the rows below the box that resampling reads
+    pixels = picture.decode(top + height + filter_reach, reduction, temporary=True)
+    # The box does not fall on the reduced grid, and only Pillow resamples a fractional one.
+    corners = (left / reduction, top / reduction, (left + width) / reduction, (top + height) / reduction)
+    return picture.upright(pillow_resize(pixels, stored_size, interpolation, corners))
+
+
+def _crop(pixels: np.ndarray, box: Box) -> np.ndarray:
+    return pixels[box.top : box.top + box.height, box.left : box.left + box.width]
+
+
 def as_tensor(pixels: np.ndarray) -> torch.Tensor:
+    """View an [H, W, C] array as a channels-last [1, C, H, W] tensor."""
     return torch.from_numpy(pixels.reshape(1, *pixels.shape).transpose(0, 3, 1, 2))
 
 
-def pillow_resize(
-    pixels: np.ndarray, size: tuple[int, int], interpolation: str, corners: tuple[float, ...] | None = None
-) -> np.ndarray:
-    if pixels.shape[2] not in (1, 3):
-        planes = np.split(pixels, pixels.shape[2], axis=2)
+def pillow_resize(pixels: np.ndarray, size: Size, interpolation: str, corners: Corners | None = None) -> np.ndarray:
+    """Resize uint8 [H, W, C], or the part of it within `corners`, to uint8 [*size, C]."""
+    channels = pixels.shape[2]
+    if channels not in (1, 3):  # Pillow would take a second or fourth channel for transparency
+        planes = np.split(pixels, channels, axis=2)
         return np.concatenate([pillow_resize(plane, size, interpolation, corners) for plane in planes], axis=2)
-    resized = to_pillow(pixels).resize(size[::-1], _FILTERS[interpolation], corners)  # type: ignore[arg-type]
+    resized = to_pillow(pixels).resize(size[::-1], _PILLOW_FILTERS[interpolation], corners)
     return np.atleast_3d(np.array(resized))
 
 
 def shrink(pixels: np.ndarray, max_side: int | None) -> np.ndarray:
-    factor = (max_side or math.inf) / max(pixels.shape[:2])
-    if factor >= 1:
-        return pixels
-    height, width = (max(1, round(side * factor)) for side in pixels.shape[:2])
-    return pillow_resize(pixels, (height, width), "bicubic")
-
-
-def fit(
-    pixels: np.ndarray, size: tuple[int, int], crop_pct: float, mode: str, interpolation: str, fill: np.ndarray
-) -> np.ndarray:
-    """The evaluation transform. It goes through Pillow, whose pixels published figures were measured on."""
+    """Scale uint8 [H, W, C] down, if need be, so that neither side is longer than `max_side`."""
     height, width = pixels.shape[:2]
-    goal_h, goal_w = (max(1, math.floor(side / crop_pct + 1e-6)) for side in size)
-    if mode == "squash":
-        new_h, new_w = goal_h, goal_w
-    elif mode == "center" and goal_h == goal_w:  # torchvision's Resize rounds down; timm's others do not
-        new_h, new_w = (goal_h * side // min(height, width) for side in (height, width))
-    else:
-        ratio = (min if mode == "center" else max)(height / goal_h, width / goal_w)
-        new_h, new_w = max(1, round(height / ratio)), max(1, round(width / ratio))
-    kept_h, kept_w = min(new_h, size[0]), min(new_w, size[1])
-    top, left = round((new_h - kept_h) / 2), round((new_w - kept_w) / 2)
-    if new_h * new_w > 64 * goal_h * goal_w:  # a sliver: resizing all of it could take gigabytes
-        y, x = height / new_h, width / new_w
-        corners = (left * x, top * y, min(width, (left + kept_w) * x), min(height, (top + kept_h) * y))
-        pixels = pillow_resize(pixels, (kept_h, kept_w), interpolation, corners)
-    else:
-        if (new_h, new_w) != (height, width):
-            pixels = pillow_resize(pixels, (new_h, new_w), interpolation)
-        pixels = pixels[top : top + kept_h, left : left + kept_w]
-    if (kept_h, kept_w) == size:
+    if not max_side or max(height, width) <= max_side:
         return pixels
-    canvas = np.full((*size, pixels.shape[2]), fill, np.uint8)
-    top, left = (size[0] - kept_h) // 2, (size[1] - kept_w) // 2
-    canvas[top : top + kept_h, left : left + kept_w] = pixels
+    factor = max_side / max(height, width)
+    return pillow_resize(pixels, (max(1, round(height * factor)), max(1, round(width * factor))), "bicubic")
+
+
+def fit(pixels: np.ndarray, size: Size, crop_pct: float, mode: str, interpolation: str, fill: np.ndarray) -> np.ndarray:
+    """Resize an image and keep its centre: the evaluation transform. Return uint8 [*size, C].
+
+    With a size of 224, a `crop_pct` of 0.875 and the mode "center", the short side is resized to
+    224 / 0.875 = 256, and the central 224 x 224 pixels are kept. The work is done by Pillow, on whose pixels
+    published accuracies were measured.
+
+    Args:
+        pixels: uint8 [H, W, C].
+        size: The result's size.
+        crop_pct: `size` as a fraction of the size that the image is first resized to.
+        mode: Which sides are brought to that size: the short one ("center"), the long one ("border") or both
+            ("squash").
+        interpolation: "bilinear", "bicubic" or "nearest".
+        fill: uint8 [C], the colour of what the image does not cover.
+    """
+    height, width = pixels.shape[:2]
+    goal_height, goal_width = (max(1, math.floor(side / crop_pct + 1e-6)) for side in size)
+    new_height, new_width = _resized_size(height, width, (goal_height, goal_width), mode)
+    kept_height, kept_width = min(new_height, size[0]), min(new_width, size[1])
+    top, left = round((new_height - kept_height) / 2), round((new_width - kept_width) / 2)
+
+    if new_height * new_width > _SLIVER_RATIO * goal_height * goal_width:
+        # Resizing all of a sliver could take gigabytes, so only the part to keep is resized.
+        y_scale, x_scale = height / new_height, width / new_width
+        right = min(width, (left + kept_width) * x_scale)
+        bottom = min(height, (top + kept_height) * y_scale)
+        corners = (left * x_scale, top * y_scale, right, bottom)
+        pixels = pillow_resize(pixels, (kept_height, kept_width), interpolation, corners)
+    else:
+        if (new_height, new_width) != (height, width):
+            pixels = pillow_resize(pixels, (new_height, new_width), interpolation)
+        pixels = _crop(pixels, Box(top, left, kept_height, kept_width))
+    return _pad_to(pixels, size, fill)
+
+
+def _resized_size(height: int, width: int, goal: Size, mode: str) -> Size:
+    """Return the size that `fit` gives the whole image, before it crops or pads."""
+    goal_height, goal_width = goal
+    if mode == "squash":
+        return goal
+    if mode == "center" and goal_height == goal_width:  # torchvision's Resize rounds down; timm's others do not
+        short_side = min(height, width)
+        return goal_height * height // short_side, goal_width * width // short_side
+    if mode == "center":
+        ratio = min(height / goal_height, width / goal_width)
+    else:
+        ratio = max(height / goal_height, width / goal_width)
+    return max(1, round(height / ratio)), max(1, round(width / ratio))
+
+
+def _pad_to(pixels: np.ndarray, size: Size, fill: np.ndarray) -> np.ndarray:
+    """Centre an image that is no larger than `size` on a canvas of the colour `fill`."""
+    height, width, channels = pixels.shape
+    if (height, width) == size:
+        return pixels
+    canvas = np.full((*size, channels), fill, np.uint8)
+    top, left = (size[0] - height) // 2, (size[1] - width) // 2
+    canvas[top : top + height, left : left + width] = pixels
     return canvas
+
+
+def padded_crop(pixels: np.ndarray, padding: int, draws: Sequence[float]) -> np.ndarray:
+    """Add a black border to uint8 [H, W, C], then cut out the same size again, at a place chosen by two draws."""
+    height, width, channels = pixels.shape
+    padded = np.zeros((height + 2 * padding, width + 2 * padding, channels), np.uint8)
+    padded[padding:-padding, padding:-padding] = pixels
+    offsets = 2 * padding + 1
+    return _crop(padded, Box(int(draws[0] * offsets), int(draws[1] * offsets), height, width))

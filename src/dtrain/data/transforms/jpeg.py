@@ -1,6 +1,15 @@
-"""JPEG through libjpeg-turbo, decoding no more of the file than a crop needs."""
+"""JPEG through libjpeg-turbo, decoding no more of the file than a crop needs.
 
+`parse` reads only the header, so that a crop can be chosen before any pixel is decoded. `Jpeg.decode` then
+stops below the crop's last row, and decodes a large photo at a half, a quarter or an eighth of its size.
+
+A camera that is held on its side writes the pixels on their side too, and notes the turn in the EXIF
+*orientation*. Here *stored* means as the file holds the image, and *upright* means as a viewer shows it.
+"""
+
+import math
 import struct
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -8,13 +17,34 @@ import simplejpeg
 
 from dtrain.errors import BadImage
 
-# From this many pixels on, a crop is decoded at a reduced DCT scale. Part of the stored format.
+# From this many pixels on, a crop is decoded at a reduced scale. Part of the stored format.
 LARGE_PIXELS = 1_000_000
 _OVERSAMPLING = 1.4  # decoded pixels left per output pixel, which keeps the result within 40 dB
-_BLOCK_ROWS = 16
+_BLOCK_ROWS = 16  # the decoder works on this many rows at a time, at most
+_MAX_SCRATCH_BYTES = 2**26  # a thread keeps no larger buffer between images
+
+# The EXIF orientations that call for each step towards an upright image, in the order of the steps.
+_UPSIDE_DOWN = (3, 4, 6, 7)
+_MIRRORED = (2, 3, 7, 8)
+_TRANSPOSED = (5, 6, 7, 8)
+_UPRIGHT = 1
+_ORIENTATION_TAG = 0x0112
+
+# A JPEG is a series of segments. Each starts with 0xFF, a marker byte and a two-byte length.
+_START_OF_IMAGE = b"\xff\xd8"
+_END_OF_IMAGE = b"\xff\xd9"
+_START_OF_SCAN = 0xDA
+_PROGRESSIVE_FRAME = 0xC2
+_FRAMES = (0xC0, 0xC1, _PROGRESSIVE_FRAME)
+_EXIF_SEGMENT = 0xE1
+
+# The chroma subsamplings that the TurboJPEG interface accepts, a byte for each component: grey, then colour.
+_SAMPLINGS = {b"\x11", b"\x22"} | {bytes([luma, 0x11, 0x11]) for luma in (0x11, 0x12, 0x21, 0x22, 0x41)}
 
 
 class Box(NamedTuple):
+    """A rectangle in an image, in pixels."""
+
     top: int
     left: int
     height: int
@@ -22,94 +52,152 @@ class Box(NamedTuple):
 
 
 class Jpeg(NamedTuple):
+    """A JPEG file whose header has been read, and whose pixels have not."""
+
     data: bytes
     stored_height: int
     stored_width: int
-    height_offset: int  # of the height in the frame header; 0 if the file is progressive
-    orientation: int
+    height_offset: int  # where in `data` the height is written; 0 if the file is progressive
+    orientation: int  # from 1 to 8
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the stored rows are the upright image's columns."""
+        return self.orientation in _TRANSPOSED
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """As it is shown: upright."""
-        height, width = self.stored_height, self.stored_width
-        return (width, height, 3) if self.orientation > 4 else (height, width, 3)
+        """The upright image's (H, W, 3)."""
+        if self.is_transposed:
+            return self.stored_width, self.stored_height, 3
+        return self.stored_height, self.stored_width, 3
 
     @property
     def is_large(self) -> bool:
+        """Whether its crops may be decoded at a reduced scale."""
         return self.stored_height * self.stored_width >= LARGE_PIXELS
 
     def stored_box(self, box: Box) -> Box:
-        """Where an upright box lies in the stored pixels."""
-        top, left, height, width = (box.left, box.top, box.width, box.height) if self.orientation > 4 else box
-        if self.orientation in (3, 4, 6, 7):
+        """Return where a box of the upright image lies in the stored pixels."""
+        top, left, height, width = box
+        if self.is_transposed:
+            top, left, height, width = left, top, width, height
+        if self.orientation in _UPSIDE_DOWN:
             top = self.stored_height - top - height
-        if self.orientation in (2, 3, 7, 8):
+        if self.orientation in _MIRRORED:
             left = self.stored_width - left - width
         return Box(top, left, height, width)
 
     def upright(self, pixels: np.ndarray) -> np.ndarray:
-        if self.orientation == 1:
+        """Turn stored pixels, uint8 [H, W, 3], upright. They may be the whole image or a crop of it."""
+        if self.orientation == _UPRIGHT:
             return pixels
-        pixels = pixels[::-1] if self.orientation in (3, 4, 6, 7) else pixels
-        pixels = pixels[:, ::-1] if self.orientation in (2, 3, 7, 8) else pixels
-        return (pixels.swapaxes(0, 1) if self.orientation > 4 else pixels).copy()
+        if self.orientation in _UPSIDE_DOWN:
+            pixels = pixels[::-1]
+        if self.orientation in _MIRRORED:
+            pixels = pixels[:, ::-1]
+        if self.is_transposed:
+            pixels = pixels.swapaxes(0, 1)
+        return pixels.copy()
 
     def reduction(self, box: Box, size: tuple[int, int]) -> int:
-        """1, 2, 4 or 8: how much smaller the decoder may make an image whose `box` is to become `size`."""
-        spare = min(box.height / size[0], box.width / size[1]) / _OVERSAMPLING
-        return next((factor for factor in (8, 4, 2) if self.is_large and factor <= spare), 1)
+        """Return 1, 2, 4 or 8: how much the decoder may shrink an image whose `box` is to be resized to `size`."""
+        if self.is_large:
+            largest = min(box.height / size[0], box.width / size[1]) / _OVERSAMPLING
+            for factor in (8, 4, 2):
+                if factor <= largest:
+                    return factor
+        return 1
 
-    def decode(self, rows: int | None = None, reduction: int = 1) -> np.ndarray:
-        """The stored pixels, [H, W, 3], correct at least down to `rows`."""
-        data, height = self.data, self.stored_height
-        # Entropy decoding is most of the work and runs top to bottom, so a header that claims a
-        # shorter image saves the rest. The spare block keeps chroma upsampling exact at the edge.
-        needed = (rows or height) // _BLOCK_ROWS * _BLOCK_ROWS + 2 * _BLOCK_ROWS
-        if self.height_offset and needed < height:
-            height, view, at = needed, memoryview(data), self.height_offset
-            data = b"".join((view[:at], height.to_bytes(2), view[at + 2 :]))
-        least = (-(-height // reduction), -(-self.stored_width // reduction)) if reduction > 1 else (0, 0)
+    def decode(self, rows: int | None = None, reduction: int = 1, *, temporary: bool = False) -> np.ndarray:
+        """Return the stored pixels, uint8 [H, W, 3].
+
+        Args:
+            rows: How many stored rows are needed, counted from the top at full scale. The result may end soon
+                after them. None asks for all.
+            reduction: 1, 2, 4 or 8, by which both sides are divided.
+            temporary: Decode into a buffer that this thread's next temporary decode overwrites. That saves
+                the page faults of fresh memory, for a caller that copies what it needs at once.
+        """
+        data, height = self._cut_below(rows or self.stored_height)
+        min_height, min_width = 0, 0
+        if reduction > 1:
+            min_height, min_width = math.ceil(height / reduction), math.ceil(self.stored_width / reduction)
+        buffer = _scratch.at_least(height * self.stored_width * 3) if temporary else None
         try:
-            return simplejpeg.decode_jpeg(data, min_height=least[0], min_width=least[1], strict=False)
+            return simplejpeg.decode_jpeg(data, min_height=min_height, min_width=min_width, buffer=buffer, strict=False)
         except ValueError as error:
             raise BadImage(str(error)) from None
 
+    def _cut_below(self, rows: int) -> tuple[bytes, int]:
+        """Return the file with a header that claims little more than `rows` rows, and the height that it claims.
+
+        Entropy decoding is most of the work and runs from top to bottom, so this saves the rest of it. A
+        progressive file passes over the whole image several times, and cannot be cut.
+        """
+        height = (rows // _BLOCK_ROWS + 2) * _BLOCK_ROWS  # the spare block keeps chroma upsampling exact
+        if not self.height_offset or height >= self.stored_height:
+            return self.data, self.stored_height
+        view, at = memoryview(self.data), self.height_offset
+        return b"".join((view[:at], height.to_bytes(2), view[at + 2 :])), height
+
+
+class _Scratch(threading.local):
+    """Each thread's buffer for temporary decodes."""
+
+    def __init__(self) -> None:
+        self._buffer = np.empty(0, np.uint8)
+
+    def at_least(self, size: int) -> np.ndarray | None:
+        """Return the buffer, grown to `size` bytes if need be, or None if that is too much to keep."""
+        if size > _MAX_SCRATCH_BYTES:
+            return None
+        if size > len(self._buffer):
+            self._buffer = np.empty(size, np.uint8)
+        return self._buffer
+
+
+_scratch = _Scratch()
+
 
 def parse(data: bytes) -> Jpeg | None:
-    """The header of a complete, ordinary, grey or colour JPEG. None leaves the file to Pillow."""
-    if not data.startswith(b"\xff\xd8"):
+    """Read the header of a complete, 8-bit, grey or colour JPEG. Return None for any other file."""
+    if not data.startswith(_START_OF_IMAGE):
         return None
-    at, frame, orientation = 2, None, 1
-    while at + 10 <= len(data) and data[at] == 0xFF:
-        marker, end = data[at + 1], at + 2 + (data[at + 2] << 8 | data[at + 3])
-        if marker == 0xDA:
+    frame = None
+    orientation = _UPRIGHT
+    start = len(_START_OF_IMAGE)
+    while start + 10 <= len(data) and data[start] == 0xFF:
+        marker = data[start + 1]
+        end = start + 2 + (data[start + 2] << 8 | data[start + 3])
+        if marker == _START_OF_SCAN:
             # Without its end marker the file was cut short, which a partial decode would not notice.
-            return Jpeg(data, *frame, orientation) if frame and data.rfind(b"\xff\xd9", end) > 0 else None
-        if marker in (0xC0, 0xC1, 0xC2):
-            bits, height, width, components = struct.unpack_from(">BHHB", data, at + 4)
-            sampling = data[at + 11 : end : 3]
-            if bits != 8 or components not in (1, 3) or not height * width or sampling not in _SAMPLINGS:
+            if frame is None or data.rfind(_END_OF_IMAGE, end) < 0:
                 return None
-            frame = (height, width, 0 if marker == 0xC2 else at + 5)
-        elif marker == 0xE1 and data.startswith(b"Exif\0\0", at + 4):
-            orientation = _orientation(data[at + 10 : end])
-        at = end
+            return Jpeg(data, *frame, orientation)
+        if marker in _FRAMES:
+            bits, height, width, components = struct.unpack_from(">BHHB", data, start + 4)
+            sampling = data[start + 11 : end : 3]
+            if bits != 8 or components not in (1, 3) or height == 0 or width == 0 or sampling not in _SAMPLINGS:
+                return None
+            height_offset = 0 if marker == _PROGRESSIVE_FRAME else start + 5
+            frame = (height, width, height_offset)
+        elif marker == _EXIF_SEGMENT and data.startswith(b"Exif\0\0", start + 4):
+            orientation = _read_orientation(data[start + 10 : end])
+        start = end
     return None
 
 
-# Those that the TurboJPEG interface has a name for; it refuses the others.
-_SAMPLINGS = {b"\x11", b"\x22", *(bytes([luma, 0x11, 0x11]) for luma in (0x11, 0x12, 0x21, 0x22, 0x41))}
-
-
-def _orientation(tiff: bytes) -> int:
-    endian = "<" if tiff.startswith(b"II") else ">"
+def _read_orientation(exif: bytes) -> int:
+    """Find the orientation among the EXIF tags, which are laid out as a TIFF directory."""
+    endian = "<" if exif.startswith(b"II") else ">"
     try:
-        (start,) = struct.unpack_from(endian + "I", tiff, 4)
-        (count,) = struct.unpack_from(endian + "H", tiff, start)
-        for entry in range(count):
-            tag, _, _, value = struct.unpack_from(endian + "HHIH", tiff, start + 2 + 12 * entry)
-            if tag == 0x0112 and 1 <= value <= 8:
+        (directory,) = struct.unpack_from(endian + "I", exif, 4)
+        (entries,) = struct.unpack_from(endian + "H", exif, directory)
+        for entry in range(entries):
+            tag, _, _, value = struct.unpack_from(endian + "HHIH", exif, directory + 2 + 12 * entry)
+            if tag == _ORIENTATION_TAG and 1 <= value <= 8:
                 return value
     except struct.error:
-        pass
-    return 1
+        pass  # damaged metadata does not make the image unreadable
+    return _UPRIGHT

@@ -1,4 +1,4 @@
-"""From a sample and its position to the uint8 image that the model gets."""
+"""From a sample and its position in the epoch to the uint8 image that goes to the device."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,108 +6,165 @@ from typing import Any
 import numpy as np
 import torch
 
-from dtrain.config import ImageConfig
+from dtrain.config.resolved import ResolvedImageConfig
 from dtrain.data.sampling.sampler import LocalBatch
 from dtrain.data.transforms import geometry
 from dtrain.data.transforms.augmentations import transforms_for
+from dtrain.data.transforms.batch_crop import crop_and_flip
 from dtrain.data.transforms.decode import Picture, Stored, as_pixels, open_picture, pixels_of, to_pillow
+from dtrain.data.transforms.pixel_limit import without_size_warning
 from dtrain.runtime.seeding import key, seed_global_rng, uniforms
 
-Size = tuple[int, int]
+Size = tuple[int, int]  # (height, width)
+UserTransform = Callable[[Any], Any]
 
 
 class Pipeline:
-    """Holds no state, so any worker gives the same bytes. `config` must be resolved."""
+    """Decodes, crops, flips and augments samples.
 
-    def __init__(self, config: ImageConfig, seed: int, train: bool, transform: Callable[[Any], Any] | None):
-        assert config.mean and config.interpolation and config.crop_pct and config.crop_mode
-        self.config, self.seed, self.train, self.user_transform = config, seed, train, transform
+    All that is random comes from *draws*: uniform numbers in [0, 1) that are a function of the seed, the epoch
+    and the sample's position in the epoch. The pipeline keeps no state, so every worker gives the same bytes.
+
+        out = np.empty((len(positions), 224, 224, pipeline.channels), np.uint8)
+        for row, draws in enumerate(pipeline.draw(epoch, positions)):
+            images, label = source.read(indices[row])
+            pipeline.render(images, draws, out[row])
+
+    Args:
+        config: The image settings.
+        seed: The run's seed.
+        train: Whether to augment. In evaluation an image is only resized and cropped at its centre.
+        transform: The user's own transform, which takes the place of the crop and the flip, or None.
+    """
+
+    def __init__(self, config: ResolvedImageConfig, seed: int, train: bool, transform: UserTransform | None) -> None:
+        self.config = config
+        self.seed = seed
+        self.train = train
+        self.user_transform = transform
         self.channels = len(config.mean)
+        #: uint8 [C]: the mean colour, which normalises to zero. It fills whatever is erased or uncovered.
         self.fill = np.rint(np.array(config.mean) * 255).astype(np.uint8)
-        self._interpolation, self._crop_mode = config.interpolation, config.crop_mode
-        self._augment = config.augment if train and not transform else "none"
-        self._crop_pct = 1.0 if self._augment == "padded-crop" or transform else config.crop_pct
-        self._padding = config.crop_padding if self._augment == "padded-crop" else 0
-        self._flip_chance = 0.5 if train and config.flip and not transform else 0
-        self._colours = 1 if self.channels % 3 else 3
-        mean = torch.from_numpy(self.fill).view(-1, self._colours, 1, 1)
-        self.transforms = transforms_for(config, mean) if train else []
+
+        crops_and_flips = train and transform is None
+        self._augment = config.augment if crops_and_flips else "none"
+        self._flip_chance = 0.5 if crops_and_flips and config.flip else 0.0
+        self._padding = 0
+        self._crop_pct = config.crop_pct
+        if self._augment == "padded-crop":
+            self._padding = config.crop_padding
+            self._crop_pct = 1.0
+        if transform is not None:
+            self._crop_pct = 1.0
+
+        # The colour kernels know RGB and grey. They see 6 channels as two RGB images, and 4 as four grey ones.
+        self._colours = 3 if self.channels % 3 == 0 else 1
+        #: What follows the crop and the flip.
+        self.transforms = []
+        if train:
+            self.transforms = transforms_for(config, torch.from_numpy(self.fill).view(-1, self._colours, 1, 1))
 
     def draw(self, epoch: int, positions: np.ndarray) -> list[tuple[list[float], ...]]:
-        """For each position: the draws for the flip and crop, then those of each effect."""
-        streams = [("crop", 1 + geometry.CROP_DRAWS)] + [(effect.name, effect.draws) for effect in self.transforms]
-        tables = [uniforms(key(name, self.seed, epoch), positions, count).tolist() for name, count in streams]
+        """Return each position's draws: one list for the flip and the crop, then one for each transform."""
+        tables = [self._flip_and_crop_draws(epoch, positions, 1 + geometry.CROP_DRAWS).tolist()]
+        for transform in self.transforms:
+            tables.append(uniforms(key(transform.name, self.seed, epoch), positions, transform.draws).tolist())
         return list(zip(*tables, strict=True))
 
-    def render(self, images: Sequence[Stored], draws: Sequence[list[float]], out: np.ndarray) -> None:
-        """Write one sample, whose images are stacked along the channels, into `out`, [H, W, C]."""
-        flip, *crop = draws[0]
-        size, channels = (out.shape[0], out.shape[1]), self.channels // len(images)
-        pictures = [open_picture(image, channels) for image in images]
-        if self._augment == "resized-crop":
-            shape = pictures[0].shape
-            box = geometry.random_box(shape[0], shape[1], self.config.crop_scale, self.config.crop_ratio, crop)
-            boxes = [box] + [geometry.rescaled_box(box, shape, other.shape) for other in pictures[1:]]
-            parts = [
-                geometry.resized_crop(*pair, size, self._interpolation) for pair in zip(pictures, boxes, strict=True)
-            ]
-        else:
-            parts = [self._whole(picture, size, crop, n * channels) for n, picture in enumerate(pictures)]
-        x = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-        if flip < self._flip_chance:
-            x = x.flip(3)
-        for effect, own in zip(self.transforms, draws[1:], strict=True):
-            x = effect.apply(x.reshape(-1, self._colours, *size), own).reshape(1, -1, *size)
-        out[...] = x.numpy()[0].transpose(1, 2, 0)
+    def _flip_and_crop_draws(self, epoch: int, positions: np.ndarray, count: int) -> np.ndarray:
+        """Return float64 [N, count]: the flip, the crop's top and left, and then its tries at a size."""
+        return uniforms(key("crop", self.seed, epoch), positions, count)
 
-    def _whole(self, picture: Picture, size: Size, crop: list[float], first_channel: int) -> torch.Tensor:
-        pixels = pixels_of(picture)
-        channels = pixels.shape[2]
-        if self.user_transform:
-            seed_global_rng(int(crop[0] * 2**53) << 11)  # the same for each image of a stack
-            given = to_pillow(pixels) if channels in (1, 3) else geometry.as_tensor(pixels.copy())[0]
-            pixels = pixels_of(open_picture(as_pixels(self.user_transform(given)), channels))
-        fill = self.fill[first_channel : first_channel + channels]
-        pixels = geometry.fit(pixels, size, self._crop_pct, self._crop_mode, self._interpolation, fill)
-        if pad := self._padding:
-            padded = np.zeros((size[0] + 2 * pad, size[1] + 2 * pad, channels), np.uint8)
-            padded[pad:-pad, pad:-pad] = pixels
-            top, left = (int(draw * (2 * pad + 1)) for draw in crop[:2])
-            pixels = padded[top : top + size[0], left : left + size[1]]
-        return geometry.as_tensor(np.ascontiguousarray(pixels))
+    def render(self, images: Sequence[Stored], draws: Sequence[list[float]], out: np.ndarray) -> None:
+        """Write one sample into `out`. Raise `BadImage` if it cannot be decoded.
+
+        Args:
+            images: The sample's images, usually one. Several are stacked along the channels, and change alike.
+            draws: This sample's item of what `draw` returns.
+            out: uint8 [H, W, C]. Its shape sets the size.
+        """
+        flip_draw, *crop_draws = draws[0]
+        size = (out.shape[0], out.shape[1])
+        pictures = [open_picture(image, self.channels // len(images)) for image in images]
+        if self._augment == "resized-crop":
+            crops = self._resized_crops(pictures, size, crop_draws)
+        else:
+            crops = self._fitted_crops(pictures, size, crop_draws)
+
+        sample = crops[0] if len(crops) == 1 else torch.cat(crops, dim=1)  # [1, C, H, W]
+        if flip_draw < self._flip_chance:
+            sample = sample.flip(3)
+        for transform, own_draws in zip(self.transforms, draws[1:], strict=True):
+            stacked = sample.reshape(-1, self._colours, *size)
+            sample = transform.apply(stacked, own_draws).reshape(1, -1, *size)
+        out[...] = sample.numpy()[0].transpose(1, 2, 0)
+
+    def _resized_crops(self, pictures: list[Picture], size: Size, draws: list[float]) -> list[torch.Tensor]:
+        """Cut the same random part from each picture. Return uint8 [1, C, *size] for each."""
+        config = self.config
+        first_shape = pictures[0].shape
+        box = geometry.random_box(first_shape[0], first_shape[1], config.crop_scale, config.crop_ratio, draws)
+        crops = [geometry.resized_crop(pictures[0], box, size, config.interpolation)]
+        for picture in pictures[1:]:
+            same_part = geometry.rescaled_box(box, first_shape, picture.shape)
+            crops.append(geometry.resized_crop(picture, same_part, size, config.interpolation))
+        return crops
+
+    def _fitted_crops(self, pictures: list[Picture], size: Size, draws: list[float]) -> list[torch.Tensor]:
+        """Fit each whole picture to `size`, then take any padded crop. Return uint8 [1, C, *size] for each."""
+        crops = []
+        for number, picture in enumerate(pictures):
+            # A crop may be a view of its pixels, which the next picture of a stack must not overwrite.
+            pixels = pixels_of(picture, temporary=len(pictures) == 1)
+            if self.user_transform is not None:
+                pixels = _apply_user_transform(self.user_transform, pixels, draws[0])
+            channels = pixels.shape[2]
+            pixels = geometry.fit(
+                pixels,
+                size,
+                crop_pct=self._crop_pct,
+                mode=self.config.crop_mode,
+                interpolation=self.config.interpolation,
+                fill=self.fill[number * channels : (number + 1) * channels],
+            )
+            if self._padding:
+                pixels = geometry.padded_crop(pixels, self._padding, draws)
+            crops.append(geometry.as_tensor(np.ascontiguousarray(pixels)))
+        return crops
 
     def only_moves_pixels(self, shape: Sequence[int], size: Size) -> bool:
-        """Whether `render_batch` gives what `render` would, for images of this [H, W, C]."""
-        resamples = self._augment == "resized-crop" or self._crop_pct != 1
-        return tuple(shape) == (*size, self.channels) and not (resamples or self.transforms or self.user_transform)
+        """Return whether `render_batch` gives what `render` would, for images of `shape`, [H, W, C]."""
+        if self.transforms or self.user_transform is not None:
+            return False
+        if self._augment == "resized-crop" or self._crop_pct != 1:
+            return False
+        return tuple(shape) == (*size, self.channels)
 
-    def render_batch(self, pixels: torch.Tensor, share: LocalBatch) -> torch.Tensor:
-        """Gather, pad, crop and flip a whole share at once, wherever `pixels`, [N, H, W, C], lives."""
-        # The same indexing serves both. On the host it is numpy's, which copies whole rows where torch goes
-        # byte by byte, and has no thread pool to wait for when the cores are busy.
-        on_host = pixels.device.type == "cpu"
+    def render_batch(self, pixels: torch.Tensor, local_batch: LocalBatch) -> torch.Tensor:
+        """Render a whole batch at once, where `only_moves_pixels` allows it.
 
-        def indexable(tensor: torch.Tensor) -> Any:
-            return tensor.numpy() if on_host else tensor
+        Args:
+            pixels: The whole data set, uint8 [samples, H, W, C], on any device.
+            local_batch: The samples to take from it.
 
-        def index(array: np.ndarray) -> Any:
-            return array if on_host else torch.from_numpy(array).to(pixels.device, non_blocking=True)
+        Returns:
+            uint8 [N, H, W, C], on the same device.
+        """
+        draws = self._flip_and_crop_draws(local_batch.epoch, local_batch.positions, 3)
+        flipped = np.flatnonzero(draws[:, 0] < self._flip_chance)
+        offsets = (draws[:, 1:].T * (2 * self._padding + 1)).astype(np.int64)
+        return crop_and_flip(pixels, local_batch.indices, padding=self._padding, offsets=offsets, flipped=flipped)
 
-        draws = uniforms(key("crop", self.seed, share.epoch), share.positions, 3)
-        batch = indexable(pixels)[index(share.indices)]
-        count, height, width, channels = batch.shape
-        if pad := self._padding:
-            shape = (count, height + 2 * pad, width + 2 * pad, channels)
-            padded = torch.from_numpy(np.zeros(shape, np.uint8)) if on_host else pixels.new_zeros(shape)
-            indexable(padded)[:, pad:-pad, pad:-pad] = batch
-            crops = padded.unfold(1, height, 1).unfold(2, width, 1).permute(0, 1, 2, 4, 5, 3)
-            top, left = (draws[:, 1:].T * (2 * pad + 1)).astype(np.int64)
-            batch = indexable(crops)[index(np.arange(count)), index(top), index(left)]
-        chosen = index(np.flatnonzero(draws[:, 0] < self._flip_chance))
-        if on_host:
-            batch = np.ascontiguousarray(batch)
-            whole_pixels = batch.view(f"V{channels}")
-            whole_pixels[chosen] = whole_pixels[chosen, :, ::-1]
-        else:
-            batch[chosen] = batch[chosen].flip(2)
-        return torch.as_tensor(batch)
+
+def _apply_user_transform(transform: UserTransform, pixels: np.ndarray, draw: float) -> np.ndarray:
+    """Run the user's transform on uint8 [H, W, C]. It may change the size, and the channels are kept.
+
+    It gets a Pillow image if that is grey or RGB, and a uint8 [C, H, W] tensor otherwise. The global generators
+    are seeded from `draw`, so it does the same in every worker, and to each image of a stack.
+    """
+    height, width, channels = pixels.shape
+    seed_global_rng(int(draw * 2**53) << 11)  # the draw's 53 bits, as the high bits of 64
+    image = to_pillow(pixels) if channels in (1, 3) else geometry.as_tensor(pixels.copy())[0]
+    with without_size_warning(height, width):
+        transformed = transform(image)
+    return pixels_of(open_picture(as_pixels(transformed), channels))
