@@ -1,41 +1,63 @@
+"""Settings and fixtures that every test shares."""
+
 import os
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from support import markers
+from support.images import write_folder
 
+# Property tests draw the same few examples every time.
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+# Sums over several threads come out in another order, and many tests compare weights bit for bit.
 torch.set_num_threads(1)
 
 # Tests reach only servers that they start themselves.
-os.environ.update(AWS_EC2_METADATA_DISABLED="true", GLOO_SOCKET_IFNAME=os.environ.get("GLOO_SOCKET_IFNAME", "lo"))
-for name in [name for name in os.environ if name.startswith("SLURM_")]:
-    del os.environ[name]
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+# If the tests themselves run in a SLURM job, dtrain must not take that job for its own.
+for name in list(os.environ):
+    if name.startswith("SLURM_"):
+        del os.environ[name]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    markers.running_test = item
 
 
 def need(present, reason):
-    """Skip without an optional part; in CI, where all are installed, fail."""
-    if not present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    """Skip the test if an optional part is not `present`. In CI, where all are installed, fail it."""
+    if present:
+        return
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
 
 
 @pytest.fixture(name="need", scope="session")
 def need_fixture():
+    """The function `need`, which tests cannot import from here."""
     return need
 
 
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
+    """Run each test in an empty folder, with an empty cache."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DTRAIN_CACHE", str(tmp_path / "node-cache"))
 
 
 @pytest.fixture(scope="session")
 def shared():
+    """The folder of real sample data, which is kept outside the repository."""
     folder = Path(os.environ.get("DTRAIN_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
     need((folder / "photos").is_dir(), "needs the sample photos: set DTRAIN_TEST_DATA")
     return folder
@@ -43,10 +65,8 @@ def shared():
 
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
-    """train/ and val/ with three classes of JPEGs in many sizes. Read-only."""
-    from support.images import write_folder
-
+    """A folder with train/ (48 JPEGs) and val/ (15), in three classes and many sizes. Tests must not change it."""
     root = tmp_path_factory.mktemp("photos")
-    write_folder(root / "train", 16)
-    write_folder(root / "val", 5, seed=1)
+    write_folder(root / "train", per_class=16)
+    write_folder(root / "val", per_class=5, seed=1)
     return root

@@ -1,4 +1,13 @@
-"""Models for `--model tests/support/nets.py:NAME`. The environment makes them misbehave on cue."""
+"""Models for `--model tests/support/nets.py:NAME`.
+
+Tests steer `Tiny` through the environment, which reaches every rank and is no part of a run's identity:
+
+NET_CUES          A JSON list of [step, rank, action]. Each acts once, in that rank's forward pass of that step.
+                  Steps count from 0, and the step "eval" is any validation. `_act` has the actions.
+NET_STEP_SECONDS  How long each training step sleeps.
+NET_PAUSE_WHILE   A file. If it is named, steps sleep only while it exists.
+NET_RECORD        A folder, where each rank lists a hash of every image that it trains on.
+"""
 
 import hashlib
 import json
@@ -14,67 +23,118 @@ from torch import nn
 
 from dtrain.runtime.seeding import key
 
+_MOST_STEPS = 2000
+
 
 def plain(num_classes, in_channels=3):
-    """Neither batch norm nor dropout, so that any number of ranks computes the same gradient."""
-    layers = nn.Conv2d(in_channels, 6, 3, 2), nn.Tanh(), nn.AdaptiveAvgPool2d(3), nn.Flatten()
-    return nn.Sequential(*layers, nn.Linear(54, num_classes))
+    """A model with neither batch norm nor dropout, so that any number of ranks computes the same gradient."""
+    return nn.Sequential(
+        nn.Conv2d(in_channels, 6, kernel_size=3, stride=2),
+        nn.Tanh(),
+        nn.AdaptiveAvgPool2d(3),
+        nn.Flatten(),
+        nn.Linear(54, num_classes),
+    )
 
 
 class Tiny(nn.Module):
-    """Batch norm and dropout: all that makes a resume hard.
+    """A model with batch norm and dropout, the two things that make an exact resume hard.
 
-    NET_CUES is a JSON list of [step, rank, action]; each acts once, in the forward pass of that step
-    (from 0), or with the step "eval" in a validation. A step takes NET_STEP_SECONDS, if need be only while
-    the file NET_PAUSE_WHILE exists. `record` or NET_RECORD names a folder for hashes of the inputs.
+    It misbehaves on cue, as the top of this file describes. `record` takes the place of NET_RECORD.
     """
 
     def __init__(self, num_classes, in_channels=3, record=None):
         super().__init__()
         self.body = nn.Sequential(
-            nn.Conv2d(in_channels, 8, 3, 2), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 16, 3, 2), nn.BatchNorm2d(16),
-            nn.ReLU(), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Dropout(0.1),
-        )  # fmt: skip
+            nn.Conv2d(in_channels, 8, kernel_size=3, stride=2),
+            nn.BatchNorm2d(8),
+            nn.ReLU(),
+            nn.Conv2d(8, 16, kernel_size=3, stride=2),
+            nn.BatchNorm2d(16),
+            nn.ReLU(),
+            nn.AdaptiveAvgPool2d(2),
+            nn.Flatten(),
+            nn.Dropout(0.1),
+        )
         self.head = nn.Linear(64, num_classes)
         self._record = record or os.environ.get("NET_RECORD")
         self._rank = int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0)))
-        self._steps = {key("model", 0, step, self._rank): step for step in range(2000)}
+        # A model is not told the step. But dtrain seeds torch from the step and the rank, so with --seed 0 the
+        # current seed gives the step away.
+        self._step_of_seed = {key("model", 0, step, self._rank): step for step in range(_MOST_STEPS)}
 
     def forward(self, x):
-        step = self._steps.get(torch.initial_seed()) if self.training else "eval"
+        step = self._current_step()
         if isinstance(step, int):
-            if os.path.exists(os.environ.get("NET_PAUSE_WHILE", ".")):
-                time.sleep(float(os.environ.get("NET_STEP_SECONDS", 0)))
-            if self._record:
-                hashes = list(map(fingerprint, x.cpu()))
-                with Path(self._record, f"{self._rank}.jsonl").open("a") as file:
-                    file.write(json.dumps([step, hashes]) + "\n")
-        for when, rank, action in json.loads(os.environ.get("NET_CUES", "[]")):
-            if (when, rank) == (step, self._rank) and not (done := Path(f"cue-{when}-{rank}")).exists():
-                done.touch()
+            _pause()
+            self._record_inputs(step, x)
+        for cued_step, cued_rank, action in json.loads(os.environ.get("NET_CUES", "[]")):
+            if (cued_step, cued_rank) != (step, self._rank):
+                continue
+            acted = Path(f"cue-{step}-{self._rank}")  # a file, so that a restarted process does not act again
+            if not acted.exists():
+                acted.touch()
                 x = _act(action, x)
         return self.head(self.body(x))
 
+    def _current_step(self):
+        """The training step, "eval" in a validation, or None in a pass that is no step, such as a warm-up."""
+        if not self.training:
+            return "eval"
+        return self._step_of_seed.get(torch.initial_seed())
+
+    def _record_inputs(self, step, images):
+        if not self._record:
+            return
+        hashes = [fingerprint(image) for image in images.cpu()]
+        with Path(self._record, f"{self._rank}.jsonl").open("a") as file:
+            file.write(json.dumps([step, hashes]) + "\n")
+
 
 def fingerprint(image):
+    """A hash of a tensor's values."""
     return hashlib.md5(image.contiguous().numpy().tobytes()).hexdigest()
 
 
-def _act(action, x):
+def _pause():
+    pause_file = os.environ.get("NET_PAUSE_WHILE")
+    if pause_file is None or os.path.exists(pause_file):
+        time.sleep(float(os.environ.get("NET_STEP_SECONDS", 0)))
+
+
+def _act(action, images):
+    """Carry out a cue, and return the images to go on with."""
+    if action == "nan":
+        return images * float("nan")
     if action == "raise":
         raise ZeroDivisionError("the cued failure")
     if action == "hang":
         time.sleep(600)
     elif action == "hog":
-        torch.empty(2**50)
+        torch.empty(2**50)  # more memory than any machine has
     elif action == "kill a worker":
         psutil.Process().children()[0].kill()
     elif action == "kill the agent and its ranks":
-        agent = psutil.Process().parent()
-        for process in [agent, *(rank for rank in agent.children() if rank.pid != os.getpid()), psutil.Process()]:
-            process.kill()
+        _kill_torchrun()
     elif action.startswith("SIG"):
-        workers = psutil.Process().children() if "pytest" not in sys.modules else []
-        for process in (*workers, psutil.Process()):
-            process.send_signal(signal.Signals[action])
-    return x * float("nan") if action == "nan" else x
+        _signal_this_rank(signal.Signals[action])
+    else:
+        raise ValueError(f"NET_CUES has the unknown action {action!r}")
+    return images
+
+
+def _kill_torchrun():
+    """As if the node had lost power: torchrun's agent first, so that it restarts nothing, and this rank last."""
+    this_rank = psutil.Process()
+    agent = this_rank.parent()
+    other_ranks = [rank for rank in agent.children() if rank.pid != this_rank.pid]
+    for process in [agent, *other_ranks, this_rank]:
+        process.kill()
+
+
+def _signal_this_rank(number):
+    """Signal this process and its loader workers, as torchrun and SLURM do."""
+    if "pytest" not in sys.modules:  # pytest's children may belong to other tests
+        for worker in psutil.Process().children():
+            worker.send_signal(number)
+    psutil.Process().send_signal(number)

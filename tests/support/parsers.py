@@ -1,6 +1,7 @@
-"""Each parser of users' files as a function of bytes, with a few valid inputs to start from.
+"""Each parser of users' files as a function of bytes, for fuzzing.
 
-A parser may refuse with a UserError. Anything else that it raises is a fault.
+PARSERS maps a format's name to its function, and to a few valid inputs for a fuzzer to mutate. A parser may refuse
+its input with a UserError. Anything else that it raises is a fault.
 """
 
 import io
@@ -21,20 +22,31 @@ from dtrain.errors import UserError
 CONFIGS = [Config(), Config(max_bad_samples=9), Config(image_field="2", label_field="1"), Config(task="regression")]
 
 
+def _with_right_checksums(archive):
+    """A tar's bytes with each header's checksum corrected, so that a mutation reaches the rest of the parser."""
+    blocks = [bytearray(archive[start : start + 512]) for start in range(0, len(archive), 512)]
+    checksum, magic = slice(148, 156), slice(257, 262)
+    for block in blocks:
+        if block[magic] == b"ustar":
+            block[checksum] = b" " * 8  # the field itself is summed as spaces
+            block[checksum] = b"%06o\0 " % sum(block)
+    return b"".join(blocks)
+
+
 def parse_tar(data):
-    blocks = [bytearray(data[at : at + 512]) for at in range(0, len(data), 512)]
-    for block in blocks:  # a checksum that is right lets a mutation reach the rest of the parser
-        if block[257:262] == b"ustar":
-            block[148:156] = b"%06o\0 " % (sum(block[:148]) + 256 + sum(block[156:]))
-    Path("input").write_bytes(b"".join(blocks))
+    """Scan a shard, with guessed fields and with named ones. No sample may reach past the end of the file."""
+    Path("input").write_bytes(_with_right_checksums(data))
     with open("input", "rb") as file:
         for fields in (tar.Fields(), tar.Fields(("png",), "json.a", classes={"cat": 1})):
             with suppress(UserError):
                 table = tar.scan(file.fileno(), "input", fields)
-                assert len(table.keys) == len(table.labels) and (table.spans.sum(2) <= len(data)).all()
+                assert len(table.keys) == len(table.labels)
+                ends = table.spans.sum(2)  # a span is an offset and a length
+                assert (ends <= len(data)).all()
 
 
 def parse_index(data):
+    """Read an index of shards. Its shards are commands only if the user named the index itself by a command."""
     for location in ("d/index.json", "pipe:cat d/index.json", "d/list.txt"):
         with suppress(UserError):
             shards = [shard for split in index.parse(data, location).splits.values() for shard in split]
@@ -42,13 +54,17 @@ def parse_index(data):
 
 
 def parse_manifest(data):
+    """Open a manifest under one of CONFIGS. The bytes choose which, so that a failure can be repeated."""
+    config = CONFIGS[zlib.crc32(data) % len(CONFIGS)]
     Path("input").write_bytes(data)
     with suppress(UserError):
-        for source in open_manifest(Path("input"), CONFIGS[zlib.crc32(data) % 4]).values():
-            assert source.fingerprint and source.key(len(source) - 1)
+        for source in open_manifest(Path("input"), config).values():
+            assert source.fingerprint
+            assert source.key(len(source) - 1)
 
 
 def parse_beton(data):
+    """Open an FFCV file, and read its first few samples."""
     Path("input").write_bytes(data)
     with suppress(UserError):
         source = Beton(Path("input"))
@@ -57,35 +73,38 @@ def parse_beton(data):
 
 
 def _tar(format):
-    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=format) as archive:
-        for name, data in (
-            ("./" + "a" * 110 + ".png", b"x"),
-            ("a" * 110 + ".cls", b"1"),
-            ("b.json", b'{"label": 2, "a": "cat"}'),
-        ):
+    """A shard with names too long for a plain header, a JSON label and a hard link."""
+    long_name = "a" * 110
+    members = {f"./{long_name}.png": b"x", f"{long_name}.cls": b"1", "b.json": b'{"label": 2, "a": "cat"}'}
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w", format=format) as archive:
+        for name, data in members.items():
             info = tarfile.TarInfo(name)
             info.size = len(data)
             archive.addfile(info, io.BytesIO(data))
         link = tarfile.TarInfo("b.png")
-        link.type, link.linkname = tarfile.LNKTYPE, "a" * 110 + ".png"
+        link.type = tarfile.LNKTYPE
+        link.linkname = f"{long_name}.png"
         archive.addfile(link)
+    # Most of tar's 10 kB of padding goes, or most mutations would fall in it.
     return file.getvalue().rstrip(b"\0") + bytes(1500)
 
 
 def _beton():
-    fields = struct.pack("<B16s1024x", 2, b"image") + struct.pack("<B16s1024x", 1, b"label")
-    pixels_at = 24 + len(fields) + 24
-    record = struct.pack("<BHHQ3xq", 1, 2, 2, pixels_at, 7)
-    return (
-        struct.pack("<HHIQQ", 2, 2, 4096, 1, pixels_at + 12)
-        + fields
-        + record
-        + bytes(12)
-        + struct.pack("<3Q", 0, pixels_at, 12)
-    )
+    """An FFCV file of one sample: a raw 2x2 image with the label 7."""
+    header_size, record_size = 24, 24
+    pixels = bytes(2 * 2 * 3)
+    fields = struct.pack("<B16s1024x", 2, b"image") + struct.pack("<B16s1024x", 1, b"label")  # type, name
+    pixels_at = header_size + len(fields) + record_size
+    allocations_at = pixels_at + len(pixels)
+    header = struct.pack("<HHIQQ", 2, 2, 4096, 1, allocations_at)  # version, fields, page size, samples, offset
+    record = struct.pack("<BHHQ3xq", 1, 2, 2, pixels_at, 7)  # raw, width, height, offset, label
+    allocations = struct.pack("<3Q", 0, pixels_at, len(pixels))  # sample, offset, size
+    return header + fields + record + pixels + allocations
 
 
 _SHARD = {"name": "a.tar", "count": 2, "size": 10240, "sha256": "0" * 64}
+# dtrain's own index, timm's _info.json, a wids index and a sizes.json.
 _INDEXES = [
     {
         "kind": "dtrain-shards",
@@ -105,9 +124,11 @@ _MANIFESTS = [
     '{"file": "a.jpg", "class": 1}\n{"file": ["a.jpg", "i/b.png"], "class": 2}',
     '{"train": {"a.jpg": "x"}, "test": [["i/b.png", "x"]]}',
 ]
+_LIST_OF_SHARDS = b"a-{0..3}.tar\n{b,c}.tar\n"
+
 PARSERS = {
     "tar": (parse_tar, [_tar(tarfile.GNU_FORMAT), _tar(tarfile.PAX_FORMAT)]),
-    "index": (parse_index, [json.dumps(one).encode() for one in _INDEXES] + [b"a-{0..3}.tar\n{b,c}.tar\n"]),
+    "index": (parse_index, [*(json.dumps(table).encode() for table in _INDEXES), _LIST_OF_SHARDS]),
     "manifest": (parse_manifest, [text.encode(encoding) for text in _MANIFESTS for encoding in ("utf-8", "utf-16")]),
     "beton": (parse_beton, [_beton()]),
 }

@@ -11,89 +11,137 @@ import torch
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import dtrain
+from support.markers import require_processes_marker
 
 NETS = Path(__file__).with_name("nets.py")
-# 8 steps an epoch, 24 in all.
+
+# The settings of a run that takes about a second: 8 steps an epoch, 24 in all.
 TINY = {
-    "model": f"{NETS}:Tiny", "max_samples": 192, "batch_size": 24, "epochs": 3, "precision": "fp32", "threads": 1,
-    "log_every": 3, "device": "cpu",
-}  # fmt: skip
+    "model": f"{NETS}:Tiny",
+    "max_samples": 192,
+    "batch_size": 24,
+    "epochs": 3,
+    "precision": "fp32",
+    "threads": 1,
+    "log_every": 3,
+    "device": "cpu",
+}
 
 
 def train(parts=None, **settings):
-    return dtrain.train(dtrain.Config(**TINY | {"out": "run"} | settings), **parts or {})
+    """Train the tiny run in this process, into ./run. `settings` override its own; `parts` are `train`'s keywords."""
+    config = dtrain.Config(**TINY | {"out": "run"} | settings)
+    return dtrain.train(config, **(parts or {}))
 
 
 def flags(**settings):
+    """Settings as command-line words: `flags(lr=0.1, flip=False)` is `["--lr", "0.1", "--no-flip"]`."""
     words = []
-    for name, value in settings.items():
-        name = name.replace("_", "-")
-        if isinstance(value, bool):
-            words.append(f"--{name}" if value else f"--no-{name}")
+    for setting, value in settings.items():
+        name = setting.replace("_", "-")
+        if value is True:
+            words.append(f"--{name}")
+        elif value is False:
+            words.append(f"--no-{name}")
+        elif isinstance(value, list):
+            words += [f"--{name}", *map(str, value)]
         elif value is not None:
-            words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
+            words += [f"--{name}", str(value)]
     return words
 
 
 def tiny_flags(**settings):
+    """The command-line words of the run that `train(**settings)` trains."""
     return flags(**TINY | {"out": "run"} | settings)
 
 
 def free_port():
+    """A TCP port on loopback that nothing uses at the moment."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
 
 
 def command(ranks, *words, agent=(), target=("-m", "dtrain")):
-    """Under torchrun, or as a plain process if `ranks` is 0."""
-    launcher = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", f"--master-port={free_port()}", *agent]
-    return [sys.executable, *(launcher if ranks else []), *map(str, (*target, *words))]
+    """The arguments for `subprocess` that run dtrain. A test that uses them needs `@pytest.mark.processes`.
+
+    Args:
+        ranks: The number of ranks that torchrun starts, or 0 for a plain process without torchrun.
+        words: dtrain's command line.
+        agent: More flags for torchrun itself.
+        target: What Python runs in place of dtrain, such as `["script.py"]`.
+    """
+    require_processes_marker()
+    torchrun = []
+    if ranks:
+        torchrun = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", f"--master-port={free_port()}", *agent]
+    return [sys.executable, *torchrun, *map(str, target), *map(str, words)]
 
 
 def run(ranks, *words, ok=True, **options):
+    """Run `command(ranks, *words, **options)` to its end, and return the finished process with its output as text.
+
+    The test fails unless the process succeeds, or with `ok=False` unless it fails.
+    """
     done = subprocess.run(command(ranks, *words, **options), capture_output=True, text=True, timeout=400)
-    assert (done.returncode == 0) == ok, done.stdout + done.stderr
+    succeeded = done.returncode == 0
+    assert succeeded == ok, done.stdout + done.stderr
     return done
 
 
 def cue(monkeypatch, *cues):
+    """Make the tiny model misbehave. Each cue is [step, rank, action], as nets.py describes."""
     monkeypatch.setenv("NET_CUES", json.dumps(cues))
 
 
 def wait_until(condition, seconds=240):
+    """Call `condition` until it gives something true, and return that."""
     deadline = time.monotonic() + seconds
-    while not (found := condition()):
+    while True:
+        found = condition()
+        if found:
+            return found
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.05)
-    return found
 
 
 def summary(folder="run"):
+    """A run's summary.json, or {} before it has one."""
     path = Path(folder, "summary.json")
-    return json.loads(path.read_text()) if path.exists() else {}
+    if not path.exists():
+        return {}
+    return json.loads(path.read_text())
 
 
 def saved(folder="run", name="last.pt"):
+    """One of a run's checkpoints."""
     return torch.load(Path(folder, "checkpoints", name), weights_only=True)
 
 
 def metrics(folder="run"):
-    lines = Path(folder, "metrics.jsonl").read_text().splitlines()
-    return [{tag: value for tag, value in json.loads(line).items() if not tag.startswith("speed/")} for line in lines]
+    """The lines of a run's metrics.jsonl, without the timings, which no two runs share."""
+    reports = []
+    for line in Path(folder, "metrics.jsonl").read_text().splitlines():
+        reports.append({tag: value for tag, value in json.loads(line).items() if not tag.startswith("speed/")})
+    return reports
 
 
 def events(folder):
-    reader = EventAccumulator(str(folder), size_guidance={"tensors": 0}, tensor_size_guidance={"scalars": 0})
+    """TensorBoard's own reader, with every event in `folder` loaded."""
+    keep_all = 0
+    reader = EventAccumulator(
+        str(folder), size_guidance={"tensors": keep_all}, tensor_size_guidance={"scalars": keep_all}
+    )
     reader.Reload()
     return reader
 
 
 def curve(folder, tag):
+    """The steps at which TensorBoard shows a point on the run's curve `tag`."""
     return [event.step for event in events(Path(folder, "tensorboard")).Tensors(tag)]
 
 
 def assert_same_run(folder, reference):
-    """Bit-identical weights, the same numbers, and each step reported once."""
+    """The two runs have bit-identical weights and the same numbers, and `folder` reports each step once."""
     for name in ("last.pt", "best.pt"):
         ours, theirs = saved(folder, name), saved(reference, name)
         assert ours["step"] == theirs["step"]
@@ -107,27 +155,39 @@ def assert_same_run(folder, reference):
 
 
 def consumed(folder):
-    """step -> the hashes of its global batch, from what NET_RECORD holds. It empties the folder."""
+    """For each step, the hashes of the images in its global batch, from the NET_RECORD `folder`. It empties it."""
     batches = {}
-    for path in sorted(Path(folder).glob("*.jsonl")):
-        own = dict(map(json.loads, path.read_text().splitlines()))
-        for step, hashes in own.items():
+    for rank_file in sorted(Path(folder).glob("*.jsonl")):
+        # A step that was done again after a restart has several lines, and the last one counts.
+        local_batches = dict(json.loads(line) for line in rank_file.read_text().splitlines())
+        for step, hashes in local_batches.items():
             batches.setdefault(step, []).extend(hashes)
-        path.unlink()
+        rank_file.unlink()
     return batches
 
 
 def global_batches(data, world_size=1, epoch=0, state=None, **settings):
-    """What `world_size` loaders give, joined rank after rank."""
-    shares = []
+    """One epoch's batches from `world_size` loaders, each batch joined in the order of the ranks.
+
+    The loaders start at `state` if it is given, and otherwise at `epoch`. A batch is [images, labels], with uint8
+    images; under Mixup or CutMix the mixing weights and boxes follow.
+    """
+    batches_by_rank = []
     for rank in range(world_size):
         loader = dtrain.Loader(data, rank=rank, world_size=world_size, dtype=torch.uint8, device="cpu", **settings)
-        loader.load_state_dict(state) if state else loader.set_epoch(epoch)
-        shares.append([(images, labels, *(loader.mix or ())) for images, labels in loader])
+        if state:
+            loader.load_state_dict(state)
+        else:
+            loader.set_epoch(epoch)
+        batches_by_rank.append([(images, labels, *(loader.mix or ())) for images, labels in loader])
         loader.close()
-    return [[torch.cat(parts) for parts in zip(*step, strict=True)] for step in zip(*shares, strict=True)]
+    joined = []
+    for local_batches in zip(*batches_by_rank, strict=True):
+        joined.append([torch.cat(tensors) for tensors in zip(*local_batches, strict=True)])
+    return joined
 
 
 def assert_same_batches(ours, theirs):
+    """Two results of `global_batches` are bit-identical, and not empty."""
     assert len(theirs) > 0
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

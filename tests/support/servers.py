@@ -7,50 +7,92 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+_STALL_SECONDS = 2
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128  # many workers connect at once
+
+    def __init__(self, root, fault, authorization, prefix):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.root = root
+        self.fault = fault
+        self.authorization = authorization
+        self.prefix = prefix
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.gets = Counter()
+        self.sent = []
+
 
 class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
-        pass
+        """Keep requests out of the tests' output."""
 
     def do_HEAD(self):
-        self.do_GET()
+        name = self._requested_file()
+        if name is not None:
+            self._send_headers((self.server.root / name).stat().st_size)
 
     def do_GET(self):
         server = self.server
-        name = unquote(self.path.partition("?")[0]).removeprefix(server.prefix)
-        path, getting = server.root / name, self.command == "GET"
-        if server.authorization and self.headers.get("Authorization") != server.authorization:
-            return self.send_error(401)
-        if not path.is_file():
-            return self.send_error(404)
-        fault = server.fault(name, server.gets[name]) if getting else None
-        server.gets[name] += getting
+        name = self._requested_file()
+        if name is None:
+            return
+        fault = server.fault(name, server.gets[name])
+        server.gets[name] += 1
         if isinstance(fault, int):
-            return self.send_error(fault)
+            self.send_error(fault)
+            return
         if fault == "drop":
+            return
+
+        body = (server.root / name).read_bytes()
+        self._send_headers(len(body))
+        if fault in ("cut", "stall"):
+            body = body[: len(body) // 2]
+        elif fault == "corrupt":
+            body = body[:600] + b"\1\2\3" + body[603:]  # inside a tar's first member, after its 512-byte header
+        server.sent.append(len(body))
+        with suppress(OSError):  # the client may have hung up
+            self.wfile.write(body)
+        if fault == "stall":
+            time.sleep(_STALL_SECONDS)
+
+    def _requested_file(self):
+        """The file's path below the root; or None, once the request has been refused."""
+        server = self.server
+        if server.authorization and self.headers.get("Authorization") != server.authorization:
+            self.send_error(401)
             return None
-        data = path.read_bytes()
+        name = unquote(self.path.partition("?")[0]).removeprefix(server.prefix)
+        if not (server.root / name).is_file():
+            self.send_error(404)
+            return None
+        return name
+
+    def _send_headers(self, length):
         self.send_response(200)
-        self.send_header("Content-Length", str(len(data)))
+        self.send_header("Content-Length", str(length))
         self.end_headers()
-        if getting:
-            data = data[: len(data) // 2] if fault in ("cut", "stall") else data
-            data = data[:600] + b"\1\2\3" + data[603:] if fault == "corrupt" else data
-            server.sent.append(len(data))
-            with suppress(OSError):
-                self.wfile.write(data)
-            time.sleep(2 * (fault == "stall"))
 
 
 @contextmanager
 def serving(root, fault=lambda name, attempt: None, authorization=None, prefix="/"):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler, bind_and_activate=False)
-    server.request_queue_size = 128
-    server.server_bind()
-    server.server_activate()
-    server.root, server.fault, server.authorization, server.prefix = root, fault, authorization, prefix
-    server.gets, server.sent, server.url = Counter(), [], f"http://127.0.0.1:{server.server_port}"
-    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+    """Serve the files under `root` over HTTP.
+
+    Args:
+        root: The folder to serve.
+        fault: Called for each GET with the file's name and the number of earlier GETs of it. It returns None for an
+            honest answer; an HTTP status; "drop" to close without a word; "cut" to send half of the file; "stall" to
+            send half and then fall silent; or "corrupt" to change three bytes.
+        authorization: The `Authorization` header to demand, if any.
+        prefix: The start of a URL's path that stands for `root`.
+
+    Yields:
+        The server. `url` is its address, `gets` counts the GETs of each file, and `sent` lists each body's size.
+    """
+    server = _Server(root, fault, authorization, prefix)
+    threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
     try:
         yield server
     finally:
