@@ -7,7 +7,7 @@ import pytest
 from support.images import numbered
 
 from dtrain import Config
-from dtrain.data.sources import folder_index
+from dtrain.data.sources.folder import listing_cache
 from dtrain.data.splits import open_splits
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
@@ -114,7 +114,7 @@ def test_classes_that_differ_by_case_are_pointed_out(capsys):
 
 
 def test_a_kept_listing_is_used_until_a_folder_changes(monkeypatch):
-    monkeypatch.setattr(folder_index, "_WORTH_KEEPING", 1)
+    monkeypatch.setattr(listing_cache, "_WORTH_KEEPING", 1)
     make("d/a/1.jpg")
     past = (time.time() - 60,) * 2
     for folder in ("d", "d/a"):

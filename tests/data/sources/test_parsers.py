@@ -11,7 +11,7 @@ import pytest
 from support.parsers import PARSERS, furnish
 
 from dtrain.data.sources.beton import Beton
-from dtrain.data.sources.shards import index, locations, tar
+from dtrain.data.sources.shards import index, locations, tar, tar_headers
 from dtrain.errors import UserError
 
 TOKENS = [
@@ -56,7 +56,7 @@ def test_the_binary_seeds_are_valid():
 
 
 def test_a_shard_with_too_many_members_is_refused(monkeypatch):
-    monkeypatch.setattr(tar, "MAX_MEMBERS", 3)
+    monkeypatch.setattr(tar_headers, "MAX_MEMBERS", 3)
     Path("a").write_bytes(PARSERS["tar"][1][1])
     with open("a") as file, pytest.raises(UserError, match="more than 3 members"):
         tar.scan(file.fileno(), "a", tar.Fields())

@@ -1,9 +1,14 @@
-"""FFCV's `.beton` files, raw and JPEG, read without FFCV."""
+"""FFCV's `.beton` files, raw and JPEG, read without FFCV.
+
+A file holds, in order: a header; a description of each field; a record for each sample, with its numbers and a
+pointer to its image; the images; and an allocation table, which gives the size of what each pointer points to.
+"""
 
 import os
 import struct
 from functools import cached_property
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -13,73 +18,122 @@ from dtrain.data.transforms.decode import MAX_PIXELS
 from dtrain.errors import BadImage, UserError
 from dtrain.runtime.seeding import digest
 
+_VERSION = 2
 _HEADER = struct.Struct("<HHIQQ")  # version, fields, page size, samples, where the allocation table is
 _FIELD = struct.Struct("<B16s1024x")  # type, name, arguments
-_IMAGE = np.dtype([("mode", "u1"), ("width", "<u2"), ("height", "<u2"), ("pointer", "<u8")])
-_BYTES = np.dtype([("pointer", "<u8"), ("size", "<u8")])
-# By type number: float, int, image, bytes, array, JSON, tensor.
-_TYPES = [np.dtype("<f8"), np.dtype("<i8"), _IMAGE, _BYTES, np.dtype("<u8"), _BYTES, np.dtype("<u8")]
 _ALLOCATION = np.dtype([("sample", "<u8"), ("pointer", "<u8"), ("size", "<u8")])
-_RAW = 1
+
+# FFCV's field types, and what each puts in a sample's record.
+_FLOAT, _INT, _IMAGE, _BYTES, _ARRAY, _JSON, _TENSOR = range(7)
+_POINTER_AND_SIZE = np.dtype([("pointer", "<u8"), ("size", "<u8")])
+_DTYPES = {
+    _FLOAT: np.dtype("<f8"),
+    _INT: np.dtype("<i8"),
+    _IMAGE: np.dtype([("mode", "u1"), ("width", "<u2"), ("height", "<u2"), ("pointer", "<u8")]),
+    _BYTES: _POINTER_AND_SIZE,
+    _ARRAY: np.dtype("<u8"),
+    _JSON: _POINTER_AND_SIZE,
+    _TENSOR: np.dtype("<u8"),
+}
+_RAW_MODE = 1  # an image stored as RGB pixels, not as a JPEG
+
+
+class _Contents(NamedTuple):
+    """What a file's tables say of each sample."""
+
+    labels: np.ndarray
+    images: np.ndarray  # of the dtype `_DTYPES[_IMAGE]`
+    image_sizes: np.ndarray  # in bytes
+
+
+def names_beton(text: str) -> bool:
+    """Whether `text` is the path of a `.beton` file."""
+    path = Path(text).expanduser()
+    return path.suffix.lower() == ".beton" and os.path.isfile(path)
 
 
 class Beton(Source):
+    """A `.beton` file's first image field, labelled by its field `label` or `target`, or else by its first number."""
+
     def __init__(self, path: Path) -> None:
-        self.name, self._path = str(path), path.absolute()
+        self.name = str(path)
+        self._path = path.absolute()
         try:
-            self._load()
+            with self._path.open("rb") as file:
+                self.labels, self._images, self._image_sizes = _read_contents(file)
         except (ValueError, struct.error) as error:
             raise UserError(f"{path} is damaged, or is no .beton file: {error}. Write it again with FFCV.") from None
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
-    def _load(self) -> None:
-        with self._path.open("rb") as file:
-            length = os.fstat(file.fileno()).st_size
-            version, field_count, _, count, table_at = _HEADER.unpack(file.read(_HEADER.size))
-            if version != 2:
-                raise ValueError(f"its version is {version}, not 2")
-            fields = [_FIELD.unpack(file.read(_FIELD.size)) for _ in range(field_count)]
-            kinds = [kind for kind, _ in fields]
-            if 2 not in kinds or not {0, 1} & set(kinds) or max(kinds) >= len(_TYPES):
-                raise ValueError("it needs an RGBImageField, an IntField or FloatField, and no custom field")
-            record = np.dtype([(str(n), _TYPES[kind]) for n, kind in enumerate(kinds)], align=True)
-            if not file.tell() + count * record.itemsize <= table_at <= length - count * _ALLOCATION.itemsize:
-                raise ValueError("it is cut short")
-            records = np.fromfile(file, record, count)
-            file.seek(table_at)
-            allocations = np.fromfile(
-                file, _ALLOCATION, min(count * field_count, (length - table_at) // _ALLOCATION.itemsize)
-            )
-        numbers = [n for n, kind in enumerate(kinds) if kind in (0, 1)]
-        label = next((n for n in numbers if fields[n][1].rstrip(b"\0") in (b"label", b"target")), numbers[0])
-        self.labels, self._images = records[str(label)].copy(), records[str(kinds.index(2))].copy()
-        allocations = allocations[np.argsort(allocations["pointer"])]
-        pointers = self._images["pointer"]
-        found = allocations[np.searchsorted(allocations["pointer"], pointers).clip(max=len(allocations) - 1)]
-        self._sizes = found["size"]
-        if (
-            (found["pointer"] != pointers).any()
-            or (self._sizes > min(length, MAX_FILE_BYTES)).any()
-            or (pointers > length - self._sizes).any()
-        ):
-            raise ValueError("its images are not where its table says")
-        if not np.isfinite(self.labels).all():
-            raise ValueError("a label is not a number")
-
     def read(self, index: int) -> Sample:
         mode, width, height, pointer = self._images[index].tolist()
         with self._path.open("rb", buffering=0) as file:
-            data = os.pread(file.fileno(), int(self._sizes[index]), pointer)
-        if mode != _RAW:
+            data = os.pread(file.fileno(), int(self._image_sizes[index]), pointer)
+        if mode != _RAW_MODE:
             return (data,), self.labels[index]
         if len(data) != height * width * 3 or not 0 < height * width <= MAX_PIXELS:
             raise BadImage(f"it has {len(data)} bytes for {height}x{width} pixels")
-        return (np.frombuffer(bytearray(data), np.uint8).reshape(height, width, 3),), self.labels[index]
+        pixels = np.frombuffer(bytearray(data), np.uint8).reshape(height, width, 3)  # torch wants it writable
+        return (pixels,), self.labels[index]
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(self.labels, self._sizes)
+        return digest(self.labels, self._image_sizes)
 
     def stamp(self) -> str:
         return digest(self._path, self.fingerprint, self._path.stat().st_mtime_ns)
+
+
+def _read_contents(file: BinaryIO) -> _Contents:
+    """Read and check everything but the images. A `ValueError` says what is wrong with the file."""
+    file_size = os.fstat(file.fileno()).st_size
+    version, field_count, _, sample_count, table_offset = _HEADER.unpack(file.read(_HEADER.size))
+    if version != _VERSION:
+        raise ValueError(f"its version is {version}, not {_VERSION}")
+
+    fields = [_FIELD.unpack(file.read(_FIELD.size)) for _ in range(field_count)]
+    image_field, label_field = _choose_fields(fields)
+    record = np.dtype([(str(number), _DTYPES[kind]) for number, (kind, _) in enumerate(fields)], align=True)
+
+    # Check the header's counts against the file's size before allocating by them.
+    records_end = file.tell() + sample_count * record.itemsize
+    latest_table_offset = file_size - sample_count * _ALLOCATION.itemsize
+    if not records_end <= table_offset <= latest_table_offset:
+        raise ValueError("it is cut short")
+    records = np.fromfile(file, record, sample_count)
+    labels = records[str(label_field)].copy()
+    images = records[str(image_field)].copy()
+
+    file.seek(table_offset)
+    allocation_count = min(sample_count * field_count, (file_size - table_offset) // _ALLOCATION.itemsize)
+    allocations = np.fromfile(file, _ALLOCATION, allocation_count)
+    image_sizes = _sizes_at(images["pointer"], allocations, file_size)
+    if not np.isfinite(labels).all():
+        raise ValueError("a label is not a number")
+    return _Contents(labels, images, image_sizes)
+
+
+def _choose_fields(fields: list[tuple[int, bytes]]) -> tuple[int, int]:
+    """The positions of the image and of the label among `fields`, each of which is a type and a name."""
+    kinds = [kind for kind, _ in fields]
+    numeric = [number for number, kind in enumerate(kinds) if kind in (_FLOAT, _INT)]
+    if _IMAGE not in kinds or not numeric or any(kind not in _DTYPES for kind in kinds):
+        raise ValueError("it needs an RGBImageField, an IntField or FloatField, and no custom field")
+    names = [name.rstrip(b"\0") for _, name in fields]
+    named_as_label = [number for number in numeric if names[number] in (b"label", b"target")]
+    return kinds.index(_IMAGE), (named_as_label or numeric)[0]
+
+
+def _sizes_at(pointers: np.ndarray, allocations: np.ndarray, file_size: int) -> np.ndarray:
+    """Look up each of `pointers` in the allocation table, and return the sizes of what they point to."""
+    allocations = allocations[np.argsort(allocations["pointer"])]
+    rows = np.searchsorted(allocations["pointer"], pointers).clip(max=len(allocations) - 1)
+    found = allocations[rows]
+    sizes = found["size"]
+    unlisted = found["pointer"] != pointers
+    too_large = sizes > min(file_size, MAX_FILE_BYTES)
+    past_the_end = pointers > file_size - sizes
+    if (unlisted | too_large | past_the_end).any():
+        raise ValueError("its images are not where its table says")
+    return sizes

@@ -11,7 +11,12 @@ from dtrain.data.sources.arrays import ArraySource
 from dtrain.data.sources.base import Sample, Source
 from dtrain.runtime.seeding import digest, key, uniforms
 
-_SIDE = 32
+_SIDE = 32  # of a `shapes` image, in pixels
+_BACKGROUNDS = 61  # a prime, so that no background goes with one class
+_FAKE_CLASSES = 1000
+_FAKE_JPEGS = 31
+
+# Whether the point (x, y) lies inside each shape, which has its centre at (0, 0) and a radius of about 1.
 _SHAPES = {
     "disc": lambda x, y: np.hypot(x, y) < 1,
     "ring": lambda x, y: abs(np.hypot(x, y) - 0.8) < 0.2,
@@ -27,24 +32,40 @@ _SHAPES = {
 
 
 def shapes() -> dict[str, Source]:
-    return {split: _draw(split, count) for split, count in (("train", 4096), ("val", 512), ("test", 512))}
+    """Ten classes of 32x32 images: a bright shape of any hue, size and place, on dark noise."""
+    return {"train": _draw_shapes("train", 4096), "val": _draw_shapes("val", 512), "test": _draw_shapes("test", 512)}
 
 
 @functools.cache
-def _draw(split: str, count: int) -> Source:
-    """A bright shape of any hue, size and place, on dark noise."""
-    labels = np.arange(count) % len(_SHAPES)
-    draws = uniforms(key("shapes", split), np.arange(count), 4)
-    radius, across, down = (column[:, None, None] for column in draws.T[:3])
-    grid = np.arange(_SIDE) - (_SIDE - 1) / 2
-    x, y = (grid - 8 * across + 4) / (7 + 4 * radius), (grid[:, None] - 8 * down + 4) / (7 + 4 * radius)
-    mask = np.zeros((count, _SIDE, _SIDE), bool)
-    for label, inside in enumerate(_SHAPES.values()):
-        mask[labels == label] = inside(x[labels == label], y[labels == label])
-    colours = (np.array([colorsys.hsv_to_rgb(hue, 0.7, 1) for hue in draws[:, 3]]) * 190).astype(np.uint8)
-    noise = (uniforms(key("noise", split), np.arange(61), _SIDE * _SIDE * 3) * 64).astype(np.uint8)
-    pixels = noise[np.arange(count) % 61].reshape(count, _SIDE, _SIDE, 3) + mask[..., None] * colours[:, None, None]
+def _draw_shapes(split: str, count: int) -> Source:
+    numbers = np.arange(count)
+    labels = numbers % len(_SHAPES)
+    size, across, down, hues = uniforms(key("shapes", split), numbers, 4).T
+    masks = _shape_masks(labels, size, across, down)
+    colours = (np.array([colorsys.hsv_to_rgb(hue, 0.7, 1) for hue in hues]) * 190).astype(np.uint8)
+    noise = (uniforms(key("noise", split), np.arange(_BACKGROUNDS), _SIDE * _SIDE * 3) * 64).astype(np.uint8)
+    backgrounds = noise[numbers % _BACKGROUNDS].reshape(count, _SIDE, _SIDE, 3)
+    pixels = backgrounds + masks[..., None] * colours[:, None, None]
     return ArraySource(f"shapes ({split})", pixels, labels, list(_SHAPES))
+
+
+def _shape_masks(labels: np.ndarray, size: np.ndarray, across: np.ndarray, down: np.ndarray) -> np.ndarray:
+    """bool [N, H, W], true inside each image's shape. `size`, `across` and `down` are [N] draws from 0 to 1."""
+    radius = 7 + 4 * size[:, None, None]
+    from_centre = np.arange(_SIDE) - (_SIDE - 1) / 2
+    # The shape's centre is up to 4 pixels off the image's, either way.
+    x = (from_centre - 8 * across[:, None, None] + 4) / radius
+    y = (from_centre[:, None] - 8 * down[:, None, None] + 4) / radius
+    masks = np.zeros((len(labels), _SIDE, _SIDE), bool)
+    for label, is_inside in enumerate(_SHAPES.values()):
+        of_class = labels == label
+        masks[of_class] = is_inside(x[of_class], y[of_class])
+    return masks
+
+
+def fake() -> dict[str, Source]:
+    """A stand-in for ImageNet, from which nothing can be learned."""
+    return {"train": Fake("train", 1_281_167), "val": Fake("val", 50_000)}
 
 
 class Fake(Source):
@@ -52,11 +73,11 @@ class Fake(Source):
 
     def __init__(self, split: str, count: int) -> None:
         self.name = f"fake ({split})"
-        self.classes = [f"class{label:03}" for label in range(1000)]
-        self.labels = np.arange(count) % 1000
+        self.classes = [f"class{label:03}" for label in range(_FAKE_CLASSES)]
+        self.labels = np.arange(count) % _FAKE_CLASSES
 
     def read(self, index: int) -> Sample:
-        return (_noise_jpeg(index % 31),), self.labels[index]
+        return (_noise_jpeg(index % _FAKE_JPEGS),), self.labels[index]
 
     @property
     def fingerprint(self) -> str:
@@ -65,11 +86,19 @@ class Fake(Source):
 
 @functools.cache
 def _noise_jpeg(number: int) -> bytes:
-    noise = (uniforms(key("fake", number), np.arange(94), 125 * 3) * 256).astype(np.uint8)
+    """A 500x375 JPEG of noise, enlarged four times so that it compresses about as a photo does."""
+    height, width = 94, 125
+    noise = (uniforms(key("fake", number), np.arange(height), width * 3) * 256).astype(np.uint8)
+    image = Image.fromarray(noise.reshape(height, width, 3)).resize((500, 375))
     file = io.BytesIO()
-    Image.fromarray(noise.reshape(94, 125, 3)).resize((500, 375)).save(file, "JPEG", quality=85)
+    image.save(file, "JPEG", quality=85)
     return file.getvalue()
 
 
-def fake() -> dict[str, Source]:
-    return {"train": Fake("train", 1_281_167), "val": Fake("val", 50_000)}
+GENERATED = {"shapes": shapes, "fake": fake}
+
+
+def open_generated(text: str) -> dict[str, Source]:
+    """The splits of the dataset in `GENERATED` that `text` names. A `:FOLDER` after the name is ignored."""
+    name = text.partition(":")[0]
+    return GENERATED[name]()

@@ -19,10 +19,12 @@ _ENDINGS = tuple(f".{extension}" for extension in EXTENSIONS)
 
 
 def is_image_name(name: str) -> bool:
+    """Whether `name` ends in one of `EXTENSIONS`, in any case."""
     return name.lower().endswith(_ENDINGS)
 
 
 def read_file(path: str) -> bytes:
+    """An image file's bytes. Raises `BadImage` if the file cannot be read, or is too large to be an image."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe must not hang the run
         try:
@@ -37,11 +39,26 @@ def read_file(path: str) -> bytes:
 
 
 class ImageFiles(Source):
-    """`paths` has one column for each image of a sample; the first is the sample's key."""
+    """Image files with their labels.
 
-    def __init__(self, root: str, paths: Sequence[Strings], labels: np.ndarray, classes: Sequence[str] | None):
-        self.name, self._paths, self.labels, self.classes = root, paths, labels, classes
+    Args:
+        root: The folder that the paths start from.
+        paths: A column of N paths for each image of a sample; usually there is one. The first holds the samples' keys.
+        labels: A row for each sample.
+        classes: The name of each class number, or None if the labels are bare numbers.
+    """
+
+    def __init__(self, root: str, paths: Sequence[Strings], labels: np.ndarray, classes: Sequence[str] | None) -> None:
+        self.name = root
+        self.labels = labels
+        self.classes = classes
         self._root = os.path.abspath(root)
+        self._paths = paths
+
+    @classmethod
+    def unlabelled(cls, root: str, paths: Strings) -> "ImageFiles":
+        """Images to predict on. Each has the label 0, which nothing reads."""
+        return cls(root, [paths], labels=np.zeros(len(paths), np.int64), classes=None)
 
     def read(self, index: int) -> Sample:
         files = tuple(read_file(os.path.join(self._root, column[index])) for column in self._paths)
@@ -59,10 +76,10 @@ class ImageFiles(Source):
         return digest(*names, self.labels)
 
     def stamp(self) -> str:
-        seen = np.zeros((len(self._paths), len(self), 2), np.int64)
-        for column, row in zip(self._paths, seen, strict=True):
-            for index in range(len(self)):
-                with suppress(OSError):
-                    status = os.stat(os.path.join(self._root, column[index]))
-                    row[index] = status.st_size, status.st_mtime_ns
-        return digest(self._root, self.fingerprint, seen)
+        sizes_and_times = np.zeros((len(self._paths), len(self), 2), np.int64)
+        for column_number, column in enumerate(self._paths):
+            for index, path in enumerate(column):
+                with suppress(OSError):  # a missing file is reported when it is read
+                    status = os.stat(os.path.join(self._root, path))
+                    sizes_and_times[column_number, index] = status.st_size, status.st_mtime_ns
+        return digest(self._root, self.fingerprint, sizes_and_times)

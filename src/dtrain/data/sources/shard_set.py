@@ -1,4 +1,4 @@
-"""What the sampler and the loader may know of a source's shards."""
+"""What the sampler and the loader may know of a source's shards. The details are in shards/."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,18 +11,25 @@ class Fetcher(Protocol):
     """Brings shards into the node's cache, because they are remote or compressed."""
 
     def prefetch(self, shards: Sequence[int]) -> None:
-        """Start fetching these shards, the most urgent first, and keep them."""
+        """Start fetching the shards with these numbers, the most urgent first, and keep them. Returns at once."""
 
     def check_room(self, count: int, purpose: str) -> None:
-        """Refuse now if the cache cannot hold `count` shards at once. `purpose` goes into the message."""
+        """Raise a `UserError` if the cache cannot hold `count` shards at once. `purpose` goes into the message."""
 
 
 @dataclass(frozen=True)
 class ShardSet:
-    """A source's samples as consecutive runs, each of which is cheap to read together."""
+    """A source's samples as consecutive runs, each of which is cheap to read together.
 
-    sizes: np.ndarray  # int64 [shards]: the samples in each
-    fetcher: Fetcher | None = None  # None if the shards are read in place
+    With `sizes` of [3, 2], samples 0 to 2 are in shard 0, and samples 3 and 4 in shard 1.
+
+    Attributes:
+        sizes: int64 [shards], the number of samples in each. A shard may be empty.
+        fetcher: None if the shards are read in place.
+    """
+
+    sizes: np.ndarray
+    fetcher: Fetcher | None = None
 
     def restricted_to(self, indices: np.ndarray) -> "ShardSet":
         """The same shards, holding only the samples `indices`, which ascend."""
@@ -31,5 +38,5 @@ class ShardSet:
 
 
 def fetcher_of(shards: ShardSet | None) -> Fetcher | None:
-    """None for a source that is read in place, whether or not it has shards."""
+    """The fetcher of `source.shards`. None for a source that is read in place, whether or not it has shards."""
     return shards.fetcher if shards else None

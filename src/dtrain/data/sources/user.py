@@ -1,4 +1,4 @@
-"""A user's own map-style dataset of (image, label)."""
+"""A user's own map-style dataset of (image, label), given as an object or as `--data file.py:function`."""
 
 import os
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 
 from dtrain.data.sources.base import WHOLE, Sample, Source
 from dtrain.data.sources.image_files import read_file
-from dtrain.data.sources.spelling import nfc, split_name
+from dtrain.data.sources.spelling import SPLITS, nfc, split_name
 from dtrain.data.transforms.decode import Stored, as_pixels
 from dtrain.errors import UserError
 from dtrain.runtime import user_code
@@ -18,76 +18,143 @@ from dtrain.runtime.logs import track
 from dtrain.runtime.seeding import digest, key, preserve_global_rng, seed_global_rng
 
 
-def call_for_datasets(reference: str, flag: str, seed: int) -> Any:
+def names_function(text: str) -> bool:
+    """Whether `text` refers to the user's code, as `file.py:function` does."""
+    return bool(user_code.split_reference(text))
+
+
+def absolute(text: str) -> str:
+    """The reference `text`, with the absolute path of its file."""
+    reference = user_code.split_reference(text)
+    if not reference:
+        return text
+    file, function = reference
+    return f"{file}:{function}"
+
+
+def open_function(reference: str, flag: str, seed: int) -> dict[str, Source]:
+    """Call the user's function, and open the datasets that it returns.
+
+    A function with a parameter `split` is called once for each split, and returns None for one that it lacks. Any
+    other is called once, and returns what `open_datasets` takes.
+    """
     function = user_code.load(reference, flag)
     with preserve_global_rng():
         seed_global_rng(key("dataset", seed))  # a random_split in it must fall alike on every rank and start
         if "split" in user_code.parameters(function):
-            return {split: function(split=split) for split in ("train", "val", "test")}
-        return function()
+            datasets = {split: function(split=split) for split in SPLITS}
+        else:
+            datasets = function()
+    return open_datasets(datasets, reference)
 
 
 def open_datasets(given: Any, name: str) -> dict[str, Source]:
-    """One dataset, a mapping of splits to datasets, or a tuple (train, val[, test])."""
-    if isinstance(given, tuple) and len(given) in (2, 3) and not isinstance(given[0], tuple):
-        given = dict(zip(("train", "val", "test"), given, strict=False))
+    """Wrap the user's datasets as sources.
+
+    Args:
+        given: One dataset, a mapping of splits to datasets, or a tuple `(train, val)` or `(train, val, test)`.
+        name: What messages call them.
+    """
+    if _is_tuple_of_datasets(given):
+        given = dict(zip(SPLITS, given, strict=False))
     if not isinstance(given, Mapping):
         return {WHOLE: UserDataset(given, name)}
-    splits: dict[str, Source] = {}
+    sources: dict[str, Source] = {}
     for word, dataset in given.items():
-        if not (split := split_name(str(word))):
+        split = split_name(str(word))
+        if not split:
             raise UserError(f"{name} has a split {word!r}. Call them train, val and test.")
         if dataset is not None:
-            splits[split] = UserDataset(dataset, f"{name} ({split})")
-    return splits
+            sources[split] = UserDataset(dataset, f"{name} ({split})")
+    return sources
+
+
+def _is_tuple_of_datasets(given: Any) -> bool:
+    """A tuple of tuples is not: it is one dataset, of (image, label) pairs."""
+    return isinstance(given, tuple) and len(given) in (2, 3) and not isinstance(given[0], tuple)
 
 
 class UserDataset(Source):
+    """A dataset whose items are `(image, label)`, or mappings with the keys "image" and "label".
+
+    Its attributes `classes` and `targets` are used if it has them, as torchvision's datasets do. Without `targets`,
+    asking for `labels` reads every item.
+    """
+
     runs_user_code = True
 
     def __init__(self, dataset: Any, name: str) -> None:
-        if isinstance(dataset, IterableDataset) or not all(hasattr(dataset, m) for m in ("__len__", "__getitem__")):
+        is_map_style = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        if isinstance(dataset, IterableDataset) or not is_map_style:
             raise UserError(f"{name} is {type(dataset).__name__}. It must be a dataset with __len__ and __getitem__.")
-        self._dataset, self.name = dataset, name
-        if (classes := getattr(dataset, "classes", None)) is not None:
-            self.classes = [nfc(str(name)) for name in classes]
-        targets = getattr(dataset, "targets", None)
-        usable = targets is not None and len(targets) == len(dataset) and not getattr(dataset, "target_transform", 0)
-        self._targets = np.asarray(targets) if usable and np.asarray(targets).dtype.kind in "iuf" else None
+        self.name = name
+        self._dataset = dataset
+        classes = getattr(dataset, "classes", None)
+        if classes is not None:
+            self.classes = [nfc(str(class_name)) for class_name in classes]
+        self._targets = _targets_of(dataset)
         self.labels_at_hand = self._targets is not None
 
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def _item(self, index: int) -> tuple[Any, float]:
+    def read(self, index: int) -> Sample:
+        images, label = self._image_and_label(int(index))
+        if not isinstance(images, tuple | list):
+            images = [images]
+        return tuple(_as_stored(image) for image in images), label
+
+    def _image_and_label(self, index: int) -> tuple[Any, float]:
         item = self._dataset[index]
         if isinstance(item, Mapping) and {"image", "label"} <= item.keys():
             item = item["image"], item["label"]
-        if isinstance(item, tuple | list) and len(item) == 2 and np.size(item[1]) == 1:
-            label = np.asarray(item[1]).item()
-            if isinstance(label, int | float):
-                return item[0], label
+        if isinstance(item, tuple | list) and len(item) == 2:
+            image, label = item[0], _as_number(item[1])
+            if label is not None:
+                return image, label
         raise UserError(f"{self.describe(index)} is {item!r:.100}. A sample must be (image, number).")
-
-    def read(self, index: int) -> Sample:
-        images, label = self._item(int(index))
-        return tuple(map(_stored, images if isinstance(images, tuple | list) else [images])), label
 
     @cached_property
     def labels(self) -> np.ndarray:
         labels = self._targets
         if labels is None:
-            with preserve_global_rng():
-                seed_global_rng(0)
-                labels = np.array([self._item(n)[1] for n in track(range(len(self)), len(self), "Reading labels")])
+            labels = self._read_every_label()
         return labels.astype(np.float64 if labels.dtype.kind == "f" else np.int64)
+
+    def _read_every_label(self) -> np.ndarray:
+        with preserve_global_rng():
+            seed_global_rng(0)  # the dataset may draw random numbers, and every rank must see the same labels
+            indices = track(range(len(self)), len(self), "Reading labels")
+            return np.array([self._image_and_label(index)[1] for index in indices])
 
     @cached_property
     def fingerprint(self) -> str:
         return digest(len(self), self.labels if self.labels_at_hand else None)
 
 
-def _stored(image: Any) -> Stored:
+def _targets_of(dataset: Any) -> np.ndarray | None:
+    """The dataset's `targets`, if they are numbers and are the labels that its items have."""
+    targets = getattr(dataset, "targets", None)
+    if targets is None or len(targets) != len(dataset) or getattr(dataset, "target_transform", None):
+        return None
+    targets = np.asarray(targets)
+    if targets.dtype.kind not in "iuf":  # signed, unsigned or float
+        return None
+    return targets
+
+
+def _as_number(label: Any) -> float | None:
+    """`label` as a Python number, or None if it is not one number."""
+    if np.size(label) != 1:
+        return None
+    number = np.asarray(label).item()
+    return number if isinstance(number, int | float) else None
+
+
+def _as_stored(image: Any) -> Stored:
+    """A path, an encoded file, a Pillow image, an array or a tensor, in a form that the decoder takes."""
     if isinstance(image, str | os.PathLike):
         return read_file(os.fspath(image))
-    return image if isinstance(image, bytes) else as_pixels(image)
+    if isinstance(image, bytes):
+        return image
+    return as_pixels(image)

@@ -1,12 +1,16 @@
-"""Manifests: a table of image files with their labels, and perhaps their splits."""
+"""Manifests: a table of image files with their labels, and perhaps their splits.
+
+A manifest is read in four stages:
+
+1. text_table.py or json_table.py turns its text into a `Table` of cells.
+2. columns.py decides which columns hold the images, the label and the split.
+3. samples.py checks each row, and finds its files on the disk.
+4. labels.py decides whether the labels are class names, class numbers or float targets.
+"""
 
 import itertools
 import os
-import sys
-from collections import defaultdict
 from pathlib import Path
-
-import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.config.text_files import read_text
@@ -14,10 +18,11 @@ from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.class_list import read_classes
 from dtrain.data.sources.image_files import ImageFiles, is_image_name
 from dtrain.data.sources.manifest.columns import find_columns
-from dtrain.data.sources.manifest.labels import read_labels
-from dtrain.data.sources.manifest.paths import Finder
-from dtrain.data.sources.manifest.tables import read_table
-from dtrain.data.sources.spelling import nfc, split_name
+from dtrain.data.sources.manifest.json_table import is_json, read_json_table
+from dtrain.data.sources.manifest.labels import are_whole, label_array, read_labels
+from dtrain.data.sources.manifest.samples import SampleList
+from dtrain.data.sources.manifest.table import HEAD_ROWS, Table
+from dtrain.data.sources.manifest.text_table import read_text_table
 from dtrain.data.sources.strings import Strings
 from dtrain.errors import UserError
 from dtrain.runtime.logs import log
@@ -27,63 +32,55 @@ _NOT_TEXT = (".zip", ".xlsx", ".xls", ".ods", ".parquet", ".gz", ".pkl", ".pt", 
 
 
 def open_manifest(path: Path, config: DataConfig, labelled: bool = True) -> dict[str, Source]:
-    name = str(path)
-    if is_image_name(name) and not labelled:
-        return {WHOLE: ImageFiles(str(path.parent), [Strings.of([path.name])], np.zeros(1, np.int64), None)}
-    if is_image_name(name) or path.suffix.lower() in _NOT_TEXT:
-        raise UserError(f"{path} is no manifest that dtrain reads. Unpack an archive; save a table as CSV.")
-    header, rows = read_table(read_text(path, MAX_BYTES, "manifest"), name)
-    if not (head := list(itertools.islice(rows, 100))):
-        raise UserError(f"{path} lists no images. It needs a row for each: a path, then a label.")
-    columns = find_columns(header, [cells for _, cells in head], config, labelled, name)
-    if len(columns.images) > 1:
-        log.info(f"{path}: stacking {', '.join(columns.names[n] for n in columns.images)} as channels (--image-field).")
+    """Open a manifest as a source for each split that it lists.
+
+    Args:
+        path: A CSV, TSV, JSON or JSON Lines file, or a text file of `path label` lines.
+        config: The run's data settings, which may name the columns, the class list and the images' root.
+        labelled: If False, labels and splits are ignored, and `path` may also be a single image.
+    """
+    if is_image_name(str(path)) and not labelled:
+        return {WHOLE: ImageFiles.unlabelled(str(path.parent), Strings.of([path.name]))}
     root = os.path.expanduser(config.data_root or path.parent)
-    finder, width = Finder(root), len(columns.names)
-    needed = [n for n in (*columns.images, columns.label, columns.split) if n is not None]
-    # split -> files, joined by NUL -> label. The collector would walk a million tuples again and again.
-    samples: dict[str, dict[str, str]] = defaultdict(dict)
-    places: dict[str, str] = {}  # label -> where it first stands
-    for place, cells in itertools.chain(head, rows):
-        if any(cells[width:]):
-            raise UserError(
-                f"{path}, {place}: {len(cells)} cells where {width} are expected. Quote cells that hold a separator."
-            )
-        if (gap := next((n for n in needed if n >= len(cells) or not cells[n]), None)) is not None:
-            raise UserError(f"{path}, {place}: column {columns.names[gap]!r} is empty. Fill it in, or remove the row.")
-        split = WHOLE if columns.split is None or not labelled else split_name(cells[columns.split])
-        if split is None:
-            raise UserError(
-                f"{path}, {place}: the split {cells[columns.split or 0][:80]!r} is not train, val or test. Rename it."
-            )
-        # A missing file counts against the budget of bad samples, where there is one.
-        files = tuple(
-            finder.find(cells[n]) or (cells[n].replace("\0", "") if config.max_bad_samples else "")
-            for n in columns.images
-        )
-        if not all(files):
-            missing = cells[columns.images[files.index("")]]
-            raise UserError(
-                f"{path}, {place}: there is no file {missing[:300]!r} under {root}. Correct the row, or set "
-                "--data-root."
-            )
-        joined = "\0".join(files)
-        if any(joined in listed for listed in samples.values()):
-            raise UserError(f"{path}, {place}: {files[0]} is listed a second time. Keep one row.")
-        samples[split][joined] = label = "0" if columns.label is None else sys.intern(nfc(cells[columns.label]))
-        places.setdefault(label, place)
-    numbers = read_labels(places, read_classes(config.classes), config.task == "regression", name)
-    whole = numbers is None or all(number.is_integer() for number in numbers.values())
-    if numbers and whole and not config.task and any("." in cell for cell in numbers):
+    samples = _read_samples(path, root, config, labelled)
+
+    numbers = read_labels(samples.label_places, read_classes(config.classes), config.task == "regression", str(path))
+    if numbers and are_whole(numbers) and not config.task and any("." in cell for cell in numbers):
         log.info(
             f"{path}: the labels are whole numbers, so they are taken as classes. --task regression makes them targets."
         )
+
     sources: dict[str, Source] = {}
-    for split, listed in sorted(samples.items()):
-        classes = sorted(set(listed.values())) if numbers is None else None
-        lookup = numbers or {cell: number for number, cell in enumerate(classes or ())}
-        labels = np.array([lookup[cell] for cell in listed.values()], np.int64 if whole else np.float64)
-        paths = [Strings.of(joined.split("\0")[n] for joined in listed) for n in range(len(columns.images))]
-        sources[split] = ImageFiles(root, paths, labels, classes)
-        sources[split].name = name if split == WHOLE else f"{name} ({split})"
+    for split in samples.splits():
+        labels, classes = label_array(samples.label_cells(split), numbers)
+        sources[split] = ImageFiles(root, samples.paths(split), labels, classes)
+        sources[split].name = str(path) if split == WHOLE else f"{path} ({split})"
     return sources
+
+
+def _read_table(path: Path) -> Table:
+    name = str(path)
+    if is_image_name(name) or path.suffix.lower() in _NOT_TEXT:
+        raise UserError(f"{path} is no manifest that dtrain reads. Unpack an archive; save a table as CSV.")
+    text = read_text(path, MAX_BYTES, "manifest")
+    if is_json(text, name):
+        return read_json_table(text, name)
+    return read_text_table(text, name)
+
+
+def _read_samples(path: Path, root: str, config: DataConfig, labelled: bool) -> SampleList:
+    """Choose the columns from the first rows, then take a sample from every row."""
+    header, rows = _read_table(path)
+    head = list(itertools.islice(rows, HEAD_ROWS))
+    if not head:
+        raise UserError(f"{path} lists no images. It needs a row for each: a path, then a label.")
+    columns = find_columns(header, [cells for _, cells in head], config, labelled=labelled, name=str(path))
+    if len(columns.images) > 1:
+        stacked = ", ".join(columns.names[column] for column in columns.images)
+        log.info(f"{path}: stacking {stacked} as channels (--image-field).")
+
+    # A missing file counts against the budget of bad samples, where there is one.
+    samples = SampleList(str(path), root, columns, by_split=labelled, allow_missing=bool(config.max_bad_samples))
+    for place, cells in itertools.chain(head, rows):
+        samples.add_row(place, cells)
+    return samples

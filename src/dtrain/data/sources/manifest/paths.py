@@ -6,46 +6,81 @@ import posixpath
 from dtrain.data.sources.image_files import EXTENSIONS, is_image_name
 from dtrain.data.sources.spelling import nfc
 
+_MAX_PATH_LENGTH = 4096
+
 
 class Finder:
-    """Lists each folder once, which on a network file system beats a look-up for each file."""
+    """Looks up paths under `root`.
+
+    It lists each folder once, which on a network file system is much faster than a look-up for each file.
+    """
 
     def __init__(self, root: str) -> None:
         self._root = root
-        self._exact: dict[str, set[str]] = {}
-        self._loose: dict[str, dict[str, str | None]] = {}
+        self._names_by_folder: dict[str, set[str]] = {}
+        self._loose_names_by_folder: dict[str, dict[str, str | None]] = {}
 
     def find(self, written: str) -> str | None:
-        """The path on disk, which may differ in separators, Unicode form or case, or have an extension more."""
+        """The path on the disk that `written` means, or None.
+
+        The two may differ in separators, Unicode form and case, and `written` may lack the extension:
+        `Cats\\001` finds `cats/001.jpg`.
+        """
         path = posixpath.normpath(written.replace("\\", "/"))
-        if len(path) > 4096 or "\0" in path:
+        if len(path) > _MAX_PATH_LENGTH or "\0" in path:
             return None
-        folder, name = posixpath.split(path)
-        if name in self._names(folder):
+        written_folder, name = posixpath.split(path)
+        if name in self._names_in(written_folder):
             return path
-        found = "/" if path.startswith("/") else ""
-        for part in filter(None, folder.split("/")):
-            if (entry := part if part == ".." else self._entry(found, part)) is None:
+
+        folder = self._find_folder(written_folder)
+        if folder is None:
+            return None
+        candidates = [name]
+        if not is_image_name(name):
+            candidates += [f"{name}.{extension}" for extension in EXTENSIONS]
+        for candidate in candidates:
+            entry = self._find_entry(folder, candidate)
+            if entry:
+                return posixpath.join(folder, entry)
+        return None
+
+    def _find_folder(self, written: str) -> str | None:
+        """The folder's path as the disk spells it, found a level at a time."""
+        folder = "/" if written.startswith("/") else ""
+        for part in written.split("/"):
+            if not part:
+                continue
+            entry = part if part == ".." else self._find_entry(folder, part)
+            if entry is None:
                 return None
-            found = posixpath.join(found, entry)
-        tries = [name] if is_image_name(name) else [name, *(f"{name}.{ending}" for ending in EXTENSIONS)]
-        entry = next(filter(None, (self._entry(found, candidate) for candidate in tries)), None)
-        return entry and posixpath.join(found, entry)
+            folder = posixpath.join(folder, entry)
+        return folder
 
-    def _names(self, folder: str) -> set[str]:
-        if folder not in self._exact:
-            try:
-                self._exact[folder] = set(os.listdir(os.path.join(self._root, folder)))
-            except (OSError, ValueError):
-                self._exact[folder] = set()
-        return self._exact[folder]
-
-    def _entry(self, folder: str, name: str) -> str | None:
-        if name in self._names(folder):
+    def _find_entry(self, folder: str, name: str) -> str | None:
+        """`name` if `folder` has it, or else the one entry that differs from it only by case or Unicode form."""
+        if name in self._names_in(folder):
             return name
-        if folder not in self._loose:
-            loose = self._loose[folder] = {}
-            for entry in self._names(folder):
-                key = nfc(entry).casefold()
-                loose[key] = None if key in loose else entry  # ambiguous: match neither
-        return self._loose[folder].get(nfc(name).casefold())
+        return self._loose_names_in(folder).get(_loose(name))
+
+    def _names_in(self, folder: str) -> set[str]:
+        if folder not in self._names_by_folder:
+            try:
+                self._names_by_folder[folder] = set(os.listdir(os.path.join(self._root, folder)))
+            except (OSError, ValueError):
+                self._names_by_folder[folder] = set()
+        return self._names_by_folder[folder]
+
+    def _loose_names_in(self, folder: str) -> dict[str, str | None]:
+        """The entries of `folder` by their loose spelling. Where two share one, it matches neither."""
+        if folder not in self._loose_names_by_folder:
+            entries: dict[str, str | None] = {}
+            for entry in self._names_in(folder):
+                spelling = _loose(entry)
+                entries[spelling] = None if spelling in entries else entry
+            self._loose_names_by_folder[folder] = entries
+        return self._loose_names_by_folder[folder]
+
+
+def _loose(name: str) -> str:
+    return nfc(name).casefold()

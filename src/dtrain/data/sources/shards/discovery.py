@@ -3,106 +3,98 @@
 import glob
 import os
 import re
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from dtrain.config.pipes import is_command
 from dtrain.data.sources.base import WHOLE
-from dtrain.data.sources.folder import split_folders
-from dtrain.data.sources.folder_index import is_folder, visible
-from dtrain.data.sources.image_files import is_image_name
-from dtrain.data.sources.shards import index, locations, transfer
+from dtrain.data.sources.folder.layout import split_folders
+from dtrain.data.sources.shards import index, locations, patterns, transfer
 from dtrain.data.sources.shards.index import Index, Shard
-from dtrain.data.sources.spelling import split_name
+from dtrain.data.sources.shards.recognition import names_shards
+from dtrain.data.sources.spelling import SPLITS, split_name
 from dtrain.errors import UserError
 
-_INDEX_TEXT = re.compile(
-    rf'"shardlist"|"shard_lengths"|"{index.KIND}"|^[^\n]*{locations.TAR}("\s*:|\s*$)'.encode(), re.MULTILINE
-)
+# The limits on the search for an index that the user did not name.
+_MOST_FOLDERS_SEARCHED = 16
+_MOST_JSON_FILES_TRIED = 20
 
-
-def names_shards(text: str) -> bool:
-    first = os.path.expanduser(locations.parts_of(text)[0])
-    if os.path.isdir(first):
-        return _holds_shards(Path(first)) or any(map(_holds_shards, list(split_folders(Path(first)).values())[:1]))
-    if locations.is_remote(first) or locations.is_tar(first) or re.search(locations.TAR + "[,}]", first):
-        return True
-    if os.path.isfile(first) and first.lower().endswith((".json", ".txt")):
-        with open(first, "rb") as file:
-            return os.path.basename(first) == "_info.json" or bool(
-                _INDEX_TEXT.search(file.read(4096).replace(b"\0", b""))
-            )
-    return False
-
-
-def _holds_shards(folder: Path) -> bool:
-    """A folder of images with the archive that they came from is still a folder of images."""
-    entries = visible(folder)
-    if (folder / index.UNFINISHED).exists() or any(e.name == "index.json" and names_shards(e.path) for e in entries):
-        return True
-    if not any(locations.is_tar(entry.name) for entry in entries):
-        return False
-    below = (name for entry in entries if is_folder(entry) for _, _, names in os.walk(entry) for name in names)
-    return not any(map(is_image_name, below))
+# What shows that a URL names files and not a folder: `.tar`, a brace or a wildcard.
+_NAMES_FILES = re.compile(rf"{locations.TAR}|[{{*]")
+# The words of a shard's name: `imagenet`, `k`, `train` and `tar` in `imagenet1k-train-0001.tar`.
+_WORD = re.compile("[A-Za-z]+")
 
 
 def discover(text: str, timeout: float) -> list[Index]:
-    """Usually one index; several where each split has a folder of its own."""
-    parts = [part if locations.is_remote(part) else os.path.expanduser(part) for part in locations.parts_of(text)]
-    only = parts[0] if len(parts) == 1 else ""
-    if locations.name_of(only).lower().endswith((".json", ".txt")):
-        return [_grouped(_read(only, timeout))]
-    is_url_of_folder = "://" in only and not only.startswith("pipe:") and not re.search(rf"{locations.TAR}|[{{*]", only)
-    if not (os.path.isdir(only) or is_url_of_folder):
-        return [_grouped(_with_counts([name for part in parts for name in _expand(part)], timeout))]
-    if found := _index_in(only, timeout, strict=True):
-        return [_grouped(found)]
-    if names := _tars_in(only):
-        return [_grouped(Index({WHOLE: [Shard(name) for name in names]}))]
-    below = (
-        split_folders(Path(only)).items()
-        if os.path.isdir(only)
-        else ((w, locations.inside(only, w)) for w in ("train", "val", "test"))
-    )
-    each = [(split, _with_counts(names, timeout)) for split, folder in below if (names := _tars_in(str(folder)))]
-    if not each:
+    """List the shards that `text` names.
+
+    Args:
+        text: An index file, a folder, or a list of patterns.
+        timeout: The seconds to wait for a silent server.
+
+    Returns:
+        One index; or one for each split, where each split has a folder of its own.
+    """
+    parts = [part if locations.is_remote(part) else os.path.expanduser(part) for part in patterns.parts_of(text)]
+    if len(parts) == 1:
+        if locations.name_of(parts[0]).lower().endswith(index.EXTENSIONS):
+            return [_split_by_shard_names(_read_index(parts[0], timeout))]
+        if _is_folder(parts[0]):
+            return _discover_in_folder(parts[0], timeout)
+    names = [name for part in parts for name in patterns.expand(part)]
+    return [_split_by_shard_names(_index_of_shards(names, timeout))]
+
+
+def _is_folder(location: str) -> bool:
+    is_url = "://" in location and not is_command(location)
+    return os.path.isdir(location) or (is_url and not _NAMES_FILES.search(location))
+
+
+def _discover_in_folder(folder: str, timeout: float) -> list[Index]:
+    """The folder's index; or else its tar files; or else those in its splits' folders."""
+    found = _find_index(folder, timeout, raise_if_denied=True)
+    if found:
+        return [_split_by_shard_names(found)]
+    names = _tars_in(folder)
+    if names:
+        return [_split_by_shard_names(Index({WHOLE: [Shard(name) for name in names]}))]
+
+    indexes = []
+    for split, split_folder in _possible_split_folders(folder).items():
+        names = _tars_in(split_folder)
+        if names:
+            indexes.append(_as_split(_index_of_shards(names, timeout), split))
+    if not indexes:
         raise UserError(
-            f"{only} has no index and no .tar files. Name the shards, as in {only.rstrip('/')}/train-{{000..099}}.tar."
+            f"{folder} has no index and no .tar files. "
+            f"Name the shards, as in {folder.rstrip('/')}/train-{{000..099}}.tar."
         )
-    return [
-        replace(one, splits={split: one.splits[WHOLE]}, tables={split: one.tables[WHOLE]} if one.tables else {})
-        for split, one in each
-    ]
+    return indexes
+
+
+def _possible_split_folders(folder: str) -> dict[str, str]:
+    if os.path.isdir(folder):
+        return {split: str(path) for split, path in split_folders(Path(folder)).items()}
+    return {split: locations.inside(folder, split) for split in SPLITS}
+
+
+def _as_split(whole: Index, split: str) -> Index:
+    """An index without splits, as the index of `split`."""
+    tables = {split: whole.tables[WHOLE]} if whole.tables else {}
+    return replace(whole, splits={split: whole.splits[WHOLE]}, tables=tables)
 
 
 def _tars_in(folder: str) -> list[str]:
-    pattern = locations.inside(folder if locations.is_remote(folder) else glob.escape(folder), "*")
-    with suppress(transfer.Missing):
-        return [name for name in transfer.matching(pattern) if locations.is_tar(name)]
-    return []
+    if not locations.is_remote(folder):
+        folder = glob.escape(folder)
+    try:
+        names = transfer.matching(locations.inside(folder, "*"))
+    except transfer.Missing:
+        return []
+    return [name for name in names if locations.is_tar(name)]
 
 
-def _expand(part: str) -> list[str]:
-    names = []
-    for name in locations.expand_braces(part):
-        wild = (
-            "*" in name.partition("?")[0]
-            if locations.is_remote(name)
-            else glob.has_magic(name) and not os.path.exists(name)
-        )
-        if not wild or name.startswith("pipe:"):
-            names.append(name)
-        elif not (found := transfer.matching(name)):
-            raise UserError(f"No file matches {name}. Check the pattern.")
-        else:
-            names += found
-    if part.startswith("pipe:"):
-        return names
-    # Only what was typed as a command is one: not a file's name, nor what braces spell.
-    return [f"./{name}" if name.startswith("pipe:") else name for name in names]
-
-
-def _read(location: str, timeout: float) -> Index:
+def _read_index(location: str, timeout: float) -> Index:
     _refuse_unfinished(locations.parent(location))
     return index.parse(transfer.read_whole(location, index.MAX_BYTES, timeout), location)
 
@@ -112,55 +104,76 @@ def _refuse_unfinished(folder: str) -> None:
         raise UserError(f"{folder} is only partly packed. Run the same `dtrain pack` again to finish it.")
 
 
-def _index_in(folder: str, timeout: float, strict: bool = False) -> Index | None:
-    """S3 denies what it lacks, so a denial is an error only where no shard's own name could say more."""
+def _find_index(folder: str, timeout: float, raise_if_denied: bool = False) -> Index | None:
+    """The first index in `folder`, or None.
+
+    S3 answers "denied" for a file that it lacks, so a denial may only mean that there is no index. Give
+    `raise_if_denied` where there is no shard's name to try instead.
+    """
     _refuse_unfinished(folder)
-    others = (
-        sorted(map(os.path.basename, glob.glob(f"{glob.escape(folder)}/*.json")))[:20] if os.path.isdir(folder) else []
-    )
     denial = None
-    for name in (*index.NAMES, *(name for name in others if names_shards(f"{folder}/{name}"))):
+    for name in (*index.NAMES, *_local_indexes(folder)):
         try:
-            return _read(locations.inside(folder, name), timeout)
+            return _read_index(locations.inside(folder, name), timeout)
         except transfer.Denied as error:
             denial = error
-            if "HTTP 401" in str(error):
+            if "HTTP 401" in str(error):  # the credentials are wrong, whichever file is asked for
                 break
         except (transfer.Missing, index.NotAnIndex):
             pass
-    if denial and strict:
+    if denial and raise_if_denied:
         raise denial
     return None
 
 
-def _with_counts(names: list[str], timeout: float) -> Index:
-    """The shards named, with what the index beside them knows."""
-    folders = dict.fromkeys(locations.parent(name) for name in names if not name.startswith("pipe:"))
-    indexes = [found for folder in list(folders)[:16] if (found := _index_in(folder, timeout))]
+def _local_indexes(folder: str) -> list[str]:
+    """The names of the JSON files in a local folder that look like indexes. wids gives its index any name."""
+    if not os.path.isdir(folder):
+        return []
+    names = sorted(os.path.basename(path) for path in glob.glob(f"{glob.escape(folder)}/*.json"))
+    return [name for name in names[:_MOST_JSON_FILES_TRIED] if names_shards(f"{folder}/{name}")]
 
-    def plain(location: str) -> str:
-        return os.path.normpath(location.partition("?")[0] if location.startswith("http") else location)
 
-    known = {plain(shard.location): shard for one in indexes for shards in one.splits.values() for shard in shards}
-    shards = [replace(known.get(plain(name), Shard(name)), location=name) for name in names]
+def _index_of_shards(names: list[str], timeout: float) -> Index:
+    """An index of exactly the shards `names`, with what the indexes beside them know: counts, classes and so on."""
+    folders = list(dict.fromkeys(locations.parent(name) for name in names if not is_command(name)))
+    searched = [_find_index(folder, timeout) for folder in folders[:_MOST_FOLDERS_SEARCHED]]
+    indexes = [found for found in searched if found]
     first = indexes[0] if indexes else Index({})
-    if any(one.classes and one.classes != first.classes for one in indexes):
+    if any(other.classes and other.classes != first.classes for other in indexes):
         raise UserError(
             f"The shards in {', '.join(folders)} were packed with different class lists. Pack them together."
         )
-    listed = [plain(name) for name in names]
-    tables = [t for split, t in first.tables.items() if [plain(s.location) for s in first.splits[split]] == listed]
-    return replace(first, splits={WHOLE: shards}, tables={WHOLE: tables[0]} if tables else {})
+
+    known = {}
+    for found in indexes:
+        for listed in found.splits.values():
+            known.update({_comparable(shard.location): shard for shard in listed})
+    shards = [replace(known.get(_comparable(name), Shard(name)), location=name) for name in names]
+    return replace(first, splits={WHOLE: shards}, tables=_table_of_shards(first, names))
 
 
-def _grouped(found: Index) -> Index:
+def _table_of_shards(found: Index, names: list[str]) -> dict[str, str]:
+    """A split's table of labels holds only if `names` are all of that split's shards, in the same order."""
+    wanted = [_comparable(name) for name in names]
+    for split, table in found.tables.items():
+        if [_comparable(shard.location) for shard in found.splits[split]] == wanted:
+            return {WHOLE: table}
+    return {}
+
+
+def _comparable(location: str) -> str:
+    path, _ = locations.split_query(location)
+    return os.path.normpath(path)
+
+
+def _split_by_shard_names(found: Index) -> Index:
     """Shards called train-* and val-* are two splits, even under one pattern."""
     if list(found.splits) != [WHOLE]:
         return found
     groups: dict[str | None, list[Shard]] = {}
     for shard in found.splits[WHOLE]:
-        words = re.findall("[A-Za-z]+", locations.name_of(shard.location))
-        groups.setdefault(next(filter(None, map(split_name, reversed(words))), None), []).append(shard)
+        groups.setdefault(_split_in_name(shard), []).append(shard)
     if len(groups) < 2:
         return found
     if None in groups:
@@ -169,3 +182,12 @@ def _grouped(found: Index) -> Index:
             "--val-data a pattern each."
         )
     return replace(found, splits={str(split): shards for split, shards in groups.items()}, tables={})
+
+
+def _split_in_name(shard: Shard) -> str | None:
+    """The last word of the shard's name that names a split, or None."""
+    for word in reversed(_WORD.findall(locations.name_of(shard.location))):
+        split = split_name(word)
+        if split:
+            return split
+    return None

@@ -9,21 +9,37 @@ from dtrain.config import Config
 from dtrain.config.text_files import decode_text
 from dtrain.config.values import checked
 from dtrain.data.sources.base import WHOLE
-from dtrain.data.sources.shards import locations
+from dtrain.data.sources.shards import locations, patterns
 from dtrain.data.sources.spelling import nfc, split_name
 from dtrain.errors import UserError
 
-FORMAT = 1
+# What marks dtrain's own index, and the newest format of it that can be read.
 KIND = "dtrain-shards"
-NAMES = ("index.json", "_info.json", "shardindex.json", "sizes.json")
-UNFINISHED = ".packing"
+FORMAT = 1
+
+NAMES = ("index.json", "_info.json", "shardindex.json", "sizes.json")  # looked for beside the shards, in this order
+EXTENSIONS = (".json", ".txt")
+UNFINISHED = ".packing"  # this is in a folder until `dtrain pack` has finished it
+CARRIED_SETTINGS = ("mean", "std", "flip", "channels")  # that dtrain's index may give defaults for
+
 MAX_BYTES = 64_000_000
 MAX_SAMPLES_PER_SHARD = 3_000_000
-CARRIED_SETTINGS = ("mean", "std", "flip", "channels")
+_MAX_SHARD_BYTES = 2**50
+_SHA256 = re.compile("[0-9a-f]{64}")  # as `sha256sum` prints it
 
 
 @dataclass(frozen=True)
 class Shard:
+    """One tar file, and what is known of it without opening it. What is not known is None.
+
+    Attributes:
+        location: A path, a URL or a `pipe:` command.
+        count: The number of samples in it.
+        size: Its bytes, as stored.
+        sha256: Its checksum, as stored.
+        version: Changes when the file is replaced: its modification time, or its ETag.
+    """
+
     location: str
     count: int | None = None
     size: int | None = None
@@ -33,23 +49,33 @@ class Shard:
 
 @dataclass(frozen=True)
 class Index:
+    """A dataset's shards. Only dtrain's own index has more than `splits`.
+
+    Attributes:
+        splits: Each split's shards, in order. Data without splits has the one key `WHOLE`.
+        classes: The name of each class number.
+        image_field: The fields that hold a sample's images, where there are several.
+        settings: Defaults that suit the dataset.
+        tables: For each split, the location of a `.npy` file that has every sample's label.
+    """
+
     splits: dict[str, list[Shard]]
     classes: list[str] | None = None
     image_field: tuple[str, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
-    tables: dict[str, str] = field(default_factory=dict)  # split -> where its labels and offsets are
+    tables: dict[str, str] = field(default_factory=dict)
 
 
 class NotAnIndex(UserError):
-    pass
+    """The file is of another kind, rather than damaged. A search for an index goes on to the next file."""
 
 
 def parse(data: bytes, location: str) -> Index:
+    """Read an index of any kind. `data` is the file at `location`, which its shards' names are relative to."""
     text = decode_text(data, location)
     try:
         if not locations.name_of(location).lower().endswith(".json"):
-            names = [line.strip() for line in text.split("\n") if line.strip() and not line.startswith("#")]
-            return Index({WHOLE: [_shard(location, name) for name in _expanded([names])[0]]})
+            return _from_lines(text, location)
         if not text.lstrip().startswith("{"):
             raise NotAnIndex(f"{location} is not an index of shards: it holds no JSON object.")
         return _from_json(json.loads(text), location)
@@ -57,69 +83,119 @@ def parse(data: bytes, location: str) -> Index:
         raise
     except RecursionError:
         raise UserError(f"The index {location} nests too deeply. Write it again, or delete it.") from None
+    # The readers below take the document's shape on trust, so these are what a wrong shape raises.
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         why = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
         raise UserError(f"The index {location} is damaged: {why}. Write it again, or delete it.") from None
 
 
-def _from_json(table: dict[str, Any], location: str) -> Index:
-    if table.get("kind") == KIND:
-        return _dtrain(table, location)
-    if "shardlist" in table:
-        base = f"{table['base'].rstrip('/')}/" if table.get("base") else ""
-        locations.check_amount(len(table["shardlist"]), len(base) * len(table["shardlist"]))
-        listed = [
-            (e["url"] if locations.is_remote(e["url"]) else base + e["url"], e["nsamples"], e.get("filesize"))
-            for e in table["shardlist"]
-        ]
-        return Index({WHOLE: [_shard(location, *entry) for entry in listed]})
-    if isinstance(table.get("splits"), dict):
-        splits, given = {}, [entry["filenames"] for entry in table["splits"].values()]
-        expanded = _expanded([[names] if isinstance(names, str) else names for names in given])
-        for (word, entry), names in zip(table["splits"].items(), expanded, strict=True):
-            counts = entry.get("shard_lengths") or [None] * len(names)
-            if len(counts) != len(names):
-                raise ValueError(f"{word} has {len(names)} files but {len(counts)} lengths")
-            splits[split_name(word) or word] = [_shard(location, *pair) for pair in zip(names, counts, strict=True)]
-        return Index(splits)
-    if table and all(map(locations.is_tar, table)):
-        return Index({WHOLE: [_shard(location, name, count) for name, count in sorted(table.items())]})
+def _from_lines(text: str, location: str) -> Index:
+    """A shard or a brace pattern on each line, with `#` for comments."""
+    lines = [line.strip() for line in text.split("\n") if line.strip() and not line.startswith("#")]
+    (names,) = _expand_groups([lines])
+    return Index({WHOLE: [_shard(location, name) for name in names]})
+
+
+def _from_json(document: dict[str, Any], location: str) -> Index:
+    if document.get("kind") == KIND:
+        return _from_dtrain(document, location)
+    if "shardlist" in document:
+        return _from_wids(document, location)
+    if isinstance(document.get("splits"), dict):
+        return _from_timm(document, location)
+    if document and all(locations.is_tar(key) for key in document):
+        return _from_sizes(document, location)
     raise NotAnIndex(f"{location} is no index that dtrain knows. Name the shards with a pattern instead.")
 
 
-def _dtrain(table: dict[str, Any], location: str) -> Index:
-    if table["format"] > FORMAT:
-        raise UserError(f"{location} has format {table['format']}, and this dtrain reads {FORMAT}. Upgrade dtrain.")
-    splits = {
-        split: [_shard(location, e["name"], e["count"], e["size"], e.get("sha256")) for e in entry["shards"]]
-        for split, entry in table["splits"].items()
+def _from_dtrain(document: dict[str, Any], location: str) -> Index:
+    """What `dtrain pack` writes."""
+    if document["format"] > FORMAT:
+        raise UserError(f"{location} has format {document['format']}, and this dtrain reads {FORMAT}. Upgrade dtrain.")
+    splits = {}
+    for split, entry in document["splits"].items():
+        splits[split] = [
+            _shard(location, shard["name"], count=shard["count"], size=shard["size"], sha256=shard.get("sha256"))
+            for shard in entry["shards"]
+        ]
+    tables = {
+        split: locations.beside(location, entry["table"])
+        for split, entry in document["splits"].items()
+        if "table" in entry
     }
-    tables = {split: locations.beside(location, e["table"]) for split, e in table["splits"].items() if "table" in e}
-    classes = [nfc(name) for name in table["classes"]] if table.get("classes") else None
-    carried = {name: value for name, value in table.get("settings", {}).items() if name in CARRIED_SETTINGS}
+    classes = [nfc(name) for name in document.get("classes") or ()]
+    settings = {name: value for name, value in document.get("settings", {}).items() if name in CARRIED_SETTINGS}
     return Index(
-        splits, classes, tuple(map(nfc, table.get("image_field", ()))), checked(carried, Config, location), tables
+        splits=splits,
+        classes=classes or None,
+        image_field=tuple(nfc(name) for name in document.get("image_field", ())),
+        settings=checked(settings, Config, location),
+        tables=tables,
     )
 
 
-def _expanded(groups: list[list[str]]) -> list[list[str]]:
-    """Each group of patterns as names. The limits are for all groups together."""
-    expanded: list[list[str]] = [[] for _ in groups]
-    count = length = 0
-    for names, patterns in zip(expanded, groups, strict=True):
-        for pattern in patterns:
+def _from_wids(document: dict[str, Any], location: str) -> Index:
+    """`{"base": "data", "shardlist": [{"url": "s-0.tar", "nsamples": 100, "filesize": 10240}]}`"""
+    base = f"{document['base'].rstrip('/')}/" if document.get("base") else ""
+    entries = document["shardlist"]
+    locations.check_amount(len(entries), len(base) * len(entries))
+    shards = []
+    for entry in entries:
+        name = entry["url"] if locations.is_remote(entry["url"]) else base + entry["url"]
+        shards.append(_shard(location, name, count=entry["nsamples"], size=entry.get("filesize")))
+    return Index({WHOLE: shards})
+
+
+def _from_timm(document: dict[str, Any], location: str) -> Index:
+    """`{"splits": {"train": {"filenames": "s-{0..1}.tar", "shard_lengths": [100, 80]}}}`; or a list of filenames."""
+    entries = document["splits"]
+    filenames = [entry["filenames"] for entry in entries.values()]
+    names_by_split = _expand_groups([[given] if isinstance(given, str) else given for given in filenames])
+    splits = {}
+    for (word, entry), names in zip(entries.items(), names_by_split, strict=True):
+        counts = entry.get("shard_lengths") or [None] * len(names)
+        if len(counts) != len(names):
+            raise ValueError(f"{word} has {len(names)} files but {len(counts)} lengths")
+        shards = [_shard(location, name, count=count) for name, count in zip(names, counts, strict=True)]
+        splits[split_name(word) or word] = shards
+    return Index(splits)
+
+
+def _from_sizes(document: dict[str, Any], location: str) -> Index:
+    """`{"s-0.tar": 100, "s-1.tar": 80}`"""
+    return Index({WHOLE: [_shard(location, name, count=count) for name, count in sorted(document.items())]})
+
+
+def _expand_groups(groups: list[list[str]]) -> list[list[str]]:
+    """Each group of brace patterns as a group of names. The limits are for all groups together."""
+    expanded = []
+    total_count = 0
+    total_length = 0
+    for group in groups:
+        group_names = []
+        for pattern in group:
             if not isinstance(pattern, str):
                 raise ValueError(f"{pattern!r:.30} is no file name")
-            names += (more := locations.expand_braces(pattern))
-            count, length = count + len(more), length + sum(map(len, more))
-            locations.check_amount(count, length)
+            names = patterns.expand_braces(pattern)
+            total_count += len(names)
+            total_length += sum(len(name) for name in names)
+            locations.check_amount(total_count, total_length)
+            group_names += names
+        expanded.append(group_names)
     return expanded
 
 
-def _shard(index: str, name: str, count: Any = None, size: Any = None, sha256: Any = None) -> Shard:
-    for what, number, most in (("count", count, MAX_SAMPLES_PER_SHARD), ("size", size, 2**50)):
-        if number is not None and (type(number) is not int or not 0 <= number <= most):
-            raise ValueError(f"the {what} of {name} is {number!r:.30}, not a whole number from 0 to {most:,}")
-    if sha256 is not None and not re.fullmatch("[0-9a-f]{64}", sha256):
+def _shard(index_location: str, name: str, count: Any = None, size: Any = None, sha256: Any = None) -> Shard:
+    """A shard from an index's unchecked values."""
+    _check_whole_number(f"the count of {name}", count, most=MAX_SAMPLES_PER_SHARD)
+    _check_whole_number(f"the size of {name}", size, most=_MAX_SHARD_BYTES)
+    if sha256 is not None and not _SHA256.fullmatch(sha256):
         raise ValueError(f"the checksum of {name} is no SHA-256")
-    return Shard(locations.beside(index, name), count, size, sha256)
+    return Shard(locations.beside(index_location, name), count=count, size=size, sha256=sha256)
+
+
+def _check_whole_number(what: str, number: Any, most: int) -> None:
+    if number is None:
+        return
+    if type(number) is not int or not 0 <= number <= most:  # `isinstance` would let true and false pass
+        raise ValueError(f"{what} is {number!r:.30}, not a whole number from 0 to {most:,}")

@@ -1,95 +1,92 @@
-"""Shards' names: paths, URLs and `pipe:` commands, and the patterns that stand for many."""
+"""A shard's location: a path, a URL, or a `pipe:` command that prints the file."""
 
-import math
 import os
 import posixpath
 import re
 
-from braceexpand import braceexpand
-
+from dtrain.config.pipes import is_command
 from dtrain.errors import UserError
 
+# The limits on what a pattern or an index may name.
 MAX_SHARDS = 1_000_000
 MAX_NAMES_LENGTH = 300_000_000  # of all names together
+
+# A shard's extension, to build other patterns from: `.tar`, `.tgz`, `.tar.xz`.
 TAR = r"\.(tar|tgz|tar\.(gz|xz|bz2))"
+_ENDS_IN_TAR = re.compile(TAR + "$", re.IGNORECASE)
+# The start of a URL: `https://`, `s3://`.
+_SCHEME = re.compile(r"[a-z0-9]+://")
+# The last shard or index that a command names: the `train-000.tar` of `pipe:curl -s https://host/train-000.tar`.
 _FILE_IN_COMMAND = re.compile(rf"[\w.+-]+({TAR}|\.json)\b(?!.*({TAR}|\.json)\b)", re.IGNORECASE)
+# A name in which the shell sees nothing special: `train/shard-000.tar`, but not `a;rm b` or `-o`.
+_SHELL_SAFE_NAME = re.compile(r"\w[\w./+-]*")
 
 
 def is_remote(location: str) -> bool:
-    return bool(re.match(r"pipe:|[a-z0-9]+://", location))
+    """Whether `location` is a URL or a command, and not a path."""
+    return is_command(location) or bool(_SCHEME.match(location))
+
+
+def split_query(location: str) -> tuple[str, str]:
+    """An HTTP URL without its query, and the query with its `?`. In any other location a `?` is part of the name."""
+    if not location.startswith("http"):
+        return location, ""
+    path, mark, query = location.partition("?")
+    return path, mark + query
 
 
 def name_of(location: str) -> str:
-    if location.startswith("pipe:"):
-        return found[0] if (found := _FILE_IN_COMMAND.search(location)) else ""
-    return posixpath.basename((location.partition("?")[0] if location.startswith("http") else location).rstrip("/"))
+    """The file's own name, such as "train-000.tar". It is "" for a command that names no shard or index."""
+    if is_command(location):
+        found = _FILE_IN_COMMAND.search(location)
+        return found[0] if found else ""
+    path, _ = split_query(location)
+    return posixpath.basename(path.rstrip("/"))
 
 
 def is_tar(location: str) -> bool:
+    """Whether `location` is named like a shard, compressed or not. Hidden files, such as macOS's `._a.tar`, are not."""
     name = name_of(location)
-    return bool(re.search(TAR + "$", name, re.IGNORECASE)) and not name.startswith(".")
+    return bool(_ENDS_IN_TAR.search(name)) and not name.startswith(".")
 
 
 def is_compressed(location: str) -> bool:
+    """Whether `location` is named like a compressed shard."""
     return is_tar(location) and not name_of(location).lower().endswith(".tar")
 
 
 def inside(folder: str, name: str) -> str:
-    """A URL's query, which may sign the whole folder, stays at the end."""
-    path, mark, query = folder.partition("?") if folder.startswith("http") else (folder, "", "")
-    return f"{path.rstrip('/')}/{name}{mark}{query}"
+    """The location of `name` in `folder`. A URL's query, which may sign the whole folder, stays at the end."""
+    path, query = split_query(folder)
+    return f"{path.rstrip('/')}/{name}{query}"
 
 
 def parent(location: str) -> str:
-    path, mark, query = location.partition("?") if location.startswith("http") else (location, "", "")
-    return (posixpath.dirname(path) or ".") + mark + query
+    """The folder that `location` is in, with the same query."""
+    path, query = split_query(location)
+    return (posixpath.dirname(path) or ".") + query
 
 
 def beside(index: str, name: str) -> str:
-    """Where the shard `name` of an index is. An index is data: it cannot make dtrain run a command."""
-    if (
-        name.startswith("pipe:")
-        or "\0" in name
-        or (index.startswith("pipe:") and not re.fullmatch(r"\w[\w./+-]*", name))
-    ):
+    """The location of the file that the index at `index` lists as `name`.
+
+    An index is data, so it must not be able to make dtrain run a command of its own, or alter the user's.
+    """
+    alters_command = is_command(index) and not _SHELL_SAFE_NAME.fullmatch(name)
+    if is_command(name) or "\0" in name or alters_command:
         raise UserError(f"{index} lists {name[:200]!r}, which is no file name. A pipe: command belongs in --data.")
-    if index.startswith("pipe:"):
+    if is_command(index):
         return _FILE_IN_COMMAND.sub(name, index)
-    return name if is_remote(name) or (os.path.isabs(name) and not is_remote(index)) else inside(parent(index), name)
-
-
-def parts_of(text: str) -> list[str]:
-    """A list is joined by `::`, or by commas between whole file names."""
-    if text.startswith("pipe:") or os.path.exists(text):
-        return re.split(r"::(?=pipe:)", text)
-    return re.split(r"::(?![^\[]*\])|(?:(?<=\.tar)|(?<=\.tgz)|(?<=\.tar\.gz)),(?![^{]*\})", text)
+    if is_remote(name):
+        return name
+    if os.path.isabs(name) and not is_remote(index):
+        return name
+    return inside(parent(index), name)
 
 
 def check_amount(shards: int, names_length: int) -> None:
+    """Raise a `ValueError` if so many shards, or names of this total length, are over the limits."""
     if shards > MAX_SHARDS:
         raise ValueError(f"it names more than {MAX_SHARDS:,} shards, the limit")
     if names_length > MAX_NAMES_LENGTH:
         raise ValueError(f"its shards' names are over the limit of {MAX_NAMES_LENGTH:,} characters")
-
-
-def expand_braces(text: str) -> list[str]:
-    if os.path.exists(text) or "{" not in text:
-        return [text]
-    ranges = re.findall(r"\{-?(\d+)\.\.-?(\d+)", text)
-    try:
-        spans = [
-            abs(int(a) - int(b)) + 1 if "{-" not in text and "..-" not in text else int(a) + int(b) + 1
-            for a, b in ranges
-        ]
-        others = math.prod(
-            max(group.count(",") + 1, 52 * bool(re.match(r"[A-Za-z]\.\.", group))) for group in text.split("{")[1:]
-        )
-        count = math.prod(spans) * others
-        check_amount(count, count * len(text))
-        if text.count("{") > 32:
-            raise ValueError("it has more than 32 braces, the limit")
-        return list(braceexpand(text, escape=False))
-    except ValueError as error:
-        raise UserError(
-            f"The pattern {text[:300]} is not valid: {error}. Write it as train-{{000..099}}.tar."
-        ) from None

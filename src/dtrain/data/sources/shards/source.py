@@ -1,13 +1,7 @@
-"""Shards as one random-access source."""
+"""One split's shards as a random-access source."""
 
-import io
 import os
-import zipfile
 from bisect import bisect_right
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -16,119 +10,67 @@ from dtrain.config import DataConfig
 from dtrain.data.sources.base import Sample, Source
 from dtrain.data.sources.class_list import read_classes
 from dtrain.data.sources.shard_set import ShardSet
-from dtrain.data.sources.shards import locations, tar, transfer
+from dtrain.data.sources.shards import locations, tar
+from dtrain.data.sources.shards.fetcher import ShardFetcher
 from dtrain.data.sources.shards.files import ShardFiles
-from dtrain.data.sources.shards.index import Index, Shard
+from dtrain.data.sources.shards.index import Index
+from dtrain.data.sources.shards.labels import Scan, read_label_table, scan_shards
+from dtrain.data.sources.shards.measuring import measure_shards
 from dtrain.data.sources.shards.store import Store
 from dtrain.distributed.world import World
-from dtrain.errors import UserError, format_bytes
-from dtrain.runtime.files import atomic, cache_folder
-from dtrain.runtime.logs import log, track
+from dtrain.errors import UserError
 from dtrain.runtime.seeding import digest
 
 _MOST_LABELS_AT_HAND = 20_000_000
 
 
 class Shards(Source):
-    """Building one, and asking for `labels`, are collectives: the ranks share the work."""
+    """Every rank must build this together, and ask for its `labels` together: the ranks share the work.
+
+    Samples are numbered through the shards in order. With counts from an index, no shard is opened until one of its
+    samples is read. Without them, all shards are scanned once.
+
+    Args:
+        name: What messages call the source.
+        index: The dataset's shards.
+        split: Which of `index.splits` to open.
+        config: The run's data settings.
+        world: The ranks.
+        labelled: False if the samples need no labels.
+    """
 
     def __init__(self, name: str, index: Index, split: str, config: DataConfig, world: World, labelled: bool) -> None:
-        self.name, self.classes, self.defaults = name, index.classes, index.settings
-        self._world, self._cache_dir, self._timeout = world, config.cache_dir, config.fetch_timeout
-        self._table_file = None if config.label_field else index.tables.get(split)
-        shards = self._measured(index.splits[split])
-        numbers = {name: n for n, name in enumerate(index.classes or read_classes(config.classes) or ())}
-        fields = tar.Fields(config.image_field or index.image_field, config.label_field, labelled, numbers)
-        self._files = ShardFiles(shards, fields, Store(config.cache_dir, config.cache_size), self._timeout)
-        self.fetches = any(self._files.cached)
-        counted = all(shard.count is not None for shard in shards)
-        self.shard_sizes: np.ndarray = (
-            np.array([shard.count for shard in shards], np.int64) if counted else self._scan[0]
-        )
-        self.shards = ShardSet(self.shard_sizes, self if self.fetches else None)
-        self._starts = [0, *np.cumsum(self.shard_sizes).tolist()]
-        on_disk = self._table_file and os.path.exists(self._table_file) and len(self) <= _MOST_LABELS_AT_HAND
-        self.labels_at_hand = bool(on_disk) or not counted
+        self.name = name
+        self.classes = index.classes
+        self.defaults = index.settings
+        self._world = world
+        self._cache_dir = config.cache_dir
+        self._timeout = config.fetch_timeout
+        # The index's table has the labels that were packed, which need not be the field that the user asks for.
+        self._label_table = None if config.label_field else index.tables.get(split)
 
-    def _measured(self, shards: list[Shard]) -> list[Shard]:
-        """With sizes, so that a missing or cut shard stops the run before it starts."""
-        if len({shard.location for shard in shards}) < len(shards) or not shards:
-            raise UserError(f"{self.name} names a shard twice, or none at all. List each once.")
+        shards = measure_shards(index.splits[split], name, world, config.fetch_timeout)
+        fields = _fields(index, config, labelled)
+        self._files = ShardFiles(shards, fields, Store(config.cache_dir, config.cache_size), config.fetch_timeout)
 
-        def measure(shard: Shard) -> Shard:
-            if shard.sha256 and locations.is_remote(shard.location):
-                return shard
-            size, version = transfer.size_and_version(shard.location, self._timeout)
-            if None not in (size, shard.size) and size != shard.size:
-                raise UserError(
-                    f"The shard {shard.location} has {size:,} bytes, but its index says {shard.size:,}. Restore it."
-                )
-            return replace(shard, size=size or shard.size, version=version)
-
-        if not locations.is_remote(shards[0].location):  # each node's copy has its own times
-            return list(map(measure, shards))
-        with ThreadPoolExecutor(16) as pool:
-            parts = self._world.all_gather(list(pool.map(measure, shards[self._world.rank :: self._world.size])))
-        return [parts[n % len(parts)][n // len(parts)] for n in range(len(shards))]
-
-    @cached_property
-    def _scan(self) -> tuple[np.ndarray, np.ndarray]:
-        """Counts and labels from the shards themselves, kept in the node's cache."""
-        files, world, found = self._files, self._world, None
-        entry = cache_folder(self._cache_dir, "scans") / self.stamp()[:32]
-        with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(entry) as kept:
-            found = kept["counts"], kept["labels"]
-        have = world.all_gather(found is not None)
-        if any(have):
-            found = world.broadcast(found, have.index(True))
+        index_has_counts = all(shard.count is not None for shard in shards)
+        if index_has_counts:
+            self._counts = np.array([shard.count for shard in shards], np.int64)
         else:
-            size = sum(shard.size or 0 for shard in files.shards)
-            log.info(
-                f"No index holds the counts and labels of {self.name}, so its {len(files.shards)} shards are "
-                "scanned once"
-                + (f": this will fetch {format_bytes(size) if size else 'all of them'}." if self.fetches else ".")
-                + " (Counts in an index, with --num-classes, spare plain training this.)"
-            )
-            own = range(world.rank, len(files.shards), world.size)
-            parts = world.all_gather([files.table(n).labels for n in track(own, len(own), "Scanning shards")])
-            each = [parts[n % world.size][n // world.size] for n in range(len(files.shards))]
-            found = np.array([len(labels) for labels in each], np.int64), np.concatenate(each)
-        assert found is not None
-        counts, labels = found[0], found[1] if (found[1] % 1).any() else found[1].astype(np.int64)
-        if not have[world.rank] and world.local_rank == 0:
-            with suppress(OSError), atomic(entry, durable=False) as file:
-                np.savez_compressed(file, counts=counts, labels=labels)
-        return counts, labels
+            self._counts = self._scan.counts
+        self._starts = [0, *np.cumsum(self._counts).tolist()]  # each shard's first index, then the total
+        self.labels_at_hand = not index_has_counts or self._label_table_is_cheap()
 
-    @cached_property
-    def labels(self) -> np.ndarray:
-        if self._table_file:
-            with suppress(transfer.Missing):
-                data = transfer.read_whole(self._table_file, 4096 + 1024 * len(self), self._timeout)
-                try:
-                    labels = np.load(io.BytesIO(data), allow_pickle=False)["label"]
-                    if labels.shape == (len(self),) and labels.dtype in (np.int64, np.float64):
-                        return labels.copy()
-                except Exception:  # numpy raises many kinds on a damaged header
-                    pass
-                raise UserError(f"{self._table_file} is damaged, or belongs to other shards. Restore it, or delete it.")
-        return self._scan[1]
+        fetcher = ShardFetcher(name, self._files, self._counts) if any(self._files.needs_fetch) else None
+        self.shards = ShardSet(self._counts, fetcher)
 
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def _find(self, index: int) -> tuple[int, tar.Table, int]:
-        number = bisect_right(self._starts, index) - 1
-        table = self._files.table(number)
-        if len(table.keys) != self.shard_sizes[number]:
-            raise UserError(
-                f"The shard {self._files.name(number)} has changed since it was counted. Empty --cache-dir."
-            )
-        return number, table, index - self._starts[number]
-
     def read(self, index: int) -> Sample:
-        number, table, row = self._find(index)
-        spans, descriptor = table.spans[row].tolist(), self._files.open(number)
+        number, table, row = self._locate(index)
+        spans = table.spans[row].tolist()
+        descriptor = self._files.open(number)
         try:
             images = tuple(os.pread(descriptor, size, offset) for offset, size in spans)
         finally:
@@ -138,32 +80,54 @@ class Shards(Source):
         return images, table.labels[row]
 
     def key(self, index: int) -> str:
-        _, table, row = self._find(index)
+        _, table, row = self._locate(index)
         return table.keys[row]
 
     def describe(self, index: int) -> str:
-        return f"{self.key(index)} in {self._files.name(self._find(index)[0])}"
+        number, table, row = self._locate(index)
+        return f"{table.keys[row]} in {self._files.name(number)}"
+
+    def _locate(self, index: int) -> tuple[int, tar.Table, int]:
+        """The number of the shard that holds the sample, that shard's table, and the sample's row in it."""
+        number = bisect_right(self._starts, index) - 1
+        table = self._files.table(number)
+        if len(table.keys) != self._counts[number]:
+            raise UserError(
+                f"The shard {self._files.name(number)} has changed since it was counted. Empty --cache-dir."
+            )
+        return number, table, index - self._starts[number]
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        if self._label_table:
+            labels = read_label_table(self._label_table, len(self), self._timeout)
+            if labels is not None:
+                return labels
+        return self._scan.labels
+
+    def _label_table_is_cheap(self) -> bool:
+        if not self._label_table:
+            return False
+        return os.path.exists(self._label_table) and len(self) <= _MOST_LABELS_AT_HAND
+
+    @cached_property
+    def _scan(self) -> Scan:
+        return scan_shards(self._files, self.name, self._world, self._cache_dir)
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(self.shard_sizes, *((locations.name_of(s.location), s.size) for s in self._files.shards))
+        names_and_sizes = [(locations.name_of(shard.location), shard.size) for shard in self._files.shards]
+        return digest(self._counts, *names_and_sizes)
 
     def stamp(self) -> str:
-        return digest(self._files.fields_id, *map(self._files.entry, range(len(self._files.shards))))
+        return self._files.stamp()
 
-    def prefetch(self, shards: Sequence[int]) -> None:
-        self._files.expect(shards)
 
-    def check_room(self, count: int, purpose: str) -> None:
-        sizes = np.array([shard.size or 0 for shard in self._files.shards], np.float64)
-        first = int(np.flatnonzero(self.shard_sizes)[0])
-        if not sizes.all() or locations.is_compressed(self._files.shards[first].location):
-            with open(self._files.open(first), "rb") as file:  # the others are taken to unpack alike
-                sizes = self.shard_sizes * (os.fstat(file.fileno()).st_size / self.shard_sizes[first])
-        needed = np.sort(sizes + 64 * self.shard_sizes + 512)[::-1][:count].sum()  # each with its table
-        if needed > self._files.store.limit:
-            raise UserError(
-                f"The shard cache may hold {format_bytes(self._files.store.limit)}, but {purpose} needs {format_bytes(needed)} for "
-                f"{count} shards of {self.name}. Give --cache-size {format_bytes(needed)}, on a --cache-dir with that much "
-                "room; or use --shuffle lanes with fewer --lanes."
-            )
+def _fields(index: Index, config: DataConfig, labelled: bool) -> tar.Fields:
+    classes = index.classes or read_classes(config.classes) or ()
+    return tar.Fields(
+        images=config.image_field or index.image_field,
+        label=config.label_field,
+        labelled=labelled,
+        classes={name: number for number, name in enumerate(classes)},
+    )

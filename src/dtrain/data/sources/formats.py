@@ -1,0 +1,153 @@
+"""The table of data formats: working out what `--data` names, and opening it.
+
+To add a format, write its `Source` in a module of its own, and add a row to `FORMATS`.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dtrain.config import DataConfig
+from dtrain.data.sources import beton, folder, generated, manifest, named, shards, user
+from dtrain.data.sources.base import WHOLE, Source
+from dtrain.distributed.world import World
+from dtrain.errors import UserError, did_you_mean
+
+_MOST_NEIGHBOURS_COMPARED = 1000  # when looking for the file that a mistyped name meant
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a format is asked to open.
+
+    Attributes:
+        text: What the user gave, such as "~/photos" or "cifar10".
+        flag: The flag that it was given with, for messages.
+        config: The run's data settings.
+        world: The ranks, all of which are opening this data.
+        labelled: False if labels are not needed, as in `dtrain predict`. The data may then have none.
+    """
+
+    text: str
+    flag: str
+    config: DataConfig
+    world: World
+    labelled: bool
+
+    @property
+    def path(self) -> Path:
+        """`text` as a path, with `~` expanded."""
+        return Path(self.text).expanduser()
+
+
+@dataclass(frozen=True)
+class Format:
+    """One way to store a dataset.
+
+    Attributes:
+        name: What the format is called.
+        recognises: Whether the user's text names data in this format.
+        open: Returns a source for each split, or `{WHOLE: source}` for data without splits.
+        absolute: Rewrites the user's text so that it opens from any working directory. A format that is named by
+            paths or URLs needs none.
+    """
+
+    name: str
+    recognises: Callable[[str], bool]
+    open: Callable[[Request], dict[str, Source]]
+    absolute: Callable[[str], str] | None = None
+
+
+def _is_folder(text: str) -> bool:
+    return os.path.isdir(Path(text).expanduser())
+
+
+def _is_file(text: str) -> bool:
+    return os.path.isfile(Path(text).expanduser())
+
+
+# The first row that recognises the text opens it. The last two take any folder and any file, so new rows go above them.
+FORMATS = [
+    Format(
+        name="Python function",
+        recognises=user.names_function,
+        open=lambda request: user.open_function(request.text, request.flag, request.config.seed),
+        absolute=user.absolute,
+    ),
+    Format(
+        name="generated images",
+        recognises=lambda text: named.is_name_among(text, generated.GENERATED),
+        open=lambda request: generated.open_generated(request.text),
+        absolute=named.absolute,
+    ),
+    Format(
+        name="named dataset",
+        recognises=lambda text: named.is_name_among(text, named.NAMED),
+        open=lambda request: named.open_named(request.text),
+        absolute=named.absolute,
+    ),
+    Format(
+        name="WebDataset shards",
+        recognises=shards.names_shards,
+        open=lambda request: shards.open_shards(request.text, request.config, request.world, request.labelled),
+    ),
+    Format(
+        name="FFCV file",
+        recognises=beton.names_beton,
+        open=lambda request: {WHOLE: beton.Beton(request.path)},
+    ),
+    Format(
+        name="image folder",
+        recognises=_is_folder,
+        open=lambda request: folder.open_folder(request.path, request.config.cache_dir, request.labelled),
+    ),
+    Format(
+        name="manifest",
+        recognises=_is_file,
+        open=lambda request: manifest.open_manifest(request.path, request.config, request.labelled),
+    ),
+]
+
+
+def open_source(given: Any, flag: str, config: DataConfig, world: World, labelled: bool = True) -> dict[str, Source]:
+    """Open some data as a source for each of its splits. Every rank must call this.
+
+    Args:
+        given: A flag's text, or the user's own dataset or datasets.
+        flag: The flag that `given` came with, such as "--val-data", for messages.
+        config: The run's data settings.
+        world: The ranks, which share the work of opening shards.
+        labelled: False if labels are not needed.
+
+    Returns:
+        The sources by split: some of "train", "val" and "test", or the one key `WHOLE`.
+    """
+    if not isinstance(given, str):
+        return user.open_datasets(given, "the dataset")
+    for data_format in FORMATS:
+        if data_format.recognises(given):
+            return data_format.open(Request(text=given, flag=flag, config=config, world=world, labelled=labelled))
+    raise UserError(f"{flag} {given}: there is no such folder, file or dataset.{_suggestion(given)}")
+
+
+def absolute(given: str) -> str:
+    """The same data as `given`, named so that it opens from any working directory."""
+    for data_format in FORMATS:
+        if data_format.absolute and data_format.recognises(given):
+            return data_format.absolute(given)
+    # Patterns and lists of shards are paths too, though no file has their name.
+    if os.path.exists(os.path.expanduser(given)) or shards.names_shards(given):
+        return shards.absolute(given)
+    return given
+
+
+def _suggestion(text: str) -> str:
+    """A "Did you mean" sentence with a dataset or a neighbouring file that is spelled like `text`, or ""."""
+    path = Path(text).expanduser()
+    neighbours = []
+    if os.path.isdir(path.parent):
+        neighbours = [str(path.with_name(name)) for name in os.listdir(path.parent)]
+    dataset_names = [*generated.GENERATED, *named.NAMED]
+    return did_you_mean(text, dataset_names) or did_you_mean(str(path), neighbours[:_MOST_NEIGHBOURS_COMPARED])

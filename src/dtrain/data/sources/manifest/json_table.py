@@ -1,0 +1,145 @@
+"""JSON and JSON Lines manifests as a table, with a row for each record and a column for each key.
+
+These all hold the same sample:
+
+    {"path": "a.jpg", "label": "cat"}               JSON Lines: a record on each line
+    [{"path": "a.jpg", "label": "cat"}]             a list of records
+    [["a.jpg", "cat"]]                              a list of rows
+    {"a.jpg": "cat"}                                an object keyed by path
+    {"version": 1, "images": [["a.jpg", "cat"]]}    an object with one list of records
+    {"train": [["a.jpg", "cat"]]}                   an object keyed by split
+"""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from dtrain.data.sources.image_files import is_image_name
+from dtrain.data.sources.manifest.table import HEAD_ROWS, MAX_COLUMNS, Table, clean_cell, column_key
+from dtrain.data.sources.spelling import split_name
+from dtrain.errors import UserError
+
+# How JSON starts, or what was meant as JSON: `{"`, `[{`, `[[`, `{'`, `[ // comment`. Not so `[1] cat.jpg,3`.
+_JSON_START = re.compile(r"""\s*(\{\s*["'}/]|\[\s*[\[\]{"'/])""")
+# The first character of the next value: anything but white space or a byte-order mark.
+_VALUE_START = re.compile(r"[^\s\ufeff]")
+
+Record = tuple[str, Any]  # where it is, such as "entry 7", and its JSON value
+
+
+def is_json(text: str, name: str) -> bool:
+    """Whether the manifest called `name` is meant as JSON, by its extension or by how its `text` starts."""
+    return bool(_JSON_START.match(text)) or name.lower().endswith((".json", ".jsonl", ".ndjson"))
+
+
+def read_json_table(text: str, name: str) -> Table:
+    """The table in `text`, whose columns are the keys of its first records. `name` is its path, for messages."""
+    records = ((place, _cells_of(record)) for place, record in _records(text, name))
+    head = list(itertools.islice(records, HEAD_ROWS))
+    header = list(dict.fromkeys(key for _, cells in head for key in cells))
+    if len(header) > MAX_COLUMNS:
+        raise UserError(f"{name} has more than {MAX_COLUMNS:,} fields, the limit. Is it a manifest?")
+    rows = ((place, [cells.get(key, "") for key in header]) for place, cells in itertools.chain(head, records))
+    return Table(header, rows)
+
+
+def _records(text: str, name: str) -> Iterator[Record]:
+    values = _parse_values(text, name)
+    if len(values) != 1:
+        return iter(values)
+    _, only = values[0]
+    is_one_record = isinstance(only, dict) and any(_is_image_name(value) for value in only.values())
+    if is_one_record:
+        return iter(values)
+    return _records_in(only, added_fields={})
+
+
+def _parse_values(text: str, name: str) -> list[Record]:
+    """The JSON values that follow one another in `text`, each with the line on which it starts."""
+
+    def refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        fields = {}
+        for key, value in pairs:
+            if key in fields:
+                raise UserError(f"{name} has the key {key[:200]!r} twice in one object. Keep one.")
+            fields[key] = value
+        return fields
+
+    decoder = json.JSONDecoder(object_pairs_hook=refuse_repeated_keys)
+    values = []
+    end = 0
+    line = 1
+    try:
+        while found := _VALUE_START.search(text, end):
+            start = found.start()
+            line += text.count("\n", end, start)
+            value, end = decoder.raw_decode(text, start)
+            values.append((f"line {line}", value))
+            line += text.count("\n", start, end)
+    except UserError:
+        raise
+    except RecursionError:
+        raise UserError(f"{name}, line {line}: it nests too deeply. A manifest is a flat list of samples.") from None
+    except ValueError as error:
+        raise UserError(
+            f"{name} is not valid JSON: {error}. JSON has double quotes, and no comments or trailing commas."
+        ) from None
+    return values
+
+
+def _records_in(document: Any, added_fields: dict[str, str]) -> Iterator[Record]:
+    """The records in a list or an object, each with `added_fields`: the split, where the document is keyed by it."""
+    if isinstance(document, list):
+        for number, record in enumerate(document, 1):
+            yield f"entry {number}", _as_object(record) | added_fields
+        return
+    if not isinstance(document, dict):
+        return
+    if not added_fields and _is_keyed_by_split(document):
+        for split, part in document.items():
+            yield from _records_in(part, {"split": split})
+        return
+    lists = [value for value in document.values() if _is_list_of_records(value)]
+    if len(lists) == 1 and not any(is_image_name(key.strip()) for key in document):
+        yield from _records_in(lists[0], added_fields)
+        return
+    for path, value in document.items():
+        fields = value if isinstance(value, dict) else {"label": value}
+        yield f"key {path[:200]!r}", fields | {"path": path} | added_fields
+
+
+def _is_keyed_by_split(document: dict[str, Any]) -> bool:
+    return all(split_name(key) and isinstance(value, list | dict) for key, value in document.items())
+
+
+def _is_list_of_records(value: Any) -> bool:
+    return isinstance(value, list) and len(value) > 0 and isinstance(value[0], dict | list)
+
+
+def _is_image_name(value: Any) -> bool:
+    return isinstance(value, str) and is_image_name(value)
+
+
+def _as_object(record: Any) -> dict[str, Any]:
+    """`record` with keys. A list's items are numbered from 1, as the columns of a CSV file without a header are."""
+    if isinstance(record, dict):
+        return record
+    items = record if isinstance(record, list) else [record]
+    return {str(number): item for number, item in enumerate(items, 1)}
+
+
+def _cells_of(record: Any) -> dict[str, str]:
+    """A record's cells by column. A list of images becomes a column for each; other nested values count as empty."""
+    cells = {}
+    for key, value in _as_object(record).items():
+        column = column_key(key)
+        if isinstance(value, str | int | float):
+            cells[column] = clean_cell(str(value))
+        elif isinstance(value, list) and value and all(_is_image_name(item) for item in value):
+            for number, path in enumerate(value, 1):
+                cells[f"{column}{number}"] = clean_cell(path)
+        else:
+            cells[column] = ""
+    return cells

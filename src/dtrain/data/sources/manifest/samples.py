@@ -1,0 +1,102 @@
+"""From a manifest's rows to its samples: each row is checked, and its files are found."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Collection
+
+from dtrain.data.sources.base import WHOLE
+from dtrain.data.sources.manifest.columns import Columns
+from dtrain.data.sources.manifest.paths import Finder
+from dtrain.data.sources.spelling import nfc, split_name
+from dtrain.data.sources.strings import Strings
+from dtrain.errors import UserError
+
+
+class SampleList:
+    """A manifest's samples by split, in the order of its rows.
+
+    Args:
+        name: The manifest's path, for messages.
+        root: The folder that its paths start from.
+        columns: Which cells of a row hold what.
+        by_split: If False, all samples go into the split `WHOLE`, whatever the split column says.
+        allow_missing: Whether to keep a row whose file does not exist.
+
+    Attributes:
+        label_places: Each distinct label cell, and where it first stands, such as "line 7".
+    """
+
+    def __init__(self, name: str, root: str, columns: Columns, *, by_split: bool, allow_missing: bool) -> None:
+        self._name = name
+        self._root = root
+        self._columns = columns
+        self._split_column = columns.split if by_split else None
+        self._allow_missing = allow_missing
+        self._finder = Finder(root)
+        self._required = [column for column in (*columns.images, columns.label, columns.split) if column is not None]
+        # For each split, a sample's files joined by NUL, and its label. The keys are strings rather than tuples,
+        # because the garbage collector would walk a million tuples again and again.
+        self._samples: dict[str, dict[str, str]] = defaultdict(dict)
+        self.label_places: dict[str, str] = {}
+
+    def add_row(self, place: str, cells: list[str]) -> None:
+        """Add the sample in the row `cells`, or raise a `UserError` that names its `place`."""
+        self._check_cells(place, cells)
+        split = self._split_of(place, cells)
+        files = [self._find_file(place, cells[column]) for column in self._columns.images]
+        joined_files = "\0".join(files)
+        for listed in self._samples.values():
+            if joined_files in listed:
+                raise self._error(place, f"{files[0]} is listed a second time. Keep one row.")
+        label = "0"
+        if self._columns.label is not None:
+            label = sys.intern(nfc(cells[self._columns.label]))  # one string for each class, not for each row
+        self._samples[split][joined_files] = label
+        self.label_places.setdefault(label, place)
+
+    def splits(self) -> list[str]:
+        """The splits that have samples."""
+        return sorted(self._samples)
+
+    def label_cells(self, split: str) -> Collection[str]:
+        """Each sample's label, as it is written."""
+        return self._samples[split].values()
+
+    def paths(self, split: str) -> list[Strings]:
+        """For each image column, every sample's file."""
+        return [
+            Strings.of(joined_files.split("\0")[number] for joined_files in self._samples[split])
+            for number in range(len(self._columns.images))
+        ]
+
+    def _check_cells(self, place: str, cells: list[str]) -> None:
+        names = self._columns.names
+        if any(cells[len(names) :]):
+            raise self._error(
+                place, f"{len(cells)} cells where {len(names)} are expected. Quote cells that hold a separator."
+            )
+        for column in self._required:
+            if column >= len(cells) or not cells[column]:
+                raise self._error(place, f"column {names[column]!r} is empty. Fill it in, or remove the row.")
+
+    def _split_of(self, place: str, cells: list[str]) -> str:
+        if self._split_column is None:
+            return WHOLE
+        cell = cells[self._split_column]
+        split = split_name(cell)
+        if split is None:
+            raise self._error(place, f"the split {cell[:80]!r} is not train, val or test. Rename it.")
+        return split
+
+    def _find_file(self, place: str, cell: str) -> str:
+        path = self._finder.find(cell)
+        if not path and self._allow_missing:
+            path = cell.replace("\0", "")
+        if not path:
+            raise self._error(
+                place, f"there is no file {cell[:300]!r} under {self._root}. Correct the row, or set --data-root."
+            )
+        return path
+
+    def _error(self, place: str, problem: str) -> UserError:
+        return UserError(f"{self._name}, {place}: {problem}")

@@ -1,0 +1,89 @@
+"""All of a split's labels at once: from the table that `dtrain pack` wrote, or from a scan of every shard."""
+
+import io
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from dtrain.data.sources.shards import transfer
+from dtrain.data.sources.shards.files import ShardFiles
+from dtrain.data.sources.shards.per_rank import all_gather_by_shard, own_shards
+from dtrain.distributed.world import World
+from dtrain.errors import UserError, format_bytes
+from dtrain.runtime.files import atomic, cache_folder
+from dtrain.runtime.logs import log, track
+
+# The limits on a table's size.
+_MAX_HEADER_BYTES = 4096
+_MAX_ROW_BYTES = 1024
+
+
+class Scan(NamedTuple):
+    """What the shards themselves hold.
+
+    Attributes:
+        counts: int64 [shards], the number of samples in each.
+        labels: [samples], int64 if all are whole numbers and otherwise float64.
+    """
+
+    counts: np.ndarray
+    labels: np.ndarray
+
+
+def read_label_table(location: str, count: int, timeout: float) -> np.ndarray | None:
+    """The `count` labels in the `.npy` table at `location`, or None if there is no such file."""
+    try:
+        data = transfer.read_whole(location, _MAX_HEADER_BYTES + _MAX_ROW_BYTES * count, timeout)
+    except transfer.Missing:
+        return None
+    with suppress(Exception):  # numpy raises many kinds on a damaged header
+        labels = np.load(io.BytesIO(data), allow_pickle=False)["label"]
+        if labels.shape == (count,) and labels.dtype in (np.int64, np.float64):
+            return labels.copy()
+    raise UserError(f"{location} is damaged, or belongs to other shards. Restore it, or delete it.")
+
+
+def scan_shards(files: ShardFiles, source_name: str, world: World, cache_dir: str | None) -> Scan:
+    """Every rank must call this. Reads each shard's count and labels, unless some node's cache has them."""
+    entry = cache_folder(cache_dir, "scans") / files.stamp()[:32]
+    kept = _load(entry)
+    ranks_have_it = world.all_gather(kept is not None)
+    if any(ranks_have_it):
+        counts, labels = world.broadcast(kept, ranks_have_it.index(True))
+    else:
+        _announce_scan(files, source_name)
+        counts, labels = _scan_together(files, world)
+    if not (labels % 1).any():
+        labels = labels.astype(np.int64)
+    if kept is None and world.local_rank == 0:
+        with suppress(OSError), atomic(entry, durable=False) as file:  # the run can do without the cache
+            np.savez_compressed(file, counts=counts, labels=labels)
+    return Scan(counts, labels)
+
+
+def _load(entry: Path) -> Scan | None:
+    with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(entry) as kept:
+        return Scan(kept["counts"], kept["labels"])
+    return None
+
+
+def _announce_scan(files: ShardFiles, source_name: str) -> None:
+    cost = ""
+    if any(files.needs_fetch):
+        size = sum(shard.size or 0 for shard in files.shards)
+        cost = f": this will fetch {format_bytes(size) if size else 'all of them'}"
+    log.info(
+        f"No index holds the counts and labels of {source_name}, so its {len(files.shards)} shards are scanned "
+        f"once{cost}. (Counts in an index, with --num-classes, spare plain training this.)"
+    )
+
+
+def _scan_together(files: ShardFiles, world: World) -> Scan:
+    numbers = own_shards(len(files.shards), world)
+    own_labels = [files.table(number).labels for number in track(numbers, len(numbers), "Scanning shards")]
+    labels_by_shard = all_gather_by_shard(own_labels, world)
+    counts = np.array([len(labels) for labels in labels_by_shard], np.int64)
+    return Scan(counts, np.concatenate(labels_by_shard))

@@ -1,0 +1,15 @@
+"""The transport for paths."""
+
+import os
+from typing import BinaryIO
+
+
+def reader(location: str, timeout: float) -> BinaryIO:
+    """The open file."""
+    return open(location, "rb")
+
+
+def size_and_version(location: str, timeout: float) -> tuple[int | None, str]:
+    """The file's size, and its modification time."""
+    status = os.stat(location)
+    return status.st_size, str(status.st_mtime_ns)
