@@ -4,7 +4,7 @@ import io
 import zipfile
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -52,7 +52,7 @@ def scan_shards(files: ShardFiles, source_name: str, world: World, cache_dir: st
     kept = _load(entry)
     ranks_have_it = world.all_gather(kept is not None)
     if any(ranks_have_it):
-        counts, labels = world.broadcast(kept, ranks_have_it.index(True))
+        counts, labels = cast(Scan, world.broadcast(kept, ranks_have_it.index(True)))
     else:
         _announce_scan(files, source_name)
         counts, labels = _scan_together(files, world)
