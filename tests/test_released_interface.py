@@ -17,9 +17,6 @@ from dtrain.cli import main
 
 RELEASED = json.loads((Path(__file__).parent / "fixtures" / "v1-release" / "interface.json").read_text())
 REQUIRED_FLAGS = {"replay": ["--step", "1"]}
-# The listing has every name without an underscore. These two were never documented: they are how a sampler tells
-# dtrain's own workers what to read. The manual promises a `DistributedSampler`.
-SAMPLER_INTERNALS = {"share", "largest_share"}
 
 
 class Parsed(BaseException):
@@ -151,7 +148,7 @@ def public_objects(tmp_path_factory):
 @pytest.mark.parametrize("name", RELEASED["objects"])
 def test_every_released_object_keeps_its_attributes_and_methods(name, public_objects):
     instance, released = public_objects[name], RELEASED["objects"][name]
-    promised = set(released["attributes"]) - SAMPLER_INTERNALS
+    promised = set(released["attributes"])
     assert {attribute for attribute in promised if not hasattr(instance, attribute)} == set()
     for method in promised & released["methods"].keys():
         assert_accepts_released_calls(getattr(instance, method), released["methods"][method])

@@ -1,31 +1,58 @@
 """Train image classifiers with PyTorch DDP. The names in `__all__` are the whole public API."""
 
+import random
+import warnings
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dtrain.commands.load_model import load_model
     from dtrain.commands.loader import Loader
     from dtrain.commands.subsets import subsets
-    from dtrain.commands.train import train
+    from dtrain.commands.train import Result, train
     from dtrain.config import Config
-    from dtrain.distributed.meters import AverageMeter, accuracy
-    from dtrain.runs.trained import load_model
+    from dtrain.distributed.meters import AverageMeter
+    from dtrain.engine.callbacks import Report
+    from dtrain.engine.train_step import TrainBatch
+    from dtrain.tasks.metrics.accuracy import accuracy
 
-__all__ = ["AverageMeter", "Config", "Loader", "accuracy", "load_model", "subsets", "train"]
+__all__ = [
+    "AverageMeter",
+    "Config",
+    "Loader",
+    "Report",
+    "Result",
+    "TrainBatch",
+    "accuracy",
+    "load_model",
+    "subsets",
+    "train",
+]
 
-# Imported on first use, so that `dtrain --help` and `dtrain status` do not wait for torch.
-_HOMES = {
+# Each is imported at its first use, so that `dtrain --help` and `dtrain status` do not wait for torch.
+_MODULES = {
     "AverageMeter": "distributed.meters",
     "Config": "config",
     "Loader": "commands.loader",
-    "accuracy": "distributed.meters",
-    "load_model": "runs.trained",
+    "Report": "engine.callbacks",
+    "Result": "commands.train",
+    "TrainBatch": "engine.train_step",
+    "accuracy": "tasks.metrics.accuracy",
+    "load_model": "commands.load_model",
     "subsets": "commands.subsets",
     "train": "commands.train",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'dtrain' has no attribute {name!r}")
-    return getattr(import_module(f"dtrain.{_HOMES[name]}"), name)
+    if name != "Config":
+        import_module("torch")  # first, so that torch keeps the warning filters that it sets for itself
+    # As they load, requests and botocore add warning filters, and rich draws from `random`. Both are undone.
+    random_state = random.getstate()
+    with warnings.catch_warnings():
+        module = import_module(f"dtrain.{_MODULES[name]}")
+    random.setstate(random_state)
+    globals()[name] = getattr(module, name)  # so that this runs once for each name
+    return globals()[name]

@@ -22,7 +22,8 @@ def keys(source):
 
 @given(st.lists(st.integers(4, 80), min_size=1, max_size=8), st.floats(0.1, 0.6), st.integers(0, 9))
 def test_the_validation_fraction_is_disjoint_complete_and_stratified(sizes, fraction, seed):
-    train, val = selection.hold_out(source_of(sizes), fraction, seed)
+    source = source_of(sizes)
+    train, val = selection.hold_out(source, source.labels, fraction, seed)
     assert sorted(map(int, keys(train) + keys(val))) == list(range(sum(sizes)))
     assert abs(len(val) - fraction * sum(sizes)) <= 1
     assert (

@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,9 +14,11 @@ from torch.optim import lr_scheduler as lrs
 from torch.optim import swa_utils
 
 from dtrain import Config
-from dtrain.optim import losses, schedule
+from dtrain.optim import schedule
 from dtrain.optim.ema import Ema
-from dtrain.optim.optimizers import build_optimizer, parameter_groups
+from dtrain.optim.groups import parameter_groups
+from dtrain.optim.optimizers import build_optimizer
+from dtrain.tasks.classification import Classification
 
 
 def after_warm_up(make):
@@ -34,7 +37,7 @@ def after_warm_up(make):
 )
 def test_schedules_are_torchs(settings, reference):
     optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], 0.5)
-    theirs, ours = reference(optimizer), schedule.lr_factor(Config(**settings), 5, 0.5)
+    theirs, ours = reference(optimizer), schedule.Schedule(Config(**settings), 5, 0.5)
     for step in range(50):
         assert 0.5 * ours(step) == pytest.approx(optimizer.param_groups[0]["lr"])
         optimizer.step()
@@ -42,8 +45,8 @@ def test_schedules_are_torchs(settings, reference):
 
 
 def test_the_rate_scales_with_the_batch():
-    assert schedule.peak_lr(Config(lr=0.1, lr_batch_size=256), 1024) == 0.4
-    assert schedule.peak_lr(Config(lr=0.1, lr_batch_size=256, lr_scaling="sqrt"), 1024) == 0.2
+    assert schedule.peak_lr(Config(lr_batch_size=256), 0.1, 1024) == 0.4
+    assert schedule.peak_lr(Config(lr_batch_size=256, lr_scaling="sqrt"), 0.1, 1024) == 0.2
 
 
 def by_parameter(groups):
@@ -123,10 +126,9 @@ def test_losses_are_timms_and_torchs():
     output, labels, weights = torch.randn(8, 5), torch.randint(5, (8,)), torch.rand(5)
     mixed, smoothed = mixup_target(labels, 5, 0.85), mixup_target(labels, 5, 0.85, 0.1)
 
-    def ours(target, weights=None, **settings):
-        return losses.build_losses(
-            Config(label_smoothing=0.1, **{"loss": "cross-entropy"} | settings), False, weights, None
-        )[0](output, target)
+    def ours(target, weights=(), loss="cross-entropy", **settings):
+        config = Config(label_smoothing=0.1, class_weights=weights, **settings)
+        return Classification(5).losses(loss, config, SimpleNamespace()).train(output, target)
 
     torch.testing.assert_close(ours(mixed), SoftTargetCrossEntropy()(output, smoothed))
     torch.testing.assert_close(ours(labels, loss="bce"), BinaryCrossEntropy(0.1)(output, labels))
@@ -137,6 +139,10 @@ def test_losses_are_timms_and_torchs():
         ours(labels, weights),
         nn.CrossEntropyLoss(weights, label_smoothing=0.1)(output, nn.functional.one_hot(labels, 5).float()),
     )
-    assert losses.class_weights(Config(balance_loss=True), 2, lambda: np.array([0, 0, 0, 1])).tolist() == pytest.approx(
-        [2 / 3, 2]
-    )
+
+
+def test_a_balanced_loss_weights_each_class_by_the_inverse_of_its_frequency():
+    data = SimpleNamespace(labels=np.array([0, 0, 0, 1]))
+    loss = Classification(2).losses("cross-entropy", Config(balance_loss=True), data).train
+    weights = [loss(torch.zeros(1, 2), torch.tensor([label])).item() / np.log(2) for label in (0, 1)]
+    assert weights == pytest.approx([2 / 3, 2])

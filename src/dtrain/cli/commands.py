@@ -62,18 +62,19 @@ def evaluate(parser: Parser, words: Words) -> int:
     _add_trained_run_flags(parser, required=False)
     parser.add_argument("--split", choices=("train", "val", "test"), default=None, help="(val, otherwise test)")
     parser.add_argument("--json", action="store_true", default=False, help="print one JSON object on stdout")
-    parser.add_argument("--out", metavar="DIR", default=None, help="for per-class results (RUN/eval/SPLIT)")
+    parser.add_argument(
+        "--out", metavar="DIR", default=None, help="for predictions and per-class results (RUN/eval/SPLIT)"
+    )
     parser.add_settings(SECTIONS, _INFERENCE_SETTINGS)
     given = parser.read(words)
     as_json = given.pop("json")
     prepare_process(given.get("device", "auto"))
     from dtrain.commands.evaluate import evaluate_run
     from dtrain.runtime.tables import to_json
-    from dtrain.trackers.console import scores
 
     result = evaluate_run(**given)
     if result:  # only rank 0 has one
-        print(to_json(result) if as_json else scores(result))
+        print(to_json(result.scores) if as_json else result.text)
     return 0
 
 

@@ -1,79 +1,114 @@
-"""Flags and help, generated from the config's dataclasses."""
+"""Flags and their help, generated from the config's dataclasses."""
 
 import argparse
 import dataclasses
+import os
 import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from dtrain.config import values
+from dtrain.config import own_code, values
 from dtrain.errors import UserError, did_you_mean
+
+_WITHOUT_A_FLAG = {"derived"}
 
 
 class Parser(argparse.ArgumentParser):
-    """Yields only what was typed, as text: the config converts it, and knows the defaults."""
+    """It yields only what was typed, as text. The config converts that, and knows the defaults."""
 
     def __init__(self, command: str, description: str, show_all: bool) -> None:
         super().__init__(
-            f"dtrain {command}", f"dtrain {command} [flags]", description,
-            allow_abbrev=False, argument_default=argparse.SUPPRESS,
-        )  # fmt: skip
+            prog=f"dtrain {command}",
+            usage=f"dtrain {command} [flags]",
+            description=description,
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+        )
         self._show_all = show_all
 
     def add_settings(
         self, sections: Iterable[Any], only: Collection[str] | None = None, short_help: bool = True
     ) -> None:
+        """Add a flag for each field of the dataclasses `sections`, or for those in `only`.
+
+        With `short_help`, `--help` lists only the common ones.
+        """
         for section in sections:
             group = self.add_argument_group(section.__doc__)
             for field in dataclasses.fields(section):
-                if only is None or field.name in only:
-                    options = _options(field)
-                    if short_help and not self._show_all and not field.metadata["common"]:
-                        options["help"] = argparse.SUPPRESS
-                        self.epilog = "--help-all shows every flag."
-                    group.add_argument(values.flag(field.name), **options)
+                if field.name in _WITHOUT_A_FLAG or (only is not None and field.name not in only):
+                    continue
+                help_text = _help(field)
+                if short_help and not self._show_all and not field.metadata["common"]:
+                    help_text = argparse.SUPPRESS
+                    self.epilog = "--help-all shows every flag."
+                group.add_argument(values.flag(field.name), help=help_text, **_syntax(field))
 
     def add_positional(self, name: str, help: str, required: bool = True) -> None:
         self.add_argument(name.lower(), metavar=name, help=help, nargs=None if required else "?", default=None)
-        self.usage = (self.usage or "").replace("[flags]", f"{name if required else f'[{name}]'} [flags]")
+        shown = name if required else f"[{name}]"
+        self.usage = (self.usage or "").replace("[flags]", f"{shown} [flags]")
 
     def read(self, words: Sequence[str]) -> dict[str, Any]:
-        spelled = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), word) for word in words]
-        given, unknown = self.parse_known_args(spelled)
+        """The settings that `words` give. `--batch_size` is taken for `--batch-size`."""
+        with_hyphens = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), word) for word in words]
+        namespace, unknown = self.parse_known_args(with_hyphens)
         if unknown:
-            word = next((word for word in unknown if word.startswith("-")), unknown[0]).partition("=")[0]
-            hint = (
-                did_you_mean("--" + word.lstrip("-"), self._option_string_actions) or f" See `{self.prog} --help-all`."
-            )
-            raise UserError(f"{'unknown flag' if word.startswith('-') else 'unexpected word'} {word}.{hint}")
-        return vars(given)
+            self._refuse(unknown)
+        given = vars(namespace)
+        _take_run_from_metrics(given)
+        return given
+
+    def _refuse(self, unknown: list[str]) -> NoReturn:
+        flags = [word for word in unknown if word.startswith("-")]
+        word = (flags or unknown)[0].partition("=")[0]
+        hint = did_you_mean("--" + word.lstrip("-"), self._option_string_actions) or f" See `{self.prog} --help-all`."
+        raise UserError(f"{'unknown flag' if flags else 'unexpected word'} {word}.{hint}")
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
-def _options(field: dataclasses.Field[Any]) -> dict[str, Any]:
-    kind, parse = values.plain_type(field), field.metadata["parse"]
+def _take_run_from_metrics(given: dict[str, Any]) -> None:
+    """In `dtrain eval --metric f1 RUN`, argparse gives both words to `--metric`. A last one that is a path is RUN."""
+    metrics = given.get("metric", [])
+    lacks_its_run = "run" in given and given["run"] is None
+    if lacks_its_run and len(metrics) > 1 and not own_code.names_code(metrics[-1]):
+        last = os.path.expanduser(metrics[-1])
+        if os.path.exists(last) or os.sep in last:
+            given["run"] = metrics.pop()
+
+
+def _help(field: dataclasses.Field[Any]) -> str:
+    """The field's help, with its default in brackets if it has one."""
     text, default = field.metadata["help"], field.default
-    if default is not dataclasses.MISSING and default:
-        shown = (
-            " ".join(f"{n:.4g}" for n in default)
-            if isinstance(default, tuple)
-            else "on"
-            if default is True
-            else default
-        )
-        text += f" ({shown})"
-    options: dict[str, Any] = {"help": text.replace("%", "%%")}
+    if default is True:
+        text += " (on)"
+    elif default and isinstance(default, tuple):
+        text += f" ({' '.join(f'{number:.4g}' for number in default)})"
+    elif default and default is not dataclasses.MISSING:
+        text += f" ({default})"
+    return text.replace("%", "%%")
+
+
+def _syntax(field: dataclasses.Field[Any]) -> dict[str, Any]:
+    """How many words the flag takes, and what the help calls them, as keywords for `add_argument`."""
+    kind, parse = values.plain_type(field), field.metadata["parse"]
+    metavar = field.metadata["metavar"] or _metavar(kind)
     if parse is values.switch_or_text:
-        options |= {"nargs": "?", "const": True}
-    elif kind is bool:
-        return options | {"action": argparse.BooleanOptionalAction}
-    elif get_origin(kind) is tuple or parse in (values.locations, values.keywords):
-        options |= {
-            "nargs": "+",
-            "action": "extend" if parse is values.keywords or kind == tuple[str, ...] else "store",
-        }
-    choices = "|".join(get_args(kind)) if get_origin(kind) is Literal else None
-    item = get_args(kind)[0] if get_origin(kind) is tuple else kind
-    return options | {"metavar": field.metadata["metavar"] or choices or {int: "N", float: "X"}.get(item, "NAME")}
+        return {"nargs": "?", "const": True, "metavar": metavar}
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if kind == tuple[str, ...] or parse in (values.keywords, own_code.metrics):  # given twice, these add up
+        return {"nargs": "+", "action": "extend", "metavar": metavar}
+    if get_origin(kind) is tuple or parse is values.locations:
+        return {"nargs": "+", "metavar": metavar}
+    return {"metavar": metavar}
+
+
+def _metavar(kind: Any) -> str:
+    if get_origin(kind) is Literal:
+        return "|".join(get_args(kind))
+    if get_origin(kind) is tuple:
+        return _metavar(get_args(kind)[0])
+    return {int: "N", float: "X"}.get(kind, "NAME")

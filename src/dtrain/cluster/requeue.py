@@ -10,7 +10,7 @@ from dtrain.cluster.scheduler import job_fields
 from dtrain.commands.train import Result, train
 from dtrain.config import Config
 from dtrain.distributed.rendezvous import place_from
-from dtrain.engine.loop import TIME_BUDGET
+from dtrain.engine.stopping import TIME_BUDGET
 from dtrain.errors import UserError
 from dtrain.runs.provenance import slurm_job
 from dtrain.runtime.logs import log

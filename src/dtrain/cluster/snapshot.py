@@ -18,9 +18,9 @@ def snapshot(config: Config, folder: Path) -> dict[str, Any]:
     manifests = {
         name: Path(v) for name in ("data", "val_data", "test_data") if _is_manifest(v := getattr(config, name))
     }
-    for name, value in vars(config).items():
-        if reference := user_code.split_reference(value):
-            changes[name] = f"{_copy(reference[0], _imported_beside(reference[0]), folder)}:{reference[1]}"
+    changes |= user_code.rewrite_references(
+        vars(config), lambda own: own._replace(file=_copy(own.file, _imported_beside(own.file), folder))
+    )
     if config.classes:
         changes["classes"] = str(_copy(Path(config.classes), [], folder))
     # A copied manifest needs --data-root to find its images, and there is only one of that.

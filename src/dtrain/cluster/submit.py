@@ -21,10 +21,11 @@ from dtrain.config import Config
 from dtrain.config.slurm import SlurmConfig
 from dtrain.distributed.world import World
 from dtrain.engine.batch_split import check_batch_split
-from dtrain.engine.step import Trainer
+from dtrain.engine.trainer import Trainer
 from dtrain.errors import UserError
 from dtrain.runs import checkpoint, identity, run_files
-from dtrain.runs.plan import Parts, Plan, make_plan
+from dtrain.runs.parts import Objects
+from dtrain.runs.plan import Plan, make_plan
 from dtrain.runs.trained import checkpoint_in
 from dtrain.runtime import logs
 from dtrain.runtime.files import output
@@ -50,8 +51,9 @@ def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
         print(batch_script.slurm_executor(slurm, root / "slurm", root.name).script(len(configs)))
         return 0
     arguments = []
-    for number, (name, (resolved, own_identity, _)) in enumerate(checked.items()):
-        _check_folder(root / name, resolved, own_identity)
+    for number, (name, (plan, own_identity, _)) in enumerate(checked.items()):
+        _check_folder(root / name, plan, own_identity)
+        resolved = plan.config
         config = replace(resolved, out=str(root / name), **(copies := snapshot(resolved, root / "slurm" / "snapshot")))
         if copies:
             _check(config, ranks, "The job runs a copy of your .py files, without the other files beside them. ")
@@ -70,10 +72,10 @@ def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
     return _wait(jobs, root / "slurm", slurm.local) if slurm.wait else 0
 
 
-def _check(config: Config, ranks: int, preface: str = "") -> tuple[Config, identity.Identity, Path]:
+def _check(config: Config, ranks: int, preface: str = "") -> tuple[Plan, identity.Identity, Path]:
     """Opens the data, fetches the weights and tries the model, all on this machine's CPU."""
     try:
-        plan: Plan = make_plan(config, Parts(), World())
+        plan: Plan = make_plan(config, Objects(), World())
     except OSError as error:
         raise UserError(f"{preface}{error}. Name such files by absolute paths.") from error
     own_identity = identity.identity_of(plan)
@@ -82,17 +84,18 @@ def _check(config: Config, ranks: int, preface: str = "") -> tuple[Config, ident
         check_batch_split(plan, ranks)
     if config.resume_from:
         checkpoint_in(config.resume_from, "last.pt")
-    return plan.config, own_identity, identity.default_folder(plan, own_identity)
+    folder = identity.default_folder(plan, own_identity)
+    return plan, own_identity, folder
 
 
-def _check_folder(folder: Path, config: Config, own_identity: identity.Identity) -> None:
+def _check_folder(folder: Path, plan: Plan, own_identity: identity.Identity) -> None:
     if (row := status.describe([folder])[0])["state"] in ("running", "queued"):
         raise UserError(
             f"{folder} is already {row['state']} (job {row['job']}). Cancel that job, or choose another --out."
         )
-    if (folder / "checkpoints" / "last.pt").exists() and not config.fresh:
+    if (folder / "checkpoints" / "last.pt").exists() and not plan.config.fresh:
         with suppress(checkpoint.Damaged):  # the job will fall back to an earlier one
-            identity.check_same_run(folder, checkpoint.read(folder / "checkpoints" / "last.pt"), config, own_identity)
+            identity.check_same_run(folder, checkpoint.read(folder / "checkpoints" / "last.pt"), plan, own_identity)
     (folder / run_files.JOB_ERROR).unlink(missing_ok=True)
 
 

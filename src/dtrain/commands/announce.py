@@ -1,32 +1,65 @@
-"""What a run says as it begins."""
+"""What a run says as it begins, resumes and ends."""
 
 import shlex
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from dtrain.distributed.world import World
+from dtrain.engine.train_step import auxiliary_weight
+from dtrain.engine.trainer import Trainer
 from dtrain.errors import abbreviate
 from dtrain.runs.plan import Plan
 from dtrain.runtime.logs import log
+from dtrain.trackers.console import format_scores
 
 
-def beginning(plan: Plan, world: World, dtype: torch.dtype, path: Path) -> None:
-    config, millions = plan.config, sum(p.numel() for p in plan.model.parameters()) / 1e6
-    counts = ", ".join(f"{len(source):,} {split}" for split, source in plan.splits.sources.items())
-    log.info(f"Data: {counts}; " + (f"{config.num_classes:,} classes" if config.num_classes else "regression"))
+def beginning(plan: Plan, world: World, trainer: Trainer, folder: Path) -> None:
+    config = plan.config
+    counts = ", ".join(f"{len(source):,} {split}" for split, source in plan.dataset.splits.items())
+    log.info(f"Data: {counts}; {plan.task.describe()}")
+    millions = sum(parameter.numel() for parameter in plan.model.parameters()) / 1e6
     log.info(
         f"Model: {config.model} ({millions:.2f}M parameters) for {plan.total_steps:,} steps of {config.batch_size}, "
-        f"on {world.size} x {world.device.type} in {str(dtype).removeprefix('torch.')}"
+        f"on {world.size} x {world.device.type} in {str(trainer.dtype).removeprefix('torch.')}"
     )
-    log.info(f"Curves: tensorboard --logdir {shlex.quote(str(path))}")
+    heads = trainer.findings.auxiliary_heads
+    if heads:
+        log.info(
+            f"The model returns {heads} more output(s) shaped like its logits. As an auxiliary head, each is trained "
+            f"against the labels too, with the weight {auxiliary_weight(heads)}. For anything else, give --train-step."
+        )
+    if "val" in plan.dataset.splits:
+        log.info(f"Best: by the {'highest' if plan.best_by.higher_is_better else 'lowest'} val/{plan.best_by.key}")
+    log.info(f"Curves: tensorboard --logdir {shlex.quote(str(folder))}")
 
 
-def resuming(step: int, before: dict[str, Any], now: dict[str, Any]) -> None:
+def resuming(step: int, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    """`before` and `now` hold what may change between starts, but shows in the last bits of the weights."""
     log.info(f"Resuming at step {step}.")
-    if changes := [f"{name} {before[name]} -> {now[name]}" for name in now if before.get(name, now[name]) != now[name]]:
+    changes = [f"{name} {before[name]} -> {now[name]}" for name in now if name in before and before[name] != now[name]]
+    if changes:
         log.info(
             f"Changed: {abbreviate(changes)}. The batches stay the same, but the weights will not be bit-identical to "
             "an unbroken run's."
         )
+
+
+def already_finished(plan: Plan, summary: Mapping[str, Any], folder: Path) -> None:
+    log.info("This run has already finished. --fresh trains it again.")
+    missing = [key for key in plan.metrics.known_keys() if summary["val"] and key not in summary["val"]]
+    if missing:
+        log.info(f"It did not measure {', '.join(missing)}. `dtrain eval {shlex.quote(str(folder))} --metric` can.")
+
+
+def ending(summary: Mapping[str, Any], folder: Path, hidden: Collection[str]) -> None:
+    if summary.get("stopped_by"):
+        log.info(
+            f"Interrupted by {summary['stopped_by']} at step {summary['step']}, and saved in {folder}. Run the same "
+            "command to continue."
+        )
+        return
+    log.info(f"Finished at step {summary['step']}, in {folder}")
+    for name in ("best", "test"):
+        if summary[name]:
+            log.info(f"  {name}: {format_scores(summary[name], hidden)}")

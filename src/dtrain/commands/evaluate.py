@@ -1,74 +1,99 @@
-"""`dtrain eval`."""
+"""`dtrain eval`: score a run, or pretrained weights, on every sample of a split."""
 
 import os
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch
+from torch import Tensor
 
-from dtrain import models
-from dtrain.commands.error_analysis import Verdicts, write_analysis
-from dtrain.config import Config
+from dtrain.commands.eval_files import Scored, write_eval_files
+from dtrain.config import Config, own_code
+from dtrain.config.python_objects import is_placeholder
 from dtrain.data.loading import streams
 from dtrain.data.loading.bad_samples import BadSamples
 from dtrain.data.loading.prefetch import Batch
-from dtrain.data.splits import open_splits
+from dtrain.data.splits import pick
 from dtrain.distributed.devices import autocast_dtype
 from dtrain.distributed.launch import launch
 from dtrain.engine import validation
-from dtrain.optim.losses import build_losses
-from dtrain.runs import inference_setup
-from dtrain.runtime import logs
-from dtrain.runtime.logs import log, track
+from dtrain.runs import inference_setup, parts
+from dtrain.runs.dataset import open_dataset
+from dtrain.runs.parts import Objects
+from dtrain.runs.resolve import resolve
+from dtrain.runtime.logs import configure_logging, log, track
+from dtrain.trackers.console import format_scores
 
 
-def evaluate_run(run: str | None, ema: bool, split: str | None, out: str | None, **flags: Any) -> dict[str, Any] | None:
-    """The scores on rank 0, and None on the others."""
+class Evaluation(NamedTuple):
+    scores: dict[str, Any]  # with `bad_samples`, if any were met
+    text: str  # the scores as one line
+
+
+def evaluate_run(run: str | None, ema: bool, split: str | None, out: str | None, **flags: Any) -> Evaluation | None:
+    """Every rank must call this. It returns the result on rank 0, and None on the others."""
     with launch(Config(**flags)) as (world, _):
-        logs.configure_logging(world.rank)
-        config, weights = inference_setup.open_subject(run, ema, flags)
-        for name in ("loss", "metric", "eval_transform"):
-            if (getattr(config, name) or "").startswith(models.GIVEN):
-                log.warning(f"This run's {name} was passed in from Python, so the built-in one stands in.")
-                config = replace(config, **{name: None})  # type: ignore[arg-type]
-        head = {"num_classes": weights.outputs} if weights.outputs and config.task != "regression" else {}
-        splits = open_splits(replace(config, **head), world, classes=weights.classes or None)  # type: ignore[arg-type]
+        configure_logging(world.rank)
+        given, weights = inference_setup.open_weights(run, ema, flags)
+        given = _without_python_objects(given)
+        head_size = weights.outputs or given.num_classes
+        dataset = open_dataset(replace(given, num_classes=head_size), world, head_classes=weights.classes)
         if not weights.settings:
-            inference_setup.check_published_head(weights, splits.classes, config)
-        source, regression = splits.pick(split, "val", "test"), splits.num_classes is None
-        config, model = inference_setup.ready_model(config, weights, source, splits.num_classes or 1, world)
-        loss = build_losses(
-            replace(config, loss=config.loss or ("huber" if regression else "cross-entropy")), regression, None, None
-        )[1]
-        stream = streams.eval_stream(source, config, world, splits.num_classes)
-        bad, seen = BadSamples(config.max_bad_samples), []
+            inference_setup.check_published_head(weights, dataset.class_list, given)
+        source, task = pick(dataset.splits, split, "val", "test"), dataset.task
+        config = resolve(given, source, task, weights)
+        model = inference_setup.model_on_device(config, weights, task.num_outputs, world)
+        loss = parts.load_losses(config, task, Objects(), train_data=None).evaluation
+        metrics = parts.load_metrics(config, task, loss, Objects())
+
         log.info(f"Evaluating {weights.name} on {source.name}")
+        bad_samples = BadSamples(config.max_bad_samples)
+        scored: list[Scored] = []
+        stream = streams.eval_stream(source, config, world, task, transform=parts.load_part("eval_transform", config))
 
-        def noted(batches: Iterator[tuple[Batch, torch.Tensor]]) -> Iterator[tuple[Batch, torch.Tensor]]:
-            for batch, logits in track(batches, stream.sampler.steps, "Evaluating"):
-                confidence, guess = logits.float().reshape(len(logits), -1).softmax(1).max(1)
-                seen.append((batch.indices, *(part.cpu().numpy() for part in (batch.labels, guess, confidence))))
-                yield batch, logits
+        def batches() -> Iterator[tuple[Batch, Tensor]]:
+            dtype = autocast_dtype(config.precision, world.device)
+            results = validation.run_model(model, stream, task, world, dtype=dtype, bad_samples=bad_samples)
+            for batch, outputs in track(results, stream.sampler.steps, "Evaluating"):
+                indices = batch.indices.tolist()
+                predictions = task.predictions(outputs, max(config.topk))
+                scored.extend(map(Scored, indices, map(source.key, indices), batch.labels.tolist(), predictions))
+                yield batch, outputs
 
-        batches = validation.outputs(model, stream, world, autocast_dtype(config.precision, world.device), bad)
-        result: dict[str, Any] = validation.evaluate(noted(batches), validation.build_scorer(config, loss, regression))
-        stream.loader.close()
-        verdicts = Verdicts(
-            *map(np.concatenate, zip(*(part for own in world.all_gather(seen) for part in own), strict=True))
-        )
-        name = (
-            next(name for name, other in splits.sources.items() if other is source)
-            if "data" not in flags
-            else Path(config.data).name[:40]
-        )
-        folder = (
-            Path(out).expanduser()
-            if out
-            else inference_setup.default_out(run, "eval", name.partition("?")[0].replace("/", "-"))
-        )
-        if world.rank == 0 and folder and not regression and (out or os.access(folder.parent.parent, os.W_OK)):
-            write_analysis(folder, verdicts, stream, splits.class_names)
-    return result | ({"bad_samples": bad.known} if bad.known else {}) if world.rank == 0 else None
+        with closing(stream):
+            scores = validation.score(batches(), metrics, len(source), world)
+        everyones = [sample for of_rank in world.gather(scored) for sample in of_rank]
+        if world.rank != 0:
+            return None
+
+        if "data" in flags:
+            name = Path(config.data).name[:40].partition("?")[0]
+        else:
+            name = next(name for name, other in dataset.splits.items() if other is source)
+        folder = Path(out).expanduser() if out else _default_folder(run, name)
+        if folder:
+            write_eval_files(folder, everyones, task, stream)
+    unreadable = {"bad_samples": bad_samples.known} if bad_samples.known else {}
+    return Evaluation(scores | unreadable, format_scores(scores, task.uninformative_scores() - {config.best_by}))
+
+
+def _without_python_objects(config: Config) -> Config:
+    """A stored config cannot bring back what was passed in from Python. Evaluation goes on without it, and says so."""
+    changes: dict[str, Any] = {}
+    for name in ("loss", "eval_transform"):
+        if is_placeholder(getattr(config, name)):
+            log.warning(f"This run's {name} was passed in from Python, so the built-in one stands in.")
+            changes[name] = None
+    metrics = own_code.as_tuple(config.metric)
+    if any(map(is_placeholder, metrics)):
+        log.warning("This run's metric was passed in from Python, so it is left out. Give --metric file.py:function.")
+        changes["metric"] = [text for text in metrics if not is_placeholder(text)]
+    return replace(config, **changes)
+
+
+def _default_folder(run: str | None, name: str) -> Path | None:
+    """`RUN/eval/NAME`, unless the run belongs to someone else."""
+    folder = inference_setup.default_out(run, "eval", name)
+    return folder if folder and os.access(folder.parent.parent, os.W_OK) else None

@@ -13,7 +13,6 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from dtrain.config import Config
 from dtrain.errors import UserError, require
 from dtrain.models.outputs import logits_of
 from dtrain.runs import trained
@@ -39,9 +38,8 @@ def export(run: str, ema: bool, format: str | None, out: str | None, **flags: An
     path = Path(out).expanduser() if out else default_out(run, "export", f"model{_SUFFIXES[format]}")
     if path is None:
         raise UserError(f"{run} lies in no run's folder. Give --out FILE.")
-    weights = trained.run_weights(trained.checkpoint_in(run, "best.pt", "last.pt"), ema)
-    config = Config(**{**weights.settings, **flags})
-    model, shape = trained.rebuild(config, weights), trained.input_shape(config, evaluating=True)
+    config, weights, num_outputs = trained.open_run(run, ema, **flags)
+    model, shape = trained.rebuild(config, weights, num_outputs), config.eval_input_shape
     about = {"format": FORMAT, "task": config.task, "classes": weights.classes, "input_shape": shape}
     about |= {name: getattr(config, name) for name in _DESCRIBED}
     about["model"] = Path(config.model or "").name if ".py:" in (config.model or "") else config.model

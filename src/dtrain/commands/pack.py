@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import simplejpeg
+import torch
 import webdataset
 from PIL import Image
 
@@ -30,11 +31,12 @@ from dtrain.data.sampling.sampler import split_evenly
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.shard_set import fetcher_of
 from dtrain.data.sources.shards import index, tar
-from dtrain.data.splits import open_splits
+from dtrain.data.splits import pick
 from dtrain.data.transforms.decode import Stored, decode, to_pillow
 from dtrain.data.transforms.geometry import shrink
 from dtrain.distributed.world import World
 from dtrain.errors import BadImage, UserError, format_bytes
+from dtrain.runs.dataset import open_dataset
 from dtrain.runtime import resources
 from dtrain.runtime.files import atomic, locked, output
 from dtrain.runtime.logs import log, track
@@ -53,7 +55,7 @@ class _Packer(NamedTuple):
     sources: dict[str, Source]
     config: Config
     packing: PackConfig
-    regression: bool
+    has_whole_labels: bool
     work: Path
 
     def indices(self, split: str, places: range) -> list[int]:
@@ -67,7 +69,7 @@ class _Packer(NamedTuple):
         fields: dict[str, Any] = {"__key__": f"{number:08}-" + re.sub(r"[^A-Za-z0-9-]+", "_", source.key(number))[-70:]}
         for n, (ending, data) in enumerate(map(self._encoded, images)):
             fields[f"{n}.{ending}" if len(images) > 1 else ending] = data
-        if self.regression:
+        if not self.has_whole_labels:
             return fields | {"json": json.dumps({"label": float(label)}).encode()}
         return fields | {"cls": str(int(label)).encode()}
 
@@ -121,7 +123,11 @@ class _Packer(NamedTuple):
         stacked = (table.spans.shape[1],)
         rows = np.zeros(
             len(table.keys),
-            [("label", "<f8" if self.regression else "<i8"), ("offset", "<i8", stacked), ("size", "<i8", stacked)],
+            [
+                ("label", "<i8" if self.has_whole_labels else "<f8"),
+                ("offset", "<i8", stacked),
+                ("size", "<i8", stacked),
+            ],
         )
         rows["label"], rows["offset"], rows["size"] = table.labels, table.spans[..., 0], table.spans[..., 1]
         with atomic(path.with_suffix(".npz")) as file:
@@ -141,9 +147,9 @@ def _write_in_worker(task: _Task) -> None:
 
 
 def pack(config: Config, packing: PackConfig, out_dir: str) -> None:
-    out, splits = Path(out_dir).expanduser(), open_splits(config, World())
-    work, sources = out / index.UNFINISHED, splits.sources
-    first = splits.pick(None, "train")
+    out, dataset = Path(out_dir).expanduser(), open_dataset(config, World())
+    work, sources = out / index.UNFINISHED, dataset.splits
+    first = pick(sources, None, "train")
     for source in sources.values():
         if fetcher := fetcher_of(source.shards):
             fetcher.check_room(len(source), "shuffling, which reads every shard all the time,")
@@ -158,14 +164,19 @@ def pack(config: Config, packing: PackConfig, out_dir: str) -> None:
                 f"{out} already holds these files and labels, packed with these settings. Delete it to pack again."
             )
         raise UserError(f"{out} is not empty. Pack into a new folder, or delete this one.")
-    packer = _Packer(sources, config, packing, splits.num_classes is None, work)
+    packer = _Packer(sources, config, packing, dataset.task.label_dtype == torch.int64, work)
     try:
         work.mkdir(parents=True, exist_ok=True)
         with locked(work / "lock"):
             tasks = [task for split in sources for task in packer.tasks(split)]
             _write_shards(packer, tasks, digest(recipe, *(source.stamp() for source in sources.values())))
             channels = {"channels": 1} if [shape[2] for shape in probe(first)[0]] == [1] else {}
-            header = {"kind": index.KIND, "format": index.FORMAT, "packed_from": recipe, "classes": splits.class_names}
+            header = {
+                "kind": index.KIND,
+                "format": index.FORMAT,
+                "packed_from": recipe,
+                "classes": dataset.task.class_names,
+            }
             _finish(
                 packer, tasks, header | {"image_field": _image_fields(first), "settings": first.defaults | channels}
             )

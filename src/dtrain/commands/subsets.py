@@ -7,10 +7,11 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from dtrain.commands.loader import Loader, Opened, open_for_loading
+from dtrain.commands.loader import Loader, Opened, loader_world, open_for_loading
 from dtrain.data.sampling import selection
 from dtrain.data.sources.base import WHOLE
 from dtrain.data.sources.view import View
+from dtrain.data.splits import pick
 from dtrain.errors import UserError
 
 
@@ -27,22 +28,42 @@ def subsets(
     transform: Callable[[Any], Any] | None = None,
     **settings: Any,
 ) -> tuple[Any, Any]:
-    """(evaluation, calibration): two loaders, or with `stacked` two pairs of (images, labels).
+    """Two seeded subsets with no sample in common. Both get the evaluation transform, and every rank gets both whole.
 
-    Both get the evaluation transform, and every rank gets both whole. The calibration part is None if
-    its size is 0. Keywords are the flags' names; `recipe="RUN/config.toml"` takes a run's preprocessing.
+    Args:
+        data: Anything that `Loader` takes.
+        evaluation: The size of the first subset.
+        calibration: The size of the second.
+        select: How the samples are chosen. "balanced" takes equally many of each class.
+        split: The split to take from. The default is `val`, or else `test`.
+        stacked: Whether to return each subset as one pair of tensors, `(images, labels)`, instead of a `Loader`.
+        device: Where the tensors go.
+        dtype: Of the images.
+        transform: Your own evaluation transform.
+        **settings: Flags' names. `recipe="RUN/config.toml"` takes a run's preprocessing.
+
+    Returns:
+        `(evaluation, calibration)`. The second is None if its size is 0.
+
+    Example:
+        evaluation, calibration = dtrain.subsets("imagenet", 1000, 200, select="balanced")
     """
     if select not in ("random", "first", "balanced"):
         raise UserError(f"select must be random, first or balanced, not {select!r}.")
-    config, splits, world = open_for_loading(data, settings, 0, 1, device)
-    source = splits.pick(split, "val", "test")
+    config, dataset, world = open_for_loading(data, settings, loader_world(0, 1, device))
+    source = pick(dataset.splits, split, "val", "test")
     if evaluation < 1 or calibration < 0 or evaluation + calibration > len(source):
         raise UserError(f"Cannot take {evaluation} + {calibration} samples from the {len(source)} of {source.name}.")
-    chosen = selection.candidates(source, evaluation + calibration, config.seed, select)
+    chosen = selection.choose(source, evaluation + calibration, config.seed, select)
 
     def load(indices: np.ndarray) -> Any:
-        part = replace(splits, sources={WHOLE: View(source, np.sort(indices))})
+        part = replace(dataset, splits={WHOLE: View(source, np.sort(indices))})
         loader = Loader(Opened(config, part, world), train=False, dtype=dtype, transform=transform)
-        return tuple(map(torch.cat, zip(*loader, strict=True))) if stacked else loader
+        if not stacked:
+            return loader
+        images, labels = zip(*loader, strict=True)
+        return torch.cat(images), torch.cat(labels)
 
-    return load(chosen[:evaluation]), load(chosen[evaluation:]) if calibration else None
+    if not calibration:
+        return load(chosen), None
+    return load(chosen[:evaluation]), load(chosen[evaluation:])

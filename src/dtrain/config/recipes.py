@@ -2,11 +2,10 @@
 
 import dataclasses
 import os
-import re
-import tomllib
 from pathlib import Path
 from typing import Any
 
+import tomli  # unlike the standard library's copy of it, this limits how deeply a file may nest
 import tomli_w
 
 from dtrain.config.redaction import redact
@@ -15,7 +14,6 @@ from dtrain.errors import UserError, did_you_mean
 
 FORMAT = 1
 MAX_BYTES = 1_000_000
-MAX_NESTING = 32
 BUILT_IN = Path(__file__).parent.parent / "recipes"
 
 # These say what to do at one start. In a stored config they would act again on every use of it.
@@ -27,6 +25,7 @@ def recipe_names() -> list[str]:
 
 
 def read_recipe(recipe: str | os.PathLike[str]) -> dict[str, Any]:
+    """The settings of a built-in recipe or a TOML file, not yet checked."""
     path = BUILT_IN / f"{recipe}.toml" if recipe in recipe_names() else Path(recipe).expanduser()
     if not os.path.isfile(path):
         raise UserError(
@@ -34,43 +33,43 @@ def read_recipe(recipe: str | os.PathLike[str]) -> dict[str, Any]:
             f"The built-in ones: {', '.join(recipe_names())}."
         )
     table = read_toml(path)
-    if (version := table.pop("format", FORMAT)) != FORMAT:
+    is_a_runs_config = "format" in table
+    version = table.pop("format", FORMAT)
+    if version != FORMAT:
         raise UserError(f"{path} has format {version!r}, and this dtrain reads {FORMAT}. Upgrade dtrain.")
+    # dtrain 0.1.0 did not record what it had derived. This one value can be told.
+    if is_a_runs_config and "eval_image_size" in table and table["eval_image_size"] == table.get("image_size"):
+        table.setdefault("derived", ["eval_image_size"])
     return table
 
 
 def read_toml(path: Path) -> dict[str, Any]:
     text = read_text(path, MAX_BYTES, "config")
-    if _nesting(text) > MAX_NESTING:  # tomllib recurses on brackets, and is quadratic in a dotted key
-        raise UserError(f"{path} nests deeper than the limit of {MAX_NESTING}. Settings are flat keys.")
+    if not text.strip():
+        raise UserError(f"{path} is empty. Was it saved?")
     try:
-        table = tomllib.loads(text)
+        return tomli.loads(text)
+    except RecursionError as error:
+        raise UserError(f"{path} nests deeper than the limit ({error}). Settings are flat keys.") from None
     except ValueError as error:
         raise UserError(
             f"{path} is not valid TOML: {error}. Write `key = value` lines, with text in straight quotes, "
             "plain spaces, a decimal point in numbers, and / in paths."
         ) from None
-    if not text.strip():
-        raise UserError(f"{path} is empty. Was it saved?")
-    return table
-
-
-def _nesting(text: str) -> int:
-    bare = re.sub(r""""(?:[^"\\\n]|\\.)*+"|'[^'\n]*+'|#.*""", "s", text)
-    depth = deepest = 0
-    for bracket in re.findall(r"[\[\]{}]", bare):
-        depth = max(0, depth + (1 if bracket in "[{" else -1))
-        deepest = max(deepest, depth)
-    return max(deepest, *(part.count(".") for part in re.split(r"[=,\n]", bare)))
 
 
 def stored(config: Any) -> dict[str, Any]:
     """A config as plain values without credentials, for a checkpoint or `config.toml`."""
-    return {
-        name: redact(value) if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
-        for name, value in sorted(dataclasses.asdict(config).items())
-        if value is not None and name not in _NOT_STORED
-    }
+    settings = {}
+    for name, value in sorted(dataclasses.asdict(config).items()):
+        if value is None or name in _NOT_STORED:
+            continue
+        if isinstance(value, str):
+            value = redact(value)
+        elif isinstance(value, tuple):
+            value = list(value)
+        settings[name] = value
+    return settings
 
 
 def to_toml(config: Any) -> str:

@@ -7,13 +7,17 @@ A default is part of the stored format: a run's identity lists only what differs
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dtrain.config import values
+from dtrain.config import own_code, values
 from dtrain.config.values import Size, setting
 
-# fmt: off
+
+def _operational(default: Any, help: str, **options: Any) -> Any:
+    """A setting that leaves the batches and the mathematics alone, and so is no part of a run's identity."""
+    return setting(default, help, may_change_on_resume=True, **options)
+
 
 def _location(default: str | None, help: str, common: bool = True) -> Any:
-    return setting(default, help, common=common, may_change_on_resume=True, parse=values.locations, metavar="SOURCE")
+    return _operational(default, help, common=common, parse=values.locations, metavar="SOURCE")
 
 
 def _size(help: str, common: bool = False) -> Any:
@@ -21,7 +25,7 @@ def _size(help: str, common: bool = False) -> Any:
 
 
 def _time(default: float | None, help: str) -> Any:
-    return setting(default, help, may_change_on_resume=True, low=0, parse=values.seconds, metavar="TIME")
+    return _operational(default, help, low=0, parse=values.seconds, metavar="TIME")
 
 
 def _code(help: str) -> Any:
@@ -32,33 +36,39 @@ def _code(help: str) -> Any:
 class DataConfig:
     """Data"""
 
-    data: str = _location("shapes", "a folder, manifest, shard pattern or URL, dataset name, .beton file "
-                          "or file.py:function")
+    data: str = _location(
+        "shapes", "a folder, manifest, shard pattern or URL, dataset name, .beton file or file.py:function"
+    )
     val_data: str | None = _location(None, "the validation set, if --data has none")
     test_data: str | None = _location(None, "the test set, evaluated at the end with the best weights")
-    val_fraction: float = setting(0.0, "hold out this part of each class if there is no validation set",
-                                  common=True, low=0, high=0.9)
-    classes: str | None = setting(None, "the class list, a name a line", common=True, may_change_on_resume=True,
-                                  metavar="FILE")
+    val_fraction: float = setting(
+        0.0, "hold out this part of each class if there is no validation set", common=True, low=0, high=0.9
+    )
+    classes: str | None = _operational(None, "the class list, a name a line", common=True, metavar="FILE")
     num_classes: int | None = setting(None, "the size of the head", low=1, high=10_000_000)
-    task: Literal["classification", "regression"] | None = setting(None, "regression if labels are floats")
+    task: str | None = setting(
+        None, "what a label means: classification, or regression if labels are floats", parse=own_code.word
+    )
     channels: int | None = setting(None, "input channels (3 an image, or the dataset's own)", low=1, high=512)
-    data_root: str | None = setting(None, "where a manifest's paths start", may_change_on_resume=True, metavar="DIR")
+    data_root: str | None = _operational(None, "where a manifest's paths start", metavar="DIR")
     image_field: tuple[str, ...] = setting((), "a manifest's image columns, or a shard's image fields")
     label_field: str | None = setting(None, "a manifest's label column; for shards, a field or json.KEY")
     split_field: str | None = setting(None, "a manifest's split column")
     max_samples: int | None = setting(None, "use a seeded subset of each split", low=1)
     balance_subset: bool = setting(False, "make that subset balanced by class")
-    max_bad_samples: int = setting(0, "unreadable images to tolerate", may_change_on_resume=True, low=0)
+    max_bad_samples: int = _operational(0, "unreadable images to tolerate", low=0)
     seed: int = setting(0, "seeds the order, the augmentation and the model", common=True, low=0)
-    cache: Literal["auto", "none", "encoded", "decoded"] = setting(
-        "auto", "keep the images on the node; auto decodes sets of small images into RAM", may_change_on_resume=True)
-    cache_in: Literal["ram", "disk"] = setting("ram", "where --cache keeps them", may_change_on_resume=True)
+    cache: Literal["auto", "none", "encoded", "decoded"] = _operational(
+        "auto", "keep the images on the node; auto decodes sets of small images into RAM"
+    )
+    cache_in: Literal["ram", "disk"] = _operational("ram", "where --cache keeps them")
     cache_max_side: int | None = setting(None, "shrink images to this longer side as they are cached", low=1)
-    cache_dir: str | None = setting(None, "a folder on the node's disk ($DTRAIN_CACHE, or one in $TMPDIR)",
-                                    may_change_on_resume=True, metavar="DIR")
-    cache_size: int | None = setting(None, "the limit for fetched shards (half of the free disk)", may_change_on_resume=True,
-                                     low=1, parse=values.byte_count, metavar="SIZE")
+    cache_dir: str | None = _operational(
+        None, "a folder on the node's disk ($DTRAIN_CACHE, or one in $TMPDIR)", metavar="DIR"
+    )
+    cache_size: int | None = _operational(
+        None, "the limit for fetched shards (half of the free disk)", low=1, parse=values.byte_count, metavar="SIZE"
+    )
     fetch_timeout: float = _time(30.0, "retry a transfer that is silent for this long")
 
 
@@ -67,17 +77,17 @@ class BatchConfig:
     """Batches"""
 
     batch_size: int = setting(256, "samples per optimizer step, over all ranks", common=True, low=1)
-    micro_batch_size: int | None = setting(None, "the most that a rank forwards at once; it accumulates",
-                                           common=True, may_change_on_resume=True, low=1)
-    eval_batch_size: int | None = setting(None, "the evaluation batch, over all ranks", may_change_on_resume=True, low=1)
+    micro_batch_size: int | None = _operational(
+        None, "the most that a rank forwards at once; it accumulates", common=True, low=1
+    )
+    eval_batch_size: int | None = _operational(None, "the evaluation batch, over all ranks", low=1)
     shuffle: Literal["full", "lanes", "none"] | None = setting(None, "lanes for shards, otherwise full")
     lanes: int = setting(16, "streams of shards that feed a batch", low=1)
     lane_window: int = setting(2, "shards that a lane shuffles together", low=1)
     repeats: int = setting(1, "repeated augmentation: views of each sample in a batch", low=1)
     balance_classes: bool = setting(False, "draw every class equally often, with repeats")
-    workers: int | None = setting(None, "loader workers per rank (from its cores)", common=True, may_change_on_resume=True,
-                                  low=0, high=256)
-    worker_type: Literal["auto", "threads", "processes"] = setting("auto", "what workers are", may_change_on_resume=True)
+    workers: int | None = _operational(None, "loader workers per rank (from its cores)", common=True, low=0, high=256)
+    worker_type: Literal["auto", "threads", "processes"] = _operational("auto", "what workers are")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,39 +95,41 @@ class ImageConfig:
     """Images and augmentation"""
 
     image_size: Size | None = _size("the model's input (the weights' own; small images' own; 224)", True)
-    max_upscale: float | None = setting(None, "without --image-size, enlarge small images at most this many times",
-                                        may_change_on_resume=True, low=1)
+    max_upscale: float | None = _operational(
+        None, "without --image-size, enlarge small images at most this many times", low=1
+    )
     eval_image_size: Size | None = _size("the input in evaluation (--image-size)")
     start_image_size: Size | None = _size("progressive resizing: grow from this to --image-size")
-    resize_span: tuple[float, float] = setting((0.0, 0.75), "the part of the run over which it grows",
-                                               low=0, high=1)
+    resize_span: tuple[float, float] = setting((0.0, 0.75), "the part of the run over which it grows", low=0, high=1)
     augment: Literal["resized-crop", "padded-crop", "none"] | None = setting(
-        None, "the training crop (padded-crop for small images, otherwise resized-crop)", common=True)
-    crop_scale: tuple[float, float] = setting((0.08, 1.0), "resized-crop's share of the area",
-                                              low=0.0001, high=1)
-    crop_ratio: tuple[float, float] = setting((3 / 4, 4 / 3), "resized-crop's aspect ratio",
-                                              low=0.01, high=100)
+        None, "the training crop (padded-crop for small images, otherwise resized-crop)", common=True
+    )
+    crop_scale: tuple[float, float] = setting((0.08, 1.0), "resized-crop's share of the area", low=0.0001, high=1)
+    crop_ratio: tuple[float, float] = setting((3 / 4, 4 / 3), "resized-crop's aspect ratio", low=0.01, high=100)
     crop_padding: int = setting(4, "padded-crop's black border, in pixels", low=0, high=1024)
     flip: bool | None = setting(None, "mirror half of the training images (on, unless --augment none)")
-    crop_pct: float | None = setting(None, "the centre crop's share of the resized side (0.875; small "
-                                     "images 1)", common=True, low=0.1, high=2)
+    crop_pct: float | None = setting(
+        None, "the centre crop's share of the resized side (0.875; small images 1)", common=True, low=0.1, high=2
+    )
     crop_mode: Literal["center", "squash", "border"] | None = setting(None, "how evaluation fits the image")
     interpolation: Literal["bilinear", "bicubic", "nearest"] | None = setting(
-        None, "the resize filter (the weights' own, otherwise bilinear)", common=True)
+        None, "the resize filter (the weights' own, otherwise bilinear)", common=True
+    )
     mean: tuple[float, ...] | None = setting(None, "per channel, on the 0-1 scale", low=0)
     std: tuple[float, ...] | None = setting(None, "per channel, on the 0-1 scale", low=1e-6)
     normalize: bool = setting(True, "subtract the mean and divide by the std")
-    color_jitter: tuple[float, ...] = setting((), "one strength, or brightness, contrast, saturation, hue",
-                                              low=0, high=1)
+    color_jitter: tuple[float, ...] = setting(
+        (), "one strength, or brightness, contrast, saturation, hue", low=0, high=1
+    )
     rotate: float = setting(0.0, "rotate by up to this many degrees", low=0, high=180)
     translate: float = setting(0.0, "shift by up to this part of a side", low=0, high=1)
     cutout: int = setting(0, "fill a square of this many pixels with the mean", low=0)
     random_erase: float = setting(0.0, "the chance of erasing a rectangle", low=0, high=1)
     policy: Literal["none", "randaugment", "timm-randaugment", "trivialaugment"] = setting(
-        "none", "an augmentation policy")
+        "none", "an augmentation policy"
+    )
     policy_ops: int = setting(2, "RandAugment's operations per image", low=1, high=16)
-    policy_magnitude: float = setting(9.0, "RandAugment's magnitude: of 30, in timm's form of 10",
-                                      low=0, high=30)
+    policy_magnitude: float = setting(9.0, "RandAugment's magnitude: of 30, in timm's form of 10", low=0, high=30)
     mixup: float = setting(0.0, "Mixup's alpha", low=0)
     cutmix: float = setting(0.0, "CutMix's alpha", low=0)
     mix_prob: float = setting(1.0, "the chance that a pair is mixed", low=0, high=1)
@@ -129,12 +141,21 @@ class ImageConfig:
 class ModelConfig:
     """Model"""
 
-    model: str | None = setting(None, "a torchvision name, resnet9, timm/NAME or file.py:function (resnet9 "
-                                "for small images, otherwise resnet18)", common=True)
-    model_args: dict[str, Any] = setting({}, "keywords for the model's constructor",
-                                         parse=values.keywords, metavar="KEY=VALUE")
-    pretrained: bool | str = setting(False, "start from published weights, or from a run or a weights file",
-                                     common=True, parse=values.switch_or_text, metavar="WEIGHTS")
+    model: str | None = setting(
+        None,
+        "a torchvision name, resnet9, timm/NAME or file.py:function (resnet9 for small images, otherwise resnet18)",
+        common=True,
+    )
+    model_args: dict[str, Any] = setting(
+        {}, "keywords for the model's constructor", parse=values.keywords, metavar="KEY=VALUE"
+    )
+    pretrained: bool | str = setting(
+        False,
+        "start from published weights, or from a run or a weights file",
+        common=True,
+        parse=values.switch_or_text,
+        metavar="WEIGHTS",
+    )
     freeze_backbone: bool = setting(False, "train only the head")
     drop_path: float = setting(0.0, "stochastic depth at the last block", low=0, high=0.99)
     eval_flip: bool = setting(False, "in evaluation, average the outputs for an image and its mirror image")
@@ -156,20 +177,24 @@ class OptimConfig:
     layer_decay: float = setting(1.0, "each layer's rate over the next one's", low=0, high=1)
     momentum: float = setting(0.9, "for SGD and Muon", low=0, high=1)
     nesterov: bool = setting(False, "SGD with Nesterov momentum")
-    betas: tuple[float, float] = setting((0.9, 0.999), "for AdamW, LAMB, and what Muon leaves to AdamW",
-                                         low=0, high=0.999999)
+    betas: tuple[float, float] = setting(
+        (0.9, 0.999), "for AdamW, LAMB, and what Muon leaves to AdamW", low=0, high=0.999999
+    )
     weight_decay: float = setting(1e-4, "weight decay", common=True, low=0)
     decay_norms: bool = setting(True, "decay normalisation layers and embeddings too")
     decay_biases: bool = setting(True, "decay the other layers' biases too")
-    schedule: Literal["cosine", "step", "one-cycle", "linear", "constant"] = setting(
-        "cosine", "the rate after the warm-up", common=True)
+    schedule: str = setting(
+        "cosine", "cosine, step, one-cycle, linear, constant or file.py:function", common=True, parse=own_code.schedule
+    )
     warmup_epochs: float = setting(0.0, "a linear warm-up", low=0)
     warmup_steps: int | None = setting(None, "the warm-up in steps instead", low=0)
     min_lr: float = setting(0.0, "where cosine and linear end", low=0)
     lr_step_epochs: int = setting(30, "step: epochs between drops", low=1)
     lr_step_gamma: float = setting(0.1, "step: the factor of a drop", low=0, high=1)
-    loss: str | None = setting(None, "cross-entropy, bce, huber, l1, mse or file.py:function "
-                               "(cross-entropy; huber for regression)")
+    loss: str | None = setting(
+        None, "cross-entropy, bce, huber, l1, mse or file.py:function (cross-entropy; huber for regression)"
+    )
+    train_step: str | None = _code("your own loss of a micro-batch, given the model and the batch")
     label_smoothing: float = setting(0.0, "label smoothing", low=0, high=1)
     bce_threshold: float | None = setting(None, "bce: targets above this become 1, others 0", low=0, high=1)
     class_weights: tuple[float, ...] = setting((), "the loss's weight for each class", low=0)
@@ -183,38 +208,49 @@ class OptimConfig:
 class RunConfig:
     """The run"""
 
-    out: str | None = setting(None, "the run's folder (runs/MODEL-DATA-HASH)", common=True, may_change_on_resume=True,
-                              metavar="DIR")
-    fresh: bool = setting(False, "move an earlier run aside and start again", common=True, may_change_on_resume=True)
+    out: str | None = _operational(None, "the run's folder (runs/MODEL-DATA-HASH)", common=True, metavar="DIR")
+    fresh: bool = _operational(False, "move an earlier run aside and start again", common=True)
     resume_from: str | None = setting(None, "branch a new run from this full state", metavar="CHECKPOINT")
     val_every: int | None = setting(None, "validate every N steps, not every epoch", low=1)
-    best_by: Literal["top1", "loss", "mae"] | None = setting(None, "what picks best.pt (top1, or mae)")
-    patience: int | None = setting(None, "stop after N validations without gain", may_change_on_resume=True, low=1)
-    topk: tuple[int, ...] = setting((1, 5), "accuracies to report; top-1 and top-5 always are", may_change_on_resume=True, low=1)
-    metric: str | None = setting(None, "an extra metric", may_change_on_resume=True, metavar="FILE.py:FUNCTION")
-    log_every: int = setting(50, "steps between reports", may_change_on_resume=True, low=1)
-    checkpoint_every: int | None = setting(None, "save every N steps, besides every epoch", common=True,
-                                           may_change_on_resume=True, low=1)
+    best_by: str | None = setting(
+        None, "the score that picks best.pt, such as f1 or loss (top1, or mae)", parse=own_code.score_key, metavar="KEY"
+    )
+    best_mode: Literal["max", "min"] | None = setting(None, "which is better, for a score of your own")
+    patience: int | None = _operational(None, "stop after N validations without gain", low=1)
+    topk: tuple[int, ...] = _operational((1, 5), "accuracies to report; top-1 and top-5 always are", low=1)
+    metric: str | tuple[str, ...] | None = _operational(
+        None,
+        "more scores: balanced-accuracy, precision, recall, f1, auroc, average-precision, ece; rmse, r2; "
+        "or file.py:function",
+        parse=own_code.metrics,
+        metavar="METRIC",
+    )
+    callback: tuple[str, ...] = _operational(
+        (), "your own functions, called after each report", metavar="FILE.py:FUNCTION"
+    )
+    log_every: int = _operational(50, "steps between reports", low=1)
+    checkpoint_every: int | None = _operational(None, "save every N steps, besides every epoch", common=True, low=1)
     checkpoint_interval: float = _time(900.0, "save when the last save is this old; 0 is never")
-    keep_last: int = setting(2, "checkpoints to keep, last.pt included", may_change_on_resume=True, low=1)
-    keep_every: int | None = setting(None, "keep a milestone every N steps for good", may_change_on_resume=True, low=1)
+    keep_last: int = _operational(2, "checkpoints to keep, last.pt included", low=1)
+    keep_every: int | None = _operational(None, "keep a milestone every N steps for good", low=1)
     time_budget: float | None = _time(None, "save and stop this long after the start")
     hang_timeout: float = _time(900.0, "end the job when a step takes this long; 0 is never")
-    max_nonfinite: int = setting(10, "stop after N non-finite steps in a row", may_change_on_resume=True, low=1)
-    requeue: bool = setting(False, "under SLURM, requeue on preemption and at the time limit", may_change_on_resume=True)
+    max_nonfinite: int = _operational(10, "stop after N non-finite steps in a row", low=1)
+    requeue: bool = _operational(False, "under SLURM, requeue on preemption and at the time limit")
+    derived: tuple[str, ...] = _operational((), "in a stored config: the settings that dtrain chose. It has no flag")
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpeedConfig:
     """Hardware"""
 
-    device: Literal["auto", "cpu", "cuda"] = setting("auto", "where to compute", may_change_on_resume=True)
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
-        "auto", "auto is bf16 where it is native, else fp16 on CUDA and fp32 on the CPU", common=True,
-        may_change_on_resume=True)
-    compile: bool = setting(False, "use torch.compile", common=True, may_change_on_resume=True)
-    threads: int | None = setting(None, "torch threads per rank (from its cores)", may_change_on_resume=True, low=1)
-    deterministic: bool = setting(False, "deterministic kernels, for bit-identity on CUDA", may_change_on_resume=True)
-    bucket_mb: int = setting(25, "the size of a gradient bucket", may_change_on_resume=True, low=1)
-    compress_gradients: bool = setting(False, "all-reduce gradients in bf16", may_change_on_resume=True)
-    profile: bool = setting(False, "write a trace of a few steps to the run's folder", may_change_on_resume=True)
+    device: Literal["auto", "cpu", "cuda"] = _operational("auto", "where to compute")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = _operational(
+        "auto", "auto is bf16 where it is native, else fp16 on CUDA and fp32 on the CPU", common=True
+    )
+    compile: bool = _operational(False, "use torch.compile", common=True)
+    threads: int | None = _operational(None, "torch threads per rank (from its cores)", low=1)
+    deterministic: bool = _operational(False, "deterministic kernels, for bit-identity on CUDA")
+    bucket_mb: int = _operational(25, "the size of a gradient bucket", low=1)
+    compress_gradients: bool = _operational(False, "all-reduce gradients in bf16")
+    profile: bool = _operational(False, "write a trace of a few steps to the run's folder")

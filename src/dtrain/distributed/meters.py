@@ -1,66 +1,85 @@
-"""Averages that add up on the device and cross ranks only when they are reported."""
+"""Averages that add up on the device, and cross ranks only when they are reported."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from dtrain.distributed.world import World
+
 Number = float | torch.Tensor
 
 
-def accuracy(output: torch.Tensor, target: torch.Tensor, topk: Sequence[int] = (1,)) -> list[torch.Tensor]:
-    """Top-k accuracy in percent for each k, as float64 scalars. output: [N, classes]; target: [N]."""
-    if target.ndim == 2:
-        target = target.argmax(1)
-    guesses = output.detach().topk(min(max(topk), output.shape[1]), dim=1).indices
-    hits = guesses == target[:, None]
-    return [hits[:, :k].sum(dtype=torch.float64) * 100 / max(1, len(target)) for k in topk]
-
-
 class AverageMeter:
-    """The latest value and the weighted average. `update` takes tensors without waiting for them."""
+    """The latest value and the weighted average of a series.
+
+    Args:
+        name: What `str(meter)` starts with.
+        fmt: How `str(meter)` writes numbers, such as ":.3f".
+
+    Example:
+        losses = dtrain.AverageMeter("loss")
+        for images, labels in loader:
+            losses.update(criterion(model(images), labels), len(labels))
+        losses.all_reduce()
+        print(losses.avg)
+    """
 
     def __init__(self, name: str = "", fmt: str = ":f") -> None:
-        self.name, self.fmt = name, fmt
+        self.name = name
+        self.fmt = fmt
         self.reset()
 
     def reset(self) -> None:
+        """Forget every value."""
         self._val: Number = 0.0
-        self._own: list[Any] = [0.0, 0]  # this rank's sum and count since the last all-reduce
-        self._shared: list[Any] = [0.0, 0]  # all ranks' up to it, kept apart so as to be reduced only once
+        # What has been all-reduced already is kept apart from this rank's newer values, so that it counts only once.
+        self._shared_sum: float = 0.0
+        self._shared_count: float = 0
+        self._own_sum: Any = 0.0
+        self._own_count: Any = 0
 
     def update(self, val: Number, n: Number = 1) -> None:
+        """Add the mean `val` of `n` samples. A tensor stays on its device, so this does not wait for a GPU."""
         self._val = val.detach().reshape(()).double() if isinstance(val, torch.Tensor) else val
-        self._own = [self._own[0] + self._val * n, self._own[1] + n]
+        self._own_sum = self._own_sum + self._val * n
+        self._own_count = self._own_count + n
 
     @property
     def val(self) -> float:
+        """This rank's latest value."""
         return float(self._val)
 
     @property
     def sum(self) -> float:
-        return self._shared[0] + float(self._own[0])
+        """The values, each times its `n`, added up."""
+        return self._shared_sum + float(self._own_sum)
 
     @property
     def count(self) -> float:
-        count = self._shared[1] + float(self._own[1])
+        """The number of samples."""
+        count = self._shared_count + float(self._own_count)
         return int(count) if count.is_integer() else count
 
     @property
     def avg(self) -> float:
+        """`sum / count`, or 0 before the first value."""
         return self.sum / self.count if self.count else 0.0
 
     def all_reduce(self) -> None:
-        """Make `sum`, `count` and `avg` cover all ranks. Every rank must call it; twice is harmless."""
+        """Every rank must call this. It makes `sum`, `count` and `avg` cover all ranks; twice is harmless."""
         all_reduce([self])
 
     def state_dict(self) -> dict[str, float]:
+        """The sum and the count. Call `all_reduce` first, so that they are the same on every rank."""
         return {"sum": self.sum, "count": self.count}
 
     def load_state_dict(self, state: dict[str, float]) -> None:
+        """Go on from what `state_dict` gave, on any number of ranks."""
         self.reset()
-        self._shared = [state["sum"], state["count"]]
+        self._shared_sum = state["sum"]
+        self._shared_count = state["count"]
 
     def __str__(self) -> str:
         spec = self.fmt.lstrip(":")
@@ -68,13 +87,41 @@ class AverageMeter:
 
 
 def all_reduce(meters: Iterable[AverageMeter]) -> None:
-    """Reduce several meters in one collective."""
+    """Every rank must call this. It reduces several meters in one collective.
+
+    Ranks exchange sums and counts. Averaging their averages would be wrong whenever their counts differ.
+    """
     meters = list(meters)
-    device = "cuda" if dist.is_initialized() and "nccl" in dist.get_backend() else "cpu"
-    totals = torch.tensor([[float(part) for part in meter._own] for meter in meters], dtype=torch.float64)
-    if dist.is_initialized():
-        totals = totals.to(device)
+    totals = torch.tensor([[float(meter._own_sum), float(meter._own_count)] for meter in meters], dtype=torch.float64)
+    if dist.is_initialized() and meters:
+        totals = totals.to("cuda" if "nccl" in dist.get_backend() else "cpu")
         dist.all_reduce(totals)
     for meter, (total, count) in zip(meters, totals.tolist(), strict=True):
-        meter._shared = [meter._shared[0] + total, meter._shared[1] + count]
-        meter._own = [0.0, 0]
+        meter._shared_sum += total
+        meter._shared_count += count
+        meter._own_sum = 0.0
+        meter._own_count = 0
+
+
+class NamedAverages(dict[str, AverageMeter]):
+    """Meters that are made at their first use. One rank may have names that another has not met."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._agreed: list[str] = []
+
+    def __missing__(self, name: str) -> AverageMeter:
+        self[name] = AverageMeter(name)
+        return self[name]
+
+    def all_reduce(self, world: World) -> None:
+        """Every rank must call this. Afterwards all have the same names, in the same order, and the same averages."""
+        (any_has_new_names,) = world.all_reduce_max(len(self) > len(self._agreed))
+        if any_has_new_names:
+            of_ranks = world.gather(list(self))
+            self._agreed = world.broadcast(list(dict.fromkeys(name for names in of_ranks for name in names)))
+            in_order = {name: self[name] for name in self._agreed}
+            self.clear()
+            self.update(in_order)
+        if world.size > 1:
+            all_reduce(self.values())

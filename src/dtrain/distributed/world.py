@@ -1,5 +1,10 @@
-"""This rank's place among the others, and the few collectives that dtrain needs beside DDP's."""
+"""This rank's place among the others, and the few collectives that dtrain needs besides DDP's.
 
+A *rank* is one process of a job, and a *collective* is a call that every rank must make, in the same order. If one
+rank skips it, the others wait for ever. Each method of `World` is a collective.
+"""
+
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -14,45 +19,62 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class World:
-    """The default is a process on its own. `control` is a gloo group, so using it never stalls a GPU."""
+    """`World()` is a process on its own, for which every collective returns at once."""
 
     rank: int = 0
     size: int = 1
-    local_rank: int = 0
+    local_rank: int = 0  # among the ranks of this node
     local_size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     cores: int = field(default_factory=resources.cores)
+    # A gloo process group for small messages between hosts. Over NCCL, reading the answer would wait for the GPU.
     control: Any = None
 
     @property
     def nodes(self) -> int:
-        return -(-self.size // self.local_size)
+        return math.ceil(self.size / self.local_size)
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Every rank's value, in the order of the ranks, on every rank."""
         if self.control is None:
             return [value]
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self.control)
         return values
 
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in the order of the ranks, on rank 0. The other ranks get an empty list."""
+        if self.control is None:
+            return [value]
+        values: list[Any] | None = [None] * self.size if self.rank == 0 else None
+        dist.gather_object(value, values, dst=0, group=self.control)
+        return values or []
+
     def broadcast(self, value: T, source: int = 0) -> T:
-        box = [value if self.rank == source else None]
+        """The value of the rank `source`, on every rank."""
+        box: list[Any] = [value if self.rank == source else None]
         if self.control is not None:
             dist.broadcast_object_list(box, source, group=self.control)
-        return box[0]  # type: ignore[return-value]
+        return box[0]
 
     def all_reduce_max(self, *numbers: int) -> list[int]:
-        """The maximum of each number over the ranks."""
+        """The maximum of each number over the ranks. For a flag, that tells whether any rank has set it."""
+        return self._all_reduce(numbers, dist.ReduceOp.MAX)
+
+    def all_reduce_sum(self, number: int) -> int:
+        return self._all_reduce([number], dist.ReduceOp.SUM)[0]
+
+    def _all_reduce(self, numbers: Iterable[int], operation: Any) -> list[int]:
         if self.control is None:
             return list(numbers)
         tensor = torch.tensor(numbers, dtype=torch.int64)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.control)
+        dist.all_reduce(tensor, operation, group=self.control)
         return tensor.tolist()
 
     def broadcast_tensors(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Overwrite the device tensors with rank 0's."""
-        if self.control is not None:
-            for work in [dist.broadcast(tensor, 0, async_op=True) for tensor in tensors]:
-                assert work is not None
-                work.wait()
+        """Overwrite the tensors, which are on the device, with rank 0's."""
+        if self.control is None:
+            return
+        transfers: list[Any] = [dist.broadcast(tensor, 0, async_op=True) for tensor in tensors]
+        for transfer in transfers:
+            transfer.wait()

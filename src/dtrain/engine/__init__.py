@@ -1,1 +1,1 @@
-"""The training loop, the step, validation and the DDP wrapping."""
+"""Training with DDP. Read `loop.py` first, then `trainer.py`, `ddp.py` and `validation.py`."""

@@ -1,4 +1,4 @@
-"""Whether a global batch can be shared among so many ranks."""
+"""Whether a global batch can be divided among so many ranks, and into micro-batches."""
 
 from dtrain.data.sampling.sampler import micro_batches, split_evenly
 from dtrain.data.transforms import mixing
@@ -8,24 +8,35 @@ from dtrain.runs.plan import Plan
 
 
 def check_batch_split(plan: Plan, world_size: int) -> list[range]:
-    """Each rank's share of a batch, if none is empty, splits a mixed pair or leaves batch norm one sample."""
-    config, unit = plan.config, mixing.group_size(plan.config)
-    least = 2 if uses_batch_statistics(plan.model) else 1
+    """Each rank's rows of a global batch.
 
-    def works(ranks: int, cap: int | None) -> bool:
-        sizes = {len(share) for share in split_evenly(config.batch_size, ranks, unit)}
-        return min(sizes) > 0 and all(len(piece) >= least for n in sizes for piece in micro_batches(n, cap, unit))
+    It refuses a split that leaves a rank without a sample, parts a pair that Mixup blends, or gives batch norm a
+    single sample.
+    """
+    batch_size, micro_batch_size = plan.config.batch_size, plan.config.micro_batch_size
+    group_size = mixing.group_size(plan.config)
+    fewest_samples = 2 if uses_batch_statistics(plan.model) else 1
+
+    def works(ranks: int, micro_batch_size: int | None) -> bool:
+        local_sizes = {len(rows) for rows in split_evenly(batch_size, ranks, group_size)}
+        if 0 in local_sizes:
+            return False
+        pieces = [piece for size in local_sizes for piece in micro_batches(size, micro_batch_size, group_size)]
+        return min(map(len, pieces)) >= fewest_samples
 
     if not works(world_size, None):
-        most = next((ranks for ranks in range(min(world_size, config.batch_size), 0, -1) if works(ranks, None)), 0)
-        why = "batch norm needs 2 samples on each" if least > 1 else "each needs a sample, or a pair to mix"
+        why = "batch norm needs 2 samples on each" if fewest_samples > 1 else "each needs a sample, or a pair to mix"
+        cure = f"Raise it to {world_size * max(fewest_samples, group_size)}"
+        for ranks in range(min(world_size, batch_size), 0, -1):
+            if works(ranks, None):
+                cure += f", or use at most {ranks} ranks"
+                break
         raise UserError(
-            f"--batch-size {config.batch_size} is the global batch, and too small for {world_size} ranks: {why}. "
-            f"Raise it to {world_size * max(least, unit)}" + (f", or use at most {most} ranks." if most else ".")
+            f"--batch-size {batch_size} is the global batch, and too small for {world_size} ranks: {why}. {cure}."
         )
-    if (config.micro_batch_size or unit) < unit or not works(world_size, config.micro_batch_size):
+    if micro_batch_size and (micro_batch_size < group_size or not works(world_size, micro_batch_size)):
         raise UserError(
-            f"--micro-batch-size {config.micro_batch_size} would split a mixed pair, or leave batch norm a single "
-            "sample. Raise it."
+            f"--micro-batch-size {micro_batch_size} would split a mixed pair, or leave batch norm a single sample. "
+            "Raise it."
         )
-    return split_evenly(config.batch_size, world_size, unit)
+    return split_evenly(batch_size, world_size, group_size)

@@ -1,98 +1,96 @@
-"""What a run has done so far, beside its weights: meters, the best score, and what it skipped."""
+"""What a run has done so far, besides its weights: its step, its curves, its best score, and what it skipped."""
 
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from dtrain.data.loading.bad_samples import BadSamples
-from dtrain.distributed import meters
-from dtrain.distributed.meters import AverageMeter
-from dtrain.engine.step import Outcome
+from dtrain.distributed.world import World
+from dtrain.engine.curves import Curves
+from dtrain.engine.trainer import StepResult
 from dtrain.runs.plan import Plan
 
-_TIMES = ("speed/step_seconds", "speed/data_wait_seconds")
+_STORED_AS_THEY_ARE = ("step", "unreported", "val", "best", "stalls")
+
+
+class Skips(NamedTuple):
+    """Counts of the steps that were skipped because their gradient was not finite."""
+
+    total: int
+    in_a_row: int  # up to now
+    most_in_a_row: int  # since this start
 
 
 class Progress:
-    def __init__(self, score_names: list[str], max_bad_samples: int, device: torch.device, step: int = 0) -> None:
-        self.step = step
-        self.unreported = False  # the step is done, but a stop came before its validation ended
+    """It is the same on every rank, and a checkpoint holds all of it."""
+
+    def __init__(self, plan: Plan, world: World) -> None:
+        self.step = 0  # steps done. This one counter is also the whole state of the data.
+        self.unreported = False  # the last step is done, but a stop came before its validation ended
         self.val: dict[str, float] | None = None
         self.best: dict[str, float] | None = None
-        self.stalls = 0  # validations since the best
-        self.bad = BadSamples(max_bad_samples)
-        self._scores = [f"train/{name}" for name in (*score_names, "grad_norm")]
-        self._window = {tag: AverageMeter() for tag in (*self._scores, *_TIMES)}  # since the last report
-        self._epoch = {tag: AverageMeter() for tag in self._window}
-        self._skips = torch.zeros(3, dtype=torch.int64, device=device)  # in all; in a row; the most in a row
+        self.stalls = 0  # validations since the best one
+        self.bad_samples = BadSamples(plan.config.max_bad_samples)
+        self.curves = Curves()
+        self._plan = plan
+        self._world = world
+        self._skips = torch.zeros(len(Skips._fields), dtype=torch.int64, device=world.device)
 
-    def add(self, outcome: Outcome, samples: int) -> None:
+    def count_step(self, result: StepResult) -> None:
+        """Take note of a step. It works on device tensors throughout, so that the host never waits here."""
         self.step += 1
-        values = torch.cat([outcome.scores, outcome.grad_norm.double().view(1)]).where(outcome.finite, 0)
-        counted = samples * outcome.finite
-        for tag, value in zip(self._scores, values, strict=True):
-            self._window[tag].update(value, counted)
-        total, streak, longest = self._skips
-        streak = (streak + 1) * ~outcome.finite
-        self._skips = torch.stack([total + ~outcome.finite, streak, torch.maximum(longest, streak)])
+        for samples, means in result.scores:
+            by_tag = {f"train/{name}": mean for name, mean in means.items()}
+            counted = torch.where(result.is_finite, samples, 0)
+            self.curves.add(by_tag | {"train/grad_norm": result.grad_norm}, counted)
+        total, in_a_row, most_in_a_row = self._skips
+        total = torch.where(result.is_finite, total, total + 1)
+        in_a_row = torch.where(result.is_finite, 0, in_a_row + 1)
+        self._skips = torch.stack([total, in_a_row, torch.maximum(most_in_a_row, in_a_row)])
 
-    def add_times(self, step_seconds: float, data_wait_seconds: float) -> None:
-        for tag, seconds in zip(_TIMES, (step_seconds, data_wait_seconds), strict=True):
-            self._window[tag].update(seconds)
+    def skips(self) -> Skips:
+        """This waits for the device."""
+        return Skips(*self._skips.tolist())
 
-    def skips(self) -> list[int]:
-        """Non-finite steps: in all, in a row now, and the most in a row. This waits for the device."""
-        return self._skips.tolist()
-
-    def close_window(self, epoch_ends: bool) -> tuple[dict[str, float], dict[str, float]]:
-        """Averages over all ranks: since the last report, and over the epoch so far. A collective."""
-        meters.all_reduce(self._window.values())
-        values, averages = {}, {}
-        for tag, window in self._window.items():
-            self._epoch[tag].update(window.avg, window.count)
-            values[tag] = round(window.avg, 10) if window.count else math.nan
-            averages[tag] = round(self._epoch[tag].avg, 10)
-            window.reset()
-            if epoch_ends:
-                self._epoch[tag].reset()
-        return values, averages
-
-    def update_best(self, val: dict[str, float], best_by: str) -> bool:
-        """Take note of a validation. True if it is the best so far."""
-        sign = 1 if best_by == "top1" else -1
-        improved = math.isfinite(val["loss"]) and (self.best is None or sign * val[best_by] > sign * self.best[best_by])
-        self.val, self.stalls = val, 0 if improved else self.stalls + 1
-        if improved:
+    def update_best(self, val: dict[str, float]) -> bool:
+        """Take note of a validation's scores, and return whether they are the best so far."""
+        self.val = val
+        if self._plan.best_by.is_better(val, self.best):
             self.best = val | {"step": self.step}
-        return improved
+            self.stalls = 0
+            return True
+        self.stalls += 1
+        return False
 
-    def is_finished(self, plan: Plan) -> bool:
-        stalled = self.stalls >= (plan.config.patience or math.inf)
-        return not self.unreported and (self.step >= plan.total_steps or stalled)
+    @property
+    def is_finished(self) -> bool:
+        patience = self._plan.config.patience
+        has_stalled = patience is not None and self.stalls >= patience
+        return not self.unreported and (self.step >= self._plan.total_steps or has_stalled)
 
-    def summary(self, plan: Plan) -> dict[str, Any]:
+    def summary(self) -> dict[str, Any]:
+        """Its fields of `summary.json`."""
         return {
             "step": self.step,
-            "epoch": self.step // plan.steps_per_epoch,
+            "epoch": self.step // self._plan.steps_per_epoch,
             "val": self.val,
             "best": self.best,
-            "skipped_steps": self.skips()[0],
-            "bad_samples": dict(self.bad.known),
+            "skipped_steps": self.skips().total,
+            "bad_samples": dict(self.bad_samples.known),
         }
 
     def state_dict(self) -> dict[str, Any]:
-        """The same on every rank. A collective."""
-        meters.all_reduce(self._window.values())
-        plain = {name: getattr(self, name) for name in ("step", "unreported", "val", "best", "stalls")}
-        sums = {tag: [self._window[tag].state_dict(), self._epoch[tag].state_dict()] for tag in self._window}
-        return plain | {"meters": sums, "skips": self.skips()[:2], "bad_samples": self.bad.known}
+        """Every rank must call this."""
+        skips = self.skips()
+        return {name: getattr(self, name) for name in _STORED_AS_THEY_ARE} | {
+            "meters": self.curves.state_dict(self._world),
+            "skips": [skips.total, skips.in_a_row],
+            "bad_samples": self.bad_samples.known,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name in ("step", "unreported", "val", "best", "stalls"):
+        for name in _STORED_AS_THEY_ARE:
             setattr(self, name, state[name])
-        for tag in self._window.keys() & state["meters"].keys():
-            self._window[tag].load_state_dict(state["meters"][tag][0])
-            self._epoch[tag].load_state_dict(state["meters"][tag][1])
+        self.curves.load_state_dict(state["meters"])
         self._skips.copy_(torch.tensor([*state["skips"], 0]))
-        self.bad.known = dict(state["bad_samples"])
+        self.bad_samples.known = dict(state["bad_samples"])

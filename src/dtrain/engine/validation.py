@@ -1,113 +1,72 @@
-"""Scoring outputs, and running a model over a split so that every sample counts once."""
+"""Running a model over a split so that every sample counts exactly once.
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+The usual way pads the split with repeated samples until the ranks have equal parts, which changes the score. Here
+the parts are uneven, and a rank may have fewer batches than another, or none. Two things make that safe:
+
+- The model is the bare one. DDP's forward pass may broadcast buffers, and a rank with one batch more would hang there.
+- Every rank goes round the loop equally often, so that each meets every collective.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from dtrain.config import RunConfig
 from dtrain.data.loading.bad_samples import BadSamples
 from dtrain.data.loading.prefetch import Batch, Prefetcher
-from dtrain.distributed import meters
+from dtrain.distributed.devices import autocast
 from dtrain.distributed.world import World
-from dtrain.errors import UserError
 from dtrain.models.outputs import logits_of
-from dtrain.runtime import user_code
-
-Metric = Callable[[Tensor, Tensor], Tensor]
+from dtrain.tasks import Task
+from dtrain.tasks.metrics.collection import Metrics
 
 
 class Interrupted(Exception):
-    pass
+    """The ranks agreed to stop in the middle of an evaluation."""
 
 
-@dataclass(frozen=True)
-class Scorer:
-    """The loss of evaluation, and the other figures, each as a batch's mean."""
-
-    loss: Metric
-    topk: Sequence[int]  # empty in regression
-    extra: dict[str, Metric]
-
-    @property
-    def names(self) -> list[str]:
-        return ["loss", *([f"top{k}" for k in self.topk] or ["mae"]), *self.extra]
-
-    def shaped(self, logits: Tensor) -> Tensor:
-        """float32: [N, classes], or [N] in regression, like its targets."""
-        return logits.float() if self.topk else logits.float().reshape(len(logits))
-
-    def scores(self, loss: Tensor, output: Tensor, labels: Tensor) -> Tensor:
-        """float64, in the order of `names`."""
-        output = output.detach()
-        main = meters.accuracy(output, labels, self.topk) if self.topk else [(output - labels).abs().mean()]
-        extra = [torch.as_tensor(metric(output, labels), device=output.device) for metric in self.extra.values()]
-        return torch.stack([value.double().mean() for value in (loss.detach(), *main, *extra)])
-
-
-def build_scorer(config: RunConfig, loss: Metric, regression: bool, metric: Metric | None = None) -> Scorer:
-    name = (config.metric or "").rpartition(":")[2].strip("<>")
-    metric = metric or user_code.load_callable(config.metric, "--metric")
-    scorer = Scorer(loss, () if regression else sorted({1, 5, *config.topk}), {})
-    taken = name in (*scorer.names, "count", "step", "lr", "grad_norm")
-    return replace(scorer, extra={f"own_{name}" if taken else name: metric}) if metric else scorer
-
-
-def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
-    enabled = dtype != torch.float32
-    return torch.autocast(device.type, dtype if enabled else None, enabled)
-
-
-def outputs(
-    model: nn.Module, stream: Prefetcher, world: World, dtype: torch.dtype, bad: BadSamples,
+def run_model(
+    model: nn.Module,
+    stream: Prefetcher,
+    task: Task,
+    world: World,
+    *,
+    dtype: torch.dtype,
+    bad_samples: BadSamples,
     should_stop: Callable[[], bool] = lambda: False,
-) -> Iterator[tuple[Batch, Tensor]]:  # fmt: skip
-    """This rank's batches, with their logits. `model` is bare: a DDP forward would hang on uneven shares."""
+) -> Iterator[tuple[Batch, Tensor]]:
+    """Every rank must iterate this to its end. It yields this rank's batches, each with the model's outputs.
+
+    Args:
+        model: The bare model, with the same weights and buffers on every rank.
+        stream: This rank's part of the split.
+        task: Gives the outputs their shape.
+        world: The ranks.
+        dtype: The precision of the forward pass.
+        bad_samples: Takes the unreadable images that any rank met.
+        should_stop: A collective, asked before each batch. If it says so, `Interrupted` is raised on every rank.
+    """
     model.eval()
+    own_steps = stream.sampler.steps
+    (most_steps,) = world.all_reduce_max(own_steps)
     unreadable: dict[str, str] = {}
-    for step in range(world.all_reduce_max(stream.sampler.steps)[0]):
-        if should_stop():  # a collective, so ranks with fewer steps go round too
+    for step in range(most_steps):
+        if should_stop():
             raise Interrupted
-        if step < stream.sampler.steps:
-            batch = stream.get(step)
-            unreadable |= batch.bad
-            if len(batch.labels):
-                with torch.no_grad(), autocast(world.device, dtype):
-                    logits, _ = logits_of(model(batch.images))
-                yield batch, logits
-    bad.add(world.all_gather(unreadable))
+        if step >= own_steps:
+            continue
+        batch = stream.get(step)
+        unreadable |= batch.bad
+        if len(batch.labels):
+            with torch.no_grad(), autocast(world.device, dtype):
+                logits, _ = logits_of(model(batch.images))
+            yield batch, task.outputs_from(logits)
+    bad_samples.add(world.all_gather(unreadable))
 
 
-def evaluate(batches: Iterator[tuple[Batch, Tensor]], scorer: Scorer) -> dict[str, float]:
-    """Reduced over the ranks as sums and counts."""
-    sums = {name: meters.AverageMeter() for name in scorer.names}
-    for batch, logits in batches:
-        output = scorer.shaped(logits)
-        scores = scorer.scores(scorer.loss(output, batch.labels), output, batch.labels)
-        for meter, value in zip(sums.values(), scores, strict=True):
-            meter.update(value, len(output))
-    meters.all_reduce(sums.values())
-    if not sums["loss"].count:
-        raise UserError("No image of the evaluation set is readable. Run `dtrain doctor` on it.")
-    # Rounding takes away only the last bits, which depend on how the batches fell.
-    return {"count": sums["loss"].count} | {name: round(meter.avg, 10) for name, meter in sums.items()}
-
-
-def check_model(model: nn.Module, name: str | None, images: Tensor, outputs: int) -> Tensor:
-    """The model's logits for a trial batch, or a message that says why there are none."""
-    try:
-        logits, auxiliary = logits_of(model(images))
-    except (RuntimeError, AssertionError, ValueError) as error:
-        if isinstance(error, torch.OutOfMemoryError | UserError) or "allocate memory" in str(error):
-            raise
-        shape = "x".join(map(str, images.shape[1:]))
-        raise UserError(
-            f"--model {name} fails on {shape} images: {error}. Check --image-size and --channels."
-        ) from error
-    if logits.shape != (len(images), outputs) and (outputs > 1 or logits.shape != (len(images),)):
-        raise UserError(
-            f"--model {name} gives outputs shaped {list(logits.shape)} for {len(images)} images, but the data has "
-            f"{outputs} classes. Build the head with num_classes, or set --num-classes."
-        )
-    return sum(auxiliary, logits)
+def score(batches: Iterable[tuple[Batch, Tensor]], metrics: Metrics, split_size: int, world: World) -> dict[str, float]:
+    """Every rank must call this. It returns the whole split's scores, from each rank's batches of `run_model`."""
+    metrics.reset(split_size)
+    for batch, outputs in batches:
+        metrics.update(outputs, batch.labels)
+    return metrics.compute(world)

@@ -19,8 +19,6 @@ from dtrain.models.outputs import set_eval_flip
 from dtrain.models.weights import Weights, check_timm_name, load_what_fits
 from dtrain.runtime import user_code
 
-GIVEN = "python:"  # the prefix of a part that was passed to `dtrain.train` as an object
-
 
 def check_name(name: str) -> None:
     """Refuse a `--model` that names nothing. It builds no model, so a typo is found before the data is scanned."""
@@ -28,8 +26,6 @@ def check_name(name: str) -> None:
         check_timm_name(name.removeprefix("timm/"))
         return
     known = ["resnet9", *torchvision.models.list_models(torchvision.models)]
-    if name.startswith(GIVEN):
-        raise UserError("This run's model was passed in from Python. Pass it again, or give --model file.py:function.")
     if name not in known and not user_code.split_reference(name):
         raise UserError(
             f"--model {name} is unknown.{did_you_mean(name, known)} "

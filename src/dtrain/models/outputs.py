@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from dtrain.errors import UserError
@@ -27,6 +28,30 @@ def logits_of(output: Any) -> tuple[Tensor, list[Tensor]]:
         auxiliary = [other for other in others if isinstance(other, Tensor) and other.shape == logits.shape]
         return logits, auxiliary
     raise UserError(f"The model returns {type(output).__name__}. It must return logits, [batch, classes].")
+
+
+def check_model(model: nn.Module, name: str, images: Tensor, num_outputs: int) -> int:
+    """Run the model on a trial batch, and explain what is wrong if no fitting logits come out.
+
+    Returns:
+        The number of auxiliary heads.
+    """
+    try:
+        logits, auxiliary = logits_of(model(images))
+    except (RuntimeError, AssertionError, ValueError) as error:
+        if isinstance(error, torch.OutOfMemoryError | UserError) or "allocate memory" in str(error):
+            raise
+        shape = "x".join(map(str, images.shape[1:]))
+        raise UserError(
+            f"--model {name} fails on {shape} images: {error}. Check --image-size and --channels."
+        ) from error
+    is_flat_single_output = num_outputs == 1 and logits.shape == (len(images),)
+    if logits.shape != (len(images), num_outputs) and not is_flat_single_output:
+        raise UserError(
+            f"--model {name} gives outputs shaped {list(logits.shape)} for {len(images)} images, but the data has "
+            f"{num_outputs} classes. Build the head with num_classes, or set --num-classes."
+        )
+    return len(auxiliary)
 
 
 def set_eval_flip(model: nn.Module, on: bool) -> None:

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtrain.config import Config
+from dtrain.config import Config, ResolvedConfig
+from dtrain.config.python_objects import is_placeholder
 from dtrain.config.recipes import stored
 from dtrain.config.values import flag
 from dtrain.data.loading.streams import size_at
 from dtrain.errors import UserError
-from dtrain.optim import schedule
 from dtrain.runs.checkpoint import State
+from dtrain.runs.parts import own_metric_origins
 from dtrain.runs.plan import Plan
 from dtrain.runtime import user_code
 from dtrain.runtime.seeding import digest
@@ -45,9 +46,13 @@ def identity_of(plan: Plan) -> Identity:
         if name != "metric" and (reference := user_code.split_reference(value)):
             found[name] = f"{reference[0].name}:{reference[1]}"
             found[f"{name} code"] = code_digest(value)
-    found |= {f"{name} code": _code_of(part) for name, part in plan.parts.given().items() if name != "metric"}
-    found |= {split: source.fingerprint for split, source in plan.splits.sources.items()}
-    found["class list"] = digest(*plan.splits.class_names)
+    found |= {f"{name} code": _code_of(part) for name, part in plan.objects.by_setting.items()}
+    origins = own_metric_origins(plan.config, plan.objects)
+    for origin in map(origins.get, plan.best_by.own_metrics):
+        code = code_digest(origin) if isinstance(origin, str) else _code_of(origin)
+        found["metric code"] = digest(found.get("metric code"), code)
+    found |= {split: source.fingerprint for split, source in plan.dataset.splits.items()}
+    found["class list"] = digest(*plan.task.class_names)
     tensors = plan.model.state_dict(keep_vars=True).items()
     found["structure"] = digest(
         *((name, None if nn.parameter.is_lazy(t) else list(t.shape)) for name, t in tensors if torch.is_tensor(t))
@@ -82,7 +87,7 @@ def default_folder(plan: Plan, identity: Identity) -> Path:
     def label(text: str) -> str:
         first = (
             re.split(r"::|\?", text)[0]
-            if text.startswith(("/", "python:")) or "://" in text
+            if text.startswith("/") or is_placeholder(text) or "://" in text
             else text.partition(":")[0]
         )
         return re.sub(r"[^\w.]+", "-", re.split(r"[/:]", first.rstrip("/"))[-1]).strip("-.")[:30]
@@ -90,7 +95,8 @@ def default_folder(plan: Plan, identity: Identity) -> Path:
     return Path("runs", f"{label(plan.config.model or '')}-{label(plan.config.data)}-{code}")
 
 
-def check_same_run(folder: Path, state: State, config: Config, identity: Identity) -> None:
+def check_same_run(folder: Path, state: State, plan: Plan, identity: Identity) -> None:
+    config = plan.config
     before, old_settings, new_settings = state["identity"], stored(Config(**state["config"])), stored(config)
     changes = []
     for name in sorted((before.keys() | identity.keys()) - set(_LENGTH)):
@@ -101,7 +107,7 @@ def check_same_run(folder: Path, state: State, config: Config, identity: Identit
         else:
             changes.append(f"{flag(name)}: {old_settings.get(name)} -> {new_settings.get(name)}")
     if not changes and any(before.get(name) != identity.get(name) for name in _LENGTH):
-        changes = _length_changes(Config(**state["config"]), config, state["steps_per_epoch"], state["step"])
+        changes = _length_changes(ResolvedConfig(**state["config"]), plan, state["step"])
     if changes:
         raise UserError(
             f"{folder} holds a different run. What differs:\n" + "".join(f"  {change}\n" for change in changes)
@@ -110,13 +116,13 @@ def check_same_run(folder: Path, state: State, config: Config, identity: Identit
         )  # fmt: skip
 
 
-def _length_changes(old: Config, new: Config, per_epoch: int, done: int) -> list[str]:
-    peak, totals = schedule.peak_lr(old, old.batch_size), [schedule.total_steps(c, per_epoch) for c in (old, new)]
-    change = f"the length (--epochs, --steps): {totals[0]} -> {totals[1]} steps"
-    if totals[1] < done:
+def _length_changes(old_config: ResolvedConfig, plan: Plan, done: int) -> list[str]:
+    old, new = dataclasses.replace(plan.schedule, config=old_config), plan.schedule
+    change = f"the length (--epochs, --steps): {old.total_steps} -> {new.total_steps} steps"
+    if new.total_steps < done:
         return [f"{change}, but {done} are done"]
-    old_lr, new_lr = (schedule.lr_factor(config, per_epoch, peak) for config in (old, new))
     for step in range(done):
-        if old_lr(step) != new_lr(step) or size_at(old, step, totals[0]) != size_at(new, step, totals[1]):
+        same_size = size_at(old_config, step, old.total_steps) == size_at(plan.config, step, new.total_steps)
+        if old(step) != new(step) or not same_size:
             return [f"{change}, which changes the schedule of steps already done"]
     return []

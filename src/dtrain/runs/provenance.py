@@ -14,9 +14,9 @@ from typing import Any
 import psutil
 import torch
 
+from dtrain.config import Config
 from dtrain.config.redaction import redact
 from dtrain.distributed.world import World
-from dtrain.runs.plan import Plan
 
 _LIBRARIES = ("dtrain", "torch", "torchvision", "numpy", "pillow", "simplejpeg", "timm")
 
@@ -71,9 +71,9 @@ def _git_commit() -> str | None:
     return None
 
 
-def numerics(start: dict[str, Any], plan: Plan, dtype: torch.dtype) -> dict[str, Any]:
+def numerics(start: dict[str, Any], config: Config, dtype: torch.dtype) -> dict[str, Any]:
     """What may change between starts, but changes the last bits of the weights."""
     settings = ("micro_batch_size", "compile", "bucket_mb", "compress_gradients")
     found = {name: start[name] for name in ("world_size", "threads", "devices")}
     found |= {"precision": str(dtype), "torch": start["versions"].get("torch")}
-    return found | {name: getattr(plan.config, name) for name in settings}
+    return found | {name: getattr(config, name) for name in settings}

@@ -1,9 +1,11 @@
-"""The package's logger and its progress bars. Only the first rank speaks."""
+"""The package's logger and its progress bars. Only rank 0 prints, since every rank would say the same."""
 
 import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Literal, TypeVar
 
 from rich.console import Console
@@ -16,51 +18,89 @@ log = logging.getLogger("dtrain")
 _PLAIN_LINE_SECONDS = 10
 
 
-class Formatter(logging.Formatter):
+class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        text = ("warning: " if record.levelno >= logging.WARNING else "") + redact(record.getMessage())
-        return text.encode(errors="replace").decode()
+        text = redact(record.getMessage())
+        if record.levelno >= logging.WARNING:
+            text = f"warning: {text}"
+        return text.encode(errors="replace").decode()  # a file's name may hold bytes that are not text
 
 
-class _Handler(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     stream = "stderr"
 
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, because a live progress bar replaces the stream.
+        # The stream is looked up each time, because a live progress bar replaces it.
         print(self.format(record), file=getattr(sys, self.stream), flush=True)
 
 
-_handler = _Handler()
-_handler.setFormatter(Formatter())
-log.addHandler(_handler)
-log.setLevel(logging.DEBUG)  # the run's log file takes all; the screen takes less
-_handler.setLevel(logging.INFO)
+_console = _ConsoleHandler(logging.INFO)
+_console.setFormatter(_Formatter())
+log.addHandler(_console)
+log.setLevel(logging.DEBUG)  # a run's log file takes everything, and the console takes less
 log.propagate = False
 
 
 def configure_logging(rank: int, stream: Literal["stdout", "stderr"] = "stderr") -> None:
-    _handler.stream = stream
-    _handler.setLevel(logging.INFO if rank == 0 else logging.CRITICAL)
+    """Print to `stream` on rank 0, and nowhere on the other ranks."""
+    _console.stream = stream
+    _console.setLevel(logging.INFO if rank == 0 else logging.CRITICAL)
+
+
+class LogFile(logging.Handler):
+    """Copies everything that is logged into a file.
+
+    A run says what it read before it knows its folder, so lines wait in memory until `write_to` names the file.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._waiting: list[logging.LogRecord] = []
+        self._file: logging.Handler | None = None
+        log.addHandler(self)
+
+    def write_to(self, path: Path | None) -> None:
+        """With None the lines are dropped: this rank keeps no log."""
+        self._file = logging.FileHandler(path, encoding="utf-8") if path else logging.NullHandler()
+        self._file.setFormatter(_Formatter())
+        for record in self._waiting:
+            self._file.handle(record)
+        self._waiting.clear()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._file:
+            self._file.handle(record)
+        else:
+            self._waiting.append(record)
+
+    def close(self) -> None:
+        log.removeHandler(self)
+        if self._file:
+            with suppress(OSError):  # the disk may be full
+                self._file.close()
+        super().close()
 
 
 def on_terminal() -> bool:
-    return _handler.level <= logging.INFO and getattr(sys, _handler.stream).isatty()
+    """Whether this rank prints, and a person is watching."""
+    return _console.level <= logging.INFO and getattr(sys, _console.stream).isatty()
 
 
 def track(items: Iterable[T], total: int, what: str) -> Iterator[T]:
-    """`items`, with a bar on a terminal and a line now and then in a log."""
+    """`items`, with a bar on a terminal, and a line now and then in a log."""
     if on_terminal():
-        console = Console(file=getattr(sys, _handler.stream))
+        console = Console(file=getattr(sys, _console.stream))
         yield from rich_track(items, what, total, console=console, transient=True)
         return
-    last = time.monotonic()
+    last_line_at = time.monotonic()
     for done, item in enumerate(items):
-        if time.monotonic() - last > _PLAIN_LINE_SECONDS:
+        if time.monotonic() - last_line_at > _PLAIN_LINE_SECONDS:
             log.info(f"{what}: {done:,} of {total:,}")
-            last = time.monotonic()
+            last_line_at = time.monotonic()
         yield item
 
 
 def duration(seconds: float) -> str:
+    """H:MM:SS."""
     hours, rest = divmod(round(seconds), 3600)
     return f"{hours}:{rest // 60:02}:{rest % 60:02}"

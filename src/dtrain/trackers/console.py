@@ -1,61 +1,87 @@
-"""A progress bar on a terminal; `value (average)` lines in a log."""
+"""A progress bar on a terminal, and `value (average)` lines in a log."""
 
 import logging
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 
 from rich import progress
 
 from dtrain.runtime.logs import duration, log, on_terminal
+from dtrain.trackers.base import Scalars, Tracker
 
 
-def _number(name: str, value: float | None) -> str:
-    spec = {"count": ",.0f", "step": ".0f"}.get(name, ".2f" if name.startswith("top") else ".4f")
-    return "nan" if value is None else format(value, spec)
+def format_scores(scores: Mapping[str, float | None], hidden: Collection[str] = ()) -> str:
+    """A line such as `count 512  loss 0.1234  top1 96.09`, without the scores in `hidden`."""
+    return "  ".join(f"{name} {_format(name, value)}" for name, value in scores.items() if name not in hidden)
 
 
-def scores(values: Mapping[str, float | None]) -> str:
-    return "  ".join(f"{name} {_number(name, value)}" for name, value in values.items() if name != "bad_samples")
+def _format(name: str, value: float | None) -> str:
+    if value is None:  # how JSON holds a number that is not finite
+        return "nan"
+    if name == "count":
+        return f"{value:,.0f}"
+    if name == "step":
+        return f"{value:.0f}"
+    return f"{value:.2f}" if name.startswith("top") else f"{value:.4f}"
 
 
-def _section(values: Mapping[str, float], prefix: str) -> dict[str, float]:
+def _under(prefix: str, values: Mapping[str, float]) -> dict[str, float]:
     return {tag.removeprefix(prefix): value for tag, value in values.items() if tag.startswith(prefix)}
 
 
-class Console:
-    def __init__(self, step: int, total_steps: int, steps_per_epoch: int) -> None:
-        self._total, self._per_epoch = total_steps, steps_per_epoch
-        self._bar = None
-        if on_terminal():
-            self._bar = progress.Progress(
-                "{task.description}", progress.BarColumn(None), progress.MofNCompleteColumn(),
-                progress.TextColumn("{task.fields[latest]}", markup=False), progress.TimeRemainingColumn(), "left",
-                transient=True, refresh_per_second=2, expand=True,
-            )  # fmt: skip
+class Console(Tracker):
+    """`hidden` names the scores that are not worth a place on the screen."""
+
+    def __init__(self, step: int, total_steps: int, steps_per_epoch: int, hidden: Collection[str]) -> None:
+        self._total_steps = total_steps
+        self._steps_per_epoch = steps_per_epoch
+        self._hidden = hidden
+        self._bar = _progress_bar() if on_terminal() else None
+        if self._bar:
             self._task = self._bar.add_task("", total=total_steps, completed=step, latest="")
             self._bar.start()
 
     def _epoch(self, step: int) -> str:
-        return f"epoch {(step - 1) // self._per_epoch + 1}/{-(-self._total // self._per_epoch)}"
+        return f"epoch {math.ceil(step / self._steps_per_epoch)}/{math.ceil(self._total_steps / self._steps_per_epoch)}"
 
     def advance(self, step: int) -> None:
         if self._bar:
             self._bar.update(self._task, completed=step, description=self._epoch(step))
 
-    def report(self, step: int, values: dict[str, float], averages: dict[str, float]) -> None:
+    def log_scalars(self, scalars: Scalars) -> None:
+        step, _, values, averages = scalars
         speed = f"{values['speed/images_per_second']:,.0f} images/s"
-        parts = [self._epoch(step), f"step {step}/{self._total}"]
-        for tag, average in averages.items():
-            name = tag.partition("/")[2]
-            parts.append(f"{name.replace('_seconds', '_s')} {_number(name, values[tag])} ({_number(name, average)})")
-        left = duration((self._total - step) * averages["speed/step_seconds"])
-        line = "  ".join([*parts, f"lr {values['train/lr']:.3g}", speed, f"{left} left"])
-        log.log(logging.DEBUG if self._bar else logging.INFO, line)
+        time_left = duration((self._total_steps - step) * averages["speed/step_seconds"])
+        parts = [self._epoch(step), f"step {step}/{self._total_steps}"]
+        for prefix in ("train/", "speed/"):
+            for name, average in _under(prefix, averages).items():
+                if name != "grad_norm" and name not in self._hidden:
+                    latest = _format(name, values[prefix + name])
+                    parts.append(f"{name.replace('_seconds', '_s')} {latest} ({_format(name, average)})")
+        parts += [f"lr {values['train/lr']:.3g}", speed, f"{time_left} left"]
+        log.log(logging.DEBUG if self._bar else logging.INFO, "  ".join(parts))  # beside a bar, only log.txt gets it
         if self._bar:
             self._bar.update(self._task, latest=f"loss {values['train/loss']:.3f}  {speed}")
+
         for name in ("val_raw", "val"):
-            if found := _section(values, f"{name}/"):
-                log.info(f"{self._epoch(step)}  step {step}  {name}: {scores(found)}")
+            scores = _under(f"{name}/", values)
+            if scores:
+                log.info(f"{self._epoch(step)}  step {step}  {name}: {format_scores(scores, self._hidden)}")
 
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
+
+
+def _progress_bar() -> progress.Progress:
+    return progress.Progress(
+        "{task.description}",
+        progress.BarColumn(None),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.fields[latest]}", markup=False),
+        progress.TimeRemainingColumn(),
+        "left",
+        transient=True,
+        refresh_per_second=2,
+        expand=True,
+    )

@@ -6,7 +6,8 @@ from dtrain.commands.doctor.census import take_census
 from dtrain.commands.doctor.timing import time_stages
 from dtrain.config import Config
 from dtrain.distributed.launch import launch
-from dtrain.runs.plan import Parts, make_plan
+from dtrain.runs.parts import Objects
+from dtrain.runs.plan import make_plan
 from dtrain.runtime import logs
 
 
@@ -17,5 +18,5 @@ def examine(config: Config, only: str | None) -> int:
         faults = take_census(config, world) if only != "speed" else 0
         if only != "data":
             forgiving = replace(config, max_bad_samples=2**31)
-            time_stages(make_plan(forgiving, Parts(), world), world)
+            time_stages(make_plan(forgiving, Objects(), world), world)
     return int(faults > 0 and world.rank == 0)

@@ -5,7 +5,6 @@ The report gives each split's image sizes, mean and standard deviation, the labe
 """
 
 import hashlib
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -16,10 +15,10 @@ import numpy as np
 from dtrain.config import Config
 from dtrain.data.sampling.sampler import split_evenly
 from dtrain.data.sources.base import Source
-from dtrain.data.splits import Splits, open_splits
 from dtrain.data.transforms.decode import Stored, decode
 from dtrain.distributed.world import World
 from dtrain.errors import BadImage
+from dtrain.runs.dataset import open_dataset
 from dtrain.runtime.logs import log, track
 
 _SAMPLES_PER_CHUNK = 256  # what a thread reads at a time, and one tick of the progress bar
@@ -52,15 +51,17 @@ def take_census(config: Config, world: World) -> int:
     Returns:
         The number of faults, which are unreadable images and leaks.
     """
-    splits = open_splits(config, world)
-    sources = splits.sources
+    dataset = open_dataset(config, world)
+    sources = dataset.splits
 
     tallies = {}
     for split, source in sources.items():
         tallies[split] = _tally_split(split, source, config.channels, world)
         _describe_split(split, len(source), tallies[split])
 
-    _list_labels(splits, tallies)
+    labels = {split: np.array([row.label for row in tally.rows]) for split, tally in tallies.items() if tally.rows}
+    for line in dataset.task.describe_labels(labels):
+        log.info(line)
     unreadable_count = _list_unreadable(tallies)
     leak_count = _list_leaks(sources, tallies)
     return unreadable_count + leak_count
@@ -144,24 +145,6 @@ def _describe_split(split: str, count: int, tally: _Tally) -> None:
     mean_text = " ".join(f"{value:.4f}" for value in mean)
     std_text = " ".join(f"{value:.4f}" for value in np.sqrt(variance))
     log.info(f"  measured: --mean {mean_text} --std {std_text}")
-
-
-def _list_labels(splits: Splits, tallies: dict[str, _Tally]) -> None:
-    labels = {split: [row[1] for row in tally.rows] for split, tally in tallies.items() if tally.rows}
-    if not (names := splits.class_names):
-        for split, values in labels.items():
-            log.info(f"{split} targets: {min(values):g} to {max(values):g}, mean {np.mean(values):g}")
-        return
-    counts = [Counter(values) for values in labels.values()]
-    present = [n for n in range(len(names)) if any(count[n] for count in counts)]
-    if len(present) > _MOST_CLASSES:
-        present = sorted(present, key=lambda n: counts[0][n])
-        log.info(f"The {_MOST_CLASSES // 2} smallest and largest of {len(present):,} classes:")
-        present = present[: _MOST_CLASSES // 2] + present[-_MOST_CLASSES // 2 :]
-    width = max(len(name) for name in ["class", *(names[n] for n in present)])
-    log.info("class".ljust(width) + "".join(f"{split:>10}" for split in labels))
-    for n in present:
-        log.info(names[n].ljust(width) + "".join(f"{count[n]:>10,}" for count in counts))
 
 
 def _list_unreadable(tallies: dict[str, _Tally]) -> int:

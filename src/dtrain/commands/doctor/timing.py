@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from dtrain.data.loading import streams
 from dtrain.distributed.world import World
-from dtrain.engine.step import Trainer
+from dtrain.engine.trainer import Trainer
 from dtrain.errors import BadImage
 from dtrain.runs.plan import Plan
 from dtrain.runtime.logs import log
@@ -37,7 +37,11 @@ def _seconds_each(work: Callable[[int], object], world: World, warm_up: int) -> 
 def time_stages(plan: Plan, world: World) -> None:
     config, trainer = plan.config, Trainer(plan, world)
     stream = streams.train_stream(
-        plan.splits.sources["train"], replace(config, start_image_size=None), world, plan.splits.num_classes
+        plan.dataset.splits["train"],
+        replace(config, start_image_size=None),
+        world,
+        plan.task,
+        transform=plan.parts.transform,
     )
     pipeline, share = stream.loader.pipeline, stream.sampler.local_batch(plan.steps_per_epoch - 1)
     began, samples = time.perf_counter(), []

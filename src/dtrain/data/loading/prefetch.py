@@ -1,81 +1,128 @@
-"""The last stage: copy to the device, erase, normalise and mix, on a side stream and a batch ahead."""
+"""The last stage of loading: copy to the device, then erase, normalise and mix there.
+
+Pixels stay uint8 until here, so the copy is a quarter of the size that floats would be. On a GPU all this runs on a
+side stream, one batch ahead of the training step.
+"""
 
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 
-from dtrain.data.loading.batch_loader import BatchLoader, Raw
+from dtrain.data.loading.batch_loader import BatchLoader
+from dtrain.data.sampling.sampler import LocalBatch
 from dtrain.data.transforms import mixing
+from dtrain.errors import UserError
 
 
 class Batch(NamedTuple):
-    images: torch.Tensor  # [N, C, H, W], channels last
-    labels: torch.Tensor  # int64 [N]; float32 [N] in regression
+    """One rank's part of a batch."""
+
+    images: torch.Tensor  # [N, C, H, W], channels last, on the device
+    labels: torch.Tensor  # on the device
     mix: mixing.Mix | None
-    indices: np.ndarray
-    bad: dict[str, str]
+    indices: np.ndarray  # the samples' indices in their source
+    bad: dict[str, str]  # the unreadable samples that were met, and why
+
+
+class LabelRules(Protocol):
+    """What the loader must know of labels. A run's task answers it."""
+
+    @property
+    def label_dtype(self) -> torch.dtype: ...
+
+    def find_bad_label(self, labels: np.ndarray) -> tuple[int, str] | None: ...
+
+
+class AnyLabels:
+    """The rules for data whose labels are not going to be used."""
+
+    label_dtype = torch.float32
+
+    def find_bad_label(self, labels: np.ndarray) -> None:
+        return None
 
 
 class Prefetcher:
-    """With `dtype` uint8 the images are neither normalised nor mixed. `num_classes` is None in regression."""
+    """`get(step)` gives a batch on the device. With `dtype` uint8, its images are neither normalised nor mixed."""
 
-    def __init__(self, feed: BatchLoader, device: torch.device, dtype: torch.dtype, num_classes: int | None) -> None:
-        self.loader, self.sampler, self.source = feed, feed.sampler, feed.source
-        self._device, self._dtype, self._num_classes = device, dtype, num_classes
-        config = feed.pipeline.config
-        mean, std = torch.tensor(config.mean), torch.tensor(config.std)
-        self._scale, self._shift = (1 / (255 * std)).to(device), (-mean / std).to(device)
-        self._fill = torch.from_numpy(feed.pipeline.fill).view(-1, 1, 1).to(device)
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+    def __init__(self, loader: BatchLoader, device: torch.device, dtype: torch.dtype, label_rules: LabelRules) -> None:
+        self.loader = loader
+        self.sampler = loader.sampler
+        self.source = loader.source
+        self._pipeline = loader.pipeline
+        self._device = device
+        self._dtype = dtype
+        self._label_rules = label_rules
+        mean, std = torch.tensor(self._pipeline.config.mean), torch.tensor(self._pipeline.config.std)
+        self._scale = (1 / (255 * std)).to(device)
+        self._shift = (-mean / std).to(device)
+        self._mean_colour = torch.from_numpy(self._pipeline.fill).view(-1, 1, 1).to(device)
+        self._side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._staged: dict[int, Batch] = {}
 
     def get(self, step: int) -> Batch:
         batch = self._staged.get(step) or self._stage(step)
         self._staged = {}
-        if self._stream is not None:
-            main = torch.cuda.current_stream(self._device)
-            main.wait_stream(self._stream)
+        if self._side_stream is not None:
+            main_stream = torch.cuda.current_stream(self._device)
+            main_stream.wait_stream(self._side_stream)
             for tensor in (batch.images, batch.labels, *(batch.mix or ())):
-                tensor.record_stream(main)  # or its memory is reused while the step still reads it
-            if (following := self.sampler.after(step)) is not None and self.loader.ready(following):
+                tensor.record_stream(main_stream)  # or its memory could be reused while the step still reads it
+            following = self.sampler.after(step)
+            if following is not None and self.loader.ready(following):
                 self._staged = {following: self._stage(following)}
         return batch
 
+    def close(self) -> None:
+        """Stop the workers."""
+        self.loader.close()
+
     def _stage(self, step: int) -> Batch:
-        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+        with torch.cuda.stream(self._side_stream) if self._side_stream else nullcontext():
             raw = self.loader.get(step)
-            images, mix = self._move(raw.pixels).permute(0, 3, 1, 2), None
-            pipeline, size = self.loader.pipeline, (images.shape[2], images.shape[3])
-            if pipeline.train:
-                for boxes in mixing.erase_boxes(pipeline.config, pipeline.seed, raw.share, size):
-                    erased = mixing.inside(self._move(torch.from_numpy(boxes)), *size)
-                    torch.where(erased, self._fill, images, out=images)
-                if mixing.group_size(pipeline.config) > 1:
-                    drawn = mixing.draw_mix(pipeline.config, pipeline.seed, raw.share, size)
-                    mix = mixing.Mix(*map(self._move, drawn))
+            images = self._to_device(raw.pixels).permute(0, 3, 1, 2)
+            mix = None
+            if self._pipeline.train:
+                self._erase(images, raw.share)
+                mix = self._draw_mix(images, raw.share)
             if self._dtype != torch.uint8:
                 images = self._normalise(images)
-                images = (mixing.mix_images(images, mix) if mix else images).to(self._dtype)
-            return Batch(images, self._move(self._labels(raw)), mix, raw.share.indices, raw.bad)
+                if mix:
+                    images = mixing.mix_images(images, mix)
+                images = images.to(self._dtype)
+            labels = self._to_device(self._checked_labels(raw.labels, raw.share.indices))
+            return Batch(images, labels, mix, raw.share.indices, raw.bad)
 
-    def _move(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self._device, non_blocking=True)
 
+    def _erase(self, images: torch.Tensor, local_batch: LocalBatch) -> None:
+        """Cutout and random erasing, in place."""
+        size = (images.shape[2], images.shape[3])
+        for boxes in mixing.erase_boxes(self._pipeline.config, self._pipeline.seed, local_batch, size):
+            erased = mixing.inside(self._to_device(torch.from_numpy(boxes)), *size)
+            torch.where(erased, self._mean_colour, images, out=images)
+
+    def _draw_mix(self, images: torch.Tensor, local_batch: LocalBatch) -> mixing.Mix | None:
+        config = self._pipeline.config
+        if not (config.mixup or config.cutmix):
+            return None
+        mix = mixing.draw_mix(config, self._pipeline.seed, local_batch, (images.shape[2], images.shape[3]))
+        return mixing.Mix(self._to_device(mix.weight), self._to_device(mix.boxes))
+
     def _normalise(self, images: torch.Tensor) -> torch.Tensor:
-        # A whole row at a time: broadcasting over three interleaved channels is not vectorised.
+        # It works on whole rows, because broadcasting over three interleaved channels is not vectorised.
         count, channels, height, width = images.shape
         rows = images.permute(0, 2, 3, 1).reshape(count, height, width * channels).float()
         torch.addcmul(self._shift.repeat(width), rows, self._scale.repeat(width), out=rows)
         return rows.view(count, height, width, channels).permute(0, 3, 1, 2)
 
-    def _labels(self, raw: Raw) -> torch.Tensor:
-        if self._num_classes is None:
-            return torch.from_numpy(raw.labels.astype(np.float32))
-        labels = raw.labels.astype(np.int64)
-        # On a GPU such a label is a device-side assert that names nothing.
-        if (wrong := (labels != raw.labels) | (labels < 0) | (labels >= self._num_classes)).any():
-            row = int(wrong.argmax())
-            raise self.source.beyond_head(raw.share.indices[row], raw.labels[row], self._num_classes)
-        return torch.from_numpy(labels)
+    def _checked_labels(self, labels: np.ndarray, indices: np.ndarray) -> torch.Tensor:
+        """Some sources learn a label only as they read its sample, so this is the first chance to check it."""
+        bad_label = self._label_rules.find_bad_label(labels)
+        if bad_label:
+            row, problem = bad_label
+            raise UserError(f"{self.source.describe(indices[row])} {problem}")
+        return torch.tensor(labels, dtype=self._label_rules.label_dtype)

@@ -1,164 +1,170 @@
-"""Putting a source, an order, a pipeline and workers together, for training or for evaluation."""
+"""Putting the stages of loading together, for training or for evaluation.
+
+source -> cache -> sampler -> pipeline, in workers -> prefetcher -> a batch on the device
+"""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
-from dtrain.config import BatchConfig, Config, ImageConfig
+from dtrain.config import BatchConfig, ResolvedConfig, ResolvedImageConfig
 from dtrain.config.values import height_width
+from dtrain.data.loading import shard_checks
 from dtrain.data.loading.batch_loader import BatchLoader
 from dtrain.data.loading.cache import with_cache
-from dtrain.data.loading.prefetch import Prefetcher
+from dtrain.data.loading.prefetch import LabelRules, Prefetcher
 from dtrain.data.sampling import order
 from dtrain.data.sampling.sampler import EvalSampler, TrainSampler
 from dtrain.data.sources.base import Source
 from dtrain.data.transforms import mixing
-from dtrain.data.transforms.pipeline import Pipeline, Size
+from dtrain.data.transforms.pipeline import Pipeline
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
-from dtrain.runtime import user_code
-from dtrain.runtime.logs import log
 
 Transform = Callable[[Any], Any]
 _MOST_WORKERS = 16
 
 
-def steps_per_epoch(source: Source, config: Config) -> int:
-    whole = len(source) // config.batch_size
-    if not whole:
-        raise UserError(
-            f"--batch-size {config.batch_size} is larger than the training set, {len(source)} samples. Lower it."
-        )
-    if (config.steps_per_epoch or 0) > whole:
-        raise UserError(
-            f"--steps-per-epoch {config.steps_per_epoch} would repeat samples: the training set fills only "
-            f"{whole} batches. Lower it, and use --steps and --val-every for a longer rhythm."
-        )
-    return config.steps_per_epoch or whole
-
-
-def size_at(config: ImageConfig, step: int, total_steps: int) -> Size:
-    """Progressive resizing, in stages of 32 pixels (8 for small images) down from the final size."""
-    end = height_width(config.image_size)
-    start = height_width(config.start_image_size or end)
-    first, last = (part * total_steps for part in config.resize_span)
-    left = 0 if step >= last else 1 if step <= first else (last - step) / (last - first)
-    stage = 32 if min(end) > 64 else 8
-    height, width = (max(s, e - stage * math.ceil(left * (e - s) / stage)) for s, e in zip(start, end, strict=True))
-    return height, width
-
-
-def _order(source: Source, config: BatchConfig, seed: int) -> order.Order:
-    lap = -(-config.batch_size // config.repeats)
-    chosen: order.Order
-    if config.balance_classes:
-        if source.labels.dtype.kind == "f" and (source.labels % 1).any():
-            raise UserError("--balance-classes needs classes, but the labels are floats. Leave it out.")
-        chosen = order.ClassBalanced(source.labels, lap, seed)
-    elif config.shuffle == "lanes":
-        if source.shards is None:
-            raise UserError(f"--shuffle lanes needs shards, and {source.name} has none. Use --shuffle full.")
-        chosen = order.Lanes(source.shards.sizes, lap, seed, config.lanes, config.lane_window)
-    else:
-        chosen = (order.FullShuffle if config.shuffle == "full" else order.Order)(len(source), lap, seed)
-    return order.Repeated(chosen, config.batch_size) if config.repeats > 1 else chosen
-
-
-def _check_shards(source: Source, config: BatchConfig, world: World) -> None:
-    assert source.shards
-    fetcher = source.shards.fetcher
-    check_room = fetcher.check_room if fetcher else lambda count, purpose: None
-    filled = int(np.count_nonzero(source.shards.sizes))
-    if config.shuffle == "none":
-        return check_room(min(filled, 2), "reading in order")
-    if config.shuffle == "full" or config.balance_classes:
-        return check_room(filled, "a full shuffle, which reads every shard all the time,")
-    lanes = min(config.lanes, config.batch_size)
-    on_node = min(lanes, config.repeats * -(-lanes // world.nodes) + (lanes % world.nodes > 0))
-    check_room(min(filled, 2 * config.lane_window * on_node), f"feeding {on_node} lanes")
-    if world.nodes > lanes:
-        log.warning(f"With {world.nodes} nodes on {lanes} lanes, each shard is read by several. Raise --lanes.")
-    if filled > lanes * config.lane_window and _is_sorted_by_class(source):
-        log.warning(
-            f"The shards of {source.name} are sorted by class, so batches will be poorly mixed. "
-            "Shuffle them once with `dtrain pack`, or give --shuffle full."
-        )
-
-
-def _is_sorted_by_class(source: Source) -> bool:
-    """Whether neighbours in the first shard nearly always share a label. That shard is at hand already."""
-    assert source.shards
-    count = min(64, int(source.shards.sizes[source.shards.sizes > 0][0]))
-    labels = source.labels[:count] if source.labels_at_hand else np.array([source.read(n)[1] for n in range(count)])
-    return count >= 4 and bool(np.mean(labels[1:] == labels[:-1]) > 0.85)
-
-
 def train_stream(
     source: Source,
-    config: Config,
+    config: ResolvedConfig,
     world: World,
-    num_classes: int | None,
-    total_steps: int | None = None,
+    label_rules: LabelRules,
+    *,
+    transform: Transform | None,
+    stop: int | None = None,
     dtype: torch.dtype = torch.float32,
-    transform: Transform | None = None,
 ) -> Prefetcher:
-    steps, unit = steps_per_epoch(source, config), mixing.group_size(config)
-    if -(-config.batch_size // unit) < world.size:
+    """This rank's shuffled and augmented batches, by their step from the start of the run.
+
+    Args:
+        source: The training set.
+        config: The run's settings.
+        world: This rank's place, device and cores.
+        label_rules: The task.
+        transform: The user's own, in place of the crop and the flip.
+        stop: The step from which on nothing is read ahead.
+        dtype: Of the images.
+    """
+    steps = steps_per_epoch(source, config)
+    group_size = mixing.group_size(config)
+    most_ranks = math.ceil(config.batch_size / group_size)
+    if world.size > most_ranks:
         raise UserError(
             f"--batch-size {config.batch_size} is the global batch, and too small for {world.size} ranks. "
-            f"Raise it to {world.size * unit}, or use at most {-(-config.batch_size // unit)} ranks."
+            f"Raise it to {world.size * group_size}, or use at most {most_ranks} ranks."
         )
     source = with_cache(source, config)
-    sampler = TrainSampler(_order(source, config, config.seed), world.rank, world.size, unit, steps)
-    sampler.stop = total_steps
+    sampler = TrainSampler(_order(source, config, config.seed), world.rank, world.size, group_size, steps)
+    sampler.stop = stop
     if source.shards:
-        _check_shards(source, config, world)
-    pipeline = Pipeline(
-        config, config.seed, True, transform or user_code.load_callable(config.transform, "--transform")
+        shard_checks.check_for_training(source, source.shards, config, world)
+    total_steps = config.steps or config.epochs * steps
+    loader = BatchLoader(
+        source=source,
+        sampler=sampler,
+        pipeline=Pipeline(config, config.seed, True, transform),
+        size_at=lambda step: size_at(config, step, total_steps),
+        largest_size=height_width(config.image_size),
+        **_worker_settings(config, world),
     )
-    total = total_steps or config.steps or config.epochs * steps
-    sizes = (lambda step: size_at(config, step, total)), height_width(config.image_size)
-    return Prefetcher(_feed(source, sampler, pipeline, sizes, config, world), world.device, dtype, num_classes)
+    return Prefetcher(loader, world.device, dtype, label_rules)
 
 
 def eval_stream(
     source: Source,
-    config: Config,
+    config: ResolvedConfig,
     world: World,
-    num_classes: int | None,
+    label_rules: LabelRules,
+    *,
+    transform: Transform | None,
     dtype: torch.dtype = torch.float32,
-    transform: Transform | None = None,
 ) -> Prefetcher:
+    """This rank's part of a split, in order and without augmentation. The arguments are those of `train_stream`."""
     source = with_cache(source, config)
-    if source.shards and source.shards.fetcher:
-        source.shards.fetcher.check_room(min(len(source.shards.sizes), 2 * world.local_size), "evaluation")
-    batch_size = config.eval_batch_size or min(config.batch_size, (config.micro_batch_size or 2**31) * world.size)
-    sampler = EvalSampler(
-        len(source), batch_size, world.rank, world.size, source.shards.sizes if source.shards else None
-    )
-    transform = transform or user_code.load_callable(config.eval_transform, "--eval-transform")
+    shard_sizes = None
+    if source.shards:
+        shard_checks.check_for_evaluation(source.shards, world)
+        shard_sizes = source.shards.sizes
+    batch_size = config.eval_batch_size or config.batch_size
+    if config.micro_batch_size and not config.eval_batch_size:
+        batch_size = min(batch_size, config.micro_batch_size * world.size)
     size = height_width(config.eval_image_size)
-    feed = _feed(
-        source, sampler, Pipeline(config, config.seed, False, transform), (lambda _: size, size), config, world
+    loader = BatchLoader(
+        source=source,
+        sampler=EvalSampler(len(source), batch_size, world.rank, world.size, shard_sizes),
+        pipeline=Pipeline(config, config.seed, False, transform),
+        size_at=lambda step: size,
+        largest_size=size,
+        **_worker_settings(config, world),
     )
-    return Prefetcher(feed, world.device, dtype, num_classes)
+    return Prefetcher(loader, world.device, dtype, label_rules)
 
 
-def _feed(
-    source: Source,
-    sampler: TrainSampler | EvalSampler,
-    pipeline: Pipeline,
-    sizes: tuple[Callable[[int], Size], Size],
-    config: Config,
-    world: World,
-) -> BatchLoader:
+def steps_per_epoch(source: Source, config: ResolvedConfig) -> int:
+    """An epoch has whole batches only. The samples that are left over differ from epoch to epoch."""
+    whole_batches = len(source) // config.batch_size
+    if not whole_batches:
+        raise UserError(
+            f"--batch-size {config.batch_size} is larger than the training set, {len(source)} samples. Lower it."
+        )
+    if config.steps_per_epoch and config.steps_per_epoch > whole_batches:
+        raise UserError(
+            f"--steps-per-epoch {config.steps_per_epoch} would repeat samples: the training set fills only "
+            f"{whole_batches} batches. Lower it, and use --steps and --val-every for a longer rhythm."
+        )
+    return config.steps_per_epoch or whole_batches
+
+
+def size_at(config: ResolvedImageConfig, step: int, total_steps: int) -> tuple[int, int]:
+    """The images' (height, width) in `step`.
+
+    Under progressive resizing they grow in stages of 32 pixels, or 8 for small images, counted down from the end.
+    """
+    final = height_width(config.image_size)
+    start = height_width(config.start_image_size or final)
+    grows_from, grows_until = (part * total_steps for part in config.resize_span)
+    if step >= grows_until:
+        return final
+    growth_left = 1.0 if step <= grows_from else (grows_until - step) / (grows_until - grows_from)
+    stage = 32 if min(final) > 64 else 8
+
+    def side(first: int, last: int) -> int:
+        stages_left = math.ceil(growth_left * (last - first) / stage)
+        return max(first, last - stage * stages_left)
+
+    return side(start[0], final[0]), side(start[1], final[1])
+
+
+def _order(source: Source, config: BatchConfig, seed: int) -> order.Order:
+    distinct = math.ceil(config.batch_size / config.repeats)  # the samples of a batch, before they are repeated
+    chosen: order.Order
+    if config.balance_classes:
+        if source.labels.ndim > 1 or (source.labels % 1).any():
+            raise UserError("--balance-classes needs classes, but the labels are floats. Leave it out.")
+        chosen = order.ClassBalanced(source.labels, distinct, seed)
+    elif config.shuffle == "lanes":
+        if source.shards is None:
+            raise UserError(f"--shuffle lanes needs shards, and {source.name} has none. Use --shuffle full.")
+        chosen = order.Lanes(source.shards.sizes, distinct, seed, config.lanes, config.lane_window)
+    elif config.shuffle == "full":
+        chosen = order.FullShuffle(len(source), distinct, seed)
+    else:
+        chosen = order.Order(len(source), distinct, seed)
+    return order.Repeated(chosen, config.batch_size) if config.repeats > 1 else chosen
+
+
+def _worker_settings(config: ResolvedConfig, world: World) -> dict[str, Any]:
     workers = config.workers
-    if workers is None:  # on a GPU, one core is left to launch kernels
-        workers = max(1, min(_MOST_WORKERS, world.cores - (world.device.type == "cuda")))
-    forgiving = config.max_bad_samples > 0
-    return BatchLoader(
-        source, sampler, pipeline, *sizes, workers, config.worker_type, forgiving, world.device, world.rank
-    )
+    if workers is None:
+        spare_cores = world.cores - 1 if world.device.type == "cuda" else world.cores  # one launches the GPU's kernels
+        workers = max(1, min(_MOST_WORKERS, spare_cores))
+    return {
+        "workers": workers,
+        "worker_type": config.worker_type,
+        "forgiving": config.max_bad_samples > 0,
+        "device": world.device,
+        "rank": world.rank,
+    }

@@ -1,7 +1,14 @@
-"""One rank's share of each batch, at any step."""
+"""Which samples a rank takes in each step.
+
+With a global batch of 10 on 3 ranks, step 2 covers positions 20 to 29 of the epoch. Rank 0 takes 20 to 22, rank 1
+takes 23 to 25, and rank 2 takes 26 to 29. The `Order` then says which sample stands at each position. It knows nothing
+of ranks, so the global batch is the same for any number of them.
+"""
 
 import functools
+import math
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,102 +16,176 @@ from torch.utils.data import DistributedSampler
 
 from dtrain.data.sampling.order import Order
 
-_BLOCK = 8192  # positions worked out at once, since numpy's cost is mostly per call
+_BLOCK = 8192  # positions that are worked out at once, since NumPy's cost is mostly per call
 
 
 class LocalBatch(NamedTuple):
+    """One rank's part of a global batch."""
+
     epoch: int
-    positions: np.ndarray
-    indices: np.ndarray
+    positions: np.ndarray  # in the epoch; they seed the augmentation
+    indices: np.ndarray  # in the data set
 
 
-def split_evenly(length: int, parts: int, unit: int = 1) -> list[range]:
-    """`parts` contiguous, near-equal ranges that cover range(length) and split no run of `unit`."""
-    units = -(-length // unit)
-    bounds = [min(length, units * part // parts * unit) for part in range(parts + 1)]
-    return [range(bounds[part], bounds[part + 1]) for part in range(parts)]
+def split_evenly(length: int, parts: int, group_size: int = 1) -> list[range]:
+    """Cut `range(length)` into consecutive ranges of nearly equal size, only at multiples of `group_size`.
+
+    For example, `split_evenly(10, 3)` has the sizes 3, 3 and 4, and `split_evenly(10, 3, 2)` has 2, 4 and 4.
+    """
+    groups = math.ceil(length / group_size)
+    bounds = [min(length, groups * part // parts * group_size) for part in range(parts + 1)]
+    return [range(start, stop) for start, stop in pairwise(bounds)]
 
 
-def micro_batches(length: int, cap: int | None, unit: int) -> list[range]:
-    units, per_batch = -(-length // unit), max(1, (cap or length + 1) // unit)
-    return split_evenly(length, -(-units // per_batch), unit)
+def micro_batches(length: int, largest: int | None, group_size: int) -> list[range]:
+    """The rows of a local batch, in as few even pieces of at most `largest` as can be."""
+    if largest is None:
+        return [range(length)]
+    groups = math.ceil(length / group_size)
+    groups_in_a_piece = max(1, largest // group_size)
+    return split_evenly(length, math.ceil(groups / groups_in_a_piece), group_size)
+
+
+class Cursor:
+    """Where a `dtrain.Loader` stands. Its sampler holds it, so that `set_epoch` works on either."""
+
+    def __init__(self) -> None:
+        self.epoch = 0
+        self.step = 0  # within the epoch
+        self._restored: tuple[int, int] | None = None
+
+    def restore(self, epoch: int, step: int) -> None:
+        self.epoch, self.step = self._restored = epoch, step
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of `epoch`. A place that was just restored in that same epoch is kept.
+
+        Training loops call `set_epoch` at the top of every epoch, and so also right after they load a checkpoint.
+        """
+        if (epoch, self.step) != self._restored:
+            self.step = 0
+        self.epoch = epoch
+        self._restored = None
 
 
 class TrainSampler(DistributedSampler[int]):
-    """A `DistributedSampler` that never pads, and that can seek. Steps count on across epochs."""
+    """A `DistributedSampler` that never pads with repeated samples, and that can seek to any step.
 
-    def __init__(self, order: Order, rank: int, world_size: int, unit: int = 1, steps: int | None = None):
+    Methods that take a `step` count it from the start of the run, across epochs.
+
+    Args:
+        order: Which sample stands at each position of an epoch.
+        rank: This rank.
+        world_size: The number of ranks.
+        group_size: 2 under Mixup and CutMix, whose pairs must stay on one rank.
+        steps: The steps of an epoch, if it ends before the order does.
+    """
+
+    def __init__(self, order: Order, rank: int, world_size: int, group_size: int = 1, steps: int | None = None):
         super().__init__(range(order.length), world_size, rank, seed=order.seed)  # type: ignore[arg-type]
         self.order = order
         self.steps = steps or order.steps
-        self.slots = split_evenly(order.batch_size, world_size, unit)[rank]
+        self.slots = split_evenly(order.batch_size, world_size, group_size)[rank]  # its rows of each global batch
         self.local_batch_size = len(self.slots)
-        # DDP averages over ranks; this turns that into the mean over the global batch.
+        # DDP averages over ranks. Multiplying this rank's mean loss by this makes that the mean over the global batch.
         self.loss_weight = len(self.slots) * world_size / order.batch_size
         self.stop: int | None = None  # nothing is read ahead from this step on
-        self._start = 0
-        self._block_steps = max(1, _BLOCK // len(self.slots))
-        self._block = functools.lru_cache(maxsize=2)(self._work_out)
-
-    def _positions(self, steps: np.ndarray | int) -> np.ndarray:
-        return np.add.outer(steps * self.order.batch_size, np.arange(self.slots.start, self.slots.stop))
-
-    def _work_out(self, epoch: int, block: int) -> tuple[np.ndarray, np.ndarray]:
-        first = block * self._block_steps
-        positions = self._positions(np.arange(first, min(self.steps, first + self._block_steps)))
-        return positions, self.order.indices(epoch, positions.ravel()).reshape(positions.shape)
+        self.cursor = Cursor()
+        self._first_step = 0  # of `__iter__`, within the epoch
+        self._steps_in_a_block = max(1, _BLOCK // len(self.slots))
+        self._block = functools.lru_cache(maxsize=2)(self._work_out_block)
 
     def local_batch(self, step: int) -> LocalBatch:
-        epoch, step = divmod(step, self.steps)
-        block, row = divmod(step, self._block_steps)
+        epoch, step_in_epoch = divmod(step, self.steps)
+        block, row = divmod(step_in_epoch, self._steps_in_a_block)
         positions, indices = self._block(epoch, block)
         return LocalBatch(epoch, positions[row], indices[row])
 
+    def _work_out_block(self, epoch: int, block: int) -> tuple[np.ndarray, np.ndarray]:
+        """The positions and the indices of several steps, each [steps, local batch]."""
+        first = block * self._steps_in_a_block
+        positions = self._positions(np.arange(first, min(self.steps, first + self._steps_in_a_block)))
+        return positions, self.order.indices(epoch, positions.ravel()).reshape(positions.shape)
+
+    def _positions(self, steps_in_epoch: np.ndarray | int) -> np.ndarray:
+        return np.add.outer(steps_in_epoch * self.order.batch_size, np.arange(self.slots.start, self.slots.stop))
+
     def after(self, step: int) -> int | None:
-        return step + 1 if self.stop is None or step + 1 < self.stop else None
+        """The step to read ahead after `step`, if there is one."""
+        if self.stop is not None and step + 1 >= self.stop:
+            return None
+        return step + 1
 
     def shards_ahead(self, step: int) -> list[int]:
         """The shards to have at hand from `step` on, the most urgent first."""
-        epoch, step = divmod(step, self.steps)
-        now, later = self.order.shards_ahead(epoch, self._positions(step))
-        if not later and self.after((epoch + 1) * self.steps - 1):
+        epoch, step_in_epoch = divmod(step, self.steps)
+        now, later = self.order.shards_ahead(epoch, self._positions(step_in_epoch))
+        last_step_of_epoch = (epoch + 1) * self.steps - 1
+        if not later and self.after(last_step_of_epoch):
             later, _ = self.order.shards_ahead(epoch + 1, self._positions(0))
         return list(dict.fromkeys(now + later))
 
     def set_epoch(self, epoch: int) -> None:
+        """Move this sampler, and the loader that it belongs to, to the start of `epoch`."""
         self.seek(epoch * self.steps)
+        self.cursor.set_epoch(epoch)
 
     def seek(self, step: int) -> None:
-        self.epoch, self._start = divmod(step, self.steps)
+        """Make iterating over this sampler start at `step`, and end with that step's epoch."""
+        self.epoch, self._first_step = divmod(step, self.steps)
 
     def __iter__(self) -> Iterator[int]:
-        for step in range(self._start, self.steps):
+        for step in range(self._first_step, self.steps):
             yield from self.local_batch(self.epoch * self.steps + step).indices.tolist()
 
     def __len__(self) -> int:
-        return (self.steps - self._start) * len(self.slots)
+        return (self.steps - self._first_step) * len(self.slots)
+
+    # The names under which programs written for dtrain 0.1.0 find these.
+    share = local_batch
+
+    @property
+    def largest_share(self) -> int:
+        return self.local_batch_size
 
 
 class EvalSampler:
-    """One contiguous, unpadded range of the split. Ranks may differ in their number of steps."""
+    """Gives each rank one consecutive range of a split, without padding. Ranks may differ in their number of steps.
+
+    `batch_size` is over all ranks, and `shard_sizes` holds each shard's number of samples if the split has shards.
+    """
 
     loss_weight = 1.0
 
     def __init__(self, length: int, batch_size: int, rank: int, world_size: int, shard_sizes: np.ndarray | None):
         self._range = split_evenly(length, world_size)[rank]
-        self.local_batch_size = max(1, min(len(self._range), -(-batch_size // world_size)))
-        self.steps = -(-len(self._range) // self.local_batch_size)
-        self._sizes = np.zeros(0, np.int64) if shard_sizes is None else shard_sizes
+        self.local_batch_size = max(1, min(len(self._range), math.ceil(batch_size / world_size)))
+        self.steps = math.ceil(len(self._range) / self.local_batch_size)
+        self._shard_sizes = np.zeros(0, np.int64) if shard_sizes is None else shard_sizes
 
     def local_batch(self, step: int) -> LocalBatch:
-        part = self._range[step * self.local_batch_size : (step + 1) * self.local_batch_size]
-        indices = np.arange(part.start, part.stop)
+        rows = self._range[step * self.local_batch_size : (step + 1) * self.local_batch_size]
+        indices = np.arange(rows.start, rows.stop)
         return LocalBatch(0, indices, indices)
 
     def after(self, step: int) -> int | None:
-        return (step + 1) % self.steps  # round again, so that the next validation starts at once
+        """Reading ahead goes round again, so that the next validation starts at once."""
+        return (step + 1) % self.steps
 
     def shards_ahead(self, step: int) -> list[int]:
-        ends = np.cumsum(self._sizes)
-        ahead = (ends > self._range[step * self.local_batch_size]) & (ends - self._sizes < self._range.stop)
-        return np.flatnonzero(ahead & (self._sizes > 0))[:2].tolist()
+        """The shard that `step` starts in, and this rank's next one."""
+        ends = np.cumsum(self._shard_sizes)
+        starts = ends - self._shard_sizes
+        next_index = self._range[step * self.local_batch_size]
+        is_ahead = (ends > next_index) & (starts < self._range.stop) & (self._shard_sizes > 0)
+        return np.flatnonzero(is_ahead)[:2].tolist()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Evaluation is the same in every epoch. This is here for loops that call it on every sampler."""
+
+    # The names under which programs written for dtrain 0.1.0 find these.
+    share = local_batch
+
+    @property
+    def largest_share(self) -> int:
+        return self.local_batch_size

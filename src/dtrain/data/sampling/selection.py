@@ -1,4 +1,4 @@
-"""Seeded choices of samples: the validation fraction and subsets. Part of the stored format."""
+"""Seeded choices of samples: the validation fraction and subsets. They are part of the stored format."""
 
 import numpy as np
 
@@ -8,51 +8,68 @@ from dtrain.errors import UserError
 from dtrain.runtime.seeding import key, permute
 
 
-def _shuffled(length: int, stream: int) -> np.ndarray:
-    return permute(np.arange(length), length, stream)
+def hold_out(source: Source, strata: np.ndarray, fraction: float, seed: int) -> tuple[Source, Source]:
+    """Divide `source` into (train, validation).
 
-
-def _rank_in_class(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each sample: how many of its class come before it, and the size of its class."""
-    _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    ranks = np.empty(len(labels), np.int64)
-    ranks[np.argsort(classes, kind="stable")] = np.arange(len(labels)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    return ranks, sizes[classes]
-
-
-def hold_out(source: Source, fraction: float, seed: int) -> tuple[Source, Source]:
-    """(train, validation): disjoint, and stratified unless the labels are floats."""
+    `strata` gives each sample a group, such as its class. About `fraction` of every group is held out, and every
+    group keeps at least one sample for training.
+    """
     order = _shuffled(len(source), key("hold-out", seed))
-    labels = source.labels[order]
-    ranks, sizes = _rank_in_class(labels if labels.dtype.kind == "i" else np.zeros(len(labels)))
-    # Samples go in the order of their quantile in their class, and every class keeps one for training.
-    quantiles = np.where(ranks + 1 < sizes, (ranks + 0.5) / sizes, np.inf)
-    count = min(max(1, round(fraction * len(source))), int(np.isfinite(quantiles).sum()))
-    if not count:
+    places, group_sizes = _places_in_groups(strata[order])
+    # Taking samples in the order of their quantile within their group takes from all groups in proportion.
+    quantiles = (places + 0.5) / group_sizes
+    quantiles[places == group_sizes - 1] = np.inf
+    spare = int(np.isfinite(quantiles).sum())
+    if not spare:
         raise UserError(f"--val-fraction: {source.name} has no class with a sample to spare. Give --val-data.")
+    count = min(max(1, round(fraction * len(source))), spare)
     order = order[np.argsort(quantiles, kind="stable")]
     return View(source, np.sort(order[count:])), View(source, np.sort(order[:count]))
 
 
-def candidates(source: Source, count: int, seed: int, how: str = "random") -> np.ndarray:
-    """`count` indices, best first. A larger `count` starts with the same ones, except when balanced."""
+def subset(source: Source, count: int | None, seed: int, balanced: bool) -> Source:
+    """`count` of the samples, in their stored order; or the source itself, if it has no more than that."""
+    if count is None or count >= len(source):
+        return source
+    return View(source, np.sort(choose(source, count, seed, "balanced" if balanced else "random")))
+
+
+def choose(source: Source, count: int, seed: int, how: str) -> np.ndarray:
+    """`count` indices: the "first" ones, "random" ones, or ones that are "balanced" by class.
+
+    A larger `count` starts with the same indices.
+    """
     if how == "first":
         return np.arange(count)
     if how == "balanced":
-        order = candidates(source, len(source), seed)
-        return order[np.argsort(_rank_in_class(source.labels[order])[0], kind="stable")[:count]]
-    if source.shards is None:
-        return permute(np.arange(count), len(source), key("subset", seed))
-    sizes, chosen = source.shards.sizes, []
+        order = choose(source, len(source), seed, "random")
+        places, _ = _places_in_groups(source.labels[order])
+        return order[np.argsort(places, kind="stable")[:count]]  # each class's first, then each one's second, ...
+    if source.shards:
+        return _choose_shard_by_shard(source.shards.sizes, count, seed)
+    return permute(np.arange(count), len(source), key("subset", seed))
+
+
+def _choose_shard_by_shard(sizes: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Use up one shard before the next, so that few need to be fetched."""
     starts = np.cumsum(sizes) - sizes
-    for shard in _shuffled(len(sizes), key("subset", seed)).tolist():  # shard by shard, so as to fetch few
-        if taken := min(count, int(sizes[shard])):
+    chosen = []
+    for shard in _shuffled(len(sizes), key("subset", seed)).tolist():
+        taken = min(count, int(sizes[shard]))
+        if taken:
             chosen.append(starts[shard] + permute(np.arange(taken), sizes[shard], key("subset", seed, shard)))
             count -= taken
     return np.concatenate(chosen)
 
 
-def subset(source: Source, count: int | None, seed: int, balanced: bool) -> Source:
-    if count is None or count >= len(source):
-        return source
-    return View(source, np.sort(candidates(source, count, seed, "balanced" if balanced else "random")))
+def _shuffled(length: int, stream: int) -> np.ndarray:
+    return permute(np.arange(length), length, stream)
+
+
+def _places_in_groups(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each sample: how many of its group come before it, and the size of its group."""
+    _, group_of, sizes = np.unique(groups, axis=0, return_inverse=True, return_counts=True)
+    group_starts = np.cumsum(sizes) - sizes
+    places = np.empty(len(groups), np.int64)
+    places[np.argsort(group_of, kind="stable")] = np.arange(len(groups)) - np.repeat(group_starts, sizes)
+    return places, sizes[group_of]

@@ -1,0 +1,76 @@
+"""The one typed config. Keywords override the recipe, which overrides the defaults."""
+
+import dataclasses
+import os
+from typing import Any
+
+from dtrain.config.derived import without_outdated
+from dtrain.config.recipes import read_recipe
+from dtrain.config.sections import (
+    BatchConfig,
+    DataConfig,
+    ImageConfig,
+    ModelConfig,
+    OptimConfig,
+    RunConfig,
+    SpeedConfig,
+)
+from dtrain.config.values import checked, flag
+from dtrain.errors import UserError
+
+SECTIONS = (DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, RunConfig, SpeedConfig)
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Config(DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, RunConfig, SpeedConfig):
+    """A run's settings. Each flag is a keyword and an attribute, with underscores in place of hyphens.
+
+    Args:
+        recipe: A built-in recipe's name, or a TOML file such as a run's `config.toml`. Keywords override it.
+        **settings: Values as Python objects, or as the text that the flag would take.
+
+    Example:
+        config = dtrain.Config(recipe="cifar10", data="cifar10", lr=0.2, image_size="32x32")
+    """
+
+    def __init__(self, *, recipe: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+        values = checked(settings, Config)
+        if recipe:
+            values = _override(checked(read_recipe(recipe), Config, str(recipe)), values)
+        values.setdefault("model_args", {})
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, values.get(field.name, field.default))
+        self._check()
+
+    def _check(self) -> None:
+        """Refuse values that are each in range, but cannot be meant."""
+        for name in ("mean", "std"):
+            numbers = getattr(self, name)
+            if numbers and max(numbers) > 1:
+                scaled = " ".join(f"{number / 255:.4g}" for number in numbers)
+                raise UserError(f"--{name} is on the 0-1 scale. Divide by 255: --{name} {scaled}")
+        for name in ("crop_scale", "crop_ratio", "resize_span"):
+            low, high = getattr(self, name)
+            if low > high:
+                raise UserError(f"{flag(name)} takes the lower value first: {high} {low}")
+        if len(self.color_jitter) not in (0, 1, 3, 4) or any(hue > 0.5 for hue in self.color_jitter[3:]):
+            raise UserError("--color-jitter takes 1, 3 or 4 values; the fourth, hue, is at most 0.5.")
+        if self.policy == "timm-randaugment" and self.policy_magnitude > 10:
+            raise UserError("--policy-magnitude is at most 10 with --policy timm-randaugment.")
+        if self.nesterov and not self.momentum:
+            raise UserError("--nesterov needs a --momentum above 0.")
+        if self.class_weights and self.balance_loss:
+            raise UserError("Give either --class-weights or --balance-loss, not both.")
+
+
+def _override(recipe: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The recipe's settings with the given ones on top, less whatever those make obsolete."""
+    kept = without_outdated(recipe, given)
+    if "epochs" in given:  # `steps` would win over it
+        kept.pop("steps", None)
+    if "warmup_epochs" in given:
+        kept.pop("warmup_steps", None)
+    if "model" in given and given["model"] != recipe.get("model"):
+        kept.pop("model_args", None)
+    model_args = kept.get("model_args", {}) | given.get("model_args", {})
+    return kept | given | {"model_args": model_args}

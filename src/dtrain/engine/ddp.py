@@ -1,0 +1,108 @@
+"""Wrapping the train step in DistributedDataParallel.
+
+Each rank holds a whole copy of the model, and runs it on its own part of the batch. During the backward pass DDP
+*all-reduces* the gradients: every rank ends with their average over the ranks. All ranks then take the same
+optimizer step, so their copies stay equal without the weights ever being sent.
+
+To overlap that traffic with the backward pass, DDP groups the gradients into *buckets*, and sends each bucket as soon
+as its last gradient is ready.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from dtrain.config import SpeedConfig
+from dtrain.distributed.world import World
+from dtrain.engine.train_step import StepOutput, TrainBatch, TrainStep, checked_output
+from dtrain.errors import UserError
+
+
+class StepModule(nn.Module):
+    """A module whose forward pass is the whole train step.
+
+    DDP prepares its all-reduce in the `forward` of the module that it wraps. If that were the model, a step which
+    called `model.forward_features` would go around DDP, and the ranks would drift apart. Wrapping this module instead
+    lets the step use the bare model in any way.
+    """
+
+    def __init__(self, model: nn.Module, train_step: TrainStep) -> None:
+        super().__init__()
+        self.model = model
+        # Through a lambda, so that a step which is itself a module does not add its parameters to DDP's.
+        self._call_step = lambda batch: train_step(model, batch)
+
+    def forward(self, batch: TrainBatch) -> StepOutput:
+        return checked_output(self._call_step(batch))
+
+
+class DistributedStep:
+    """The train step as one rank runs it: under DDP if there are other ranks, and compiled if that was asked for.
+
+    Every rank must build it, because DDP starts by copying rank 0's weights to the others.
+
+    Args:
+        module: The model with its train step.
+        world: The ranks.
+        config: The settings for buckets, compression and compilation.
+        has_unused_parameters: Whether some parameter may get no gradient. DDP would wait for that one for ever,
+            unless it is told to search each step's graph, which costs time.
+    """
+
+    def __init__(self, module: StepModule, world: World, config: SpeedConfig, has_unused_parameters: bool) -> None:
+        self._ddp = None
+        if world.size > 1:
+            self._ddp = DistributedDataParallel(
+                module,
+                bucket_cap_mb=config.bucket_mb,
+                gradient_as_bucket_view=True,  # gradients live in the buckets, which saves a copy of them
+                find_unused_parameters=has_unused_parameters,
+            )
+            if config.compress_gradients:
+                self._ddp.register_comm_hook(None, _all_reduce_in_bf16)
+        self._forward: Any = self._ddp or module
+        if config.compile:  # around DDP, so that the compiler can cut its graph where the buckets end
+            self._forward = torch.compile(self._forward)
+
+    def __call__(self, batch: TrainBatch) -> StepOutput:
+        return self._forward(batch)
+
+    @contextmanager
+    def micro_batch(self, is_last: bool) -> Iterator[None]:
+        """Put one micro-batch's forward and backward pass inside this.
+
+        Until the last one, `no_sync` lets gradients add up on each rank without any traffic. Only the last backward
+        pass all-reduces their sum, so ranks need not even have the same number of micro-batches.
+        """
+        if self._ddp is None:
+            yield
+        elif is_last:
+            yield
+            self._check_all_reduced(self._ddp)
+        else:
+            with self._ddp.no_sync():
+                yield
+
+    @staticmethod
+    def _check_all_reduced(ddp: DistributedDataParallel) -> None:
+        """DDP itself would complain only in the next step, after the ranks had each taken a different update."""
+        try:
+            ddp._check_reducer_finalized()
+        except RuntimeError as error:
+            if "finished reduction" not in str(error):
+                raise
+            raise UserError(
+                "A parameter that had a gradient in the trial steps has none in this step, so DDP cannot average the "
+                "gradients. Keep it in every step's loss, with a weight of 0 where it should not count."
+            ) from error
+
+
+def _all_reduce_in_bf16(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """torch's hook under another name, because DDP refuses it by its own name on any backend but NCCL."""
+    return bf16_compress_hook(group, bucket)

@@ -1,0 +1,68 @@
+"""Trying the model and the train step on noise, before any file of the run is written."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from dtrain.data.loading.streams import size_at
+from dtrain.distributed.devices import autocast
+from dtrain.engine.ddp import StepModule
+from dtrain.engine.train_step import TrainBatch
+from dtrain.errors import UserError
+from dtrain.models.modes import set_training
+from dtrain.models.outputs import check_model
+from dtrain.runs.plan import Plan
+
+_TRIAL_SAMPLES = 8
+
+
+class Findings(NamedTuple):
+    has_unused_parameters: bool
+    auxiliary_heads: int  # further outputs that the default step trains against the labels
+
+
+def noise_batch(plan: Plan, count: int, step: int, device: torch.device) -> TrainBatch:
+    """A batch shaped like that of `step`. Its keys are real, since a train step may look them up."""
+    height, width = size_at(plan.config, step, plan.total_steps)
+    images = torch.randn(count, height, width, plan.config.channels, device=device).permute(0, 3, 1, 2)
+    labels = plan.task.example_labels(count).to(device)
+    is_mixed = plan.config.mixup or plan.config.cutmix
+    targets = plan.task.mixable_targets(labels) if is_mixed else labels
+    source = plan.dataset.splits["train"]
+    indices = np.arange(count) % min(len(source), _TRIAL_SAMPLES)
+    return TrainBatch(images, labels, targets, step, indices, source.key)
+
+
+def probe(plan: Plan, module: StepModule, device: torch.device, dtype: torch.dtype) -> Findings:
+    """Run the bare model and the step, without DDP. The model's parameters and buffers end as they were."""
+    model, config = plan.model, plan.config
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers() if not nn.parameter.is_lazy(buffer)}
+    steps, count = [0], 2
+    if plan.parts.train_step:
+        # The user's step may do other things as the run goes on, and may compare the samples of a batch.
+        steps, count = sorted({0, min(1, plan.total_steps - 1), plan.total_steps - 1}), _TRIAL_SAMPLES
+        model.eval()  # it gets the model's whole output, so only evaluation needs that to be logits
+
+    with torch.no_grad(), autocast(device, dtype):
+        auxiliary = check_model(model, config.model, noise_batch(plan, 2, 0, device).images, plan.task.num_outputs)
+    set_training(model, config.freeze_backbone)
+
+    has_unused_parameters = False
+    for step in steps:
+        with autocast(device, dtype):
+            output = module(noise_batch(plan, count, step, device))
+        if output.logits is not None and output.logits.numel() != count * plan.task.num_outputs:
+            raise UserError(
+                f"--train-step returned logits shaped {list(output.logits.shape)} for {count} images and "
+                f"{plan.task.num_outputs} outputs. Return a row for each image, or leave them out."
+            )
+        output.loss.backward()
+        if any(parameter.requires_grad and parameter.grad is None for parameter in model.parameters()):
+            has_unused_parameters = True
+        model.zero_grad()
+
+    for name, buffer in buffers.items():
+        model.get_buffer(name).copy_(buffer)
+    return Findings(has_unused_parameters, 0 if plan.parts.train_step else auxiliary)

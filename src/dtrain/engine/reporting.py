@@ -1,0 +1,70 @@
+"""Telling the trackers, `summary.json` and the user's callbacks how a run goes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from dtrain.data.loading.prefetch import Batch
+from dtrain.distributed.world import World
+from dtrain.engine.callbacks import Report, call_back
+from dtrain.engine.progress import Progress
+from dtrain.runs.plan import Plan
+from dtrain.runs.summary import SummaryFile
+from dtrain.runtime import pictures
+from dtrain.runtime.logs import log
+from dtrain.trackers import Scalars, Trackers
+
+_SAMPLES_SHOWN = 32
+_LONG_DATA_WAIT = 0.1  # as a share of a step's time
+
+
+class Reporter:
+    """Every rank has one. On a rank that keeps no folder, `trackers` is empty and `summary` writes nothing."""
+
+    def __init__(self, plan: Plan, world: World, folder: Path, trackers: Trackers, summary: SummaryFile) -> None:
+        self.trackers = trackers
+        self.summary = summary
+        self._plan = plan
+        self._world = world
+        self._folder = folder
+        self._long_waits_in_a_row = 0
+        self._has_warned_of_waiting = False
+
+    def show_samples(self, batch: Batch) -> None:
+        """A picture of the first images, as the model gets them."""
+        if not self.trackers:
+            return
+        config, task = self._plan.config, self._plan.task
+        images = pictures.denormalised(batch.images[:_SAMPLES_SHOWN], config.mean, config.std)
+        captions = [str(task.readable_label(label)) for label in batch.labels[:_SAMPLES_SHOWN].tolist()]
+        self.trackers.log_picture("train/samples", pictures.grid(images, captions), 0)
+
+    def report(self, progress: Progress, lr: float, validation: Mapping[str, Mapping[str, float]]) -> None:
+        """Every rank must call this. `validation` holds scores by their tags' prefix, such as `val`."""
+        epoch, step_in_epoch = divmod(progress.step - 1, self._plan.steps_per_epoch)
+        ends_epoch = step_in_epoch == self._plan.steps_per_epoch - 1
+        values, epoch_averages = progress.curves.close_window(self._world, ends_epoch)
+        step_seconds = values["speed/step_seconds"]
+        values |= {
+            "train/lr": lr,
+            "train/skipped_steps": progress.skips().total,
+            "speed/images_per_second": self._plan.config.batch_size / step_seconds,
+            "speed/data_wait_share": values["speed/data_wait_seconds"] / step_seconds,
+        }
+        for prefix, scores in validation.items():
+            values |= {f"{prefix}/{name}": value for name, value in scores.items()}
+
+        self.trackers.log_scalars(Scalars(progress.step, epoch, values, epoch_averages))
+        self.summary.update(**progress.summary(), step_seconds=epoch_averages["speed/step_seconds"])
+        self._warn_if_waiting_for_data(values["speed/data_wait_share"])
+        if self._world.rank == 0:
+            report = Report(progress.step, epoch, ends_epoch, values, self._plan.model, self._folder)
+            call_back(self._plan.parts.callbacks, report)
+
+    def _warn_if_waiting_for_data(self, share: float) -> None:
+        """Once, and only at the second such report in a row, because the first batches are always slow."""
+        self._long_waits_in_a_row = self._long_waits_in_a_row + 1 if share > _LONG_DATA_WAIT else 0
+        if self._long_waits_in_a_row == 2 and not self._has_warned_of_waiting:
+            self._has_warned_of_waiting = True
+            log.warning(
+                f"Training waits for data {share:.0%} of the time. `dtrain doctor` with the same flags says why."
+            )

@@ -1,0 +1,215 @@
+"""One optimizer step, on one rank's part of a global batch."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dtrain.data.loading.prefetch import Batch
+from dtrain.data.sampling.sampler import micro_batches
+from dtrain.data.transforms import mixing
+from dtrain.distributed.devices import autocast, autocast_dtype
+from dtrain.distributed.world import World
+from dtrain.engine.batch_split import check_batch_split
+from dtrain.engine.ddp import DistributedStep, StepModule
+from dtrain.engine.probe import noise_batch, probe
+from dtrain.engine.train_step import StepOutput, TrainBatch, default_train_step
+from dtrain.errors import UserError
+from dtrain.models.modes import set_training
+from dtrain.optim import branching
+from dtrain.optim.buffers import BufferGuard
+from dtrain.optim.ema import Ema
+from dtrain.optim.optimizers import build_optimizer
+from dtrain.runs.checkpoint import State
+from dtrain.runs.plan import Plan
+from dtrain.runtime.logs import log
+from dtrain.runtime.seeding import key, seed_global_rng
+
+
+class MicroBatchScores(NamedTuple):
+    samples: int
+    means: dict[str, Tensor]  # scalars, by the name of their train/ curve
+
+
+class StepResult(NamedTuple):
+    """It holds device tensors only. Reading one would make the host wait for the GPU, so that is left to a report."""
+
+    scores: list[MicroBatchScores]
+    grad_norm: Tensor
+    is_finite: Tensor  # False on every rank if the step was skipped
+
+
+class Trainer:
+    """The model with its optimizer. Every rank must build one, and call its methods in the same order."""
+
+    def __init__(self, plan: Plan, world: World) -> None:
+        config = plan.config
+        self.model = plan.model
+        self.dtype = autocast_dtype(config.precision, world.device)
+        self._plan = plan
+        self._config = config
+        self._world = world
+
+        self.set_training()
+        self._local_batch_size = len(check_batch_split(plan, world.size)[world.rank])
+        module = StepModule(self.model, plan.parts.train_step or default_train_step(plan.task, plan.loss))
+        self._seed(-1)
+        self.findings = probe(plan, module, world.device, self.dtype)
+        self._distributed_step = DistributedStep(module, world, config, self.findings.has_unused_parameters)
+
+        self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self._optimizer = build_optimizer(self.model, config, plan.schedule.peak, plan.head, plan.parts.optimizer)
+        self._peak_lrs = [float(group["lr"] * group.get("lr_scale", 1)) for group in self._optimizer.param_groups]
+        self._scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
+        self._buffers = BufferGuard(self.model.buffers())
+        self.ema = Ema(self.model, config.ema, config.ema_every) if config.ema else None
+
+    def step(self, batch: Batch, step: int) -> StepResult:
+        """Every rank must call this. It trains on `batch`, this rank's part of global batch `step`."""
+        self._seed(step)
+        self._buffers.remember()
+        scores = []
+        for micro_batch, output in self._forward_and_backward(self._train_batch(batch, step)):
+            scores.append(self._scores(micro_batch, output))
+
+        # The gradients are all-reduced by now, so every rank comes to the same verdict without asking the others.
+        self._scaler.unscale_(self._optimizer)
+        grad_norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
+        is_finite = grad_norm.isfinite()
+        if self._config.clip_grad:
+            nn.utils.clip_grads_with_norm_(self._parameters, self._config.clip_grad, grad_norm)
+        self._update_weights(step, is_finite)
+
+        self._scaler.update()
+        self.model.zero_grad()
+        self._buffers.restore_unless(is_finite)  # a non-finite forward pass has poisoned batch norm's statistics
+        if self.ema:
+            self.ema.update(step + 1)
+        return StepResult(scores, grad_norm, is_finite)
+
+    def _forward_and_backward(self, batch: TrainBatch) -> list[tuple[TrainBatch, StepOutput]]:
+        """Leave in each parameter's `.grad` the gradient of the mean loss over the *global* batch."""
+        pieces = micro_batches(len(batch.labels), self._config.micro_batch_size, mixing.group_size(self._config))
+        done = []
+        for rows in pieces:
+            micro_batch = batch.rows(rows)
+            with self._distributed_step.micro_batch(is_last=rows == pieces[-1]):
+                with autocast(self._world.device, self.dtype):
+                    output = self._distributed_step(micro_batch)
+                # The loss is a mean over these rows, and DDP divides by the number of ranks. With this weight each
+                # sample counts 1 / batch_size, even if ranks or micro-batches differ in size.
+                weight = len(rows) * self._world.size / self._config.batch_size
+                # 0 * inf is NaN, so a non-finite loss always reaches the other ranks through the gradients.
+                self._scaler.scale(output.loss).backward(weight + 0 * output.loss.detach())
+            done.append((micro_batch, output))
+        return done
+
+    def _update_weights(self, step: int, is_finite: Tensor) -> None:
+        factor = self._plan.schedule(step)
+        for group, peak in zip(self._optimizer.param_groups, self._peak_lrs, strict=True):
+            group["lr"] = peak * factor
+        if self._optimizer.defaults.get("fused"):
+            # A fused kernel skips the update by itself, so the host need not wait to read the flag.
+            self._optimizer.found_inf = (~is_finite).float()  # type: ignore[attr-defined]
+            self._optimizer.step()
+        elif is_finite:
+            self._optimizer.step()
+
+    def _train_batch(self, batch: Batch, step: int) -> TrainBatch:
+        targets = batch.labels
+        if batch.mix is not None:
+            own = self._plan.task.mixable_targets(batch.labels)
+            own_share = batch.mix.weight.view(-1, *[1] * (own.ndim - 1))
+            targets = mixing.neighbours(own).lerp_(own, own_share)
+        key_of = self._plan.dataset.splits["train"].key
+        return TrainBatch(batch.images, batch.labels, targets, step, batch.indices, key_of)
+
+    def _scores(self, batch: TrainBatch, output: StepOutput) -> MicroBatchScores:
+        metrics = self._plan.metrics
+        means = {"loss": output.loss.detach()}
+        if output.logits is not None:
+            means |= metrics.of_batch(self._plan.task.outputs_from(output.logits), batch.labels)
+        for name, value in output.scalars.items():
+            means[f"own_{name}" if name in means else metrics.free_key(name)] = value
+        return MicroBatchScores(len(batch.labels), means)
+
+    def _seed(self, step: int) -> None:
+        """Dropout draws from a generator that is seeded anew for each step, so a checkpoint need not store one."""
+        seed = key("model", self._config.seed, step, self._world.rank)
+        seed_global_rng(seed)
+        if self._world.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def lr(self, step: int) -> float:
+        """The highest rate of any parameter group in `step`."""
+        return max(self._peak_lrs) * self._plan.schedule(step)
+
+    def set_training(self) -> None:
+        set_training(self.model, self._config.freeze_backbone)
+
+    def warm_up_ddp(self, step: int) -> None:
+        """Every rank must call this. It runs a backward pass on noise, and throws the result away.
+
+        After its first backward pass DDP lays its buckets out anew, which changes the order of its float sums. If
+        that pass were a real step, a resumed run would differ in its last bits from an unbroken one.
+        """
+        if self._world.size == 1:
+            return
+        self._buffers.remember()
+        self._forward_and_backward(noise_batch(self._plan, self._local_batch_size, step, self._world.device))
+        self.model.zero_grad()
+        self._buffers.restore_unless(torch.tensor(False, device=self._world.device))
+
+    def broadcast_buffers(self) -> None:
+        """Every rank must call this. It gives all of them rank 0's batch-norm statistics.
+
+        Each rank updates those from its own samples. DDP copies rank 0's before each training step, but validation
+        and checkpoints go around DDP.
+        """
+        buffers = list(self.model.buffers())
+        if self.ema:
+            buffers += self.ema.model.buffers()
+        self._world.broadcast_tensors(buffers)
+
+    def state_dict(self) -> State:
+        """The model's keys are those of the bare model, without DDP's `module.` prefix."""
+        return {
+            "model": self.model.state_dict(),
+            "ema": self.ema.model.state_dict() if self.ema else None,
+            "optimizer": self._optimizer.state_dict(),
+            "optimizer_parameters": branching.parameter_names(self.model, self._optimizer),
+            "scaler": self._scaler.state_dict(),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        """Continue the same run."""
+        self._load_weights(state)
+        self._optimizer.load_state_dict(state["optimizer"])
+
+    def branch_from(self, state: State) -> None:
+        """Continue another run's checkpoint, under this run's hyperparameters."""
+        self._load_weights(state)
+        if state["config"]["optimizer"] != self._config.optimizer:
+            log.info("The optimizer differs from the checkpoint's, so its state starts anew.")
+            return
+        names = branching.parameter_names(self.model, self._optimizer)
+        branching.carry_over(self._optimizer, names, state["optimizer"], state["optimizer_parameters"])
+
+    def _load_weights(self, state: State) -> None:
+        try:
+            self.model.load_state_dict(state["model"])
+        except RuntimeError as error:
+            raise UserError(
+                f"The checkpoint does not fit this model. To take what fits, use --pretrained. {str(error)[:400]}"
+            ) from None
+        if self.ema:
+            self.ema.model.load_state_dict(state["ema"] or state["model"])
+        if state["scaler"]:
+            self._scaler.load_state_dict(state["scaler"])
+
+    def load_for_evaluation(self, state: State | None) -> None:
+        """Every rank must call this. The model takes the weights that validation scored in `state`, or else now."""
+        state = state or self.state_dict()
+        self.model.load_state_dict(state["ema"] or state["model"])
+        self.broadcast_buffers()
+        self.model.eval()

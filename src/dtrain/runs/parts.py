@@ -1,0 +1,156 @@
+"""The user's own code. Each part comes as an object passed to `dtrain.train`, or as `file.py:function` in a setting.
+
+`load_parts` makes the two alike, so that nothing downstream asks where a part came from.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dtrain.config import Config, ResolvedConfig, own_code
+from dtrain.config.python_objects import name_of, placeholder, refuse_placeholders
+from dtrain.config.values import flag
+from dtrain.errors import UserError
+from dtrain.runtime import user_code
+from dtrain.tasks import Task
+from dtrain.tasks.base import LabelledData, Loss, Losses
+from dtrain.tasks.metrics.collection import Metrics, plain_key
+
+# The keywords of `dtrain.train` that stand in for the setting of the same name.
+REPLACE_A_SETTING = ("model", "data", "transform", "eval_transform", "loss", "optimizer", "train_step", "schedule")
+
+
+@dataclass(frozen=True)
+class Objects:
+    """What was passed to `dtrain.train`."""
+
+    by_setting: dict[str, Any] = field(default_factory=dict)  # keyed by some of REPLACE_A_SETTING
+    metrics: dict[str, Any] = field(default_factory=dict)  # by name
+    callbacks: tuple[Callable[..., Any], ...] = ()
+
+
+def take_objects(config: Config, given: Mapping[str, Any], metric: Any, callbacks: Any) -> tuple[Config, Objects]:
+    """Sort the keywords of `dtrain.train` into settings and objects. The config gets a placeholder for each object."""
+    settings: dict[str, Any] = {name: part for name, part in given.items() if isinstance(part, str)}
+    by_setting = {name: part for name, part in given.items() if part is not None and name not in settings}
+    settings |= {name: placeholder(name_of(part)) for name, part in by_setting.items()}
+
+    metric_names, metrics = _sort_metrics(metric)
+    if metric is not None:  # the config's built-in metrics stay, and these take the place of its own
+        built_in = [name for name in own_code.as_tuple(config.metric) if not own_code.names_code(name)]
+        settings["metric"] = list(dict.fromkeys([*built_in, *metric_names, *map(placeholder, metrics)]))
+
+    callbacks = (callbacks,) if callable(callbacks) else tuple(callbacks or ())
+    if not all(map(callable, callbacks)):
+        raise UserError("callbacks= takes functions. A file.py:function belongs in Config(callback=...).")
+    return dataclasses.replace(config, **settings), Objects(by_setting, metrics, callbacks)
+
+
+def _sort_metrics(metric: Any) -> tuple[list[str], dict[str, Any]]:
+    """(names, objects by name), from one metric, a list of them, or a dict that names them."""
+    if metric is None:
+        return [], {}
+    if isinstance(metric, Mapping) and not callable(metric):
+        return [], {str(name): part for name, part in metric.items()}
+    listed = list(metric) if isinstance(metric, list | tuple) else [metric]
+    objects: dict[str, Any] = {}
+    for part in listed:
+        if not isinstance(part, str):
+            _add_metric(objects, name_of(part).strip("<>"), part)
+    return [part for part in listed if isinstance(part, str)], objects
+
+
+def _add_metric(metrics: dict[str, Any], name: str, metric: Any) -> None:
+    if name in metrics:
+        raise UserError(f"Two metrics are called {name}. Rename one, or pass metric={{'a': first, 'b': second}}.")
+    metrics[name] = metric
+
+
+def check_objects_are_given(config: Config, objects: Objects) -> None:
+    """A stored config may name an object that this call lacks."""
+    missing = [name for name in REPLACE_A_SETTING if name not in objects.by_setting]
+    refuse_placeholders(config, missing, "Pass it again, or give {flag} file.py:function.")
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Each is None, or empty, if the run uses dtrain's own."""
+
+    transform: Callable[[Any], Any] | None
+    eval_transform: Callable[[Any], Any] | None
+    optimizer: Any
+    train_step: Callable[..., Any] | None
+    schedule: Callable[[int, int], float] | None
+    callbacks: tuple[Callable[..., Any], ...]
+
+
+def load_parts(config: ResolvedConfig, objects: Objects) -> Parts:
+    """It runs the files that the config names. The model, the data, the loss and the metrics load by themselves."""
+    callbacks = [user_code.load_callable(text, "--callback") for text in config.callback]
+    return Parts(
+        transform=load_part("transform", config, objects),
+        eval_transform=load_part("eval_transform", config, objects),
+        optimizer=objects.by_setting.get("optimizer"),
+        train_step=_takes(load_part("train_step", config, objects), "--train-step", "model", "batch"),
+        schedule=_takes(load_part("schedule", config, objects), "--schedule", "step", "total_steps"),
+        callbacks=tuple(_takes(one, "--callback", "report") for one in (*callbacks, *objects.callbacks)),
+    )
+
+
+def load_part(name: str, config: Config, objects: Objects | None = None) -> Any:
+    """The object that was passed for the setting `name`, or the function that it names, or else None."""
+    if objects and name in objects.by_setting:
+        return objects.by_setting[name]
+    refuse_placeholders(config, [name])
+    text = getattr(config, name)
+    has_built_in_choices = name in ("loss", "schedule")
+    if has_built_in_choices and not user_code.split_reference(text):
+        return None
+    return user_code.load_callable(text, flag(name))
+
+
+def _takes(function: Any, flag: str, *arguments: str) -> Any:
+    """`function`, once it is known that it can be called with so many arguments."""
+    if function is not None and not user_code.accepts(function, len(arguments)):
+        raise UserError(f"{flag} {name_of(function)} must be a function of ({', '.join(arguments)}).")
+    return function
+
+
+def load_losses(config: ResolvedConfig, task: Task, objects: Objects, train_data: LabelledData | None) -> Losses:
+    """The task's loss of that name; or the user's own, which then serves in evaluation too."""
+    own = load_part("loss", config, objects)
+    if own is None:
+        task.check_loss_name(config.loss)
+        return task.losses(config.loss, config, train_data)
+
+    def mean_loss(outputs: Any, targets: Any) -> Any:
+        return own(outputs, targets).mean()
+
+    return Losses(train=mean_loss, evaluation=mean_loss)
+
+
+def own_metric_origins(config: Config, objects: Objects) -> dict[str, Any]:
+    """For each metric of the user's, by name: the object itself, or the text `file.py:function`."""
+    origins = dict(objects.metrics)
+    for text in own_code.as_tuple(config.metric):
+        reference = user_code.split_reference(text)
+        if reference:
+            _add_metric(origins, reference.function, text)
+        elif own_code.names_code(text) and text not in map(placeholder, objects.metrics):
+            raise UserError(f"This run's metric {text} was passed in from Python. Pass it again, or give --metric.")
+    return origins
+
+
+def load_metrics(config: ResolvedConfig, task: Task, loss: Loss, objects: Objects) -> Metrics:
+    """Everything that `--metric` names, and a built-in metric that only `--best-by` does."""
+    own = {}
+    for name, origin in own_metric_origins(config, objects).items():
+        if isinstance(origin, str):
+            origin = user_code.load_callable(origin, "--metric", num_classes=task.num_outputs)
+        own[name] = origin
+    names = [text for text in own_code.as_tuple(config.metric) if not own_code.names_code(text)]
+    metrics = Metrics(task, loss, config.topk, names, own)
+    if plain_key(config.best_by) in task.metric_names and not metrics.reports(config.best_by):
+        return Metrics(task, loss, config.topk, [*names, config.best_by], own)
+    return metrics

@@ -1,0 +1,59 @@
+"""From what the user said to a config in which every value is decided."""
+
+import dataclasses
+import os
+from typing import Any
+
+from dtrain.config import Config, ResolvedConfig
+from dtrain.config.values import height_width
+from dtrain.data import sources
+from dtrain.data.image_defaults import SMALL_SIDE, decide_image_settings
+from dtrain.data.sources.base import Source
+from dtrain.models.weights import Weights
+from dtrain.runtime import user_code
+from dtrain.tasks import Task
+
+
+def resolve(config: Config, source: Source, task: Task, weights: Weights | None = None) -> ResolvedConfig:
+    """Fill in what `config` leaves open, from the images of `source`, the task and the pretrained weights."""
+    preprocessing = weights.preprocessing if weights else {}
+    if config.model == "inception_v3" and not weights:
+        preprocessing = {"image_size": 299}
+    decided = decide_image_settings(config, source, preprocessing)
+    decided |= task.settings()
+    decided |= _decide_model(config, weights, decided["image_size"])
+
+    in_lanes = source.shards is not None and not config.balance_classes
+    defaults = {
+        "shuffle": "lanes" if in_lanes else "full",
+        "lr": 0.1 if config.optimizer == "sgd" else 1e-3,
+        "loss": task.loss_names[0],
+        "best_by": task.default_best_by,
+    }
+    decided |= {name: value for name, value in defaults.items() if getattr(config, name) is None}
+    return ResolvedConfig.of(config, decided)
+
+
+def _decide_model(config: Config, weights: Weights | None, image_size: Any) -> dict[str, Any]:
+    if weights and config.model in (None, weights.settings.get("model")):
+        model, model_args = weights.settings.get("model", "resnet18"), weights.settings.get("model_args", {})
+    elif config.model:
+        return {}
+    elif max(height_width(image_size)) <= SMALL_SIDE:
+        model, model_args = "resnet9", {"width": 16}
+    else:
+        model, model_args = "resnet18", {}
+    return {"model": model, "model_args": model_args | config.model_args}
+
+
+def with_absolute_paths(config: Config) -> Config:
+    """The same config, such that its `config.toml` works from any folder."""
+    changes = user_code.rewrite_references(vars(config), lambda reference: reference)
+    for name in ("data", "val_data", "test_data"):
+        if getattr(config, name):
+            changes[name] = sources.absolute(getattr(config, name))
+    for name in ("classes", "data_root", "resume_from", "pretrained"):
+        value = getattr(config, name)
+        if isinstance(value, str) and os.path.exists(os.path.expanduser(value)):
+            changes[name] = os.path.abspath(os.path.expanduser(value))
+    return dataclasses.replace(config, **changes)

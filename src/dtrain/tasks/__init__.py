@@ -1,0 +1,45 @@
+"""What a label means. Each kind of target is one file here, with one `Task` subclass.
+
+The file is found by itself: nothing lists the tasks. See `base.py` for the questions that a task answers.
+"""
+
+import functools
+import importlib
+import pkgutil
+
+from dtrain.config import DataConfig
+from dtrain.errors import UserError, did_you_mean
+from dtrain.tasks.base import LabelledData, Task
+
+__all__ = ["Task", "choose_task", "task_named"]
+
+
+@functools.cache
+def known_tasks() -> dict[str, type[Task]]:
+    """Every task that a file of this package defines, by the name that `--task` takes."""
+    found = {}
+    for module_info in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{module_info.name}")
+        for value in vars(module).values():
+            if isinstance(value, type) and issubclass(value, Task) and value is not Task:
+                found[value.name] = value
+    return found
+
+
+def task_named(name: str) -> type[Task]:
+    """The task that `--task NAME` means."""
+    tasks = known_tasks()
+    if name not in tasks:
+        raise UserError(f"--task: {name!r} is not one of {', '.join(tasks)}.{did_you_mean(name, tasks)}")
+    return tasks[name]
+
+
+def choose_task(config: DataConfig, data: LabelledData) -> type[Task]:
+    """The task that `--task` names, or else the one that the training set's labels suit."""
+    if config.task:
+        return task_named(config.task)
+    suitable = [task for task in known_tasks().values() if task.suits(config, data)]
+    if len(suitable) != 1:
+        names = [task.name for task in suitable] or list(known_tasks())
+        raise UserError(f"Cannot tell what the labels of {data.name} mean. Give --task {' or '.join(names)}.")
+    return suitable[0]

@@ -1,0 +1,171 @@
+"""The questions that the rest of dtrain asks about labels and outputs.
+
+Three words are kept apart throughout:
+
+- A *label* is what the data says of a sample, such as the class number 3.
+- A *target* is what the loss compares with. It is the label itself, or under Mixup and CutMix a blend of two labels.
+- An *output* is what the model says of a sample, in float32.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from dtrain.config import DataConfig, OptimConfig
+from dtrain.errors import UserError, did_you_mean
+from dtrain.tasks.metrics.base import Metric
+
+# (outputs, targets) -> the mean over the samples given. Being a plain mean is what lets ranks and micro-batches
+# each take a part of a batch, and add up to exactly the whole.
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+class LabelledData(Protocol):
+    """What a task may know of a data set."""
+
+    name: str
+    classes: Sequence[str] | None  # None if the labels are bare numbers
+    labels: Any  # an array with a row for each sample; the first use may read the whole data set
+
+
+class Losses(NamedTuple):
+    train: Loss
+    evaluation: Loss
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """What `dtrain eval` writes besides its scores. Each key becomes a file's name."""
+
+    tables: dict[str, list[Sequence[Any]]] = field(default_factory=dict)  # rows, the header first
+    pictures: dict[str, Image.Image] = field(default_factory=dict)
+    mistakes: dict[int, str] = field(default_factory=dict)  # the rows whose images are worth showing, with captions
+
+
+class Task(ABC):
+    """One kind of target. A run chooses its task once, and nothing downstream asks which it got.
+
+    A subclass sets the four class attributes and writes the abstract methods. The other methods have defaults that
+    suit labels which are plain numbers or vectors.
+    """
+
+    name: ClassVar[str]  # what `--task` takes
+    label_dtype: ClassVar[torch.dtype]  # of a batch's labels
+    loss_names: ClassVar[tuple[str, ...]]  # what `--loss` takes; the first is the default
+    default_best_by: ClassVar[str]  # the score that picks best.pt
+    metric_names: ClassVar[tuple[str, ...]] = ()  # what `--metric` takes
+
+    def __init__(self, num_outputs: int, class_names: Sequence[str] = ()) -> None:
+        self.num_outputs = num_outputs  # the size of the model's head
+        self.class_names = list(class_names)
+
+    # Choosing and building the task.
+
+    @classmethod
+    def suits(cls, config: DataConfig, data: LabelledData) -> bool:
+        """Whether these labels mean this task even without `--task`."""
+        return False
+
+    @classmethod
+    @abstractmethod
+    def for_data(cls, config: DataConfig, data: LabelledData, class_list: Sequence[str]) -> Self:
+        """The task with a head that fits the training set. `class_list` is empty if nothing names the classes."""
+
+    def settings(self) -> dict[str, Any]:
+        """The settings that this task decides, for the run's `config.toml`."""
+        return {"task": self.name, "num_classes": None}
+
+    def describe(self) -> str:
+        """A few words for the line that opens a run."""
+        return self.name
+
+    # Labels and targets.
+
+    def find_bad_label(self, labels: np.ndarray) -> tuple[int, str] | None:
+        """The first label that this task cannot train on: its row, and what is wrong with it."""
+        return None
+
+    def strata(self, labels: np.ndarray) -> np.ndarray:
+        """A group number for each sample. `--val-fraction` holds out the same part of every group."""
+        return np.zeros(len(labels), np.int64)
+
+    def mixable_targets(self, labels: Tensor) -> Tensor:
+        """The labels as float32 values whose weighted average is a valid target."""
+        return labels
+
+    @abstractmethod
+    def example_labels(self, count: int) -> Tensor:
+        """Made-up, varied labels, with which the model, the step and the metrics are tried before training."""
+
+    def readable_label(self, label: Any) -> Any:
+        """One label, from `labels.tolist()`, as it should appear in a table or a caption."""
+        return label
+
+    def describe_labels(self, labels: Mapping[str, np.ndarray]) -> list[str]:
+        """Lines that sum up each split's labels, for `dtrain doctor`."""
+        return [
+            f"{split} targets: {values.min():g} to {values.max():g}, mean {values.mean():g}"
+            for split, values in labels.items()
+        ]
+
+    # Outputs, losses and metrics.
+
+    def outputs_from(self, logits: Tensor) -> Tensor:
+        """The model's logits, [N, num_outputs], as the losses and the metrics take them."""
+        return logits.float()
+
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        """The outputs as probabilities, if they stand for such, and otherwise unchanged."""
+        return outputs
+
+    def check_loss_name(self, name: str) -> None:
+        if name not in self.loss_names:
+            raise UserError(
+                f"--loss {name}: {self.name} takes {', '.join(self.loss_names)} or file.py:function."
+                f"{did_you_mean(name, self.loss_names)}"
+            )
+
+    @abstractmethod
+    def losses(self, name: str, config: OptimConfig, train_data: LabelledData | None) -> Losses:
+        """The loss `name`, one of `loss_names`. `train_data` is None where nothing is trained."""
+
+    @abstractmethod
+    def default_metrics(self, topk: Sequence[int]) -> list[Metric]:
+        """What every run reports besides the loss."""
+
+    def named_metrics(self, names: Sequence[str]) -> list[Metric]:
+        """The metrics that `--metric` asked for. Each name is one of `metric_names`."""
+        return []
+
+    def uninformative_scores(self) -> set[str]:
+        """Scores that are recorded, but not worth showing on the console."""
+        return set()
+
+    # Predictions.
+
+    @abstractmethod
+    def predictions(self, outputs: Tensor, top: int) -> list[Any]:
+        """What the model says of each sample, in plain Python values. `top` limits a ranking."""
+
+    def prediction_record(self, prediction: Any) -> dict[str, Any]:
+        """One prediction as the fields of a JSON object."""
+        return {"value": prediction}
+
+    def prediction_row(self, prediction: Any) -> dict[str, Any]:
+        """One prediction as the cells of a CSV row, by column."""
+        return self.prediction_record(prediction)
+
+    def analyse(self, keys: Sequence[str], labels: np.ndarray, predictions: Sequence[Any]) -> Analysis:
+        """Where the model goes wrong on a whole split."""
+        return Analysis()
+
+
+def significant_digits(value: float) -> float:
+    """`value` without the digits that float32 does not hold."""
+    return float(f"{value:.6g}")

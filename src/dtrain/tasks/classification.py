@@ -1,0 +1,184 @@
+"""One class for each sample."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dtrain.config import DataConfig, OptimConfig
+from dtrain.errors import UserError
+from dtrain.tasks import class_reports
+from dtrain.tasks.base import Analysis, LabelledData, Losses, Task, significant_digits
+from dtrain.tasks.metrics.accuracy import TopK
+from dtrain.tasks.metrics.base import Metric
+
+_MOST_IMPLIED_CLASSES = 1_000_000
+
+
+class Ranking(NamedTuple):
+    """The likeliest classes of one sample, the likeliest first."""
+
+    classes: list[int]
+    probabilities: list[float]
+
+
+class Classification(Task):
+    """Labels are class numbers, int64 [N], and outputs are logits, [N, classes].
+
+    Targets are the labels, or under Mixup and CutMix class probabilities, float32 [N, classes].
+    """
+
+    name = "classification"
+    label_dtype = torch.int64
+    loss_names = ("cross-entropy", "bce")
+    default_best_by = "top1"
+    metric_names = ("balanced_accuracy", "precision", "recall", "f1", "auroc", "average_precision", "ece")
+
+    def __init__(self, num_outputs: int, class_names: Sequence[str] = ()) -> None:
+        unnamed = [str(number) for number in range(len(class_names), num_outputs)]
+        super().__init__(num_outputs, [*class_names, *unnamed])
+
+    @classmethod
+    def suits(cls, config: DataConfig, data: LabelledData) -> bool:
+        if data.classes or config.classes or config.num_classes:
+            return True
+        return data.labels.ndim == 1 and data.labels.dtype.kind != "f"
+
+    @classmethod
+    def for_data(cls, config: DataConfig, data: LabelledData, class_list: Sequence[str]) -> Self:
+        if config.num_classes or class_list:
+            return cls(config.num_classes or len(class_list), class_list)
+        largest = int(data.labels.max())
+        if largest >= _MOST_IMPLIED_CLASSES:
+            raise UserError(
+                f"{data.name} has the label {largest}, which looks like an id, not a class number. "
+                "List the ids in --classes FILE, or give --task regression."
+            )
+        return cls(largest + 1)
+
+    def settings(self) -> dict[str, Any]:
+        return {"task": self.name, "num_classes": self.num_outputs}
+
+    def describe(self) -> str:
+        return f"{self.num_outputs:,} classes"
+
+    def find_bad_label(self, labels: np.ndarray) -> tuple[int, str] | None:
+        # On a GPU, such a label would be a device-side assert that names nothing.
+        is_bad = (labels < 0) | (labels >= self.num_outputs) | (labels % 1 != 0)
+        if not is_bad.any():
+            return None
+        row = int(is_bad.argmax())
+        return row, (
+            f"has the label {labels[row]:g}, but the head has {self.num_outputs} classes, numbered from 0. "
+            "Correct the label, --num-classes or --classes; for float targets give --task regression."
+        )
+
+    def strata(self, labels: np.ndarray) -> np.ndarray:
+        return labels if labels.dtype.kind == "i" else super().strata(labels)
+
+    def mixable_targets(self, labels: Tensor) -> Tensor:
+        return _one_hot(labels, self.num_outputs)
+
+    def example_labels(self, count: int) -> Tensor:
+        return torch.arange(count) // 2 % self.num_outputs  # in pairs, for losses that compare samples of a class
+
+    def readable_label(self, label: Any) -> str:
+        return self.class_names[label]
+
+    def describe_labels(self, labels: Mapping[str, np.ndarray]) -> list[str]:
+        return class_reports.count_table(labels, self.class_names)
+
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        # In float32, every confident prediction would round to 1, and tie with the others in a ranking.
+        return outputs.double().softmax(1)
+
+    def losses(self, name: str, config: OptimConfig, train_data: LabelledData | None) -> Losses:
+        """The loss of evaluation is always plain cross-entropy, so that runs with different recipes compare."""
+        weights = _ClassWeights(self._class_weights(config, train_data) if train_data else None)
+        function = _binary_cross_entropy if name == "bce" else _cross_entropy
+        return Losses(train=partial(function, weights=weights, config=config), evaluation=F.cross_entropy)
+
+    def _class_weights(self, config: OptimConfig, data: LabelledData) -> Tensor | None:
+        if config.balance_loss:
+            counts = np.bincount(data.labels.astype(np.int64), minlength=self.num_outputs)
+            mean_count = counts.sum() / np.count_nonzero(counts)  # makes the training set's mean weight 1
+            return torch.from_numpy(mean_count / np.maximum(counts, 1)).float()
+        if not config.class_weights:
+            return None
+        if len(config.class_weights) != self.num_outputs:
+            raise UserError(
+                f"--class-weights has {len(config.class_weights)} values for {self.num_outputs} classes. Give one each."
+            )
+        return torch.tensor(config.class_weights)
+
+    def default_metrics(self, topk: Sequence[int]) -> list[Metric]:
+        return [TopK(sorted({1, 5, *topk}))]
+
+    def named_metrics(self, names: Sequence[str]) -> list[Metric]:
+        from dtrain.tasks.metrics.of_classes import build  # imports torchmetrics, which takes seconds
+
+        return build(names, self.class_names[: self.num_outputs], self.probabilities)
+
+    def uninformative_scores(self) -> set[str]:
+        return {"top5"} if self.num_outputs <= 5 else set()
+
+    def predictions(self, outputs: Tensor, top: int) -> list[Ranking]:
+        probabilities, classes = outputs.softmax(1).topk(min(top, self.num_outputs))
+        return [
+            Ranking(numbers, [significant_digits(chance) for chance in chances])
+            for numbers, chances in zip(classes.tolist(), probabilities.tolist(), strict=True)
+        ]
+
+    def prediction_record(self, prediction: Ranking) -> dict[str, Any]:
+        names = [self.class_names[number] for number in prediction.classes]
+        return {"classes": names, "probabilities": prediction.probabilities}
+
+    def prediction_row(self, prediction: Ranking) -> dict[str, Any]:
+        row: dict[str, Any] = {}
+        for place, (number, probability) in enumerate(zip(*prediction, strict=True), 1):
+            row[f"class_{place}"] = self.class_names[number]
+            row[f"probability_{place}"] = probability
+        return row
+
+    def analyse(self, keys: Sequence[str], labels: np.ndarray, predictions: Sequence[Ranking]) -> Analysis:
+        guesses = np.array([ranking.classes[0] for ranking in predictions])
+        confidences = np.array([ranking.probabilities[0] for ranking in predictions])
+        return class_reports.analyse(keys, labels, guesses, confidences, self.class_names)
+
+
+class _ClassWeights:
+    """A loss's weight for each class, or None. It moves to the outputs' device at its first use."""
+
+    def __init__(self, weights: Tensor | None) -> None:
+        self._weights = weights
+
+    def beside(self, outputs: Tensor) -> Tensor | None:
+        if self._weights is not None and self._weights.device != outputs.device:
+            self._weights = self._weights.to(outputs.device)
+        return self._weights
+
+
+def _cross_entropy(outputs: Tensor, targets: Tensor, weights: _ClassWeights, config: OptimConfig) -> Tensor:
+    total = F.cross_entropy(
+        outputs, targets, weights.beside(outputs), reduction="sum", label_smoothing=config.label_smoothing
+    )
+    # torch's own mean divides by the sum of the samples' weights, which would differ from rank to rank.
+    return total / len(outputs)
+
+
+def _binary_cross_entropy(outputs: Tensor, targets: Tensor, weights: _ClassWeights, config: OptimConfig) -> Tensor:
+    num_classes = outputs.shape[1]
+    if targets.ndim == 1:
+        targets = _one_hot(targets, num_classes)
+    targets = targets * (1 - config.label_smoothing) + config.label_smoothing / num_classes
+    if config.bce_threshold is not None:
+        targets = (targets > config.bce_threshold).float()
+    return F.binary_cross_entropy_with_logits(outputs, targets, weights.beside(outputs))
+
+
+def _one_hot(labels: Tensor, num_classes: int) -> Tensor:
+    return torch.zeros(len(labels), num_classes, device=labels.device).scatter_(1, labels[:, None], 1)

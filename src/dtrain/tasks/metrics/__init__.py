@@ -1,0 +1,1 @@
+"""Scores of a whole split, the same for any number of ranks and any evaluation batch."""

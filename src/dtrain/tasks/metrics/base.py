@@ -1,0 +1,86 @@
+"""What a metric is, and the simplest kind: a mean over samples."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtrain.distributed.meters import NamedAverages
+from dtrain.distributed.world import World
+from dtrain.errors import UserError
+
+
+class Metric(ABC):
+    """One or more scores of a split. An evaluation calls `reset`, then `update` with each batch, then `compute`.
+
+    Ranks see different numbers of batches, and some may see none. So only `compute` may use a collective.
+    """
+
+    keys: list[str]  # the names of the scores
+    higher_is_better: bool | None  # None if it is not known
+
+    @abstractmethod
+    def reset(self, split_size: int) -> None:
+        """Forget the last evaluation. The next covers `split_size` samples, over all ranks."""
+
+    @abstractmethod
+    def update(self, outputs: Tensor, labels: Tensor) -> None:
+        """Take in one batch of this rank."""
+
+    @abstractmethod
+    def compute(self, world: World) -> dict[str, float]:
+        """Every rank must call this. It returns the whole split's scores, the same on each."""
+
+    def of_batch(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """Scalar scores of one training batch, for the `train/` curves. A metric need not have any."""
+        return {}
+
+    def try_out(self, outputs: Tensor, labels: Tensor) -> list[str]:
+        """The keys of the scores of made-up outputs. There are none if the metric is not defined on those."""
+        return list(self.of_batch(outputs, labels))
+
+
+class BatchAverage(Metric):
+    """The average of `of_batch`, weighted by the batches' sizes.
+
+    That is the whole split's score only for a mean over samples, such as accuracy. It is not for F1.
+    """
+
+    def reset(self, split_size: int) -> None:
+        self._averages = NamedAverages()
+
+    def update(self, outputs: Tensor, labels: Tensor) -> None:
+        for key, value in self.of_batch(outputs, labels).items():
+            self._averages[key].update(value, len(labels))
+
+    def compute(self, world: World) -> dict[str, float]:
+        self._averages.all_reduce(world)
+        return {key: meter.avg for key, meter in self._averages.items()}
+
+
+class SampleMean(BatchAverage):
+    """One score, from a function of (outputs, labels) that returns the mean over the samples given."""
+
+    def __init__(self, key: str, mean: Callable[[Tensor, Tensor], Tensor], higher_is_better: bool) -> None:
+        self.keys = [key]
+        self.higher_is_better = higher_is_better
+        self._mean = mean
+
+    def of_batch(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        return {self.keys[0]: self._mean(outputs, labels)}
+
+
+def as_scores(result: Any, name: str) -> dict[str, Tensor]:
+    """What the metric `name` returned, as float64 scalars by key. Several values under one key are averaged."""
+    entries = result if isinstance(result, Mapping) else {name: result}
+    scores = {}
+    for key, value in entries.items():
+        try:
+            scores[str(key)] = torch.as_tensor(value, dtype=torch.float64).detach().mean()
+        except (TypeError, ValueError, RuntimeError):
+            raise UserError(
+                f"The metric {name} returned {value!r:.60}. It must return a number, or a dict of numbers."
+            ) from None
+    return scores

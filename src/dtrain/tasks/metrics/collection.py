@@ -1,0 +1,189 @@
+"""All the metrics of a run, under keys that do not collide, and the one that picks the best checkpoint."""
+
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dtrain.distributed.world import World
+from dtrain.errors import UserError, did_you_mean
+from dtrain.tasks.base import Loss, Task
+from dtrain.tasks.metrics.base import Metric, SampleMean
+from dtrain.tasks.metrics.function import WholeSplitFunction
+
+# These stand beside the scores in TensorBoard or in `summary.json`.
+_RESERVED_KEYS = ("count", "step", "lr", "grad_norm", "samples", "skipped_steps", "bad_samples")
+_MOST_TRIAL_SAMPLES = 2048
+
+
+@dataclass(frozen=True)
+class BestBy:
+    """The score that picks best.pt."""
+
+    key: str
+    higher_is_better: bool
+    own_metrics: tuple[str, ...] = ()  # the names of the user's metrics that it may rest on
+
+    def is_better(self, scores: Mapping[str, float], best: Mapping[str, float] | None) -> bool:
+        """Whether `scores` beat `best`. Scores that are not finite never do."""
+        key = next((key for key in scores if plain_key(key) == plain_key(self.key)), None)
+        if key is None:
+            raise UserError(f"--best-by {self.key}: validation gave no such score, only {', '.join(scores)}.")
+        if not (math.isfinite(scores["loss"]) and math.isfinite(scores[key])):
+            return False
+        if best is None:
+            return True
+        if self.higher_is_better:
+            return scores[key] > best[key]
+        return scores[key] < best[key]
+
+
+class Metrics:
+    """The loss, the task's default metrics, the built-in ones in `names`, and the user's own.
+
+    Args:
+        task: The run's task.
+        loss: The loss of evaluation.
+        topk: The accuracies to report.
+        names: Built-in metrics, spelled with hyphens or underscores.
+        own: The user's functions and torchmetrics objects, by name.
+    """
+
+    def __init__(
+        self, task: Task, loss: Loss, topk: Sequence[int], names: Sequence[str], own: Mapping[str, Any]
+    ) -> None:
+        self._task = task
+        self._loss = SampleMean("loss", loss, higher_is_better=False)
+        self._built_in = task.default_metrics(topk)
+        self._built_in += _named_metrics(task, names, already=["loss", *_keys_of(self._built_in)])
+        self._taken = {*_RESERVED_KEYS, "loss", *_keys_of(self._built_in)}
+        self._own = {name: _adapt(name, metric, task) for name, metric in own.items()}
+        self._untried = self._learn_own_keys()
+        self._samples = 0
+
+    def _all(self) -> list[Metric]:
+        return [self._loss, *self._built_in, *self._own.values()]
+
+    def _learn_own_keys(self) -> list[str]:
+        """Try the user's metrics on made-up outputs: a bug then shows before training, and so do a dict's keys.
+
+        Returns the names of those that are not defined on such outputs, and whose keys are therefore unknown.
+        """
+        labels = self._task.example_labels(min(max(16, 2 * self._task.num_outputs), _MOST_TRIAL_SAMPLES))
+        untried, seen = [], set()
+        for name, metric in self._own.items():
+            logits = torch.rand(len(labels), self._task.num_outputs, generator=torch.Generator().manual_seed(0))
+            metric.keys = metric.try_out(self._task.outputs_from(logits), labels)
+            if not metric.keys:
+                untried.append(name)
+            for key in metric.keys:
+                if key in seen:
+                    raise UserError(f"Two metrics report {key}. Rename one.")
+                seen.add(key)
+        return untried
+
+    def free_key(self, key: str) -> str:
+        """The key under which a user's score is reported. It must not replace one of dtrain's."""
+        return f"own_{key}" if key in self._taken else key
+
+    def _keyed(self, metric: Metric, scores: Mapping[str, Any]) -> dict[str, Any]:
+        if metric not in self._own.values():
+            return dict(scores)
+        return {self.free_key(key): value for key, value in scores.items()}
+
+    def reset(self, split_size: int) -> None:
+        self._samples = 0
+        for metric in self._all():
+            metric.reset(split_size)
+
+    def update(self, outputs: Tensor, labels: Tensor) -> None:
+        self._samples += len(labels)
+        for metric in self._all():
+            metric.update(outputs, labels)
+
+    def compute(self, world: World) -> dict[str, float]:
+        """Every rank must call this. It returns the whole split's scores, and its `count` of samples."""
+        scores: dict[str, float] = {"count": world.all_reduce_sum(self._samples)}
+        if not scores["count"]:
+            raise UserError("No image of the evaluation set is readable. Run `dtrain doctor` on it.")
+        for metric in self._all():
+            for key, value in self._keyed(metric, metric.compute(world)).items():
+                scores[key] = round(value, 10)  # takes away only the last bits, which depend on how the batches fell
+        return scores
+
+    def of_batch(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """The scores of one training batch. The loss is not among them, because the train step gives its own."""
+        scores: dict[str, Tensor] = {}
+        for metric in (*self._built_in, *self._own.values()):
+            scores |= self._keyed(metric, metric.of_batch(outputs, labels))
+        return scores
+
+    def known_keys(self) -> list[str]:
+        """The names of all scores that are known before the first evaluation."""
+        return list(self._by_key())
+
+    def reports(self, key: str) -> bool:
+        return plain_key(key) in map(plain_key, self._by_key())
+
+    def _by_key(self) -> dict[str, Metric]:
+        found: dict[str, Metric] = {}
+        for metric in self._all():
+            found |= self._keyed(metric, dict.fromkeys(metric.keys, metric))
+        return found
+
+    def best_by(self, wanted: str, mode: str | None) -> BestBy:
+        """The rule that `--best-by wanted --best-mode mode` means."""
+        for key, metric in self._by_key().items():
+            if plain_key(key) == plain_key(wanted):
+                owners = tuple(name for name, own in self._own.items() if own is metric)
+                return BestBy(key, _direction(wanted, mode, metric.higher_is_better), owners)
+        if self._untried:  # one of those may yet report it
+            return BestBy(wanted, _direction(wanted, mode, None), tuple(self._untried))
+        choices = list(dict.fromkeys([*self._by_key(), *self._task.metric_names]))
+        raise UserError(
+            f"--best-by {wanted} does not exist for this task.{did_you_mean(wanted, choices)} "
+            f"Use one of {', '.join(choices)}, or add your own --metric."
+        )
+
+
+def _direction(key: str, mode: str | None, higher_is_better: bool | None) -> bool:
+    if mode:
+        return mode == "max"
+    if higher_is_better is None:
+        raise UserError(f"--best-by {key}: say which is better, with --best-mode max or --best-mode min.")
+    return higher_is_better
+
+
+def plain_key(name: str) -> str:
+    """`Balanced-Accuracy` and `balanced_accuracy` are one name."""
+    return name.strip().lower().replace("-", "_")
+
+
+def _keys_of(metrics: Sequence[Metric]) -> list[str]:
+    return [key for metric in metrics for key in metric.keys]
+
+
+def _named_metrics(task: Task, names: Sequence[str], already: Sequence[str]) -> list[Metric]:
+    wanted = [key for key in dict.fromkeys(map(plain_key, names)) if key not in already]
+    for key in wanted:
+        if key not in task.metric_names:
+            known = [name.replace("_", "-") for name in task.metric_names]
+            raise UserError(
+                f"--metric {key}: {task.name} takes {', '.join(known)} or file.py:function.{did_you_mean(key, known)}"
+            )
+    return task.named_metrics(wanted) if wanted else []
+
+
+def _adapt(name: str, metric: Any, task: Task) -> Metric:
+    torchmetrics = sys.modules.get("torchmetrics")  # whoever made such an object has imported it
+    if torchmetrics and isinstance(metric, torchmetrics.Metric | torchmetrics.MetricCollection):
+        from dtrain.tasks.metrics.adapter import UsersTorchMetric, takes_probabilities
+
+        return UsersTorchMetric(name, metric, task.probabilities if takes_probabilities(metric) else Tensor.clone)
+    if not callable(metric):
+        raise UserError(f"The metric {name} must be a function of (outputs, labels), or a torchmetrics object.")
+    return WholeSplitFunction(name, metric, task.num_outputs)
