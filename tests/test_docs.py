@@ -21,6 +21,7 @@ def blocks(page):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_the_examples_run(page):
     for kind, text in blocks(page):

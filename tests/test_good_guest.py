@@ -32,12 +32,14 @@ def host_states(tmp_path_factory):
     return json.loads((folder / "states.json").read_text())
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("part", STATE)
 @pytest.mark.parametrize("moment", ["imported", "returned", "raised"])
 def test_the_host_process_is_as_it_was(host_states, moment, part):
     assert host_states[moment][part] == host_states["before"][part]
 
 
+@pytest.mark.processes
 def test_the_command_tunes_its_own_process(host_states):
     before, after = host_states["before"], host_states["command"]
     assert "Grad strides do not match" in after["warning filters"][0]
@@ -93,6 +95,7 @@ def assert_stays_alive(process, seconds):
         process.wait(seconds)
 
 
+@pytest.mark.processes
 def test_a_long_step_gets_one_warning_and_a_second_ctrl_c_raises(monkeypatch):
     cue(monkeypatch, [1, 0, "hang"])
     program = (
@@ -119,6 +122,7 @@ def test_a_long_step_gets_one_warning_and_a_second_ctrl_c_raises(monkeypatch):
     assert "the next run: finished" in said()
 
 
+@pytest.mark.processes
 def test_a_single_rank_outlives_the_launcher_that_started_it(monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
     program = (
@@ -137,6 +141,7 @@ def test_a_single_rank_outlives_the_launcher_that_started_it(monkeypatch):
     wait_until(lambda: "still here" in said(), 60)
 
 
+@pytest.mark.processes
 def test_the_command_ends_a_hung_run_even_with_one_rank(monkeypatch):
     cue(monkeypatch, [1, 0, "hang"])
     done = subprocess.run(command(0, *tiny_flags(hang_timeout=3)), capture_output=True, text=True, timeout=240)
@@ -145,6 +150,7 @@ def test_the_command_ends_a_hung_run_even_with_one_rank(monkeypatch):
     assert summary()["status"] == "failed"
 
 
+@pytest.mark.processes
 def test_a_hung_run_with_several_ranks_ends_even_when_called_from_python(monkeypatch):
     cue(monkeypatch, [1, 1, "hang"])
     settings = SETTINGS | {"hang_timeout": 5}

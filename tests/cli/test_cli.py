@@ -22,6 +22,7 @@ def test_help_is_short_and_help_all_is_whole(capsys):
     assert {"--lane-window", "--no-flip", "--batch-size"} <= set(shown_flags(capsys, "train", "--help-all"))
 
 
+@pytest.mark.processes
 def test_help_imports_no_torch():
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "dtrain", "--help"], capture_output=True, text=True
@@ -60,6 +61,7 @@ def test_flags_take_the_forms_that_people_type(capsys):
     assert re.search(r"loss [\d.]+ \([\d.]+\) .* images/s", capsys.readouterr().out)
 
 
+@pytest.mark.processes
 def test_a_mistake_on_every_rank_is_printed_once_without_a_traceback():
     for words in (["--epohcs", "3"], ["--data", "nowhere"]):
         said = run(2, *words, ok=False).stderr

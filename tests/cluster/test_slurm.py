@@ -18,7 +18,7 @@ from dtrain.cluster.status import describe
 from dtrain.errors import UserError
 
 ROOT = Path(__file__).parents[2]
-pytestmark = pytest.mark.xdist_group("slurm")
+pytestmark = [pytest.mark.processes, pytest.mark.xdist_group("slurm")]
 
 
 @pytest.fixture(scope="module")

@@ -57,6 +57,7 @@ def test_a_running_run_without_a_lock_is_dead_unless_it_may_be_on_another_node(h
     assert describe([Path("run")])[0]["state"] == state
 
 
+@pytest.mark.processes
 def test_status_imports_no_torch():
     write_run()
     words = [sys.executable, "-X", "importtime", "-m", "dtrain", "status", "run"]

@@ -53,6 +53,7 @@ def test_a_path_that_slurm_would_rewrite_and_a_missing_sbatch_are_named(monkeypa
         submit()
 
 
+@pytest.mark.processes
 def test_a_local_job_trains_and_stores_no_credentials(photos, tmp_path, capfd):
     main.run(["pack", str(photos), "p"])
     out = "a b'$(touch sprung)"

@@ -35,6 +35,7 @@ def test_the_webdataset_library_reads_the_original_bytes_where_the_index_says(ph
     assert all(hashlib.sha256(Path("p", shard["name"]).read_bytes()).hexdigest() == shard["sha256"] for shard in shards)
 
 
+@pytest.mark.processes
 def test_a_killed_pack_looks_unfinished_and_continues_to_the_same_bytes():
     words = ["pack", "fake", "--max-samples", "400", "--shard-samples", "20", "--max-side", "64"]
     run([*words, "--workers", "2", "whole"])

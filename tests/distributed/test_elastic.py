@@ -10,6 +10,8 @@ import pytest
 import torch
 from support.runs import command, cue, curve, free_port, saved, summary, tiny_flags, train, wait_until
 
+pytestmark = pytest.mark.processes
+
 HOSTS = ("a", "b")
 
 

@@ -56,6 +56,7 @@ def unbroken(tmp_path_factory):
     return folder
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_twenty_steps_match_a_plain_pytorch_loop(ranks):
     seed_global_rng(key("initial weights", 0))
@@ -91,6 +92,7 @@ def test_twenty_steps_match_a_plain_pytorch_loop(ranks):
     torch.testing.assert_close(saved("squeezed")["model"], model.state_dict(), atol=2e-3, rtol=0)
 
 
+@pytest.mark.processes
 @shares_unbroken
 def test_three_ranks_killed_mid_epoch_end_bit_identical(unbroken, monkeypatch):
     cue(monkeypatch, [13, 1, "kill the agent and its ranks"])
@@ -101,6 +103,7 @@ def test_three_ranks_killed_mid_epoch_end_bit_identical(unbroken, monkeypatch):
     assert_same_run("run", unbroken / "tiny")
 
 
+@pytest.mark.processes
 @shares_unbroken
 def test_a_killed_run_with_every_ingredient_ends_bit_identical(unbroken):
     words = tiny_flags(checkpoint_every=3, log_every=3, **EVERYTHING)
@@ -114,6 +117,7 @@ def test_a_killed_run_with_every_ingredient_ends_bit_identical(unbroken):
     assert_same_run("run", unbroken / "everything")
 
 
+@pytest.mark.processes
 @shares_unbroken
 def test_torchrun_restarts_pick_up_and_do_not_start_fresh_again(unbroken, monkeypatch):
     cue(monkeypatch, [18, 2, "SIGKILL"])
@@ -122,6 +126,7 @@ def test_torchrun_restarts_pick_up_and_do_not_start_fresh_again(unbroken, monkey
     assert_same_run("run", unbroken / "tiny")
 
 
+@pytest.mark.processes
 @shares_unbroken
 def test_a_signal_to_one_rank_stops_all_in_a_step_or_a_validation(unbroken, monkeypatch):
     cue(monkeypatch, [2, 1, "SIGUSR2"], ["eval", 2, "SIGTERM"])
@@ -130,6 +135,7 @@ def test_a_signal_to_one_rank_stops_all_in_a_step_or_a_validation(unbroken, monk
     assert_same_run("run", unbroken / "tiny")
 
 
+@pytest.mark.processes
 def test_four_then_three_then_one_rank_consume_an_unbroken_runs_batches(photos, monkeypatch):
     main.run(["pack", str(photos), "shards", "--shard-samples", "7"])
     common = {"batch_size": 10, "image_size": 16, "lanes": 3, "mixup": 0.5, "workers": 1, "worker_type": "processes"}
@@ -162,6 +168,7 @@ def test_four_then_three_then_one_rank_consume_an_unbroken_runs_batches(photos, 
     assert torch.equal(batch["images"], next(iter(loader))[0]) and torch.equal(batch["mix_weight"], floats.mix.weight)
 
 
+@pytest.mark.processes
 def test_a_non_finite_loss_on_one_rank_is_skipped_by_all(monkeypatch):
     cue(monkeypatch, [3, 1, "nan"])
     run(2, *tiny_flags(steps=5, keep_every=1))
@@ -170,6 +177,7 @@ def test_a_non_finite_loss_on_one_rank_is_skipped_by_all(monkeypatch):
     assert summary()["skipped_steps"] == 1
 
 
+@pytest.mark.processes
 def test_an_error_on_one_rank_ends_all_and_is_read_first(monkeypatch):
     cue(monkeypatch, [4, 1, "raise"])
     said = run(2, *tiny_flags(), ok=False).stderr
@@ -177,6 +185,7 @@ def test_an_error_on_one_rank_ends_all_and_is_read_first(monkeypatch):
     assert (summary()["status"], summary()["error"]) == ("failed", "ZeroDivisionError: the cued failure")
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("action", "shown"), [("hang", "time.sleep(600)"), ("SIGSTOP", "does not answer")])
 def test_the_watchdog_names_the_rank_that_hangs(monkeypatch, action, shown):
     cue(monkeypatch, [4, 1, action])
@@ -185,6 +194,7 @@ def test_the_watchdog_names_the_rank_that_hangs(monkeypatch, action, shown):
     assert summary()["status"] == "failed"
 
 
+@pytest.mark.processes
 def test_a_live_run_is_not_joined_and_a_second_ctrl_c_leaves_at_once(monkeypatch):
     cue(monkeypatch, [4, 0, "hang"])
     with subprocess.Popen(command(0, *tiny_flags()), stderr=subprocess.PIPE, text=True) as process:
@@ -203,6 +213,7 @@ def test_a_live_run_is_not_joined_and_a_second_ctrl_c_leaves_at_once(monkeypatch
     assert train().status == "finished"
 
 
+@pytest.mark.processes
 def test_meters_and_the_loader_work_in_a_users_own_process_group():
     Path("mine.py").write_text(
         "import dtrain, torch.distributed as dist\n"
@@ -230,6 +241,7 @@ def test_a_rank_finds_its_place_and_its_gpu():
         gpu_index(2, 2, {})
 
 
+@pytest.mark.processes
 def test_a_short_seeded_chaos_run_ends_bit_identical():
     script = Path(__file__).parents[2] / "benchmarks" / "chaos.py"
     done = subprocess.run(
@@ -238,6 +250,7 @@ def test_a_short_seeded_chaos_run_ends_bit_identical():
     assert done.returncode == 0 and "bit-identical" in done.stdout, done.stdout + done.stderr
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("victim", ["the agent", "a rank"])
 def test_no_rank_waits_for_one_that_was_killed_during_start_up(victim):
     with psutil.Popen(command(2, *tiny_flags()), stderr=subprocess.PIPE, text=True) as agent:

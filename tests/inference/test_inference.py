@@ -72,6 +72,7 @@ def test_eval_on_other_data_follows_the_runs_classes(trained, capsys):
         main.run(["eval", str(trained), "--data", "few"])
 
 
+@pytest.mark.processes
 def test_predictions_come_in_order_and_once_each_on_any_ranks(trained):
     paths, _, chances, _ = by_hand(trained)
     Path("new").mkdir()
@@ -90,6 +91,7 @@ def test_predictions_come_in_order_and_once_each_on_any_ranks(trained):
     assert [(line["key"], line["classes"][0]) for line in lines] == [(row[0][:-4], row[1].lstrip("'")) for row in rows]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["safetensors", "pt2", "onnx"])
 def test_an_export_gives_the_runs_own_top1_and_carries_its_preprocessing(trained, suffix):
     main.run(["export", str(trained), "--out", path := f"m.{suffix}"])
@@ -162,6 +164,7 @@ def reference(shared, need):
     ]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("ranks", [0, 3, 7], ids=["a plain process", "3 ranks", "7 ranks"])
 def test_the_reference_evaluation_on_folders_and_shards(shared, reference, ranks):
     folder = [str(shared / "photos"), "--classes", str(shared / "imagenet-classes.txt")]
@@ -171,6 +174,7 @@ def test_the_reference_evaluation_on_folders_and_shards(shared, reference, ranks
     assert results == [{"count": 250, "top1": 80.0, "top5": 92.8, "loss": pytest.approx(0.7855, abs=1e-4)}] * 2
 
 
+@pytest.mark.slow
 def test_a_pretrained_head_on_another_class_list_is_refused(shared, reference):
     with pytest.raises(UserError, match=r"its own 1000 classes.*--classes FILE"):
         main.run([*reference, "--data", str(shared / "photos")])

@@ -18,6 +18,7 @@ from dtrain.models.head_and_stem import adapt_stem
 ONE_STEP = {"steps": 1, "batch_size": 2, "max_samples": 2, "keep_last": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "auxiliary_weight"), [("googlenet", "aux1.fc2.weight"), ("inception_v3", "AuxLogits.fc.weight")]
 )

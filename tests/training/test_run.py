@@ -129,6 +129,7 @@ def test_a_damaged_checkpoint_falls_back_and_says_so(unbroken, monkeypatch, caps
             train()
 
 
+@pytest.mark.processes
 def test_a_full_disk_keeps_the_previous_checkpoint(unbroken, monkeypatch, need):
     Path("run/checkpoints").mkdir(parents=True)
     size = (unbroken / "checkpoints/last.pt").stat().st_size * 3 // 2
@@ -223,6 +224,7 @@ def test_a_branch_takes_the_full_state_and_its_own_settings(optimizer):
     )
 
 
+@pytest.mark.slow
 def test_a_run_continues_with_or_without_compilation_and_compiles_once(monkeypatch, capsys):
     settings = {"model": f"{NETS}:plain", "max_samples": 100, "steps": 6}
     train(out="unbroken", **settings)
@@ -270,6 +272,7 @@ def test_running_out_of_memory_suggests_micro_batches(monkeypatch):
         train()
 
 
+@pytest.mark.processes
 def test_a_dead_worker_ends_the_run(monkeypatch, photos):
     cue(monkeypatch, [1, 0, "kill a worker"])
     words = tiny_flags(data=photos, image_size=16, epochs=50, workers=2, worker_type="processes")
@@ -319,6 +322,7 @@ def test_every_part_may_come_from_python_or_from_a_file():
     assert expected.test["errors"] == pytest.approx(1 - expected.test["top1"] / 100)
 
 
+@pytest.mark.slow
 def test_six_channels_and_float_targets_learn_what_needs_both_images():
     def pairs(count, seed):
         levels = np.random.default_rng(seed).integers(0, 256, (count, 2))
@@ -339,6 +343,7 @@ def test_six_channels_and_float_targets_learn_what_needs_both_images():
     assert result.best["mae"] < 0.25  # one image alone cannot do better than 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", recipe_names())
 def test_every_recipe_runs(recipe):
     settings = {"data": "fake", "max_samples": 4, "batch_size": 4, "steps": 2, "image_size": 32, "eval_image_size": 32}
@@ -348,6 +353,7 @@ def test_every_recipe_runs(recipe):
     shutil.rmtree("run")
 
 
+@pytest.mark.processes
 def test_a_terminal_gets_a_progress_bar(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "150")

@@ -8,9 +8,9 @@ from support.images import numbered
 
 from dtrain import Config
 from dtrain.data.sources.folder import listing_cache
-from dtrain.data.splits import open_splits
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
+from dtrain.runs.dataset import open_dataset
 
 
 def make(*paths):
@@ -20,9 +20,9 @@ def make(*paths):
 
 
 def opened(data="d", **settings):
-    splits = open_splits(Config(data=data, **settings), World())
-    return splits.class_names, {
-        name: {s.key(n): s.read(n)[1] for n in range(len(s))} for name, s in splits.sources.items()
+    dataset = open_dataset(Config(data=data, **settings), World())
+    return dataset.task.class_names, {
+        name: {s.key(n): s.read(n)[1] for n in range(len(s))} for name, s in dataset.splits.items()
     }
 
 

@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from dtrain import Config
-from dtrain.data.splits import open_splits
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
+from dtrain.runs.dataset import open_dataset
 
 ROWS = [("i/a 1.jpg", "cat"), ("i/b.png", "dog"), ("i/\u00e9.jpg", "cat")]
 CLEAN = "path,label\n" + "".join(f"{path},{label}\n" for path, label in ROWS)
@@ -23,9 +23,9 @@ def images(own_folder):
 def read(text, name="m.csv", encoding="utf-8", **settings):
     Path(name).parent.mkdir(exist_ok=True)
     Path(name).write_bytes(text.encode(encoding))
-    splits = open_splits(Config(data=name, **settings), World())
-    label = splits.classes.__getitem__ if splits.classes else lambda number: number
-    found = {split: [(s.key(n), label(s.labels[n])) for n in range(len(s))] for split, s in splits.sources.items()}
+    dataset = open_dataset(Config(data=name, **settings), World())
+    label = dataset.class_list.__getitem__ if dataset.class_list else lambda number: number
+    found = {split: [(s.key(n), label(s.labels[n])) for n in range(len(s))] for split, s in dataset.splits.items()}
     return found.get("all", found)
 
 

@@ -80,6 +80,7 @@ def test_an_index_names_files_by_text_and_its_limits_cover_all_splits(monkeypatc
         index.parse(json.dumps(table).encode(), "_info.json")
 
 
+@pytest.mark.processes
 def test_inputs_past_the_limits_are_refused_within_two_gigabytes():
     def sparse(name, start=b"", size=3 * 10**9):
         Path(name).parent.mkdir(parents=True, exist_ok=True)

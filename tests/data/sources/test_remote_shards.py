@@ -36,6 +36,7 @@ def assert_trains_as_from_disk(packed, data, **settings):
     torch.testing.assert_close(saved()["model"], saved(packed.parent / "run")["model"], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("worker_type", ["threads", "processes"])
 def test_a_server_that_drops_stalls_cuts_and_fails_gives_the_same_weights(packed, worker_type):
     def fault(name, attempt):
@@ -47,6 +48,7 @@ def test_a_server_that_drops_stalls_cuts_and_fails_gives_the_same_weights(packed
         assert min(count for name, count in server.gets.items() if name.endswith(".tar")) == 3
 
 
+@pytest.mark.slow
 def test_s3_gives_the_same_weights(packed, monkeypatch):
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
@@ -73,6 +75,7 @@ def test_s3_gives_the_same_weights(packed, monkeypatch):
         server.stop()
 
 
+@pytest.mark.processes
 def test_the_hub_is_asked_with_the_users_token(packed, monkeypatch):
     with serving(packed, authorization="Bearer hf_dummy", prefix="/datasets/timm/set/resolve/main/") as server:
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
@@ -140,6 +143,7 @@ def size_of(folder):
     return total
 
 
+@pytest.mark.slow
 def test_an_epoch_on_two_nodes_moves_the_data_about_once_within_the_cache_limit(many):
     limit, peak, done = size_of(many) // 3, [0], threading.Event()
 
@@ -162,6 +166,7 @@ def test_an_epoch_on_two_nodes_moves_the_data_about_once_within_the_cache_limit(
     assert limit * 0.8 < max(peak) <= limit
 
 
+@pytest.mark.slow
 def test_a_resume_at_ninety_percent_moves_under_a_third(many):
     with serving(many) as server:
         for node in two_nodes(server.url):
@@ -170,6 +175,7 @@ def test_a_resume_at_ninety_percent_moves_under_a_third(many):
         assert sum(server.sent) <= size_of(many) / 3
 
 
+@pytest.mark.slow
 def test_a_cache_too_small_is_refused_with_a_size_that_works(many):
     with serving(many) as server:
         with pytest.raises(UserError, match=r"Give --cache-size (\S+),") as raised:

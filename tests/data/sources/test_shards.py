@@ -72,6 +72,7 @@ def test_what_the_webdataset_library_writes_is_read_and_never_unpickled():
     assert not os.path.exists("sprung")
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("options", ["--format=gnu", "--format=posix", "--format=ustar", "-z", "-J", "-j"])
 def test_what_gnu_tar_writes_is_read(options):
     deep = Path("files", "v1.0-" + "x" * 60, "y" * 70)
