@@ -69,6 +69,9 @@ class DataConfig:
     cache_size: int | None = _operational(
         None, "the limit for fetched shards (half of the free disk)", low=1, parse=values.byte_count, metavar="SIZE"
     )
+    data_format: int = _operational(
+        2, "whose rules read the data: 1 for a run of dtrain 0.1.0. It has no flag", low=1, high=2
+    )
     fetch_timeout: float = _time(30.0, "retry a transfer that is silent for this long")
 
 

@@ -78,6 +78,13 @@ class Source:
         """
         raise NotImplementedError
 
+    def content_digest(self) -> str:
+        """What else tells this data from other data with the same `fingerprint`, such as its files' checksums.
+
+        A run's identity holds both. Like the fingerprint, it must not depend on where the data lies.
+        """
+        return ""
+
     def stamp(self) -> str:
         """A hash that also changes when an image does. It names this source's entry in a cache."""
         return self.fingerprint
@@ -100,10 +107,4 @@ class Source:
         return UserError(
             f"Cannot read the image {self.describe(index)}: {error}. Replace it, or allow some with "
             "--max-bad-samples N. `dtrain doctor` lists them all."
-        )
-
-    def beyond_head(self, index: int, label: float, num_classes: int) -> UserError:
-        return UserError(
-            f"{self.describe(index)} has the label {label:g}, but the head has {num_classes} classes, numbered "
-            "from 0. Correct the label, --num-classes or --classes; for float targets give --task regression."
         )

@@ -74,5 +74,8 @@ class View(Source):
     def fingerprint(self) -> str:
         return digest(self._base.fingerprint, self._indices, self._label_map)
 
+    def content_digest(self) -> str:
+        return self._base.content_digest()
+
     def stamp(self) -> str:
         return digest(self._base.stamp(), self.fingerprint)
