@@ -19,7 +19,7 @@ from dtrain.data.splits import pick
 from dtrain.distributed.devices import autocast_dtype
 from dtrain.distributed.launch import launch
 from dtrain.engine import validation
-from dtrain.runs import inference_setup, parts
+from dtrain.runs import inference_setup, parts, weights_checks
 from dtrain.runs.dataset import open_dataset
 from dtrain.runs.parts import Objects
 from dtrain.runs.resolve import resolve
@@ -40,10 +40,10 @@ def evaluate_run(run: str | None, ema: bool, split: str | None, out: str | None,
         given = _without_python_objects(given)
         head_size = weights.outputs or given.num_classes
         dataset = open_dataset(replace(given, num_classes=head_size), world, head_classes=weights.classes)
-        if not weights.settings:
-            inference_setup.check_published_head(weights, dataset.class_list, given)
+        weights_checks.check_head(weights, dataset.class_list, given)
         source, task = pick(dataset.splits, split, "val", "test"), dataset.task
         config = resolve(given, source, task, weights)
+        weights_checks.note_published_test_settings(weights, config)
         model = inference_setup.model_on_device(config, weights, task.num_outputs, world)
         loss = parts.load_losses(config, task, Objects(), train_data=None).evaluation
         metrics = parts.load_metrics(config, task, loss, Objects())

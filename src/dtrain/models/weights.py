@@ -28,6 +28,7 @@ class Weights:
         state: The tensors, or None for published weights that torchvision or timm has yet to download.
         settings: The config of the dtrain run that made them, if one did.
         digest: What tells them from other weights in a run's identity: a file's hash or a published tag.
+        test_preprocessing: The `image_size` and `crop_pct` of their published accuracy, if timm has such settings.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Weights:
     state: Mapping[str, Tensor] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
     digest: str = ""
+    test_preprocessing: Mapping[str, Any] = field(default_factory=dict)
 
 
 def published(model: str, variant: bool | str) -> Weights:

@@ -9,6 +9,7 @@ and read these files, and passes what they read on to the others.
 
 import io
 import os
+import pickle
 import zipfile
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,7 +23,7 @@ import torch
 from dtrain.errors import UserError
 from dtrain.runtime.files import atomic, remove_unfinished
 
-FORMAT = 1  # stored in every checkpoint, so that an older dtrain can tell that it cannot read one
+FORMAT = 2  # stored in every checkpoint, so that an older dtrain can tell that it cannot read one
 State = dict[str, Any]
 
 
@@ -70,6 +71,33 @@ def read(path: Path) -> State:
     except OSError as error:
         raise UserError(f"Cannot read the checkpoint {path}: {error.strerror}. Check the path.") from None
     return parse(data, path)
+
+
+def peek(folder: Path) -> State | None:
+    """The newest readable checkpoint of the run in `folder`, or None if it has none. Nothing on disk is changed.
+
+    The files are memory-mapped, so a tensor is read only if it is used. Their checksums are therefore not verified.
+    """
+    newest = None
+    for path in sorted((folder / "checkpoints").glob("*.pt"), reverse=True):
+        try:
+            state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            if {"format", "model"} <= state.keys() and (newest is None or state["step"] > newest["step"]):
+                newest = state
+        except Exception:  # `Checkpoints` reports what is wrong with the file, if the run goes on to need it
+            continue
+    return newest
+
+
+def check_storable(state: State) -> None:
+    """Refuse a state that could be saved, but not loaded again with `weights_only=True`."""
+    file = io.BytesIO()
+    torch.save(snapshot(state), file)
+    file.seek(0)
+    try:
+        torch.load(file, weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise UserError(f"The run's state could not be read back from a checkpoint: {error}") from None
 
 
 def snapshot(value: Any) -> Any:

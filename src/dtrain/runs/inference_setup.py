@@ -1,8 +1,6 @@
 """Setting up `dtrain eval` and `dtrain predict`: a run or pretrained weights, with flags on top."""
 
 import os
-import re
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtrain.config import Config, DataConfig, ResolvedConfig
+from dtrain.config import Config, ResolvedConfig
 from dtrain.config.pipes import is_command
 from dtrain.config.python_objects import refuse_placeholders
 from dtrain.config.values import flag
 from dtrain.data.sources.shards import parts_of
 from dtrain.distributed.world import World
-from dtrain.errors import UserError, abbreviate
+from dtrain.errors import UserError
 from dtrain.models.modes import to_device
 from dtrain.models.outputs import check_model
 from dtrain.models.weights import Weights
@@ -72,23 +70,6 @@ def model_on_device(config: ResolvedConfig, weights: Weights, num_outputs: int, 
     with torch.no_grad():
         check_model(model, config.model, torch.zeros(1, *config.eval_input_shape, device=world.device), num_outputs)
     return model
-
-
-def check_published_head(weights: Weights, classes: Sequence[str] | None, config: DataConfig) -> None:
-    """Published weights come without class names, so whatever can be told from the list's form is checked."""
-    if classes is None or weights.outputs is None:
-        return
-    if all(re.fullmatch(r"n\d{8}", name) for name in classes):  # WordNet ids, which ImageNet's heads sort as text
-        is_known_order = list(classes) == sorted(classes)
-    else:
-        counts_from_0 = all(name == str(number).zfill(len(name)) for number, name in enumerate(classes))
-        is_known_order = counts_from_0 or bool(config.classes)
-    if len(classes) != weights.outputs or not is_known_order:
-        raise UserError(
-            f"The head of {weights.name} has its own {weights.outputs} classes, in its own order, and these "
-            f"{len(classes)} ({abbreviate(classes, 3)}) are not known to be those. Give --classes FILE with the head's "
-            "classes in order, a name a line; or fine-tune with `dtrain train --pretrained`."
-        )
 
 
 def default_out(run: str | None, *parts: str) -> Path | None:
