@@ -148,6 +148,7 @@ def mix_images(images: torch.Tensor, mix: Mix, out: torch.Tensor | None = None) 
     pasted = inside(mix.boxes, *images.shape[2:])
     has_box = pasted.any(3, keepdim=True).any(2, keepdim=True)
     # The weight of a sample's own pixel: 0 or 1 under CutMix, and the same everywhere under Mixup.
-    own_weight = torch.where(has_box, ~pasted, mix.weight[:, None, None, None])
+    outside_box = torch.where(has_box, 1.0, mix.weight[:, None, None, None])
+    own_weight = torch.where(pasted, 0.0, outside_box)
     swapped = torch.index_select(images.permute(0, 2, 3, 1), 0, _neighbour_rows(images), out=out)
     return swapped.permute(0, 3, 1, 2).lerp_(images, own_weight.to(images.dtype))
