@@ -10,10 +10,18 @@ from dtrain.config.values import setting
 class PackConfig:
     """Packing"""  # the heading of these flags in --help
 
-    shard_samples: int | None = setting(None, "samples a shard (enough for about --shard-size)", low=1, high=1_000_000)
-    shard_size: int = setting(128_000_000, "bytes a shard, roughly", low=1, parse=values.byte_count, metavar="SIZE")
-    max_side: int | None = setting(None, "shrink larger images to this longer side, as JPEG", low=1)
+    shard_samples: int | None = setting(
+        None, "the samples in each shard (enough for about --shard-size)", low=1, high=1_000_000
+    )
+    shard_size: int = setting(
+        128_000_000,
+        "the rough size of each shard, in bytes or as 128MB",
+        low=1,
+        parse=values.byte_count,
+        metavar="SIZE",
+    )
+    max_side: int | None = setting(None, "shrink larger images to this longer side, and store them as JPEG", low=1)
     quality: int | None = setting(
         None, "re-encode every image as JPEG of this quality (90 when shrinking)", low=1, high=100
     )
-    workers: int | None = setting(None, "processes (one a core)", low=1)
+    workers: int | None = setting(None, "the number of processes (one for each core)", low=1)

@@ -39,103 +39,145 @@ class DataConfig:
     data: str = _location(
         "shapes", "a folder, manifest, shard pattern or URL, dataset name, .beton file or file.py:function"
     )
-    val_data: str | None = _location(None, "the validation set, if --data has none")
+    val_data: str | None = _location(None, "the validation set, in any form that --data takes")
     test_data: str | None = _location(None, "the test set, evaluated at the end with the best weights")
     val_fraction: float = setting(
-        0.0, "hold out this part of each class if there is no validation set", common=True, low=0, high=0.9
+        0.0, "if there is no validation set, hold out this part of each class as one", common=True, low=0, high=0.9
     )
-    classes: str | None = _operational(None, "the class list, a name a line", common=True, metavar="FILE")
-    num_classes: int | None = setting(None, "the size of the head", low=1, high=10_000_000)
+    classes: str | None = _operational(
+        None, "a file that lists the class names, one on each line", common=True, metavar="FILE"
+    )
+    num_classes: int | None = setting(
+        None, "the number of the model's outputs (the number of classes in the data)", low=1, high=10_000_000
+    )
     task: str | None = setting(
-        None, "what a label means: classification, or regression if labels are floats", parse=own_code.word
+        None,
+        "what a label means: classification or regression (regression if the labels are floats)",
+        parse=own_code.word,
     )
-    channels: int | None = setting(None, "input channels (3 an image, or the dataset's own)", low=1, high=512)
-    data_root: str | None = _operational(None, "where a manifest's paths start", metavar="DIR")
+    channels: int | None = setting(
+        None, "the model's input channels (the dataset's own, otherwise 3 for each image)", low=1, high=512
+    )
+    data_root: str | None = _operational(
+        None, "the folder that a manifest's paths are relative to (the manifest's own)", metavar="DIR"
+    )
     image_field: tuple[str, ...] = setting((), "a manifest's image columns, or a shard's image fields")
     label_field: str | None = setting(None, "a manifest's label column; for shards, a field or json.KEY")
-    split_field: str | None = setting(None, "a manifest's split column")
-    max_samples: int | None = setting(None, "use a seeded subset of each split", low=1)
-    balance_subset: bool = setting(False, "make that subset balanced by class")
-    max_bad_samples: int = _operational(0, "unreadable images to tolerate", low=0)
-    seed: int = setting(0, "seeds the order, the augmentation and the model", common=True, low=0)
+    split_field: str | None = setting(None, "the column of a manifest that says which split a row belongs to")
+    max_samples: int | None = setting(None, "use only this many samples of each split, chosen by --seed", low=1)
+    balance_subset: bool = setting(False, "make --max-samples take equally many samples of each class")
+    max_bad_samples: int = _operational(0, "how many unreadable images to tolerate before stopping", low=0)
+    seed: int = setting(0, "the seed of the shuffle, the augmentation and the model", common=True, low=0)
     cache: Literal["auto", "none", "encoded", "decoded"] = _operational(
         "auto", "keep the images on the node; auto decodes sets of small images into RAM"
     )
-    cache_in: Literal["ram", "disk"] = _operational("ram", "where --cache keeps them")
+    cache_in: Literal["ram", "disk"] = _operational("ram", "where --cache keeps the images")
     cache_max_side: int | None = setting(None, "shrink images to this longer side as they are cached", low=1)
     cache_dir: str | None = _operational(
-        None, "a folder on the node's disk ($DTRAIN_CACHE, or one in $TMPDIR)", metavar="DIR"
+        None, "the cache's folder, on the node's disk ($DTRAIN_CACHE, or a folder in $TMPDIR)", metavar="DIR"
     )
     cache_size: int | None = _operational(
-        None, "the limit for fetched shards (half of the free disk)", low=1, parse=values.byte_count, metavar="SIZE"
+        None,
+        "the most disk space for downloaded shards, such as 20GB (half of the free disk)",
+        low=1,
+        parse=values.byte_count,
+        metavar="SIZE",
     )
     data_format: int = _operational(
         2, "whose rules read the data: 1 for a run of dtrain 0.1.0. It has no flag", low=1, high=2
     )
-    fetch_timeout: float = _time(30.0, "retry a transfer that is silent for this long")
+    fetch_timeout: float = _time(30.0, "retry a download that is silent for this long")
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatchConfig:
     """Batches"""
 
-    batch_size: int = setting(256, "samples per optimizer step, over all ranks", common=True, low=1)
+    batch_size: int = setting(256, "the samples of one optimizer step, over all ranks", common=True, low=1)
     micro_batch_size: int | None = _operational(
-        None, "the most that a rank forwards at once; it accumulates", common=True, low=1
+        None, "the most samples in one forward pass of a rank; gradients accumulate over the passes", common=True, low=1
     )
-    eval_batch_size: int | None = _operational(None, "the evaluation batch, over all ranks", low=1)
-    shuffle: Literal["full", "lanes", "none"] | None = setting(None, "lanes for shards, otherwise full")
-    lanes: int = setting(16, "streams of shards that feed a batch", low=1)
-    lane_window: int = setting(2, "shards that a lane shuffles together", low=1)
-    repeats: int = setting(1, "repeated augmentation: views of each sample in a batch", low=1)
-    balance_classes: bool = setting(False, "draw every class equally often, with repeats")
-    workers: int | None = _operational(None, "loader workers per rank (from its cores)", common=True, low=0, high=256)
-    worker_type: Literal["auto", "threads", "processes"] = _operational("auto", "what workers are")
+    eval_batch_size: int | None = _operational(
+        None, "the samples of one evaluation batch, over all ranks (--batch-size)", low=1
+    )
+    shuffle: Literal["full", "lanes", "none"] | None = setting(
+        None, "lanes reads only a few shards at a time (lanes for shards, otherwise full)"
+    )
+    lanes: int = setting(16, "how many sequences of shards feed each batch side by side", low=1)
+    lane_window: int = setting(2, "how many shards a lane shuffles together", low=1)
+    repeats: int = setting(1, "repeated augmentation: how often each sample appears in its batch", low=1)
+    balance_classes: bool = setting(False, "draw every class equally often, repeating the samples of small ones")
+    workers: int | None = _operational(
+        None, "loader workers for each rank (chosen from the rank's cores)", common=True, low=0, high=256
+    )
+    worker_type: Literal["auto", "threads", "processes"] = _operational(
+        "auto", "whether the loader's workers are threads or processes"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImageConfig:
     """Images and augmentation"""
 
-    image_size: Size | None = _size("the model's input (the weights' own; small images' own; 224)", True)
+    image_size: Size | None = _size(
+        "the size of the model's input (that of the pretrained weights, or of small images; otherwise 224)", True
+    )
     max_upscale: float | None = _operational(
         None, "without --image-size, enlarge small images at most this many times", low=1
     )
-    eval_image_size: Size | None = _size("the input in evaluation (--image-size)")
-    start_image_size: Size | None = _size("progressive resizing: grow from this to --image-size")
-    resize_span: tuple[float, float] = setting((0.0, 0.75), "the part of the run over which it grows", low=0, high=1)
+    eval_image_size: Size | None = _size("the size of the input in evaluation (--image-size)")
+    start_image_size: Size | None = _size("progressive resizing: start at this size, and grow to --image-size")
+    resize_span: tuple[float, float] = setting(
+        (0.0, 0.75), "the part of the run over which the size grows, as its start and end", low=0, high=1
+    )
     augment: Literal["resized-crop", "padded-crop", "none"] | None = setting(
         None, "the training crop (padded-crop for small images, otherwise resized-crop)", common=True
     )
-    crop_scale: tuple[float, float] = setting((0.08, 1.0), "resized-crop's share of the area", low=0.0001, high=1)
-    crop_ratio: tuple[float, float] = setting((3 / 4, 4 / 3), "resized-crop's aspect ratio", low=0.01, high=100)
-    crop_padding: int = setting(4, "padded-crop's black border, in pixels", low=0, high=1024)
+    crop_scale: tuple[float, float] = setting(
+        (0.08, 1.0), "the least and the most of the image's area that resized-crop takes", low=0.0001, high=1
+    )
+    crop_ratio: tuple[float, float] = setting(
+        (3 / 4, 4 / 3), "the lowest and the highest aspect ratio of resized-crop", low=0.01, high=100
+    )
+    crop_padding: int = setting(4, "the black border that padded-crop adds, in pixels", low=0, high=1024)
     flip: bool | None = setting(None, "mirror half of the training images (on, unless --augment none)")
     crop_pct: float | None = setting(
-        None, "the centre crop's share of the resized side (0.875; small images 1)", common=True, low=0.1, high=2
+        None,
+        "the share of the resized side that evaluation's centre crop keeps (0.875; 1 for small images)",
+        common=True,
+        low=0.1,
+        high=2,
     )
-    crop_mode: Literal["center", "squash", "border"] | None = setting(None, "how evaluation fits the image")
+    crop_mode: Literal["center", "squash", "border"] | None = setting(
+        None, "how evaluation fits an image to the input: by cropping, stretching or padding it"
+    )
     interpolation: Literal["bilinear", "bicubic", "nearest"] | None = setting(
-        None, "the resize filter (the weights' own, otherwise bilinear)", common=True
+        None, "the resize filter (that of the pretrained weights, otherwise bilinear)", common=True
     )
-    mean: tuple[float, ...] | None = setting(None, "per channel, on the 0-1 scale", low=0)
-    std: tuple[float, ...] | None = setting(None, "per channel, on the 0-1 scale", low=1e-6)
+    mean: tuple[float, ...] | None = setting(
+        None, "each channel's mean, on the 0-1 scale (that of the weights or the dataset, otherwise ImageNet's)", low=0
+    )
+    std: tuple[float, ...] | None = setting(
+        None, "each channel's standard deviation, on the 0-1 scale (chosen as --mean is)", low=1e-6
+    )
     normalize: bool = setting(True, "subtract the mean and divide by the std")
     color_jitter: tuple[float, ...] = setting(
-        (), "one strength, or brightness, contrast, saturation, hue", low=0, high=1
+        (), "one strength for the colour jitter, or those of brightness, contrast, saturation and hue", low=0, high=1
     )
     rotate: float = setting(0.0, "rotate by up to this many degrees", low=0, high=180)
     translate: float = setting(0.0, "shift by up to this part of a side", low=0, high=1)
-    cutout: int = setting(0, "fill a square of this many pixels with the mean", low=0)
+    cutout: int = setting(0, "fill a random square with this side, in pixels, with the mean", low=0)
     random_erase: float = setting(0.0, "the chance of erasing a rectangle", low=0, high=1)
     policy: Literal["none", "randaugment", "timm-randaugment", "trivialaugment"] = setting(
-        "none", "an augmentation policy"
+        "none", "an automatic augmentation policy"
     )
-    policy_ops: int = setting(2, "RandAugment's operations per image", low=1, high=16)
-    policy_magnitude: float = setting(9.0, "RandAugment's magnitude: of 30, in timm's form of 10", low=0, high=30)
-    mixup: float = setting(0.0, "Mixup's alpha", low=0)
-    cutmix: float = setting(0.0, "CutMix's alpha", low=0)
-    mix_prob: float = setting(1.0, "the chance that a pair is mixed", low=0, high=1)
+    policy_ops: int = setting(2, "how many operations RandAugment applies to each image", low=1, high=16)
+    policy_magnitude: float = setting(
+        9.0, "RandAugment's magnitude: out of 30, or out of 10 for timm-randaugment", low=0, high=30
+    )
+    mixup: float = setting(0.0, "Mixup's alpha; 0 is off", low=0)
+    cutmix: float = setting(0.0, "CutMix's alpha; 0 is off", low=0)
+    mix_prob: float = setting(1.0, "the chance that Mixup or CutMix mixes a pair of samples", low=0, high=1)
     transform: str | None = _code("your own training transform, in place of the crop and flip")
     eval_transform: str | None = _code("your own evaluation transform")
 
@@ -160,51 +202,61 @@ class ModelConfig:
         metavar="WEIGHTS",
     )
     freeze_backbone: bool = setting(False, "train only the head")
-    drop_path: float = setting(0.0, "stochastic depth at the last block", low=0, high=0.99)
+    drop_path: float = setting(0.0, "the rate of stochastic depth at the last block", low=0, high=0.99)
     eval_flip: bool = setting(False, "in evaluation, average the outputs for an image and its mirror image")
-    sync_bn: bool = setting(False, "batch-norm statistics over all ranks (CUDA)")
+    sync_bn: bool = setting(False, "compute batch-norm statistics over all ranks; it needs CUDA")
 
 
 @dataclass(frozen=True, kw_only=True)
 class OptimConfig:
     """Optimization"""
 
-    epochs: int = setting(10, "the run's length", common=True, low=1)
-    steps: int | None = setting(None, "the run's length in optimizer steps instead", common=True, low=1)
-    steps_per_epoch: int | None = setting(None, "end each epoch early", low=1)
+    epochs: int = setting(10, "the run's length in epochs", common=True, low=1)
+    steps: int | None = setting(None, "the run's length in optimizer steps, in place of --epochs", common=True, low=1)
+    steps_per_epoch: int | None = setting(None, "end each epoch after this many steps", low=1)
     optimizer: str = setting("sgd", "sgd, adamw, lamb, muon or file.py:function", common=True)
-    lr: float | None = setting(None, "the peak learning rate (sgd 0.1, otherwise 0.001)", common=True, low=0)
-    lr_batch_size: int | None = setting(None, "--lr is for this batch: scale it to --batch-size", low=1)
-    lr_scaling: Literal["linear", "sqrt"] = setting("linear", "how --lr-batch-size scales it")
-    backbone_lr_scale: float = setting(1.0, "the backbone's rate over the head's", low=0)
-    layer_decay: float = setting(1.0, "each layer's rate over the next one's", low=0, high=1)
-    momentum: float = setting(0.9, "for SGD and Muon", low=0, high=1)
-    nesterov: bool = setting(False, "SGD with Nesterov momentum")
+    lr: float | None = setting(None, "the peak learning rate (0.1 for sgd, otherwise 0.001)", common=True, low=0)
+    lr_batch_size: int | None = setting(
+        None, "the batch size that --lr is meant for; the rate is scaled to --batch-size", low=1
+    )
+    lr_scaling: Literal["linear", "sqrt"] = setting("linear", "how --lr-batch-size scales the rate")
+    backbone_lr_scale: float = setting(1.0, "the backbone's learning rate, as a multiple of the head's", low=0)
+    layer_decay: float = setting(1.0, "each layer's learning rate, as a multiple of the next layer's", low=0, high=1)
+    momentum: float = setting(0.9, "the momentum of SGD and Muon", low=0, high=1)
+    nesterov: bool = setting(False, "give SGD Nesterov momentum")
     betas: tuple[float, float] = setting(
-        (0.9, 0.999), "for AdamW, LAMB, and what Muon leaves to AdamW", low=0, high=0.999999
+        (0.9, 0.999),
+        "the betas of AdamW and LAMB, and of the parameters that Muon leaves to AdamW",
+        low=0,
+        high=0.999999,
     )
-    weight_decay: float = setting(1e-4, "weight decay", common=True, low=0)
-    decay_norms: bool = setting(True, "decay normalisation layers and embeddings too")
-    decay_biases: bool = setting(True, "decay the other layers' biases too")
+    weight_decay: float = setting(1e-4, "the weight decay", common=True, low=0)
+    decay_norms: bool = setting(True, "apply weight decay to normalisation layers and embeddings")
+    decay_biases: bool = setting(True, "apply weight decay to the other layers' biases")
     schedule: str = setting(
-        "cosine", "cosine, step, one-cycle, linear, constant or file.py:function", common=True, parse=own_code.schedule
+        "cosine",
+        "the learning rate's course: cosine, step, one-cycle, linear, constant or file.py:function",
+        common=True,
+        parse=own_code.schedule,
     )
-    warmup_epochs: float = setting(0.0, "a linear warm-up", low=0)
-    warmup_steps: int | None = setting(None, "the warm-up in steps instead", low=0)
-    min_lr: float = setting(0.0, "where cosine and linear end", low=0)
-    lr_step_epochs: int = setting(30, "step: epochs between drops", low=1)
-    lr_step_gamma: float = setting(0.1, "step: the factor of a drop", low=0, high=1)
+    warmup_epochs: float = setting(0.0, "raise the learning rate linearly over this many epochs", low=0)
+    warmup_steps: int | None = setting(None, "the warm-up's length in steps, in place of --warmup-epochs", low=0)
+    min_lr: float = setting(0.0, "the learning rate at which the cosine and linear schedules end", low=0)
+    lr_step_epochs: int = setting(30, "the epochs between two drops of the step schedule", low=1)
+    lr_step_gamma: float = setting(0.1, "what each drop of the step schedule multiplies the rate by", low=0, high=1)
     loss: str | None = setting(
         None, "cross-entropy, bce, huber, l1, mse or file.py:function (cross-entropy; huber for regression)"
     )
     train_step: str | None = _code("your own loss of a micro-batch, given the model and the batch")
-    label_smoothing: float = setting(0.0, "label smoothing", low=0, high=1)
-    bce_threshold: float | None = setting(None, "bce: targets above this become 1, others 0", low=0, high=1)
+    label_smoothing: float = setting(0.0, "the share of each target that is spread over all classes", low=0, high=1)
+    bce_threshold: float | None = setting(
+        None, "with --loss bce, targets above this become 1, and the others 0", low=0, high=1
+    )
     class_weights: tuple[float, ...] = setting((), "the loss's weight for each class", low=0)
     balance_loss: bool = setting(False, "weight each class by the inverse of its frequency")
-    clip_grad: float | None = setting(None, "the largest gradient norm", low=1e-12)
-    ema: float = setting(0.0, "decay of a moving average of the weights; 0 is off", low=0, high=1)
-    ema_every: int = setting(1, "steps between its updates", low=1)
+    clip_grad: float | None = setting(None, "scale the gradient down to at most this norm", low=1e-12)
+    ema: float = setting(0.0, "the decay of a moving average of the weights, such as 0.999; 0 is off", low=0, high=1)
+    ema_every: int = setting(1, "the steps between two updates of the moving average", low=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,14 +265,21 @@ class RunConfig:
 
     out: str | None = _operational(None, "the run's folder (runs/MODEL-DATA-HASH)", common=True, metavar="DIR")
     fresh: bool = _operational(False, "move an earlier run aside and start again", common=True)
-    resume_from: str | None = setting(None, "branch a new run from this full state", metavar="CHECKPOINT")
-    val_every: int | None = setting(None, "validate every N steps, not every epoch", low=1)
-    best_by: str | None = setting(
-        None, "the score that picks best.pt, such as f1 or loss (top1, or mae)", parse=own_code.score_key, metavar="KEY"
+    resume_from: str | None = setting(
+        None, "start a new run from this checkpoint's weights, optimizer and step", metavar="CHECKPOINT"
     )
-    best_mode: Literal["max", "min"] | None = setting(None, "which is better, for a score of your own")
-    patience: int | None = _operational(None, "stop after N validations without gain", low=1)
-    topk: tuple[int, ...] = _operational((1, 5), "accuracies to report; top-1 and top-5 always are", low=1)
+    val_every: int | None = setting(None, "validate every N steps, in place of every epoch", low=1)
+    best_by: str | None = setting(
+        None,
+        "the score that picks best.pt, such as f1 or loss (top1; mae in regression)",
+        parse=own_code.score_key,
+        metavar="KEY",
+    )
+    best_mode: Literal["max", "min"] | None = setting(
+        None, "whether a higher or a lower --best-by is better, for a score of your own"
+    )
+    patience: int | None = _operational(None, "stop after N validations in a row without a better score", low=1)
+    topk: tuple[int, ...] = _operational((1, 5), "the top-k accuracies to measure; top-1 and top-5 always are", low=1)
     metric: str | tuple[str, ...] | None = _operational(
         None,
         "more scores: balanced-accuracy, precision, recall, f1, auroc, average-precision, ece; rmse, r2; "
@@ -231,14 +290,18 @@ class RunConfig:
     callback: tuple[str, ...] = _operational(
         (), "your own functions, called after each report", metavar="FILE.py:FUNCTION"
     )
-    log_every: int = _operational(50, "steps between reports", low=1)
-    checkpoint_every: int | None = _operational(None, "save every N steps, besides every epoch", common=True, low=1)
-    checkpoint_interval: float = _time(900.0, "save when the last save is this old; 0 is never")
-    keep_last: int = _operational(2, "checkpoints to keep, last.pt included", low=1)
-    keep_every: int | None = _operational(None, "keep a milestone every N steps for good", low=1)
-    time_budget: float | None = _time(None, "save and stop this long after the start")
-    hang_timeout: float = _time(900.0, "end the job when a step takes this long; 0 is never")
-    max_nonfinite: int = _operational(10, "stop after N non-finite steps in a row", low=1)
+    log_every: int = _operational(50, "the steps between two reports", low=1)
+    checkpoint_every: int | None = _operational(
+        None, "save every N steps, as well as after every epoch", common=True, low=1
+    )
+    checkpoint_interval: float = _time(
+        900.0, "save when the last checkpoint is this old, in seconds or as 15m; 0 is never"
+    )
+    keep_last: int = _operational(2, "how many of the newest checkpoints to keep, counting last.pt", low=1)
+    keep_every: int | None = _operational(None, "save a checkpoint every N steps that is never deleted", low=1)
+    time_budget: float | None = _time(None, "save and stop this long after the start, such as 2h")
+    hang_timeout: float = _time(900.0, "end the job when a step takes this long, in seconds or as 15m; 0 is never")
+    max_nonfinite: int = _operational(10, "stop after N steps in a row whose loss or gradient is not finite", low=1)
     requeue: bool = _operational(False, "under SLURM, requeue on preemption and at the time limit")
     derived: tuple[str, ...] = _operational((), "in a stored config: the settings that dtrain chose. It has no flag")
 
@@ -247,13 +310,13 @@ class RunConfig:
 class SpeedConfig:
     """Hardware"""
 
-    device: Literal["auto", "cpu", "cuda"] = _operational("auto", "where to compute")
+    device: Literal["auto", "cpu", "cuda"] = _operational("auto", "where to compute; auto takes a GPU if there is one")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = _operational(
-        "auto", "auto is bf16 where it is native, else fp16 on CUDA and fp32 on the CPU", common=True
+        "auto", "auto is bf16 where the device has it, otherwise fp16 on CUDA and fp32 on the CPU", common=True
     )
-    compile: bool = _operational(False, "use torch.compile", common=True)
-    threads: int | None = _operational(None, "torch threads per rank (from its cores)", low=1)
-    deterministic: bool = _operational(False, "deterministic kernels, for bit-identity on CUDA")
-    bucket_mb: int = _operational(25, "the size of a gradient bucket", low=1)
+    compile: bool = _operational(False, "compile the train step with torch.compile", common=True)
+    threads: int | None = _operational(None, "torch's threads for each rank (chosen from the rank's cores)", low=1)
+    deterministic: bool = _operational(False, "use deterministic kernels, which a bit-identical resume on CUDA needs")
+    bucket_mb: int = _operational(25, "how many MB of gradients DDP all-reduces at a time", low=1)
     compress_gradients: bool = _operational(False, "all-reduce gradients in bf16")
-    profile: bool = _operational(False, "write a trace of a few steps to the run's folder")
+    profile: bool = _operational(False, "write a profiler trace of a few steps to the run's folder")

@@ -46,25 +46,27 @@ def _seconds_in(slurm_time: re.Match[str]) -> int:
 class SlurmConfig:
     """SLURM"""  # the heading of these flags in --help
 
-    nodes: int = setting(1, "nodes", low=1)
-    gpus_per_node: int = setting(0, "GPUs on each", low=0)
-    tasks_per_node: int | None = setting(None, "ranks on each (one a GPU)", low=1)
-    cpus_per_task: int | None = setting(None, "cores for each rank (8 with a GPU, otherwise 2)", low=1)
-    mem: str | None = setting(None, "memory on each node, such as 200G", metavar="SIZE")
-    partition: str | None = setting(None, "the partition")
-    account: str | None = setting(None, "the account")
+    nodes: int = setting(1, "the number of nodes", low=1)
+    gpus_per_node: int = setting(0, "the GPUs on each node", low=0)
+    tasks_per_node: int | None = setting(None, "the ranks on each node (one for each GPU)", low=1)
+    cpus_per_task: int | None = setting(None, "the cores for each rank (8 with a GPU, otherwise 2)", low=1)
+    mem: str | None = setting(None, "the memory on each node, such as 200G", metavar="SIZE")
+    partition: str | None = setting(None, "the partition to queue in")
+    account: str | None = setting(None, "the account to charge")
     qos: str | None = setting(None, "the quality of service")
-    constraint: str | None = setting(None, "node features")
+    constraint: str | None = setting(None, "the features that the nodes must have")
     time: int = setting(
-        240, "the limit of each start, in minutes or as 12h or 1-00:00:00", low=1, parse=minutes, metavar="TIME"
+        240, "the time limit of each start, in minutes or as 12h or 1-00:00:00", low=1, parse=minutes, metavar="TIME"
     )
-    job_name: str | None = setting(None, "the job's name (the run's)")
+    job_name: str | None = setting(None, "the job's name (the run's name)")
     setup: tuple[str, ...] = setting((), "shell lines to run first, such as 'module load cuda'", metavar="LINE")
     sbatch: tuple[str, ...] = setting((), "any other sbatch option", metavar="OPTION[=VALUE]")
-    sweep: tuple[str, ...] = setting((), "a job array over every combination: lr=0.05,0.1 seed=0,1", metavar="KEY=A,B")
+    sweep: tuple[str, ...] = setting(
+        (), "queue a run for every combination, as in lr=0.05,0.1 seed=0,1", metavar="KEY=A,B"
+    )
     dry_run: bool = setting(False, "print the batch script, and queue nothing")
     wait: bool = setting(False, "follow the log, and exit with the job's result")
-    local: bool = setting(False, "run here, through submitit's local executor")
+    local: bool = setting(False, "run on this machine, through submitit's local executor")
 
 
 def read_site(file: str | None) -> dict[str, Any]:
