@@ -17,9 +17,19 @@ from dtrain.tasks import Task, choose_task
 
 @dataclass(frozen=True)
 class Dataset:
+    """The data of a run, with its labels numbered as the head's outputs are.
+
+    Attributes:
+        splits: The samples that the run uses.
+        task: What the labels mean.
+        class_list: The name of each class. None if nothing names them, and the labels are bare numbers.
+        whole_splits: `splits` as they are before `--max-samples` takes subsets.
+    """
+
     splits: Splits
     task: Task
-    class_list: Sequence[str] | None  # None if nothing names the classes, and the labels are bare numbers
+    class_list: Sequence[str] | None
+    whole_splits: Splits
 
 
 def open_dataset(
@@ -47,25 +57,34 @@ def open_dataset(
     elif config.val_fraction and "train" in splits:
         strata = task.strata(splits["train"].labels)
         splits["train"], splits["val"] = selection.hold_out(splits["train"], strata, config.val_fraction, config.seed)
-    for name, source in splits.items():
-        splits[name] = selection.subset(source, config.max_samples, config.seed, config.balance_subset)
-    return Dataset(splits, task, class_list)
+    subsets = {
+        name: selection.subset(source, config.max_samples, config.seed, config.balance_subset)
+        for name, source in splits.items()
+    }
+    return Dataset(splits=subsets, task=task, class_list=class_list, whole_splits=splits)
 
 
 def open_for_training(config: DataConfig, world: World, data: Any = None) -> Dataset:
     """`open_dataset`, with a `train` split for certain, and with `val` standing for whatever picks the best weights."""
     dataset = open_dataset(config, world, data)
-    splits = dict(dataset.splits)
-    if WHOLE in splits:
-        splits["train"] = splits.pop(WHOLE)
+    splits = _by_role(dataset.splits)
     if "train" not in splits:
         raise UserError(f"--data {config.data} has no train split, only {', '.join(splits)}. Name the training set.")
-    if "val" not in splits and "test" in splits:
+    if "val" not in dataset.splits and "test" in splits:
         log.info("There is no validation set, so the test set picks the best weights. --val-fraction keeps it apart.")
-        splits["val"] = splits["test"]
     elif "val" not in splits:
         log.info("There is no validation set. --val-data or --val-fraction gives one.")
-    return replace(dataset, splits=splits)
+    return replace(dataset, splits=splits, whole_splits=_by_role(dataset.whole_splits))
+
+
+def _by_role(splits: Splits) -> Splits:
+    """`splits`, with undivided data as `train`, and with the test set as `val` too if there is no other."""
+    splits = dict(splits)
+    if WHOLE in splits:
+        splits["train"] = splits.pop(WHOLE)
+    if "val" not in splits and "test" in splits:
+        splits["val"] = splits["test"]
+    return splits
 
 
 def _check_labels(source: Source, task: Task) -> None:

@@ -7,9 +7,10 @@ import torch
 from support.runs import train
 
 import dtrain
-from dtrain.data.sources import absolute, formats
+from dtrain.data.sources import absolute, formats, open_source
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.view import View
+from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.runtime.seeding import digest
 
@@ -82,3 +83,19 @@ def test_a_view_selects_whole_rows_of_vector_labels(swatches):
     view = View(source, np.array([1, 3]))
     assert view.labels.tolist() == [[2, 3], [6, 7]]
     assert view.read(1)[1].tolist() == [6, 7]
+
+
+def test_unlabelled_data_is_opened_by_split_when_a_split_is_wanted(photos):
+    rows = f"path,split\n{photos}/train/ant/000.jpg,train\n{photos}/train/ant/001.jpg,train\n"
+    Path("m.csv").write_text(f"{rows}{photos}/val/ant/000.jpg,valid\n")
+
+    def sizes(data, split):
+        sources = open_source(str(data), "--data", dtrain.Config(), World(), labelled=False, split=split)
+        return {name: len(source) for name, source in sources.items()}
+
+    assert sizes("m.csv", "val") == {"train": 2, "val": 1}
+    assert sizes("m.csv", None) == {"all": 3}
+    assert sizes(photos, "val") == {"val": 15}
+    assert sizes(photos, "test") == {"train": 48, "val": 15}
+    assert sizes(photos / "val", "val") == {"all": 15}
+    assert sizes(photos, None) == {"all": 63}

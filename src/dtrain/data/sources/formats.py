@@ -12,6 +12,7 @@ from typing import Any
 from dtrain.config import DataConfig
 from dtrain.data.sources import beton, folder, generated, manifest, named, shards, user
 from dtrain.data.sources.base import WHOLE, Source
+from dtrain.data.sources.folder.layout import split_folders
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, did_you_mean
 
@@ -28,6 +29,7 @@ class Request:
         config: The run's data settings.
         world: The ranks, all of which are opening this data.
         labelled: False if labels are not needed, as in `dtrain predict`. The data may then have none.
+        split: The split that is wanted of unlabelled data. If None, such data is opened whole.
     """
 
     text: str
@@ -35,6 +37,7 @@ class Request:
     config: DataConfig
     world: World
     labelled: bool
+    split: str | None = None
 
     @property
     def path(self) -> Path:
@@ -66,6 +69,23 @@ def _is_folder(text: str) -> bool:
 
 def _is_file(text: str) -> bool:
     return os.path.isfile(Path(text).expanduser())
+
+
+def _open_folder(request: Request) -> dict[str, Source]:
+    def open_path(path: Path) -> dict[str, Source]:
+        return folder.open_folder(path, request.config.cache_dir, request.labelled)
+
+    if request.labelled or request.split is None:
+        return open_path(request.path)
+    folders = split_folders(request.path)
+    if request.split in folders:  # the other splits may take long to list
+        return {request.split: open_path(folders[request.split])[WHOLE]}
+    return {split: open_path(path)[WHOLE] for split, path in folders.items()} or open_path(request.path)
+
+
+def _open_manifest(request: Request) -> dict[str, Source]:
+    by_split = request.labelled or request.split is not None
+    return manifest.open_manifest(request.path, request.config, labelled=request.labelled, by_split=by_split)
 
 
 # The first row that recognises the text opens it. The last two take any folder and any file, so new rows go above them.
@@ -101,17 +121,19 @@ FORMATS = [
     Format(
         name="image folder",
         recognises=_is_folder,
-        open=lambda request: folder.open_folder(request.path, request.config.cache_dir, request.labelled),
+        open=_open_folder,
     ),
     Format(
         name="manifest",
         recognises=_is_file,
-        open=lambda request: manifest.open_manifest(request.path, request.config, request.labelled),
+        open=_open_manifest,
     ),
 ]
 
 
-def open_source(given: Any, flag: str, config: DataConfig, world: World, labelled: bool = True) -> dict[str, Source]:
+def open_source(
+    given: Any, flag: str, config: DataConfig, world: World, labelled: bool = True, split: str | None = None
+) -> dict[str, Source]:
     """Open some data as a source for each of its splits. Every rank must call this.
 
     Args:
@@ -119,7 +141,9 @@ def open_source(given: Any, flag: str, config: DataConfig, world: World, labelle
         flag: The flag that `given` came with, such as "--val-data", for messages.
         config: The run's data settings.
         world: The ranks, which share the work of opening shards.
-        labelled: False if labels are not needed.
+        labelled: False if labels are not needed. A folder or a manifest is then one source, unless `split` is given.
+        split: The split that the caller wants of unlabelled data. The result holds it if the data has it, and may
+            then lack the others. Otherwise the result holds whatever the data has.
 
     Returns:
         The sources by split: some of "train", "val" and "test", or the one key `WHOLE`.
@@ -128,7 +152,8 @@ def open_source(given: Any, flag: str, config: DataConfig, world: World, labelle
         return user.open_datasets(given, "the dataset")
     for data_format in FORMATS:
         if data_format.recognises(given):
-            return data_format.open(Request(text=given, flag=flag, config=config, world=world, labelled=labelled))
+            request = Request(text=given, flag=flag, config=config, world=world, labelled=labelled, split=split)
+            return data_format.open(request)
     raise UserError(f"{flag} {given}: there is no such folder, file or dataset.{_suggestion(given)}")
 
 

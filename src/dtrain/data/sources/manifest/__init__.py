@@ -31,18 +31,19 @@ MAX_BYTES = 1_000_000_000
 _NOT_TEXT = (".zip", ".xlsx", ".xls", ".ods", ".parquet", ".gz", ".pkl", ".pt", ".npz", ".h5")
 
 
-def open_manifest(path: Path, config: DataConfig, labelled: bool = True) -> dict[str, Source]:
+def open_manifest(path: Path, config: DataConfig, labelled: bool = True, by_split: bool = True) -> dict[str, Source]:
     """Open a manifest as a source for each split that it lists.
 
     Args:
         path: A CSV, TSV, JSON or JSON Lines file, or a text file of `path label` lines.
         config: The run's data settings, which may name the columns, the class list and the images' root.
-        labelled: If False, labels and splits are ignored, and `path` may also be a single image.
+        labelled: If False, labels are ignored, and `path` may also be a single image.
+        by_split: If False, all rows are one source, whatever a split column says.
     """
     if is_image_name(str(path)) and not labelled:
         return {WHOLE: ImageFiles.unlabelled(str(path.parent), Strings.of([path.name]))}
     root = os.path.expanduser(config.data_root or path.parent)
-    samples = _read_samples(path, root, config, labelled)
+    samples = _read_samples(path, root, config, labelled, by_split)
 
     numbers = read_labels(samples.label_places, read_classes(config.classes), config.task == "regression", str(path))
     if numbers and are_whole(numbers) and not config.task and any("." in cell for cell in numbers):
@@ -68,7 +69,7 @@ def _read_table(path: Path) -> Table:
     return read_text_table(text, name)
 
 
-def _read_samples(path: Path, root: str, config: DataConfig, labelled: bool) -> SampleList:
+def _read_samples(path: Path, root: str, config: DataConfig, labelled: bool, by_split: bool) -> SampleList:
     """Choose the columns from the first rows, then take a sample from every row."""
     header, rows = _read_table(path)
     head = list(itertools.islice(rows, HEAD_ROWS))
@@ -80,7 +81,7 @@ def _read_samples(path: Path, root: str, config: DataConfig, labelled: bool) -> 
         log.info(f"{path}: stacking {stacked} as channels (--image-field).")
 
     # A missing file counts against the budget of bad samples, where there is one.
-    samples = SampleList(str(path), root, columns, by_split=labelled, allow_missing=bool(config.max_bad_samples))
+    samples = SampleList(str(path), root, columns, by_split=by_split, allow_missing=bool(config.max_bad_samples))
     for place, cells in itertools.chain(head, rows):
         samples.add_row(place, cells)
     return samples
