@@ -1,7 +1,6 @@
 """`dtrain.load_model`: a trained run, ready for use in a program of your own."""
 
 import os
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +9,9 @@ from torch import nn
 
 from dtrain.config import ResolvedConfig
 from dtrain.data.sources.image_files import read_file
-from dtrain.data.transforms.decode import Stored, as_pixels
+from dtrain.data.transforms.decode import Stored
 from dtrain.data.transforms.pipeline import Pipeline
+from dtrain.data.transforms.user_images import as_stored
 from dtrain.errors import BadImage, UserError
 from dtrain.runs import trained
 from dtrain.runs.parts import load_part
@@ -21,6 +21,7 @@ class EvalTransform:
     """The run's evaluation transform, which gives a normalised float32 tensor, [C, H, W].
 
     It takes a Pillow image, a path, a file's bytes, an array or a tensor; or a list of those, to stack as channels.
+    A photo is turned upright by its EXIF orientation, and the run's `--pixel-range` applies.
     """
 
     def __init__(self, config: ResolvedConfig) -> None:
@@ -33,17 +34,19 @@ class EvalTransform:
         stack = image if isinstance(image, list | tuple) else [image]
         (draws,) = self._pipeline.draw(0, np.zeros(1))
         try:
-            self._pipeline.render([_stored(one) for one in stack], draws, pixels)
+            self._pipeline.render([_stored(one, channels // len(stack)) for one in stack], draws, pixels)
         except BadImage as error:
             raise UserError(f"Cannot read the image {image!r:.200}: {error}.") from None
         mean, std = torch.tensor(self._config.mean), torch.tensor(self._config.std)
         return ((torch.from_numpy(pixels) / 255 - mean) / std).permute(2, 0, 1).contiguous()
 
 
-def _stored(image: Any) -> Stored:
-    if isinstance(image, str | Path):
-        return read_file(str(image))
-    return image if isinstance(image, bytes) else as_pixels(image)
+def _stored(image: Any, channels: int) -> Stored:
+    if isinstance(image, str | os.PathLike):
+        return read_file(os.fspath(image))
+    if isinstance(image, bytes):
+        return image
+    return as_stored(image, channels)
 
 
 class Trained(NamedTuple):

@@ -20,7 +20,6 @@ import numpy as np
 import simplejpeg
 import torch
 import webdataset
-from PIL import Image
 
 from dtrain.config import Config
 from dtrain.config.packing import PackConfig
@@ -32,7 +31,7 @@ from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.shard_set import fetcher_of
 from dtrain.data.sources.shards import index, tar
 from dtrain.data.splits import pick
-from dtrain.data.transforms.decode import Stored, decode, to_pillow
+from dtrain.data.transforms.decode import Stored, decode, file_ending, to_pillow
 from dtrain.data.transforms.geometry import shrink
 from dtrain.distributed.world import World
 from dtrain.errors import BadImage, UserError, format_bytes
@@ -67,21 +66,22 @@ class _Packer(NamedTuple):
         images, label = source.read(number)
         # A dot would end the key. The number keeps keys unique; the rest tells where a sample came from.
         fields: dict[str, Any] = {"__key__": f"{number:08}-" + re.sub(r"[^A-Za-z0-9-]+", "_", source.key(number))[-70:]}
-        for n, (ending, data) in enumerate(map(self._encoded, images)):
+        for n, image in enumerate(images):
+            ending, data = self._encoded(image, channels=(self.config.channels or 0) // len(images))
             fields[f"{n}.{ending}" if len(images) > 1 else ending] = data
         if not self.has_whole_labels:
             return fields | {"json": json.dumps({"label": float(label)}).encode()}
         return fields | {"cls": str(int(label)).encode()}
 
-    def _encoded(self, image: Stored) -> tuple[str, bytes]:
-        pixels = decode(image, self.config.channels if self.config.channels == 4 else None)  # so that damage shows now
+    def _encoded(self, image: Stored, channels: int) -> tuple[str, bytes]:
+        # Even a file that is kept as it is gets decoded, so that damage shows now.
+        pixels = decode(image, channels if channels >= 4 else None, self.config.pixel_range)
         smaller, file = shrink(pixels, self.packing.max_side), io.BytesIO()
         if (self.packing.quality or smaller is not pixels) and pixels.shape[2] in (1, 3):
             colours = ("GRAY", "Gray") if pixels.shape[2] == 1 else ("RGB", "420")
             return "jpg", simplejpeg.encode_jpeg(np.ascontiguousarray(smaller), self.packing.quality or 90, *colours)
         if isinstance(image, bytes) and smaller is pixels:
-            kind = "npy" if image.startswith(b"\x93NUMPY") else (Image.open(io.BytesIO(image)).format or "").lower()
-            return {"jpeg": "jpg", "mpo": "jpg"}.get(kind, kind), image
+            return file_ending(image), image
         if pixels.shape[2] in (1, 3):
             to_pillow(smaller).save(file, "PNG")
             return "png", file.getvalue()
@@ -150,6 +150,7 @@ def pack(config: Config, packing: PackConfig, out_dir: str) -> None:
     out, dataset = Path(out_dir).expanduser(), open_dataset(config, World())
     work, sources = out / index.UNFINISHED, dataset.splits
     first = pick(sources, None, "train")
+    config = replace(config, pixel_range=config.pixel_range or first.defaults.get("pixel_range"))
     for source in sources.values():
         if fetcher := fetcher_of(source.shards):
             fetcher.check_room(len(source), "shuffling, which reads every shard all the time,")
@@ -158,6 +159,10 @@ def pack(config: Config, packing: PackConfig, out_dir: str) -> None:
         config.seed,
         *vars(replace(packing, workers=None)).values(),
     )
+    settings = dict(first.defaults)  # what a run on the shards takes unless it says otherwise
+    if config.pixel_range:
+        recipe = digest(recipe, config.pixel_range)
+        settings["pixel_range"] = config.pixel_range
     if not work.exists() and os.path.isdir(out) and os.listdir(out):
         if (out / "index.json").is_file() and recipe.encode() in (out / "index.json").read_bytes():
             return log.info(
@@ -177,9 +182,7 @@ def pack(config: Config, packing: PackConfig, out_dir: str) -> None:
                 "packed_from": recipe,
                 "classes": dataset.task.class_names,
             }
-            _finish(
-                packer, tasks, header | {"image_field": _image_fields(first), "settings": first.defaults | channels}
-            )
+            _finish(packer, tasks, header | {"image_field": _image_fields(first), "settings": settings | channels})
     except OSError as error:
         raise UserError(
             f"Cannot write to {out}: {error.strerror}. Put that right; the same command then continues."

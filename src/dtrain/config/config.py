@@ -53,6 +53,8 @@ class Config(DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, Run
             low, high = getattr(self, name)
             if low > high:
                 raise UserError(f"{flag(name)} takes the lower value first: {high} {low}")
+        if self.pixel_range and self.pixel_range[0] >= self.pixel_range[1]:
+            raise UserError("--pixel-range takes the value of black and then a higher one of white, such as 0 4095.")
         if len(self.color_jitter) not in (0, 1, 3, 4) or any(hue > 0.5 for hue in self.color_jitter[3:]):
             raise UserError("--color-jitter takes 1, 3 or 4 values; the fourth, hue, is at most 0.5.")
         if self.policy == "timm-randaugment" and self.policy_magnitude > 10:

@@ -7,7 +7,7 @@ A run at 32 pixels stores `image_size = 32`, and also `eval_image_size = 32`, wh
 
 from typing import Any
 
-_OF_THE_WEIGHTS = ("image_size", "crop_pct", "crop_mode", "interpolation", "channels", "mean", "std")
+_OF_THE_WEIGHTS = ("image_size", "crop_pct", "crop_mode", "interpolation", "channels", "mean", "std", "pixel_range")
 _OF_THE_LABELS = ("task", "num_classes")
 
 # A setting, and the settings whose derived values depend on it. Other data leaves the preprocessing alone, so that

@@ -20,6 +20,7 @@ class ResolvedImageConfig(ImageConfig):
     interpolation: Literal["bilinear", "bicubic", "nearest"]
     mean: tuple[float, ...]  # a value for each input channel
     std: tuple[float, ...]
+    pixel_range: tuple[float, float] | None
 
     @property
     def input_shape(self) -> tuple[int, int, int]:

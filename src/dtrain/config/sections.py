@@ -58,6 +58,11 @@ class DataConfig:
     channels: int | None = setting(
         None, "the model's input channels (the dataset's own, otherwise 3 for each image)", low=1, high=512
     )
+    pixel_range: tuple[float, float] | None = setting(
+        None,
+        "the values of a 16-bit, 32-bit or float image that become 0 and 255 (all 16 bits; 0 to 1 for floats)",
+        metavar="VALUE",
+    )
     data_root: str | None = _operational(
         None, "the folder that a manifest's paths are relative to (the manifest's own)", metavar="DIR"
     )

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dtrain.config import Config
+from dtrain.config import Config, DataConfig
 from dtrain.config.values import Size, height_width, size
+from dtrain.data import format1
 from dtrain.data.sources.base import Source
-from dtrain.data.transforms.decode import open_picture
+from dtrain.data.transforms.decode import Stored, channels_last, is_npy, open_picture, read_npy
 from dtrain.errors import BadImage, UserError
 from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import preserve_global_rng, seed_global_rng
@@ -26,8 +27,8 @@ _PROBES, _MOST_TRIES = 8, 100
 Shapes = list[list[tuple[int, ...]]]  # for each sample, the [H, W, C] of each of its images
 
 
-def probe(source: Source) -> Shapes:
-    """The shapes of the first few readable samples."""
+def probe(source: Source, config: DataConfig | None = None) -> Shapes:
+    """The shapes of the first few readable samples. Without `config`, a `.npy` file's axes are as it has them."""
     shapes: Shapes = []
     errors = []
     with preserve_global_rng():
@@ -35,7 +36,7 @@ def probe(source: Source) -> Shapes:
         for index in range(min(len(source), _MOST_TRIES)):
             try:
                 images, _ = source.read(index)
-                shapes.append([open_picture(image, None).shape for image in images])
+                shapes.append([_shape_of(image, len(images), config) for image in images])
             except BadImage as error:
                 errors.append(error)
             if len(shapes) == _PROBES:
@@ -45,12 +46,26 @@ def probe(source: Source) -> Shapes:
     return shapes
 
 
+def _shape_of(image: Stored, images_per_sample: int, config: DataConfig | None) -> tuple[int, ...]:
+    if not isinstance(image, bytes):
+        return image.shape
+    if is_npy(image):
+        values = read_npy(image)
+        if config is None or format1.applies(config):  # the run's channels then keep the axes where they are
+            return values.shape
+        return channels_last(values, config.channels // images_per_sample if config.channels else None).shape
+    try:
+        return open_picture(image, None).shape
+    except BadImage:  # floats beyond 0 to 1 are readable only with a range, and any range gives the shape
+        return open_picture(image, None, pixel_range=(0, 1)).shape
+
+
 def decide_image_settings(config: Config, source: Source, of_weights: Mapping[str, Any]) -> dict[str, Any]:
     """A value for every image setting that may be None.
 
     The user's own value wins, then the preprocessing `of_weights`, then the data set's own defaults.
     """
-    shapes = probe(source)
+    shapes = probe(source, config)
     small_size = _small_size(shapes)
     defaults = _defaults(config, source, of_weights, small_size)
 
@@ -78,6 +93,8 @@ def decide_image_settings(config: Config, source: Source, of_weights: Mapping[st
         "image_size": image_size,
         "eval_image_size": chosen("eval_image_size", image_size),
         "channels": channels,
+        # The range belongs to the data, so what `pack` noted of it comes before that of the weights.
+        "pixel_range": config.pixel_range or source.defaults.get("pixel_range") or of_weights.get("pixel_range"),
         "augment": augment,
         "flip": bool(config.flip) if augment == "none" else chosen("flip"),
         "crop_pct": chosen("crop_pct"),

@@ -18,7 +18,16 @@ from dtrain.models.weights import Weights, published
 from dtrain.runs import checkpoint
 from dtrain.runtime.seeding import digest
 
-_PREPROCESSING = ("image_size", "eval_image_size", "crop_pct", "crop_mode", "interpolation", "mean", "std")
+_PREPROCESSING = (
+    "image_size",
+    "eval_image_size",
+    "crop_pct",
+    "crop_mode",
+    "interpolation",
+    "mean",
+    "std",
+    "pixel_range",
+)
 
 
 def checkpoint_in(run: str | os.PathLike[str], *preferred: str) -> Path:
@@ -37,7 +46,7 @@ def run_weights(run: str | os.PathLike[str], ema: bool = True) -> Weights:
     settings = state["config"]
     return Weights(
         name=str(path),
-        preprocessing={name: settings[name] for name in _PREPROCESSING},
+        preprocessing={name: settings[name] for name in _PREPROCESSING if name in settings},
         outputs=state.get("outputs", len(state["classes"]) or 1),  # dtrain 0.1.0 stored only the classes
         classes=state["classes"],
         state=state["ema"] if ema and state["ema"] else state["model"],

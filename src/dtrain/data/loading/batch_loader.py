@@ -24,7 +24,7 @@ class Raw(NamedTuple):
 
     pixels: torch.Tensor  # uint8 [N, H, W, C]
     labels: np.ndarray  # [N], or [N, K] if a label is a vector; what they mean is the task's business
-    share: LocalBatch  # with the indices that were really read
+    local_batch: LocalBatch  # with the indices that were really read
     bad: dict[str, str]  # the unreadable images: where each is -> what is wrong with it
 
 

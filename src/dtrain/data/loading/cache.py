@@ -19,6 +19,7 @@ from dtrain.data.image_defaults import SMALL_SIDE, probe
 from dtrain.data.loading.cache_file import FORMAT, Cached, CacheWriter
 from dtrain.data.sources.base import Sample, Source
 from dtrain.data.sources.shard_set import fetcher_of
+from dtrain.data.transforms.bit_depth import PixelRange
 from dtrain.data.transforms.decode import Stored, open_picture, pixels_of
 from dtrain.data.transforms.geometry import shrink
 from dtrain.data.transforms.jpeg import Jpeg
@@ -43,11 +44,19 @@ def with_cache(source: Source, config: DataConfig) -> Source:
     if not _wants_cache(source, config):
         return source
     decoded = config.cache != "encoded"
-    builder = _Builder(source, decoded=decoded, channels=config.channels, max_side=config.cache_max_side)
+    builder = _Builder(
+        source,
+        decoded=decoded,
+        channels=config.channels,
+        max_side=config.cache_max_side,
+        pixel_range=config.pixel_range,
+    )
     folder = cache_folder(config.cache_dir, "images")
     # The first half of the name is the data set and the settings. The second changes when an image does, or
     # the format, and the new file then replaces the old.
     entry = digest(_ENTRY_SALT, source.name, source.fingerprint, decoded, config.channels, config.cache_max_side)[:16]
+    if decoded and config.pixel_range:
+        entry = digest(entry, config.pixel_range)[:16]
     name = f"{entry}-{digest(FORMAT, source.stamp())[:16]}"
     with locked(folder / f"{entry}.lock"):
         if config.cache_in == "ram" and hasattr(os, "memfd_create"):
@@ -63,13 +72,13 @@ def _wants_cache(source: Source, config: DataConfig) -> bool:
     if config.cache == "none":
         return False
     if config.cache == "auto" and config.cache_max_side is None:
-        return _is_worth_caching(source)
+        return _is_worth_caching(source, config)
     if source.runs_user_code:
         raise UserError("--cache would freeze the randomness in your dataset. Leave it out, or `dtrain pack` it.")
     return True
 
 
-def _is_worth_caching(source: Source) -> bool:
+def _is_worth_caching(source: Source, config: DataConfig) -> bool:
     """Decide for `--cache auto`: it takes local files of small images that fit in memory with ease."""
     if source.pixels is not None or fetcher_of(source.shards) or source.runs_user_code:
         return False
@@ -82,7 +91,8 @@ def _is_worth_caching(source: Source) -> bool:
     if len(source) * largest_sample >= room:
         return False
     # The probe saw only the first few samples. The estimate looks all over the source.
-    return _Builder(source, decoded=True, channels=None, max_side=None).estimate_bytes() < room
+    builder = _Builder(source, decoded=True, channels=config.channels, max_side=None, pixel_range=config.pixel_range)
+    return builder.estimate_bytes() < room
 
 
 def _open_in_ram(pointer: Path, name: str, builder: "_Builder") -> int:
@@ -122,13 +132,17 @@ class _Builder:
         decoded: Whether to store pixels, rather than the images as the source holds them.
         channels: The channels of a decoded sample, all its images together. None keeps their own.
         max_side: Decoded images are shrunk so that no side is longer. None keeps their size.
+        pixel_range: The values of a 16-bit, 32-bit or float image that are decoded to 0 and 255.
     """
 
-    def __init__(self, source: Source, decoded: bool, channels: int | None, max_side: int | None) -> None:
+    def __init__(
+        self, source: Source, decoded: bool, channels: int | None, max_side: int | None, pixel_range: PixelRange | None
+    ) -> None:
         self._source = source
         self._decoded = decoded
         self._channels = channels
         self._max_side = max_side
+        self._pixel_range = pixel_range
 
     def _load(self, index: int) -> Sample | None:
         """Return a sample as the cache stores it, or None if it is unreadable."""
@@ -142,7 +156,7 @@ class _Builder:
         return images, label
 
     def _decode(self, image: Stored, channels: int | None) -> Stored:
-        picture = open_picture(image, channels)
+        picture = open_picture(image, channels, self._pixel_range)
         if isinstance(picture, Jpeg) and picture.is_large and not self._max_side:
             return image  # its crops are decoded at a reduced scale, which full-size pixels would not match
         return shrink(pixels_of(picture), self._max_side)

@@ -85,15 +85,15 @@ class Prefetcher:
             images = self._to_device(raw.pixels).permute(0, 3, 1, 2)
             mix = None
             if self._pipeline.train:
-                self._erase(images, raw.share)
-                mix = self._draw_mix(images, raw.share)
+                self._erase(images, raw.local_batch)
+                mix = self._draw_mix(images, raw.local_batch)
             if self._dtype != torch.uint8:
                 images = self._normalise(images)
                 if mix:
                     images = mixing.mix_images(images, mix)
                 images = images.to(self._dtype)
-            labels = self._to_device(self._checked_labels(raw.labels, raw.share.indices))
-            return Batch(images, labels, mix, raw.share.indices, raw.bad)
+            labels = self._to_device(self._checked_labels(raw.labels, raw.local_batch.indices))
+            return Batch(images, labels, mix, raw.local_batch.indices, raw.bad)
 
     def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self._device, non_blocking=True)

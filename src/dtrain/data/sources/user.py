@@ -11,7 +11,8 @@ from torch.utils.data import IterableDataset
 from dtrain.data.sources.base import WHOLE, Sample, Source
 from dtrain.data.sources.image_files import read_file
 from dtrain.data.sources.spelling import SPLITS, nfc, split_name
-from dtrain.data.transforms.decode import Stored, as_pixels
+from dtrain.data.transforms.decode import Stored
+from dtrain.data.transforms.user_images import as_stored_by_convention
 from dtrain.errors import UserError
 from dtrain.runtime import user_code
 from dtrain.runtime.logs import track
@@ -157,4 +158,4 @@ def _as_stored(image: Any) -> Stored:
         return read_file(os.fspath(image))
     if isinstance(image, bytes):
         return image
-    return as_pixels(image)
+    return as_stored_by_convention(image)

@@ -8,37 +8,43 @@ Decoding has two steps, so that a crop can be chosen between them:
 """
 
 import io
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
-import torch
 from PIL import Image, ImageOps
 
-from dtrain.data.transforms import jpeg
+from dtrain.data.transforms import bit_depth, jpeg
+from dtrain.data.transforms.bit_depth import PixelRange, to_uint8
+from dtrain.data.transforms.channel_axis import is_on_the_other_side
 from dtrain.data.transforms.pixel_limit import MAX_PIXELS as MAX_PIXELS
 from dtrain.data.transforms.pixel_limit import check_size, open_with_pillow, without_size_warning
-from dtrain.errors import BadImage, UserError
+from dtrain.errors import BadImage
 
 _NPY_MAGIC = b"\x93NUMPY"
 _PILLOW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # by the number of channels
+_ENDINGS = {"JPEG": "jpg", "MPO": "jpg", "HEIF": "heic"}  # where that is not Pillow's name for the format
 
-Stored = bytes | np.ndarray  # an image as a source holds it: a file's bytes, or uint8 [H, W, C]
+Stored = bytes | np.ndarray  # an image as a source holds it: a file's bytes, or [H, W, C], usually of uint8
 Picture = jpeg.Jpeg | np.ndarray  # an image whose `shape` is known, and that may not be decoded yet
 
 
-def open_picture(image: Stored, channels: int | None) -> Picture:
+def open_picture(image: Stored, channels: int | None, pixel_range: PixelRange | None = None) -> Picture:
     """Open an image far enough to know its shape. Raise `BadImage` if it is unreadable.
 
     Args:
-        image: A file's bytes, or uint8 [H, W, C].
+        image: A file's bytes, or an array, [H, W, C].
         channels: How many channels to convert it to. With None, image files give RGB and arrays stay as they are.
+        pixel_range: The values of a 16-bit, 32-bit or float image that become 0 and 255. See `bit_depth`.
     """
     if isinstance(image, bytes):
         header = jpeg.parse(image) if channels in (3, None) else None
         if header is not None:
             check_size(header.stored_height, header.stored_width)
             return header
-        image = _decode_file(image, channels)
+        image = _decode_file(image, channels, pixel_range)
+    else:
+        image = to_uint8(image, pixel_range)
     own_channels = image.shape[2]
     if channels is None or channels == own_channels:
         return image
@@ -56,21 +62,89 @@ def pixels_of(picture: Picture, *, temporary: bool = False) -> np.ndarray:
     return picture
 
 
-def decode(image: Stored, channels: int | None = None) -> np.ndarray:
+def decode(image: Stored, channels: int | None = None, pixel_range: PixelRange | None = None) -> np.ndarray:
     """Open and decode an image in one call, to uint8 [H, W, C]. The arguments are those of `open_picture`."""
-    return pixels_of(open_picture(image, channels))
+    return pixels_of(open_picture(image, channels, pixel_range))
 
 
-def _decode_file(data: bytes, channels: int | None) -> np.ndarray:
+def deep_values(image: Stored) -> np.ndarray | None:
+    """Return the values of a 16-bit, 32-bit or float image as it holds them, without alpha. None if it has 8 bits."""
+    if isinstance(image, bytes) and not is_npy(image):
+        with _as_bad_image(), open_with_pillow(image) as file, without_size_warning(file.height, file.width):
+            values = bit_depth.file_values(file, image)
+        return None if values is None else _split_alpha(values)[0]
+    values = read_npy(image) if isinstance(image, bytes) else image
+    return None if values.dtype == np.uint8 else values
+
+
+def file_ending(data: bytes) -> str:
+    """Return the usual ending, without its dot, of the name of a file with these bytes."""
+    if is_npy(data):
+        return "npy"
+    with open_with_pillow(data) as image:
+        name = image.format or ""
+    return _ENDINGS.get(name, name.lower())
+
+
+def is_npy(data: bytes) -> bool:
+    return data.startswith(_NPY_MAGIC)
+
+
+def read_npy(data: bytes) -> np.ndarray:
+    """Return a `.npy` file's array as a read-only view of `data`, with three axes in the order that it has them."""
+    with _as_bad_image():
+        file = io.BytesIO(data)
+        if np.lib.format.read_magic(file) == (1, 0):
+            shape, is_column_major, dtype = np.lib.format.read_array_header_1_0(file)
+        else:
+            shape, is_column_major, dtype = np.lib.format.read_array_header_2_0(file)
+        if len(shape) not in (2, 3) or min(shape) < 1 or dtype.kind not in "buif":
+            raise BadImage(f"it holds {dtype} of the shape {list(shape)}, and an image is numbers on 2 or 3 axes")
+        *_, shorter, longer = sorted(shape)  # whichever side the channels are on
+        check_size(shorter, longer)
+        order = "F" if is_column_major else "C"
+        return np.atleast_3d(np.ndarray(shape, dtype, data, offset=file.tell(), order=order))  # type: ignore[arg-type]
+
+
+def channels_last(values: np.ndarray, channels: int | None) -> np.ndarray:
+    """Return an array of three axes as [H, W, C]. `channels` settles a shape that has two readings."""
+    if is_on_the_other_side(values.shape, usual_axis=2, channels=channels):
+        return values.transpose(1, 2, 0)
+    return values
+
+
+def _decode_file(data: bytes, channels: int | None, pixel_range: PixelRange | None) -> np.ndarray:
     """Decode a `.npy` file, or an image file that the `jpeg` module leaves to Pillow."""
-    try:
-        if data.startswith(_NPY_MAGIC):
-            return as_pixels(np.load(io.BytesIO(data), allow_pickle=False))
-        with open_with_pillow(data) as image, without_size_warning(image.height, image.width):
+    if is_npy(data):
+        values = channels_last(read_npy(data), channels)
+        with _as_bad_image():
+            return np.require(to_uint8(values, pixel_range), requirements=["C", "W"])
+    channels = channels if channels in (1, 4) else 3
+    with _as_bad_image(), open_with_pillow(data) as image, without_size_warning(image.height, image.width):
+        deep = bit_depth.file_values(image, data) if pixel_range else None
+        if deep is None:
             ImageOps.exif_transpose(image, in_place=True)
-            return from_pillow(image, channels if channels in (1, 4) else 3)
+            return from_pillow(image, channels)
+        colour, alpha = _split_alpha(deep)
+        pixels = to_uint8(colour, pixel_range)
+        if alpha is not None:  # it has the whole 16 bits, whatever the colours use
+            pixels = np.dstack([pixels, to_uint8(alpha, None)])
+        return from_pillow(to_pillow(pixels), channels)
+
+
+def _split_alpha(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """Split a file's values, [H, W, C], into its colours and its alpha channel, if it has one."""
+    if values.shape[2] in (2, 4):
+        return values[..., :-1], values[..., -1:]
+    return values, None
+
+
+@contextmanager
+def _as_bad_image() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # Pillow's plug-ins raise nearly anything on a damaged file
-        raise BadImage(str(error) or type(error).__name__) from None
+        raise BadImage(str(error).rstrip(".") or type(error).__name__) from None
 
 
 def from_pillow(image: Image.Image, channels: int = 3) -> np.ndarray:
@@ -79,7 +153,7 @@ def from_pillow(image: Image.Image, channels: int = 3) -> np.ndarray:
         high_bytes = np.asarray(image).clip(0, 65535) >> 8
         image = Image.fromarray(high_bytes.astype(np.uint8))
     elif image.mode == "F":
-        image = to_pillow(as_pixels(np.asarray(image)))
+        image = Image.fromarray(to_uint8(np.asarray(image), None))
     if image.has_transparency_data and channels != 4:  # what lies under a transparent pixel is arbitrary
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.atleast_3d(np.array(image.convert(_PILLOW_MODES[channels])))
@@ -90,34 +164,3 @@ def to_pillow(pixels: np.ndarray) -> Image.Image:
     if pixels.shape[2] == 1:
         return Image.fromarray(pixels[..., 0])
     return Image.fromarray(pixels)
-
-
-def as_pixels(image: Any) -> np.ndarray:
-    """Convert what a user's code returns to contiguous, writable uint8 [H, W, C].
-
-    Args:
-        image: A Pillow image, a [C, H, W] tensor, an [H, W, C] array, or either of those as [H, W]. Its values
-            are uint8, uint16, or floats from 0 to 1.
-    """
-    if isinstance(image, Image.Image):
-        return from_pillow(image)
-    if isinstance(image, torch.Tensor):
-        if image.ndim == 3:
-            image = image.permute(1, 2, 0)
-        image = image.detach().numpy()
-    if not isinstance(image, np.ndarray) or image.ndim not in (2, 3) or image.size == 0:
-        raise UserError(f"Expected a Pillow image, a CxHxW tensor or an HxWxC array, not {image!r:.80}.")
-    return np.require(np.atleast_3d(_as_uint8(image)), requirements=["C", "W"])
-
-
-def _as_uint8(values: np.ndarray) -> np.ndarray:
-    if values.dtype == np.uint8:
-        return values
-    if values.dtype == np.uint16:
-        return (values >> 8).astype(np.uint8)
-    if values.dtype.kind == "f" and values.min() >= -1e-4 and values.max() <= 1 + 1e-4:
-        return np.rint(values * 255).astype(np.uint8)
-    raise UserError(
-        f"Images must be uint8, or floats from 0 to 1, not {values.dtype} from {values.min():.3g} to "
-        f"{values.max():.3g}. Leave out Normalize: dtrain applies --mean and --std on the device."
-    )

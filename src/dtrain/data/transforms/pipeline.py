@@ -11,8 +11,9 @@ from dtrain.data.sampling.sampler import LocalBatch
 from dtrain.data.transforms import geometry
 from dtrain.data.transforms.augmentations import transforms_for
 from dtrain.data.transforms.batch_crop import crop_and_flip
-from dtrain.data.transforms.decode import Picture, Stored, as_pixels, open_picture, pixels_of, to_pillow
+from dtrain.data.transforms.decode import Picture, Stored, open_picture, pixels_of, to_pillow
 from dtrain.data.transforms.pixel_limit import without_size_warning
+from dtrain.data.transforms.user_images import as_stored
 from dtrain.runtime.seeding import key, seed_global_rng, uniforms
 
 Size = tuple[int, int]  # (height, width)
@@ -85,7 +86,7 @@ class Pipeline:
         """
         flip_draw, *crop_draws = draws[0]
         size = (out.shape[0], out.shape[1])
-        pictures = [open_picture(image, self.channels // len(images)) for image in images]
+        pictures = [open_picture(image, self.channels // len(images), self.config.pixel_range) for image in images]
         if self._augment == "resized-crop":
             crops = self._resized_crops(pictures, size, crop_draws)
         else:
@@ -167,4 +168,4 @@ def _apply_user_transform(transform: UserTransform, pixels: np.ndarray, draw: fl
     image = to_pillow(pixels) if channels in (1, 3) else geometry.as_tensor(pixels.copy())[0]
     with without_size_warning(height, width):
         transformed = transform(image)
-    return pixels_of(open_picture(as_pixels(transformed), channels))
+    return pixels_of(open_picture(as_stored(transformed, channels), channels))

@@ -20,7 +20,7 @@ FORMAT = 1
 NAMES = ("index.json", "_info.json", "shardindex.json", "sizes.json")  # looked for beside the shards, in this order
 EXTENSIONS = (".json", ".txt")
 UNFINISHED = ".packing"  # this is in a folder until `dtrain pack` has finished it
-CARRIED_SETTINGS = ("mean", "std", "flip", "channels")  # that dtrain's index may give defaults for
+CARRIED_SETTINGS = ("mean", "std", "flip", "channels", "pixel_range")  # that dtrain's index may give defaults for
 
 MAX_BYTES = 64_000_000
 MAX_SAMPLES_PER_SHARD = 3_000_000
