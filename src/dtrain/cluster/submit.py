@@ -4,9 +4,7 @@ import json
 import os
 import shlex
 import socket
-import sys
 import time
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,8 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError
 
-from dtrain.cluster import batch_script, job, scheduler, status
+from dtrain.cluster import batch_script, job, status
+from dtrain.cluster.follow import follow
 from dtrain.cluster.snapshot import snapshot
 from dtrain.cluster.sweep import combinations
 from dtrain.config import Config
@@ -23,80 +22,92 @@ from dtrain.distributed.world import World
 from dtrain.engine.batch_split import check_batch_split
 from dtrain.engine.trainer import Trainer
 from dtrain.errors import UserError
-from dtrain.runs import checkpoint, identity, run_files
+from dtrain.runs import checkpoint, run_files
+from dtrain.runs.earlier import DEFAULT_ROOT
+from dtrain.runs.lookup import Run, look_up
 from dtrain.runs.parts import Objects
-from dtrain.runs.plan import Plan, make_plan
-from dtrain.runs.trained import checkpoint_in
-from dtrain.runtime import logs
 from dtrain.runtime.files import output
-from dtrain.runtime.logs import log
+from dtrain.runtime.logs import configure_logging, log
 from dtrain.runtime.seeding import digest
 
 
 def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
-    logs.configure_logging(0, "stderr" if slurm.dry_run else "stdout")
-    configs = {
-        name: replace(Config(**flags | swept), requeue=not slurm.local)
-        for name, swept in combinations(slurm.sweep).items()
-    }
-    given_out = next(iter(configs.values())).out
-    batch_script.check(slurm, Path(given_out or "runs").expanduser().absolute() / "slurm")
+    """Queue the run that `flags` describe, or each run of a sweep. Returns the command's exit status."""
+    configure_logging(0, "stderr" if slurm.dry_run else "stdout")
+    # By the name of each one's folder in a sweep's. Without a sweep there is one, and its name is empty.
+    configs = {name: Config(**flags | swept) for name, swept in combinations(slurm.sweep).items()}
+    base = next(iter(configs.values()))
+    batch_script.check(slurm, Path(base.out or DEFAULT_ROOT).expanduser().absolute() / "slurm")
     ranks = slurm.nodes * batch_script.tasks_per_node(slurm)
-    checked = {name: _check(config, ranks) for name, config in configs.items()}
-    root = Path(given_out).expanduser() if given_out else next(iter(checked.values()))[2]
-    if slurm.sweep and not given_out:
-        root = Path("runs", f"sweep-{digest(*(folder.name for _, _, folder in checked.values()))[:10]}")
-    root = root.absolute()
+
+    runs = {}
+    sweeps = _earlier_sweeps(set(configs))
+    for name, config in configs.items():
+        out = str(Path(base.out, name)) if base.out else None
+        places = [sweep / name for sweep in sweeps] if name else None
+        runs[name] = _try_out(replace(config, requeue=not slurm.local, out=out), ranks, places=places)
+    root = _root_folder(base, runs)
     if slurm.dry_run:
-        print(batch_script.slurm_executor(slurm, root / "slurm", root.name).script(len(configs)))
+        print(batch_script.slurm_executor(slurm, root / "slurm", root.name).script(len(runs)))
         return 0
+
     arguments = []
-    for number, (name, (plan, own_identity, _)) in enumerate(checked.items()):
-        _check_folder(root / name, plan, own_identity)
-        resolved = plan.config
-        config = replace(resolved, out=str(root / name), **(copies := snapshot(resolved, root / "slurm" / "snapshot")))
+    for number, (name, run) in enumerate(runs.items()):
+        _check_folder(replace(run, folder=root / name))
+        copies = snapshot(run.plan.config, root / "slurm" / "snapshot")
+        config = replace(run.plan.config, out=str(root / name), **copies)
         if copies:
-            _check(config, ranks, "The job runs a copy of your .py files, without the other files beside them. ")
-        arguments.append(
-            (job.without_secrets(vars(config).copy(), number), number, _free_port() if slurm.local else None)
-        )
-    jobs = dict(zip((root / name for name in configs), _queue(slurm, root, arguments), strict=True))
-    for folder, queued in jobs.items():
-        with output(folder / run_files.JOB) as file:
-            file.write(
-                json.dumps({"format": 1, "job": queued.job_id, "local": slurm.local, "submitted": time.time()}).encode()
-            )
-        log.info(f"Submitted job {queued.job_id}: {folder}")
-    log.info(f"Log: {next(iter(jobs.values())).paths.stdout}".replace("%t", "0"))
-    log.info(f"State: dtrain status {shlex.quote(str(root))}\nCurves: tensorboard --logdir {shlex.quote(str(root))}")
-    return _wait(jobs, root / "slurm", slurm.local) if slurm.wait else 0
+            _try_out(config, ranks, "The job runs a copy of your .py files, without the other files beside them. ")
+        port = _free_port() if slurm.local else None
+        arguments.append((job.without_secrets(vars(config) | {"data_format": base.data_format}, number), number, port))
+    queued = _queue(slurm, root, arguments)
+    jobs = {root / name: one for name, one in zip(runs, queued, strict=True)}
+    _announce(jobs, root, slurm.local)
+    return follow(jobs, root / "slurm", slurm.local) if slurm.wait else 0
 
 
-def _check(config: Config, ranks: int, preface: str = "") -> tuple[Plan, identity.Identity, Path]:
-    """Opens the data, fetches the weights and tries the model, all on this machine's CPU."""
+def _earlier_sweeps(names: set[str]) -> list[Path]:
+    """The default folders of sweeps over these very values."""
+    sweeps = [folder for folder in DEFAULT_ROOT.glob("sweep-*") if folder.is_dir()]
+    return [sweep for sweep in sweeps if {note.parent.name for note in sweep.glob(f"*/{run_files.JOB}")} == names]
+
+
+def _try_out(config: Config, ranks: int, preface: str = "", places: list[Path] | None = None) -> Run:
+    """Open the data, fetch the weights and try the model, all on this machine's CPU."""
     try:
-        plan: Plan = make_plan(config, Objects(), World())
+        run = look_up(config, Objects(), World(), places=places)
     except OSError as error:
         raise UserError(f"{preface}{error}. Name such files by absolute paths.") from error
-    own_identity = identity.identity_of(plan)
-    Trainer(replace(plan, config=replace(plan.config, compile=False, precision="fp32", micro_batch_size=None)), World())
-    if not config.sync_bn:
-        check_batch_split(plan, ranks)
-    if config.resume_from:
-        checkpoint_in(config.resume_from, "last.pt")
-    folder = identity.default_folder(plan, own_identity)
-    return plan, own_identity, folder
+    on_this_cpu = replace(run.plan.config, compile=False, precision="fp32", micro_batch_size=None)
+    Trainer(replace(run.plan, config=on_this_cpu), World())
+    if not config.sync_bn:  # with it, a single sample on a rank is enough, but only CUDA has it
+        check_batch_split(run.plan, ranks)
+    return run
 
 
-def _check_folder(folder: Path, plan: Plan, own_identity: identity.Identity) -> None:
-    if (row := status.describe([folder])[0])["state"] in ("running", "queued"):
+def _root_folder(base: Config, runs: dict[str, Run]) -> Path:
+    """The run's folder, or the one that holds a sweep's runs."""
+    if base.out:
+        return Path(base.out).expanduser().absolute()
+    if "" in runs:
+        return runs[""].folder.absolute()
+    for name, run in runs.items():
+        if run.folder.name == name:  # it was found in an earlier sweep
+            return run.folder.parent.absolute()
+    return (DEFAULT_ROOT / f"sweep-{digest(*(run.folder.name for run in runs.values()))[:10]}").absolute()
+
+
+def _check_folder(run: Run) -> None:
+    """Refuse now what the job would refuse after its wait in the queue."""
+    (row,) = status.describe([run.folder])
+    if row["state"] in ("running", "queued"):
         raise UserError(
-            f"{folder} is already {row['state']} (job {row['job']}). Cancel that job, or choose another --out."
+            f"{run.folder} is already {row['state']} (job {row['job']}). Cancel that job, or choose another --out."
         )
-    if (folder / "checkpoints" / "last.pt").exists() and not plan.config.fresh:
-        with suppress(checkpoint.Damaged):  # the job will fall back to an earlier one
-            identity.check_same_run(folder, checkpoint.read(folder / "checkpoints" / "last.pt"), plan, own_identity)
-    (folder / run_files.JOB_ERROR).unlink(missing_ok=True)
+    state = None if run.plan.config.fresh else checkpoint.peek(run.folder)
+    if state:
+        run.check_continues(state, run_files.read_summary(run.folder))
+    (run.folder / run_files.JOB_ERROR).unlink(missing_ok=True)
 
 
 def _free_port() -> int:
@@ -105,31 +116,26 @@ def _free_port() -> int:
 
 
 def _queue(slurm: SlurmConfig, root: Path, arguments: list[Any]) -> list[submitit.Job[None]]:
+    """One job for each tuple of `job.run_task`'s arguments. Several make a job array."""
     os.environ.setdefault("SUBMITIT_LOG_LEVEL", "ERROR")
-    logs = root / "slurm"
-    executor = (
-        batch_script.local_executor(slurm, logs) if slurm.local else batch_script.slurm_executor(slurm, logs, root.name)
-    )
+    executor: submitit.Executor
+    if slurm.local:
+        executor = batch_script.local_executor(slurm, root / "slurm")
+    else:
+        executor = batch_script.slurm_executor(slurm, root / "slurm", root.name)
     try:
         return executor.map_array(job.run_task, *zip(*arguments, strict=True))
     except FailedJobError as error:
         raise UserError(f"SLURM refused the job: {str(error).strip()}") from None
 
 
-def _wait(jobs: dict[Path, submitit.Job[None]], logs: Path, local: bool) -> int:
-    shown: dict[Path, int] = {}
-    going = True
-    while going:
-        time.sleep(1)
-        queued = None if local else scheduler.queue_states([one.job_id for one in jobs.values()])
-        going = any(status.is_alive(int(one.job_id)) for one in jobs.values()) if local else queued != {}
-        for path in sorted(path for one in jobs.values() for path in logs.glob(f"{one.job_id}_*_log.out")):
-            with path.open("rb") as file:
-                file.seek(shown.get(path, 0))
-                sys.stdout.buffer.write(file.read())
-                shown[path] = file.tell()
-        sys.stdout.flush()
-    rows = status.describe(list(jobs))
-    for row in rows:
-        log.info(f"Job {row['job']}: {row['state']}" + (f": {row['error']}" if row["error"] else ""))
-    return int(any(row["state"] != "finished" for row in rows))
+def _announce(jobs: dict[Path, submitit.Job[None]], root: Path, local: bool) -> None:
+    """Note each job in its run's folder, for `dtrain status`, and tell the user where to look."""
+    for folder, queued in jobs.items():
+        note = {"format": 1, "job": queued.job_id, "local": local, "submitted": time.time()}
+        with output(folder / run_files.JOB) as file:
+            file.write(json.dumps(note).encode())
+        log.info(f"Submitted job {queued.job_id}: {folder}")
+    first = next(iter(jobs.values()))
+    log.info(f"Log: {first.paths.stdout}".replace("%t", "0"))
+    log.info(f"State: dtrain status {shlex.quote(str(root))}\nCurves: tensorboard --logdir {shlex.quote(str(root))}")

@@ -15,20 +15,19 @@ from dtrain.config.python_objects import is_placeholder
 from dtrain.data.loading import streams
 from dtrain.data.loading.bad_samples import BadSamples
 from dtrain.data.loading.prefetch import Batch
-from dtrain.data.splits import pick
 from dtrain.distributed.devices import autocast_dtype
 from dtrain.distributed.launch import launch
 from dtrain.engine import validation
 from dtrain.runs import inference_setup, parts, weights_checks
-from dtrain.runs.dataset import open_dataset
 from dtrain.runs.parts import Objects
 from dtrain.runs.resolve import resolve
+from dtrain.runs.scored_split import find_own_split, open_other_split
 from dtrain.runtime.logs import configure_logging, log, track
 from dtrain.trackers.console import format_scores
 
 
 class Evaluation(NamedTuple):
-    scores: dict[str, Any]  # with `bad_samples`, if any were met
+    scores: dict[str, Any]  # with `bad_samples` if any were met, and `trained_on` if they are no held-out ones
     text: str  # the scores as one line
 
 
@@ -36,12 +35,11 @@ def evaluate_run(run: str | None, ema: bool, split: str | None, out: str | None,
     """Every rank must call this. It returns the result on rank 0, and None on the others."""
     with launch(Config(**flags)) as (world, _):
         configure_logging(world.rank)
-        given, weights = inference_setup.open_weights(run, ema, flags)
-        given = _without_python_objects(given)
-        head_size = weights.outputs or given.num_classes
-        dataset = open_dataset(replace(given, num_classes=head_size), world, head_classes=weights.classes)
-        weights_checks.check_head(weights, dataset.class_list, given)
-        source, task = pick(dataset.splits, split, "val", "test"), dataset.task
+        trained = inference_setup.open_weights(run, ema, flags)
+        chosen = find_own_split(trained, split, world) or open_other_split(trained, split, world)
+        weights, source, task = trained.weights, chosen.source, chosen.dataset.task
+        given = _without_python_objects(chosen.config)
+        weights_checks.check_head(weights, chosen.dataset.class_list, given)
         config = resolve(given, source, task, weights)
         weights_checks.note_published_test_settings(weights, config)
         model = inference_setup.model_on_device(config, weights, task.num_outputs, world)
@@ -68,15 +66,16 @@ def evaluate_run(run: str | None, ema: bool, split: str | None, out: str | None,
         if world.rank != 0:
             return None
 
-        if "data" in flags:
-            name = Path(config.data).name[:40].partition("?")[0]
-        else:
-            name = next(name for name, other in dataset.splits.items() if other is source)
+        name = Path(config.data).name[:40].partition("?")[0] if "data" in flags else chosen.name
         folder = Path(out).expanduser() if out else _default_folder(run, name)
         if folder:
             write_eval_files(folder, everyones, task, stream)
-    unreadable = {"bad_samples": bad_samples.known} if bad_samples.known else {}
-    return Evaluation(scores | unreadable, format_scores(scores, task.uninformative_scores() - {config.best_by}))
+    remarks: dict[str, Any] = {}
+    if bad_samples.known:
+        remarks["bad_samples"] = bad_samples.known
+    if chosen.was_trained_on:
+        remarks["trained_on"] = True
+    return Evaluation(scores | remarks, format_scores(scores, task.uninformative_scores() - {config.best_by}))
 
 
 def _without_python_objects(config: Config) -> Config:

@@ -11,16 +11,19 @@ from dtrain.data.loading.bad_samples import BadSamples
 from dtrain.data.loading.prefetch import AnyLabels
 from dtrain.data.sampling import selection
 from dtrain.data.sources import open_source
+from dtrain.data.sources.base import Source
 from dtrain.data.sources.class_list import read_classes
 from dtrain.data.splits import pick
 from dtrain.distributed.devices import autocast_dtype
 from dtrain.distributed.launch import launch
+from dtrain.distributed.world import World
 from dtrain.engine import validation
 from dtrain.errors import UserError
 from dtrain.models.weights import Weights
 from dtrain.runs import inference_setup
 from dtrain.runs.parts import load_part
 from dtrain.runs.resolve import resolve
+from dtrain.runs.scored_split import choose_split, find_own_split
 from dtrain.runtime.files import output
 from dtrain.runtime.logs import configure_logging, log, track
 from dtrain.runtime.tables import to_csv, to_json
@@ -31,12 +34,15 @@ def predict(run: str | None, ema: bool, out: str | None, format: str | None, spl
     """Every rank must call this. Rank 0 writes to the file `out`, or else to stdout."""
     with launch(Config(**flags)) as (world, _), ExitStack() as cleanup:
         configure_logging(world.rank)
-        if "data" not in flags:
-            raise UserError("Give --data: the folder, manifest or shards to label.")
-        given, weights = inference_setup.open_weights(run, ema, flags)
-        task = _task_of(weights, given)
-        splits = open_source(given.data, "--data", given, world, labelled=False)
-        source = selection.subset(pick(splits, split, "test", "val"), given.max_samples, given.seed, balanced=False)
+        if "data" not in flags and split is None:
+            raise UserError("Give --data: the folder, manifest or shards to label. Or name the run's own --split.")
+        trained = inference_setup.open_weights(run, ema, flags)
+        weights, task = trained.weights, _task_of(trained.weights, trained.config)
+        own_split = find_own_split(trained, split, world) if split else None
+        if own_split:
+            given, source = own_split.config, own_split.source
+        else:
+            given, source = trained.config, _open_unlabelled(trained.config, split, world)
         config = resolve(given, source, task, weights)
         model = inference_setup.model_on_device(config, weights, task.num_outputs, world)
 
@@ -58,6 +64,12 @@ def predict(run: str | None, ema: bool, out: str | None, format: str | None, spl
             _write(file, everyones, task, format or _format_by_name(out))
     if out:
         log.info(f"Wrote {out}")
+
+
+def _open_unlabelled(config: Config, split: str | None, world: World) -> Source:
+    splits = open_source(config.data, "--data", config, world, labelled=False, split=split)
+    source = splits[choose_split(splits, split, config.data)] if split else pick(splits, None, "test", "val")
+    return selection.subset(source, config.max_samples, config.seed, balanced=False)
 
 
 def _task_of(weights: Weights, config: Config) -> Task:

@@ -42,9 +42,13 @@ def replay(run: str, step: int, out: str | None, **flags: Any) -> dict[str, Any]
     refuse_placeholders(given, ["data", "transform"], "Give it as {flag} file.py:function.")
     if not given.cache_max_side:  # no other cache changes a pixel, and one batch is not worth building it
         given = replace(given, cache="none")
+    header = checkpoint.peek(folder)
+    if header:
+        given = replace(given, data_format=header["identity"].get("format", 1))
     dataset = open_for_training(given, World())
     source, task = dataset.splits["train"], dataset.task
-    _check_unchanged(folder, given, source, overridden=flags)
+    if header:
+        _check_unchanged(header["identity"], given, source, overridden=flags)
     config = resolve(given, source, task)
     last_step = total_steps(config, streams.steps_per_epoch(source, config))
     if not 1 <= step <= last_step:
@@ -73,17 +77,14 @@ def replay(run: str, step: int, out: str | None, **flags: Any) -> dict[str, Any]
     return tensors
 
 
-def _check_unchanged(folder: Path, config: Config, source: Source, overridden: Collection[str]) -> None:
-    path = folder / "checkpoints" / "last.pt"
-    if not path.exists():
-        return
-    identity = checkpoint.read(path)["identity"]
+def _check_unchanged(identity: dict[str, Any], config: Config, source: Source, overridden: Collection[str]) -> None:
     changed = [
         name
         for name in ("data", "transform")
         if name not in overridden and identity.get(f"{name} code") != code_digest(getattr(config, name))
     ]
-    if identity["train"] != source.fingerprint:
+    content = source.content_digest()
+    if identity["train"] != source.fingerprint or identity.get("train content", content) != content:
         changed.append("data")
     if changed:
         raise UserError(f"The {changed[0]} has changed since the run, so its batches cannot be made again. Restore it.")

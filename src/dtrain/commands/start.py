@@ -4,11 +4,11 @@ A run that is preempted twice has three starts. Each is a new process, which kno
 """
 
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import Any
 
 from dtrain.commands import announce
 from dtrain.config.recipes import stored, to_toml
+from dtrain.config.values import flag
 from dtrain.data.loading import streams
 from dtrain.data.loading.prefetch import Prefetcher
 from dtrain.data.sources.shard_set import fetcher_of
@@ -21,10 +21,10 @@ from dtrain.engine.stopping import Coordinator
 from dtrain.engine.trainer import Trainer
 from dtrain.engine.validation import Interrupted
 from dtrain.errors import UserError
-from dtrain.runs import checkpoint, identity, provenance
+from dtrain.runs import checkpoint, provenance
 from dtrain.runs.checkpoint import State
 from dtrain.runs.folder import RunFolder
-from dtrain.runs.plan import Plan
+from dtrain.runs.lookup import Run, say_what_is_not_compared
 from dtrain.runs.summary import SummaryFile
 from dtrain.runs.trained import checkpoint_in
 from dtrain.runtime.files import output
@@ -41,39 +41,44 @@ Summary = dict[str, Any]
 class Start:
     """Every rank must build one, call `restore`, and then `train`. Whatever it opens is closed by `cleanup`."""
 
-    def __init__(self, plan: Plan, world: World, cleanup: ExitStack) -> None:
-        self._plan = plan
+    def __init__(self, run: Run, description: dict[str, Any], world: World, cleanup: ExitStack) -> None:
+        """`description` is this start's entry in `summary.json`: its command, versions, hosts and devices."""
+        self._run = run
+        self._plan = plan = run.plan
+        self._description = description
         self._world = world
         self._cleanup = cleanup
-        self._identity = identity.identity_of(plan)
-        if any(other != self._identity for other in world.all_gather(self._identity)):
-            raise UserError("The ranks see different data, code or settings. Make every node's copy the same.")
         self._trainer = Trainer(plan, world)  # it tries the model, so a mistake shows before the folder is touched
+        checkpoint.check_storable(self._trainer.state_dict())
         self.progress = Progress(plan, world)
-        self._provenance = provenance.describe_start(world)
-        self._numerics = provenance.numerics(self._provenance, plan.config, self._trainer.dtype)
-
-        path = Path(plan.config.out).expanduser() if plan.config.out else identity.default_folder(plan, self._identity)
-        self.folder = cleanup.enter_context(closing(RunFolder(world.broadcast(path), world, plan.config.keep_last)))
+        self._numerics = provenance.numerics(description, plan.config, self._trainer.dtype)
+        self.folder = cleanup.enter_context(closing(RunFolder(run.folder, world, plan.config.keep_last)))
         self._earlier_starts: list[dict[str, Any]] = []
+        self._who: State = {}  # what each checkpoint says about the run's identity and its parents
         self._is_resuming = False
 
     def restore(self) -> Summary | None:
         """Take up the folder's newest checkpoint, or `--resume-from`. Returns the summary of a run that is finished."""
         config, progress = self._plan.config, self.progress
         earlier = self.folder.summary()
-        if config.fresh and not provenance.is_automatic_restart(self._provenance, earlier.get("starts", [])):
+        if config.fresh and not provenance.is_automatic_restart(self._description, earlier.get("starts", [])):
             self.folder.move_aside()
             earlier = {}
         self._earlier_starts = earlier.get("starts", [])
 
         state = self.folder.restore()
+        if state:
+            self._run.check_continues(state, earlier)
+        say_what_is_not_compared(self._run)
         if state is None:
+            self._who = self._run.new_header(self._world)
             if config.resume_from:
                 self._branch(config.resume_from)
             return None
 
-        identity.check_same_run(self.folder.path, state, self._plan, self._identity)
+        self._who = self._run.continued_header(state)
+        for setting in self._run.outdated_parents(state, earlier):
+            log.info(f"{flag(setting)} has changed or gone since this run began, and the run goes on without it.")
         self._trainer.load_state_dict(state)
         progress.load_state_dict(state["progress"])
         if progress.is_finished and earlier.get("status") == "finished" and earlier.get("step") == progress.step:
@@ -192,7 +197,7 @@ class Start:
             "best_by": plan.best_by.key,
             "total_steps": plan.total_steps,
             "steps_per_epoch": plan.steps_per_epoch,
-            "starts": [*self._earlier_starts, self._provenance | {"step": progress.step}],
+            "starts": [*self._earlier_starts, self._description | {"step": progress.step}],
         }
         path = self.folder.path
         if not self.folder.kept_here:
@@ -227,8 +232,9 @@ class Start:
         return {
             "config": stored(plan.config),
             "classes": plan.task.class_names,
+            "class_list": list(plan.dataset.class_list or ()),
             "outputs": plan.task.num_outputs,
             "steps_per_epoch": plan.steps_per_epoch,
-            "identity": self._identity,
+            **self._who,
             "numerics": self._numerics,
         }

@@ -14,8 +14,9 @@ from dtrain.commands.start import Start
 from dtrain.config import Config
 from dtrain.distributed.launch import launch
 from dtrain.engine.stopping import Coordinator
+from dtrain.runs import provenance
+from dtrain.runs.lookup import look_up
 from dtrain.runs.parts import take_objects
-from dtrain.runs.plan import make_plan
 from dtrain.runtime.logs import LogFile, configure_logging
 from dtrain.runtime.signals import catch_signals
 
@@ -109,18 +110,19 @@ def train(
     with ExitStack() as cleanup, catch_signals() as signals, launch(config) as (world, watchdog):
         configure_logging(world.rank, "stdout")
         log_file = cleanup.enter_context(closing(LogFile()))
-        plan = make_plan(config, objects, world)
-        start = Start(plan, world, cleanup)
+        description = provenance.describe_start(world)
+        run = look_up(config, objects, world, start=description)
+        start = Start(run, description, world, cleanup)
         summary = start.restore()
         steps_before = start.progress.step
         if summary is None:
             summary = start.train(watchdog, Coordinator(config, world, signals, started_at), log_file)
-        announce.ending(summary, start.folder.path, plan.hidden_scores)
+        announce.ending(summary, start.folder.path, run.plan.hidden_scores)
 
     return Result(
         **{name: summary[name] for name in ("status", "step", "epoch", "val", "best", "test")},
         out=start.folder.path,
-        model=plan.model,
+        model=run.plan.model,
         steps_now=start.progress.step - steps_before,
         stopped_by=summary.get("stopped_by"),
     )

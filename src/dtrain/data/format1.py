@@ -4,9 +4,15 @@ A run that it stored (format 1) keeps its samples, its split and its labels. Whe
 replayed, its config has `data_format = 1`, and the readers turn to this module. No other run uses any of it.
 """
 
+import inspect
+import re
+from contextlib import suppress
+from typing import Any
+
 from dtrain.config import DataConfig
 from dtrain.errors import UserError
 from dtrain.runtime.logs import log
+from dtrain.runtime.seeding import digest
 
 
 def applies(config: DataConfig) -> bool:
@@ -23,3 +29,14 @@ def refuse_unless_stored(config: DataConfig, problem: str, cure: str) -> None:
     if not applies(config):
         raise UserError(f"{problem} {cure}")
     warn(problem)
+
+
+def object_digest(part: Any) -> str:
+    """An object's part in a format-1 identity: its printed form, and its text unless it is a library's."""
+    text = ""
+    with suppress(OSError, TypeError):
+        definition = part if inspect.isroutine(part) or inspect.isclass(part) else type(part)
+        if "-packages" not in inspect.getfile(definition):
+            text = inspect.getsource(definition)
+    is_printed = callable(part) or hasattr(part, "param_groups")  # a dataset is not
+    return digest(text, re.sub(r" at 0x\w+", "", repr(part)) if is_printed else "")

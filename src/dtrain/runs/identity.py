@@ -1,122 +1,181 @@
-"""What makes a run this run. Its keys and their values are part of the stored format."""
+"""What makes a run this run: its settings, its data, its code and the weights that it starts from.
+
+The same command with the same identity continues a run, and anything else is another run. An identity is a flat dict,
+whose keys and values are part of the stored format:
+
+    {"format": 2, "lr": 0.2, "train": "9f3a…", "class list": "c01d…", "loss.gamma": "5", …}
+
+Format 1 lacks the key "format", the data's content, and what an object from Python has captured.
+"""
 
 import dataclasses
-import inspect
 import json
-import re
-from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from dtrain.config import Config, ResolvedConfig
-from dtrain.config.python_objects import is_placeholder
 from dtrain.config.recipes import stored
 from dtrain.config.values import flag
+from dtrain.data import format1
 from dtrain.data.loading.streams import size_at
+from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.runs.checkpoint import State
 from dtrain.runs.parts import own_metric_origins
 from dtrain.runs.plan import Plan
 from dtrain.runtime import user_code
+from dtrain.runtime.object_state import describe, describe_model
 from dtrain.runtime.seeding import digest
 
-Identity = dict[str, Any]
-_LENGTH = ("epochs", "steps")
-_CONTENTS = {
+FORMAT = 2
+LENGTH = ("epochs", "steps")  # these may grow while a run continues
+# For each setting that names a checkpoint to start from, the key that holds what that checkpoint was.
+PARENT_KEYS = {"pretrained": "weights", "resume_from": "branched from"}
+
+_MEANINGS = {
+    "format": "the version of dtrain that started it",
     "train": "the training set's files or labels",
     "val": "the validation set's files or labels",
     "test": "the test set's files or labels",
     "class list": "the class list",
     "structure": "the model's structure",
     "weights": "the pretrained weights",
+    "branched from": "the checkpoint that --resume-from names",
 }
 
 
-def identity_of(plan: Plan) -> Identity:
-    """Only settings that differ from their defaults, so that a later release may add settings."""
-    defaults, settings = stored(Config()), stored(plan.config)
-    fixed = {field.name for field in dataclasses.fields(Config) if not field.metadata["may_change_on_resume"]} - {
-        "pretrained"
-    }
-    found = {name: value for name, value in settings.items() if name in fixed and value != defaults.get(name)}
-    for name, value in settings.items():
-        if name != "metric" and (reference := user_code.split_reference(value)):
-            found[name] = f"{reference[0].name}:{reference[1]}"
-            found[f"{name} code"] = code_digest(value)
-    found |= {f"{name} code": _code_of(part) for name, part in plan.objects.by_setting.items()}
+class Identity(NamedTuple):
+    values: dict[str, Any]
+    # The paths, such as `loss.generator`, of captured values that cannot be compared or that differ between ranks.
+    left_out: list[str]
+
+
+def fixed_settings(config: Config) -> dict[str, Any]:
+    """The settings that a run cannot change, if they differ from their defaults.
+
+    Leaving out the defaults lets a later release add settings without changing any run's identity.
+    """
+    defaults = stored(Config())
+    names = {field.name for field in dataclasses.fields(Config) if not field.metadata["may_change_on_resume"]}
+    return {name: value for name, value in stored(config).items() if name in names and value != defaults.get(name)}
+
+
+def identity_of(plan: Plan, branched_from: str | None, world: World) -> Identity:
+    """Every rank must call this, and all get the same result. `branched_from` tells what `--resume-from` holds."""
+    values = _settings_and_files(plan) | _data_and_model(plan)
+    if format1.applies(plan.config):
+        values |= {f"{name} code": format1.object_digest(part) for name, part in plan.objects.by_setting.items()}
+        of_objects = Identity({}, [])
+    else:
+        values["format"] = FORMAT
+        for split, source in plan.dataset.splits.items():
+            values[f"{split} content"] = source.content_digest()
+        if values.pop("resume_from", None):  # what the checkpoint holds counts, and not where it lies
+            values[PARENT_KEYS["resume_from"]] = branched_from
+        of_objects = _describe_objects(plan)
+
+    values = json.loads(json.dumps(values))  # as it will come back from a checkpoint
+    if _keys_that_differ(values, world):
+        raise UserError("The ranks see different data, code or settings. Make every node's copy the same.")
+    left_out = {*world.broadcast(of_objects.left_out), *_keys_that_differ(of_objects.values, world)}
+    values |= {f"object {path}": value for path, value in of_objects.values.items() if path not in left_out}
+    return Identity(values, sorted(left_out))
+
+
+def _settings_and_files(plan: Plan) -> dict[str, Any]:
+    """A `file.py:function` counts by the file's name and text, and not by where it lies."""
+    values = fixed_settings(plan.config)
+    values.pop("pretrained", None)
+    named = {name: value for name, value in stored(plan.config).items() if name != "metric"}
     origins = own_metric_origins(plan.config, plan.objects)
-    for origin in map(origins.get, plan.best_by.own_metrics):
-        code = code_digest(origin) if isinstance(origin, str) else _code_of(origin)
-        found["metric code"] = digest(found.get("metric code"), code)
-    found |= {split: source.fingerprint for split, source in plan.dataset.splits.items()}
-    found["class list"] = digest(*plan.task.class_names)
-    tensors = plan.model.state_dict(keep_vars=True).items()
-    found["structure"] = digest(
-        *((name, None if nn.parameter.is_lazy(t) else list(t.shape)) for name, t in tensors if torch.is_tensor(t))
-    )
-    if plan.weights:
-        found["weights"] = plan.weights.digest
-    return json.loads(json.dumps(found))
+    named |= {f"metric {name}": origins[name] for name in plan.best_by.own_metrics}
+    for name, value in named.items():
+        reference = user_code.split_reference(value)
+        if reference:
+            values[name] = f"{reference.file.name}:{reference.function}"
+            values[f"{name} code"] = code_digest(value)
+    return values
 
 
 def code_digest(setting: str | None) -> str | None:
-    """Of the file, if the setting is `file.py:function`."""
+    """Of the file's text, if the setting is `file.py:function`."""
     reference = user_code.split_reference(setting)
-    return digest(reference[0].read_bytes().replace(b"\r\n", b"\n")) if reference and reference[0].is_file() else None
+    if reference is None or not reference.file.is_file():
+        return None
+    return digest(reference.file.read_bytes().replace(b"\r\n", b"\n"))
 
 
-def _code_of(part: Any) -> str:
-    """An object's printed form, and its text unless it is a library's, which may be upgraded."""
-    text = ""
-    with suppress(OSError, TypeError):
-        definition = part if inspect.isroutine(part) or inspect.isclass(part) else type(part)
-        if "-packages" not in inspect.getfile(definition):
-            text = inspect.getsource(definition)
-    described = isinstance(part, nn.Module) or callable(part) or hasattr(part, "param_groups")
-    return digest(text, re.sub(r" at 0x\w+", "", repr(part)) if described else "")
+def _data_and_model(plan: Plan) -> dict[str, Any]:
+    values = {split: source.fingerprint for split, source in plan.dataset.splits.items()}
+    values["class list"] = digest(*plan.task.class_names)
+    shapes = [
+        (name, None if nn.parameter.is_lazy(tensor) else list(tensor.shape))
+        for name, tensor in plan.model.state_dict(keep_vars=True).items()
+        if torch.is_tensor(tensor)
+    ]
+    values["structure"] = digest(*shapes)
+    if plan.weights:
+        values[PARENT_KEYS["pretrained"]] = plan.weights.digest
+    return values
 
 
-def default_folder(plan: Plan, identity: Identity) -> Path:
-    code = digest(json.dumps(identity, sort_keys=True))[:10]
-    if earlier := sorted(Path("runs").glob(f"*-{code}")):  # under another name, if the data has moved
-        return earlier[0]
-
-    def label(text: str) -> str:
-        first = (
-            re.split(r"::|\?", text)[0]
-            if text.startswith("/") or is_placeholder(text) or "://" in text
-            else text.partition(":")[0]
-        )
-        return re.sub(r"[^\w.]+", "-", re.split(r"[/:]", first.rstrip("/"))[-1]).strip("-.")[:30]
-
-    return Path("runs", f"{label(plan.config.model or '')}-{label(plan.config.data)}-{code}")
+def _describe_objects(plan: Plan) -> Identity:
+    """What was passed in from Python. A dataset speaks for itself, through its source."""
+    objects = {name: part for name, part in plan.objects.by_setting.items() if name not in ("data", "model")}
+    for name in plan.best_by.own_metrics:
+        if name in plan.objects.metrics:
+            objects[f"metric {name}"] = plan.objects.metrics[name]
+    descriptions = [describe(part, name, skip=[plan.model]) for name, part in objects.items()]
+    if "model" in plan.objects.by_setting:
+        descriptions.append(describe_model(plan.objects.by_setting["model"]))
+    values = {path: value for description in descriptions for path, value in description.values.items()}
+    return Identity(values, [path for description in descriptions for path in description.uncomparable])
 
 
-def check_same_run(folder: Path, state: State, plan: Plan, identity: Identity) -> None:
-    config = plan.config
-    before, old_settings, new_settings = state["identity"], stored(Config(**state["config"])), stored(config)
-    changes = []
-    for name in sorted((before.keys() | identity.keys()) - set(_LENGTH)):
-        if before.get(name) == identity.get(name):
-            continue
-        if name in _CONTENTS or name.endswith(" code"):
-            changes.append(_CONTENTS.get(name) or f"the code of {flag(name.removesuffix(' code'))}")
-        else:
-            changes.append(f"{flag(name)}: {old_settings.get(name)} -> {new_settings.get(name)}")
-    if not changes and any(before.get(name) != identity.get(name) for name in _LENGTH):
-        changes = _length_changes(ResolvedConfig(**state["config"]), plan, state["step"])
-    if changes:
-        raise UserError(
-            f"{folder} holds a different run. What differs:\n" + "".join(f"  {change}\n" for change in changes)
-            + "Undo that to continue it; or choose another --out; or add --fresh to move it aside; or branch "
-            f"from it with --resume-from {folder / 'checkpoints' / 'last.pt'} and another --out."
-        )  # fmt: skip
+def _keys_that_differ(values: dict[str, Any], world: World) -> set[str]:
+    """Every rank must call this. It returns the keys under which any rank has another value than rank 0."""
+    first = world.broadcast(values)
+    own = {key for key in first.keys() | values.keys() if first.get(key) != values.get(key)}
+    return world.broadcast(set().union(*world.gather(own)))
 
 
-def _length_changes(old_config: ResolvedConfig, plan: Plan, done: int) -> list[str]:
+def run_id(values: dict[str, Any]) -> str:
+    """One digest for a run, which stays the same when the run is extended."""
+    return digest(json.dumps({key: value for key, value in values.items() if key not in LENGTH}, sort_keys=True))
+
+
+def differences(state: State, plan: Plan, identity: Identity, ignored: Iterable[str]) -> list[str]:
+    """What tells the stored run `state` from this one, in words. The keys `ignored` do not count."""
+    before, now = state["identity"], identity.values
+    skipped = {*ignored, *(f"object {path}" for path in (*identity.left_out, *state.get("left_out", ())))}
+    changed = [key for key in sorted(before.keys() | now.keys()) if before.get(key) != now.get(key)]
+    changed = [key for key in changed if key not in skipped]
+
+    old_config = ResolvedConfig(**state["config"])
+    found = [_in_words(key, old_config, plan.config) for key in changed if key not in LENGTH]
+    if changed and not found:
+        return _length_differences(old_config, plan, state["step"])
+    return list(dict.fromkeys(found))
+
+
+def _in_words(key: str, old: Config, new: Config) -> str:
+    key = key.removesuffix(" content")
+    if key in _MEANINGS:
+        return _MEANINGS[key]
+    if key.startswith("object "):
+        return f"{key.removeprefix('object ')}, as passed in from Python"
+    if key.startswith("metric "):
+        return "the metric that --best-by names"
+    if key.endswith(" code"):
+        return f"the code of {flag(key.removesuffix(' code'))}"
+    return f"{flag(key)}: {stored(old).get(key)} -> {stored(new).get(key)}"
+
+
+def _length_differences(old_config: ResolvedConfig, plan: Plan, done: int) -> list[str]:
+    """A run may change its length, if the steps that are done would have gone the same way."""
     old, new = dataclasses.replace(plan.schedule, config=old_config), plan.schedule
     change = f"the length (--epochs, --steps): {old.total_steps} -> {new.total_steps} steps"
     if new.total_steps < done:

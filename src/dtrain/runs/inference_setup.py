@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,16 +19,26 @@ from dtrain.models.modes import to_device
 from dtrain.models.outputs import check_model
 from dtrain.models.weights import Weights
 from dtrain.runs import trained
+from dtrain.runs.checkpoint import State
+from dtrain.runs.header import read_header
 
 # These describe the run's own data, and would be wrong for any other.
-_OF_THE_DATA = (
-    "val_data", "test_data", "val_fraction", "max_samples", "data_root", "image_field", "label_field", "split_field",
-)  # fmt: skip
+WAY_OF_READING = ("val_fraction", "max_samples", "data_root", "image_field", "label_field", "split_field")
+_OF_THE_DATA = ("val_data", "test_data", *WAY_OF_READING)
 _OF_THE_MACHINE = ("workers", "threads", "device", "cache", "cache_dir", "cache_size")
 
 
-def open_weights(run: str | None, ema: bool, flags: dict[str, Any]) -> tuple[Config, Weights]:
-    """The weights that `run` or `--pretrained` names, and the settings that they were made with, under `flags`."""
+class TrainedWeights(NamedTuple):
+    """What is to be evaluated, or to predict."""
+
+    config: Config  # the settings that the weights were made with, under the flags
+    flags: dict[str, Any]
+    weights: Weights
+    header: State | None  # of the checkpoint, if a run of dtrain's made the weights
+
+
+def open_weights(run: str | None, ema: bool, flags: dict[str, Any]) -> TrainedWeights:
+    """The weights that `run` or `--pretrained` names."""
     weights = trained.run_weights(run, ema) if run is not None else _pretrained_weights(flags)
     stored = _settings_that_carry_over(weights, flags)
     flags = dict(flags)
@@ -36,7 +46,8 @@ def open_weights(run: str | None, ema: bool, flags: dict[str, Any]) -> tuple[Con
         flags["eval_image_size"] = flags.pop("image_size")
     config = Config(**stored | flags)
     refuse_placeholders(config, ["data"], "Give {flag}.")
-    return config, weights
+    header = read_header(Path(weights.name)) if weights.settings else None
+    return TrainedWeights(config, flags, weights, header)
 
 
 def _pretrained_weights(flags: dict[str, Any]) -> Weights:

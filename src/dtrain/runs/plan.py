@@ -57,11 +57,14 @@ class Plan:
         return self.task.uninformative_scores() - {self.best_by.key}
 
 
-def make_plan(given: Config, objects: Objects, world: World) -> Plan:
-    """Every rank must call this. It opens the data, decides the open settings, and builds the model."""
+def make_plan(given: Config, objects: Objects, world: World, weights: Weights | None = None) -> Plan:
+    """Every rank must call this. It opens the data, decides the open settings, and builds the model.
+
+    `weights` take the place of those that `--pretrained` names.
+    """
     given = with_absolute_paths(given)
     _check_names(given, objects)
-    weights = trained.find_weights(given)
+    weights = weights or trained.find_weights(given)
     dataset = open_for_training(given, world, objects.by_setting.get("data"))
     if given.patience and "val" not in dataset.splits:
         raise UserError("--patience needs a validation set. Give --val-data or --val-fraction.")

@@ -52,7 +52,9 @@ def with_absolute_paths(config: Config) -> Config:
     for name in ("data", "val_data", "test_data"):
         if getattr(config, name):
             changes[name] = sources.absolute(getattr(config, name))
-    for name in ("classes", "data_root", "resume_from", "pretrained"):
+    if config.resume_from:  # even if it is gone: a branch outlives the checkpoint that it came from
+        changes["resume_from"] = os.path.abspath(os.path.expanduser(config.resume_from))
+    for name in ("classes", "data_root", "pretrained"):
         value = getattr(config, name)
         if isinstance(value, str) and os.path.exists(os.path.expanduser(value)):
             changes[name] = os.path.abspath(os.path.expanduser(value))

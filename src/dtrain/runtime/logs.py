@@ -4,7 +4,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -79,6 +79,16 @@ class LogFile(logging.Handler):
             with suppress(OSError):  # the disk may be full
                 self._file.close()
         super().close()
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Log nothing, while something is tried that may not turn out to be what the user meant."""
+    log.disabled = True
+    try:
+        yield
+    finally:
+        log.disabled = False
 
 
 def on_terminal() -> bool:

@@ -4,6 +4,7 @@ Pixels stay uint8 until here, so the copy is a quarter of the size that floats w
 side stream, one batch ahead of the training step.
 """
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import NamedTuple, Protocol
 
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from dtrain.data.loading.batch_loader import BatchLoader
+from dtrain.data.loading.buffers import BufferPool
 from dtrain.data.sampling.sampler import LocalBatch
 from dtrain.data.transforms import mixing
 from dtrain.errors import UserError
@@ -60,6 +62,7 @@ class Prefetcher:
         self._shift = (-mean / std).to(device)
         self._mean_colour = torch.from_numpy(self._pipeline.fill).view(-1, 1, 1).to(device)
         self._side_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._host_buffers = BufferPool()
         self._staged: dict[int, Batch] = {}
 
     def get(self, step: int) -> Batch:
@@ -90,13 +93,18 @@ class Prefetcher:
             if self._dtype != torch.uint8:
                 images = self._normalise(images)
                 if mix:
-                    images = mixing.mix_images(images, mix)
+                    images = mixing.mix_images(images, mix, out=self._empty_floats(images.permute(0, 2, 3, 1).shape))
                 images = images.to(self._dtype)
             labels = self._to_device(self._checked_labels(raw.labels, raw.local_batch.indices))
             return Batch(images, labels, mix, raw.local_batch.indices, raw.bad)
 
     def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self._device, non_blocking=True)
+
+    def _empty_floats(self, shape: Sequence[int]) -> torch.Tensor:
+        if self._device.type == "cpu":  # torch reuses a GPU's memory by itself, but not the host's
+            return self._host_buffers.empty(shape, torch.float32)
+        return torch.empty(shape, dtype=torch.float32, device=self._device)
 
     def _erase(self, images: torch.Tensor, local_batch: LocalBatch) -> None:
         """Cutout and random erasing, in place."""
@@ -115,7 +123,8 @@ class Prefetcher:
     def _normalise(self, images: torch.Tensor) -> torch.Tensor:
         # It works on whole rows, because broadcasting over three interleaved channels is not vectorised.
         count, channels, height, width = images.shape
-        rows = images.permute(0, 2, 3, 1).reshape(count, height, width * channels).float()
+        rows = self._empty_floats((count, height, width * channels))
+        rows.copy_(images.permute(0, 2, 3, 1).reshape(rows.shape))
         torch.addcmul(self._shift.repeat(width), rows, self._scale.repeat(width), out=rows)
         return rows.view(count, height, width, channels).permute(0, 3, 1, 2)
 

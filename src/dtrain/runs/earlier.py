@@ -1,0 +1,70 @@
+"""Finding the stored runs that a command might continue, before its data or its model is opened."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dtrain.config import Config
+from dtrain.config.recipes import read_toml
+from dtrain.distributed.world import World
+from dtrain.errors import UserError
+from dtrain.runs import checkpoint, run_files
+from dtrain.runs.checkpoint import State
+from dtrain.runs.header import header_of
+from dtrain.runs.identity import LENGTH, fixed_settings
+from dtrain.runtime import user_code
+
+DEFAULT_ROOT = Path("runs")
+_DEFAULT_NAME = re.compile(r".*-[0-9a-f]{10}")  # and so not NAME.old-1, which `--fresh` has moved aside
+# A stored config holds these in another form than the user gave them.
+_REWRITTEN_WHEN_STORED = {"mean", "std", "model_args", "num_classes", "pretrained", "resume_from"}
+
+
+class EarlierRun(NamedTuple):
+    folder: Path
+    header: State  # its newest checkpoint, without the tensors
+    summary: dict[str, Any]
+
+    @property
+    def format(self) -> int:
+        """Of its identity, and of the way in which it reads its data."""
+        return self.header["identity"].get("format", 1)
+
+
+def find_earlier_runs(config: Config, world: World, places: Sequence[Path] | None = None) -> list[EarlierRun]:
+    """Every rank must call this. It returns the run in `--out`, or else those with these settings.
+
+    They are sought in the folders `places`, or by default in `runs/`. Each node looks, as disks need not be shared.
+    """
+    found = []
+    if world.local_rank == 0:
+        folders = [Path(config.out).expanduser()] if config.out else _with_these_settings(config, places)
+        for folder in folders:
+            state = checkpoint.peek(folder)
+            if state:
+                found.append(EarlierRun(folder, header_of(state), run_files.read_summary(folder)))
+    newest: dict[Path, EarlierRun] = {}
+    everyones = [run for of_rank in world.gather(found) for run in of_rank]
+    for run in sorted(everyones, key=lambda run: run.header["step"]):
+        newest[run.folder] = run
+    return world.broadcast([newest[folder] for folder in sorted(newest)])
+
+
+def _with_these_settings(config: Config, places: Sequence[Path] | None) -> list[Path]:
+    """A quick first sieve. Only the whole identity can tell whether one of these is the same run."""
+    wanted = {name: getattr(config, name) for name in LENGTH}
+    for name, value in fixed_settings(config).items():
+        if name not in _REWRITTEN_WHEN_STORED and not user_code.split_reference(value):
+            wanted[name] = value
+    if places is None:
+        places = [folder for folder in DEFAULT_ROOT.glob("*") if _DEFAULT_NAME.fullmatch(folder.name)]
+    folders = []
+    for folder in places:
+        try:
+            settings = read_toml(folder / "config.toml")
+        except UserError:  # it may have been lost in a crash, and the hash in the folder's name will still find it
+            continue
+        if all(settings.get(name) == value for name, value in wanted.items()):
+            folders.append(folder)
+    return folders

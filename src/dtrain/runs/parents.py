@@ -1,0 +1,52 @@
+"""The runs that a run starts from, through `--pretrained` or `--resume-from`.
+
+A parent may go on training, or delete old checkpoints, long after its child has taken what it needed.
+"""
+
+import os
+from typing import Any, NamedTuple
+
+from dtrain.config import Config
+from dtrain.distributed.world import World
+from dtrain.errors import UserError
+from dtrain.runs import trained_on
+from dtrain.runs.header import read_header
+from dtrain.runs.identity import run_id
+from dtrain.runs.trained import checkpoint_in
+
+# Each setting, and the checkpoints that it takes from a run's folder.
+_PREFERRED = {"pretrained": ("best.pt", "last.pt"), "resume_from": ("last.pt",)}
+
+
+class Parent(NamedTuple):
+    run_id: str
+    step: int
+    records: list[dict[str, Any]]  # of what it, and its own parents, were trained on
+
+
+def is_gone(config: Config, setting: str) -> bool:
+    """Whether the setting names a path at which there is no checkpoint."""
+    value = getattr(config, setting)
+    if not isinstance(value, str):
+        return False
+    try:
+        checkpoint_in(value, *_PREFERRED[setting])
+    except UserError:
+        return True
+    return False
+
+
+def names_same_path(config: Config, setting: str, earlier_settings: dict[str, Any]) -> bool:
+    value = getattr(config, setting)
+    return isinstance(value, str) and os.path.abspath(os.path.expanduser(value)) == earlier_settings.get(setting)
+
+
+def read_parents(config: Config, world: World) -> dict[str, Parent]:
+    """Every rank must call this. It returns a parent for each setting that names a checkpoint of dtrain's."""
+    parents = {}
+    for setting, preferred in _PREFERRED.items():
+        if world.rank == 0 and isinstance(getattr(config, setting), str) and not is_gone(config, setting):
+            header = read_header(checkpoint_in(getattr(config, setting), *preferred))
+            if header:
+                parents[setting] = Parent(run_id(header["identity"]), header["step"], trained_on.records_in(header))
+    return world.broadcast(parents)

@@ -1,0 +1,132 @@
+"""What a model was trained on, so that none of it is later taken for held-out data.
+
+`--val-fraction` draws the validation set from whatever the data holds. Add one image, or change the seed, and the draw
+falls differently: most of the new validation set was in the old training set. So each checkpoint keeps a *record* for
+its own run, and one for each run that it started from:
+
+    {"data": "/data/pets", "train": DIGEST, "held_out": [DIGEST, …], "landmarks": {"cat/001.jpg": DIGEST, …}}
+
+The *landmarks* are a few training samples, by name and content. They recognise the same data after it has moved and
+changed, when neither its path nor its digest can.
+"""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from dtrain.config import DataConfig
+from dtrain.config.python_objects import is_placeholder
+from dtrain.config.redaction import redact
+from dtrain.data.sources.base import Source
+from dtrain.errors import BadImage, UserError
+from dtrain.runs.checkpoint import State
+from dtrain.runs.dataset import Dataset
+from dtrain.runtime.logs import log
+from dtrain.runtime.seeding import digest, preserve_global_rng, seed_global_rng
+
+Record = dict[str, Any]
+HELD_OUT = ("val", "test")
+_LANDMARKS = 16
+_CHOSEN_AMONG = 1_000  # landmarks come from the first so many samples, and are sought among the first
+_SOUGHT_AMONG = 100_000
+
+
+def record_of(dataset: Dataset, config: DataConfig) -> Record:
+    """It uses no collective."""
+    train = dataset.splits["train"]
+    last = min(_reach(train), _CHOSEN_AMONG) - 1
+    indices = np.unique(np.linspace(0, last, _LANDMARKS).astype(np.int64)).tolist()
+    landmarks = {_short_key(train, index): _content(train, index) for index in indices}
+    return {
+        "data": redact(config.data),
+        "train": _digest(dataset.whole_splits["train"]),
+        "held_out": [_digest(source) for name, source in dataset.whole_splits.items() if name in HELD_OUT],
+        "landmarks": {key: content for key, content in landmarks.items() if content},
+    }
+
+
+def records_in(state: State) -> list[Record]:
+    """A checkpoint's records, its own run's first. For one of dtrain 0.1.0, the identity gives all but landmarks."""
+    identity = state["identity"]
+    held_out = [identity[name] for name in HELD_OUT if name in identity]
+    from_identity = {"data": state["config"]["data"], "train": identity["train"], "held_out": held_out, "landmarks": {}}
+    return state.get("trained_on", [from_identity])
+
+
+def has_landmarks(source: Source, records: Iterable[Record]) -> bool:
+    """Whether `source` is known to hold samples that were trained on. False proves nothing."""
+    landmarks = {pair for record in records for pair in record["landmarks"].items()}
+    keys = {key for key, _ in landmarks}
+    for index in range(min(_reach(source), _SOUGHT_AMONG) if keys else 0):
+        key = _short_key(source, index)
+        if key in keys and (key, _content(source, index)) in landmarks:
+            return True
+    return False
+
+
+def is_same_data(dataset: Dataset, config: DataConfig, record: Record) -> bool:
+    """Whether this is the recorded data, though it may have moved or changed."""
+    if redact(config.data) == record["data"] and not is_placeholder(config.data):
+        return True
+    return any(has_landmarks(source, [record]) for source in dataset.whole_splits.values())
+
+
+def is_recorded(dataset: Dataset, split: str, digests: Iterable[str]) -> bool:
+    """Whether the split is exactly one of those that gave `digests`. dtrain 0.1.0 recorded fingerprints alone."""
+    whole = dataset.whole_splits[split]
+    return not {_digest(whole), whole.fingerprint, dataset.splits[split].fingerprint}.isdisjoint(digests)
+
+
+def is_drawn(dataset: Dataset, config: DataConfig) -> bool:
+    """Whether the validation set was drawn by `--val-fraction`, from the same source as the training set."""
+    train, val = (dataset.whole_splits.get(name) for name in ("train", "val"))
+    return bool(config.val_fraction) and val is not None and train is not None and val.name == train.name
+
+
+def check_held_out(dataset: Dataset, config: DataConfig, records: Iterable[Record], origin: str) -> None:
+    """Refuse, or warn, if the weights that `origin` names may have been trained on this run's held-out samples."""
+    for record in records:
+        new = [
+            name for name in HELD_OUT if name in dataset.splits and not is_recorded(dataset, name, record["held_out"])
+        ]
+        if not new or not is_same_data(dataset, config, record):
+            continue
+        if "val" in new and is_drawn(dataset, config):
+            raise UserError(
+                f"{origin} was trained on this data, and --val-fraction would now hold out samples that it has seen. "
+                "Use the data, --seed and --val-fraction of that run; or give --val-data, with images it never saw."
+            )
+        for name in new:
+            if has_landmarks(dataset.splits[name], [record]):
+                log.warning(f"{origin} was trained on samples of the {name} set, so its scores are not held-out ones.")
+            elif not is_recorded(dataset, "train", [record["train"]]):
+                log.warning(
+                    f"The training set and the {name} set both differ from those of {origin}. If samples have moved "
+                    f"from the first to the second, the {name} scores are not held-out ones."
+                )
+
+
+def _digest(source: Source) -> str:
+    return digest(source.fingerprint, source.content_digest())
+
+
+def _reach(source: Source) -> int:
+    """How many of the first samples can be looked at cheaply. Of shards, only the first is at hand already."""
+    if source.shards:
+        return int(source.shards.sizes[source.shards.sizes > 0][0])
+    return len(source)
+
+
+def _short_key(source: Source, index: int) -> str:
+    """A file's folder and name, which stay the same whichever folder above them is given as the data."""
+    return "/".join(source.key(index).split("/")[-2:])
+
+
+def _content(source: Source, index: int) -> str | None:
+    with suppress(BadImage), preserve_global_rng():
+        seed_global_rng(0)  # a user's dataset may draw random numbers
+        images, _ = source.read(index)
+        return digest(*images)[:16]
+    return None
