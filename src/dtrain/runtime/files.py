@@ -1,15 +1,25 @@
 """Files that several processes share: writing them whole, locking them, and the node's cache folder."""
 
+import errno
 import fcntl
 import os
 import tempfile
 import uuid
+import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from dtrain.errors import UserError
+
+# What reading a missing, cut or damaged `.npy` or `.npz` file can raise.
+DAMAGED_ARRAYS = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error)
+
+
+class CacheError(UserError):
+    """The node's cache cannot be used: its disk is full, say, or its files are another user's."""
 
 
 @contextmanager
@@ -90,5 +100,22 @@ def cache_folder(cache_dir: str | None, name: str) -> Path:
             raise PermissionError(0, "another user owns it")
         (root / name).mkdir(exist_ok=True)
     except OSError as error:
-        raise UserError(f"Cannot use {root} as the cache: {error.strerror}. Set --cache-dir.") from error
+        raise CacheError(f"Cannot use {root} as the cache: {error.strerror}. Set --cache-dir.") from error
     return root / name
+
+
+@contextmanager
+def using_cache(folder: Path) -> Iterator[None]:
+    """Turn an `OSError` in the block, which works in the cache's `folder`, into a `CacheError` with the cure."""
+    try:
+        yield
+    except OSError as error:
+        cure = "Set --cache-dir to a folder of your own."
+        if is_disk_full(error):
+            cure = "Make room on that disk, or set --cache-dir to a folder on another."
+        raise CacheError(f"Cannot use the cache in {folder}: {error.strerror}. {cure}") from error
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Whether `error` says that a disk, or the user's quota on it, has no room left."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

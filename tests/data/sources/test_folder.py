@@ -1,12 +1,16 @@
+import importlib.util
 import os
+import sys
 import time
 import unicodedata
 from pathlib import Path
 
 import pytest
-from support.images import numbered
+from support.images import numbered, write_folder
+from support.runs import train
 
 from dtrain import Config
+from dtrain.cli.main import run
 from dtrain.data.sources.folder import listing_cache
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
@@ -125,3 +129,87 @@ def test_a_kept_listing_is_used_until_a_folder_changes(monkeypatch):
     assert len(opened()[1]["all"]) == 1
     os.utime("d/a")
     assert len(opened()[1]["all"]) == 2
+
+
+def said(capsys):
+    return "".join(capsys.readouterr())
+
+
+def test_all_that_is_left_out_is_named(capsys):
+    make("d/train/a/1.jpg", "d/train/b/1.jpg", "d/val/a/1.jpg", "d/cover.png", "d/README", "d/docs/a.md")
+    make("d/train/loose.jpg", "d/train/a/1.xml", "d/train/b/1.XML", "d/train/a/.ipynb_checkpoints/1.jpg")
+    opened()
+    text = said(capsys)
+    for name in ("cover.png", "1 no extension", "docs", "loose.jpg", "2 .xml", "a/.ipynb_checkpoints"):
+        assert name in text
+
+
+@pytest.mark.parametrize("sibling", ["eval/a/2.jpg", "test1/2.jpg", "samples/2.jpg"])
+def test_a_folder_beside_the_training_split_is_named(sibling, capsys):
+    make("d/train/a/1.jpg", "d/train/b/1.jpg", f"d/{sibling}")
+    assert opened()[1] == {"train": {"a/1.jpg": 0, "b/1.jpg": 1}}
+    assert f"warning: d: left out the images in {sibling.partition('/')[0]}," in said(capsys)
+
+
+def test_a_folder_that_a_flag_names_is_read_and_not_called_left_out(capsys):
+    make("d/train/a/1.jpg", "d/train/b/1.jpg", "d/june/b/2.jpg")
+    assert opened(val_data="d/june")[1]["val"] == {"b/2.jpg": 1}
+    assert "left out" not in said(capsys)
+
+
+@pytest.mark.parametrize("ferry", ["ferry/1.jpg", "ferry/day/1.jpg"])
+def test_train_as_a_split_or_a_class_is_refused_and_both_cures_work(ferry):
+    make(f"d/{ferry}", "d/train/day/1.jpg", "d/train/night/1.jpg", ferry.replace("ferry", "d/train"))
+    with pytest.raises(UserError, match=r"leaves out ferry; or it may be a class.*--data d/train\..*--classes"):
+        opened()
+    assert opened("d/train")[0] == ["day", "night"]
+    Path("classes.txt").write_text("ferry\ntrain\n")
+    assert opened(classes="classes.txt")[1]["all"].items() >= {(ferry, 0), ("train/night/1.jpg", 1)}
+    assert opened(data_format=1)[0] == ["day", "night"]
+
+
+@pytest.mark.parametrize("wrapper", ["images", "archive/images"])
+def test_a_folder_above_the_classes_is_refused_with_the_right_one(wrapper):
+    make(f"d/{wrapper}/soup/1.jpg", f"d/{wrapper}/tart/1.jpg")
+    with pytest.raises(UserError, match=rf"one class.*holds them: d/{wrapper}\."):
+        opened()
+    assert opened(f"d/{wrapper}")[0] == ["soup", "tart"]
+    assert opened(data_format=1)[0] == [wrapper.partition("/")[0]]
+
+
+def test_a_validation_set_of_one_class_may_have_subfolders():
+    make("d/a/1.jpg", "d/b/1.jpg", "v/b/day/1.jpg", "v/b/night/1.jpg")
+    assert opened(val_data="v")[1]["val"] == {"b/day/1.jpg": 1, "b/night/1.jpg": 1}
+
+
+def test_dtrains_own_output_is_never_data(capsys):
+    write_folder(Path("d"), 4)
+    before = opened()
+    settings = {"data": "d", "val_fraction": 0.25, "batch_size": 4, "steps": 2, "image_size": 16, "out": "d/runs/a"}
+    train(**settings, cache_dir="d/cache")
+    run(["eval", "d/runs/a"])
+    run(["eval", "d/runs/a", "--out", "d/ant"])
+    run(["replay", "d/runs/a", "--step", "1"])
+    run(["replay", "d/runs/a", "--step", "1", "--out", "d"])
+    run(["pack", "d", "d/packed"])
+    assert list(Path("d/runs").rglob("*.png"))
+    assert opened() == before
+    assert "dtrain's own output (in d, d/ant" in said(capsys)
+    assert train(**settings).steps_now == 0
+    assert "runs" in opened(data_format=1)[0]
+
+
+def test_heic_photos_are_named_with_the_install_command_if_they_cannot_be_decoded(monkeypatch, capsys):
+    make("d/a/1.jpg", "d/b/1.jpg", "d/b/2.HEIC", "only/a/1.heic")
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)  # so that importing it fails
+    assert list(opened()[1]["all"]) == ["a/1.jpg", "b/1.jpg"]
+    assert "left out 1 HEIC photos. `pip install pillow-heif`" in said(capsys)
+    with pytest.raises(UserError, match="pip install pillow-heif"):
+        opened("only")
+
+
+def test_heic_photos_are_samples_with_pillow_heif_but_not_of_a_format_1_run(need):
+    need(importlib.util.find_spec("pillow_heif"), "needs pillow-heif")
+    make("d/a/1.jpg", "d/b/1.jpg", "d/b/2.HEIC")
+    assert list(opened()[1]["all"]) == ["a/1.jpg", "b/1.jpg", "b/2.HEIC"]
+    assert list(opened(data_format=1)[1]["all"]) == ["a/1.jpg", "b/1.jpg"]

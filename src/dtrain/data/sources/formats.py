@@ -73,7 +73,7 @@ def _is_file(text: str) -> bool:
 
 def _open_folder(request: Request) -> dict[str, Source]:
     def open_path(path: Path) -> dict[str, Source]:
-        return folder.open_folder(path, request.config.cache_dir, request.labelled)
+        return folder.open_folder(path, request.config, request.labelled, request.flag)
 
     if request.labelled or request.split is None:
         return open_path(request.path)

@@ -1,47 +1,53 @@
 """Image folders: `ROOT/CLASS/IMAGE.jpg`, or `ROOT/SPLIT/CLASS/IMAGE.jpg`.
 
 layout.py tells splits from classes, listing.py finds the images, and classes.py and annotations.py label them.
+left_out.py names what is not read, such as the files that own_output.py knows for dtrain's.
 """
 
 from pathlib import Path
 
 import numpy as np
 
+from dtrain.config import DataConfig
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.folder.classes import Unlabelled, class_names, labelled_images, list_some_images
-from dtrain.data.sources.folder.layout import split_folders, training_folder_beside
+from dtrain.data.sources.folder.layout import choose_splits, training_folder_beside
+from dtrain.data.sources.folder.left_out import report_files_beside_splits
 from dtrain.data.sources.folder.listing_cache import list_images
 from dtrain.data.sources.image_files import ImageFiles
 from dtrain.data.sources.spelling import SPLITS
 from dtrain.runtime.logs import log
 
 
-def open_folder(root: Path, cache_dir: str | None, labelled: bool = True) -> dict[str, Source]:
+def open_folder(root: Path, config: DataConfig, labelled: bool = True, flag: str = "--data") -> dict[str, Source]:
     """Open a folder of images as a source for each split.
 
     Args:
         root: A folder of classes, or a folder of splits that are folders of classes.
-        cache_dir: Where the listings of large folders are kept.
+        config: The run's data settings.
         labelled: If False, all images under `root` are one source, however they are arranged.
+        flag: The flag that `root` was given with.
     """
     if not labelled:
-        return {WHOLE: ImageFiles.unlabelled(str(root), list_some_images(root, cache_dir).paths)}
-    folders = split_folders(root)
+        return {WHOLE: ImageFiles.unlabelled(str(root), list_some_images(root, config).paths)}
+    decides_classes = flag == "--data" and not config.num_classes  # a trained run's config has its head's size
+    folders = choose_splits(root, config)
     if folders:
-        return _open_splits(folders, cache_dir)
-    source = labelled_images(root, cache_dir)
+        report_files_beside_splits(root)
+        return _open_splits(folders, config, decides_classes)
+    source = labelled_images(root, config, decides_classes=decides_classes)
     training_folder = training_folder_beside(root)
     if training_folder:
-        _adopt_classes(source, class_names(list_images(training_folder, cache_dir)))
+        _adopt_classes(source, class_names(list_images(training_folder, config)))
     return {WHOLE: source}
 
 
-def _open_splits(folders: dict[str, Path], cache_dir: str | None) -> dict[str, Source]:
+def _open_splits(folders: dict[str, Path], config: DataConfig, decides_classes: bool) -> dict[str, Source]:
     """A source for each split's folder. A test folder without labels, as competitions have, is left out."""
     sources: dict[str, Source] = {}
     for split in sorted(folders, key=SPLITS.index):
         try:
-            sources[split] = labelled_images(folders[split], cache_dir, train=sources.get("train"))
+            sources[split] = labelled_images(folders[split], config, sources.get("train"), decides_classes)
         except Unlabelled:
             if split != "test" or not sources:
                 raise

@@ -1,13 +1,18 @@
 """Labelling one split's images by the folders that they are in."""
 
 import itertools
+import posixpath
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from dtrain.config import DataConfig
+from dtrain.data import format1
 from dtrain.data.sources.base import Source
+from dtrain.data.sources.folder import left_out
 from dtrain.data.sources.folder.annotations import annotated_images, find_annotations
+from dtrain.data.sources.folder.layout import is_listed_class
 from dtrain.data.sources.folder.listing import Listing
 from dtrain.data.sources.folder.listing_cache import list_images
 from dtrain.data.sources.image_files import EXTENSIONS, ImageFiles
@@ -23,9 +28,12 @@ class Unlabelled(UserError):
     """A folder has images, but nothing says which class they are of."""
 
 
-def list_some_images(root: Path, cache_dir: str | None) -> Listing:
-    """List the images under `root`, and refuse a folder that has none."""
-    listing = list_images(root, cache_dir)
+def list_some_images(root: Path, config: DataConfig) -> Listing:
+    """List the images under `root`, name what else is there, and refuse a folder that has none."""
+    listing = list_images(root, config)
+    if not len(listing.paths) and left_out.heif_photos_left_out(listing):
+        raise UserError(f"The only images in {root} are HEIC photos. {left_out.HEIF_CURE}")
+    left_out.report_listing(root, listing, config)
     if not len(listing.paths):
         raise UserError(f"{root} holds no images ({', '.join(EXTENSIONS)}). Expected {root}/CLASS/IMAGE.jpg.")
     return listing
@@ -39,18 +47,21 @@ def class_names(listing: Listing) -> list[str]:
     return sorted({nfc(top) for top, count in zip(listing.tops, listing.counts, strict=True) if top and count})
 
 
-def labelled_images(root: Path, cache_dir: str | None, train: Source | None = None) -> Source:
+def labelled_images(
+    root: Path, config: DataConfig, train: Source | None = None, decides_classes: bool = False
+) -> Source:
     """The images in `root/CLASS/`, or those that an annotation file labels.
 
     Args:
         root: One split's folder.
-        cache_dir: Where the listings of large folders are kept.
+        config: The run's data settings.
         train: The training split, if `root` is another split of the same data.
+        decides_classes: Whether the model gets its classes from this folder.
 
     Raises:
         Unlabelled: There are neither class folders nor an annotation file.
     """
-    listing = list_some_images(root, cache_dir)
+    listing = list_some_images(root, config)
     classes = class_names(listing)
     if len(classes) <= 1:
         annotations = find_annotations(root)
@@ -63,13 +74,18 @@ def labelled_images(root: Path, cache_dir: str | None, train: Source | None = No
             f"{root} has images but no folder per class. Sort them into {root}/CLASS/, or list their labels "
             "in a CSV file and give that as --data."
         )
-    _report_oddities(root, listing, classes, known_classes)
+    left_out.report_outside_classes(root, listing, {*classes, *known_classes})
+    twins = lookalikes(classes)
+    if twins:
+        log.warning(f"{root}: {twins[0]!r} and {twins[1]!r} differ only by case or spacing, and are two classes.")
 
     label_of_folder = np.searchsorted(classes, [nfc(top) for top in listing.tops[1:]])
     labels = np.repeat(label_of_folder, listing.counts[1:]).astype(np.int64)
     paths = listing.paths
     if listing.loose_count:
         paths = Strings.of(itertools.islice(paths, listing.loose_count, None))
+    if len(classes) == 1 and train is None and not is_listed_class(classes[0], config):
+        _check_for_wrapper(root, paths, config, decides_classes)
     return ImageFiles(str(root), [paths], labels, classes)
 
 
@@ -78,14 +94,16 @@ def _is_placeholder(classes: Sequence[str], known_classes: Sequence[str]) -> boo
     return classes[0].lower() in _PLACEHOLDER_CLASSES and set(classes).isdisjoint(known_classes)
 
 
-def _report_oddities(root: Path, listing: Listing, classes: Sequence[str], known_classes: Sequence[str]) -> None:
-    """Say what is left out, and which classes look like one."""
-    if listing.loose_count or listing.strays:
-        log.info(f"{root}: left out {listing.loose_count} images outside the classes and {listing.strays} other files.")
-    all_classes = {*classes, *known_classes}
-    empty_folders = [top for top in listing.tops[1:] if nfc(top) not in all_classes]
-    if empty_folders:
-        log.warning(f"{root}: folders without images are not classes: {abbreviate(empty_folders)}.")
-    twins = lookalikes(classes)
-    if twins:
-        log.warning(f"{root}: {twins[0]!r} and {twins[1]!r} differ only by case or spacing, and are two classes.")
+def _check_for_wrapper(root: Path, paths: Strings, config: DataConfig, decides_classes: bool) -> None:
+    """Catch `root/images/CLASS/`, whose one folder is no class but holds them. `paths` are all under that folder."""
+    folders = {posixpath.dirname(path) for path in paths}
+    wrapper = posixpath.commonpath(list(folders))
+    inner = {folder.removeprefix(f"{wrapper}/").partition("/")[0] for folder in folders - {wrapper}}
+    if len(inner) < 2:
+        return
+    problem = f"{root} is read as one class, since all its images are under {wrapper}, in {abbreviate(sorted(inner))}."
+    cure = f"If those are the classes or the splits, name the folder that holds them: {root / wrapper}."
+    if decides_classes:
+        format1.refuse_unless_stored(config, problem, cure)
+    else:  # an evaluation on one class is sound, however its images are arranged
+        log.warning(f"{problem} {cure}")

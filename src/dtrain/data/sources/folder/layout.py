@@ -1,15 +1,25 @@
 """Telling a folder of splits from a folder of classes."""
 
+import re
 from pathlib import Path
 
-from dtrain.data.sources.folder.listing import is_folder, visible
-from dtrain.data.sources.spelling import split_name
+from dtrain.config import DataConfig
+from dtrain.data import format1
+from dtrain.data.sources.class_list import read_classes
+from dtrain.data.sources.folder.listing import holds_images, is_folder, visible
+from dtrain.data.sources.image_files import is_image_name
+from dtrain.data.sources.spelling import nfc, split_name
 from dtrain.errors import UserError, abbreviate
+from dtrain.runtime.logs import log
+
+# Besides the splits' own names, the words that mark a folder as a part of a dataset: `eval`, `test1`, `train_extra`.
+_PART_WORDS = {"eval", "evaluation", "holdout", "heldout", "extra", "pred", "predict", "unlabeled", "unlabelled"}
+_WORD = re.compile("[a-z]+")
 
 
 def split_folders(root: Path) -> dict[str, Path]:
-    """The folder of each split in `root`, or {} if the folders in `root` are classes."""
-    folders = [Path(entry.path) for entry in visible(root) if is_folder(entry)]
+    """The folder of each split in `root`, going by names alone; or {} if the folders in `root` are classes."""
+    folders = _folders_in(root)
     by_split: dict[str, Path] = {}
     named_for_splits = []
     for folder in folders:
@@ -20,7 +30,7 @@ def split_folders(root: Path) -> dict[str, Path]:
 
     # Beside `car` and `boat`, a `train` without folders of its own is a class.
     has_other_folders = len(named_for_splits) < len(folders)
-    train_has_folders = "train" in by_split and any(is_folder(entry) for entry in visible(by_split["train"]))
+    train_has_folders = "train" in by_split and bool(_folders_in(by_split["train"]))
     if has_other_folders and not train_has_folders and len(by_split) < 2:
         return {}
     if len(by_split) < len(named_for_splits):
@@ -31,9 +41,84 @@ def split_folders(root: Path) -> dict[str, Path]:
     return by_split
 
 
+def choose_splits(root: Path, config: DataConfig) -> dict[str, Path]:
+    """The folder of each split of the image folder `root`, or {} if the folders in `root` are classes.
+
+    It names the folders that this leaves out, and refuses where `train` could be a split or a class.
+    """
+    folders = _folders_in(root)
+    named_for_splits = [folder for folder in folders if split_name(folder.name)]
+    if not named_for_splits:
+        return {}
+    if not format1.applies(config) and all(is_listed_class(folder.name, config) for folder in named_for_splits):
+        return {}
+
+    others = [folder for folder in folders if folder not in named_for_splits]
+    with_images = [folder for folder in others if holds_images(folder)]
+    splits = split_folders(root)
+    if not splits and not with_images and not format1.applies(config):
+        # A lone `val` is a split, and stays one when a folder such as `runs` appears beside it.
+        splits = {str(split_name(folder.name)): folder for folder in named_for_splits}
+    if not splits:
+        return {}
+
+    unread = [folder for folder in with_images if not _is_named_by_flag(folder, config)]
+    flags_say_splits = config.classes or len(unread) < len(with_images)
+    if list(splits) == ["train"] and not flags_say_splits:
+        _refuse_two_readings(root, splits["train"], unread, config)
+    if unread:
+        log.warning(
+            f"{root}: left out the images in {abbreviate(folder.name for folder in unread)}, since only "
+            f"{abbreviate(folder.name for folder in splits.values())} is named for a split. To read such a folder, "
+            "give it as --val-data or --test-data. If all these folders are classes, list them in --classes FILE."
+        )
+    without_images = [folder.name for folder in others if folder not in with_images]
+    if without_images:
+        log.info(f"{root}: left out folders that hold no samples ({abbreviate(without_images)}).")
+    return splits
+
+
+def is_listed_class(name: str, config: DataConfig) -> bool:
+    """Whether `--classes` says that a folder called `name` is a class."""
+    return nfc(name) in (read_classes(config.classes) or ())
+
+
 def training_folder_beside(folder: Path) -> Path | None:
     """`data/train` for `data/val` or `data/test`. None if `folder` is no such split, or has no such neighbour."""
     folder = folder.absolute()
     if split_name(folder.name) not in ("val", "test"):
         return None
     return split_folders(folder.parent).get("train")
+
+
+def _refuse_two_readings(root: Path, train: Path, siblings: list[Path], config: DataConfig) -> None:
+    """Refuse if `train` could as well be a class among its `siblings`, as it is beside `ferry` and `tram`."""
+    rivals = [folder for folder in siblings if not _is_named_like_a_part(folder)]
+    train_looks_like_a_class = _has_loose_images(train) or len(_folders_in(train)) < 2
+    if not train_looks_like_a_class:  # then a flat folder, such as `samples`, is not of its kind
+        rivals = [folder for folder in rivals if not _has_loose_images(folder)]
+    if rivals:
+        names = abbreviate(folder.name for folder in rivals)
+        format1.refuse_unless_stored(
+            config,
+            problem=f"{train} may be the training split, which leaves out {names}; or it may be a class beside them.",
+            cure=f"For the split, give --data {train}. For classes, list the folders of {root} in --classes FILE, "
+            "a name a line.",
+        )
+
+
+def _folders_in(folder: Path) -> list[Path]:
+    return [Path(entry.path) for entry in visible(folder) if is_folder(entry)]
+
+
+def _has_loose_images(folder: Path) -> bool:
+    return any(is_image_name(entry.name) for entry in visible(folder))
+
+
+def _is_named_like_a_part(folder: Path) -> bool:
+    return any(word in _PART_WORDS or split_name(word) for word in _WORD.findall(folder.name.lower()))
+
+
+def _is_named_by_flag(folder: Path, config: DataConfig) -> bool:
+    given = [text for text in (config.val_data, config.test_data) if text]
+    return any(Path(text).expanduser().resolve().is_relative_to(folder.resolve()) for text in given)

@@ -1,19 +1,47 @@
 """Finding the images under a folder, in an order that is the same on every system."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from dtrain.data.sources.image_files import is_image_name
+from dtrain.data.sources.folder.own_output import own_names
+from dtrain.data.sources.image_files import is_heif_name, is_image_name
 from dtrain.data.sources.spelling import nfc
 from dtrain.data.sources.strings import Strings
 from dtrain.errors import UserError
 from dtrain.runtime.logs import track
 
 _SYSTEM_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+
+
+class Rules(NamedTuple):
+    """Which files with an image's name are samples.
+
+    Attributes:
+        takes_heif: Whether HEIC and HEIF photos are.
+        takes_own_output: Whether the pictures that dtrain itself wrote are.
+    """
+
+    takes_heif: bool = True
+    takes_own_output: bool = False
+
+
+class LeftOut(NamedTuple):
+    """What lies under a root besides its images. Paths are relative to the root.
+
+    Attributes:
+        other_files: The number of files of each kind: an extension such as ".txt", "no extension" or "hidden".
+        ignored_folders: Hidden and system folders, and links to folders that are read under another name.
+        own_output: The folders in which dtrain's own files were passed over.
+    """
+
+    other_files: dict[str, int]
+    ignored_folders: list[str]
+    own_output: list[str]
 
 
 class Listing(NamedTuple):
@@ -23,13 +51,13 @@ class Listing(NamedTuple):
         paths: Each image's path, relative to the root.
         tops: "" for the root itself, then the names of the folders directly in it.
         counts: The number of images under each of `tops`.
-        strays: The number of files that are not images.
+        left_out: All else that was found.
     """
 
     paths: Strings
     tops: list[str]
     counts: np.ndarray
-    strays: int
+    left_out: LeftOut
 
     @property
     def loose_count(self) -> int:
@@ -39,16 +67,7 @@ class Listing(NamedTuple):
 
 def visible(folder: str | Path) -> list[os.DirEntry[str]]:
     """The entries of `folder`, sorted by name, without hidden files and what operating systems leave behind."""
-    try:
-        with os.scandir(folder) as entries:
-            kept = [
-                entry
-                for entry in entries
-                if not entry.name.startswith(".") and entry.name.lower() not in _SYSTEM_FOLDERS
-            ]
-    except OSError as error:
-        raise UserError(f"Cannot list {folder}: {error.strerror}. Check the path and its permissions.") from None
-    return sorted(kept, key=lambda entry: (nfc(entry.name), entry.name))
+    return [entry for entry in _entries(folder) if not _is_hidden(entry.name)]
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:
@@ -59,27 +78,59 @@ def is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def scan(root: Path) -> tuple[Listing, Strings]:
+def holds_images(folder: str | Path) -> bool:
+    """Whether any image of the user's is under `folder`. It stops at the first, and passes over what it cannot list."""
+    visited = set()
+    for parent, subfolders, files in os.walk(folder, followlinks=True):
+        inode = _inode(Path(parent))
+        if inode in visited:
+            subfolders.clear()
+            continue
+        visited.add(inode)
+        own = own_names({*subfolders, *files})
+        if any(is_image_name(name) and name not in own and not _is_hidden(name) for name in files):
+            return True
+        subfolders[:] = [name for name in subfolders if name not in own and not _is_hidden(name)]
+    return False
+
+
+def kind_of_file(name: str) -> str:
+    """What a file that is no sample is counted as in `LeftOut.other_files`."""
+    if _is_hidden(name):
+        return "hidden"
+    return os.path.splitext(name)[1].lower() or "no extension"
+
+
+def scan(root: Path, rules: Rules) -> tuple[Listing, Strings]:
     """Walk `root`, following links. Returns its listing, and the relative path of every folder that was visited."""
-    walk = _Walk(root)
+    walk = _Walk(root, rules)
     paths = Strings.of(walk.images())
-    listing = Listing(paths=paths, tops=walk.tops, counts=np.array(walk.counts), strays=walk.strays)
-    return listing, Strings.of(walk.folders)
+    left_out = LeftOut(dict(walk.other_files), walk.ignored_folders, walk.own_output)
+    return Listing(paths, walk.tops, np.array(walk.counts), left_out), Strings.of(walk.folders)
 
 
 class _Walk:
-    """One walk through a root. `images` yields the paths, and fills in the counts as it goes."""
+    """One walk through a root. `images` yields the paths, and fills in the other attributes as it goes."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, rules: Rules) -> None:
         self._root = root
+        self._rules = rules
+        self.counts: list[int] = []
+        self.folders: list[str] = []
+        self.other_files: Counter[str] = Counter()
+        self.ignored_folders: list[str] = []
+        self.own_output: list[str] = []
+
         ancestors = {_inode(path) for start in (root.resolve(), root.absolute()) for path in (start, *start.parents)}
-        top_folders = [entry for entry in visible(root) if is_folder(entry) and _inode(entry) not in ancestors]
+        top_folders = [
+            entry
+            for entry in self._users_entries("")
+            if is_folder(entry) and not _is_hidden(entry.name) and _inode(entry) not in ancestors
+        ]
+        self.own_output.clear()  # the walk lists the root again
         # A link to a folder above would loop, and one to another class would repeat its samples.
         self._barred = ancestors | {_inode(entry) for entry in top_folders}
         self.tops = ["", *(entry.name for entry in top_folders)]
-        self.counts: list[int] = []
-        self.folders: list[str] = []
-        self.strays = 0
 
     def images(self) -> Iterator[str]:
         for top in track(self.tops, len(self.tops), f"Indexing {self._root}"):
@@ -94,19 +145,50 @@ class _Walk:
             folder = pending.pop()
             self.folders.append(folder)
             prefix = f"{folder}/" if folder else ""
+            walked_by_themselves = set() if folder else set(self.tops)
             subfolders = []
-            for entry in visible(self._root / folder):
-                if is_folder(entry):
+            for entry in self._users_entries(folder):
+                if not is_folder(entry):
+                    if self._is_sample(entry.name):
+                        self.counts[-1] += 1
+                        yield prefix + entry.name
+                    else:
+                        self.other_files[kind_of_file(entry.name)] += 1
+                elif entry.name not in walked_by_themselves:
                     inode = _inode(entry)
-                    if inode not in self._barred and inode not in visited:
+                    if _is_hidden(entry.name) or inode in self._barred or inode in visited:
+                        self.ignored_folders.append(prefix + entry.name)
+                    else:
                         visited.add(inode)
                         subfolders.append(prefix + entry.name)
-                elif is_image_name(entry.name):
-                    self.counts[-1] += 1
-                    yield prefix + entry.name
-                else:
-                    self.strays += 1
             pending += reversed(subfolders)
+
+    def _users_entries(self, folder: str) -> list[os.DirEntry[str]]:
+        """The folder's entries, without those that dtrain wrote."""
+        entries = _entries(self._root / folder)
+        if self._rules.takes_own_output:
+            return entries
+        own = own_names({entry.name for entry in entries})
+        if own:
+            self.own_output.append(folder)
+        return [entry for entry in entries if entry.name not in own]
+
+    def _is_sample(self, name: str) -> bool:
+        if _is_hidden(name) or not is_image_name(name):
+            return False
+        return self._rules.takes_heif or not is_heif_name(name)
+
+
+def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(entries, key=lambda entry: (nfc(entry.name), entry.name))
+    except OSError as error:
+        raise UserError(f"Cannot list {folder}: {error.strerror}. Check the path and its permissions.") from None
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
 
 
 def _inode(path: os.PathLike[str]) -> tuple[int, int]:

@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 
 from dtrain.data.sources.folder.layout import split_folders
-from dtrain.data.sources.folder.listing import is_folder, visible
-from dtrain.data.sources.image_files import is_image_name
+from dtrain.data.sources.folder.listing import holds_images, is_folder, visible
 from dtrain.data.sources.shards import index, locations, patterns
 
 _SNIFFED_BYTES = 4096
@@ -51,8 +50,4 @@ def _holds_shards(folder: Path) -> bool:
     if not any(locations.is_tar(entry.name) for entry in entries):
         return False
     # A folder of images that also holds the archive that they came from is still a folder of images.
-    return not any(_holds_images(entry.path) for entry in entries if is_folder(entry))
-
-
-def _holds_images(folder: str) -> bool:
-    return any(is_image_name(name) for _, _, names in os.walk(folder) for name in names)
+    return not any(holds_images(entry.path) for entry in entries if is_folder(entry))

@@ -1,0 +1,39 @@
+"""Recognising what dtrain itself has written, so that a run's pictures under the data folder never become samples.
+
+Each kind of output is known by names that occur together in one folder. Only dtrain's own entries are picked out, since
+`--out` may be a folder that also holds the user's files.
+"""
+
+import re
+from collections.abc import Collection
+
+_RUN_ENTRIES = {"config.toml", "summary.json", "metrics.jsonl", "log.txt", ".lock", "checkpoints", "tensorboard"}
+_REPLAY_FILES = {"batch.pt", "batch.png", "samples.csv"}
+_EVAL_TABLES = {"predictions.csv", "per_class.csv", "confusion.csv", "mistakes.csv"}
+_EVAL_PICTURES = {"confusion.png", "per_class.png", "mistakes.png"}
+_EVAL_EVENTS_SUFFIX = ".dtrain-eval"
+# A shard, or a split's table of labels: `train-000012.tar`, `train.index.npy`.
+_PACKED_FILE = re.compile(r"(train|val|test|shard)-\d{6}\.tar|(train|val|test|all)\.index\.npy")
+# The node's cache names its entries by hashes, and keeps a lock for each: `3.lock`, `0f3c9a71d2b84e65.ram`.
+_CACHE_LOCK = re.compile(r"([0-9a-f]|[0-9a-f]{16})\.lock")
+_CACHE_FILE = re.compile(r"[0-9a-f-]+(\.lock|\.ram)?")
+
+
+def own_names(names: Collection[str]) -> set[str]:
+    """Those of a folder's `names` that dtrain wrote. `names` includes the hidden ones."""
+    own: set[str] = set()
+    if "summary.json" in names and "config.toml" in names and "metrics.jsonl" in names:
+        own |= _RUN_ENTRIES
+    if "batch.pt" in names and "batch.png" in names:
+        own |= _REPLAY_FILES
+    if "predictions.csv" in names:
+        events = {name for name in names if name.endswith(_EVAL_EVENTS_SUFFIX)}
+        if events or "confusion.csv" in names:
+            own |= _EVAL_TABLES | _EVAL_PICTURES | events
+    if "index.json" in names or ".packing" in names:
+        packed = {name for name in names if _PACKED_FILE.fullmatch(name)}
+        if packed:
+            own |= packed | {"index.json", ".packing"}
+    if any(_CACHE_LOCK.fullmatch(name) for name in names if name.endswith(".lock")):
+        own |= {name for name in names if _CACHE_FILE.fullmatch(name)}
+    return own.intersection(names)
