@@ -14,6 +14,7 @@ import torch
 from dtrain.config.redaction import redact
 from dtrain.distributed.watchdog import Watchdog
 from dtrain.errors import PeerFailed, UserError
+from dtrain.runtime.files import is_disk_full
 
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")  # in gloo's words
 
@@ -53,6 +54,11 @@ def _explain(error: Exception) -> Exception:
         )
     if isinstance(error, RuntimeError) and any(symptom in text for symptom in _LOST_PEER):
         return UserError("Another rank died. Run the same command to continue from the last checkpoint.")
+    if isinstance(error, OSError) and is_disk_full(error):
+        target = error.filename or "the run's files"
+        return UserError(
+            f"Cannot write {target}: {error.strerror}. Make room on that disk, and run the same command to continue."
+        )
     return error
 
 

@@ -47,6 +47,13 @@ def configure_logging(rank: int, stream: Literal["stdout", "stderr"] = "stderr")
     _console.setLevel(logging.INFO if rank == 0 else logging.CRITICAL)
 
 
+class _FileHandler(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        # A full disk stops the run with one message, at its next report. logging would print a traceback a line.
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+
 class LogFile(logging.Handler):
     """Copies everything that is logged into a file.
 
@@ -61,7 +68,7 @@ class LogFile(logging.Handler):
 
     def write_to(self, path: Path | None) -> None:
         """With None the lines are dropped: this rank keeps no log."""
-        self._file = logging.FileHandler(path, encoding="utf-8") if path else logging.NullHandler()
+        self._file = _FileHandler(path, encoding="utf-8") if path else logging.NullHandler()
         self._file.setFormatter(_Formatter())
         for record in self._waiting:
             self._file.handle(record)

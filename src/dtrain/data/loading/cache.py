@@ -16,7 +16,7 @@ import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.data.image_defaults import SMALL_SIDE, probe
-from dtrain.data.loading.cache_file import FORMAT, Cached, CacheWriter
+from dtrain.data.loading.cache_file import FORMAT, Cached, CacheWriter, is_whole
 from dtrain.data.sources.base import Sample, Source
 from dtrain.data.sources.shard_set import fetcher_of
 from dtrain.data.transforms.bit_depth import PixelRange
@@ -25,7 +25,7 @@ from dtrain.data.transforms.geometry import shrink
 from dtrain.data.transforms.jpeg import Jpeg
 from dtrain.errors import BadImage, UserError, format_bytes
 from dtrain.runtime import resources
-from dtrain.runtime.files import atomic, cache_folder, locked
+from dtrain.runtime.files import atomic, cache_folder, locked, using_cache
 from dtrain.runtime.logs import log, track
 from dtrain.runtime.seeding import digest
 
@@ -58,7 +58,7 @@ def with_cache(source: Source, config: DataConfig) -> Source:
     if decoded and config.pixel_range:
         entry = digest(entry, config.pixel_range)[:16]
     name = f"{entry}-{digest(FORMAT, source.stamp())[:16]}"
-    with locked(folder / f"{entry}.lock"):
+    with using_cache(folder), locked(folder / f"{entry}.lock"):
         if config.cache_in == "ram" and hasattr(os, "memfd_create"):
             descriptor = _open_in_ram(folder / f"{entry}.ram", name, builder)
         else:
@@ -100,21 +100,27 @@ def _open_in_ram(pointer: Path, name: str, builder: "_Builder") -> int:
 
     Such a file has no path but its builder's /proc/PID/fd/N, which is written to `pointer`.
     """
-    with suppress(OSError):  # nobody has built it, or its builder has gone
+    with suppress(OSError, ValueError):  # nobody has built it, its builder has gone, or the pointer is damaged
         path = pointer.read_text()
         if f"dtrain-{name}" in os.readlink(path):
             return os.open(path, os.O_RDONLY)
     with open(os.memfd_create(f"dtrain-{name}"), "wb") as file:
         builder.write(file, room=resources.free_memory() * 0.8, place="RAM")
         descriptor = os.dup(file.fileno())
-    pointer.write_text(f"/proc/{os.getpid()}/fd/{descriptor}")
+    try:
+        pointer.write_text(f"/proc/{os.getpid()}/fd/{descriptor}")
+    except OSError as error:
+        log.warning(
+            f"Cannot write {pointer}: {error.strerror}. Each rank keeps a cache of its own in RAM; with another "
+            "--cache-dir they share one."
+        )
     return descriptor
 
 
 def _open_on_disk(path: Path, entry: str, builder: "_Builder") -> int:
-    """Return a descriptor of the cache file `path`. If it is missing, build it in place of `entry`'s older files."""
+    """Return a descriptor of the cache file `path`. If it is missing or cut, build it in place of `entry`'s others."""
     folder = path.parent
-    if not path.exists():
+    if not is_whole(path):
         outdated = list(folder.glob(f"{entry}-*"))
         unfinished = list(folder.glob(f".{entry}-*"))
         for stale in outdated + unfinished:

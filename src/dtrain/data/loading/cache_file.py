@@ -15,6 +15,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -26,6 +27,7 @@ from dtrain.data.transforms.decode import Stored
 
 FORMAT = 2
 _LENGTH_BYTES = 8
+_MOST_FOOTER_BYTES = 4096
 
 
 class CacheWriter:
@@ -102,10 +104,21 @@ class Cached(View):
         return tuple(images), self._labels[index]
 
 
+def is_whole(path: Path) -> bool:
+    """Whether there is a cache file at `path` that has not been cut."""
+    try:
+        _table_and_labels(np.memmap(path, np.uint8, mode="r"))
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return False
+    return True
+
+
 def _table_and_labels(contents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return views of both in a cache file's bytes, found by working back from its end."""
     footer_end = len(contents) - _LENGTH_BYTES
     footer_start = footer_end - int.from_bytes(contents[footer_end:].tobytes(), "little")
+    if not 0 < footer_end - footer_start <= _MOST_FOOTER_BYTES:
+        raise ValueError("the file does not end in a footer")
     layout = json.loads(contents[footer_start:footer_end].tobytes())
     labels_dtype = np.dtype(layout["labels_dtype"])
     labels_start = footer_start - math.prod(layout["labels_shape"]) * labels_dtype.itemsize

@@ -36,5 +36,12 @@ class ArraySource(Source):
     def fingerprint(self) -> str:
         return digest(self._pixels.shape, self.labels)
 
+    def content_digest(self) -> str:
+        return self._hash_of_contents
+
     def stamp(self) -> str:
+        return self._hash_of_contents
+
+    @cached_property
+    def _hash_of_contents(self) -> str:
         return digest(self._pixels, self.labels)

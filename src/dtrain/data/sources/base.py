@@ -102,6 +102,10 @@ class Source:
         """Where the user can find the sample, for messages."""
         return f"{self.key(index)} in {self.name}"
 
+    def describe_fields(self) -> str:
+        """Which of a sample's fields are read, for the lines that open a run; or "" if it has no fields."""
+        return ""
+
     def unreadable(self, index: int, error: BadImage) -> UserError:
         """The error to raise when a sample that cannot be read stops the run."""
         return UserError(

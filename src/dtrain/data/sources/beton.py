@@ -36,6 +36,7 @@ _DTYPES = {
     _TENSOR: np.dtype("<u8"),
 }
 _RAW_MODE = 1  # an image stored as RGB pixels, not as a JPEG
+_IMAGES_COMPARED = 256  # by `content_digest`; the number is part of a run's identity
 
 
 class _Contents(NamedTuple):
@@ -60,6 +61,7 @@ class Beton(Source):
         self._path = path.absolute()
         try:
             with self._path.open("rb") as file:
+                self._version = _version(file)
                 self.labels, self._images, self._image_sizes = _read_contents(file)
         except (ValueError, struct.error) as error:
             raise UserError(f"{path} is damaged, or is no .beton file: {error}. Write it again with FFCV.") from None
@@ -67,9 +69,8 @@ class Beton(Source):
             raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
     def read(self, index: int) -> Sample:
-        mode, width, height, pointer = self._images[index].tolist()
-        with self._path.open("rb", buffering=0) as file:
-            data = os.pread(file.fileno(), int(self._image_sizes[index]), pointer)
+        mode, width, height, _ = self._images[index].tolist()
+        data = self._stored_image(index)
         if mode != _RAW_MODE:
             return (data,), self.labels[index]
         if len(data) != height * width * 3 or not 0 < height * width <= MAX_PIXELS:
@@ -77,12 +78,37 @@ class Beton(Source):
         pixels = np.frombuffer(bytearray(data), np.uint8).reshape(height, width, 3)  # torch wants it writable
         return (pixels,), self.labels[index]
 
+    def _stored_image(self, index: int) -> bytes:
+        try:
+            with self._path.open("rb", buffering=0) as file:
+                data = os.pread(file.fileno(), int(self._image_sizes[index]), int(self._images["pointer"][index]))
+                version = _version(file)
+        except OSError as error:
+            raise UserError(f"Cannot read {self.name}: {error.strerror}. Restore it.") from None
+        if version != self._version:
+            raise UserError(
+                f"{self.name} has changed since dtrain first looked at it, so its images may not be those of its "
+                "labels. Once it is as it should be, run the same command again."
+            )
+        return data
+
     @cached_property
     def fingerprint(self) -> str:
         return digest(self.labels, self._image_sizes)
 
+    def content_digest(self) -> str:
+        """A hash of images from all over the file: raw ones have the same size, whatever they show."""
+        indices = np.linspace(0, len(self) - 1, min(len(self), _IMAGES_COMPARED)).astype(np.int64)
+        return digest(*(digest(self._stored_image(index)) for index in indices.tolist()))
+
     def stamp(self) -> str:
-        return digest(self._path, self.fingerprint, self._path.stat().st_mtime_ns)
+        return digest(self._path, self.fingerprint, self._version)
+
+
+def _version(file: BinaryIO) -> tuple[int, int]:
+    """The open file's size and modification time, which change when it is written again."""
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
 
 
 def _read_contents(file: BinaryIO) -> _Contents:

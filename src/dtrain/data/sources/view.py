@@ -70,6 +70,9 @@ class View(Source):
     def describe(self, index: int) -> str:
         return self._base.describe(self._index_in_base(index))
 
+    def describe_fields(self) -> str:
+        return self._base.describe_fields()
+
     @cached_property
     def fingerprint(self) -> str:
         return digest(self._base.fingerprint, self._indices, self._label_map)

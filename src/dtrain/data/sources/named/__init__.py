@@ -17,7 +17,7 @@ from dtrain.data.sources.base import Source
 from dtrain.data.sources.named.cifar import read_cifar
 from dtrain.data.sources.named.mnist import read_mnist
 from dtrain.errors import UserError
-from dtrain.runtime.files import locked
+from dtrain.runtime.files import is_disk_full, locked
 from dtrain.runtime.logs import log
 
 # For each split: uint8 pixels [N, H, W, C], labels [N], and the class names.
@@ -92,12 +92,21 @@ def _download_folder(name: str) -> Path:
 
 
 def _read_if_present(dataset: NamedDataset, root: Path) -> Arrays | None:
-    if (root / _DOWNLOADING).exists():  # another rank is still unpacking the files
-        return None
     try:
+        if (root / _DOWNLOADING).exists():  # another rank is still unpacking the files
+            return None
         return dataset.read(dataset.torchvision_class, root)
     except FileNotFoundError:
         return None
+    except OSError as error:
+        raise _unusable_folder(root, error) from None
+
+
+def _unusable_folder(root: Path, error: OSError) -> UserError:
+    return UserError(
+        f"Cannot keep the dataset in {root}: {error.strerror}. Give --data NAME:DIR, with a folder of your own that "
+        "has room."
+    )
 
 
 def _download_and_read(name: str, root: Path) -> Arrays:
@@ -114,6 +123,8 @@ def _download_and_read(name: str, root: Path) -> Arrays:
                 (root / _DOWNLOADING).unlink()
         return dataset.read(dataset.torchvision_class, root)
     except (OSError, RuntimeError) as error:
+        if isinstance(error, OSError) and (is_disk_full(error) or isinstance(error, PermissionError)):
+            raise _unusable_folder(root, error) from None
         raise UserError(
             f"{name} is not in {root}, and fetching it failed ({str(error).splitlines()[0]}). "
             f"Fetch it on a machine with a network, and give --data {name}:DIR."

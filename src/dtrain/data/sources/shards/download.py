@@ -61,7 +61,7 @@ def _download_once(shard: Shard, writer: Writer, timeout: float) -> None:
     if shard.size is not None and received.size != shard.size:
         raise transfer.Mismatch(f"it has {received.size:,} bytes, not {shard.size:,}")
     if shard.sha256 is not None and received.sha256.hexdigest() != shard.sha256:
-        raise transfer.Mismatch("its checksum is not the index's")
+        raise transfer.Mismatch("its checksum is not the index's, so it is damaged or has been packed again")
     if shard.size is None and not decompress and received.size % BLOCK != 0:
         raise transfer.Mismatch("it is cut short")
 

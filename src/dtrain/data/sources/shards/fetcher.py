@@ -14,7 +14,7 @@ from dtrain.errors import UserError, format_bytes
 _FETCH_THREADS = 4
 # About what a shard's table takes in the cache, beside the shard.
 _TABLE_BYTES_PER_SAMPLE = 64
-_TABLE_HEADER_BYTES = 512
+_TABLE_HEADER_BYTES = 768
 
 
 class ShardFetcher:
@@ -61,7 +61,7 @@ class ShardFetcher:
     def _fetch_if_wanted(self, number: int) -> None:
         try:
             if number in self._wanted:
-                os.close(self._files.open(number))
+                os.close(self._files.open(number).descriptor)
         except UserError:
             pass  # the step that needs this shard will meet the error itself
         finally:
@@ -87,6 +87,6 @@ class ShardFetcher:
         first_filled = int(np.flatnonzero(self._counts)[0])
         if sizes.all() and not locations.is_compressed(shards[first_filled].location):
             return sizes
-        with open(self._files.open(first_filled), "rb") as file:
-            bytes_per_sample = os.fstat(file.fileno()).st_size / self._counts[first_filled]
-        return self._counts * bytes_per_sample
+        opened = self._files.open(first_filled)
+        os.close(opened.descriptor)
+        return self._counts * (opened.size / self._counts[first_filled])

@@ -1,7 +1,6 @@
 """All of a split's labels at once: from the table that `dtrain pack` wrote, or from a scan of every shard."""
 
 import io
-import zipfile
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -13,7 +12,7 @@ from dtrain.data.sources.shards.files import ShardFiles
 from dtrain.data.sources.shards.per_rank import all_gather_by_shard, own_shards
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, format_bytes
-from dtrain.runtime.files import atomic, cache_folder
+from dtrain.runtime.files import DAMAGED_ARRAYS, atomic, cache_folder
 from dtrain.runtime.logs import log, track
 
 # The limits on a table's size.
@@ -27,10 +26,12 @@ class Scan(NamedTuple):
     Attributes:
         counts: int64 [shards], the number of samples in each.
         labels: [samples], int64 if all are whole numbers and otherwise float64.
+        digests: Each shard's `Table.content_digest`.
     """
 
     counts: np.ndarray
     labels: np.ndarray
+    digests: list[str]
 
 
 def read_label_table(location: str, count: int, timeout: float) -> np.ndarray | None:
@@ -48,25 +49,35 @@ def read_label_table(location: str, count: int, timeout: float) -> np.ndarray | 
 
 def scan_shards(files: ShardFiles, source_name: str, world: World, cache_dir: str | None) -> Scan:
     """Every rank must call this. Reads each shard's count and labels, unless some node's cache has them."""
-    entry = cache_folder(cache_dir, "scans") / files.stamp()[:32]
+    entry = _entry(files, cache_dir)
     kept = _load(entry)
     ranks_have_it = world.all_gather(kept is not None)
     if any(ranks_have_it):
-        counts, labels = cast(Scan, world.broadcast(kept, ranks_have_it.index(True)))
+        counts, labels, digests = cast(Scan, world.broadcast(kept, ranks_have_it.index(True)))
     else:
         _announce_scan(files, source_name)
-        counts, labels = _scan_together(files, world)
+        counts, labels, digests = _scan_together(files, world)
     if not (labels % 1).any():
         labels = labels.astype(np.int64)
     if kept is None and world.local_rank == 0:
         with suppress(OSError), atomic(entry, durable=False) as file:  # the run can do without the cache
-            np.savez_compressed(file, counts=counts, labels=labels)
-    return Scan(counts, labels)
+            np.savez_compressed(file, counts=counts, labels=labels, digests=digests)
+    return Scan(counts, labels, digests)
+
+
+def forget_scan(files: ShardFiles, cache_dir: str | None) -> None:
+    """Remove the scan of these shards from the node's cache."""
+    with suppress(OSError):
+        _entry(files, cache_dir).unlink()
+
+
+def _entry(files: ShardFiles, cache_dir: str | None) -> Path:
+    return cache_folder(cache_dir, "scans") / files.stamp()[:32]
 
 
 def _load(entry: Path) -> Scan | None:
-    with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(entry) as kept:
-        return Scan(kept["counts"], kept["labels"])
+    with suppress(*DAMAGED_ARRAYS), np.load(entry) as kept:
+        return Scan(kept["counts"], kept["labels"], kept["digests"].tolist())
     return None
 
 
@@ -83,7 +94,10 @@ def _announce_scan(files: ShardFiles, source_name: str) -> None:
 
 def _scan_together(files: ShardFiles, world: World) -> Scan:
     numbers = own_shards(len(files.shards), world)
-    own_labels = [files.table(number).labels for number in track(numbers, len(numbers), "Scanning shards")]
-    labels_by_shard = all_gather_by_shard(own_labels, world)
+    own_results = []
+    for number in track(numbers, len(numbers), "Scanning shards"):
+        table = files.table(number)
+        own_results.append((table.labels, table.content_digest()))
+    labels_by_shard, digests = zip(*all_gather_by_shard(own_results, world), strict=True)
     counts = np.array([len(labels) for labels in labels_by_shard], np.int64)
-    return Scan(counts, np.concatenate(labels_by_shard))
+    return Scan(counts, np.concatenate(labels_by_shard), list(digests))

@@ -33,4 +33,6 @@ def _measure(shard: Shard, timeout: float) -> Shard:
         raise UserError(
             f"The shard {shard.location} has {size:,} bytes, but its index says {shard.size:,}. Restore it."
         )
-    return replace(shard, size=size or shard.size, version=version)
+    if size is None:
+        size = shard.size
+    return replace(shard, size=size, version=version)

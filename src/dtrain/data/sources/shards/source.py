@@ -2,7 +2,7 @@
 
 import os
 from bisect import bisect_right
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -14,14 +14,18 @@ from dtrain.data.sources.shards import locations, tar
 from dtrain.data.sources.shards.fetcher import ShardFetcher
 from dtrain.data.sources.shards.files import ShardFiles
 from dtrain.data.sources.shards.index import Index
-from dtrain.data.sources.shards.labels import Scan, read_label_table, scan_shards
+from dtrain.data.sources.shards.labels import Scan, forget_scan, read_label_table, scan_shards
 from dtrain.data.sources.shards.measuring import measure_shards
 from dtrain.data.sources.shards.store import Store
 from dtrain.distributed.world import World
-from dtrain.errors import UserError
+from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import digest
 
 _MOST_LABELS_AT_HAND = 20_000_000
+# Where an index gives counts but no checksums, the first shards stand for all. These limits are part of a run's
+# identity, and hold on a disk too, so that data is the same after it has moved to a server.
+_MOST_SHARDS_COMPARED = 16
+_MOST_SAMPLES_COMPARED = 10_000
 
 
 class Shards(Source):
@@ -52,12 +56,15 @@ class Shards(Source):
         shards = measure_shards(index.splits[split], name, world, config.fetch_timeout)
         fields = _fields(index, config, labelled)
         self._files = ShardFiles(shards, fields, Store(config.cache_dir, config.cache_size), config.fetch_timeout)
+        self._files.on_change = partial(forget_scan, self._files, config.cache_dir)
+        self._unverified: set[int] = set()  # the shards whose tables have yet to be compared with the scan
 
         index_has_counts = all(shard.count is not None for shard in shards)
         if index_has_counts:
             self._counts = np.array([shard.count for shard in shards], np.int64)
         else:
             self._counts = self._scan.counts
+        self._index_has_counts = index_has_counts
         self._starts = [0, *np.cumsum(self._counts).tolist()]  # each shard's first index, then the total
         self.labels_at_hand = not index_has_counts or self._label_table_is_cheap()
 
@@ -69,15 +76,7 @@ class Shards(Source):
 
     def read(self, index: int) -> Sample:
         number, table, row = self._locate(index)
-        spans = table.spans[row].tolist()
-        descriptor = self._files.open(number)
-        try:
-            images = tuple(os.pread(descriptor, size, offset) for offset, size in spans)
-        finally:
-            os.close(descriptor)
-        if any(len(image) < size for image, (_, size) in zip(images, spans, strict=True)):
-            raise UserError(f"The shard is cut short at {self.describe(index)}. Restore it.")
-        return images, table.labels[row]
+        return self._files.read_images(number, row), table.labels[row]
 
     def key(self, index: int) -> str:
         _, table, row = self._locate(index)
@@ -87,14 +86,18 @@ class Shards(Source):
         number, table, row = self._locate(index)
         return f"{table.keys[row]} in {self._files.name(number)}"
 
+    def describe_fields(self) -> str:
+        number, _, _ = self._locate(0)
+        return self._files.describe_fields(number)
+
     def _locate(self, index: int) -> tuple[int, tar.Table, int]:
         """The number of the shard that holds the sample, that shard's table, and the sample's row in it."""
         number = bisect_right(self._starts, index) - 1
         table = self._files.table(number)
-        if len(table.keys) != self._counts[number]:
-            raise UserError(
-                f"The shard {self._files.name(number)} has changed since it was counted. Empty --cache-dir."
-            )
+        if number in self._unverified:
+            if self._scan.digests[number] != table.content_digest():
+                raise self._files.changed(number)
+            self._unverified.discard(number)
         return number, table, index - self._starts[number]
 
     @cached_property
@@ -112,12 +115,40 @@ class Shards(Source):
 
     @cached_property
     def _scan(self) -> Scan:
-        return scan_shards(self._files, self.name, self._world, self._cache_dir)
+        scan = scan_shards(self._files, self.name, self._world, self._cache_dir)
+        self._unverified = set(range(len(scan.digests)))
+        return scan
 
     @cached_property
     def fingerprint(self) -> str:
         names_and_sizes = [(locations.name_of(shard.location), shard.size) for shard in self._files.shards]
         return digest(self._counts, *names_and_sizes)
+
+    def content_digest(self) -> str:
+        """The index's checksums; or else the samples' keys and labels, as far as they are known without a full scan."""
+        return self._content_digest
+
+    @cached_property
+    def _content_digest(self) -> str:
+        shards = self._files.shards
+        if all(shard.sha256 for shard in shards):
+            return digest(*(shard.sha256 for shard in shards))
+        if not all(shard.version or shard.sha256 for shard in shards):
+            log.warning(
+                f"{self.name} comes with no checksums, ETags or dates, so the copies in the cache are taken to be "
+                f"current. If you pack its shards again, delete {self._files.store.folder.parent} on every node."
+            )
+        if not self._index_has_counts:
+            return digest(*self._scan.digests)
+
+        within_limit = bisect_right(self._starts, _MOST_SAMPLES_COMPARED) - 1
+        compared = min(max(within_limit, 1), _MOST_SHARDS_COMPARED)
+        if compared < len(shards):
+            log.warning(
+                f"The index of {self.name} has no checksums, so labels are compared with an earlier run's in only "
+                f"the first {compared} of its {len(shards):,} shards. If you correct others, give --fresh."
+            )
+        return digest(*(self._files.table(number).content_digest() for number in range(compared)))
 
     def stamp(self) -> str:
         return self._files.stamp()

@@ -5,22 +5,42 @@ open between samples and fetch again what they miss, so eviction can cost time b
 
 There are two kinds of lock. An entry's own is held while it is written, as NAME.part. The "room" lock is held while
 files are counted, evicted, grown or renamed.
+
+An entry ends in a trailer that holds its checksum and its size. A file that was cut has none, and is made again.
 """
 
 import fcntl
+import hashlib
 import os
 import shutil
+import struct
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from dtrain.errors import UserError, format_bytes
-from dtrain.runtime.files import cache_folder, locked
+from dtrain.errors import format_bytes
+from dtrain.runtime.files import CacheError, cache_folder, locked, using_cache
 
 _PART = ".part"
 _WAIT_FOR_ROOM_SECONDS = 120
+_TRAILER = struct.Struct("<32sQ8s")  # the contents' SHA-256, their size, and _TRAILER_MARK
+_TRAILER_MARK = b"dtrain\0\1"
+
+
+class Opened(NamedTuple):
+    """An open file, which the caller closes.
+
+    Attributes:
+        descriptor: Its file descriptor.
+        size: The bytes of its contents. Whatever follows them is not part of it.
+        checksum: The SHA-256 of its contents when they were cached; empty for a file outside the cache.
+    """
+
+    descriptor: int
+    size: int
+    checksum: bytes = b""
 
 
 class _Entry(NamedTuple):
@@ -41,29 +61,40 @@ class Writer:
         self._store = store
         self._file = file
         self._claimed = 0
+        self._sha256 = hashlib.sha256()
 
     def claim(self, size: int) -> None:
-        """Make sure that the entry has room for `size` bytes in all."""
+        """Make sure that the entry has room for contents of `size` bytes in all."""
         if size > self._claimed:
-            self._store.grow(self._file, size)
+            with using_cache(self._store.folder):
+                self._store.grow(self._file, size + _TRAILER.size)
             self._claimed = size
 
     def write(self, data: bytes) -> None:
         """Append `data`, claiming more room if need be."""
         end = self._file.tell() + len(data)
         if end > self._claimed:
-            with_margin = min(end + end // 8, self._store.limit)  # so that not every write takes the lock
+            # The margin spares most writes the lock.
+            with_margin = min(end + end // 8, self._store.limit - _TRAILER.size)
             self.claim(max(end, with_margin))
-        try:
+        with using_cache(self._store.folder):  # or a download would take the error for its server's
             self._file.write(data)
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to {self._store.folder}: {error.strerror}. Lower --cache-size, or move --cache-dir."
-            ) from None
+        self._sha256.update(data)
 
     def rewind(self) -> None:
         """Start the entry again. It keeps the room that it has claimed."""
-        self._file.seek(0)
+        with using_cache(self._store.folder):
+            self._file.seek(0)
+        self._sha256 = hashlib.sha256()
+
+    def finish(self) -> tuple[int, bytes]:
+        """Write the trailer, and give back the room that was not used. Returns the contents' size and checksum."""
+        size, checksum = self._file.tell(), self._sha256.digest()
+        self._file.write(_TRAILER.pack(checksum, size, _TRAILER_MARK))
+        self._file.truncate()
+        self._file.flush()
+        os.fsync(self._file.fileno())  # after a power cut, a name must not lead to half a file
+        return size, checksum
 
 
 class Store:
@@ -77,33 +108,38 @@ class Store:
     def __init__(self, cache_dir: str | None, limit: int | None) -> None:
         self.folder = cache_folder(cache_dir, "shards")
         self._locks = cache_folder(cache_dir, "locks")
-        self.limit = limit or self._default_limit()
+        self._limit_was_given = bool(limit)
+        with using_cache(self.folder):
+            self.limit = limit or self._default_limit()
 
-    def open(self, name: str, produce: Callable[[Writer], None]) -> int:
-        """A file descriptor of the entry `name`, which the caller closes.
+    def open(self, name: str, produce: Callable[[Writer], None]) -> Opened:
+        """Open the entry `name`. If it is missing or cut, one process on the node writes it with `produce`.
 
-        If the entry is missing, one process on the node writes it with `produce`, and the others wait.
+        Raises:
+            CacheError: The cache has no room, or is not this user's to use.
         """
         path = f"{self.folder}/{name}"
-        with suppress(FileNotFoundError):
-            return os.open(path, os.O_RDONLY)
-        with locked(self._locks / name):
-            with suppress(FileNotFoundError):  # another process may have made it while this one waited
-                return os.open(path, os.O_RDONLY)
-            return self._create(path, produce)
+        with suppress(OSError):  # it is explained below, off this path that every sample takes
+            opened = _open_if_whole(path)
+            if opened:
+                return opened
+        with using_cache(self.folder), locked(self._locks / name):
+            # Another process may have made it while this one waited.
+            return _open_if_whole(path) or self._create(path, produce)
 
     def touch(self, name: str) -> bool:
         """Mark the entry as wanted just now. Returns whether it exists."""
         now = time.time_ns()  # the kernel's own clock for files is too coarse to order them
         try:
             os.utime(f"{self.folder}/{name}", ns=(now, now))
-        except FileNotFoundError:
+        except OSError:  # it is missing; or it is another user's, which `open` will find out
             return False
         return True
 
     def remove(self, name: str) -> None:
         """Delete the entry, if it exists. Whoever has it open can go on reading."""
-        (self.folder / name).unlink(missing_ok=True)
+        with using_cache(self.folder):
+            (self.folder / name).unlink(missing_ok=True)
 
     def grow(self, file: BinaryIO, size: int) -> None:
         """Lengthen an entry that is being written to `size` bytes, evicting others to make room."""
@@ -114,22 +150,26 @@ class Store:
                     os.ftruncate(file.fileno(), size)
                     return
             time.sleep(0.1)  # other transfers hold the rest
-        raise UserError(
+        if not self._limit_was_given:
+            raise CacheError(
+                f"The disk of the cache in {self.folder} has too little room for a file of {format_bytes(size)}. "
+                "Make room on that disk, or set --cache-dir to a folder on another."
+            )
+        raise CacheError(
             f"--cache-size {format_bytes(self.limit)} has no room for a shard of at least {format_bytes(size)}. "
             "Raise it."
         )
 
-    def _create(self, path: str, produce: Callable[[Writer], None]) -> int:
+    def _create(self, path: str, produce: Callable[[Writer], None]) -> Opened:
         part = Path(path + _PART)
         try:
             with part.open("wb") as file:
-                produce(Writer(self, file))
-                file.truncate()  # gives back the room that was claimed and not used
-                file.flush()
-                os.fsync(file.fileno())  # after a power cut, a name must not lead to half a file
+                writer = Writer(self, file)
+                produce(writer)
+                size, checksum = writer.finish()
             with locked(self._locks / "room"):  # or it could be evicted before it is open
                 part.replace(path)
-                return os.open(path, os.O_RDONLY)
+                return Opened(os.open(path, os.O_RDONLY), size, checksum)
         finally:
             part.unlink(missing_ok=True)
 
@@ -166,3 +206,19 @@ class Store:
     def _default_limit(self) -> int:
         in_use = sum(entry.size for entry in self._entries())
         return (shutil.disk_usage(self.folder).free + in_use) // 2
+
+
+def _open_if_whole(path: str) -> Opened | None:
+    """None if the entry is missing, or does not end in its trailer."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    size = os.fstat(descriptor).st_size - _TRAILER.size
+    trailer = os.pread(descriptor, _TRAILER.size, max(size, 0))
+    if len(trailer) == _TRAILER.size:
+        checksum, stated_size, mark = _TRAILER.unpack(trailer)
+        if (stated_size, mark) == (size, _TRAILER_MARK):
+            return Opened(descriptor, size, checksum)
+    os.close(descriptor)
+    return None

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dtrain.data.sources.shards.tar_fields import Fields, Members, image_spans, read_label
+from dtrain.data.sources.shards.tar_fields import Fields, Members, image_spans, label_origin, read_label
 from dtrain.data.sources.shards.tar_headers import Damage, list_files
 from dtrain.data.sources.strings import Strings
 from dtrain.errors import UserError, abbreviate
+from dtrain.runtime.seeding import digest
 
-__all__ = ["Fields", "Table", "scan"]
+__all__ = ["Fields", "Table", "describe_fields", "scan"]
 
 # Files such as README.md and classes.txt, which describe a dataset and are not samples of it.
 _NOT_SAMPLES = {"readme", "license", "classes", "labels", "meta", "metadata", "info", "_info", "thumbs"}
@@ -32,26 +33,47 @@ class Table(NamedTuple):
     spans: np.ndarray
     labels: np.ndarray
 
+    def content_digest(self) -> str:
+        """A hash of the samples' keys, their labels and the sizes of their images."""
+        return digest(self.keys.text, self.labels, self.spans[..., 1])
 
-def scan(descriptor: int, name: str, fields: Fields) -> Table:
+
+def scan(descriptor: int, name: str, fields: Fields, size: int | None = None) -> Table:
     """Read a shard's headers and labels, but none of its images.
 
     Args:
         descriptor: The open, uncompressed tar file.
         name: What messages call the shard.
         fields: Which members of a sample are its images and its label.
+        size: The tar file's bytes, where the open file goes on after it.
     """
     try:
-        return _table(descriptor, fields)
+        return _table(descriptor, fields, size)
     except Damage as error:
         raise UserError(f"The shard {name} is unusable: {error}. Replace it, or pack it again.") from None
 
 
-def _table(descriptor: int, fields: Fields) -> Table:
+def describe_fields(descriptor: int, key: str, fields: Fields, size: int | None = None) -> str:
+    """Say which fields of the sample `key` are read and which are not. The shard must have passed `scan`."""
+    members = _members_by_key(descriptor, size)[key]
+    spans = image_spans(key, members, fields.images)
+    field_of_span = {span: field for field, span in members.items()}
+    images = [field_of_span[span] for span in spans]
+    parts = [f"images from {', '.join(images)}"]
+    label = label_origin(descriptor, members, fields.label) if fields.labelled else None
+    if label:
+        parts.append(f"labels from {label}")
+    unread = [field for field in members if field not in images and not f"{label}.".startswith(f"{field}.")]
+    if unread:
+        parts.append(f"left out {abbreviate(unread)}")
+    return "; ".join(parts)
+
+
+def _table(descriptor: int, fields: Fields, size: int | None) -> Table:
     keys = []
     spans = []
     labels = []
-    for key, members in _members_by_key(descriptor).items():
+    for key, members in _members_by_key(descriptor, size).items():
         images = image_spans(key, members, fields.images)
         if not images:
             if key.rpartition("/")[2].lower() in _NOT_SAMPLES:
@@ -64,10 +86,10 @@ def _table(descriptor: int, fields: Fields) -> Table:
     return Table(Strings.of(keys), np.array(spans, np.int64).reshape(shape), np.array(labels, np.float64))
 
 
-def _members_by_key(descriptor: int) -> dict[str, Members]:
+def _members_by_key(descriptor: int, size: int | None) -> dict[str, Members]:
     """A sample's members need not be neighbours: plain `tar cf` does not keep them together."""
     samples: dict[str, Members] = {}
-    for path, span in list_files(descriptor):
+    for path, span in list_files(descriptor, size):
         folder, slash, name = path.rpartition("/")
         stem, _, field = name.partition(".")
         if not stem or not field or path.startswith("__MACOSX/"):  # without a stem: ._001.jpg, .DS_Store

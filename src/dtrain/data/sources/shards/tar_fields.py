@@ -83,6 +83,20 @@ def read_label(descriptor: int, key: str, members: Members, fields: Fields) -> f
     return number
 
 
+def label_origin(descriptor: int, members: Members, wanted: str | None) -> str | None:
+    """Where `read_label` finds this sample's label, as `--label-field` would name it: `cls`, or `json.target`."""
+    field = _label_field(members, wanted)
+    if field is None or not field.endswith("json"):
+        return field
+    if wanted is not None and wanted != field:
+        return wanted
+    offset, size = members[field]
+    document = json.loads(os.pread(descriptor, size, offset).decode("utf-8-sig", errors="replace"))
+    if isinstance(document, dict):
+        return f"{field}.{_first_present(_JSON_KEYS, document)}"
+    return field
+
+
 def _label_field(members: Members, wanted: str | None) -> str | None:
     """`--label-field a.b` may mean the field `a.b`, a key in the field `a`, or a key in the field `json`."""
     if not wanted:

@@ -59,17 +59,22 @@ class Damage(Exception):
     """What is wrong with a shard. The text completes "The shard NAME is unusable: "."""
 
 
-def list_files(descriptor: int) -> Iterator[tuple[str, Span]]:
-    """The path and the span of each regular file in the open archive, and of each link to an earlier one."""
-    return _Walk(descriptor).files()
+def list_files(descriptor: int, size: int | None = None) -> Iterator[tuple[str, Span]]:
+    """The path and the span of each regular file in the open archive, and of each link to an earlier one.
+
+    `size` is the archive's, where the file goes on after it.
+    """
+    if size is None:
+        size = os.fstat(descriptor).st_size
+    return _Walk(descriptor, size).files()
 
 
 class _Walk:
     """One pass through an archive's headers."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, size: int) -> None:
         self._descriptor = descriptor
-        self._archive_size = os.fstat(descriptor).st_size
+        self._archive_size = size
         self._last_path = _START
         self._spans: dict[str, Span] = {}  # of the regular files so far, for links to them
         self._member_count = 0
@@ -83,7 +88,7 @@ class _Walk:
         zero_bytes = 0  # since the last member
         while True:
             header = os.pread(self._descriptor, BLOCK, offset)
-            if len(header) < BLOCK:
+            if len(header) < BLOCK or offset + BLOCK > self._archive_size:
                 break
             offset += BLOCK
             if header == _ZEROS:  # the end, unless another archive was appended

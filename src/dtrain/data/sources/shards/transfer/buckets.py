@@ -18,6 +18,7 @@ def reader(location: str, timeout: float) -> Any:
 def size_and_version(location: str, timeout: float) -> tuple[int | None, str]:
     """The file's size, and its ETag."""
     file_system, path = _file_system(location)
+    file_system.invalidate_cache(path)  # or an earlier listing would answer for a file that has been replaced
     info = file_system.info(path)
     return info["size"], str(info.get("ETag") or info.get("etag") or "")
 

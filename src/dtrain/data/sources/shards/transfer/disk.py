@@ -12,4 +12,9 @@ def reader(location: str, timeout: float) -> BinaryIO:
 def size_and_version(location: str, timeout: float) -> tuple[int | None, str]:
     """The file's size, and its modification time."""
     status = os.stat(location)
-    return status.st_size, str(status.st_mtime_ns)
+    return status.st_size, version(status)
+
+
+def version(status: os.stat_result) -> str:
+    """A text that changes when the file is written to."""
+    return str(status.st_mtime_ns)
