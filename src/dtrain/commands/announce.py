@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from dtrain.commands.data_summary import describe_data
 from dtrain.distributed.world import World
 from dtrain.engine.train_step import auxiliary_weight
 from dtrain.engine.trainer import Trainer
@@ -16,8 +17,9 @@ from dtrain.trackers.console import format_scores
 
 def beginning(plan: Plan, world: World, trainer: Trainer, folder: Path) -> None:
     config = plan.config
-    counts = ", ".join(f"{len(source):,} {split}" for split, source in plan.dataset.splits.items())
-    log.info(f"Data: {counts}; {plan.task.describe()}")
+    if world.local_rank == 0:  # only such a rank prints or keeps a log, and the description may read a shard
+        for line in describe_data(plan.dataset, config):
+            log.info(line)
     millions = sum(parameter.numel() for parameter in plan.model.parameters()) / 1e6
     log.info(
         f"Model: {config.model} ({millions:.2f}M parameters) for {plan.total_steps:,} steps of {config.batch_size}, "

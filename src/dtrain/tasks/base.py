@@ -107,6 +107,12 @@ class Task(ABC):
         """One label, from `labels.tolist()`, as it should appear in a table or a caption."""
         return label
 
+    def summarize_labels(self, labels: np.ndarray | None) -> str:
+        """One line on the training labels, for the opening of a run. They are None if only a scan would give them."""
+        if labels is None:
+            return ""
+        return f"targets: {labels.min():g} to {labels.max():g}, mean {labels.mean():g}"
+
     def describe_labels(self, labels: Mapping[str, np.ndarray]) -> list[str]:
         """Lines that sum up each split's labels, for `dtrain doctor`."""
         return [

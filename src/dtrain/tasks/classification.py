@@ -10,13 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dtrain.config import DataConfig, OptimConfig
-from dtrain.errors import UserError
+from dtrain.errors import UserError, abbreviate
 from dtrain.tasks import class_reports
 from dtrain.tasks.base import Analysis, LabelledData, Losses, Task, significant_digits
 from dtrain.tasks.metrics.accuracy import TopK
 from dtrain.tasks.metrics.base import Metric
 
 _MOST_IMPLIED_CLASSES = 1_000_000
+_MOST_CLASSES_SHOWN = 10
 
 
 class Ranking(NamedTuple):
@@ -88,6 +89,13 @@ class Classification(Task):
 
     def readable_label(self, label: Any) -> str:
         return self.class_names[label]
+
+    def summarize_labels(self, labels: np.ndarray | None) -> str:
+        names = self.class_names[: self.num_outputs]
+        if labels is not None:
+            counts = np.bincount(labels.astype(np.int64), minlength=len(names))
+            names = [f"{name} ({count:,})" for name, count in zip(names, counts.tolist(), strict=False)]
+        return f"classes: {abbreviate(names, most=_MOST_CLASSES_SHOWN)}"
 
     def describe_labels(self, labels: Mapping[str, np.ndarray]) -> list[str]:
         return class_reports.count_table(labels, self.class_names)

@@ -1,0 +1,36 @@
+"""The lines that open a run and say what it has read, so that a wrong reading shows before any training."""
+
+from dtrain.config import DataConfig
+from dtrain.data.splits import Splits
+from dtrain.runs.dataset import Dataset
+
+
+def describe_data(dataset: Dataset, config: DataConfig) -> list[str]:
+    """The splits and where each comes from, the fields that are read, and the training labels. For example::
+
+    Data: 40 train, 10 val; 2 classes
+      train: photos
+      val: held out by --val-fraction 0.2
+      classes: cat (24), dog (16)
+    """
+    splits, task = dataset.splits, dataset.task
+    counts = ", ".join(f"{len(source):,} {split}" for split, source in splits.items())
+    details = [f"{split}: {_origin(split, splits, config)}" for split in splits]
+
+    train = splits["train"]
+    fields = train.describe_fields()
+    if fields:
+        details.append(f"fields: {fields}")
+    labels = task.summarize_labels(train.labels if train.labels_at_hand else None)
+    if labels:
+        details.append(labels)
+    return [f"Data: {counts}; {task.describe()}", *(f"  {detail}" for detail in details)]
+
+
+def _origin(split: str, splits: Splits, config: DataConfig) -> str:
+    source = splits[split]
+    if split == "val" and source is splits.get("test"):
+        return "the test set"
+    if split == "val" and config.val_fraction and not config.val_data and source.name == splits["train"].name:
+        return f"held out by --val-fraction {config.val_fraction:g}"
+    return source.name
