@@ -1,6 +1,7 @@
 import hashlib
 import io
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 import webdataset
 from PIL import Image
-from support.images import CLASSES, write_folder
+from support.images import CLASSES, write_folder, write_shards
 from support.runs import command, global_batches, wait_until
 
 import dtrain
@@ -71,3 +72,33 @@ def test_an_unreadable_image_stops_packing_or_is_left_out(tmp_path):
         run(["pack", "d", "p"])
     run(["pack", "d", "p", "--max-bad-samples", "1"])
     assert len(global_batches("p", train=False)[0][1]) == 8
+
+
+def test_a_pack_is_kept_for_the_same_data_wherever_that_has_moved(capsys):
+    write_folder(Path("d"), 3)
+    run(["pack", "d", "p"])
+    before = contents("p")
+    shutil.copytree("d", "moved", copy_function=shutil.copyfile)
+    run(["pack", "moved", "p"])
+    assert "already holds" in "".join(capsys.readouterr())
+    assert contents("p") == before
+
+
+@pytest.mark.parametrize("change", ["image", "label", "class name", "lost shard"])
+def test_a_pack_is_not_taken_for_that_of_changed_data(change):
+    write_folder(Path("d"), 3)
+    write_shards(Path("s"), [6])
+    Path("names.txt").write_text("a\nb\nc\n")
+    words = ["pack", "d", "p"] if change == "image" else ["pack", "s", "p", "--classes", "names.txt"]
+    run(words)
+    if change == "image":
+        shutil.copyfile("d/ant/000.jpg", "d/ant/001.jpg")
+    elif change == "label":
+        shutil.rmtree("s")
+        write_shards(Path("s"), [6], label=lambda n: (n + 1) % 3)
+    elif change == "class name":
+        Path("names.txt").write_text("a\nb\nz\n")
+    else:
+        Path("p/shard-000000.tar").unlink()
+    with pytest.raises(UserError, match="does not hold this data"):
+        run(words)

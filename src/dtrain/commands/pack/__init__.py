@@ -1,0 +1,143 @@
+"""`dtrain pack`: any source as shuffled WebDataset shards, with an index.
+
+samples.py turns a sample into tar members, shards.py divides a split into shards and writes them, and index_files.py
+writes the index. The shards are made in a hidden folder inside the output, which is removed last. Readers refuse an
+output that still has it, and the same command continues from what it holds.
+"""
+
+import shutil
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dtrain.commands.pack import index_files
+from dtrain.commands.pack.samples import SampleEncoder
+from dtrain.commands.pack.shards import RECEIPT_SUFFIX, Packer, ShardPlan, in_workers
+from dtrain.config import Config
+from dtrain.config.packing import PackConfig
+from dtrain.data.sources.shard_set import fetcher_of
+from dtrain.data.sources.shards import index
+from dtrain.data.splits import pick
+from dtrain.distributed.world import World
+from dtrain.errors import UserError
+from dtrain.runs.dataset import open_dataset
+from dtrain.runtime.files import cache_folder, locked
+from dtrain.runtime.logs import log
+from dtrain.runtime.seeding import digest
+
+_STAMP_PATTERN = "[0-9a-f]" * 64
+
+
+def pack(config: Config, packing: PackConfig, out_dir: str) -> None:
+    """Write every split of `config.data` as shards in `out_dir`, or finish what an interrupted call began there.
+
+    The same data and settings give the same bytes, with any number of workers.
+
+    Args:
+        config: Names the data. Its `seed` decides the shuffle.
+        packing: The shards' size, and how the images are encoded.
+        out_dir: A new or empty folder. One that already holds this very pack is left as it is.
+    """
+    out = Path(out_dir).expanduser()
+    dataset = open_dataset(config, World())
+    for source in dataset.splits.values():
+        fetcher = fetcher_of(source.shards)
+        if fetcher:
+            fetcher.check_room(len(source), "shuffling, which reads every shard all the time,")
+
+    train = pick(dataset.splits, None, "train")
+    config = replace(config, pixel_range=config.pixel_range or train.defaults.get("pixel_range"))
+    encoder = SampleEncoder(config, packing, dataset.task.label_dtype)
+    packer = Packer(dataset.splits, encoder, work=out / index.UNFINISHED)
+    header = index_files.header(dataset, config, packing)
+    stamp = _stamp(packer, header)
+    try:
+        if not packer.work.exists() and out.is_dir() and any(out.iterdir()):
+            if not _holds_this_pack(out, packer, header, stamp):
+                raise UserError(
+                    f"{out} is not empty, and does not hold this data packed with these settings. "
+                    "Pack into a new folder, or delete this one."
+                )
+            log.info(
+                f"{out} already holds these files and labels, packed with these settings. Delete it to pack again."
+            )
+            return
+        _write_pack(out, packer, header, stamp)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {out}: {error.strerror}. Put that right; the same command then continues."
+        ) from None
+    _remember_as_current(out, config, stamp)
+    log.info(f"Train on it with --data {out}")
+
+
+def _stamp(packer: Packer, header: dict[str, Any]) -> str:
+    """A hash that changes with an image, a label, or any setting that shows in the shards."""
+    sources = packer.sources.values()
+    contents = [digest(source.stamp(), source.content_digest()) for source in sources]
+    return digest(header, *contents, *packer.encoder.settings())
+
+
+def _write_pack(out: Path, packer: Packer, header: dict[str, Any], stamp: str) -> None:
+    work = packer.work
+    work.mkdir(parents=True, exist_ok=True)
+    with locked(work / "lock"):
+        plans = packer.plan()
+        if not (work / stamp).exists():
+            _discard_other_work(work)
+            (work / stamp).touch()
+        remaining = [plan for plan in plans if not packer.receipt_path(plan).exists()]
+        if len(remaining) < len(plans):
+            log.info(f"Continuing: {len(plans) - len(remaining)} of {len(plans)} shards are done.")
+        in_workers(Packer.write, packer, remaining, "Packing")
+
+        splits = index_files.write_tables(out, packer, plans)
+        _move_into_place(out, work, plans)
+        index_files.write_index(out, header, splits)
+        shutil.rmtree(work)
+
+
+def _discard_other_work(work: Path) -> None:
+    """Delete the shards that an interrupted pack made from other data, or with other settings."""
+    for receipt in work.glob(f"*{RECEIPT_SUFFIX}"):
+        shard = receipt.with_suffix(".tar")
+        for path in (receipt, shard, work.parent / shard.name):
+            path.unlink(missing_ok=True)
+    for stamp in work.glob(_STAMP_PATTERN):
+        stamp.unlink()
+
+
+def _move_into_place(out: Path, work: Path, plans: list[ShardPlan]) -> None:
+    for plan in plans:
+        with suppress(FileNotFoundError):  # an interrupted pack has moved it already
+            (work / plan.name).replace(out / plan.name)
+
+
+def _holds_this_pack(out: Path, packer: Packer, header: dict[str, Any], stamp: str) -> bool:
+    """Whether packing again would give the shards that are in `out`.
+
+    File names and labels do not show that an image was replaced. So unless the node's cache remembers that this pack
+    was made from these very files, each shard is encoded again, and compared by its checksum.
+    """
+    config = packer.encoder.config
+    checksums = index_files.listed_checksums(out, header)
+    if checksums is None:
+        return False
+    runs_user_code = any(source.runs_user_code for source in packer.sources.values())  # no stamp covers its results
+    if not runs_user_code and _marker(out, config, stamp).exists():
+        return True
+    if in_workers(Packer.checksum, packer, packer.plan(), f"Comparing with {out}") != checksums:
+        return False
+    _remember_as_current(out, config, stamp)
+    return True
+
+
+def _marker(out: Path, config: Config, stamp: str) -> Path:
+    """An empty file in the node's cache, which says that the pack in `out` was made from the data with `stamp`."""
+    return cache_folder(config.cache_dir, "packs") / digest(stamp, (out / index_files.INDEX).read_bytes())[:32]
+
+
+def _remember_as_current(out: Path, config: Config, stamp: str) -> None:
+    with suppress(OSError, UserError):  # without the marker, the next call compares the shards
+        _marker(out, config, stamp).touch()

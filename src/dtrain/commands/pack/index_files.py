@@ -1,0 +1,91 @@
+"""The files that describe a pack: `index.json`, and a table of labels and offsets for each split."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dtrain.commands.pack.samples import image_fields
+from dtrain.commands.pack.shards import Packer, ShardPlan
+from dtrain.config import Config
+from dtrain.config.packing import PackConfig
+from dtrain.data.image_defaults import probe
+from dtrain.data.loading.bad_samples import BadSamples
+from dtrain.data.sources.shards import index
+from dtrain.data.splits import pick
+from dtrain.errors import format_bytes
+from dtrain.runs.dataset import Dataset
+from dtrain.runtime.files import output
+from dtrain.runtime.logs import log
+from dtrain.runtime.seeding import digest
+
+INDEX = "index.json"
+
+
+def header(dataset: Dataset, config: Config, packing: PackConfig) -> dict[str, Any]:
+    """All of the index but its list of shards.
+
+    `packed_from` is a hash of which samples are packed, and how. `settings` are the defaults of a run on the shards.
+    """
+    fingerprints = [source.fingerprint for source in dataset.splits.values()]
+    recipe = digest(*fingerprints, config.seed, *vars(replace(packing, workers=None)).values())
+    train = pick(dataset.splits, None, "train")
+    settings = dict(train.defaults)
+    if config.pixel_range:
+        recipe = digest(recipe, config.pixel_range)
+        settings["pixel_range"] = config.pixel_range
+    channels_of_images = [channels for _, _, channels in probe(train)[0]]
+    if channels_of_images == [1]:
+        settings["channels"] = 1
+    return {
+        "kind": index.KIND,
+        "format": index.FORMAT,
+        "packed_from": recipe,
+        "classes": dataset.task.class_names,
+        "image_field": image_fields(train),
+        "settings": settings,
+    }
+
+
+def write_tables(out: Path, packer: Packer, plans: list[ShardPlan]) -> dict[str, Any]:
+    """Write each split's table from its shards' receipts, and return the index's `splits`.
+
+    Raises:
+        UserError: More samples were unreadable than `--max-bad-samples` allows.
+    """
+    bad_samples = BadSamples(packer.encoder.config.max_bad_samples)
+    splits = {}
+    for split in packer.sources:
+        receipts = [packer.receipt(plan) for plan in plans if plan.split == split]
+        for receipt in receipts:
+            bad_samples.add([receipt.unreadable])
+        rows = np.concatenate([receipt.rows for receipt in receipts])
+        table_name = f"{split}.index.npy"
+        with output(out / table_name) as file:
+            np.save(file, rows)
+        entries = [receipt.entry for receipt in receipts]
+        splits[split] = {"table": table_name, "shards": entries}
+        size = sum(entry["size"] for entry in entries)
+        log.info(f"{split}: {len(rows):,} samples in {len(entries)} shards, {format_bytes(size)}")
+    return splits
+
+
+def write_index(out: Path, header: dict[str, Any], splits: dict[str, Any]) -> None:
+    """Write `index.json`, by which readers find the shards."""
+    with output(out / INDEX) as file:
+        file.write(json.dumps(header | {"splits": splits}, indent=1).encode() + b"\n")
+
+
+def listed_checksums(out: Path, header: dict[str, Any]) -> list[str] | None:
+    """The checksums of the shards in `out`; or None unless its index has this `header`, and each shard is there."""
+    try:
+        document = json.loads((out / INDEX).read_bytes())
+        entries = [entry for split in document.pop("splits").values() for entry in split["shards"]]
+        has_header = document == json.loads(json.dumps(header))  # JSON turns tuples into lists
+        if has_header and all((out / entry["name"]).stat().st_size == entry["size"] for entry in entries):
+            return [entry["sha256"] for entry in entries]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):  # it is not dtrain's index, or a shard has gone
+        pass
+    return None

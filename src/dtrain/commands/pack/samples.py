@@ -1,0 +1,105 @@
+"""One sample as the members of a WebDataset shard: its images' files, and its label."""
+
+import io
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import simplejpeg
+import torch
+
+from dtrain.config import Config
+from dtrain.config.packing import PackConfig
+from dtrain.data.image_defaults import probe
+from dtrain.data.sources.base import Source
+from dtrain.data.transforms.decode import Stored, decode, file_ending, to_pillow
+from dtrain.data.transforms.geometry import shrink
+from dtrain.runtime.seeding import key, seed_global_rng
+
+_DEFAULT_QUALITY = 90
+_KEY_CHARACTERS_KEPT = 70  # a plain tar header has room for a name of 100
+
+
+@dataclass(frozen=True)
+class SampleEncoder:
+    """Turns samples into what `webdataset.TarWriter` takes.
+
+    Attributes:
+        config: The data's settings.
+        packing: Whether images are shrunk or encoded again.
+        label_dtype: The task's, which decides how a label is written.
+    """
+
+    config: Config
+    packing: PackConfig
+    label_dtype: torch.dtype
+
+    def settings(self) -> tuple[Any, ...]:
+        """What shows in a sample's bytes, besides the source and `packing`."""
+        return self.config.channels, self.label_dtype
+
+    def encode(self, source: Source, index: int) -> dict[str, Any]:
+        """Return the sample's `__key__`, and the bytes of each of its fields, such as `jpg` and `cls`.
+
+        Raises:
+            BadImage: An image of the sample cannot be read or decoded.
+        """
+        if source.runs_user_code:
+            seed_global_rng(key("pack sample", self.config.seed, index))
+        images, label = source.read(index)
+        fields: dict[str, Any] = {"__key__": _sample_key(source, index)}
+        for position, image in enumerate(images):
+            extension, data = self._image_file(image, channels=(self.config.channels or 0) // len(images))
+            field = f"{position}.{extension}" if len(images) > 1 else extension
+            fields[field] = data
+        return fields | self._label_field(label)
+
+    def _label_field(self, label: Any) -> dict[str, bytes]:
+        if self.label_dtype == torch.int64:
+            return {"cls": str(int(label)).encode()}
+        return {"json": json.dumps({"label": np.asarray(label, np.float64).tolist()}).encode()}
+
+    def _image_file(self, image: Stored, channels: int) -> tuple[str, bytes]:
+        """An extension and a file's bytes. An image that is a file already stays as it is, unless a flag says not.
+
+        `channels` is this image's share of `--channels`, or 0. Up to three, the image keeps its own.
+        """
+        # Even a file that is only copied is decoded, so that damage shows at this point.
+        pixels = decode(image, channels if channels >= 4 else None, self.config.pixel_range)
+        smaller = shrink(pixels, self.packing.max_side)
+        was_shrunk = smaller is not pixels
+        is_grey_or_rgb = pixels.shape[2] in (1, 3)
+        if is_grey_or_rgb and (was_shrunk or self.packing.quality):
+            return "jpg", _as_jpeg(smaller, self.packing.quality or _DEFAULT_QUALITY)
+        if isinstance(image, bytes) and not was_shrunk:
+            return file_ending(image), image
+
+        file = io.BytesIO()
+        if is_grey_or_rgb:
+            to_pillow(smaller).save(file, "PNG")
+            return "png", file.getvalue()
+        np.save(file, smaller)
+        return "npy", file.getvalue()
+
+
+def image_fields(source: Source) -> list[str]:
+    """The fields that hold a packed sample's images, "0", "1" and so on; or [] if it has only one."""
+    count = len(probe(source)[0])
+    if count == 1:
+        return []
+    return [str(position) for position in range(count)]
+
+
+def _sample_key(source: Source, index: int) -> str:
+    """Such as `00000042-cat_001_jpg`. The number makes it unique, and the rest tells where the sample came from."""
+    origin = re.sub(r"[^A-Za-z0-9-]+", "_", source.key(index))  # a dot would end the key
+    return f"{index:08}-{origin[-_KEY_CHARACTERS_KEPT:]}"
+
+
+def _as_jpeg(pixels: np.ndarray, quality: int) -> bytes:
+    pixels = np.ascontiguousarray(pixels)
+    if pixels.shape[2] == 1:
+        return simplejpeg.encode_jpeg(pixels, quality, colorspace="GRAY", colorsubsampling="Gray")
+    return simplejpeg.encode_jpeg(pixels, quality, colorspace="RGB", colorsubsampling="420")

@@ -1,0 +1,181 @@
+"""Dividing shuffled splits into shards, and writing each shard with its receipt."""
+
+import hashlib
+import json
+import math
+import multiprocessing
+import os
+import tarfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+import webdataset
+
+from dtrain.commands.pack.samples import SampleEncoder, image_fields
+from dtrain.data.loading.workers import become_worker
+from dtrain.data.sampling.sampler import split_evenly
+from dtrain.data.sources.base import WHOLE, Source
+from dtrain.data.sources.shards import tar
+from dtrain.errors import BadImage
+from dtrain.runtime import resources
+from dtrain.runtime.files import atomic
+from dtrain.runtime.logs import track
+from dtrain.runtime.seeding import key, permute
+
+T = TypeVar("T")
+
+RECEIPT_SUFFIX = ".npz"
+# A small set gets smaller shards than `--shard-size` allows, so that it too has enough of them to stream.
+_ENOUGH_SHARDS = 64
+_FEWEST_SAMPLES = 1000
+_SAMPLES_TO_ESTIMATE = 32
+_MEMBER_OVERHEAD_BYTES = 768  # a tar header, and on average half a block of padding
+
+
+class ShardPlan(NamedTuple):
+    """A shard to be written: its file's name, its split, and its samples' places in that split's shuffled order."""
+
+    name: str
+    split: str
+    places: range
+
+
+class Receipt(NamedTuple):
+    """What is known of a shard once it is written.
+
+    Attributes:
+        entry: Its entry in the index: `name`, `count`, `size` and `sha256`.
+        rows: For each sample, its `label`, and the `offset` and `size` of each of its images.
+        unreadable: The samples that were left out, each with the reason.
+    """
+
+    entry: dict[str, Any]
+    rows: np.ndarray
+    unreadable: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Packer:
+    """Writes the shards of `sources`, which are by split, into the folder `work`."""
+
+    sources: dict[str, Source]
+    encoder: SampleEncoder
+    work: Path
+
+    def plan(self) -> list[ShardPlan]:
+        """The shards of every split. Those of one split differ in size by one sample at most."""
+        plans = []
+        for split, source in self.sources.items():
+            prefix = "shard" if split == WHOLE else split
+            shard_count = math.ceil(len(source) / self._most_samples_per_shard(split))
+            for number, places in enumerate(split_evenly(len(source), shard_count)):
+                plans.append(ShardPlan(f"{prefix}-{number:06}.tar", split, places))
+        return plans
+
+    def write(self, plan: ShardPlan) -> None:
+        """Write the shard, and then its receipt, whose presence means that the shard is done."""
+        path = self.work / plan.name
+        with atomic(path) as file:
+            unreadable = self._write_tar(plan, file)
+        with path.open("rb") as file:
+            table = tar.scan(file.fileno(), plan.name, tar.Fields(image_fields(self.sources[plan.split])))
+            checksum = hashlib.file_digest(file, "sha256").hexdigest()
+        entry = {"name": plan.name, "count": len(table.keys), "size": path.stat().st_size, "sha256": checksum}
+        with atomic(self.receipt_path(plan)) as file:
+            np.savez(file, rows=self._rows(table), notes=json.dumps([entry, unreadable]))
+
+    def checksum(self, plan: ShardPlan) -> str:
+        """The SHA-256 that the shard would have. Nothing is written."""
+        sha256 = hashlib.sha256()
+        self._write_tar(plan, SimpleNamespace(write=sha256.update))
+        return sha256.hexdigest()
+
+    def receipt_path(self, plan: ShardPlan) -> Path:
+        """Where the shard's receipt is, once it has been written."""
+        return (self.work / plan.name).with_suffix(RECEIPT_SUFFIX)
+
+    def receipt(self, plan: ShardPlan) -> Receipt:
+        """Read the receipt of a shard that is done."""
+        with np.load(self.receipt_path(plan)) as arrays:
+            entry, unreadable = json.loads(str(arrays["notes"]))
+            return Receipt(entry, arrays["rows"], unreadable)
+
+    def _indices(self, split: str, places: range) -> list[int]:
+        """The samples at these places of the split's shuffled order."""
+        stream = key("pack", self.encoder.config.seed, split)
+        return permute(np.array(places), len(self.sources[split]), stream).tolist()
+
+    def _most_samples_per_shard(self, split: str) -> int:
+        packing = self.encoder.packing
+        if packing.shard_samples:
+            return packing.shard_samples
+        by_size = max(1, int(packing.shard_size / self._mean_sample_bytes(split)))
+        by_count = max(_FEWEST_SAMPLES, len(self.sources[split]) // _ENOUGH_SHARDS)
+        return min(by_size, by_count)
+
+    def _mean_sample_bytes(self, split: str) -> float:
+        """Estimate what a sample takes in a shard, from the first few."""
+        source = self.sources[split]
+        sizes = []
+        for index in self._indices(split, range(min(len(source), _SAMPLES_TO_ESTIMATE))):
+            with suppress(BadImage):  # it is reported when its shard is written
+                fields = self.encoder.encode(source, index)
+                member_count = len(fields) - 1  # `__key__` is no member
+                sizes.append(sum(len(data) for data in fields.values()) + member_count * _MEMBER_OVERHEAD_BYTES)
+        return float(np.mean(sizes)) if sizes else 1.0
+
+    def _write_tar(self, plan: ShardPlan, file: Any) -> dict[str, str]:
+        """Write the shard's samples to `file`. Returns those that `--max-bad-samples` left out, with the reasons."""
+        source = self.sources[plan.split]
+        unreadable = {}
+        with webdataset.TarWriter(file, encoder=False, mtime=0, format=tarfile.USTAR_FORMAT) as writer:
+            for index in self._indices(plan.split, plan.places):
+                try:
+                    writer.write(self.encoder.encode(source, index))
+                except BadImage as error:
+                    if not self.encoder.config.max_bad_samples:
+                        raise source.unreadable(index, error) from None
+                    unreadable[source.describe(index)] = str(error)
+        return unreadable
+
+    def _rows(self, table: tar.Table) -> np.ndarray:
+        label_type = "<i8" if self.encoder.label_dtype == torch.int64 else "<f8"
+        images_shape = (table.spans.shape[1],)
+        columns = [("label", label_type), ("offset", "<i8", images_shape), ("size", "<i8", images_shape)]
+        rows = np.zeros(len(table.keys), columns)
+        rows["label"] = table.labels
+        rows["offset"] = table.spans[..., 0]
+        rows["size"] = table.spans[..., 1]
+        return rows
+
+
+# The workers are forked, and find the packer here. Its sources may hold what cannot be pickled, such as a lambda.
+_inherited: list[Packer] = []
+
+
+def in_workers(job: Callable[[Packer, ShardPlan], T], packer: Packer, plans: list[ShardPlan], what: str) -> list[T]:
+    """Return `job(packer, plan)` for each of `plans`, worked out by `--workers` processes. `what` names the work."""
+    _inherited[:] = [packer]
+    most_workers = packer.encoder.packing.workers or resources.cores()
+    pool = ProcessPoolExecutor(
+        max_workers=max(1, min(len(plans), most_workers)),
+        mp_context=multiprocessing.get_context("fork"),
+        initializer=become_worker,
+        initargs=(os.getpid(),),
+    )
+    try:
+        return list(track(pool.map(partial(_run_in_worker, job), plans), len(plans), what))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _run_in_worker(job: Callable[[Packer, ShardPlan], T], plan: ShardPlan) -> T:
+    return job(_inherited[0], plan)
