@@ -100,13 +100,13 @@ def test_objects_are_not_unpickled(tmp_path):
     evidence = tmp_path / "unpickled"
     torch.save(state_at(1) | {"format": 1, "extra": MakesFolderWhenUnpickled(evidence)}, tmp_path / "a.pt")
 
-    with pytest.raises(checkpoint.Damaged):
+    with pytest.raises(UserError, match="is intact.*will not unpickle"):
         checkpoint.read(tmp_path / "a.pt")
     assert not evidence.exists()
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
-    torch.save(state_at(1) | {"format": 2}, tmp_path / "a.pt")
+    torch.save(state_at(1) | {"format": checkpoint.FORMAT + 1}, tmp_path / "a.pt")
 
     with pytest.raises(UserError, match="Upgrade dtrain"):
         checkpoint.read(tmp_path / "a.pt")

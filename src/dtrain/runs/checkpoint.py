@@ -10,8 +10,9 @@ and read these files, and passes what they read on to the others.
 import io
 import os
 import pickle
+import re
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -21,10 +22,14 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 
 from dtrain.errors import UserError
+from dtrain.runs import pickling
 from dtrain.runtime.files import atomic, remove_unfinished
 
 FORMAT = 2  # stored in every checkpoint, so that an older dtrain can tell that it cannot read one
 State = dict[str, Any]
+
+_OWN_NAME = re.compile(r"(last|best|(step|milestone)-\d{8,})(\.pt|(\.\d+)?\.damaged)")
+_NUMPY_DTYPES = "numpy_dtypes"  # the key of a checkpoint's note of which entries were NumPy's
 
 
 class Damaged(UserError):
@@ -42,26 +47,54 @@ def parse(data: bytes, name: object) -> State:
     """Verify the bytes of a checkpoint file, and load them onto the CPU. `name` is the file's, for messages.
 
     Raises:
-        Damaged: If the bytes are cut short, altered, or not a dtrain checkpoint.
-        UserError: If a newer dtrain wrote them in a newer format.
+        Damaged: If the bytes are cut short or altered.
+        UserError: If they are intact, but are another program's, hold objects, or have a newer format.
     """
     try:
         # A checkpoint is a zip archive. `torch.load` ignores its checksums, and would not notice a flipped byte.
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             if archive.testzip():
                 raise ValueError("a checksum is wrong")
-        state = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
-        version = int(state["format"])
-        for key in ("step", "model"):
-            if key not in state:
-                raise KeyError(key)
     except MemoryError:  # no fault of the file, which must not be set aside for it
         raise
-    except Exception as error:  # zipfile and torch raise nearly anything on damaged input
-        raise Damaged(f"{name} is damaged, or is not a dtrain checkpoint ({str(error)[:60].strip()})") from None
-    if version > FORMAT:
-        raise UserError(f"{name} has format {version}, and this dtrain reads up to {FORMAT}. Upgrade dtrain.")
-    return state
+    except Exception as error:  # zipfile raises nearly anything on damaged input
+        raise _damaged(name, error) from None
+
+    state = _load_verified(data, name)
+    if not _is_checkpoint(state):
+        raise UserError(
+            f"{name} is intact, but is not a dtrain checkpoint. To use the weights in it, give it to --pretrained."
+        )
+    if state["format"] > FORMAT:
+        raise UserError(f"{name} has format {state['format']}, and this dtrain reads up to {FORMAT}. Upgrade dtrain.")
+    numpy_dtypes = state.pop(_NUMPY_DTYPES, None)
+    return pickling.restore_numpy(state, numpy_dtypes) if numpy_dtypes else state
+
+
+def _load_verified(data: bytes, name: object) -> Any:
+    try:
+        return pickling.load(data)
+    except MemoryError:
+        raise
+    except Exception as error:
+        if "PytorchStreamReader" in str(error):  # the damage is in the zip's own headers, which have no checksum
+            raise _damaged(name, error) from None
+        reason = str(error)[:200].strip()
+        if isinstance(error, pickle.UnpicklingError):
+            named = re.search(r"GLOBAL (\S+)", str(error))
+            reason = f"it holds {named[1] if named else 'an object'}, which dtrain will not unpickle"
+        raise UserError(
+            f"{name} is intact, but cannot be loaded: {reason}. It is left as it is. If you trust it, load it with "
+            "torch.load(weights_only=False), remove what is neither a tensor nor plain data, and save it again."
+        ) from None
+
+
+def _damaged(name: object, error: Exception) -> Damaged:
+    return Damaged(f"{name} is damaged, or is not a dtrain checkpoint ({str(error)[:60].strip()})")
+
+
+def _is_checkpoint(state: Any) -> bool:
+    return isinstance(state, dict) and isinstance(state.get("format"), int) and {"step", "model"} <= state.keys()
 
 
 def read(path: Path) -> State:
@@ -73,47 +106,85 @@ def read(path: Path) -> State:
     return parse(data, path)
 
 
+def is_whole(path: Path) -> bool:
+    """Whether `read` would succeed."""
+    try:
+        read(path)
+    except UserError:
+        return False
+    return True
+
+
+def is_another_programs(path: Path) -> bool:
+    """Whether `path` is a file of `torch.save` that holds something other than a dtrain checkpoint."""
+    try:
+        return not _is_checkpoint(pickling.load(path, skip_objects=True))
+    except Exception:  # it is absent or damaged
+        return False
+
+
+def files_in(folder: Path) -> list[Path]:
+    """The files in the `checkpoints/` of the run's `folder` that are named as a run names them, damaged or not."""
+    return sorted(path for path in (folder / "checkpoints").glob("*") if _OWN_NAME.fullmatch(path.name))
+
+
 def peek(folder: Path) -> State | None:
     """The newest readable checkpoint of the run in `folder`, or None if it has none. Nothing on disk is changed.
 
     The files are memory-mapped, so a tensor is read only if it is used. Their checksums are therefore not verified.
     """
     newest = None
-    for path in sorted((folder / "checkpoints").glob("*.pt"), reverse=True):
+    # last.pt comes first, which spares opening the numbered files that are older.
+    for path in sorted(files_in(folder), key=lambda path: (path.name == "last.pt", path.name), reverse=True):
+        number = path.stem.rpartition("-")[2]
+        if newest and number.isdecimal() and int(number) <= newest["step"]:
+            continue
+        if path.suffix == ".damaged" and not _was_wrongly_set_aside(path):
+            continue
         try:
-            state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-            if {"format", "model"} <= state.keys() and (newest is None or state["step"] > newest["step"]):
-                newest = state
+            state = pickling.load(path)
         except Exception:  # `Checkpoints` reports what is wrong with the file, if the run goes on to need it
             continue
+        if _is_checkpoint(state) and (newest is None or state["step"] > newest["step"]):
+            newest = state
     return newest
 
 
+def _was_wrongly_set_aside(path: Path) -> bool:
+    """dtrain 0.1.0 renamed every checkpoint that held a NumPy number to `NAME.damaged`, though it was intact."""
+    original = path.with_suffix(".pt")
+    return bool(_OWN_NAME.fullmatch(original.name)) and not original.exists() and is_whole(path)
+
+
 def check_storable(state: State) -> None:
-    """Refuse a state that could be saved, but not loaded again with `weights_only=True`."""
-    file = io.BytesIO()
-    torch.save(snapshot(state), file)
-    file.seek(0)
-    try:
-        torch.load(file, weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise UserError(f"The run's state could not be read back from a checkpoint: {error}") from None
+    """Refuse a state that could not be read back from a checkpoint, and name the entry. It copies no tensor."""
+    pickling.to_storable(state)
 
 
-def snapshot(value: Any) -> Any:
-    """Copy the tensors in nested dicts, lists and tuples to the CPU.
+def snapshot(state: State) -> State:
+    """What is written for `state`: only tensors and plain data, and each tensor a copy on the CPU.
 
     A `state_dict` refers to the live weights, which the next step would change while they were being written.
     """
-    if isinstance(value, torch.Tensor):
-        return value.detach().to("cpu", copy=True)
-    if isinstance(value, Mapping):
-        return {key: snapshot(item) for key, item in value.items()}
-    if type(value) is list:
-        return [snapshot(item) for item in value]
-    if type(value) is tuple:
-        return tuple(snapshot(item) for item in value)
-    return value
+
+    def copied(value: Any, _place: pickling.Place) -> Any:
+        return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+
+    storable, numpy_dtypes = pickling.to_storable(state)
+    stored = pickling.map_entries(storable, copied) | {"format": FORMAT}
+    if numpy_dtypes:
+        stored[_NUMPY_DTYPES] = numpy_dtypes
+    return stored
+
+
+def _dump(state: State, file: BinaryIO) -> None:
+    """`torch.save`, with the checksums that `parse` needs, even in a program that has turned them off."""
+    users_choice = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
+        torch.save(state, file)
+    finally:
+        torch.serialization.set_crc32_options(users_choice)
 
 
 class Checkpoints:
@@ -147,18 +218,40 @@ class Checkpoints:
         folder.mkdir(exist_ok=True)
         remove_unfinished(folder)
 
+    @property
+    def has_last(self) -> bool:
+        """Whether a whole `last.pt` is known to be on disk."""
+        return self._last_step is not None
+
     def valid(self, name: str) -> Saved | None:
-        """The file `name`, or None if it is absent or damaged. A damaged one is renamed to end in `.damaged`."""
+        """The file `name`, or None if it is absent or damaged. A damaged one is renamed to end in `.damaged`.
+
+        Raises:
+            UserError: If the file cannot be read, or is intact but cannot be loaded. Going on would replace it.
+        """
         path = self.folder / name
         try:
             data = path.read_bytes()
-            return Saved(parse(data, path)["step"], data)
         except FileNotFoundError:
             return None
+        except OSError as error:
+            raise UserError(
+                f"Cannot read {path}: {error.strerror}. It is left as it is. Run the same command once it can be read."
+            ) from None
+        try:
+            return Saved(parse(data, path)["step"], data)
         except Damaged as error:
             self.damage.append(str(error))
-            path.replace(path.with_suffix(".damaged"))
+            self._set_aside(path)
             return None
+
+    def _set_aside(self, path: Path) -> None:
+        aside = path.with_suffix(".damaged")
+        number = 1
+        while aside.exists():
+            number += 1
+            aside = path.with_suffix(f".{number}.damaged")
+        path.rename(aside)
 
     def newest(self) -> Saved | None:
         """The valid checkpoint with the highest step, or None if there is none.
@@ -166,6 +259,10 @@ class Checkpoints:
         That is usually `last.pt`. It is another if `last.pt` is damaged, or if the run was killed after writing
         `best.pt` or a milestone and before writing `last.pt`.
         """
+        for path in self.folder.glob("*.damaged"):
+            if _was_wrongly_set_aside(path):
+                path.rename(path.with_suffix(".pt"))
+
         newest = self.valid("last.pt")
         self._last_step = newest.step if newest else None
 
@@ -188,10 +285,11 @@ class Checkpoints:
         """Start to write `state` as `last.pt`, and also as `best.pt` or a milestone if asked.
 
         It returns once the state is copied, and a thread writes the copy while training goes on. If the writing
-        fails, a later `check`, `wait` or `save` raises the error.
+        fails, a later `check`, `wait` or `save` raises the error. A state that could not be read back is
+        refused at once, as by `check_storable`.
         """
         self.wait()  # so that at most one copy is in memory
-        state = snapshot(state) | {"format": FORMAT}
+        state = snapshot(state)
         names = []
         if milestone:
             names.append(f"milestone-{state['step']:08}.pt")
@@ -215,7 +313,7 @@ class Checkpoints:
 
     def _write_state(self, state: State, names: list[str]) -> None:
         for name in names:
-            self._write(name, state["step"], partial(torch.save, state))
+            self._write(name, state["step"], partial(_dump, state))
 
     def _write(self, name: str, step: int, dump: Callable[[BinaryIO], object]) -> None:
         """Replace the file `name` with what `dump` writes, which is the checkpoint of `step`."""
@@ -259,7 +357,6 @@ class Checkpoints:
         """The step and path of each file `KIND-N.pt`, newest first."""
         found = []
         for path in self.folder.glob(f"{kind}-*.pt"):
-            number = path.stem.removeprefix(f"{kind}-")
-            if number.isdecimal():
-                found.append((int(number), path))
+            if _OWN_NAME.fullmatch(path.name):
+                found.append((int(path.stem.removeprefix(f"{kind}-")), path))
         return sorted(found, reverse=True)

@@ -19,29 +19,17 @@ out. The methods that are collectives say so.
 
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
-from dtrain.runs import checkpoint, run_files
+from dtrain.runs import checkpoint, ownership, run_files
 from dtrain.runs.checkpoint import Checkpoints, Saved, State
 from dtrain.runtime.files import remove_unfinished
 from dtrain.runtime.logs import log
 
-# What dtrain puts in a run's folder. Anything else there is the user's, and `move_aside` leaves it alone.
-_CONTENTS = (
-    "config.toml",
-    "metrics.jsonl",
-    "log.txt",
-    "tensorboard",
-    "checkpoints",
-    "eval",
-    "export",
-    "replay",
-    "profile",
-    "summary.json",
-)
 _LOCK_WAIT_SECONDS = 5  # the ranks of a launcher that was just killed take a moment to exit
 _LOCK_RETRY_SECONDS = 0.2
 _NO_CHECKPOINT = -1  # the step that a rank reports when it has none
@@ -65,6 +53,8 @@ class RunFolder:
         self._keep_last = keep_last
         self._lock: int | None = None  # the descriptor of the lock file, on a keeper
         self._checkpoints: Checkpoints | None = None  # set by `restore`, on a keeper
+        self._is_training = False
+        self._has_noted_a_save = False
 
         # Rank 0 writes a random token in the lock file, and only then tells it to the others. A node that finds
         # the token in its own `path` shares the folder with a keeper, and any other node needs a keeper of its own.
@@ -74,6 +64,8 @@ class RunFolder:
         token = world.broadcast(token)
         if world.rank != 0 and world.local_rank == 0:
             self._claim(token)
+        if self.kept_here and ownership.is_vacant(path):
+            (path / run_files.HISTORY).unlink(missing_ok=True)  # `rm -r RUN/*` leaves hidden files behind
 
     @property
     def kept_here(self) -> bool:
@@ -83,24 +75,34 @@ class RunFolder:
     def summary(self) -> dict[str, Any]:
         """Every rank must call this. It returns the run's `summary.json`, or {} for a new run.
 
-        A node that missed some of the run's starts has an outdated copy, so the one with the most starts is taken.
+        If a crash has emptied that file, the result still has `starts`. A node that missed some of the run's starts
+        has an outdated copy, so the one with the most starts is taken.
         """
-        own = run_files.read_summary(self.path) if self.kept_here else {}
+        own = {}
+        if self.kept_here:
+            own = run_files.read_summary(self.path)
+            starts = run_files.read_history(self.path).get("starts", [])
+            if len(starts) > len(own.get("starts", ())):
+                own["starts"] = starts
         summaries = self._world.all_gather(own)
         return max(summaries, key=lambda summary: len(summary.get("starts", ())))
 
     def move_aside(self) -> None:
-        """On a keeper, move an earlier run's files to the folder `NAME.old-N` beside this one (`--fresh`)."""
+        """On a keeper, move an earlier run's files to the folder `NAME.old-N` beside this one (`--fresh`).
+
+        The user's own files stay where they are.
+        """
         if not self.kept_here:
             return
-        present = [name for name in _CONTENTS if (self.path / name).exists()]
+        ownership.refuse_users_files(self.path)  # `restore` would, but only after the run was moved for nothing
+        present = ownership.files_of_run(self.path)
         if not present:
             return
-        path = self.path.resolve()
-        aside = _unused_old_name(path)
-        aside.mkdir()
-        for name in present:
-            (path / name).rename(aside / name)
+        aside = _unused_old_name(self.path.resolve())
+        for path in present:
+            target = aside / path.relative_to(self.path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(target)
         log.info(f"Moved the earlier run to {aside}")
 
     def restore(self) -> State | None:
@@ -109,9 +111,12 @@ class RunFolder:
         Afterwards every keeper has that checkpoint as `last.pt`, and the best one as `best.pt`, so the run can
         lose any of its nodes.
         """
+        if self.kept_here:
+            ownership.refuse_users_files(self.path)
+        self._refuse_if_checkpoints_are_gone()
+
         own_newest = None
         if self.kept_here:
-            self._refuse_foreign_config()
             remove_unfinished(self.path)
             self._checkpoints = Checkpoints(self.path / "checkpoints", self._keep_last)
             own_newest = self._checkpoints.newest()
@@ -139,18 +144,22 @@ class RunFolder:
 
         It becomes `last.pt`, and also `best.pt` or a milestone if asked.
         """
+        self._is_training = True
         if self._checkpoints:
             self._checkpoints.save(state, best, milestone)
 
     def check(self) -> None:
-        """On a keeper, raise the error of a `save` that has failed. It never waits."""
+        """On a keeper, raise the error of a `save` that has failed. It does not wait for one to finish."""
+        self._is_training = True
         if self._checkpoints:
             self._checkpoints.check()
+            self._note_first_save()
 
     def wait(self) -> None:
         """On a keeper, wait until the latest `save` is on disk, and raise its error if it failed."""
         if self._checkpoints:
             self._checkpoints.wait()
+            self._note_first_save()
 
     def close(self) -> None:
         """Finish writing and unlock the folder. It is not a collective, so it is safe after an error on one rank."""
@@ -189,11 +198,25 @@ class RunFolder:
         os.fsync(descriptor)  # so that other nodes see the token through a network file system
         return True
 
-    def _refuse_foreign_config(self) -> None:
-        """A run writes `config.toml`, so it must not start in a folder where the user keeps a file of that name."""
-        holds_a_run = (self.path / "summary.json").exists() or (self.path / "checkpoints").exists()
-        if (self.path / "config.toml").exists() and not holds_a_run:
-            raise UserError(f"{self.path} has a config.toml that is no run's, and would lose it. Choose another --out.")
+    def _note_first_save(self) -> None:
+        """Record that the run has a checkpoint, so that a later start can tell if they have all been taken away."""
+        if self._has_noted_a_save or not (self._is_training and self._checkpoints and self._checkpoints.has_last):
+            return
+        self._has_noted_a_save = True
+        with suppress(OSError):  # the next checkpoint reports a full disk, with its cure
+            run_files.update_history(self.path, has_saved=True)
+
+    def _refuse_if_checkpoints_are_gone(self) -> None:
+        """Every rank must call this. Training from step 0 would replace the curves and results of an archived run."""
+        has_files = self.kept_here and bool(checkpoint.files_in(self.path))
+        if any(self._world.all_gather(has_files)):
+            return
+        if any(self._world.all_gather(self.kept_here and _has_saved(self.path))):
+            raise UserError(
+                f"{self.path} holds a run whose checkpoints are gone, and training there would overwrite its results. "
+                f"Put them back in {self.path / 'checkpoints'} to continue it; or choose another --out; or add "
+                "--fresh to move it aside and start again."
+            )
 
     def _broadcast_newest(self, own: Saved | None) -> Saved | None:
         """Every rank must call this, with its checkpoint or None. All get back the one with the highest step."""
@@ -224,6 +247,19 @@ class RunFolder:
                 raise UserError(
                     f"Every checkpoint in {self.path} is damaged. Restore one, or start again with --fresh."
                 )
+
+
+def _has_saved(folder: Path) -> bool:
+    """Whether the run in `folder` has ever had a checkpoint."""
+    summary = run_files.read_summary(folder)
+    if summary.get("status") in ("finished", "interrupted"):  # both come after a save
+        return True
+    history = run_files.read_history(folder)
+    if history:
+        return history.get("has_saved", False)
+    # dtrain 0.1.0 kept no history. It updated the summary and saved at the end of each epoch.
+    starts = summary.get("starts")
+    return bool(starts) and summary.get("step", 0) > summary["starts"][0]["step"]
 
 
 def _unused_old_name(path: Path) -> Path:

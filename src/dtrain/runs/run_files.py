@@ -12,6 +12,7 @@ from dtrain.runtime.files import atomic
 from dtrain.runtime.tables import to_json
 
 FORMAT = 1  # of summary.json
+HISTORY = ".history.json"  # what a run must not forget, whatever happens to its summary
 LOCK = ".lock"  # locked by the process that writes to the folder, for as long as it lives
 JOB = "job.json"  # what `dtrain submit` noted about the run's latest SLURM job
 JOB_ERROR = "job-error.txt"  # the error that ended that job, if one did
@@ -33,13 +34,34 @@ def read_summary(folder: Path) -> dict[str, Any]:
     return summary
 
 
-def write_summary(folder: Path, summary: dict[str, Any]) -> None:
-    """Replace the run's `summary.json` in one move, so that a reader never sees half of it."""
+def write_summary(folder: Path, summary: dict[str, Any], durable: bool = False) -> None:
+    """Replace the run's `summary.json` in one move, so that a reader never sees half of it.
+
+    A running job rewrites its summary often, so it waits for the disk only with `durable`, or once the run has ended.
+    """
     text = to_json({"format": FORMAT} | summary, indent=1) + "\n"
-    # A running job rewrites its summary often, so only the one that says how it ended waits for the disk.
     has_ended = summary["status"] != "running"
-    with atomic(folder / "summary.json", durable=has_ended) as file:
+    with atomic(folder / "summary.json", durable=durable or has_ended) as file:
         file.write(text.encode())
+
+
+def read_history(folder: Path) -> dict[str, Any]:
+    """The facts that `update_history` has stored, or {} if there are none, as in a run of dtrain 0.1.0.
+
+    `starts` is a copy of the summary's. `has_saved` is True once the run has had a checkpoint.
+    """
+    try:
+        history = json.loads((folder / HISTORY).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return history if isinstance(history, dict) and "dtrain_format" in history else {}
+
+
+def update_history(folder: Path, **facts: Any) -> None:
+    """Store `facts` so that they survive a crash of the machine, which can leave `summary.json` empty."""
+    history = read_history(folder) | facts | {"dtrain_format": FORMAT}
+    with atomic(folder / HISTORY) as file:
+        file.write(to_json(history).encode())
 
 
 def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dtrain.runs.run_files import write_summary
+from dtrain.runs.run_files import update_history, write_summary
 
 
 class SummaryFile:
@@ -13,8 +13,11 @@ class SummaryFile:
 
     def __init__(self, folder: Path | None, fields: dict[str, Any]) -> None:
         self._folder = folder
-        self._fields = fields
-        self.update()
+        self._fields = fields | {"updated": round(time.time(), 1)}
+        if folder:
+            # By the list of starts a restarted job knows that `--fresh` has acted already, so it must outlive a crash.
+            update_history(folder, starts=fields["starts"])
+            write_summary(folder, self._fields, durable=True)
 
     def update(self, **changes: Any) -> None:
         self._fields |= changes | {"updated": round(time.time(), 1)}
