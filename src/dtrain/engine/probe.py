@@ -1,11 +1,14 @@
 """Trying the model and the train step on noise, before any file of the run is written."""
 
+from bisect import bisect_right
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
+from dtrain.config.values import height_width
 from dtrain.data.loading.streams import size_at
 from dtrain.distributed.devices import autocast
 from dtrain.engine.ddp import StepModule
@@ -23,10 +26,14 @@ class Findings(NamedTuple):
     auxiliary_heads: int  # further outputs that the default step trains against the labels
 
 
+def _noise(count: int, channels: int, size: tuple[int, int], device: torch.device) -> torch.Tensor:
+    """[count, channels, height, width], and channels-last as real batches are."""
+    return torch.randn(count, *size, channels, device=device).permute(0, 3, 1, 2)
+
+
 def noise_batch(plan: Plan, count: int, step: int, device: torch.device) -> TrainBatch:
     """A batch shaped like that of `step`. Its keys are real, since a train step may look them up."""
-    height, width = size_at(plan.config, step, plan.total_steps)
-    images = torch.randn(count, height, width, plan.config.channels, device=device).permute(0, 3, 1, 2)
+    images = _noise(count, plan.config.channels, size_at(plan.config, step, plan.total_steps), device)
     labels = plan.task.example_labels(count).to(device)
     is_mixed = plan.config.mixup or plan.config.cutmix
     targets = plan.task.mixable_targets(labels) if is_mixed else labels
@@ -46,7 +53,9 @@ def probe(plan: Plan, module: StepModule, device: torch.device, dtype: torch.dty
         model.eval()  # it gets the model's whole output, so only evaluation needs that to be logits
 
     with torch.no_grad(), autocast(device, dtype):
-        auxiliary = check_model(model, config.model, noise_batch(plan, 2, 0, device).images, plan.task.num_outputs)
+        images = noise_batch(plan, 2, 0, device).images
+        auxiliary = check_model(model, config.model, images, plan.task.num_outputs, _cure_in_training(plan))
+        _try_other_sizes(plan, device)
     set_training(model, config.freeze_backbone)
 
     has_unused_parameters = False
@@ -66,3 +75,35 @@ def probe(plan: Plan, module: StepModule, device: torch.device, dtype: torch.dty
     for name, buffer in buffers.items():
         model.get_buffer(name).copy_(buffer)
     return Findings(has_unused_parameters, 0 if plan.parts.train_step else auxiliary)
+
+
+def _try_other_sizes(plan: Plan, device: torch.device) -> None:
+    """Try each size that the run will use after that of its first step. Many transformers take only one."""
+    model, config, num_outputs = plan.model, plan.config, plan.task.num_outputs
+    sizes = _training_sizes(plan)
+    for size in sizes[1:]:
+        check_model(model, config.model, _noise(2, config.channels, size, device), num_outputs, _cure_in_training(plan))
+
+    eval_size = height_width(config.eval_image_size)
+    if eval_size not in sizes and plan.dataset.splits.keys() - {"train"}:
+        model.eval()
+        cure = "That is the size for evaluation. Leave out --eval-image-size, or give one that the model takes."
+        check_model(model, config.model, _noise(2, config.channels, eval_size, device), num_outputs, cure)
+
+
+def _training_sizes(plan: Plan) -> list[tuple[int, int]]:
+    """The (height, width) of each stage of progressive resizing, in order."""
+    size_of = partial(size_at, plan.config, total_steps=plan.total_steps)
+    sizes = []
+    step = 0
+    while step < plan.total_steps:
+        sizes.append(size_of(step))
+        step = bisect_right(range(plan.total_steps), sizes[-1], key=size_of)  # images only ever grow
+    return sizes
+
+
+def _cure_in_training(plan: Plan) -> str:
+    if plan.config.start_image_size:
+        sizes = ", ".join(f"{height}x{width}" for height, width in _training_sizes(plan))
+        return f"Progressive resizing needs {sizes}. Leave out --start-image-size, or check --image-size."
+    return "Check --image-size and --channels."

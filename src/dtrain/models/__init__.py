@@ -10,13 +10,15 @@ from dataclasses import replace
 import torchvision
 from torch import nn
 
-from dtrain.config import ModelConfig
+from dtrain.config import ResolvedConfig
+from dtrain.config.values import height_width
 from dtrain.errors import UserError, did_you_mean
 from dtrain.models import constructors
-from dtrain.models.drop_path import add_drop_path
+from dtrain.models.drop_path import add_drop_path, remove_drop_path
 from dtrain.models.head_and_stem import head_names
+from dtrain.models.loading import load_what_fits
 from dtrain.models.outputs import set_eval_flip
-from dtrain.models.weights import Weights, check_timm_name, load_what_fits
+from dtrain.models.weights import Weights, check_timm_name
 from dtrain.runtime import user_code
 
 
@@ -34,7 +36,7 @@ def check_name(name: str) -> None:
 
 
 def build_model(
-    config: ModelConfig,
+    config: ResolvedConfig,
     outputs: int,
     shape: tuple[int, int, int],
     weights: Weights | None = None,
@@ -60,8 +62,17 @@ def build_model(
 
     if given is not None:
         model = given
+        remove_drop_path(model)
     elif is_timm:
-        model = constructors.timm_model(name.removeprefix("timm/"), config, outputs, shape, pretrained=needs_download)
+        sizes = {height_width(size) for size in (config.start_image_size, config.eval_image_size) if size}
+        model = constructors.timm_model(
+            name.removeprefix("timm/"),
+            config,
+            outputs,
+            shape,
+            pretrained=needs_download,
+            takes_other_sizes=bool(sizes - {shape[1:]}),
+        )
     elif user_code.split_reference(name):
         model = constructors.users_model(name, config, outputs, channels=shape[0])
     elif name == "resnet9":
@@ -73,7 +84,8 @@ def build_model(
 
     if weights is not None and weights.state is not None:
         renewed = head_names(model, outputs) if new_head else set()
-        load_what_fits(model, weights, renewed)
+        # A run of dtrain 0.1.0 may have started without its position embedding, and its checkpoint replaces it anyway.
+        load_what_fits(model, weights, renewed, shape[1:], needs_positions=config.data_format != 1)
     if config.drop_path and not is_timm:  # timm's constructors take the rate themselves
         add_drop_path(model, config.drop_path)
     set_eval_flip(model, config.eval_flip)

@@ -17,6 +17,7 @@ from dtrain.errors import UserError, require
 from dtrain.models.head_and_stem import adapt_stem
 from dtrain.models.resnet9 import ResNet9
 from dtrain.runtime import user_code
+from dtrain.runtime.logs import log
 
 
 def torchvision_model(name: str, config: ModelConfig, outputs: int, shape: tuple[int, int, int]) -> nn.Module:
@@ -49,9 +50,17 @@ def download_torchvision_state(name: str, variant: str) -> dict[str, Tensor]:
 
 
 def timm_model(
-    name: str, config: ModelConfig, outputs: int, shape: tuple[int, int, int], pretrained: bool
+    name: str,
+    config: ModelConfig,
+    outputs: int,
+    shape: tuple[int, int, int],
+    pretrained: bool,
+    takes_other_sizes: bool = False,
 ) -> nn.Module:
-    """The timm model `name`. With `pretrained`, timm downloads its weights and fits them to the head and channels."""
+    """The timm model `name`. With `pretrained`, timm downloads its weights and fits them to the head and channels.
+
+    With `takes_other_sizes`, a ViT is built to resample its position embedding for each size of image that it gets.
+    """
     timm = require("timm", f"--model timm/{name}")
     channels, height, width = shape
     keywords = {"model_name": name, "pretrained": pretrained, "num_classes": outputs, "in_chans": channels}
@@ -63,7 +72,12 @@ def timm_model(
     keywords.update(config.model_args)
 
     with _explain_failed_download(name):
-        return _construct(timm.create_model, f"timm/{name}", **keywords)
+        model = _construct(timm.create_model, f"timm/{name}", **keywords)
+        # Only the built model tells whether its class has this keyword, which others ignore or refuse.
+        if takes_other_sizes and hasattr(model, "dynamic_img_size") and "dynamic_img_size" not in keywords:
+            log.info(f"The position embedding is for {height}x{width} images, and is resampled for other sizes.")
+            model = _construct(timm.create_model, f"timm/{name}", dynamic_img_size=True, **keywords)
+    return model
 
 
 def resnet9(config: ModelConfig, outputs: int, channels: int) -> nn.Module:

@@ -16,6 +16,7 @@ def add_drop_path(model: nn.Module, rate: float) -> None:
     Many torchvision models end each branch with a `StochasticDepth` layer, whose probability is set here. ResNets
     have none, so a hook on the branch's last batch norm does the dropping, and the weights keep their names.
     """
+    remove_drop_path(model)
     blocks = [module for module in model.modules() if isinstance(module, StochasticDepth | BasicBlock | Bottleneck)]
     if not blocks:
         raise UserError("--drop-path: this model has no residual branches that dtrain knows. Try its timm/ version.")
@@ -26,6 +27,14 @@ def add_drop_path(model: nn.Module, rate: float) -> None:
         else:
             last_norm = getattr(block, "bn3", block.bn2)  # a Bottleneck has three, a BasicBlock two
             last_norm.register_forward_hook(partial(_drop_branch, probability))
+
+
+def remove_drop_path(model: nn.Module) -> None:
+    """Take off the hooks of `add_drop_path`. A user's model may still have them from an earlier run in this process."""
+    for module in model.modules():
+        for hook_id, hook in list(module._forward_hooks.items()):
+            if isinstance(hook, partial) and hook.func is _drop_branch:
+                del module._forward_hooks[hook_id]
 
 
 def _drop_branch(probability: float, module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:

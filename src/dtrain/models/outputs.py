@@ -30,8 +30,12 @@ def logits_of(output: Any) -> tuple[Tensor, list[Tensor]]:
     raise UserError(f"The model returns {type(output).__name__}. It must return logits, [batch, classes].")
 
 
-def check_model(model: nn.Module, name: str, images: Tensor, num_outputs: int) -> int:
+def check_model(
+    model: nn.Module, name: str, images: Tensor, num_outputs: int, cure: str = "Check --image-size and --channels."
+) -> int:
     """Run the model on a trial batch, and explain what is wrong if no fitting logits come out.
+
+    `cure` ends the message if the model fails on the images.
 
     Returns:
         The number of auxiliary heads.
@@ -42,9 +46,7 @@ def check_model(model: nn.Module, name: str, images: Tensor, num_outputs: int) -
         if isinstance(error, torch.OutOfMemoryError | UserError) or "allocate memory" in str(error):
             raise
         shape = "x".join(map(str, images.shape[1:]))
-        raise UserError(
-            f"--model {name} fails on {shape} images: {error}. Check --image-size and --channels."
-        ) from error
+        raise UserError(f"--model {name} fails on {shape} images: {str(error).rstrip('.')}. {cure}") from error
     is_flat_single_output = num_outputs == 1 and logits.shape == (len(images),)
     if logits.shape != (len(images), num_outputs) and not is_flat_single_output:
         raise UserError(

@@ -35,8 +35,9 @@ def resolve(config: Config, source: Source, task: Task, weights: Weights | None 
 
 
 def _decide_model(config: Config, weights: Weights | None, image_size: Any) -> dict[str, Any]:
-    if weights and config.model in (None, weights.settings.get("model")):
-        model, model_args = weights.settings.get("model", "resnet18"), weights.settings.get("model_args", {})
+    made_with = (weights.settings or weights.made_with) if weights else {}
+    if weights and config.model in (None, made_with.get("model")):
+        model, model_args = made_with.get("model", "resnet18"), made_with.get("model_args", {})
     elif config.model:
         return {}
     elif max(height_width(image_size)) <= SMALL_SIDE:

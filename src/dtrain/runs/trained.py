@@ -1,21 +1,17 @@
 """Opening what a run left, a weights file or published weights."""
 
-import io
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
 from torch import nn
 
 from dtrain import models
-from dtrain.config import ModelConfig, ResolvedConfig
+from dtrain.config import Config, ResolvedConfig
 from dtrain.config.python_objects import refuse_placeholders
 from dtrain.errors import UserError
 from dtrain.models.weights import Weights, published
-from dtrain.runs import checkpoint
+from dtrain.runs import checkpoint, weights_file
 from dtrain.runtime.seeding import digest
 
 _PREPROCESSING = (
@@ -36,6 +32,10 @@ def checkpoint_in(run: str | os.PathLike[str], *preferred: str) -> Path:
     for candidate in (path, *(path / "checkpoints" / name for name in preferred)):
         if candidate.is_file():
             return candidate
+    for name in preferred:  # dtrain 0.1.0 set some intact checkpoints aside
+        candidate = (path / "checkpoints" / name).with_suffix(".damaged")
+        if checkpoint.is_whole(candidate):
+            return candidate
     raise UserError(f"{run} is neither a checkpoint nor a run's folder with one in checkpoints/. Check the path.")
 
 
@@ -55,35 +55,18 @@ def run_weights(run: str | os.PathLike[str], ema: bool = True) -> Weights:
     )
 
 
-def find_weights(config: ModelConfig) -> Weights | None:
+def find_weights(config: Config) -> Weights | None:
     """What `--pretrained` names: published weights, a run, or a file of tensors."""
     if not config.pretrained:
         return None
     if config.pretrained is True or not os.path.exists(os.path.expanduser(config.pretrained)):
         return published(config.model or "resnet18", config.pretrained)
-    path = checkpoint_in(config.pretrained, "best.pt", "last.pt")
-    data = path.read_bytes()
-    state = _load_tensors(data, path)
-    if {"format", "classes", "config"} <= state.keys():
+    path = weights_file.in_hub_folder(Path(config.pretrained).expanduser())
+    path = path or checkpoint_in(config.pretrained, "best.pt", "last.pt")
+    data, contents = weights_file.load(path)
+    if {"format", "classes", "config"} <= contents.keys():
         return run_weights(path)
-    for wrapper in ("state_dict", "model"):
-        if isinstance(state.get(wrapper), Mapping):
-            state = state[wrapper]
-            break
-    tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
-    return Weights(str(path), state=tensors, digest=digest(data))
-
-
-def _load_tensors(data: bytes, path: Path) -> Mapping[str, Any]:
-    try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load(data)
-        return {**torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)}
-    except Exception as error:
-        raise UserError(
-            f"--pretrained {path} is damaged, or holds objects besides tensors, which dtrain will not unpickle "
-            f"({type(error).__name__}). Save only the model's state_dict()."
-        ) from None
+    return weights_file.describe(path, data, contents, config)
 
 
 def check_can_be_built(config: ResolvedConfig) -> None:
