@@ -1,5 +1,6 @@
 """Every cache on a full disk, with cut files, and in another user's hands: a recovery or a message."""
 
+import mmap
 import multiprocessing
 import os
 import shutil
@@ -129,20 +130,21 @@ def test_another_users_cache_is_read_or_refused_with_a_cure(read, public, kind, 
     assert outcome == EXPECTED
 
 
-@pytest.mark.parametrize("full_from_step", [0, 3])
-def test_a_full_disk_under_the_run_is_one_message_and_room_cures_it(need, capsys, full_from_step):
-    def fill_once(report):
-        if report.step == full_from_step:
-            fill(disk)
-
+@pytest.mark.parametrize("free_pages", [0, 1, 2, 3, 4, 6])
+def test_a_full_disk_under_the_run_is_one_message_and_room_cures_it(need, capsys, free_pages):
+    """With each further page, another of the run's files is the first that does not fit."""
     with small_disk("disk", need, size="4m") as disk:
-        if full_from_step == 0:
-            train(out="disk/other", steps=1)  # gives its room back below, a page at a time
-            fill(disk)
-            Path("disk/other/config.toml").unlink()
-            Path("disk/other/log.txt").unlink()
+        filler = fill(disk)
+        os.truncate(filler, filler.stat().st_size - free_pages * mmap.PAGESIZE)
         with pytest.raises(UserError, match="No space left on device"):
-            train({"callbacks": [fill_once]}, out="disk/run", log_every=1)
+            train(out="disk/run", steps=3)
         assert "Traceback" not in "".join(capsys.readouterr())
-        Path("disk/filler").unlink()
-        assert train(out="disk/run", log_every=1).status == "finished"
+        filler.unlink()
+        assert train(out="disk/run", steps=3).status == "finished"
+
+
+def test_a_disk_that_fills_during_the_run_is_one_message(need, capsys):
+    with small_disk("disk", need, size="4m") as disk:
+        with pytest.raises(UserError, match="No space left on device"):
+            train({"callbacks": [lambda report: fill(disk)]}, out="disk/run", log_every=1)
+        assert "Traceback" not in "".join(capsys.readouterr())

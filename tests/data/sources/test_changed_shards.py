@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.images import numbered, write_shards
+from support.runs import train
 from support.servers import serving
 
 from dtrain import Config
@@ -51,6 +52,28 @@ def test_a_corrected_label_makes_other_data_and_a_move_to_a_server_does_not(inde
     assert opened("d").content_digest() == before
     write("d", index, corrected=True)
     assert opened("d").content_digest() != before
+
+
+def test_a_packed_shard_that_is_corrected_beside_its_old_index_makes_other_data(capsys):
+    write("d", "dtrain")
+    write("corrected", "dtrain", corrected=True)
+    before = opened("d").content_digest()
+    shutil.copytree("d", "copied", copy_function=shutil.copyfile)
+    assert opened("copied").content_digest() == before
+    for shard in Path("corrected").glob("*.tar"):
+        shutil.copyfile(shard, Path("d", shard.name))
+    assert opened("d").content_digest() != before
+    assert "has changed since its index was written" in "".join(capsys.readouterr())
+
+
+def test_a_run_on_corrected_labels_is_a_new_run():
+    settings = {"data": "d", "out": None, "batch_size": 4, "steps": 1, "image_size": 8}
+    write("d")
+    first = train(**settings)
+    write("d")
+    assert train(**settings).steps_now == 0
+    write("d", corrected=True)
+    assert train(**settings).out != first.out
 
 
 def test_labels_that_are_not_compared_are_neither_fetched_nor_passed_over_in_silence(capsys):

@@ -80,6 +80,8 @@ def choose_splits(root: Path, config: DataConfig) -> dict[str, Path]:
 
 def is_listed_class(name: str, config: DataConfig) -> bool:
     """Whether `--classes` says that a folder called `name` is a class."""
+    if not config.classes or not Path(config.classes).expanduser().exists():  # a trained run can do without the file
+        return False
     return nfc(name) in (read_classes(config.classes) or ())
 
 

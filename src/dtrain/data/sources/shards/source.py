@@ -15,7 +15,7 @@ from dtrain.data.sources.shards.fetcher import ShardFetcher
 from dtrain.data.sources.shards.files import ShardFiles
 from dtrain.data.sources.shards.index import Index
 from dtrain.data.sources.shards.labels import Scan, forget_scan, read_label_table, scan_shards
-from dtrain.data.sources.shards.measuring import measure_shards
+from dtrain.data.sources.shards.measuring import current_checksums, measure_shards
 from dtrain.data.sources.shards.store import Store
 from dtrain.distributed.world import World
 from dtrain.runtime.logs import log
@@ -50,8 +50,9 @@ class Shards(Source):
         self._world = world
         self._cache_dir = config.cache_dir
         self._timeout = config.fetch_timeout
+        self._index_table = index.tables.get(split)
         # The index's table has the labels that were packed, which need not be the field that the user asks for.
-        self._label_table = None if config.label_field else index.tables.get(split)
+        self._label_table = None if config.label_field else self._index_table
 
         shards = measure_shards(index.splits[split], name, world, config.fetch_timeout)
         fields = _fields(index, config, labelled)
@@ -132,7 +133,7 @@ class Shards(Source):
     def _content_digest(self) -> str:
         shards = self._files.shards
         if all(shard.sha256 for shard in shards):
-            return digest(*(shard.sha256 for shard in shards))
+            return digest(*current_checksums(shards, self._index_table))
         if not all(shard.version or shard.sha256 for shard in shards):
             log.warning(
                 f"{self.name} comes with no checksums, ETags or dates, so the copies in the cache are taken to be "
