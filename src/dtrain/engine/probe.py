@@ -42,6 +42,10 @@ def noise_batch(plan: Plan, count: int, step: int, device: torch.device) -> Trai
     return TrainBatch(images, labels, targets, step, indices, source.key)
 
 
+def _has_a_row_for_each(logits: torch.Tensor, count: int, num_outputs: int) -> bool:
+    return logits.shape == (count, num_outputs) or (num_outputs == 1 and logits.shape == (count,))
+
+
 def probe(plan: Plan, module: StepModule, device: torch.device, dtype: torch.dtype) -> Findings:
     """Run the bare model and the step, without DDP. The model's parameters and buffers end as they were."""
     model, config = plan.model, plan.config
@@ -62,7 +66,7 @@ def probe(plan: Plan, module: StepModule, device: torch.device, dtype: torch.dty
     for step in steps:
         with autocast(device, dtype):
             output = module(noise_batch(plan, count, step, device))
-        if output.logits is not None and output.logits.numel() != count * plan.task.num_outputs:
+        if output.logits is not None and not _has_a_row_for_each(output.logits, count, plan.task.num_outputs):
             raise UserError(
                 f"--train-step returned logits shaped {list(output.logits.shape)} for {count} images and "
                 f"{plan.task.num_outputs} outputs. Return a row for each image, or leave them out."
@@ -70,6 +74,8 @@ def probe(plan: Plan, module: StepModule, device: torch.device, dtype: torch.dty
         output.loss.backward()
         if any(parameter.requires_grad and parameter.grad is None for parameter in model.parameters()):
             has_unused_parameters = True
+        if all(parameter.grad is None for parameter in model.parameters()):
+            raise UserError("The loss has no gradient for any of the model's parameters. Compute it from `model`.")
         model.zero_grad()
 
     for name, buffer in buffers.items():
