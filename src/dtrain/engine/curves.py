@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dtrain.distributed.meters import NamedAverages
 from dtrain.distributed.world import World
+from dtrain.tasks.metrics.base import rounded
 
 
 class Curves:
@@ -48,8 +49,8 @@ class Curves:
             epoch.update(window.avg, window.count)
             if window.count or all_skipped:
                 # Rounding takes away only the last bits, which depend on where the run was interrupted.
-                of_window[tag] = round(window.avg, 10) if window.count else math.nan
-                of_epoch[tag] = round(epoch.avg, 10)
+                of_window[tag] = rounded(window.avg) if window.count else math.nan
+                of_epoch[tag] = rounded(epoch.avg)
             window.reset()
             if epoch_ends:
                 epoch.reset()

@@ -22,7 +22,11 @@ def _format(name: str, value: float | None) -> str:
         return f"{value:,.0f}"
     if name == "step":
         return f"{value:.0f}"
-    return f"{value:.2f}" if name.startswith("top") else f"{value:.4f}"
+    if name.startswith("top"):
+        return f"{value:.2f}"
+    if 0 < abs(value) < 0.001 and not name.endswith("_seconds"):  # the errors of targets on a small scale
+        return f"{value:.2e}"
+    return f"{value:.4f}"
 
 
 def _under(prefix: str, values: Mapping[str, float]) -> dict[str, float]:

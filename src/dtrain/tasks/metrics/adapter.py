@@ -82,7 +82,7 @@ class UsersTorchMetric(TorchMetric):
         try:
             self.update(outputs, labels)
             return self._scores()
-        except ValueError:  # some refuse a batch that is too small, or not finite
+        except Exception:  # some refuse a batch that is too small, or not finite
             return {}
         finally:
             self._metric.reset()

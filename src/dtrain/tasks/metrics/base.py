@@ -72,6 +72,13 @@ class SampleMean(BatchAverage):
         return {self.keys[0]: self._mean(outputs, labels)}
 
 
+def rounded(value: float) -> float:
+    """`value` without its last bits, which depend on the order of a sum. A tiny value keeps its leading digits."""
+    if abs(value) < 0.01:
+        return float(f"{value:.9g}")
+    return round(value, 10)
+
+
 def as_scores(result: Any, name: str) -> dict[str, Tensor]:
     """What the metric `name` returned, as float64 scalars by key. Several values under one key are averaged."""
     entries = result if isinstance(result, Mapping) else {name: result}

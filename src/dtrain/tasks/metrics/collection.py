@@ -11,8 +11,9 @@ from torch import Tensor
 
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, did_you_mean
+from dtrain.runtime import user_code
 from dtrain.tasks.base import Loss, Task
-from dtrain.tasks.metrics.base import Metric, SampleMean
+from dtrain.tasks.metrics.base import Metric, SampleMean, rounded
 from dtrain.tasks.metrics.function import WholeSplitFunction
 
 # These stand beside the scores in TensorBoard or in `summary.json`.
@@ -112,7 +113,7 @@ class Metrics:
             raise UserError("No image of the evaluation set is readable. Run `dtrain doctor` on it.")
         for metric in self._all():
             for key, value in self._keyed(metric, metric.compute(world)).items():
-                scores[key] = round(value, 10)  # takes away only the last bits, which depend on how the batches fell
+                scores[key] = rounded(value)
         return scores
 
     def of_batch(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
@@ -184,6 +185,6 @@ def _adapt(name: str, metric: Any, task: Task) -> Metric:
         from dtrain.tasks.metrics.adapter import UsersTorchMetric, takes_probabilities
 
         return UsersTorchMetric(name, metric, task.probabilities if takes_probabilities(metric) else Tensor.clone)
-    if not callable(metric):
+    if isinstance(metric, type) or not user_code.accepts(metric, 2):
         raise UserError(f"The metric {name} must be a function of (outputs, labels), or a torchmetrics object.")
     return WholeSplitFunction(name, metric, task.num_outputs)

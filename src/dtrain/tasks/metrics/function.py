@@ -14,8 +14,8 @@ from dtrain.tasks.metrics.base import BatchAverage, as_scores
 
 MAX_WHOLE_SPLIT_VALUES = 100_000_000  # samples times outputs: 400 MB, or twice ImageNet's validation set
 
-# What a function that is meant for a whole split may raise on a small batch, for example one that lacks a class.
-_UNDEFINED_ON_A_BATCH = (ValueError, ArithmeticError, IndexError, RuntimeError)
+# What a sound function may raise on anything but its real split. Other errors, such as a NameError, are bugs.
+_UNDEFINED_ON_MADE_UP_OUTPUTS = (ValueError, ArithmeticError, LookupError, RuntimeError, AssertionError)
 
 
 class WholeSplitFunction(BatchAverage):
@@ -65,17 +65,30 @@ class WholeSplitFunction(BatchAverage):
 
     def of_batch(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
         try:
-            with warnings.catch_warnings(action="ignore"):  # scikit-learn warns of each batch that lacks a class
-                return self._call(outputs.clone(), labels.clone())
-        except UserError:
-            raise
-        except _UNDEFINED_ON_A_BATCH as error:
+            return self._call_quietly(outputs, labels)
+        except Exception as error:  # a missing point on a curve is never worth ending a run for
             self._warn_once(
                 "batch",
                 f"The metric {self._name} fails on a single batch ({type(error).__name__}: {str(error)[:200]}). "
                 "Such batches are left out of its train/ curve.",
             )
             return {}
+
+    def try_out(self, outputs: Tensor, labels: Tensor) -> list[str]:
+        try:
+            return list(self._call_quietly(outputs, labels))
+        except UserError:
+            raise
+        except _UNDEFINED_ON_MADE_UP_OUTPUTS as error:
+            log.warning(
+                f"The metric {self._name} fails on made-up outputs shaped {list(outputs.shape)} "
+                f"({type(error).__name__}: {str(error)[:200]}). If it fails on the whole split too, the run will stop."
+            )
+            return []
+
+    def _call_quietly(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        with warnings.catch_warnings(action="ignore"):  # scikit-learn warns of each batch that lacks a class
+            return self._call(outputs.clone(), labels.clone())
 
     def _call(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
         return as_scores(self._function(outputs, labels), self._name)
