@@ -1,8 +1,7 @@
 """Calling the user's callbacks, in a way that cannot change the run."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -18,7 +17,8 @@ class Report:
         epoch: The epoch that this step belongs to, from 0, as in `metrics.jsonl`.
         ends_epoch: Whether this step was its epoch's last.
         values: The reported numbers by TensorBoard tag, such as `train/loss`, and `val/top1` after a validation.
-        model: The model that is being trained, without DDP, on its device and in evaluation mode.
+        model: The model that is being trained, without DDP, on its device and in evaluation mode. Whatever a
+            callback does to its weights, buffers, gradients or mode is undone when the callback returns.
         out: The run's folder.
     """
 
@@ -36,20 +36,39 @@ Callback = Callable[[Report], object]
 def call_back(callbacks: Sequence[Callback], report: Report) -> None:
     """Only rank 0 calls this, so a callback must use no collective."""
     for callback in callbacks:
-        with _lent(report.model):
-            callback(report)
+        _call_on_copies(callback, replace(report, values=dict(report.values)))
 
 
-@contextmanager
-def _lent(model: nn.Module) -> Iterator[None]:
-    """Undo what looking at a model can do to it: a change of mode, new batch-norm statistics, and gradients."""
-    modes = {module: module.training for module in model.modules()}
-    buffers = {buffer: buffer.clone() for buffer in model.buffers()}
-    model.eval()
-    yield
-    for module, training in modes.items():
-        module.training = training
-    with torch.no_grad():
-        for buffer, value in buffers.items():
-            buffer.copy_(value)
-    model.zero_grad()
+def _call_on_copies(callback: Callback, report: Report) -> None:
+    """While the callback runs, the model holds copies of its parameters and buffers. Its modes are put back after.
+
+    So new batch-norm statistics and gradients go away with the copies. Clearing the gradients would not be enough:
+    DDP has a hook on each real parameter, and would count a callback's backward pass as part of the next step.
+    """
+    caller = _Caller(report.model)
+    tensors = dict(caller.named_parameters()) | dict(caller.named_buffers())
+    modes = {module: module.training for module in report.model.modules()}
+    report.model.eval()
+    try:
+        torch.func.functional_call(caller, {name: _copy_of(old) for name, old in tensors.items()}, (callback, report))
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    copy = tensor.detach().clone()
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(copy, tensor.requires_grad)
+    return copy
+
+
+class _Caller(nn.Module):
+    """`functional_call` swaps a module's tensors for the length of its forward pass. This one's is the callback."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, callback: Callback, report: Report) -> None:
+        callback(report)

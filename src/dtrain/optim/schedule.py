@@ -84,6 +84,6 @@ def _checked(factor: float, step: int) -> float:
     try:
         if 0 <= factor < math.inf:
             return float(factor)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RuntimeError):  # it is no number, or is an array or a tensor of several
         pass
     raise UserError(f"--schedule returned {factor!r:.60} for step {step}. It must return a number of at least 0.")
