@@ -16,6 +16,7 @@ _DEPENDENTS = {
     "data": (*_OF_THE_LABELS, "shuffle"),
     "label_field": _OF_THE_LABELS,
     "classes": _OF_THE_LABELS,
+    "num_classes": ("task",),
     "image_field": ("channels",),
     "task": ("num_classes", "loss", "best_by"),
     "balance_classes": ("shuffle",),

@@ -3,12 +3,12 @@
 `load_parts` makes the two alike, so that nothing downstream asks where a part came from.
 """
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from dtrain.config import Config, ResolvedConfig, own_code
+from dtrain.config.derived import without_outdated
 from dtrain.config.python_objects import name_of, placeholder, refuse_placeholders
 from dtrain.config.values import flag
 from dtrain.errors import UserError
@@ -44,7 +44,8 @@ def take_objects(config: Config, given: Mapping[str, Any], metric: Any, callback
     callbacks = (callbacks,) if callable(callbacks) else tuple(callbacks or ())
     if not all(map(callable, callbacks)):
         raise UserError("callbacks= takes functions. A file.py:function belongs in Config(callback=...).")
-    return dataclasses.replace(config, **settings), Objects(by_setting, metrics, callbacks)
+    kept = without_outdated(vars(config), settings)  # in a run's config.toml, the head's size followed from its data
+    return Config(**kept | settings), Objects(by_setting, metrics, callbacks)
 
 
 def _sort_metrics(metric: Any) -> tuple[list[str], dict[str, Any]]:
