@@ -1,4 +1,4 @@
-"""`dtrain doctor`: what is wrong with a run's data, and what holds its speed back."""
+"""`dtrain doctor`: what is wrong with a run's data (`census`), and what holds its speed back (`timing`)."""
 
 from dataclasses import replace
 
@@ -10,13 +10,30 @@ from dtrain.runs.parts import Objects
 from dtrain.runs.plan import make_plan
 from dtrain.runtime import logs
 
+_ANY_NUMBER = 2**31
+
 
 def examine(config: Config, only: str | None) -> int:
-    """1 if the data has faults, otherwise 0."""
+    """Every rank must call this. It examines a run without training it, and prints a report.
+
+    Args:
+        config: The run's settings.
+        only: "data" or "speed" for one of the two examinations, or None for both.
+
+    Returns:
+        The exit status: 1 if the data has faults, and otherwise 0.
+    """
+    faults = 0
     with launch(config) as (world, _):
         logs.configure_logging(world.rank, "stdout")
-        faults = take_census(config, world) if only != "speed" else 0
+        if only != "speed":
+            faults = take_census(config, world)
         if only != "data":
-            forgiving = replace(config, max_bad_samples=2**31)
+            # Unreadable images are the census's business, and must not stop the timing.
+            forgiving = replace(config, max_bad_samples=_ANY_NUMBER)
             time_stages(make_plan(forgiving, Objects(), world), world)
-    return int(faults > 0 and world.rank == 0)
+
+    # torchrun kills the other ranks as soon as one fails, so only the rank that prints the report may fail.
+    if faults and world.rank == 0:
+        return 1
+    return 0

@@ -1,90 +1,150 @@
-"""Timing each stage of a step by itself, on all ranks at once, as a run would load them."""
+"""The speed half of `dtrain doctor`: timing each stage of a step by itself, and naming the slowest.
+
+All ranks time a stage at once, so that they compete for the disk and the cores as they would in a run.
+"""
 
 import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+from dtrain.config import ResolvedConfig
 from dtrain.data.loading import streams
+from dtrain.data.loading.prefetch import Prefetcher
+from dtrain.data.sampling.sampler import LocalBatch
 from dtrain.distributed.world import World
 from dtrain.engine.trainer import Trainer
 from dtrain.errors import BadImage
 from dtrain.runs.plan import Plan
 from dtrain.runtime.logs import log
 
-_SECONDS = 2.0  # for each stage
-_PROBES = 128
+_SECONDS = 2.0  # for each stage that works on whole batches
+_FEWEST_CALLS = 3
+_MOST_SAMPLES = 128  # that are read and decoded one by one
 
 
-def _seconds_each(work: Callable[[int], object], world: World, warm_up: int) -> float:
-    """The slowest rank's mean, over as many calls on every rank."""
-    for n in range(warm_up):
-        work(n)
-    calls, began, elapsed = 0, time.perf_counter(), 0.0
-    while calls < 3 or elapsed < _SECONDS:
-        work(warm_up + calls)
-        if world.device.type == "cuda":
-            torch.cuda.synchronize()
-        calls, elapsed = calls + 1, world.all_reduce_max(int(1e6 * (time.perf_counter() - began)))[0] / 1e6
-    return elapsed / calls
+@dataclass(frozen=True, kw_only=True)
+class _Timings:
+    """The seconds that each stage takes."""
+
+    reading: float  # one sample, on one core
+    decoding: float  # likewise, with its augmentation
+    loading: float  # one batch, with all the workers
+    stepping: float  # one batch that is already on the device
+    reducing: float | None  # one all-reduce of all the gradients; None on one rank
 
 
 def time_stages(plan: Plan, world: World) -> None:
-    config, trainer = plan.config, Trainer(plan, world)
-    stream = streams.train_stream(
-        plan.dataset.splits["train"],
-        replace(config, start_image_size=None),
-        world,
-        plan.task,
-        transform=plan.parts.transform,
-    )
-    pipeline, share = stream.loader.pipeline, stream.sampler.local_batch(plan.steps_per_epoch - 1)
-    began, samples = time.perf_counter(), []
-    for index in share.indices[:_PROBES].tolist():
+    """Every rank must call this. It logs the time of each stage, and which of them limits the run."""
+    trainer = Trainer(plan, world)
+    at_full_size = replace(plan.config, start_image_size=None)
+    source = plan.dataset.splits["train"]
+    stream = streams.train_stream(source, at_full_size, world, plan.task, transform=plan.parts.transform)
+    with closing(stream):
+        # The epoch's last batch: timing the loader on the first ones must not find them in the page cache.
+        local_batch = stream.sampler.local_batch(plan.steps_per_epoch - 1)
+        reading, decoding = _time_samples(stream, local_batch, plan.config)
+        batch = stream.get(0)
+        loading = _seconds_per_call(lambda call: stream.get(call + 1), world, warm_up=3)
+    # The workers have gone, so the step has the cores to itself.
+    stepping = _seconds_per_call(lambda call: trainer.step(batch, call), world, warm_up=2)
+    reducing = _time_all_reduce(plan, world)
+
+    timings = _Timings(reading=reading, decoding=decoding, loading=loading, stepping=stepping, reducing=reducing)
+    _log_table(timings, plan.config.batch_size, world)
+    log.info(f"The bottleneck is {_bottleneck(timings, plan.config, len(local_batch.indices))}.")
+
+
+def _time_samples(stream: Prefetcher, local_batch: LocalBatch, config: ResolvedConfig) -> tuple[float, float]:
+    """Return the seconds that one core takes to read a sample, and to decode and augment it."""
+    samples = []
+    began = time.perf_counter()
+    for index in local_batch.indices[:_MOST_SAMPLES].tolist():
         with suppress(BadImage):
-            samples.append(stream.source.read(index)[0])
-    reading = (time.perf_counter() - began) / max(1, len(samples))
-    batch = stream.get(0)
-    began, out = time.perf_counter(), np.empty((*batch.images.shape[2:], pipeline.channels), np.uint8)
-    for images, draws in zip(samples, pipeline.draw(0, share.positions), strict=False):
+            images, _ = stream.source.read(index)
+            samples.append(images)
+    reading = time.perf_counter() - began
+
+    pipeline = stream.loader.pipeline
+    channels, height, width = config.input_shape
+    out = np.empty((height, width, channels), np.uint8)
+    began = time.perf_counter()
+    for images, draws in zip(samples, pipeline.draw(0, local_batch.positions), strict=False):
         with suppress(BadImage):
             pipeline.render(images, draws, out)
-    decoding = (time.perf_counter() - began) / max(1, len(samples))
-    loading = _seconds_each(lambda n: stream.get(n + 1), world, warm_up=3)
-    stream.loader.close()
-    stepping = _seconds_each(lambda n: trainer.step(batch, n), world, warm_up=2)
-    gradients = torch.zeros(sum(p.numel() for p in plan.model.parameters() if p.requires_grad), device=world.device)
-    reducing = _seconds_each(lambda _: dist.all_reduce(gradients), world, warm_up=1) if world.size > 1 else 0
+    decoding = time.perf_counter() - began
 
-    log.info(f"Stages, for batches of {config.batch_size} on {world.size} rank(s) with {world.cores} core(s) each:")
-    for name, seconds in (("reading", reading), ("decoding and augmenting", decoding)):
+    count = max(1, len(samples))
+    return reading / count, decoding / count
+
+
+def _time_all_reduce(plan: Plan, world: World) -> float | None:
+    """Every rank must call this. Return the seconds of one all-reduce of the gradients, or None on one rank."""
+    if world.size == 1:
+        return None
+    count = sum(parameter.numel() for parameter in plan.model.parameters() if parameter.requires_grad)
+    gradients = torch.zeros(count, device=world.device)
+    return _seconds_per_call(lambda _: dist.all_reduce(gradients), world, warm_up=1)
+
+
+def _seconds_per_call(work: Callable[[int], object], world: World, warm_up: int) -> float:
+    """Every rank must call this. Return the slowest rank's mean time for `work`, which is given each call's number."""
+    for call in range(warm_up):
+        work(call)
+    calls = 0
+    elapsed = 0.0
+    began = time.perf_counter()
+    while calls < _FEWEST_CALLS or elapsed < _SECONDS:
+        work(warm_up + calls)
+        calls += 1
+        if world.device.type == "cuda":
+            torch.cuda.synchronize()
+        # `work` may be a collective, so the ranks must agree on when to stop.
+        (microseconds,) = world.all_reduce_max(int(1e6 * (time.perf_counter() - began)))
+        elapsed = microseconds / 1e6
+    return elapsed / calls
+
+
+def _log_table(timings: _Timings, batch_size: int, world: World) -> None:
+    log.info(f"Stages, for batches of {batch_size} on {world.size} rank(s) with {world.cores} core(s) each:")
+    per_sample = {"reading": timings.reading, "decoding and augmenting": timings.decoding}
+    for name, seconds in per_sample.items():
         log.info(f"  {name:<26}{1e3 * seconds:>9.3f} ms an image{1 / seconds:>12,.0f} images/s on one core")
-    for name, seconds in (("the loader", loading), ("the step, without data", stepping), ("the all-reduce", reducing)):
-        log.info(
-            f"  {name:<26}"
-            + (
-                f"{1e3 * seconds:>9.3f} ms a batch {config.batch_size / seconds:>12,.0f} images/s"
-                if seconds
-                else "  none on one rank"
+
+    per_batch = {
+        "the loader": timings.loading,
+        "the step, without data": timings.stepping,
+        "the all-reduce": timings.reducing,
+    }
+    for name, batch_seconds in per_batch.items():
+        if batch_seconds is None:
+            log.info(f"  {name:<26}  none on one rank")
+        else:
+            log.info(
+                f"  {name:<26}{1e3 * batch_seconds:>9.3f} ms a batch {batch_size / batch_seconds:>12,.0f} images/s"
             )
-        )
-    cores = math.ceil(len(share.indices) * (reading + decoding) / stepping)
-    if loading > stepping and reading > decoding:
-        cure = "reading. Try --cache encoded --cache-in disk, more --workers, or shards from `dtrain pack`"
-    elif loading > stepping:
-        cure = f"decoding. Give a rank {cores} cores and --workers, or try --cache decoded or `dtrain pack --max-side`"
-    elif reducing > stepping / 2:
-        cure = "the all-reduce. Try --compress-gradients, a larger --batch-size, or another --bucket-mb"
-    else:
-        hints = (
-            ["--compile"] * (not config.compile)
-            + ["--precision auto"] * (config.precision == "fp32")
-            + ["--start-image-size"]
-        )
-        cure = f"the model's step, as it should be. {', '.join(hints)} or more ranks may shorten it"
-    log.info(f"The bottleneck is {cure}.")
+
+
+def _bottleneck(timings: _Timings, config: ResolvedConfig, local_batch_size: int) -> str:
+    """Name the stage that limits the run, and what may help."""
+    waits_for_data = timings.loading > timings.stepping
+    if waits_for_data and timings.reading > timings.decoding:
+        return "reading. Try --cache encoded --cache-in disk, more --workers, or shards from `dtrain pack`"
+    if waits_for_data:
+        cores = math.ceil(local_batch_size * (timings.reading + timings.decoding) / timings.stepping)
+        return f"decoding. Give a rank {cores} cores and --workers, or try --cache decoded or `dtrain pack --max-side`"
+    if timings.reducing is not None and timings.reducing > timings.stepping / 2:
+        return "the all-reduce. Try --compress-gradients, a larger --batch-size, or another --bucket-mb"
+
+    hints = []
+    if not config.compile:
+        hints.append("--compile")
+    if config.precision == "fp32":
+        hints.append("--precision auto")
+    hints.append("--start-image-size")
+    return f"the model's step, as it should be. {', '.join(hints)} or more ranks may shorten it"
