@@ -20,6 +20,7 @@ torch.set_num_threads(1)
 
 # Tests reach only servers that they start themselves.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks PyPI for its latest version
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 # If the tests themselves run in a SLURM job, dtrain must not take that job for its own.

@@ -37,6 +37,8 @@ def probe(source: Source, config: DataConfig | None = None) -> Shapes:
             try:
                 images, _ = source.read(index)
                 shapes.append([_shape_of(image, len(images), config) for image in images])
+                if len(shapes) == 1:
+                    _show_channels_first(source, images[0], shapes[0][0])
             except BadImage as error:
                 errors.append(error)
             if len(shapes) == _PROBES:
@@ -58,6 +60,12 @@ def _shape_of(image: Stored, images_per_sample: int, config: DataConfig | None) 
         return open_picture(image, None).shape
     except BadImage:  # floats beyond 0 to 1 are readable only with a range, and any range gives the shape
         return open_picture(image, None, pixel_range=(0, 1)).shape
+
+
+def _show_channels_first(source: Source, image: Stored, shape: tuple[int, ...]) -> None:
+    """Say so if a `.npy` file is taken to have another `shape` than it states."""
+    if isinstance(image, bytes) and is_npy(image) and read_npy(image).shape != shape:
+        log.info(f"Images of {source.name}, such as {list(read_npy(image).shape)}, are read as channels first.")
 
 
 def decide_image_settings(config: Config, source: Source, of_weights: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,8 +101,7 @@ def decide_image_settings(config: Config, source: Source, of_weights: Mapping[st
         "image_size": image_size,
         "eval_image_size": chosen("eval_image_size", image_size),
         "channels": channels,
-        # The range belongs to the data, so what `pack` noted of it comes before that of the weights.
-        "pixel_range": config.pixel_range or source.defaults.get("pixel_range") or of_weights.get("pixel_range"),
+        "pixel_range": decide_pixel_range(config, source, of_weights),
         "augment": augment,
         "flip": bool(config.flip) if augment == "none" else chosen("flip"),
         "crop_pct": chosen("crop_pct"),
@@ -103,6 +110,17 @@ def decide_image_settings(config: Config, source: Source, of_weights: Mapping[st
         "mean": mean,
         "std": std,
     }
+
+
+def decide_pixel_range(config: Config, source: Source, of_weights: Mapping[str, Any]) -> tuple[float, float] | None:
+    """The user's own, or else the data's, which `pack` notes, or else that of the run that `--pretrained` names."""
+    inherited = source.defaults.get("pixel_range") or of_weights.get("pixel_range")
+    if config.pixel_range or not inherited:
+        return config.pixel_range
+    low, high = inherited
+    origin = source.name if "pixel_range" in source.defaults else "the pretrained weights"
+    log.info(f"Using --pixel-range {low:g} {high:g}, which comes with {origin}.")
+    return low, high
 
 
 def _small_size(shapes: Shapes) -> Size | None:

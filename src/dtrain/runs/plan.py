@@ -7,6 +7,7 @@ from torch import nn
 from dtrain import models
 from dtrain.config import Config, ResolvedConfig
 from dtrain.data.loading import streams
+from dtrain.data.pixel_checks import refuse_lost_pixels
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.models.head_and_stem import head_names
@@ -70,6 +71,7 @@ def make_plan(given: Config, objects: Objects, world: World, weights: Weights | 
         raise UserError("--patience needs a validation set. Give --val-data or --val-fraction.")
     train_set, task = dataset.splits["train"], dataset.task
     config = resolve(given, train_set, task, weights)
+    refuse_lost_pixels(train_set, config)
     steps_per_epoch = streams.steps_per_epoch(train_set, config)
 
     model, head = _build_model(config, task, weights, objects.by_setting.get("model"), world)

@@ -1,29 +1,35 @@
 """The data half of `dtrain doctor`: reading every image once, and reporting what was found.
 
-The report gives each split's image sizes, mean and standard deviation, the labels, the unreadable files, and the
-*leaks*: validation or test images that are also in the training split, and so inflate the results.
+The report gives each split's image sizes, mean and standard deviation, the labels, the unreadable files, the
+constant images, and the *leaks*: validation or test images that are also in the training split, and so inflate the
+results.
 """
 
 import hashlib
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from dtrain.config import Config
+from dtrain.data.image_defaults import decide_pixel_range
+from dtrain.data.pixel_checks import warn_of_lost_pixels
 from dtrain.data.sampling.sampler import split_evenly
 from dtrain.data.sources.base import Source
+from dtrain.data.splits import pick
 from dtrain.data.transforms.decode import Stored, decode
+from dtrain.data.transforms.jpeg_damage import find_loss
 from dtrain.distributed.world import World
 from dtrain.errors import BadImage
 from dtrain.runs.dataset import open_dataset
+from dtrain.runs.trained import find_weights
 from dtrain.runtime.logs import log, track
 
 _SAMPLES_PER_CHUNK = 256  # what a thread reads at a time, and one tick of the progress bar
-_MOST_CLASSES = 200  # the most that are listed
-_MOST_LEAKS = 100  # likewise
+_MOST_LISTED = 100  # of the leaks, and of the constant images
 _LEVELS = np.arange(256) / 255  # the value of each byte, on the scale of --mean and --std
 
 
@@ -35,6 +41,7 @@ class _Row(NamedTuple):
     height: int
     width: int
     digest: bytes  # of its stored bytes, so only exact copies have the same one
+    is_constant: bool  # whether all its pixels are the same
 
 
 class _Tally(NamedTuple):
@@ -49,31 +56,38 @@ def take_census(config: Config, world: World) -> int:
     """Every rank must call this. The ranks share the reading of the data, and the report is logged.
 
     Returns:
-        The number of faults, which are unreadable images and leaks.
+        The number of faults, which are unreadable images, constant images and leaks.
     """
     dataset = open_dataset(config, world)
     sources = dataset.splits
 
+    is_range_given = config.pixel_range is not None
+    weights = find_weights(config) if isinstance(config.pretrained, str) else None
+    pixel_range = decide_pixel_range(config, pick(sources, None, "train"), weights.preprocessing if weights else {})
+    config = replace(config, pixel_range=pixel_range)
+
     tallies = {}
     for split, source in sources.items():
-        tallies[split] = _tally_split(split, source, config.channels, world)
+        warn_of_lost_pixels(source, config, is_range_given)
+        tallies[split] = _tally_split(split, source, config, world)
         _describe_split(split, len(source), tallies[split])
 
     labels = {split: np.array([row.label for row in tally.rows]) for split, tally in tallies.items() if tally.rows}
     for line in dataset.task.describe_labels(labels):
         log.info(line)
     unreadable_count = _list_unreadable(tallies)
+    constant_count = _list_constant(sources, tallies)
     leak_count = _list_leaks(sources, tallies)
-    return unreadable_count + leak_count
+    return unreadable_count + constant_count + leak_count
 
 
-def _tally_split(split: str, source: Source, channels: int | None, world: World) -> _Tally:
+def _tally_split(split: str, source: Source, config: Config, world: World) -> _Tally:
     """Every rank must call this. Each reads its part of the split, and all get the tally of the whole."""
     own = split_evenly(len(source), world.size)[world.rank]
     chunks = [own[start : start + _SAMPLES_PER_CHUNK] for start in range(0, len(own), _SAMPLES_PER_CHUNK)]
     threads = 1 if source.runs_user_code else world.cores  # a user's dataset may not be thread-safe
     with ThreadPoolExecutor(threads) as pool:
-        results = pool.map(partial(_tally_samples, source, channels), chunks)
+        results = pool.map(partial(_tally_samples, source, config), chunks)
         own_tallies = list(track(results, len(chunks), f"Reading {split}"))
 
     all_tallies = []
@@ -82,7 +96,7 @@ def _tally_split(split: str, source: Source, channels: int | None, world: World)
     return _combine(all_tallies)
 
 
-def _tally_samples(source: Source, channels: int | None, indices: range) -> _Tally:
+def _tally_samples(source: Source, config: Config, indices: range) -> _Tally:
     rows = []
     unreadable = []
     moments = []
@@ -90,15 +104,36 @@ def _tally_samples(source: Source, channels: int | None, indices: range) -> _Tal
         try:
             # A sample may be several images, which are stacked to make up its channels.
             images, label = source.read(index)
-            channels_per_image = channels // len(images) if channels else None
-            decoded = [decode(image, channels_per_image) for image in images]
+            channels_per_image = config.channels // len(images) if config.channels else None
+            decoded = [_decode_if_whole(image, channels_per_image, config) for image in images]
         except BadImage as error:
             unreadable.append(f"{source.describe(index)}: {error}")
             continue
         height, width = decoded[0].shape[:2]
-        rows.append(_Row(position=index, label=label, height=height, width=width, digest=_digest(images)))
+        is_constant = all(_is_constant(pixels) for pixels in decoded)
+        rows.append(
+            _Row(
+                position=index, label=label, height=height, width=width, digest=_digest(images), is_constant=is_constant
+            )
+        )
         moments.append(_moments(decoded))
     return _Tally(rows, unreadable, np.sum(moments, axis=0))
+
+
+def _decode_if_whole(image: Stored, channels: int | None, config: Config) -> np.ndarray:
+    """Decode an image. A JPEG that has lost some of its picture, which training would use, is a `BadImage` here."""
+    pixels = decode(image, channels, config.pixel_range)
+    loss = find_loss(image) if isinstance(image, bytes) else None
+    if loss:
+        raise BadImage(f"some of its picture is missing ({loss})")
+    return pixels
+
+
+def _is_constant(pixels: np.ndarray) -> bool:
+    """Whether uint8 [H, W, C] has several pixels, all alike. Comparing the first row settles most images."""
+    if pixels.shape[:2] == (1, 1):
+        return False
+    return bool((pixels[0] == pixels[0, 0]).all() and (pixels == pixels[0]).all())
 
 
 def _digest(images: Iterable[Stored]) -> bytes:
@@ -156,6 +191,16 @@ def _list_unreadable(tallies: dict[str, _Tally]) -> int:
     return len(messages)
 
 
+def _list_constant(sources: Mapping[str, Source], tallies: dict[str, _Tally]) -> int:
+    """Log the first of the samples that are one flat colour, and return how many there are."""
+    constant: list[tuple[str, int]] = []
+    for split, tally in tallies.items():
+        constant.extend((split, row.position) for row in tally.rows if row.is_constant)
+    names = [sources[split].describe(position) for split, position in constant[:_MOST_LISTED]]
+    log.info("\n  ".join([f"Constant images, whose pixels are all the same: {len(constant)}", *names]))
+    return len(constant)
+
+
 def _list_leaks(sources: Mapping[str, Source], tallies: dict[str, _Tally]) -> int:
     """Log the first of the held-out samples that are copies of training samples, and return how many there are."""
     if "train" not in tallies:
@@ -167,7 +212,7 @@ def _list_leaks(sources: Mapping[str, Source], tallies: dict[str, _Tally]) -> in
             leaks.extend((split, row) for row in tally.rows if row.digest in train_position_of)
 
     lines = [f"Validation or test files identical to a training file: {len(leaks)}"]
-    for split, row in leaks[:_MOST_LEAKS]:
+    for split, row in leaks[:_MOST_LISTED]:
         held_out_file = sources[split].describe(row.position)
         training_file = sources["train"].describe(train_position_of[row.digest])
         lines.append(f"{held_out_file} = {training_file}")

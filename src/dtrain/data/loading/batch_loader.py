@@ -14,9 +14,11 @@ from dtrain.data.sampling.sampler import EvalSampler, LocalBatch, TrainSampler, 
 from dtrain.data.sources.base import Source
 from dtrain.data.sources.shard_set import fetcher_of
 from dtrain.data.transforms.pipeline import Pipeline, Size
+from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import key
 
 _BATCHES_UNDER_WAY = 3  # the one asked for, and two ahead of it
+_MOST_DAMAGED_NAMED = 20
 
 
 class Raw(NamedTuple):
@@ -74,6 +76,7 @@ class BatchLoader:
         self.pipeline = pipeline
         self._size_at = size_at
         self._jobs: dict[int, _Job] = {}  # by step
+        self._named_as_damaged: set[str] = set()
         self._reader = SampleReader(source, pipeline, forgiving)
         self._resident = self._resident_pixels(largest_size, device)
 
@@ -179,13 +182,23 @@ class BatchLoader:
         wait(begun)
         self._workers.take(job.buffer)
 
+    def _name_damaged(self, damaged: dict[str, str]) -> None:
+        for where, loss in damaged.items():
+            if where not in self._named_as_damaged and len(self._named_as_damaged) < _MOST_DAMAGED_NAMED:
+                self._named_as_damaged.add(where)
+                log.warning(
+                    f"The image {where} has lost some of its picture ({loss}), and is used as it decodes. Replace "
+                    "it. `dtrain doctor` lists them all."
+                )
+
     def _assemble(self, local_batch: LocalBatch, pixels: torch.Tensor, parts: list[RowsRead]) -> Raw:
         """Join the workers' results, and drop the rows that hold no sample."""
-        whole = RowsRead(indices=[], labels=[], bad={})
+        whole = RowsRead(indices=[], labels=[], bad={}, damaged={})
         for part in parts:
             whole.indices.extend(part.indices)
             whole.labels.extend(part.labels)
             whole.bad.update(part.bad)
+            self._name_damaged(part.damaged)
         indices = np.array(whole.indices, np.int64)
         filled = indices != LEFT_OUT
         if not filled.all():

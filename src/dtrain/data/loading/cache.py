@@ -165,7 +165,10 @@ class _Builder:
         picture = open_picture(image, channels, self._pixel_range)
         if isinstance(picture, Jpeg) and picture.is_large and not self._max_side:
             return image  # its crops are decoded at a reduced scale, which full-size pixels would not match
-        return shrink(pixels_of(picture), self._max_side)
+        pixels = pixels_of(picture)
+        if isinstance(picture, Jpeg) and picture.losses and not self._max_side:
+            return image  # so that the loader meets the damage, and names the file
+        return shrink(pixels, self._max_side)
 
     def estimate_bytes(self) -> float:
         """Estimate the file's size from a few samples."""

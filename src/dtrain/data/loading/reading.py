@@ -21,6 +21,7 @@ class RowsRead(NamedTuple):
     indices: list[int]  # for each row, the sample that it holds, or LEFT_OUT
     labels: list[Any]  # for each row that holds a sample, its label as the source gave it
     bad: dict[str, str]  # the unreadable images: where each is -> what is wrong with it
+    damaged: dict[str, str]  # likewise, the JPEGs that were used although some of their picture is missing
 
 
 class SampleReader:
@@ -39,7 +40,7 @@ class SampleReader:
 
     def read_into(self, out: np.ndarray, samples: LocalBatch) -> RowsRead:
         """Render `samples` into `out`, uint8 [N, H, W, C]. The global generators are left as they were."""
-        rows = RowsRead(indices=[], labels=[], bad={})
+        rows = RowsRead(indices=[], labels=[], bad={}, damaged={})
         draws = self._pipeline.draw(samples.epoch, samples.positions)
         with preserve_global_rng() if self.runs_user_code else nullcontext():
             for row, index in enumerate(samples.indices.tolist()):
@@ -61,7 +62,7 @@ class SampleReader:
                 seed_global_rng(seed)
             try:
                 images, label = source.read(index)
-                self._pipeline.render(images, draws, out)
+                loss = self._pipeline.render(images, draws, out)
             except BadImage as error:
                 if not self._forgiving:
                     raise source.unreadable(index, error) from None
@@ -69,6 +70,8 @@ class SampleReader:
             else:
                 rows.indices.append(index)
                 rows.labels.append(label)
+                if loss:
+                    rows.damaged[source.describe(index)] = loss
                 return
         if self._pipeline.train:
             raise UserError(f"{_MAX_TRIES} images in a row are unreadable, from {source.describe(wanted)} on.")

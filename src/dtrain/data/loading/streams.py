@@ -15,9 +15,12 @@ from dtrain.data.loading import shard_checks
 from dtrain.data.loading.batch_loader import BatchLoader
 from dtrain.data.loading.cache import with_cache
 from dtrain.data.loading.prefetch import LabelRules, Prefetcher
+from dtrain.data.loading.repeatability import warn_of_uncontrolled_randomness
+from dtrain.data.pixel_checks import warn_of_lost_pixels
 from dtrain.data.sampling import order
 from dtrain.data.sampling.sampler import EvalSampler, TrainSampler
 from dtrain.data.sources.base import Source
+from dtrain.data.sources.shard_set import fetcher_of
 from dtrain.data.transforms import mixing
 from dtrain.data.transforms.pipeline import Pipeline
 from dtrain.distributed.world import World
@@ -56,6 +59,8 @@ def train_stream(
             f"--batch-size {config.batch_size} is the global batch, and too small for {world.size} ranks. "
             f"Raise it to {world.size * group_size}, or use at most {most_ranks} ranks."
         )
+    pipeline = Pipeline(config, config.seed, True, transform)
+    _warn_of_doubtful_pixels(source, pipeline, config, world)
     source = with_cache(source, config)
     sampler = TrainSampler(_order(source, config, config.seed), world.rank, world.size, group_size, steps)
     sampler.stop = stop
@@ -65,7 +70,7 @@ def train_stream(
     loader = BatchLoader(
         source=source,
         sampler=sampler,
-        pipeline=Pipeline(config, config.seed, True, transform),
+        pipeline=pipeline,
         size_at=lambda step: size_at(config, step, total_steps),
         largest_size=height_width(config.image_size),
         **_worker_settings(config, world),
@@ -83,6 +88,8 @@ def eval_stream(
     dtype: torch.dtype = torch.float32,
 ) -> Prefetcher:
     """This rank's part of a split, in order and without augmentation. The arguments are those of `train_stream`."""
+    pipeline = Pipeline(config, config.seed, False, transform)
+    _warn_of_doubtful_pixels(source, pipeline, config, world)
     source = with_cache(source, config)
     shard_sizes = None
     if source.shards:
@@ -95,12 +102,22 @@ def eval_stream(
     loader = BatchLoader(
         source=source,
         sampler=EvalSampler(len(source), batch_size, world.rank, world.size, shard_sizes),
-        pipeline=Pipeline(config, config.seed, False, transform),
+        pipeline=pipeline,
         size_at=lambda step: size,
         largest_size=size,
         **_worker_settings(config, world),
     )
     return Prefetcher(loader, world.device, dtype, label_rules)
+
+
+def _warn_of_doubtful_pixels(source: Source, pipeline: Pipeline, config: ResolvedConfig, world: World) -> None:
+    """It reads a few samples, before a cache has turned them into bytes."""
+    if world.rank != 0 and fetcher_of(source.shards):  # it prints nothing, and would download a shard for that
+        return
+    is_range_given = config.pixel_range is not None and "pixel_range" not in config.derived
+    warn_of_lost_pixels(source, config, is_range_given)
+    size = config.image_size if pipeline.train else config.eval_image_size
+    warn_of_uncontrolled_randomness(source, pipeline, height_width(size))
 
 
 def steps_per_epoch(source: Source, config: ResolvedConfig) -> int:

@@ -93,7 +93,7 @@ FORMATS = [
     Format(
         name="Python function",
         recognises=user.names_function,
-        open=lambda request: user.open_function(request.text, request.flag, request.config.seed),
+        open=lambda request: user.open_function(request.text, request.flag, request.config),
         absolute=user.absolute,
     ),
     Format(
@@ -149,7 +149,7 @@ def open_source(
         The sources by split: some of "train", "val" and "test", or the one key `WHOLE`.
     """
     if not isinstance(given, str):
-        return user.open_datasets(given, "the dataset")
+        return user.open_datasets(given, "the dataset", config)
     for data_format in FORMATS:
         if data_format.recognises(given):
             request = Request(text=given, flag=flag, config=config, world=world, labelled=labelled, split=split)

@@ -1,21 +1,25 @@
 """A user's own map-style dataset of (image, label), given as an object or as `--data file.py:function`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterableDataset
+import torch
+from PIL import Image
+from torch.utils.data import IterableDataset, TensorDataset
 
+from dtrain.config import DataConfig
+from dtrain.data import format1
 from dtrain.data.sources.base import WHOLE, Sample, Source
 from dtrain.data.sources.image_files import read_file
 from dtrain.data.sources.spelling import SPLITS, nfc, split_name
+from dtrain.data.transforms import albumentations, user_images
 from dtrain.data.transforms.decode import Stored
-from dtrain.data.transforms.user_images import as_stored_by_convention
 from dtrain.errors import UserError
 from dtrain.runtime import user_code
-from dtrain.runtime.logs import track
+from dtrain.runtime.logs import log, track
 from dtrain.runtime.seeding import digest, key, preserve_global_rng, seed_global_rng
 
 
@@ -33,7 +37,7 @@ def absolute(text: str) -> str:
     return f"{file}:{function}"
 
 
-def open_function(reference: str, flag: str, seed: int) -> dict[str, Source]:
+def open_function(reference: str, flag: str, config: DataConfig) -> dict[str, Source]:
     """Call the user's function, and open the datasets that it returns.
 
     A function with a parameter `split` is called once for each split, and returns None for one that it lacks. Any
@@ -41,32 +45,33 @@ def open_function(reference: str, flag: str, seed: int) -> dict[str, Source]:
     """
     function = user_code.load(reference, flag)
     with preserve_global_rng():
-        seed_global_rng(key("dataset", seed))  # a random_split in it must fall alike on every rank and start
+        seed_global_rng(key("dataset", config.seed))  # a random_split in it must fall alike on every rank and start
         if "split" in user_code.parameters(function):
             datasets = {split: function(split=split) for split in SPLITS}
         else:
             datasets = function()
-    return open_datasets(datasets, reference)
+    return open_datasets(datasets, reference, config)
 
 
-def open_datasets(given: Any, name: str) -> dict[str, Source]:
+def open_datasets(given: Any, name: str, config: DataConfig) -> dict[str, Source]:
     """Wrap the user's datasets as sources.
 
     Args:
         given: One dataset, a mapping of splits to datasets, or a tuple `(train, val)` or `(train, val, test)`.
         name: What messages call them.
+        config: The run's data settings.
     """
     if _is_tuple_of_datasets(given):
         given = dict(zip(SPLITS, given, strict=False))
     if not isinstance(given, Mapping):
-        return {WHOLE: UserDataset(given, name)}
+        return {WHOLE: UserDataset(given, name, config)}
     sources: dict[str, Source] = {}
     for word, dataset in given.items():
         split = split_name(str(word))
         if not split:
             raise UserError(f"{name} has a split {word!r}. Call them train, val and test.")
         if dataset is not None:
-            sources[split] = UserDataset(dataset, f"{name} ({split})")
+            sources[split] = UserDataset(dataset, f"{name} ({split})", config)
     return sources
 
 
@@ -84,12 +89,15 @@ class UserDataset(Source):
 
     runs_user_code = True
 
-    def __init__(self, dataset: Any, name: str) -> None:
+    def __init__(self, dataset: Any, name: str, config: DataConfig) -> None:
         is_map_style = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
         if isinstance(dataset, IterableDataset) or not is_map_style:
             raise UserError(f"{name} is {type(dataset).__name__}. It must be a dataset with __len__ and __getitem__.")
         self.name = name
         self._dataset = dataset
+        self._config = config
+        self._own_generators = albumentations.transforms_within(dataset)
+        self._has_noted_reading = False
         classes = getattr(dataset, "classes", None)
         if classes is not None:
             self.classes = [nfc(str(class_name)) for class_name in classes]
@@ -103,9 +111,33 @@ class UserDataset(Source):
         images, label = self._image_and_label(int(index))
         if not isinstance(images, tuple | list):
             images = [images]
-        return tuple(_as_stored(image) for image in images), label
+        return tuple(self._as_stored(image, len(images)) for image in images), label
+
+    def _as_stored(self, image: Any, images_per_sample: int) -> Stored:
+        """A path, an encoded file, a Pillow image, an array or a tensor, in a form that the decoder takes."""
+        if isinstance(image, str | os.PathLike):
+            return read_file(os.fspath(image))
+        if isinstance(image, bytes):
+            return image
+        if format1.applies(self._config):
+            if isinstance(image, Image.Image) and user_images.is_turned(image):
+                self._note_once(format1.warn, f"The EXIF orientation of the images of {self.name} is ignored.")
+            return user_images.as_stored_by_convention(image)
+        channels = self._config.channels // images_per_sample if self._config.channels else None
+        if user_images.has_channels_on_the_other_side(image, channels):
+            side = "last" if isinstance(image, torch.Tensor) else "first"
+            self._note_once(
+                log.info, f"Images of {self.name}, such as {list(image.shape)}, are read as channels {side}."
+            )
+        return user_images.as_stored(image, channels)
+
+    def _note_once(self, say: Callable[[str], None], text: str) -> None:
+        if not self._has_noted_reading:
+            self._has_noted_reading = True
+            say(text)
 
     def _image_and_label(self, index: int) -> tuple[Any, float]:
+        albumentations.seed_like_global_rng(self._own_generators)
         item = self._dataset[index]
         if isinstance(item, Mapping) and {"image", "label"} <= item.keys():
             item = item["image"], item["label"]
@@ -136,6 +168,8 @@ class UserDataset(Source):
 def _targets_of(dataset: Any) -> np.ndarray | None:
     """The dataset's `targets`, if they are numbers and are the labels that its items have."""
     targets = getattr(dataset, "targets", None)
+    if type(dataset) is TensorDataset and len(dataset.tensors) == 2 and dataset.tensors[1].numel() == len(dataset):
+        targets = dataset.tensors[1].flatten().tolist()
     if targets is None or len(targets) != len(dataset) or getattr(dataset, "target_transform", None):
         return None
     targets = np.asarray(targets)
@@ -146,16 +180,9 @@ def _targets_of(dataset: Any) -> np.ndarray | None:
 
 def _as_number(label: Any) -> float | None:
     """`label` as a Python number, or None if it is not one number."""
+    if isinstance(label, torch.Tensor):
+        label = label.tolist()
     if np.size(label) != 1:
         return None
     number = np.asarray(label).item()
     return number if isinstance(number, int | float) else None
-
-
-def _as_stored(image: Any) -> Stored:
-    """A path, an encoded file, a Pillow image, an array or a tensor, in a form that the decoder takes."""
-    if isinstance(image, str | os.PathLike):
-        return read_file(os.fspath(image))
-    if isinstance(image, bytes):
-        return image
-    return as_stored_by_convention(image)

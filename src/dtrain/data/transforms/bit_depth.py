@@ -32,14 +32,28 @@ def to_uint8(values: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:
         low, high = pixel_range
         scaled = (values.astype(np.float64).clip(low, high) - low) * 255 / (high - low)
         return np.rint(np.nan_to_num(scaled, copy=False)).astype(np.uint8)
-    if values.dtype.kind == "u" and values.dtype.itemsize == 2:
-        return (values >> 8).astype(np.uint8)
-    if values.dtype.kind == "f" and values.min() >= -1e-4 and values.max() <= 1 + 1e-4:
+    if needs_range(values):
+        raise UserError(
+            f"{not_an_image(values)} If these are the data's own values, give those of black and white as "
+            "--pixel-range LOW HIGH."
+        )
+    if values.dtype.kind == "f":
         return np.rint(values * 255).astype(np.uint8)
-    raise UserError(
+    return (values >> 8).astype(np.uint8)
+
+
+def needs_range(values: np.ndarray) -> bool:
+    """Whether an array is anything but uint8, uint16, or floats from 0 to 1."""
+    if values.dtype.kind == "f":
+        return not (values.min() >= -1e-4 and values.max() <= 1 + 1e-4)
+    return values.dtype.kind != "u" or values.dtype.itemsize > 2
+
+
+def not_an_image(values: np.ndarray) -> str:
+    """The message for values that need a range and have none, with the likeliest cause."""
+    return (
         f"Images must be uint8, or floats from 0 to 1, not {values.dtype} from {values.min():.6g} to "
-        f"{values.max():.6g}. Leave out Normalize: dtrain applies --mean and --std on the device. If these are the "
-        "data's own values, give those of black and white as --pixel-range LOW HIGH."
+        f"{values.max():.6g}. Leave out Normalize: dtrain applies --mean and --std on the device."
     )
 
 

@@ -15,6 +15,8 @@ from typing import NamedTuple
 import numpy as np
 import simplejpeg
 
+from dtrain.data.transforms.jpeg_damage import is_loss
+from dtrain.data.transforms.pixel_limit import open_with_pillow
 from dtrain.errors import BadImage
 
 # From this many pixels on, a crop is decoded at a reduced scale. Part of the stored format.
@@ -59,6 +61,7 @@ class Jpeg(NamedTuple):
     stored_width: int
     height_offset: int  # where in `data` the height is written; 0 if the file is progressive
     orientation: int  # from 1 to 8
+    losses: list[str]  # `decode` adds the decoder's words here if it notices that some of the picture is missing
 
     @property
     def is_transposed(self) -> bool:
@@ -124,9 +127,26 @@ class Jpeg(NamedTuple):
         if reduction > 1:
             min_height, min_width = math.ceil(height / reduction), math.ceil(self.stored_width / reduction)
         buffer = _scratch.at_least(height * self.stored_width * 3) if temporary else None
+        # Being strict costs nothing, and shows damage. But the rest of a cut file would always be complained of.
+        is_whole = data is self.data
+        for strict in (True, False) if is_whole else (False,):
+            try:
+                return simplejpeg.decode_jpeg(
+                    data, min_height=min_height, min_width=min_width, buffer=buffer, strict=strict
+                )
+            except ValueError as error:
+                if is_loss(str(error)):
+                    self.losses.append(str(error))
+        return self._decode_with_pillow(reduction)
+
+    def _decode_with_pillow(self, reduction: int) -> np.ndarray:
+        """TurboJPEG refuses a file if libjpeg has any warning about its header, such as an unknown JFIF version."""
         try:
-            return simplejpeg.decode_jpeg(data, min_height=min_height, min_width=min_width, buffer=buffer, strict=False)
-        except ValueError as error:
+            with open_with_pillow(self.data) as image:
+                if reduction > 1:
+                    image.draft(None, (self.stored_width // reduction, self.stored_height // reduction))
+                return np.array(image.convert("RGB"))
+        except (OSError, ValueError, SyntaxError) as error:
             raise BadImage(str(error)) from None
 
     def _cut_below(self, rows: int) -> tuple[bytes, int]:
@@ -174,7 +194,7 @@ def parse(data: bytes) -> Jpeg | None:
             # Without its end marker the file was cut short, which a partial decode would not notice.
             if frame is None or data.rfind(_END_OF_IMAGE, end) < 0:
                 return None
-            return Jpeg(data, *frame, orientation)
+            return Jpeg(data, *frame, orientation, losses=[])
         if marker in _FRAMES:
             bits, height, width, components = struct.unpack_from(">BHHB", data, start + 4)
             sampling = data[start + 11 : end : 3]

@@ -8,16 +8,18 @@ import torch
 
 from dtrain.config.resolved import ResolvedImageConfig
 from dtrain.data.sampling.sampler import LocalBatch
-from dtrain.data.transforms import geometry
+from dtrain.data.transforms import albumentations, bit_depth, geometry
 from dtrain.data.transforms.augmentations import transforms_for
 from dtrain.data.transforms.batch_crop import crop_and_flip
-from dtrain.data.transforms.decode import Picture, Stored, open_picture, pixels_of, to_pillow
+from dtrain.data.transforms.decode import Picture, Stored, decode, open_picture, pixels_of, to_pillow
+from dtrain.data.transforms.jpeg import Jpeg
 from dtrain.data.transforms.pixel_limit import without_size_warning
 from dtrain.data.transforms.user_images import as_stored
+from dtrain.errors import UserError
 from dtrain.runtime.seeding import key, seed_global_rng, uniforms
 
 Size = tuple[int, int]  # (height, width)
-UserTransform = Callable[[Any], Any]
+UserTransform = Callable[..., Any]
 
 
 class Pipeline:
@@ -43,6 +45,7 @@ class Pipeline:
         self.seed = seed
         self.train = train
         self.user_transform = transform
+        self._own_generators = albumentations.transforms_within(transform)
         self.channels = len(config.mean)
         #: uint8 [C]: the mean colour, which normalises to zero. It fills whatever is erased or uncovered.
         self.fill = np.rint(np.array(config.mean) * 255).astype(np.uint8)
@@ -76,13 +79,16 @@ class Pipeline:
         """Return float64 [N, count]: the flip, the crop's top and left, and then its tries at a size."""
         return uniforms(key("crop", self.seed, epoch), positions, count)
 
-    def render(self, images: Sequence[Stored], draws: Sequence[list[float]], out: np.ndarray) -> None:
+    def render(self, images: Sequence[Stored], draws: Sequence[list[float]], out: np.ndarray) -> str | None:
         """Write one sample into `out`. Raise `BadImage` if it cannot be decoded.
 
         Args:
             images: The sample's images, usually one. Several are stacked along the channels, and change alike.
             draws: This sample's item of what `draw` returns.
             out: uint8 [H, W, C]. Its shape sets the size.
+
+        Returns:
+            None, or the decoder's words if it happened to notice that a JPEG has lost some of its picture.
         """
         flip_draw, *crop_draws = draws[0]
         size = (out.shape[0], out.shape[1])
@@ -99,6 +105,10 @@ class Pipeline:
             stacked = sample.reshape(-1, self._colours, *size)
             sample = transform.apply(stacked, own_draws).reshape(1, -1, *size)
         out[...] = sample.numpy()[0].transpose(1, 2, 0)
+        for picture in pictures:
+            if isinstance(picture, Jpeg) and picture.losses:
+                return picture.losses[0]
+        return None
 
     def _resized_crops(self, pictures: list[Picture], size: Size, draws: list[float]) -> list[torch.Tensor]:
         """Cut the same random part from each picture. Return uint8 [1, C, *size] for each."""
@@ -118,7 +128,7 @@ class Pipeline:
             # A crop may be a view of its pixels, which the next picture of a stack must not overwrite.
             pixels = pixels_of(picture, temporary=len(pictures) == 1)
             if self.user_transform is not None:
-                pixels = _apply_user_transform(self.user_transform, pixels, draws[0])
+                pixels = self._apply_user_transform(self.user_transform, pixels, draws[0])
             channels = pixels.shape[2]
             pixels = geometry.fit(
                 pixels,
@@ -132,6 +142,27 @@ class Pipeline:
                 pixels = geometry.padded_crop(pixels, self._padding, draws)
             crops.append(geometry.as_tensor(np.ascontiguousarray(pixels)))
         return crops
+
+    def _apply_user_transform(self, transform: UserTransform, pixels: np.ndarray, draw: float) -> np.ndarray:
+        """Run the user's transform on uint8 [H, W, C]. It may change the size, and the channels are kept.
+
+        One of Albumentations gets the array. Any other gets a Pillow image if that is grey or RGB, and otherwise a
+        uint8 [C, H, W] tensor. The generators are seeded from `draw`, so it does the same in every worker, and to each
+        image of a stack.
+        """
+        height, width, channels = pixels.shape
+        seed_global_rng(int(draw * 2**53) << 11)  # the draw's 53 bits, as the high bits of 64
+        albumentations.seed_like_global_rng(self._own_generators)
+        if albumentations.is_transform(transform):
+            transformed = transform(image=pixels.copy())["image"]
+        else:
+            image = to_pillow(pixels) if channels in (1, 3) else geometry.as_tensor(pixels.copy())[0]
+            with without_size_warning(height, width):
+                transformed = transform(image)
+        result = as_stored(transformed, channels)
+        if isinstance(result, np.ndarray) and bit_depth.needs_range(result):  # --pixel-range came before the transform
+            raise UserError(f"Your transform's result cannot be used. {bit_depth.not_an_image(result)}")
+        return decode(result, channels)
 
     def only_moves_pixels(self, shape: Sequence[int], size: Size) -> bool:
         """Return whether `render_batch` gives what `render` would, for images of `shape`, [H, W, C]."""
@@ -155,17 +186,3 @@ class Pipeline:
         flipped = np.flatnonzero(draws[:, 0] < self._flip_chance)
         offsets = (draws[:, 1:].T * (2 * self._padding + 1)).astype(np.int64)
         return crop_and_flip(pixels, local_batch.indices, padding=self._padding, offsets=offsets, flipped=flipped)
-
-
-def _apply_user_transform(transform: UserTransform, pixels: np.ndarray, draw: float) -> np.ndarray:
-    """Run the user's transform on uint8 [H, W, C]. It may change the size, and the channels are kept.
-
-    It gets a Pillow image if that is grey or RGB, and a uint8 [C, H, W] tensor otherwise. The global generators
-    are seeded from `draw`, so it does the same in every worker, and to each image of a stack.
-    """
-    height, width, channels = pixels.shape
-    seed_global_rng(int(draw * 2**53) << 11)  # the draw's 53 bits, as the high bits of 64
-    image = to_pillow(pixels) if channels in (1, 3) else geometry.as_tensor(pixels.copy())[0]
-    with without_size_warning(height, width):
-        transformed = transform(image)
-    return pixels_of(open_picture(as_stored(transformed, channels), channels))

@@ -18,6 +18,7 @@ from dtrain.errors import BadImage
 
 MAX_PIXELS = 178_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
 _NOT_THIS_FORMAT = (SyntaxError, IndexError, TypeError, struct.error)  # how Pillow's readers decline a file
 
 
@@ -46,7 +47,20 @@ def open_with_pillow(data: bytes) -> Image.Image:
                 image = reader(io.BytesIO(data), "")
             check_size(image.height, image.width)
             return image
+    if data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS:
+        return _open_heif(data)
     raise BadImage("it is in no known image format" if data else "it is empty")
+
+
+def _open_heif(data: bytes) -> Image.Image:
+    """pillow-heif's reader is used directly, because registering it would change `Image.open` for the whole process."""
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError:
+        raise BadImage("it is a HEIC photo, which needs the pillow-heif package: pip install pillow-heif") from None
+    image = HeifImageFile(io.BytesIO(data))
+    check_size(image.height, image.width)
+    return image
 
 
 def without_size_warning(height: int, width: int) -> AbstractContextManager[None]:
