@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 RANKS ?= 2
 BENCH_VENV ?= .venv-benchmarks
 
-.PHONY: demo test test-fast lint benchmarks
+.PHONY: demo test test-fast lint docs benchmarks
 
 demo: $(VENV)/.installed
 	$(BIN)/torchrun --nproc_per_node=$$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or $(RANKS))') -m dtrain
@@ -21,6 +21,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Writes docs/reference/ from the flags' help and the public API's docstrings.
+docs: $(VENV)/.installed
+	$(BIN)/python docs/make_reference.py
 
 benchmarks: $(BENCH_VENV)/.installed-peers
 	$(BENCH_VENV)/bin/python benchmarks/run.py "$(or $(DATA),$(error Give DATA=DIR; docs/benchmarks.md says what it holds))"
