@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 from support import markers
 from support.images import write_folder
 
+from dtrain.runtime.logs import log
+
 # Property tests draw the same few examples every time.
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -71,3 +73,11 @@ def photos(tmp_path_factory):
     write_folder(root / "train", per_class=16)
     write_folder(root / "val", per_class=5, seed=1)
     return root
+
+
+@pytest.fixture
+def logged(caplog):
+    """A function that returns all that dtrain has logged during the test."""
+    log.addHandler(caplog.handler)  # dtrain's logger does not propagate
+    yield lambda: "\n".join(caplog.messages)
+    log.removeHandler(caplog.handler)

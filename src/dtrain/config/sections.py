@@ -45,7 +45,7 @@ class DataConfig:
         0.0, "if there is no validation set, hold out this part of each class as one", common=True, low=0, high=0.9
     )
     classes: str | None = _operational(
-        None, "a file that lists the class names, one on each line", common=True, metavar="FILE"
+        None, "a file of the class names: one on each line, or JSON", common=True, metavar="FILE"
     )
     num_classes: int | None = setting(
         None, "the number of the model's outputs (the number of classes in the data)", low=1, high=10_000_000
@@ -68,7 +68,7 @@ class DataConfig:
     )
     image_field: tuple[str, ...] = setting((), "a manifest's image columns, or a shard's image fields")
     label_field: str | None = setting(None, "a manifest's label column; for shards, a field or json.KEY")
-    split_field: str | None = setting(None, "the column of a manifest that says which split a row belongs to")
+    split_field: str | None = setting(None, "the column of a manifest that gives the split of a row, or `ignore`")
     max_samples: int | None = setting(None, "use only this many samples of each split, chosen by --seed", low=1)
     balance_subset: bool = setting(False, "make --max-samples take equally many samples of each class")
     max_bad_samples: int = _operational(0, "how many unreadable images to tolerate before stopping", low=0)

@@ -38,6 +38,12 @@ def decode_text(data: bytes, name: str) -> str:
     try:
         text = data.decode(json.detect_encoding(data))  # it reads only the first bytes, so it suits any text
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        # The error's position is in its own bytes, which may lack the byte-order mark.
+        before = error.object[: error.start].decode(error.encoding, errors="replace")
+        line = _with_newlines(before).count("\n") + 1
         raise UserError(f"{name}, line {line}: this is not UTF-8 or UTF-16. Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip(_DOS_END_OF_FILE)
+    return _with_newlines(text).rstrip(_DOS_END_OF_FILE)
+
+
+def _with_newlines(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -9,6 +9,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from dtrain.config import DataConfig
 from dtrain.errors import UserError
 from dtrain.runtime.logs import log
@@ -40,3 +42,14 @@ def object_digest(part: Any) -> str:
             text = inspect.getsource(definition)
     is_printed = callable(part) or hasattr(part, "param_groups")  # a dataset is not
     return digest(text, re.sub(r" at 0x\w+", "", repr(part)) if is_printed else "")
+
+
+def strata(labels: np.ndarray, right_strata: np.ndarray) -> np.ndarray:
+    """The groups by which `--val-fraction` divided a set: the labels if they were held as integers, or else none."""
+    groups = labels if labels.dtype.kind == "i" else np.zeros(len(labels), np.int64)
+    extra_groups = len(np.unique(groups)) - len(np.unique(right_strata))
+    if extra_groups > 0:
+        warn("--val-fraction treats each whole-number target as a class, so it holds out no target that occurs once.")
+    elif extra_groups < 0:
+        warn("--val-fraction does not hold out the same part of each class, because the labels are floats.")
+    return groups

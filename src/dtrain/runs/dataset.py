@@ -4,13 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from dtrain.config import DataConfig
+from dtrain.data import format1
+from dtrain.data.class_checks import Doubt, combined_labels, find_doubt
+from dtrain.data.class_numbers import ClassNumbering
 from dtrain.data.sampling import selection
 from dtrain.data.sources.base import WHOLE, Source
-from dtrain.data.sources.class_list import read_classes
-from dtrain.data.splits import Splits, open_splits, pick, renumbered
+from dtrain.data.splits import Splits, open_splits, pick
 from dtrain.distributed.world import World
-from dtrain.errors import UserError
+from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
 from dtrain.tasks import Task, choose_task
 
@@ -43,19 +47,33 @@ def open_dataset(
         data: A user's dataset, in place of `config.data`.
         head_classes: The classes of a trained head, by which the labels must then be numbered.
     """
+    dataset = _open(config, world, data, head_classes)
+    doubt = None if head_classes else _doubt_about_classes(dataset, config)
+    if doubt:
+        log.warning(doubt.problem)
+    return dataset
+
+
+def _open(config: DataConfig, world: World, data: Any, head_classes: Sequence[str] | None) -> Dataset:
     splits = open_splits(config, world, data)
     train = pick(splits, None, "train")
-    class_list = head_classes or read_classes(config.classes) or train.classes
-    origin = "the run's classes" if head_classes else config.classes or "the training set"
+    numbering = ClassNumbering(config, train, head_classes)
+    class_list = numbering.classes
     task = choose_task(config, train).for_data(config, train, class_list or ())
 
-    splits = {name: renumbered(source, class_list, origin) for name, source in splits.items()}
+    if _has_class_labels(task):
+        splits = numbering.apply(splits)
+        _warn_if_multi_label(train, class_list or ())
+    else:
+        splits = {name: numbering.by_name(source) for name, source in splits.items()}  # folders named for values
     for source in splits.values():
         _check_labels(source, task)
     if config.val_fraction and "val" in splits and "train" in splits:
         log.info("--val-fraction is not used: the data has a validation set.")
     elif config.val_fraction and "train" in splits:
         strata = task.strata(splits["train"].labels)
+        if format1.applies(config):
+            strata = format1.strata(splits["train"].labels, strata)
         splits["train"], splits["val"] = selection.hold_out(splits["train"], strata, config.val_fraction, config.seed)
     subsets = {
         name: selection.subset(source, config.max_samples, config.seed, config.balance_subset)
@@ -66,10 +84,15 @@ def open_dataset(
 
 def open_for_training(config: DataConfig, world: World, data: Any = None) -> Dataset:
     """`open_dataset`, with a `train` split for certain, and with `val` standing for whatever picks the best weights."""
-    dataset = open_dataset(config, world, data)
+    dataset = _open(config, world, data, head_classes=None)
     splits = _by_role(dataset.splits)
     if "train" not in splits:
         raise UserError(f"--data {config.data} has no train split, only {', '.join(splits)}. Name the training set.")
+    doubt = _doubt_about_classes(dataset, config)
+    if doubt and doubt.is_deliberate:
+        log.warning(doubt.problem)
+    elif doubt:
+        format1.refuse_unless_stored(config, doubt.problem, doubt.cure)
     if "val" not in dataset.splits and "test" in splits:
         log.info("There is no validation set, so the test set picks the best weights. --val-fraction keeps it apart.")
     elif "val" not in splits:
@@ -85,6 +108,25 @@ def _by_role(splits: Splits) -> Splits:
     if "val" not in splits and "test" in splits:
         splits["val"] = splits["test"]
     return splits
+
+
+def _has_class_labels(task: Task) -> bool:
+    return task.label_dtype == torch.int64
+
+
+def _doubt_about_classes(dataset: Dataset, config: DataConfig) -> Doubt | None:
+    if not _has_class_labels(dataset.task):
+        return None
+    return find_doubt(pick(dataset.whole_splits, None, "train"), dataset.task.class_names, config)
+
+
+def _warn_if_multi_label(train: Source, classes: Sequence[str]) -> None:
+    combined = combined_labels(classes)
+    if combined:
+        log.warning(
+            f"The labels of {train.name} look multi-label: {abbreviate(map(repr, combined), 3)}. "
+            f"Each combination is one class of its own, which makes {len(classes):,} classes."
+        )
 
 
 def _check_labels(source: Source, task: Task) -> None:

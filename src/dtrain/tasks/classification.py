@@ -73,13 +73,20 @@ class Classification(Task):
         if not is_bad.any():
             return None
         row = int(is_bad.argmax())
+        is_named = self.class_names[0] != "0"
+        if is_named and labels[row] == self.num_outputs:  # a larger head would hide that every name is one place off
+            return row, (
+                f"has the label {labels[row]:g}, but the head has {self.num_outputs} classes, numbered from 0. "
+                f"If the labels count from 1, give --classes FILE with numbered lines: `1 {self.class_names[0]}` and "
+                "so on. Otherwise correct the label, --num-classes or --classes."
+            )
         return row, (
             f"has the label {labels[row]:g}, but the head has {self.num_outputs} classes, numbered from 0. "
             "Correct the label, --num-classes or --classes; for float targets give --task regression."
         )
 
     def strata(self, labels: np.ndarray) -> np.ndarray:
-        return labels if labels.dtype.kind == "i" else super().strata(labels)
+        return labels.astype(np.int64)
 
     def mixable_targets(self, labels: Tensor) -> Tensor:
         return _one_hot(labels, self.num_outputs)

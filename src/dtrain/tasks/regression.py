@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -36,9 +35,6 @@ class Regression(Task):
         if data.classes:
             raise UserError(f"--task regression needs numbers as labels, but {data.name} has named classes.")
         return cls(num_outputs=1)
-
-    def strata(self, labels: np.ndarray) -> np.ndarray:
-        return labels if labels.dtype.kind == "i" else super().strata(labels)
 
     def example_labels(self, count: int) -> Tensor:
         return torch.linspace(0.5, 1.5, count)

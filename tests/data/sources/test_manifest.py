@@ -113,3 +113,142 @@ def test_what_is_unclear_is_refused_with_its_line(text, message):
 def test_a_legacy_code_page_is_not_guessed():
     with pytest.raises(UserError, match=r"line 4.*Save it as UTF-8"):
         read(CLEAN, encoding="cp1252")
+
+
+@pytest.mark.parametrize(("start", "newline"), [("", "\r"), ("\xef\xbb\xbf", "\n"), ("", "\r\n")])
+def test_the_line_that_is_not_utf_8_is_the_one_named(start, newline):
+    with pytest.raises(UserError, match="line 3: this is not UTF-8"):
+        read(start + newline.join(["path,label", "i/b.png,a", "\xe9.jpg,b"]), encoding="latin-1")
+
+
+def with_columns(**columns):
+    """The clean file, with more columns."""
+    rows = zip(*([title, *cells] for title, cells in columns.items()), strict=True)
+    return "".join(f"{line},{','.join(map(str, row))}\n" for line, row in zip(CLEAN.splitlines(), rows, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("title", "cells", "settings"),
+    [
+        ("is_valid", [False, False, True], {}),
+        ("is_training_image", [1, 1, 0], {}),
+        ("Valid", ["no", "no", "yes"], {"split_field": "valid"}),
+        ("train", ["TRUE", "TRUE", "FALSE"], {"split_field": "3"}),
+    ],
+)
+def test_a_true_or_false_column_gives_the_split(title, cells, settings, logged):
+    assert read(with_columns(**{title: cells}), **settings) == {"train": ROWS[:2], "val": ROWS[2:]}
+    assert f"the split is in column {title!r}, where true is" in logged()
+
+
+def test_several_true_or_false_columns_give_three_splits():
+    text = with_columns(is_val=[0, 1, 0], is_test=[0, 0, 1])
+    Path("c.txt").write_text("cat\ndog\n")
+    assert read(text, classes="c.txt") == {"train": ROWS[:1], "val": ROWS[1:2], "test": ROWS[2:]}
+    assert read(text, split_field="ignore") == ROWS
+
+
+def test_a_true_or_false_column_of_unknown_sense_is_refused():
+    with pytest.raises(UserError, match="Call it is_valid or is_train"):
+        read(with_columns(flag=[0, 0, 1]), split_field="flag")
+
+
+def test_a_column_is_the_split_only_if_its_cells_name_splits(logged):
+    assert read(with_columns(phase=["solid", "gas", "gas"], seen=["train", "train", "bus"], invalid=[0, 0, 1])) == ROWS
+    assert "Left out: 'phase', 'seen', 'invalid'" in logged()
+    assert read(CLEAN.replace("label", "set")) == ROWS
+
+
+def test_two_likely_label_columns_are_refused_unless_they_agree():
+    assert read(with_columns(class_id=[0, 1, 0])) == ROWS
+    text = with_columns(class_id=[0, 1, 2])
+    with pytest.raises(UserError, match=r"'label' and 'class_id'.*--label-field"):
+        read(text)
+    assert read(text, label_field="label") == ROWS
+
+
+def test_a_coordinate_is_not_the_label():
+    with pytest.raises(UserError, match="--label-field"):
+        read(with_columns(x=[1, 2, 3], y=[4, 5, 6]).replace("label", "species"))
+
+
+@pytest.mark.parametrize(("dog", "message"), [(0, "are one-hot"), (1, "look multi-label")])
+def test_a_column_for_each_class_is_refused_without_advice_to_name_one(dog, message):
+    with pytest.raises(UserError, match=message) as refusal:
+        read(f"path,cat,dog\ni/a 1.jpg,1,{dog}\ni/b.png,0,1\n")
+    assert "--label-field" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("settings", [{}, {"image_field": "scan_code"}, {"image_field": "1", "label_field": "2"}])
+def test_ids_are_found_under_any_title(settings):
+    assert read(SAME["ids"].replace("id,label", "scan_code,grade"), **settings) == ROWS
+
+
+def test_a_named_column_is_found_whatever_the_other_rows_and_columns_look_like():
+    assert read(CLEAN.replace("path,label", "path,source\nleft.jpg,kind"), label_field="kind") == ROWS
+    assert read(with_columns(Label=[1, 2, 3]), label_field="label") == ROWS
+
+
+@pytest.mark.parametrize("header", ["path,label\n", "photo,breed\n", ""])
+def test_leading_rows_are_read_or_refused(header):
+    rows = CLEAN.partition("\n")[2]
+    assert read(header + rows.replace("a 1.jpg", "a 1").replace("b.png", "b")) == ROWS
+    with pytest.raises(UserError, match="there is no file 'gone'"):
+        read(header + "gone,cat\n" + rows)
+
+
+def test_skipped_titles_and_the_columns_taken_are_named(logged):
+    read(SAME["titles"])
+    assert "line 1 ('My pets 2026'), line 2 ('Exported today')" in logged()
+    assert "the images are in column 'path' (by the file names); the label is in column 'label'" in logged()
+
+
+def test_a_leading_slash_starts_from_the_root():
+    assert read(CLEAN.replace("i/", "/i/"), "lists/m.csv", data_root=".") == ROWS
+
+
+COCO = {
+    "images": [{"id": number, "file_name": path} for number, (path, _) in enumerate(ROWS)],
+    "annotations": [{"image_id": number, "category_id": category} for number, category in enumerate([7, 3, 7])],
+    "categories": [{"id": 3, "name": "dog"}, {"id": 7, "name": "cat"}],
+}
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"cat": ["i/a 1", "i/\u00e9.jpg"], "dog": ["i/b"]},
+        {"path": [path for path, _ in ROWS], "label": [label for _, label in ROWS]},
+        {"path": dict(enumerate(dict(ROWS))), "label": dict(enumerate(dict(ROWS).values()))},
+        [{"path": path, "labels": [label]} for path, label in ROWS],
+        COCO,
+    ],
+)
+def test_json_may_be_keyed_by_class_or_by_column_or_laid_out_as_coco(document):
+    assert sorted(read(json.dumps(document), "m.json")) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        (COCO | {"annotations": [*COCO["annotations"], {"image_id": 0, "category_id": 3}]}, "look multi-label"),
+        (COCO | {"annotations": [{"caption": "a"}]}, "layout that dtrain does not read"),
+        ({"old": RECORDS, "new": RECORDS}, r"several lists \(old, new\)"),
+    ],
+)
+def test_other_json_layouts_are_refused_for_what_they_are(document, message):
+    with pytest.raises(UserError, match=message):
+        read(json.dumps(document), "m.json")
+
+
+@pytest.mark.parametrize(
+    ("text", "rows", "warning"),
+    [
+        (with_columns(is_valid=[0, 0, 1]), ROWS, "'is_valid' is ignored"),
+        (with_columns(class_id=[0, 1, 2]), ROWS, "'label' is taken as the label"),
+        (CLEAN.replace("i/a 1.jpg", "gone"), ROWS[1:], "samples above line 3 are left out"),
+    ],
+)
+def test_a_format_1_run_keeps_its_rows_and_is_warned(text, rows, warning, logged):
+    assert read(text, data_format=1) == rows
+    assert warning in logged()

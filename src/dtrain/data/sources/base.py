@@ -46,6 +46,7 @@ class Source:
         labels_at_hand: False if `labels` is a property that has to read the whole dataset. dtrain then asks for it
             only where it must, and the subclass defines `__len__`.
         classes: The name of each class number, or None if the labels are bare numbers.
+        wrapped_classes: Where `classes` is None, those of the dataset that this one is a part of, if it has any.
         defaults: Settings that suit this dataset, such as its `mean` and `std`. The user's own override them.
         shards: How the samples are grouped into shards, or None if any sample is as cheap to read as any other.
         runs_user_code: Whether `read` calls the user's code, which may give another result each time.
@@ -55,6 +56,7 @@ class Source:
     labels: Any  # an array; subclasses make it an attribute or a cached property
     labels_at_hand = True
     classes: Sequence[str] | None = None
+    wrapped_classes: Sequence[str] | None = None
     defaults: dict[str, Any] = {}  # noqa: RUF012 - replaced, never changed in place
     shards: ShardSet | None = None
     runs_user_code = False

@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Iterable
 
 SPLITS = ("train", "val", "test")
+_MAX_DIGITS = 15  # a float64 holds every such number
 _SPLIT_OF_WORD = {
     "train": "train",
     "training": "train",
@@ -19,6 +20,13 @@ _SPLIT_OF_WORD = {
 def split_name(word: str) -> str | None:
     """The split that `word` names ("Validation" gives "val"), or None if it names none."""
     return _SPLIT_OF_WORD.get(word.strip().casefold())
+
+
+def numeral(name: str) -> int | None:
+    """The whole number that `name` spells ("007" gives 7), or None if it is a word or too long to be exact."""
+    if name.isdecimal() and len(name) <= _MAX_DIGITS:
+        return int(name)
+    return None
 
 
 def nfc(text: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import IterableDataset, TensorDataset
+from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from dtrain.config import DataConfig
 from dtrain.data import format1
@@ -101,6 +101,7 @@ class UserDataset(Source):
         classes = getattr(dataset, "classes", None)
         if classes is not None:
             self.classes = [nfc(str(class_name)) for class_name in classes]
+        self.wrapped_classes = _classes_inside(dataset)
         self._targets = _targets_of(dataset)
         self.labels_at_hand = self._targets is not None
 
@@ -163,6 +164,16 @@ class UserDataset(Source):
     @cached_property
     def fingerprint(self) -> str:
         return digest(len(self), self.labels if self.labels_at_hand else None)
+
+
+def _classes_inside(dataset: Any) -> list[str] | None:
+    """The classes of the dataset that a `Subset` is a part of. Its labels are places in that list."""
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    classes = getattr(dataset, "classes", None)
+    if classes is None or getattr(dataset, "target_transform", None):
+        return None
+    return [nfc(str(class_name)) for class_name in classes]
 
 
 def _targets_of(dataset: Any) -> np.ndarray | None:

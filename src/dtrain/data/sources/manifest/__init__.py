@@ -3,28 +3,33 @@
 A manifest is read in four stages:
 
 1. text_table.py or json_table.py turns its text into a `Table` of cells.
-2. columns.py decides which columns hold the images, the label and the split.
+2. columns.py decides which columns hold the images, the label and the split (with split_columns.py).
 3. samples.py checks each row, and finds its files on the disk.
 4. labels.py decides whether the labels are class names, class numbers or float targets.
 """
 
 import itertools
 import os
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from dtrain.config import DataConfig
 from dtrain.config.text_files import read_text
+from dtrain.data import format1
 from dtrain.data.sources.base import WHOLE, Source
-from dtrain.data.sources.class_list import read_classes
+from dtrain.data.sources.class_list import class_list_of
 from dtrain.data.sources.image_files import ImageFiles, is_image_name
 from dtrain.data.sources.manifest.columns import find_columns
+from dtrain.data.sources.manifest.head import Head
 from dtrain.data.sources.manifest.json_table import is_json, read_json_table
 from dtrain.data.sources.manifest.labels import are_whole, label_array, read_labels
+from dtrain.data.sources.manifest.paths import Finder
 from dtrain.data.sources.manifest.samples import SampleList
 from dtrain.data.sources.manifest.table import HEAD_ROWS, Table
 from dtrain.data.sources.manifest.text_table import read_text_table
+from dtrain.data.sources.spelling import numeral
 from dtrain.data.sources.strings import Strings
-from dtrain.errors import UserError
+from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
 
 MAX_BYTES = 1_000_000_000
@@ -45,7 +50,8 @@ def open_manifest(path: Path, config: DataConfig, labelled: bool = True, by_spli
     root = os.path.expanduser(config.data_root or path.parent)
     samples = _read_samples(path, root, config, labelled, by_split)
 
-    numbers = read_labels(samples.label_places, read_classes(config.classes), config.task == "regression", str(path))
+    class_names = _class_names(config, samples.label_places)
+    numbers = read_labels(samples.label_places, class_names, config.task == "regression", str(path))
     if numbers and are_whole(numbers) and not config.task and any("." in cell for cell in numbers):
         log.info(
             f"{path}: the labels are whole numbers, so they are taken as classes. --task regression makes them targets."
@@ -59,29 +65,45 @@ def open_manifest(path: Path, config: DataConfig, labelled: bool = True, by_spli
     return sources
 
 
-def _read_table(path: Path) -> Table:
+def _class_names(config: DataConfig, cells: Collection[str]) -> Sequence[str] | None:
+    """The names in `--classes`, unless `cells` are plain numbers, which class_numbers.py matches to the classes."""
+    listed = class_list_of(config)
+    if listed is None:
+        return None
+    numerals = [numeral(name) for name in listed.names if numeral(name) is not None]
+    is_each_number_one_name = len(set(numerals)) == len(numerals)  # not so with the classes 1 and 01
+    are_numbers = all(numeral(cell) is not None for cell in cells)
+    if are_numbers and is_each_number_one_name and not format1.applies(config):
+        return None
+    return listed.as_spelled_in(cells).names
+
+
+def _read_table(path: Path, config: DataConfig, finder: Finder) -> Table:
     name = str(path)
     if is_image_name(name) or path.suffix.lower() in _NOT_TEXT:
         raise UserError(f"{path} is no manifest that dtrain reads. Unpack an archive; save a table as CSV.")
     text = read_text(path, MAX_BYTES, "manifest")
     if is_json(text, name):
         return read_json_table(text, name)
-    return read_text_table(text, name)
+    return read_text_table(text, name, config, finder)
 
 
 def _read_samples(path: Path, root: str, config: DataConfig, labelled: bool, by_split: bool) -> SampleList:
     """Choose the columns from the first rows, then take a sample from every row."""
-    header, rows = _read_table(path)
-    head = list(itertools.islice(rows, HEAD_ROWS))
+    finder = Finder(root, slash_may_be_root=not format1.applies(config))
+    table = _read_table(path, config, finder)
+    head = list(itertools.islice(table.rows, HEAD_ROWS))
     if not head:
         raise UserError(f"{path} lists no images. It needs a row for each: a path, then a label.")
-    columns = find_columns(header, [cells for _, cells in head], config, labelled=labelled, name=str(path))
-    if len(columns.images) > 1:
-        stacked = ", ".join(columns.names[column] for column in columns.images)
-        log.info(f"{path}: stacking {stacked} as channels (--image-field).")
+    if table.skipped:
+        titles = [f"{place} ({' '.join(cells).strip()[:60]!r})" for place, cells in table.skipped]
+        log.warning(f"{path}: skipped as titles or comments: {abbreviate(titles)}.")
+    first_rows = Head(table.header, [cells for _, cells in head], str(path))
+    columns = find_columns(first_rows, config, finder, labelled=labelled, by_split=by_split)
+    log.info(f"{path}: {columns.description}")
 
     # A missing file counts against the budget of bad samples, where there is one.
-    samples = SampleList(str(path), root, columns, by_split=by_split, allow_missing=bool(config.max_bad_samples))
-    for place, cells in itertools.chain(head, rows):
+    samples = SampleList(str(path), finder, columns, allow_missing=bool(config.max_bad_samples))
+    for place, cells in itertools.chain(head, table.rows):
         samples.add_row(place, cells)
     return samples

@@ -8,18 +8,31 @@ These all hold the same sample:
     {"a.jpg": "cat"}                                an object keyed by path
     {"version": 1, "images": [["a.jpg", "cat"]]}    an object with one list of records
     {"train": [["a.jpg", "cat"]]}                   an object keyed by split
+    {"cat": ["a.jpg"]}                              an object keyed by class
+    {"path": ["a.jpg"], "label": ["cat"]}           an object of columns, as pandas writes
+
+COCO's layout, in which `annotations` give the `images` their `categories`, is read if each image has one category.
 """
 
 import itertools
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from dtrain.data.sources.image_files import is_image_name
-from dtrain.data.sources.manifest.table import HEAD_ROWS, MAX_COLUMNS, Table, clean_cell, column_key
+from dtrain.data.sources.manifest.table import (
+    HEAD_ROWS,
+    LABEL_TITLES,
+    MAX_COLUMNS,
+    PATH_TITLES,
+    Table,
+    clean_cell,
+    column_key,
+)
 from dtrain.data.sources.spelling import split_name
-from dtrain.errors import UserError
+from dtrain.errors import UserError, abbreviate
 
 # How JSON starts, or what was meant as JSON: `{"`, `[{`, `[[`, `{'`, `[ // comment`. Not so `[1] cat.jpg,3`.
 _JSON_START = re.compile(r"""\s*(\{\s*["'}/]|\[\s*[\[\]{"'/])""")
@@ -53,7 +66,7 @@ def _records(text: str, name: str) -> Iterator[Record]:
     is_one_record = isinstance(only, dict) and any(_is_image_name(value) for value in only.values())
     if is_one_record:
         return iter(values)
-    return _records_in(only, added_fields={})
+    return _records_in(only, name, added_fields={})
 
 
 def _parse_values(text: str, name: str) -> list[Record]:
@@ -89,7 +102,7 @@ def _parse_values(text: str, name: str) -> list[Record]:
     return values
 
 
-def _records_in(document: Any, added_fields: dict[str, str]) -> Iterator[Record]:
+def _records_in(document: Any, name: str, added_fields: dict[str, str]) -> Iterator[Record]:
     """The records in a list or an object, each with `added_fields`: the split, where the document is keyed by it."""
     if isinstance(document, list):
         for number, record in enumerate(document, 1):
@@ -99,15 +112,84 @@ def _records_in(document: Any, added_fields: dict[str, str]) -> Iterator[Record]
         return
     if not added_fields and _is_keyed_by_split(document):
         for split, part in document.items():
-            yield from _records_in(part, {"split": split})
+            yield from _records_in(part, name, {"split": split})
         return
-    lists = [value for value in document.values() if _is_list_of_records(value)]
-    if len(lists) == 1 and not any(is_image_name(key.strip()) for key in document):
-        yield from _records_in(lists[0], added_fields)
-        return
+    if not any(is_image_name(key.strip()) for key in document):
+        records = _records_of_other_layouts(document, name)
+        if records is not None:
+            yield from _records_in(records, name, added_fields)
+            return
     for path, value in document.items():
         fields = value if isinstance(value, dict) else {"label": value}
         yield f"key {path[:200]!r}", fields | {"path": path} | added_fields
+
+
+def _records_of_other_layouts(document: dict[str, Any], name: str) -> list[Any] | None:
+    """The records of an object whose keys are not image files. None if its keys are the images' ids."""
+    lists = [key for key, value in document.items() if _is_list_of_records(value)]
+    if len(lists) == 1 and not _is_keyed_by_column(document):
+        return document[lists[0]]
+    if {"images", "annotations"} <= set(lists):
+        return _coco_records(document, name)
+    if _is_keyed_by_column(document):
+        columns = {key: _by_row(cells) for key, cells in document.items()}
+        rows = next(iter(columns.values()))
+        return [{key: cells.get(row) for key, cells in columns.items()} for row in rows]
+    if document and all(_is_list_of_text(value) for value in document.values()):
+        return [{"path": path, "label": label} for label, paths in document.items() for path in paths]
+    if lists:
+        raise UserError(
+            f"{name} has several lists ({abbreviate(lists)}), a layout that dtrain does not read. "
+            'Write one list of records, such as [{"path": "a.jpg", "label": "cat"}].'
+        )
+    return None
+
+
+def _coco_records(document: dict[str, Any], name: str) -> list[dict[str, Any]]:
+    """A record for each of the `images`, whose label is the name of its annotations' category, or else its id."""
+    try:
+        categories = document.get("categories") or []
+        category_names = {category["id"]: category["name"] for category in categories if "name" in category}
+        if len(set(category_names.values())) < len(categories):
+            category_names = {}
+        categories_of_image = defaultdict(set)
+        for annotation in document["annotations"]:
+            categories_of_image[annotation["image_id"]].add(annotation["category_id"])
+        images = [(image["file_name"], categories_of_image[image["id"]]) for image in document["images"]]
+    except (KeyError, TypeError):
+        raise UserError(
+            f"{name} has images and annotations in a layout that dtrain does not read. It reads COCO's, in which an "
+            "image has an id and a file_name, and an annotation has an image_id and a category_id."
+        ) from None
+    records = []
+    for path, found in images:
+        if not found:
+            raise UserError(f"{name}: the image {path!r:.200} has no annotation. Give it one, or remove it.")
+        if len(found) > 1:
+            raise UserError(
+                f"{name}: the annotations look multi-label, or are for detection: the image {path!r:.200} has "
+                f"{len(found)} categories, and can have one class."
+            )
+        (category,) = found
+        records.append({"path": path, "label": category_names.get(category, category)})
+    return records
+
+
+def _is_keyed_by_column(document: dict[str, Any]) -> bool:
+    """Whether the values are equally long columns, and one key is a usual title for the images."""
+    if not all(isinstance(cells, list | dict) for cells in document.values()):
+        return False
+    paths = [_by_row(cells) for key, cells in document.items() if column_key(key) in PATH_TITLES]
+    has_paths = bool(paths) and all(isinstance(cell, str | int) for cell in paths[0].values())
+    return has_paths and len({len(cells) for cells in document.values()}) == 1
+
+
+def _by_row(cells: list[Any] | dict[str, Any]) -> dict[Any, Any]:
+    return cells if isinstance(cells, dict) else dict(enumerate(cells))
+
+
+def _is_list_of_text(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
 def _is_keyed_by_split(document: dict[str, Any]) -> bool:
@@ -131,7 +213,10 @@ def _as_object(record: Any) -> dict[str, Any]:
 
 
 def _cells_of(record: Any) -> dict[str, str]:
-    """A record's cells by column. A list of images becomes a column for each; other nested values count as empty."""
+    """A record's cells by column.
+
+    A list of images becomes a column for each, and a list of labels one cell, `a|b`. Other nested values are empty.
+    """
     cells = {}
     for key, value in _as_object(record).items():
         column = column_key(key)
@@ -140,6 +225,8 @@ def _cells_of(record: Any) -> dict[str, str]:
         elif isinstance(value, list) and value and all(_is_image_name(item) for item in value):
             for number, path in enumerate(value, 1):
                 cells[f"{column}{number}"] = clean_cell(path)
+        elif isinstance(value, list) and column in LABEL_TITLES:
+            cells[column] = "|".join(clean_cell(str(item)) for item in value if isinstance(item, str | int | float))
         else:
             cells[column] = ""
     return cells

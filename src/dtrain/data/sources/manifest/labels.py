@@ -13,6 +13,7 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 # A number as a spreadsheet may show it: `1,234.5`, `$12`, `(3)`, `45%`. The escapes are a minus, a euro and a pound.
 _FORMATTED_NUMBER = re.compile(r"[-+\u2212'($\u20ac\u00a3\s]*\d[\d.,'\s]*[%)\u20ac$-]?")
 _MISSING_VALUES = {"nan", "n/a", "#n/a", "null", "-", "?", "#ref!", "#value!", "#name?", "#div/0!", "inf", "-inf"}
+_SEVERAL_NUMBERS = re.compile(r"[0-9]+([\s|;]+[0-9]+)+")  # `16 0`, `3|7`
 _EXACT_FLOAT_LIMIT = 2**53  # from here on, two whole numbers can be the same float64
 
 
@@ -23,7 +24,7 @@ def read_labels(
 
     Args:
         places: Each distinct label cell, and where it first stands.
-        classes: The names in `--classes`. If they include every cell, the cells are names whatever they look like.
+        classes: Names from `--classes`. If they include every cell, the cells are names whatever they look like.
         regression: Whether the cells have to be numbers.
         name: The manifest's path, for messages.
 
@@ -37,7 +38,13 @@ def read_labels(
     if not words:
         return _as_numbers(places, name)
 
+    several = [cell for cell in words if _SEVERAL_NUMBERS.fullmatch(cell)]
     odd = _odd_label(places, words, regression)
+    if odd is not None and several and not regression:
+        raise UserError(
+            f"{name}, {places[several[0]]}: the labels look multi-label, as in {several[0][:80]!r}, and an image can "
+            "have one class. Give each row one label, and write numbers as 1234.5."
+        )
     if odd is not None:
         raise UserError(
             f"{name}, {places[odd]}: the label {odd[:80]!r} is unlike the others, or is not a plain number. Write "

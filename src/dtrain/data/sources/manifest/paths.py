@@ -15,8 +15,9 @@ class Finder:
     It lists each folder once, which on a network file system is much faster than a look-up for each file.
     """
 
-    def __init__(self, root: str) -> None:
-        self._root = root
+    def __init__(self, root: str, slash_may_be_root: bool = True) -> None:
+        self.root = root
+        self._slash_may_be_root = slash_may_be_root
         self._names_by_folder: dict[str, set[str]] = {}
         self._loose_names_by_folder: dict[str, dict[str, str | None]] = {}
 
@@ -24,8 +25,18 @@ class Finder:
         """The path on the disk that `written` means, or None.
 
         The two may differ in separators, Unicode form and case, and `written` may lack the extension:
-        `Cats\\001` finds `cats/001.jpg`.
+        `Cats\\001` finds `cats/001.jpg`. A path with a leading `/` that is not on the disk starts from the root too.
         """
+        path = self._find(written)
+        if path is None and self._slash_may_be_root and written.startswith(("/", "\\")):
+            return self._find(written.lstrip("/\\"))
+        return path
+
+    def finds_image(self, written: str) -> bool:
+        """Whether `written` means an image file on the disk, and not a folder or nothing."""
+        return is_image_name(self.find(written) or "")
+
+    def _find(self, written: str) -> str | None:
         path = posixpath.normpath(written.replace("\\", "/"))
         if len(path) > _MAX_PATH_LENGTH or "\0" in path:
             return None
@@ -66,7 +77,7 @@ class Finder:
     def _names_in(self, folder: str) -> set[str]:
         if folder not in self._names_by_folder:
             try:
-                self._names_by_folder[folder] = set(os.listdir(os.path.join(self._root, folder)))
+                self._names_by_folder[folder] = set(os.listdir(os.path.join(self.root, folder)))
             except (OSError, ValueError):
                 self._names_by_folder[folder] = set()
         return self._names_by_folder[folder]

@@ -7,7 +7,8 @@ from collections.abc import Collection
 from dtrain.data.sources.base import WHOLE
 from dtrain.data.sources.manifest.columns import Columns
 from dtrain.data.sources.manifest.paths import Finder
-from dtrain.data.sources.spelling import nfc, split_name
+from dtrain.data.sources.manifest.split_columns import split_of_row
+from dtrain.data.sources.spelling import nfc
 from dtrain.data.sources.strings import Strings
 from dtrain.errors import UserError
 
@@ -17,23 +18,24 @@ class SampleList:
 
     Args:
         name: The manifest's path, for messages.
-        root: The folder that its paths start from.
+        finder: Finds the files that the rows name.
         columns: Which cells of a row hold what.
-        by_split: If False, all samples go into the split `WHOLE`, whatever the split column says.
         allow_missing: Whether to keep a row whose file does not exist.
 
     Attributes:
         label_places: Each distinct label cell, and where it first stands, such as "line 7".
     """
 
-    def __init__(self, name: str, root: str, columns: Columns, *, by_split: bool, allow_missing: bool) -> None:
+    def __init__(self, name: str, finder: Finder, columns: Columns, *, allow_missing: bool) -> None:
         self._name = name
-        self._root = root
         self._columns = columns
-        self._split_column = columns.split if by_split else None
         self._allow_missing = allow_missing
-        self._finder = Finder(root)
-        self._required = [column for column in (*columns.images, columns.label, columns.split) if column is not None]
+        self._finder = finder
+        self._required = [*columns.images, *(split.column for split in columns.splits)]
+        if columns.label is not None:
+            self._required.append(columns.label)
+        # For each column that rivals the label's, the cell that goes with each label, and the label with each cell.
+        self._pairings: dict[int, tuple[dict[str, str], dict[str, str]]] = {rival: ({}, {}) for rival in columns.rivals}
         # For each split, a sample's files joined by NUL, and its label. The keys are strings rather than tuples,
         # because the garbage collector would walk a million tuples again and again.
         self._samples: dict[str, dict[str, str]] = defaultdict(dict)
@@ -51,6 +53,7 @@ class SampleList:
         label = "0"
         if self._columns.label is not None:
             label = sys.intern(nfc(cells[self._columns.label]))  # one string for each class, not for each row
+            self._check_rivals(place, cells, self._columns.label)
         self._samples[split][joined_files] = label
         self.label_places.setdefault(label, place)
 
@@ -80,13 +83,25 @@ class SampleList:
                 raise self._error(place, f"column {names[column]!r} is empty. Fill it in, or remove the row.")
 
     def _split_of(self, place: str, cells: list[str]) -> str:
-        if self._split_column is None:
+        if not self._columns.splits:
             return WHOLE
-        cell = cells[self._split_column]
-        split = split_name(cell)
-        if split is None:
-            raise self._error(place, f"the split {cell[:80]!r} is not train, val or test. Rename it.")
-        return split
+        try:
+            return split_of_row(cells, self._columns.splits)
+        except UserError as error:
+            raise self._error(place, str(error)) from None
+
+    def _check_rivals(self, place: str, cells: list[str], label_column: int) -> None:
+        """Two likely label columns are one reading only while they agree, as `class_id` and `class_name` do."""
+        label = cells[label_column]
+        for column, (cell_of_label, label_of_cell) in self._pairings.items():
+            cell = cells[column] if column < len(cells) else ""
+            if cell_of_label.setdefault(label, cell) != cell or label_of_cell.setdefault(cell, label) != label:
+                first, second = self._columns.names[label_column], self._columns.names[column]
+                raise self._error(
+                    place,
+                    f"the columns {first!r} and {second!r} could each hold the label, and they group the rows "
+                    "differently. Name one with --label-field.",
+                )
 
     def _find_file(self, place: str, cell: str) -> str:
         path = self._finder.find(cell)
@@ -94,7 +109,8 @@ class SampleList:
             path = cell.replace("\0", "")
         if not path:
             raise self._error(
-                place, f"there is no file {cell[:300]!r} under {self._root}. Correct the row, or set --data-root."
+                place,
+                f"there is no file {cell[:300]!r} under {self._finder.root}. Correct the row, or set --data-root.",
             )
         return path
 

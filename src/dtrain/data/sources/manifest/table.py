@@ -1,15 +1,19 @@
 """The form that every kind of manifest is read into: a header, if there is one, and rows of clean cells."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 MAX_COLUMNS = 10_000
+NO_COLUMN = "ignore"  # `--split-field ignore` says that no column holds the split
 HEAD_ROWS = 100  # the rows that are looked at to tell a manifest's layout
 
 # Usual titles of the column of images, as `column_key` spells them, the likeliest first.
 PATH_TITLES = (
     "path", "file", "filename", "filepath", "image", "img", "imagepath", "imgpath", "imagename", "imageid", "id",
+)  # fmt: skip
+LABEL_TITLES = (
+    "label", "class", "target", "category", "classname", "labelname", "labels", "cls", "classid", "labelid", "y",
 )  # fmt: skip
 
 # What is left out when titles are compared: the space of `File name`, the underscore of `file_name`.
@@ -24,10 +28,17 @@ Row = tuple[str, list[str]]  # where it is, such as "line 7", and its cells
 
 
 class Table(NamedTuple):
-    """A manifest's cells. The rows are parsed as they are asked for, and can be gone through once."""
+    """A manifest's cells. The rows are parsed as they are asked for, and can be gone through once.
+
+    Attributes:
+        header: The columns' titles, if there are any.
+        rows: The rows of data.
+        skipped: The captions and comments above the data.
+    """
 
     header: list[str] | None
     rows: Iterator[Row]
+    skipped: Sequence[Row] = ()
 
 
 def column_key(title: str) -> str:

@@ -4,8 +4,11 @@ import itertools
 import re
 from typing import NamedTuple
 
+from dtrain.config import DataConfig
+from dtrain.data import format1
 from dtrain.data.sources.image_files import is_image_name
-from dtrain.data.sources.manifest.table import HEAD_ROWS, PATH_TITLES, Row, Table, column_key
+from dtrain.data.sources.manifest.paths import Finder
+from dtrain.data.sources.manifest.table import HEAD_ROWS, NO_COLUMN, PATH_TITLES, Row, Table, column_key
 from dtrain.data.sources.manifest.text_rows import split_rows
 from dtrain.errors import UserError
 
@@ -25,10 +28,14 @@ class _Fit(NamedTuple):
     is_not_spaces: bool
 
 
-def read_text_table(text: str, name: str) -> Table:
-    """The table in `text`. Empty rows, and any titles or comments above the header, are dropped.
+def read_text_table(text: str, name: str, config: DataConfig, finder: Finder) -> Table:
+    """The table in `text`, without its empty rows.
 
-    `name` is the manifest's path, for messages.
+    Args:
+        text: The manifest's text.
+        name: Its path, for messages.
+        config: The run's data settings. The row that holds the columns which they name is the header.
+        finder: Tells an id such as `f001` from a title, by whether there is such an image.
     """
     if _OVERLONG_LINE.search(text):
         raise UserError(f"{name} has a line of over {MAX_LINE:,} characters, the limit. Is it a manifest?")
@@ -37,9 +44,93 @@ def read_text_table(text: str, name: str) -> Table:
     rows = (row for row in split_rows(lines, separator, name) if any(row[1]))
 
     head = list(itertools.islice(rows, HEAD_ROWS))
-    start = _first_data_row(head)
-    _refuse_dropping_a_sample(head, start, name)
-    return Table(_find_header(head, start, separator), itertools.chain(head[start:], rows))
+    plain_start = _first_plain_data_row(head)
+    header, start = _header_and_start(head, plain_start, separator, config, finder)
+    if format1.applies(config):
+        if start < plain_start:
+            format1.warn(f"{name}: the samples above {head[min(plain_start, len(head) - 1)][0]} are left out.")
+        header, start = _find_header(head, plain_start, separator), plain_start
+    elif header is None or not _is_known_header(header, config):
+        _refuse_dropping_a_sample(head, start, name)
+    skipped = [row for row in head[:start] if row[1] is not header]
+    return Table(header, itertools.chain(head[start:], rows), skipped)
+
+
+def _header_and_start(
+    head: list[Row], plain_start: int, separator: str | None, config: DataConfig, finder: Finder
+) -> tuple[list[str] | None, int]:
+    """The header, and the position in `head` of the first row of data. No row that could be a sample lies above it."""
+    rows = [cells for _, cells in head]
+    position = _named_header(rows, config, finder)
+    if position is None:
+        start = _first_row_with_a_file(rows, plain_start, finder)
+        header = _find_header(head, start, separator)
+        if header is None:
+            return None, start
+        position = next(position for position, cells in enumerate(rows) if cells is header)
+        if _repeats_the_data(header, rows[start:]):  # a sample whose file is missing
+            return _find_header(head, position, separator), position
+
+    # Below the header everything is data, but for comments, rules such as `---|---`, and captions of one cell.
+    start = position + 1
+    while start < len(rows) and _is_decoration(rows[start], rows[position], finder):
+        start += 1
+    return rows[position], start
+
+
+def _named_titles(config: DataConfig) -> set[str]:
+    fields = [*config.image_field, config.label_field, config.split_field]
+    return {column_key(field) for field in fields if field and not field.isdecimal()} - {NO_COLUMN}
+
+
+def _is_known_header(header: list[str], config: DataConfig) -> bool:
+    return _has_path_title(header) or not _named_titles(config).isdisjoint(map(column_key, header))
+
+
+def _named_header(rows: list[list[str]], config: DataConfig, finder: Finder) -> int | None:
+    """The position of the row that holds every title which the user named, above all samples."""
+    titles = _named_titles(config)
+    if not titles:
+        return None
+    for position, cells in enumerate(rows):
+        if any(is_image_name(cell) and finder.finds_image(cell) for cell in cells):
+            return None
+        if titles <= set(map(column_key, cells)) and (_filled_count(cells) > 1 or len(rows[-1]) == 1):
+            return position
+    return None
+
+
+def _first_row_with_a_file(rows: list[list[str]], plain_start: int, finder: Finder) -> int:
+    """The first row that names an image, with its extension or by an id."""
+    for position, cells in enumerate(rows):
+        if _is_sample(cells):
+            return position
+        if _has_path_title(cells) or cells[0].startswith("#"):
+            continue
+        if any(cell and finder.finds_image(cell) for cell in cells) and not _is_column_numbers(cells):
+            return position
+    return plain_start
+
+
+def _repeats_the_data(cells: list[str], data: list[list[str]]) -> bool:
+    """Whether one of `cells` stands in the same column of the data too, as a label would and a title would not."""
+    if _has_path_title(cells) or _is_column_numbers(cells):
+        return False
+    return any(cell and cell == below for row in data for cell, below in zip(cells, row, strict=False))
+
+
+def _is_column_numbers(cells: list[str]) -> bool:
+    """Whether `cells` are the titles that pandas gives to columns without any: 0, 1, 2."""
+    titles = [cell for cell in cells if cell]
+    return len(titles) > 1 and titles == [str(number) for number in range(len(titles))]
+
+
+def _is_decoration(cells: list[str], header: list[str], finder: Finder) -> bool:
+    if _is_sample(cells) or any(cell and finder.finds_image(cell) for cell in cells):
+        return False
+    is_rule = not any(map(column_key, cells))
+    is_caption = _filled_count(cells) == 1 and _filled_count(header) > 1
+    return cells[0].startswith("#") or is_rule or is_caption
 
 
 def _find_separator(text: str) -> str | None:
@@ -62,8 +153,8 @@ def _fit(lines: list[str], separator: str | None) -> _Fit:
     )
 
 
-def _first_data_row(head: list[Row]) -> int:
-    """The position in `head` at which the samples start."""
+def _first_plain_data_row(head: list[Row]) -> int:
+    """The position in `head` at which the samples start, as far as the text alone can tell."""
     for position, (_, cells) in enumerate(head):
         if _is_sample(cells):
             return position

@@ -7,8 +7,9 @@ from functools import cached_property, partial
 import numpy as np
 
 from dtrain.config import DataConfig
+from dtrain.data import format1
 from dtrain.data.sources.base import Sample, Source
-from dtrain.data.sources.class_list import read_classes
+from dtrain.data.sources.class_list import class_list_of
 from dtrain.data.sources.shard_set import ShardSet
 from dtrain.data.sources.shards import locations, tar
 from dtrain.data.sources.shards.fetcher import ShardFetcher
@@ -156,10 +157,15 @@ class Shards(Source):
 
 
 def _fields(index: Index, config: DataConfig, labelled: bool) -> tar.Fields:
-    classes = index.classes or read_classes(config.classes) or ()
+    listed = class_list_of(config)
+    if listed and not index.classes and not format1.applies(config):
+        classes = listed.label_of_each_name()
+    else:
+        names = index.classes or (listed.names if listed else ())
+        classes = {name: number for number, name in enumerate(names)}
     return tar.Fields(
         images=config.image_field or index.image_field,
         label=config.label_field,
         labelled=labelled,
-        classes={name: number for number, name in enumerate(classes)},
+        classes=classes,
     )

@@ -78,6 +78,8 @@ def read_label(descriptor: int, key: str, members: Members, fields: Fields) -> f
             if isinstance(value, dict):
                 value = _label_in_object(value, key, field, fields.label)
         number = _as_number(value, fields.classes)
+    if number is None and isinstance(value, list) and len(value) > 1:
+        raise Damage(f"the labels look multi-label or one-hot: that of the sample {key} is {value!r:.40}")
     if number is None:
         raise Damage(f"the label of the sample {key} is {value!r:.40}, which is neither a number nor in --classes")
     return number
