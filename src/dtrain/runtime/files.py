@@ -62,7 +62,10 @@ def output(path: Path) -> Iterator[BinaryIO]:
         with atomic(path) as file:
             yield file
     except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
+        cure = "Choose another --out."
+        if is_disk_full(error):
+            cure = "Make room on that disk and run the same command again, or choose another --out."
+        raise UserError(f"Cannot write {path}: {error.strerror}. {cure}") from None
 
 
 def remove_unfinished(folder: Path) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import runs
 from support.images import numbered, write_shards
 from support.runs import train
 from support.servers import serving
@@ -74,6 +75,15 @@ def test_a_run_on_corrected_labels_is_a_new_run():
     assert train(**settings).steps_now == 0
     write("d", corrected=True)
     assert train(**settings).out != first.out
+
+
+@pytest.mark.processes
+def test_shards_that_two_ranks_scanned_are_the_same_data_to_one():
+    settings = {"data": "d", "batch_size": 4, "steps": 1, "image_size": 8}
+    write("d")
+    runs.run(2, *runs.tiny_flags(**settings))
+    shutil.rmtree("node-cache")
+    assert train(**settings).steps_now == 0
 
 
 def test_labels_that_are_not_compared_are_neither_fetched_nor_passed_over_in_silence(capsys):
