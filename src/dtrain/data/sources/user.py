@@ -12,6 +12,7 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from dtrain.config import DataConfig
 from dtrain.data import format1
+from dtrain.data.sources import user_content
 from dtrain.data.sources.base import WHOLE, Sample, Source
 from dtrain.data.sources.image_files import read_file
 from dtrain.data.sources.spelling import SPLITS, nfc, split_name
@@ -164,6 +165,14 @@ class UserDataset(Source):
     @cached_property
     def fingerprint(self) -> str:
         return digest(len(self), self.labels if self.labels_at_hand else None)
+
+    def content_digest(self) -> str:
+        """Tells two folds of equal size apart. Large arrays count by evenly spaced parts: see `user_content`."""
+        return self._content_digest
+
+    @cached_property
+    def _content_digest(self) -> str:
+        return user_content.content_digest(self._dataset, self._image_and_label)
 
 
 def _classes_inside(dataset: Any) -> list[str] | None:

@@ -4,7 +4,7 @@ This is what tells `make_focal(0)` from `make_focal(5)`. An object is taken apar
 under a readable path such as `loss.gamma`. Nothing is pickled, and none of the user's code is called.
 
 `code` reads functions and classes, `values` reads what has no parts, `attributes` chooses the attributes that count,
-and `walk` puts the three together.
+and `walk` puts the three together. `methods` tells which attributes a call reads and which it changes.
 """
 
 from collections.abc import Iterable

@@ -105,7 +105,7 @@ def _parse(text: bytes | str) -> tuple[dict[tuple[int, str], list[_Definition]],
             first_line = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
             definitions.setdefault((first_line, node.name), []).append(node)
     compiled: dict[tuple[int, str], list[CodeType]] = {}
-    for code in _with_nested(module):
+    for code in with_nested(module):
         compiled.setdefault((code.co_firstlineno, code.co_name), []).append(code)
     return definitions, compiled
 
@@ -122,11 +122,12 @@ def _is_body_of(code: CodeType, node: ast.Lambda) -> bool:
     return bool(spans) and all(start <= first and last <= end for first, last in spans)
 
 
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
+def with_nested(code: CodeType) -> Iterator[CodeType]:
+    """`code`, and that of the functions, lambdas and comprehensions inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
+            yield from with_nested(constant)
 
 
 def _bytecode_digest(code: CodeType) -> str:
@@ -182,7 +183,7 @@ def _holds(owner: Any, attribute: str) -> bool:
 def _loads(code: CodeType) -> list[tuple[bool, str, list[str]]]:
     """For each read such as `a.b.c` of a variable from outside: whether it is global, `a`, and `[b, c]`."""
     loads: list[tuple[bool, str, list[str]]] = []
-    for block in _with_nested(code):
+    for block in with_nested(code):
         attributes: list[str] = []
         for instruction in dis.get_instructions(block):
             if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
@@ -200,17 +201,23 @@ def class_members(kind: type) -> dict[str, Any]:
     """The methods and class attributes that the user wrote in the body of a class."""
     members = {}
     for name, member in vars(kind).items():
-        if isinstance(member, staticmethod | classmethod):
-            member = member.__func__
-        elif isinstance(member, property):
-            member = member.fget
-        elif isinstance(member, functools.cached_property):
-            member = member.func
+        member = function_of(member)
         is_written = isinstance(member, FunctionType) and is_users_function(unwrapped(member))
         is_pythons = name.startswith(("__", "_abc_")) or hasattr(type(member), "__set__")  # or the place of a slot
         if is_written or not is_pythons:
             members[name] = member
     return members
+
+
+def function_of(member: Any) -> Any:
+    """The function behind a property, a static method or a class method. Any other member of a class is itself."""
+    if isinstance(member, staticmethod | classmethod):
+        return member.__func__
+    if isinstance(member, property):
+        return member.fget
+    if isinstance(member, functools.cached_property):
+        return member.func
+    return member
 
 
 def unwrapped(function: FunctionType) -> FunctionType:

@@ -4,7 +4,7 @@ import enum
 import functools
 import re
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
@@ -90,6 +90,10 @@ class Walk:
         else:
             self._found.values[path] = text
 
+    def remember(self, value: object, path: str) -> None:
+        """From here on, `value` counts as a reference to `path`. This is what ends cycles."""
+        self._first_met[id(value)] = (path, value)
+
     def _visit_by_kind(self, value: Any, path: str) -> None:
         if isinstance(value, enum.Enum):
             self.record(path, f"{type(value).__name__}.{value._name_}")
@@ -128,7 +132,7 @@ class Walk:
 
     def _visit_container(self, container: Any, path: str) -> None:
         """The built-in class's methods are called throughout, because a subclass's are the user's code."""
-        self._first_met[id(container)] = (path, container)
+        self.remember(container, path)
         if isinstance(container, dict | MappingProxyType):
             self.visit_mapping(container, path)
         elif isinstance(container, set | frozenset):
@@ -140,7 +144,7 @@ class Walk:
         del self._first_met[id(container)]
         if code.is_users_class(type(container)):
             self.visit(type(container), f"{path}.(class)")
-            self._visit_named(attributes_of(container, self._with_weights), f"{path}.(attributes)")
+            self.visit_named(attributes_of(container, self._with_weights), f"{path}.(attributes)")
 
     def visit_items(self, items: list[Any], path: str, kind: str) -> None:
         """Add the items of a sequence. `kind` is what to call it."""
@@ -216,40 +220,40 @@ class Walk:
         if not code.is_users_class(kind):
             self.record(path, code.library_name(kind))
             return
-        self._first_met[id(kind)] = (path, kind)
+        self.remember(kind, path)
         self.record(path, f"class {kind.__name__}")
         if issubclass(kind, enum.Enum):
-            self._visit_named(kind.__members__, path)
+            self.visit_named(kind.__members__, path)
             return
-        self._visit_named(code.class_members(kind), path)
+        self.visit_named(code.class_members(kind), path)
         if kind.__bases__ != (object,):
             self.visit(kind.__bases__, f"{path}.(bases)")
 
     def _visit_function(self, function: FunctionType, path: str) -> None:
         if code.is_users_function(function):
-            self._first_met[id(function)] = (path, function)
+            self.remember(function, path)
             self.record(path, f"function {code.source_digest(function.__code__)[:16]}")
             arguments = function.__code__.co_varnames[: function.__code__.co_argcount]
             defaults = dict(zip(reversed(arguments), reversed(function.__defaults__ or ()), strict=False))
-            self._visit_named(code.used_values(function) | defaults | (function.__kwdefaults__ or {}), path)
-            self._visit_named(vars(function), f"{path}.(attributes)")
+            self.visit_named(code.used_values(function) | defaults | (function.__kwdefaults__ or {}), path)
+            self.visit_named(vars(function), f"{path}.(attributes)")
             return
         self.record(path, code.library_name(function))
         if "<locals>" in function.__qualname__:  # a library's factory made it, from the user's arguments
-            self._first_met[id(function)] = (path, function)
-            self._visit_named(code.captured_values(function), path)
+            self.remember(function, path)
+            self.visit_named(code.captured_values(function), path)
 
     def _visit_other(self, value: Any, path: str) -> None:
         if isinstance(value, ModuleType):
             # Of the user's module, the names that a function spells out are followed. Any others are unknown.
             self.record(path, None if code.is_users_module(value) else f"module {value.__name__}")
         elif isinstance(value, functools.partial):
-            self._first_met[id(value)] = (path, value)
+            self.remember(value, path)
             self.record(path, "partial")
-            self._visit_named({"(function)": value.func, "(arguments)": value.args, **value.keywords}, path)
+            self.visit_named({"(function)": value.func, "(arguments)": value.args, **value.keywords}, path)
         elif isinstance(value, MethodType):
             self.record(path, "method")
-            self._visit_named({"(function)": value.__func__, "self": value.__self__}, path)
+            self.visit_named({"(function)": value.__func__, "self": value.__self__}, path)
         elif isinstance(value, BuiltinFunctionType):
             self.record(path, code.library_name(value))
             if not isinstance(value.__self__, ModuleType | None) and not value.__module__:  # as in `table.get`
@@ -280,17 +284,19 @@ class Walk:
         for position, (name, column) in enumerate(table.items()):
             self.visit(column.to_numpy(), f"{path}[{position}: {name}]")
 
-    def visit_object(self, value: Any, path: str) -> None:
-        """Add an ordinary object: its class and its attributes."""
-        self._first_met[id(value)] = (path, value)
+    def visit_object(self, value: Any, path: str, left_out: Collection[str] = ()) -> None:
+        """Add an ordinary object: its class, and its attributes but for those `left_out`."""
+        self.remember(value, path)
         kind = type(value)
         if code.is_users_class(kind):
             self.record(path, kind.__name__)
             self.visit(kind, f"{path}.(class)")
         else:
             self.record(path, code.library_name(kind))
-        self._visit_named(attributes_of(value, self._with_weights), path)
+        attributes = attributes_of(value, self._with_weights)
+        self.visit_named({name: item for name, item in attributes.items() if name not in left_out}, path)
 
-    def _visit_named(self, parts: Mapping[str, Any], path: str) -> None:
+    def visit_named(self, parts: Mapping[str, Any], path: str) -> None:
+        """Add each part, under `path` and its name."""
         for name in sorted(parts):
             self.visit(parts[name], f"{path}.{name}")
