@@ -1,7 +1,11 @@
-"""Copies of a user's own files, so that later edits do not change a queued run."""
+"""Copies of a user's own files, so that later edits do not change a run that is waiting in the queue.
+
+Code, class lists and manifests are copied. Images and shards are not.
+"""
 
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,45 +15,72 @@ from dtrain.runtime import user_code
 from dtrain.runtime.files import output
 from dtrain.runtime.seeding import digest
 
+_DATA_SETTINGS = ("data", "val_data", "test_data")
+
 
 def snapshot(config: Config, folder: Path) -> dict[str, Any]:
-    """The settings that now name copies in `folder`. The user's code must have been loaded already."""
-    changes: dict[str, Any] = {}
-    manifests = {
-        name: Path(v) for name in ("data", "val_data", "test_data") if _is_manifest(v := getattr(config, name))
-    }
-    changes |= user_code.rewrite_references(
-        vars(config), lambda own: own._replace(file=_copy(own.file, _imported_beside(own.file), folder))
-    )
+    """Copy the files that `config` names into `folder`, and return the settings that name the copies.
+
+    The user's code must have been loaded already, because that shows which modules it imports.
+    """
+
+    def copy_code(reference: user_code.Reference) -> user_code.Reference:
+        copy = _copy(reference.file, folder, companions=_modules_beside(reference.file))
+        return reference._replace(file=copy)
+
+    changes = user_code.rewrite_references(vars(config), copy_code)
     if config.classes:
-        changes["classes"] = str(_copy(Path(config.classes), [], folder))
-    # A copied manifest needs --data-root to find its images, and there is only one of that.
+        changes["classes"] = str(_copy(Path(config.classes), folder))
+    return changes | _copy_manifests(config, folder)
+
+
+def _copy_manifests(config: Config, folder: Path) -> dict[str, str]:
+    """Return the settings that name the copies.
+
+    A copy needs `--data-root` to find its images, and a run has only one of those. So manifests whose images lie
+    under different roots stay where they are.
+    """
+    manifests = {}
+    for setting in _DATA_SETTINGS:
+        value = getattr(config, setting)
+        if _is_manifest(value):
+            manifests[setting] = Path(value)
     roots = {config.data_root or str(path.parent) for path in manifests.values()}
-    if len(roots) == 1:
-        changes |= {name: str(_copy(path, [], folder)) for name, path in manifests.items()} | {"data_root": roots.pop()}
+    if len(roots) != 1:
+        return {}
+    changes = {setting: str(_copy(path, folder)) for setting, path in manifests.items()}
+    changes["data_root"] = roots.pop()
     return changes
 
 
 def _is_manifest(value: str | None) -> bool:
-    return bool(
-        value and os.path.isfile(value) and not value.lower().endswith(".beton") and not shards.names_shards(value)
-    )
+    if not value or not os.path.isfile(value):
+        return False
+    return not value.lower().endswith(".beton") and not shards.names_shards(value)
 
 
-def _imported_beside(file: Path) -> list[Path]:
-    """The user's modules that are loaded from this file's folder, and all scripts next to it."""
+def _modules_beside(file: Path) -> list[Path]:
+    """Every Python file next to `file`, and the modules that have been imported from packages next to it."""
     found = set(file.parent.glob("*.py"))
     for name, module in list(sys.modules.items()):
-        path = Path(vars(module).get("__file__") or "") if hasattr(module, "__dict__") else Path()
+        # Not `module.__file__`: asking a lazy module for an attribute would import it.
+        module_file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
         package = file.parent / name.partition(".")[0]
-        if path.suffix == ".py" and path.is_relative_to(package) and package.name != "dtrain":
-            found.add(path)
+        if module_file.suffix == ".py" and module_file.is_relative_to(package) and package.name != "dtrain":
+            found.add(module_file)
     return sorted(path for path in found if path.is_file())
 
 
-def _copy(file: Path, companions: list[Path], folder: Path) -> Path:
+def _copy(file: Path, folder: Path, companions: Sequence[Path] = ()) -> Path:
+    """Copy `file` and its companions, in their layout, and return the copy of `file`.
+
+    They go into a subfolder that is named for their contents, so a later submission never changes an earlier one's.
+    """
     contents = {path.relative_to(file.parent): path.read_bytes() for path in (*companions, file)}
-    target = folder / digest(*(part for item in sorted(contents.items()) for part in item))[:12]
+    names_and_contents: list[object] = []
+    for name in sorted(contents):
+        names_and_contents += [name, contents[name]]
+    target = folder / digest(*names_and_contents)[:12]
     for name, data in contents.items():
         with output(target / name) as copy:
             copy.write(data)

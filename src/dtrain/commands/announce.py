@@ -11,6 +11,7 @@ from dtrain.engine.train_step import auxiliary_weight
 from dtrain.engine.trainer import Trainer
 from dtrain.errors import abbreviate
 from dtrain.runs.plan import Plan
+from dtrain.runs.provenance import numerics_changes
 from dtrain.runtime.logs import log
 from dtrain.trackers.console import format_scores
 
@@ -39,7 +40,7 @@ def beginning(plan: Plan, world: World, trainer: Trainer, folder: Path) -> None:
 def resuming(step: int, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """`before` and `now` hold what may change between starts, but shows in the last bits of the weights."""
     log.info(f"Resuming at step {step}.")
-    changes = [f"{name} {before[name]} -> {now[name]}" for name in now if name in before and before[name] != now[name]]
+    changes = numerics_changes(before, now)
     if changes:
         log.info(
             f"Changed: {abbreviate(changes)}. The batches stay the same, but the weights will not be bit-identical to "

@@ -1,4 +1,7 @@
-"""What each start of a run records about itself."""
+"""What each start of a run records about itself: when and where it ran, and with which software.
+
+`summary.json` lists these records under `starts`.
+"""
 
 import os
 import platform
@@ -6,6 +9,7 @@ import shlex
 import socket
 import subprocess
 import sys
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
@@ -19,61 +23,105 @@ from dtrain.config.redaction import redact
 from dtrain.distributed.world import World
 
 _LIBRARIES = ("dtrain", "torch", "torchvision", "numpy", "pillow", "simplejpeg", "timm")
+_FIRST_RELEASE = "0.1.0"  # its checkpoints do not name their version
 
 
 def describe_start(world: World) -> dict[str, Any]:
-    on_gpu = world.device.type == "cuda"
-    device = torch.cuda.get_device_name(world.device) if on_gpu else f"CPU ({torch.backends.cpu.get_cpu_capability()})"
-    hosts, devices, launchers = zip(*world.all_gather((socket.gethostname(), device, _launcher())), strict=True)
-    versions = {"python": platform.python_version()}
-    for library in _LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[library] = metadata.version(library)
+    """Every rank must call this. It returns the record of this start, in which only rank 0 has the git commit."""
+    of_ranks = world.all_gather((socket.gethostname(), _device_name(world.device), _torchrun_id()))
+    hosts, devices, launchers = zip(*of_ranks, strict=True)
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "command": shlex.join(map(redact, sys.orig_argv)),
+        "command": shlex.join(redact(word) for word in sys.orig_argv),
         "git_commit": _git_commit() if world.rank == 0 else None,
-        "versions": versions,
+        "versions": _versions(),
         "hosts": sorted(set(hosts)),
         "devices": sorted(set(devices)),
         "world_size": world.size,
         "threads": torch.get_num_threads(),
         "job": slurm_job(),
-        "launchers": sorted(set(filter(None, launchers))),
+        "launchers": sorted({launcher for launcher in launchers if launcher is not None}),
     }
 
 
 def slurm_job() -> str | None:
+    """This process's SLURM job as `squeue` shows it, such as "41" or "41_3" in an array. None outside SLURM."""
     if "SLURM_ARRAY_JOB_ID" in os.environ:
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     return os.environ.get("SLURM_JOB_ID")
 
 
-def _launcher() -> str | None:
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        return f"{socket.gethostname()}:{os.getppid()}:{psutil.Process(os.getppid()).create_time():.0f}"
-    return None
+def is_automatic_restart(start: Mapping[str, Any], earlier: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether torchrun or SLURM, and not the user, gave this command again. `--fresh` must not act twice.
+
+    Args:
+        start: What `describe_start` returned.
+        earlier: The records of the run's earlier starts.
+    """
+    was_requeued = int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
+    for other in earlier:
+        has_same_torchrun = not set(start["launchers"]).isdisjoint(other["launchers"])
+        has_same_job = start["job"] == other["job"]
+        if has_same_torchrun or (was_requeued and has_same_job):
+            return True
+    return False
 
 
-def is_automatic_restart(start: dict[str, Any], earlier: list[dict[str, Any]]) -> bool:
-    """Whether torchrun or SLURM, and not the user, gave this command again. `--fresh` must not act twice."""
-    requeued = int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
-    return any(
-        set(start["launchers"]) & set(other["launchers"]) or (requeued and start["job"] == other["job"])
-        for other in earlier
-    )
+def numerics(start: Mapping[str, Any], config: Config, dtype: torch.dtype) -> dict[str, Any]:
+    """What may change between the starts of a run, but shows in the last bits of its weights.
+
+    Args:
+        start: What `describe_start` returned.
+        config: The run's settings.
+        dtype: The precision of the forward pass.
+    """
+    return {
+        "dtrain": start["versions"].get("dtrain"),
+        "world_size": start["world_size"],
+        "threads": start["threads"],
+        "devices": start["devices"],
+        "precision": str(dtype),
+        "torch": start["versions"].get("torch"),
+        "micro_batch_size": config.micro_batch_size,
+        "compile": config.compile,
+        "bucket_mb": config.bucket_mb,
+        "compress_gradients": config.compress_gradients,
+    }
+
+
+def numerics_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """How `numerics` differs from a checkpoint's, as in `["dtrain 0.1.0 -> 0.2.0", "world_size 8 -> 4"]`."""
+    before = {"dtrain": _FIRST_RELEASE, **before}
+    return [f"{name} {before[name]} -> {now[name]}" for name in now if name in before and before[name] != now[name]]
+
+
+def _device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU ({torch.backends.cpu.get_cpu_capability()})"  # the instruction set decides which kernels run
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for library in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[library] = metadata.version(library)
+    return versions
+
+
+def _torchrun_id() -> str | None:
+    """A name for the torchrun process that started this rank, and that outlives a restart of its ranks."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    parent = psutil.Process(os.getppid())
+    return f"{socket.gethostname()}:{parent.pid}:{parent.create_time():.0f}"  # with the time, since pids are reused
 
 
 def _git_commit() -> str | None:
-    with suppress(OSError, subprocess.SubprocessError):
-        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        return subprocess.run(command, capture_output=True, text=True, timeout=10).stdout.strip() or None
-    return None
-
-
-def numerics(start: dict[str, Any], config: Config, dtype: torch.dtype) -> dict[str, Any]:
-    """What may change between starts, but changes the last bits of the weights."""
-    settings = ("micro_batch_size", "compile", "bucket_mb", "compress_gradients")
-    found = {name: start[name] for name in ("world_size", "threads", "devices")}
-    found |= {"precision": str(dtype), "torch": start["versions"].get("torch")}
-    return found | {name: getattr(config, name) for name in settings}
+    """The working directory's commit, with "-dirty" if it has changes. None outside a repository, or without git."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]  # the hash, never a tag
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=10)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.strip() or None
