@@ -12,7 +12,9 @@ import torch.distributed as dist
 from dtrain.config import Config
 from dtrain.data.loading import streams
 from dtrain.data.loading.bad_samples import BadSamples
+from dtrain.data.loading.reading import Unreadable
 from dtrain.data.sampling.sampler import Cursor, TrainSampler
+from dtrain.data.sources.base import WHOLE
 from dtrain.data.splits import pick
 from dtrain.data.transforms.mixing import Mix
 from dtrain.distributed.world import World
@@ -23,7 +25,8 @@ from dtrain.runs.resolve import resolve
 from dtrain.runtime import resources
 from dtrain.runtime.seeding import preserve_global_rng
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2
+_RECORDED_IN_FORMAT_1 = ("seed", "batch_size", "shuffle", "data")
 
 
 class Opened(NamedTuple):
@@ -110,9 +113,13 @@ class Loader:
         self._cursor = self.sampler.cursor if isinstance(self.sampler, TrainSampler) else Cursor()
         self._latest_indices = np.zeros(0, np.int64)
         self._bad_samples = BadSamples(config.max_bad_samples)
-        # A state is valid only for a loader that gives the same batches.
-        self._order = {name: getattr(config, name) for name in ("seed", "batch_size", "shuffle")}
+        self._source = source
+        self._config = config
+        self._order = _order_settings(config)
+        if train:
+            self._order["steps_per_epoch"] = len(self)
         self._order["data"] = source.fingerprint
+        self._order["content"] = source.content_digest()
 
     def __len__(self) -> int:
         """The batches of one epoch."""
@@ -127,11 +134,17 @@ class Loader:
         while cursor.step < len(self):
             batch = self._stream.get(cursor.epoch * len(self) + cursor.step)
             cursor.step += 1
-            self._bad_samples.add([batch.bad])
+            if batch.bad:
+                self._count_bad_samples(batch.bad)
             self._latest_indices = batch.indices
             self.mix = batch.mix
             if len(batch.labels):  # in evaluation, every image of a batch may have been unreadable
                 yield batch.images, batch.labels
+
+    def _count_bad_samples(self, bad: Mapping[int, Unreadable]) -> None:
+        if self._bad_samples.would_exceed(bad):  # some of the earlier ones may have been repaired since
+            self._bad_samples.check_again({WHOLE: self._source}, self._config, World())
+        self._bad_samples.add_from(WHOLE, [bad])
 
     @property
     def keys(self) -> list[str]:
@@ -153,14 +166,36 @@ class Loader:
         """Go on from where `state_dict` was taken. A state of other data, or of another order, is refused."""
         if state["format"] > STATE_FORMAT:
             raise UserError(f"This loader state has format {state['format']}. Upgrade dtrain.")
-        changed = [name for name, value in self._order.items() if state[name] != value]
+        compared = _RECORDED_IN_FORMAT_1 if state["format"] == 1 else self._order
+        changed = [name for name in compared if name in state and state[name] != self._order[name]]
+        if "data" in changed or "content" in changed:
+            cure = "Use the same samples and labels."
+            if state["format"] == 1:
+                cure += " If they are the same, pass data_format=1, which reads them as dtrain 0.1.0 did."
+            raise UserError(f"This state is from a loader with other data. {cure}")
+        if "steps_per_epoch" in changed and len(changed) > 1:
+            changed.remove("steps_per_epoch")  # it follows from the batch size, so naming it could mislead
         if changed:
-            raise UserError(f"This state is from a loader with another {' and '.join(changed)}. Use the same.")
+            earlier = ", ".join(f"{name}={state[name]!r}" for name in changed)
+            raise UserError(f"This state is from a loader with another {' and '.join(changed)}. Use {earlier}.")
+        if self._train and state["step"] >= len(self):
+            raise UserError(
+                f"This state is at step {state['step']} of an epoch, and this loader's epochs have {len(self)} steps. "
+                "Use the steps_per_epoch of the loader that it is from."
+            )
         self._cursor.restore(state["epoch"], state["step"])
 
     def close(self) -> None:
         """Stop the workers now, rather than when the loader is collected."""
         self._stream.close()
+
+
+def _order_settings(config: Config) -> dict[str, Any]:
+    """The settings that decide which samples a batch holds. A state is valid only where they are the same."""
+    names = ["seed", "batch_size", "shuffle", "repeats", "balance_classes"]
+    if config.shuffle == "lanes" and not config.balance_classes:
+        names += ["lanes", "lane_window"]
+    return {name: getattr(config, name) for name in names}
 
 
 def loader_world(rank: int | None, world_size: int | None, device: str | torch.device | None) -> World:

@@ -72,7 +72,7 @@ class Loop:
 
         flags = self.all_reduce_flags(has_bad_samples=bool(batch.bad))
         if flags.has_bad_samples:
-            self.progress.bad_samples.add(self.world.all_gather(batch.bad))
+            self.progress.bad_samples.add_from("train", self.world.all_gather(batch.bad))
         if self._report_is_due():
             self._stop_if_diverged()  # this waits for the device, so the window's time covers all its work
 
@@ -137,6 +137,7 @@ class Loop:
             self.world,
             dtype=self.trainer.dtype,
             bad_samples=self.progress.bad_samples,
+            split="val" if stream is self.val_stream else "test",
             should_stop=should_stop,
         )
         return validation.score(batches, self.plan.metrics, len(stream.source), self.world)

@@ -76,7 +76,7 @@ class Progress:
             "val": self.val,
             "best": self.best,
             "skipped_steps": self.skips().total,
-            "bad_samples": dict(self.bad_samples.known),
+            "bad_samples": self.bad_samples.known,
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -85,12 +85,15 @@ class Progress:
         return {name: getattr(self, name) for name in _STORED_AS_THEY_ARE} | {
             "meters": self.curves.state_dict(self._world),
             "skips": [skips.total, skips.in_a_row],
-            "bad_samples": self.bad_samples.known,
+            **self.bad_samples.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Every rank must call this. Unreadable images are tried again: they may have been repaired, or moved."""
         for name in _STORED_AS_THEY_ARE:
             setattr(self, name, state[name])
         self.curves.load_state_dict(state["meters"])
         self._skips.copy_(torch.tensor([*state["skips"], 0]))
-        self.bad_samples.known = dict(state["bad_samples"])
+        splits = self._plan.dataset.splits
+        self.bad_samples.load_state_dict(state, splits)
+        self.bad_samples.check_again(splits, self._plan.config, self._world)

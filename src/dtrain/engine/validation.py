@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from dtrain.data.loading.bad_samples import BadSamples
 from dtrain.data.loading.prefetch import Batch, Prefetcher
+from dtrain.data.loading.reading import Unreadable
+from dtrain.data.sources.base import WHOLE
 from dtrain.distributed.devices import autocast
 from dtrain.distributed.world import World
 from dtrain.models.outputs import logits_of
@@ -33,6 +35,7 @@ def run_model(
     *,
     dtype: torch.dtype,
     bad_samples: BadSamples,
+    split: str = WHOLE,
     should_stop: Callable[[], bool] = lambda: False,
 ) -> Iterator[tuple[Batch, Tensor]]:
     """Every rank must iterate this to its end. It yields this rank's batches, each with the model's outputs.
@@ -44,12 +47,13 @@ def run_model(
         world: The ranks.
         dtype: The precision of the forward pass.
         bad_samples: Takes the unreadable images that any rank met.
+        split: The split's name, under which `bad_samples` keeps them.
         should_stop: A collective, asked before each batch. If it says so, `Interrupted` is raised on every rank.
     """
     model.eval()
     own_steps = stream.sampler.steps
     (most_steps,) = world.all_reduce_max(own_steps)
-    unreadable: dict[str, str] = {}
+    unreadable: dict[int, Unreadable] = {}
     for step in range(most_steps):
         if should_stop():
             raise Interrupted
@@ -61,7 +65,7 @@ def run_model(
             with torch.no_grad(), autocast(world.device, dtype):
                 logits, _ = logits_of(model(batch.images))
             yield batch, task.outputs_from(logits)
-    bad_samples.add(world.all_gather(unreadable))
+    bad_samples.add_from(split, world.all_gather(unreadable))
 
 
 def score(batches: Iterable[tuple[Batch, Tensor]], metrics: Metrics, split_size: int, world: World) -> dict[str, float]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from dtrain.data.loading.reading import LEFT_OUT, RowsRead, SampleReader
+from dtrain.data.loading.reading import LEFT_OUT, RowsRead, SampleReader, Unreadable
 from dtrain.data.loading.workers import Processes, Threads, Workers
 from dtrain.data.sampling.sampler import EvalSampler, LocalBatch, TrainSampler, split_evenly
 from dtrain.data.sources.base import Source
@@ -27,7 +27,7 @@ class Raw(NamedTuple):
     pixels: torch.Tensor  # uint8 [N, H, W, C]
     labels: np.ndarray  # [N], or [N, K] if a label is a vector; what they mean is the task's business
     local_batch: LocalBatch  # with the indices that were really read
-    bad: dict[str, str]  # the unreadable images: where each is -> what is wrong with it
+    bad: dict[int, Unreadable]  # by their indices
 
 
 class _Job(NamedTuple):

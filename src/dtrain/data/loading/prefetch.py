@@ -13,6 +13,7 @@ import torch
 
 from dtrain.data.loading.batch_loader import BatchLoader
 from dtrain.data.loading.buffers import BufferPool
+from dtrain.data.loading.reading import Unreadable
 from dtrain.data.sampling.sampler import LocalBatch
 from dtrain.data.transforms import mixing
 from dtrain.errors import UserError
@@ -25,7 +26,7 @@ class Batch(NamedTuple):
     labels: torch.Tensor  # on the device
     mix: mixing.Mix | None
     indices: np.ndarray  # the samples' indices in their source
-    bad: dict[str, str]  # the unreadable samples that were met, and why
+    bad: dict[int, Unreadable]  # the unreadable samples that were met, by their indices
 
 
 class LabelRules(Protocol):

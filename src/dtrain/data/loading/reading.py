@@ -15,13 +15,20 @@ LEFT_OUT = -1  # the index of a row that holds no sample
 _MAX_TRIES = 100  # the samples tried for one row in training
 
 
+class Unreadable(NamedTuple):
+    """An image that cannot be read."""
+
+    where: str  # as `Source.describe` puts it
+    reason: str
+
+
 class RowsRead(NamedTuple):
     """What went into some rows of a batch, besides the pixels."""
 
     indices: list[int]  # for each row, the sample that it holds, or LEFT_OUT
     labels: list[Any]  # for each row that holds a sample, its label as the source gave it
-    bad: dict[str, str]  # the unreadable images: where each is -> what is wrong with it
-    damaged: dict[str, str]  # likewise, the JPEGs that were used although some of their picture is missing
+    bad: dict[int, Unreadable]  # by their indices
+    damaged: dict[str, str]  # the JPEGs that were used although some of their picture is missing: where -> what
 
 
 class SampleReader:
@@ -66,7 +73,7 @@ class SampleReader:
             except BadImage as error:
                 if not self._forgiving:
                     raise source.unreadable(index, error) from None
-                rows.bad[source.describe(index)] = str(error)
+                rows.bad[index] = Unreadable(source.describe(index), str(error))
             else:
                 rows.indices.append(index)
                 rows.labels.append(label)
