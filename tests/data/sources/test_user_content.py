@@ -13,13 +13,14 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset, random_split
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
+from dtrain.config import Config
 from dtrain.data.sources.user import UserDataset
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (40, 8, 8, 3), np.uint8)
 
 
 def content(dataset):
-    return UserDataset(dataset, "dataset").content_digest()
+    return UserDataset(dataset, "dataset", Config()).content_digest()
 
 
 def tensors(rows):
