@@ -18,6 +18,7 @@ from dtrain.optim import schedule
 from dtrain.optim.ema import Ema
 from dtrain.optim.groups import parameter_groups
 from dtrain.optim.optimizers import build_optimizer
+from dtrain.optim.skipping import step_if_finite
 from dtrain.tasks.classification import Classification
 
 
@@ -146,3 +147,47 @@ def test_a_balanced_loss_weights_each_class_by_the_inverse_of_its_frequency():
     loss = Classification(2).losses("cross-entropy", Config(balance_loss=True), data).train
     weights = [loss(torch.zeros(1, 2), torch.tensor([label])).item() / np.log(2) for label in (0, 1)]
     assert weights == pytest.approx([2 / 3, 2])
+
+
+def small_net():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 3), nn.Conv2d(8, 8, 3), nn.Linear(8, 5)
+    return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+
+def set_gradients(seed, *models, scale=1.0):
+    for model in models:
+        generator = torch.Generator().manual_seed(seed)
+        for parameter in model.parameters():
+            parameter.grad = torch.empty_like(parameter).copy_(
+                scale * torch.randn(parameter.shape, generator=generator)
+            )
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1.0])  # below and above the norm at which LAMB clips
+def test_lamb_is_timms_and_takes_over_its_state(scale):
+    ours, theirs = small_net(), small_net()
+    config = Config(optimizer="lamb", weight_decay=0.1, decay_norms=False)
+    reference = timm.optim.Lamb(parameter_groups(theirs, config, set()), 0.01, weight_decay=0.1)
+    optimizer = build_optimizer(ours, config, 0.01, set(), None)
+    for step in range(6):
+        if step == 3:
+            optimizer.load_state_dict(copy.deepcopy(reference.state_dict()))
+        set_gradients(step, ours, theirs, scale=scale)
+        optimizer.step()
+        reference.step()
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@pytest.mark.parametrize("name", ["sgd", "adamw", "lamb", "muon"])
+def test_a_skipped_step_leaves_no_trace_in_the_weights_or_the_moments(name):
+    def trained(scales):
+        model = small_net()
+        optimizer = build_optimizer(model, Config(optimizer=name, weight_decay=0.1), 0.01, {"4.weight", "4.bias"}, None)
+        for seed, scale in scales:
+            set_gradients(seed, model, scale=scale)
+            step_if_finite(optimizer, torch.tensor(np.isfinite(scale)))
+        return model.state_dict()
+
+    with_skips = trained([(9, np.nan), (0, 1.0), (9, np.inf), (1, 1.0), (9, np.nan)])
+    torch.testing.assert_close(with_skips, trained([(0, 1.0), (1, 1.0)]), rtol=0, atol=0)

@@ -20,6 +20,7 @@ from dtrain.optim import branching
 from dtrain.optim.buffers import BufferGuard
 from dtrain.optim.ema import Ema
 from dtrain.optim.optimizers import build_optimizer
+from dtrain.optim.skipping import step_if_finite
 from dtrain.runs.checkpoint import State
 from dtrain.runs.plan import Plan
 from dtrain.runtime.logs import log
@@ -110,12 +111,7 @@ class Trainer:
         factor = self._plan.schedule(step)
         for group, peak in zip(self._optimizer.param_groups, self._peak_lrs, strict=True):
             group["lr"] = peak * factor
-        if self._optimizer.defaults.get("fused"):
-            # A fused kernel skips the update by itself, so the host need not wait to read the flag.
-            self._optimizer.found_inf = (~is_finite).float()  # type: ignore[attr-defined]
-            self._optimizer.step()
-        elif is_finite:
-            self._optimizer.step()
+        step_if_finite(self._optimizer, is_finite)
 
     def _train_batch(self, batch: Batch, step: int) -> TrainBatch:
         targets = batch.labels

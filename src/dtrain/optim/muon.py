@@ -2,10 +2,11 @@
 
 Muon is SGD with Nesterov momentum, except that it orthogonalizes each weight matrix's update, so that a few
 dominant directions do not drown the others. `torch.optim.Muon` is not used because it takes no convolutions, and
-because it computes in bfloat16, which is very slow on a CPU that lacks it.
+because it always computes in bfloat16, which is very slow on a CPU that lacks it.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,27 +14,32 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from dtrain.optim.skipping import SkippingOptimizer, kept_gradients, update_average
+
 # One Newton-Schulz iteration maps each singular value s to a*s + b*s**3 + c*s**5. These are a, b and c.
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _ADAMW_UPDATE_RMS = 0.2  # the typical root mean square of an AdamW update (Liu et al., 2025)
 
 
-def orthogonalized(matrix: Tensor) -> Tensor:
-    """A 2-D `matrix` with its singular values moved to about 1, by Newton-Schulz iterations."""
-    rows, columns = matrix.shape
+def orthogonalized(matrices: Tensor) -> Tensor:
+    """`matrices`, [count, rows, columns], with their singular values moved to about 1 by Newton-Schulz iterations."""
+    _, rows, columns = matrices.shape
     if rows > columns:  # the transpose has a smaller Gram matrix, which is cheaper
-        return orthogonalized(matrix.T).T
+        return orthogonalized(matrices.mT).mT
     a, b, c = _COEFFICIENTS
-    matrix = matrix / matrix.norm().clamp(min=1e-7)  # the iteration needs singular values of at most 1
+    # The iteration needs singular values of at most 1.
+    matrices = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7)
+    if matrices.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+        matrices = matrices.bfloat16()  # it tolerates the rounding, and runs on the tensor cores
     for _ in range(_ITERATIONS):
-        gram = matrix @ matrix.T
-        polynomial = gram.addmm(gram, gram, beta=b, alpha=c)  # b * gram + c * gram @ gram
-        matrix = matrix.addmm(polynomial, matrix, beta=a)  # a * matrix + polynomial @ matrix
-    return matrix
+        gram = matrices.bmm(matrices.mT)
+        polynomial = gram.baddbmm(gram, gram, beta=b, alpha=c)  # b * gram + c * gram @ gram
+        matrices = matrices.baddbmm(polynomial, matrices, beta=a)  # a * matrices + polynomial @ matrices
+    return matrices
 
 
-class Muon(torch.optim.Optimizer):
+class Muon(SkippingOptimizer):
     """Updates the `hidden` weights with Muon, and every other parameter with AdamW.
 
     Args:
@@ -62,37 +68,47 @@ class Muon(torch.optim.Optimizer):
         """Update every parameter that has a gradient."""
         for group in self.param_groups:
             for_adamw = []
+            for_muon = defaultdict(list)  # weights of one shape are orthogonalized in one batch
             for parameter in group["params"]:
                 if parameter.grad is None:
                     continue
                 if parameter in self._hidden:
-                    self._muon_step(parameter, parameter.grad, group)
+                    for_muon[parameter.shape].append(parameter)
                 else:
                     for_adamw.append(parameter)
-            self._adamw_step(for_adamw, group)
+            for weights in for_muon.values():
+                self._muon_step(weights, group)
+            if for_adamw:
+                self._adamw_step(for_adamw, group)
 
-    def _muon_step(self, weight: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
+    def _muon_step(self, weights: list[Tensor], group: dict[str, Any]) -> None:
         lr, momentum = group["lr"], group["momentum"]
-        state = self.state[weight]
-        if not state:
-            state["momentum_buffer"] = torch.zeros_like(weight)
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        averages = [self.state[weight]["momentum_buffer"] for weight in weights]
+        keep = self.keep(weights[0].device)
 
-        state["momentum_buffer"].lerp_(grad, 1 - momentum)
-        nesterov = grad.lerp(state["momentum_buffer"], momentum)
-        update = orthogonalized(nesterov.flatten(1))  # a convolution's weight becomes a matrix with a row per filter
+        # `updates` and `matrices` are two views of the same memory. A convolution's weight is a row for each filter.
+        flat, updates = kept_gradients(weights, keep)
+        matrices = flat.view(len(weights), len(weights[0]), -1)
+        update_average(averages, updates, momentum, keep)
+        torch._foreach_lerp_(updates, averages, momentum)  # Nesterov's look ahead
+        torch.mul(orthogonalized(matrices), keep, out=matrices)
         # This gives the update the size of AdamW's, so that one learning rate and one decay serve both methods.
-        scale = _ADAMW_UPDATE_RMS * math.sqrt(max(update.shape))
+        scale = _ADAMW_UPDATE_RMS * math.sqrt(max(matrices.shape[1:]))
 
-        weight.mul_(1 - lr * group["weight_decay"])
-        weight.sub_(update.reshape_as(weight), alpha=lr * scale)
+        torch._foreach_mul_(weights, 1 - keep * (lr * group["weight_decay"]))
+        torch._foreach_add_(weights, updates, alpha=-lr * scale)
 
     def _adamw_step(self, parameters: list[Any], group: dict[str, Any]) -> None:
         states = [self.state[parameter] for parameter in parameters]
         for parameter, state in zip(parameters, states, strict=True):
             if not state:
-                state["step"] = torch.zeros(())
+                state["step"] = torch.zeros((), device=parameter.device)
                 state["exp_avg"] = torch.zeros_like(parameter)
                 state["exp_avg_sq"] = torch.zeros_like(parameter)
+            state["step"] = state["step"].to(parameter.device)  # a checkpoint's comes back on the CPU
         beta1, beta2 = group["betas"]
         adamw(
             parameters,
@@ -108,4 +124,6 @@ class Muon(torch.optim.Optimizer):
             weight_decay=group["weight_decay"],
             eps=1e-8,
             maximize=False,
+            fused=True,
+            found_inf=self.found_inf,
         )

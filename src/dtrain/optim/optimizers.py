@@ -8,8 +8,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from dtrain.config import OptimConfig
-from dtrain.errors import UserError, did_you_mean, require
+from dtrain.errors import UserError, did_you_mean
 from dtrain.optim.groups import hidden_weights, parameter_groups
+from dtrain.optim.lamb import Lamb
 from dtrain.optim.muon import Muon
 from dtrain.runtime import user_code
 
@@ -30,8 +31,8 @@ def build_optimizer(
 ) -> Optimizer:
     """Make the optimizer of the model's trainable parameters.
 
-    SGD and AdamW are torch's fused versions, which can skip a non-finite step on the device, so that the host
-    need not wait to learn whether the gradients were finite.
+    Each built-in one can skip a non-finite step on the device, so that the host need not wait to learn whether the
+    gradients were finite. For SGD and AdamW, that takes torch's fused versions.
 
     Args:
         model: The bare model, on its device.
@@ -54,8 +55,7 @@ def build_optimizer(
     if config.optimizer == "adamw":
         return torch.optim.AdamW(groups, lr=lr, betas=config.betas, weight_decay=config.weight_decay, fused=True)
     if config.optimizer == "lamb":
-        timm_optim = require("timm.optim", "--optimizer lamb")
-        return timm_optim.Lamb(groups, lr=lr, betas=config.betas, weight_decay=config.weight_decay)
+        return Lamb(groups, lr=lr, betas=config.betas, weight_decay=config.weight_decay)
     if config.optimizer == "muon":
         return Muon(
             groups,
