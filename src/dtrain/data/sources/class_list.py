@@ -159,7 +159,7 @@ def _from_json(text: str, path: Path) -> ClassList:
     if isinstance(document, list) and all(type(name) in (str, int) for name in document):
         return ClassList([nfc(str(name)) for name in document])
 
-    entries = [None]
+    entries: list[tuple[int, str] | None] = [None]  # a document of any other kind is not understood
     if isinstance(document, dict):
         entries = [_number_and_name(key, value) for key, value in document.items()]
     understood = sorted(entry for entry in entries if entry)
