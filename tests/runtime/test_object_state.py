@@ -267,3 +267,13 @@ print(json.dumps(vars(describe(parts, "parts"))))
     )
     assert first == second
     assert first["uncomparable"] == []
+
+
+def test_the_numbers_that_torch_gives_to_hooks_do_not_count():
+    assert describe_model(nn.LazyLinear(2)) == describe_model(nn.LazyLinear(2))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_counts_by_its_buffers():
+    first, second = (torch.jit.script(nn.NLLLoss(weight)) for weight in (torch.ones(2), torch.zeros(2)))
+    assert "part.weight" in differing(first, second)

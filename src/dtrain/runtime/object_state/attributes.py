@@ -16,7 +16,7 @@ from dtrain.runtime.object_state.values import short_digest
 _PROCESS_PACKAGES = (
     *("asyncio", "concurrent", "logging", "multiprocessing", "os", "queue", "socket", "subprocess", "tempfile"),
     *("threading", "loguru", "mlflow", "rich", "tensorboardX", "tqdm", "wandb"),
-    *("torch.cuda", "torch.distributed", "torch.profiler", "torch.utils.tensorboard"),
+    *("torch.cuda", "torch.distributed", "torch.profiler", "torch.utils.hooks", "torch.utils.tensorboard"),
 )
 _MODULE_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl", "_is_hf_initialized"}
 _DOWNLOAD_DETAILS = {"default_cfg", "pretrained_cfg"}  # timm's addresses and licences, which its releases edit
@@ -78,15 +78,16 @@ def _of_module(module: nn.Module, stored: dict[str, Any], with_weights: bool) ->
     for name in list(found):
         if f"{name}_orig" in module._parameters or f"{name}_v" in module._parameters:
             del found[name]  # pruning and weight normalisation compute it from those parameters
-    found |= module._modules
+    found |= module._modules.items()
     if isinstance(module, nn.Sequential | nn.ModuleDict):
-        found["(order)"] = " ".join(module._modules)
+        found["(order)"] = " ".join(module._modules.keys())
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values(), *module._backward_hooks.values()]
     own_hooks = [hook for hook in hooks if not _is_dtrains(hook)]
     if own_hooks:
         found["(hooks)"] = own_hooks
     if with_weights:
-        found |= {name: item for name, item in (module._parameters | module._buffers).items() if item is not None}
+        tensors = [*module._parameters.items(), *module._buffers.items()]  # a scripted module's are not dicts
+        found |= {name: item for name, item in tensors if item is not None}
         if not module.training:
             found["training"] = False
     return found

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 from dtrain.runtime.object_state import code
-from dtrain.runtime.object_state.attributes import attributes_of, derives_from, is_opaque
+from dtrain.runtime.object_state.attributes import attributes_of, is_opaque
 from dtrain.runtime.object_state.values import are_plain, array_text, scalar_text, short_digest, tensor_text
 
 MAX_DEPTH = 60
@@ -266,7 +266,7 @@ class Walk:
             self.visit_items([value.start, value.stop, value.step], path, "slice")
         elif isinstance(value, Image.Image):
             self.visit_array(np.asarray(value), path)
-        elif derives_from(type(value), "pandas") and hasattr(value, "to_numpy"):
+        elif type(value).__module__.partition(".")[0] == "pandas" and hasattr(value, "to_numpy"):
             self._visit_table(value, path)
         elif is_opaque(type(value)):
             self.record(path, None)
