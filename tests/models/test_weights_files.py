@@ -281,3 +281,26 @@ def test_a_given_model_has_only_the_latest_runs_stochastic_depth(second_rate, ho
     train({"model": model}, out="second", drop_path=second_rate, **ONE_STEP)
 
     assert len(model.layer4[0].bn2._forward_hooks) == hooks
+
+
+def test_a_regression_export_predicts_what_its_run_does(tmp_path):
+    write_folder(tmp_path / "d", 4, ["x"])
+    Path("m.csv").write_text("path,age\n" + "".join(f"d/x/00{n}.jpg,{n}.5\n" for n in range(4)))
+    train(data="m.csv", model="resnet9", model_args=["width=4"], image_size=24, **ONE_STEP)
+    main.run(["export", "run", "--out", "model.safetensors"])
+
+    words = ["--data", "d", "--workers", "0", "--precision", "fp32"]
+    main.run(["predict", "run", "--out", "run.csv", *words])
+    main.run(["predict", "--pretrained", "model.safetensors", "--out", "export.csv", *words])
+
+    assert Path("export.csv").read_text() == Path("run.csv").read_text()
+
+
+def test_a_hub_folder_is_fine_tuned():
+    model = timm.create_model("test_resnet")
+    Path("hub").mkdir()
+    timm.models._hub.save_for_hf(model, "hub", safe_serialization=True)
+
+    train(model=None, pretrained="hub", lr=0.0, **ONE_STEP)
+
+    assert torch.equal(saved()["model"]["conv1.0.weight"], model.state_dict()["conv1.0.weight"])

@@ -201,7 +201,7 @@ def test_a_users_config_is_refused_even_beside_a_real_checkpoint():
 
 
 def test_a_users_files_under_other_names_stay_through_training_and_fresh():
-    theirs = {"checkpoints/step-1.pt": b"a", "checkpoints/mine.pt": b"b", "notes.txt": b"c"}
+    theirs = {"checkpoints/step-1.pt": b"a", "checkpoints/mine.pt": b"b", ".notes.tmp": b"c"}
     for name, data in theirs.items():
         put(f"run/{name}", data.decode())
 

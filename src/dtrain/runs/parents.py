@@ -4,12 +4,13 @@ A parent may go on training, or delete old checkpoints, long after its child has
 """
 
 import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from dtrain.config import Config
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
-from dtrain.runs import trained_on
+from dtrain.runs import trained_on, weights_file
 from dtrain.runs.header import read_header
 from dtrain.runs.identity import run_id
 from dtrain.runs.trained import checkpoint_in
@@ -27,13 +28,17 @@ class Parent(NamedTuple):
 def is_gone(config: Config, setting: str) -> bool:
     """Whether the setting names a path at which there is no checkpoint."""
     value = getattr(config, setting)
-    if not isinstance(value, str):
+    if not isinstance(value, str) or _is_hub_folder(value):
         return False
     try:
         checkpoint_in(value, *_PREFERRED[setting])
     except UserError:
         return True
     return False
+
+
+def _is_hub_folder(value: str) -> bool:
+    return weights_file.in_hub_folder(Path(value).expanduser()) is not None
 
 
 def names_same_path(config: Config, setting: str, earlier_settings: dict[str, Any]) -> bool:
@@ -45,8 +50,9 @@ def read_parents(config: Config, world: World) -> dict[str, Parent]:
     """Every rank must call this. It returns a parent for each setting that names a checkpoint of dtrain's."""
     parents = {}
     for setting, preferred in _PREFERRED.items():
-        if world.rank == 0 and isinstance(getattr(config, setting), str) and not is_gone(config, setting):
-            header = read_header(checkpoint_in(getattr(config, setting), *preferred))
+        value = getattr(config, setting)
+        if world.rank == 0 and isinstance(value, str) and not is_gone(config, setting) and not _is_hub_folder(value):
+            header = read_header(checkpoint_in(value, *preferred))
             if header:
                 parents[setting] = Parent(run_id(header["identity"]), header["step"], trained_on.records_in(header))
     return world.broadcast(parents)

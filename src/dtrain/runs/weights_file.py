@@ -26,6 +26,7 @@ from dtrain.runtime.seeding import digest
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "module", "weights")
 _DEEPEST_NESTING = 3
 _HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+_FROM_THE_DATA = ("num_classes", "in_chans", "img_size")  # timm's keywords that dtrain sets for each run
 
 StateDict = dict[str, Tensor]
 
@@ -166,7 +167,10 @@ def _from_export(path: Path, data: bytes) -> Weights | None:
         classes = about["classes"]
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"The description in {path} is damaged ({error!r}). Export the run again.") from None
-    return Weights("its own description", preprocessing, len(classes) or None, classes, made_with=made_with)
+    outputs = len(classes) or None
+    if made_with["task"] == "regression":
+        outputs = 1
+    return Weights("its own description", preprocessing, outputs=outputs, classes=classes, made_with=made_with)
 
 
 def _from_hub_config(path: Path, config: Config) -> Weights | None:
@@ -188,11 +192,12 @@ def _from_hub_config(path: Path, config: Config) -> Weights | None:
     classes = about.get("label_names")
     if config.classes or not isinstance(classes, list) or len(classes) != outputs:
         classes = None
+    model_args = {name: value for name, value in about.get("model_args", {}).items() if name not in _FROM_THE_DATA}
     return replace(
         described,
         outputs=outputs,
         classes=[str(name) for name in classes] if classes else None,
-        made_with={"model": f"timm/{architecture}", "model_args": about.get("model_args", {})},
+        made_with={"model": f"timm/{architecture}", "model_args": model_args},
         published_outputs=outputs,
     )
 

@@ -70,7 +70,7 @@ def output(path: Path) -> Iterator[BinaryIO]:
 
 def remove_unfinished(folder: Path) -> None:
     """Delete the temporary files that a killed `atomic` left in `folder`. The caller must be its only writer."""
-    for path in folder.glob(".*.tmp"):
+    for path in folder.glob(f".*.{'[0-9a-f]' * 8}.tmp"):  # not a user's own hidden .tmp files
         path.unlink(missing_ok=True)
 
 
