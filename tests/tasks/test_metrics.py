@@ -73,6 +73,12 @@ def test_tiny_values_keep_their_digits_in_curves_and_on_the_console(capsys):
     expected = expected_of_values(outputs, targets)
     assert metrics()[-1]["train/mae"] == pytest.approx(expected["mae"], rel=1e-6, abs=0)  # its two steps are one epoch
     assert f"rmse {expected['rmse']:.2e}" in capsys.readouterr().out
+    main.run(["status", "run"])
+    assert f"mae {expected['mae']:.2g}" in capsys.readouterr().out
+
+
+def test_a_tiny_target_is_not_shown_as_0():
+    assert Regression(1).readable_label(1.25e-9) == 1.25e-9
 
 
 def test_a_torchmetrics_object_ranks_probabilities_even_if_a_batchs_logits_look_like_some():
@@ -208,7 +214,7 @@ def test_only_the_metric_that_picks_the_best_is_part_of_a_runs_identity(monkeypa
     cue(monkeypatch, [2, 0, "SIGUSR1"])
     train(metric=[write_score("judge", 1), write_score("other", 1)], **picking)
 
-    with pytest.raises(UserError, match="the code of --metric"):
+    with pytest.raises(UserError, match="the metric that --best-by names"):
         train(metric=[write_score("judge", 2), "other.py:other"], **picking)
     with pytest.raises(UserError, match="--best-mode: max -> min"):
         train(metric=write_score("judge", 1), **picking | {"best_mode": "min"})
@@ -231,7 +237,7 @@ def test_other_metrics_and_callbacks_leave_the_default_folders_name_alone():
 def test_the_console_tensorboard_status_and_eval_show_what_was_asked_for(capsys):
     main.run([*tiny_flags(epochs=1, metric=["f1", "average-precision"], best_by="auroc")])
     best = summary()["best"]
-    (validation,) = [line for line in capsys.readouterr().out.splitlines() if " val: " in line]
+    (validation,) = [line for line in capsys.readouterr().out.splitlines() if "step 8  val: " in line]
     board = events("run/tensorboard")
     for key in ("f1", "average_precision", "auroc"):
         assert f"{key} {best[key]:.4f}" in validation

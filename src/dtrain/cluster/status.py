@@ -178,4 +178,9 @@ def _best_scores(best: dict[str, float | None], best_by: str | None) -> str:
     names = [name for name in _HEADLINE_SCORES if name != best_by]
     if best_by:
         names.insert(0, best_by)
-    return ", ".join(f"{name} {best[name]:.2f}" for name in names if best.get(name) is not None)
+    return ", ".join(f"{name} {_short(score)}" for name in names if (score := best.get(name)) is not None)
+
+
+def _short(score: float) -> str:
+    """Two decimals, or two significant digits of a score that those would show as 0."""
+    return f"{score:.2g}" if 0 < abs(score) < 0.01 else f"{score:.2f}"

@@ -40,7 +40,7 @@ class Regression(Task):
         return torch.linspace(0.5, 1.5, count)
 
     def readable_label(self, label: Any) -> float:
-        return round(label, 6)
+        return round(label, 6) if abs(label) >= 0.1 else significant_digits(label)
 
     def outputs_from(self, logits: Tensor) -> Tensor:
         # Against [N] targets, [N, 1] outputs would broadcast to [N, N] and give a plausible, wrong loss.
