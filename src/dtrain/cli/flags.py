@@ -70,12 +70,15 @@ class Parser(argparse.ArgumentParser):
 
 
 def _take_run_from_metrics(given: dict[str, Any]) -> None:
-    """In `dtrain eval --metric f1 RUN`, argparse gives both words to `--metric`. A last one that is a path is RUN."""
+    """In `dtrain eval --metric f1 RUN`, argparse gives both words to `--metric`. The last one is then RUN.
+
+    With `--pretrained` there need be no run, so there the last word counts as one only if it is a path.
+    """
     metrics = given.get("metric", [])
     lacks_its_run = "run" in given and given["run"] is None
     if lacks_its_run and len(metrics) > 1 and not own_code.names_code(metrics[-1]):
         last = os.path.expanduser(metrics[-1])
-        if os.path.exists(last) or os.sep in last:
+        if not given.get("pretrained") or os.path.exists(last) or os.sep in last:
             given["run"] = metrics.pop()
 
 
