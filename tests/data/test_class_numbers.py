@@ -145,6 +145,7 @@ def names_read(split="all", head=None, **settings):
         "1. cat\n2. sea lion\n3. dog\n",
         'names:\n  1: cat\n  2: "sea lion"\n  3: dog\n',
         "cat\t1\nsea lion\t2\ndog\t3\n",
+        "1.0,cat\n2.0,sea lion\n3.0,dog\n",
         "cat 1\nsea lion 2\ndog 3\n",
         '{"1": "cat", "3": "dog", "2": "sea lion"}',
         '{\n "dog": 3,\n "cat": 1,\n "sea lion": 2\n}',
@@ -183,6 +184,7 @@ def test_lines_that_are_the_folders_names_stay_whole():
         ('{"n01": "tench"}', "layout"),
         ("{0: 'cat'}", "not valid JSON"),
         ('{"cat": 0, "dog": 0}', "number 0 to several"),
+        ("0,cat\n1,dog\nTotal\n", "lack a number or a name: 'Total'"),
         ("0,cat\n1,cat\n", "more than once"),
     ],
 )

@@ -28,8 +28,9 @@ _EMPTY_ROW = " \t,;"  # a spreadsheet saves an empty row as its separators
 _MOST_TITLE_LINES = 3  # above numbered lines
 _JSON_START = re.compile(r"""\s*(\{\s*("|'|\d+\s*:)|\[\s*["'\[{\d])""")
 # `3 cat`, `3,cat`, `3: cat`, `3. cat`, `3 - cat`. Not `003.cat`, which is how some datasets name their folders.
-_NUMBER_FIRST = re.compile(r'"?(?P<number>[0-9]{1,15})"?(?:\s*[,;:=|]|[.)]\s|\s+-\s|\s)(?P<name>.*[^\s,;].*)')
+_NUMBER_FIRST = re.compile(r'"?(?P<number>[0-9]{1,15})"?(?:(?:\.0)?\s*[,;:=|]|[.)]\s|\s+-\s|\s)(?P<name>.*[^\s,;].*)')
 _NUMBER_LAST = re.compile(r'(?P<name>.*[^\s,;:=|])[\s,;:=|]{1,20}"?(?P<number>[0-9]{1,15})"?')
+_NUMBER_IN_A_COLUMN = re.compile(r"[0-9]+([,;\t]|: )(?![0-9])")  # not `1,000 yen`
 _MAX_NUMBERED_LINE = 1000  # characters
 # Shards hold every label as a number. Where that could be taken for a class's name, a word gets one from here on.
 _FIRST_NUMBER_FOR_WORDS = 10**15
@@ -97,7 +98,7 @@ def read_class_list(file: str) -> ClassList:
         classes = _from_json(text, path)
     else:
         lines = _lines(text)
-        classes = _from_numbered_lines(lines) or ClassList(lines)
+        classes = _from_numbered_lines(lines) or _from_plain_lines(lines, path)
     if not classes.names:
         raise UserError(f"--classes {path} is empty. It takes one class name a line.")
     if _repeated(classes.names):
@@ -139,6 +140,18 @@ def _from_numbered_lines(lines: list[str]) -> ClassList | None:
         if (is_plainly_numbered and are_distinct) or (has_columns and pattern is _NUMBER_FIRST):
             return ClassList(names, numbers, lines=[match[0] for match in numbered])
     return None
+
+
+def _from_plain_lines(lines: list[str], path: Path) -> ClassList:
+    """A name on each line. One stray line among numbered ones must not turn them all into names."""
+    numbered = [line for line in lines if _NUMBER_IN_A_COLUMN.match(line)]
+    if len(numbered) > 1 and len(numbered) >= len(lines) / 2:
+        strays = [repr(line[:80]) for line in lines if not _NUMBER_FIRST.fullmatch(line[:_MAX_NUMBERED_LINE])]
+        raise UserError(
+            f"--classes {path} numbers its lines, but these lack a number or a name: {abbreviate(strays)}. "
+            "Correct or remove them."
+        )
+    return ClassList(lines)
 
 
 def _from_json(text: str, path: Path) -> ClassList:
