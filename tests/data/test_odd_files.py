@@ -82,6 +82,11 @@ def test_missing_restart_intervals_are_found_even_if_the_rest_are_numbered_in_or
     assert find_loss(data[:first] + bytes(20) + data[ninth:])
 
 
+def test_a_progressive_jpeg_that_stops_before_a_scan_is_damaged():
+    data = encoded(picture(0, 64, 64), "JPEG", progressive=True)
+    assert find_loss(data[: data.rindex(b"\xff\xda")] + b"\xff\xd9")
+
+
 def test_no_real_photo_is_called_damaged(shared):
     assert [path for path in shared.glob("photos/*/*") if find_loss(path.read_bytes())] == []
 

@@ -18,6 +18,7 @@ _MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")  # that starts a segment or e
 _RESTART_MARKER = re.compile(rb"\xff[\xd0-\xd7]")  # these divide a scan into intervals of equally many blocks
 _SEQUENTIAL_FRAMES = (0xC0, 0xC1)
 _PROGRESSIVE_FRAME = 0xC2
+_HUFFMAN_TABLE = 0xC4
 _END_OF_IMAGE = 0xD9
 _START_OF_SCAN = 0xDA
 _RESTART_INTERVAL = 0xDD
@@ -42,6 +43,8 @@ def find_loss(data: bytes) -> str | None:
     if not data.startswith(b"\xff\xd8"):
         return None
     segments = _segments_of(data)
+    if segments and segments[-1].marker == _HUFFMAN_TABLE and _lacks_scans(segments):
+        return "it ends with the table of a scan that it lacks"  # of which libjpeg does not warn
     try:
         # At the smallest scale, all of the data is still read.
         simplejpeg.decode_jpeg(_plain_file(segments), "GRAY", min_height=1, min_width=1, strict=True)
