@@ -157,6 +157,16 @@ def test_an_albumentations_transform_may_come_from_a_file_and_end_in_a_tensor(fl
     assert np.array_equal(batch_of(as_dataset(PIXELS) * 16, transform="mine.py:invert", workers=0)[0], 255 - PIXELS)
 
 
+@pytest.mark.parametrize("place", ["transform", "dataset"])
+def test_a_run_is_found_again_whatever_state_albumentations_generators_are_in(flips, place, capsys):
+    parts = {"data": Augmented(flips)}
+    if place == "transform":
+        parts = {"data": as_dataset(PIXELS) * 16, "transform": flips}
+    train(parts, batch_size=8, steps=1, workers=0)
+    train(parts, batch_size=8, steps=1, workers=0)
+    assert "already finished" in "".join(capsys.readouterr())
+
+
 def test_a_transform_that_normalises_is_not_told_to_give_a_range():
     with pytest.raises(UserError, match="Leave out Normalize") as refusal:
         first_image(as_dataset(PIXELS), transform=lambda image: np.array(image) / 128 - 1)
