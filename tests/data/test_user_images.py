@@ -167,6 +167,20 @@ def test_a_run_is_found_again_whatever_state_albumentations_generators_are_in(fl
     assert "already finished" in "".join(capsys.readouterr())
 
 
+def test_a_run_tells_albumentations_transforms_apart_by_their_settings(capsys):
+    albumentations = pytest.importorskip("albumentations")
+
+    def train_with(chance):
+        transform = albumentations.Compose([albumentations.HorizontalFlip(p=chance)])
+        train({"data": as_dataset(PIXELS) * 4, "transform": transform}, batch_size=8, steps=1, workers=0)
+
+    train_with(0.3)
+    train_with(0.3)
+    assert "already finished" in "".join(capsys.readouterr())
+    with pytest.raises(UserError, match="a different run"):
+        train_with(0.6)
+
+
 def test_a_transform_that_normalises_is_not_told_to_give_a_range():
     with pytest.raises(UserError, match="Leave out Normalize") as refusal:
         first_image(as_dataset(PIXELS), transform=lambda image: np.array(image) / 128 - 1)

@@ -25,6 +25,8 @@ _METRIC_BOOKKEEPING = {
     *("_dtype", "_to_sync", "_should_unsync", "_is_synced", "_enable_grad", "_defaults", "_persistent", "_reductions"),
 }
 _OPTIMIZER_BOOKKEEPING = {"defaults", "state", "step", "_opt_called", "_warned_capturable_if_run_uncaptured"}
+# An Albumentations transform's latest draw, and its generators, which dtrain replaces for each sample.
+_ALBUMENTATIONS_STATE = {"params", "random_generator", "py_random", "seed", "_base_seed"}
 _NOT_HYPERPARAMETERS = {"params", "param_names", "foreach", "fused", "capturable"}
 
 
@@ -56,6 +58,8 @@ def attributes_of(value: Any, with_weights: bool) -> dict[str, Any]:
         found = _of_module(value, found, with_weights)
     if derives_from(kind, "torchmetrics"):
         found = _of_metric(value, found)
+    if callable(value) and derives_from(kind, "albumentations"):
+        found = {name: item for name, item in found.items() if name not in _ALBUMENTATIONS_STATE}
     if isinstance(value, torch.optim.Optimizer):
         found = _of_optimizer(value, found)
     return _without_defaults(kind, found)
