@@ -5,7 +5,7 @@ rank skips it, the others wait for ever. Each method of `World` is a collective.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -59,17 +59,27 @@ class World:
 
     def all_reduce_max(self, *numbers: int) -> list[int]:
         """The maximum of each number over the ranks. For a flag, that tells whether any rank has set it."""
-        return self._all_reduce(numbers, dist.ReduceOp.MAX)
+        return self.start_all_reduce_max(*numbers)()
+
+    def start_all_reduce_max(self, *numbers: int) -> Callable[[], list[int]]:
+        """`all_reduce_max` in the background. It returns a function that waits for the result."""
+        return self._start_all_reduce(numbers, dist.ReduceOp.MAX)
 
     def all_reduce_sum(self, number: int) -> int:
-        return self._all_reduce([number], dist.ReduceOp.SUM)[0]
+        wait = self._start_all_reduce([number], dist.ReduceOp.SUM)
+        return wait()[0]
 
-    def _all_reduce(self, numbers: Iterable[int], operation: Any) -> list[int]:
+    def _start_all_reduce(self, numbers: Sequence[int], operation: Any) -> Callable[[], list[int]]:
         if self.control is None:
-            return list(numbers)
+            return lambda: list(numbers)
         tensor = torch.tensor(numbers, dtype=torch.int64)
-        dist.all_reduce(tensor, operation, group=self.control)
-        return tensor.tolist()
+        transfer: Any = dist.all_reduce(tensor, operation, group=self.control, async_op=True)
+
+        def wait() -> list[int]:
+            transfer.wait()
+            return tensor.tolist()
+
+        return wait
 
     def broadcast_tensors(self, tensors: Iterable[torch.Tensor]) -> None:
         """Overwrite the tensors, which are on the device, with rank 0's."""

@@ -6,6 +6,7 @@ so all ranks take the same branches, and meet in the same collectives.
 
 import time
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
@@ -46,7 +47,8 @@ class Loop:
     def run(self) -> None:
         """Train until the run is finished, or until the ranks agree to stop."""
         self.trainer.warm_up_ddp(self.progress.step)
-        self.all_reduce_flags(mind_time_budget=False)  # however short its budget, each start takes a step
+        # However short its time budget, each start takes a step.
+        self._heed(self.coordinator.all_reduce_flags(mind_time_budget=False))
         while not self.progress.is_finished and not self.stop_reason:
             if not self.progress.unreported:  # or else the last start took this step, and stopped while validating
                 batch, waited = self.fetch()
@@ -66,17 +68,20 @@ class Loop:
         return batch, waited
 
     def step(self, batch: Batch, waited: float) -> None:
-        """One optimizer step. Afterwards the ranks compare notes."""
-        began = time.perf_counter()
-        self.progress.count_step(self.trainer.step(batch, self.progress.step))
+        """One optimizer step, during which the ranks also agree on whether to stop or to save."""
+        began_at = time.monotonic() - waited
+        send_flags = partial(self.coordinator.send_flags, began_at, has_bad_samples=bool(batch.bad))
+        result = self.trainer.step(batch, self.progress.step, before_backward=send_flags)
+        self.progress.count_step(result)
 
-        flags = self.all_reduce_flags(has_bad_samples=bool(batch.bad))
+        flags = self.coordinator.receive_flags(began_at)
+        self._heed(flags)
         if flags.has_bad_samples:
             self.progress.bad_samples.add_from("train", self.world.all_gather(batch.bad))
         if self._report_is_due():
             self._stop_if_diverged()  # this waits for the device, so the window's time covers all its work
 
-        self.progress.curves.add_seconds("speed/step_seconds", waited + time.perf_counter() - began)
+        self.progress.curves.add_seconds("speed/step_seconds", time.monotonic() - began_at)
         self.progress.curves.add_seconds("speed/data_wait_seconds", waited)
         self.reporter.trackers.advance(self.progress.step)
 
@@ -127,7 +132,7 @@ class Loop:
         """Every rank must call this. It scores `model` on a whole split, unless the ranks agree to stop first."""
 
         def should_stop() -> bool:
-            self.all_reduce_flags()
+            self._heed(self.coordinator.all_reduce_flags())
             return self.stop_reason is not None
 
         batches = validation.run_model(
@@ -142,13 +147,11 @@ class Loop:
         )
         return validation.score(batches, self.plan.metrics, len(stream.source), self.world)
 
-    def all_reduce_flags(self, has_bad_samples: bool = False, mind_time_budget: bool = True) -> Flags:
-        """Every rank must call this. It settles whether to stop or to save, and tells the watchdog that all is well."""
-        self.watchdog.expect_progress(self.plan.config.hang_timeout)
-        flags = self.coordinator.all_reduce_flags(has_bad_samples, mind_time_budget)
+    def _heed(self, flags: Flags) -> None:
+        """Take note of what the ranks have agreed. That they could agree also shows that none of them hangs."""
         self.stop_reason = self.stop_reason or flags.stop_reason
         self._save_is_due = flags.save_is_due
-        return flags
+        self.watchdog.expect_progress(self.plan.config.hang_timeout)
 
     def _every(self, steps: int | None) -> bool:
         return steps is not None and self.progress.step % steps == 0

@@ -1,5 +1,6 @@
 """One optimizer step, on one rank's part of a global batch."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -67,12 +68,15 @@ class Trainer:
         self._buffers = BufferGuard(self.model.buffers())
         self.ema = Ema(self.model, config.ema, config.ema_every) if config.ema else None
 
-    def step(self, batch: Batch, step: int) -> StepResult:
-        """Every rank must call this. It trains on `batch`, this rank's part of global batch `step`."""
+    def step(self, batch: Batch, step: int, before_backward: Callable[[], None] = lambda: None) -> StepResult:
+        """Every rank must call this. It trains on `batch`, this rank's part of global batch `step`.
+
+        `before_backward` is called once, before the backward pass that all-reduces the gradients.
+        """
         self._seed(step)
         self._buffers.remember()
         scores = []
-        for micro_batch, output in self._forward_and_backward(self._train_batch(batch, step)):
+        for micro_batch, output in self._forward_and_backward(self._train_batch(batch, step), before_backward):
             scores.append(self._scores(micro_batch, output))
 
         # The gradients are all-reduced by now, so every rank comes to the same verdict without asking the others.
@@ -90,15 +94,20 @@ class Trainer:
             self.ema.update(step + 1)
         return StepResult(scores, grad_norm, is_finite)
 
-    def _forward_and_backward(self, batch: TrainBatch) -> list[tuple[TrainBatch, StepOutput]]:
+    def _forward_and_backward(
+        self, batch: TrainBatch, before_backward: Callable[[], None] = lambda: None
+    ) -> list[tuple[TrainBatch, StepOutput]]:
         """Leave in each parameter's `.grad` the gradient of the mean loss over the *global* batch."""
         pieces = micro_batches(len(batch.labels), self._config.micro_batch_size, mixing.group_size(self._config))
         done = []
         for rows in pieces:
             micro_batch = batch.rows(rows)
-            with self._distributed_step.micro_batch(is_last=rows == pieces[-1]):
+            is_last = rows == pieces[-1]
+            with self._distributed_step.micro_batch(is_last):
                 with autocast(self._world.device, self.dtype):
                     output = self._distributed_step(micro_batch)
+                if is_last:
+                    before_backward()
                 # The loss is a mean over these rows, and DDP divides by the number of ranks. With this weight each
                 # sample counts 1 / batch_size, even if ranks or micro-batches differ in size.
                 weight = len(rows) * self._world.size / self._config.batch_size
