@@ -89,7 +89,7 @@ class _DatasetWalk(Walk):
         super().visit(value, path)
 
     def visit_object(self, value: Any, path: str, left_out: Collection[str] = ()) -> None:
-        kind = type(value)
+        kind: type = type(value)
         if isinstance(value, torch.nn.Module):
             super().visit_object(value, path)
         elif hasattr(kind, "__getitem__") and hasattr(kind, "__len__"):

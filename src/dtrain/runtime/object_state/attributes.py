@@ -104,7 +104,8 @@ def _is_dtrains(hook: Any) -> bool:
 
 def _of_metric(metric: Any, stored: dict[str, Any]) -> dict[str, Any]:
     left_out = {*_METRIC_BOOKKEEPING, *vars(metric).get("_defaults", ()), "training"}  # _defaults names its state
-    if not is_users_class(type(metric)):
+    kind: type = type(metric)
+    if not is_users_class(kind):
         left_out |= {name for name in stored if name.startswith("_")}
     return {name: item for name, item in stored.items() if name not in left_out}
 

@@ -8,7 +8,7 @@ import re
 import sys
 import sysconfig
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -73,7 +73,7 @@ def source_digest(code: CodeType) -> str:
     bytecode = _bytecode_digest(code)
     if bytecode not in map(_bytecode_digest, compiled.get(place, [])):
         return bytecode
-    candidates = definitions.get(place, [])
+    candidates: Sequence[_Definition] = definitions.get(place, [])
     if len(candidates) > 1:  # several lambdas on one line
         candidates = [node for node in candidates if isinstance(node, ast.Lambda) and _is_body_of(code, node)][-1:]
     if not candidates:

@@ -48,7 +48,7 @@ def _full_text(value: Any) -> str | None:
         return hex(value)
     for kind in (int, float, complex, str, bytes, bytearray):
         if isinstance(value, kind):
-            return kind.__repr__(value)  # type: ignore[arg-type]  # not a subclass's, which is the user's code
+            return kind.__repr__(value)  # not a subclass's, which is the user's code
     if isinstance(value, PurePath):
         return repr(PurePath.__str__(value))
     if isinstance(value, np.dtype):

@@ -142,8 +142,9 @@ class Walk:
             self.visit_items(list(kind.__iter__(container)), path, kind.__name__)
         # Only a cycle refers back to a container. Whether two equal tuples are one object is up to the compiler.
         del self._first_met[id(container)]
-        if code.is_users_class(type(container)):
-            self.visit(type(container), f"{path}.(class)")
+        own_kind: type = type(container)
+        if code.is_users_class(own_kind):
+            self.visit(own_kind, f"{path}.(class)")
             self.visit_named(attributes_of(container, self._with_weights), f"{path}.(attributes)")
 
     def visit_items(self, items: list[Any], path: str, kind: str) -> None:
@@ -244,6 +245,7 @@ class Walk:
             self.visit_named(code.captured_values(function), path)
 
     def _visit_other(self, value: Any, path: str) -> None:
+        kind: type = type(value)
         if isinstance(value, ModuleType):
             # Of the user's module, the names that a function spells out are followed. Any others are unknown.
             self.record(path, None if code.is_users_module(value) else f"module {value.__name__}")
@@ -266,9 +268,9 @@ class Walk:
             self.visit_items([value.start, value.stop, value.step], path, "slice")
         elif isinstance(value, Image.Image):
             self.visit_array(np.asarray(value), path)
-        elif type(value).__module__.partition(".")[0] == "pandas" and hasattr(value, "to_numpy"):
+        elif kind.__module__.partition(".")[0] == "pandas" and hasattr(value, "to_numpy"):
             self._visit_table(value, path)
-        elif is_opaque(type(value)):
+        elif is_opaque(kind):
             self.record(path, None)
         else:
             self.visit_object(value, path)
@@ -287,7 +289,7 @@ class Walk:
     def visit_object(self, value: Any, path: str, left_out: Collection[str] = ()) -> None:
         """Add an ordinary object: its class, and its attributes but for those `left_out`."""
         self.remember(value, path)
-        kind = type(value)
+        kind: type = type(value)
         if code.is_users_class(kind):
             self.record(path, kind.__name__)
             self.visit(kind, f"{path}.(class)")
