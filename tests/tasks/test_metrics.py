@@ -92,7 +92,7 @@ def test_a_torchmetrics_object_ranks_probabilities_even_if_a_batchs_logits_look_
 
 def test_a_score_that_is_not_defined_is_nan_and_says_why(capsys):
     logits, labels = classification()
-    assert math.isnan(train_on(logits, torch.zeros_like(labels), metric="auroc").val["auroc"])
+    assert math.isnan(train_on(logits, torch.zeros_like(labels), metric="auroc", num_classes=6).val["auroc"])
     assert "auroc is not defined on a split with a single class" in capsys.readouterr().out
     assert math.isnan(train_on(logits[:, 0], torch.ones(len(labels)), metric="r2", out="flat").val["r2"])
     assert "r2 is not defined on a split whose targets are all equal" in capsys.readouterr().out
