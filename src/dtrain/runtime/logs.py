@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import track as rich_track
 
 from dtrain.config.redaction import redact
+from dtrain.runtime.progress import note_progress
 
 T = TypeVar("T")
 log = logging.getLogger("dtrain")
@@ -104,13 +105,16 @@ def on_terminal() -> bool:
 
 
 def track(items: Iterable[T], total: int, what: str) -> Iterator[T]:
-    """`items`, with a bar on a terminal, and a line now and then in a log."""
+    """`items`, with a bar on a terminal, and a line now and then in a log. Each item counts as progress."""
     if on_terminal():
         console = Console(file=getattr(sys, _console.stream))
-        yield from rich_track(items, what, total, console=console, transient=True)
+        for item in rich_track(items, what, total, console=console, transient=True):
+            note_progress()
+            yield item
         return
     last_line_at = time.monotonic()
     for done, item in enumerate(items):
+        note_progress()
         if time.monotonic() - last_line_at > _PLAIN_LINE_SECONDS:
             log.info(f"{what}: {done:,} of {total:,}")
             last_line_at = time.monotonic()
