@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
+from dtrain.distributed import gpu_binding
 from dtrain.errors import UserError
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -34,10 +35,11 @@ def choose_device(requested: str, local_rank: int) -> torch.device:
 
 def gpu_index(local_rank: int, visible: int, env: Mapping[str, str]) -> int:
     """Which of the `visible` GPUs a rank takes. Two ranks never share one, because NCCL refuses that."""
+    gpu_binding.check(visible, env)
+    if gpu_binding.sees_only_its_own(visible, env):
+        return 0
     if local_rank < visible:
         return local_rank
-    if visible == 1 and "SLURM_GPUS_PER_TASK" in env and "LOCAL_RANK" not in env:
-        return 0  # srun shows each task only its own GPU
     raise UserError(
         f"This node has more ranks than its {visible} GPU(s). "
         f"Launch with --nproc_per_node={visible} (or as many tasks per node), or give --device cpu."
