@@ -16,7 +16,7 @@ from dtrain.distributed.launch import launch
 from dtrain.engine.stopping import Coordinator
 from dtrain.runs import provenance
 from dtrain.runs.lookup import look_up
-from dtrain.runs.parts import take_objects
+from dtrain.runs.parts import Objects, take_objects
 from dtrain.runtime.logs import LogFile, configure_logging
 from dtrain.runtime.signals import catch_signals
 
@@ -93,7 +93,6 @@ def train(
         result = dtrain.train(dtrain.Config(data="photos", val_fraction=0.2, best_by="f1"), model=my_model)
         print(result.best["f1"])
     """
-    started_at = time.monotonic()
     given = {
         "model": model,
         "data": data,
@@ -105,7 +104,15 @@ def train(
         "schedule": schedule,
     }
     config, objects = take_objects(config or Config(), given, metric, callbacks)
+    return train_then(config, objects, before_leaving=lambda result: None)
 
+
+def train_then(config: Config, objects: Objects, before_leaving: Callable[[Result], None]) -> Result:
+    """Every rank must call this. It trains as `train` does, and then rank 0 calls `before_leaving` with the result.
+
+    The other ranks wait for that call to end. A launcher may kill all ranks as soon as one of them has exited.
+    """
+    started_at = time.monotonic()
     # `cleanup` is the outermost, so that the folder stays locked until `launch` has recorded a failure there.
     with ExitStack() as cleanup, catch_signals() as signals, launch(config) as (world, watchdog):
         configure_logging(world.rank, "stdout")
@@ -118,11 +125,13 @@ def train(
         if summary is None:
             summary = start.train(watchdog, Coordinator(config, world, signals, started_at), log_file)
         announce.ending(summary, start.folder.path, run.plan.hidden_scores)
-
-    return Result(
-        **{name: summary[name] for name in ("status", "step", "epoch", "val", "best", "test")},
-        out=start.folder.path,
-        model=run.plan.model,
-        steps_now=start.progress.step - steps_before,
-        stopped_by=summary.get("stopped_by"),
-    )
+        result = Result(
+            **{name: summary[name] for name in ("status", "step", "epoch", "val", "best", "test")},
+            out=start.folder.path,
+            model=run.plan.model,
+            steps_now=start.progress.step - steps_before,
+            stopped_by=summary.get("stopped_by"),
+        )
+        if world.rank == 0:
+            before_leaving(result)
+    return result
