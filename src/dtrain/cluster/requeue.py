@@ -12,8 +12,8 @@ from dtrain.config import Config
 from dtrain.distributed.rendezvous import place_from
 from dtrain.engine.stopping import TIME_BUDGET
 from dtrain.errors import UserError
-from dtrain.runs.provenance import slurm_job
 from dtrain.runtime.logs import log
+from dtrain.runtime.slurm_job import slurm_job
 
 _OUT_OF_TIME = ("SIGUSR1", "SIGUSR2", TIME_BUDGET)  # SLURM sends one of the signals as its warning
 

@@ -15,8 +15,10 @@ from dtrain.config.redaction import redact
 from dtrain.distributed.watchdog import Watchdog
 from dtrain.errors import PeerFailed, UserError
 from dtrain.runtime.files import is_disk_full
+from dtrain.runtime.slurm_job import note_failure
 
-_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")  # in gloo's words
+# The first three are gloo's words, and the last is NCCL's.
+_LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 
 
 @contextmanager
@@ -32,6 +34,8 @@ def failing_together(watchdog: Watchdog) -> Iterator[None]:
         watchdog.close()  # this rank is leaving by itself, so its watchdog must not cut that short
         explained = _explain(error)
         failure = watchdog.report_failure(_describe(explained))
+        if failure.is_own:
+            note_failure("lost rank" if _is_lost_peer(error) else "error")
         watchdog.on_failure(failure.message)
         if not failure.is_own:
             time.sleep(1)  # a launcher kills the rest when one rank exits, so let the first one speak
@@ -39,8 +43,15 @@ def failing_together(watchdog: Watchdog) -> Iterator[None]:
         if explained is error:
             raise
         raise explained from error
+    except SystemExit:
+        note_failure("error")  # to the other ranks, `sys.exit` in the user's code looks like a lost rank
+        raise
     finally:
         watchdog.close()
+
+
+def _is_lost_peer(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and any(symptom in str(error) for symptom in _LOST_PEER)
 
 
 def _explain(error: Exception) -> Exception:
@@ -52,7 +63,7 @@ def _explain(error: Exception) -> Exception:
             "Out of memory. Set a smaller --micro-batch-size: gradients accumulate, so the global batch "
             f"stays the same. In evaluation, lower --eval-batch-size. ({first_sentence})"
         )
-    if isinstance(error, RuntimeError) and any(symptom in text for symptom in _LOST_PEER):
+    if _is_lost_peer(error):
         return UserError("Another rank died. Run the same command to continue from the last checkpoint.")
     if isinstance(error, OSError) and is_disk_full(error):
         target = error.filename or "the run's files"

@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from dtrain.distributed import slurm_store
 from dtrain.errors import UserError
+from dtrain.runtime.slurm_job import is_srun_task
 
 JOIN_SECONDS = 900
 
@@ -40,8 +41,7 @@ def place_from(env: Mapping[str, str]) -> Place:
             local_rank=int(env.get("LOCAL_RANK", 0)),
             node=env.get("GROUP_RANK") or socket.gethostname(),
         )
-    # Only srun's own tasks are ranks. A batch script and an interactive shell also see SLURM_PROCID.
-    if "SLURM_STEP_NUM_TASKS" in env and "SLURM_PTY_PORT" not in env:
+    if is_srun_task(env):
         return Place(
             rank=int(env["SLURM_PROCID"]),
             size=int(env["SLURM_STEP_NUM_TASKS"]),

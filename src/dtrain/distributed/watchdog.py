@@ -7,6 +7,7 @@ thread still runs, though, and it can still reach the store. So the ranks' watch
     failure       "RANK MESSAGE" of the first rank that failed
     hang          set by the first rank whose step is overdue, which asks every rank for its stack
     stack/RANK    where that rank's main thread is
+    node/RANK     SLURM's name for that rank's node, set at the start because a stuck rank may not answer
 
 A single process that is not dtrain's own, such as a notebook's, is never ended (see `runtime/exit_policy.py`). There
 a long step is more likely a breakpoint than a hang, and it gets a warning.
@@ -27,6 +28,7 @@ import torch.distributed as dist
 from dtrain.errors import abbreviate
 from dtrain.runtime.exit_policy import may_exit
 from dtrain.runtime.logs import log
+from dtrain.runtime.slurm_job import node_name, note_failure
 
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 3.0  # for the main thread to raise by itself, which is a cleaner end
@@ -72,6 +74,7 @@ class Watchdog:
         self._deadline = math.inf
         self._watched_thread = threading.get_ident()
         self._closed = threading.Event()
+        store.set(f"node/{rank}", node_name())
         watch = self._watch_job if may_exit() else self._warn_of_long_steps
         self._thread = threading.Thread(target=watch, name="dtrain-watchdog", daemon=True)
         self._thread.start()
@@ -122,6 +125,7 @@ class Watchdog:
             except dist.DistError:
                 if not self._closed.wait(_GRACE_SECONDS):
                     print(f"dtrain: rank {self._rank} lost the launcher's store.", file=sys.stderr, flush=True)
+                    note_failure("lost rank")
                     os._exit(1)
 
     def _end_hung_job(self) -> NoReturn:
@@ -132,6 +136,7 @@ class Watchdog:
 
         stacks = [self._stack_of(rank) for rank in range(self._size)]
         stuck = [rank for rank, stack in enumerate(stacks) if not stack.in_collective]
+        node_at_fault = self._node_of(stuck[0]) if stuck else ""
         if not stuck:  # all are in a collective, so the network hangs or they called different ones
             stuck = list(range(self._size))
         failure = self.report_failure(
@@ -139,6 +144,7 @@ class Watchdog:
             f"Rank {stuck[0]} is at:\n{stacks[stuck[0]].text}"
         )
         if failure.is_own:
+            note_failure("hang", node_at_fault)
             print(f"dtrain: error: {failure.message}", file=sys.stderr, flush=True)
         time.sleep(_POLL_SECONDS)  # lets every rank read the store before its host leaves
         self._exit(failure.message)
@@ -152,6 +158,11 @@ class Watchdog:
         if not self._store.check([f"stack/{rank}"]):
             return _NO_ANSWER
         return _Stack(*json.loads(self._store.get(f"stack/{rank}")))
+
+    def _node_of(self, rank: int) -> str:
+        if not self._store.check([f"node/{rank}"]):
+            return ""
+        return self._store.get(f"node/{rank}").decode()
 
     def _exit(self, message: str) -> NoReturn:
         try:

@@ -21,6 +21,7 @@ import torch
 from dtrain.config import Config
 from dtrain.config.redaction import redact
 from dtrain.distributed.world import World
+from dtrain.runtime.slurm_job import slurm_job
 
 _LIBRARIES = ("dtrain", "torch", "torchvision", "numpy", "pillow", "simplejpeg", "timm")
 _FIRST_RELEASE = "0.1.0"  # its checkpoints do not name their version
@@ -42,13 +43,6 @@ def describe_start(world: World) -> dict[str, Any]:
         "job": slurm_job(),
         "launchers": sorted({launcher for launcher in launchers if launcher is not None}),
     }
-
-
-def slurm_job() -> str | None:
-    """This process's SLURM job as `squeue` shows it, such as "41" or "41_3" in an array. None outside SLURM."""
-    if "SLURM_ARRAY_JOB_ID" in os.environ:
-        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-    return os.environ.get("SLURM_JOB_ID")
 
 
 def is_automatic_restart(start: Mapping[str, Any], earlier: Sequence[Mapping[str, Any]]) -> bool:

@@ -1,0 +1,75 @@
+"""What a process knows of its SLURM job, and the note that a failing rank leaves for the job's batch script.
+
+The ranks of a failing job cannot be relied on to requeue it, because srun kills them all as soon as one has exited.
+The batch script outlives them. So `dtrain supervise`, which runs there, names a file in `NOTE_VARIABLE`, and reads
+what the first rank to fail has written to it.
+"""
+
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+NOTE_VARIABLE = "DTRAIN_FAILURE_NOTE"
+
+# An error lies in the config or the code, and would come again. The other two may not, so the job is requeued.
+Cause = Literal["error", "hang", "lost rank"]
+
+
+def slurm_job() -> str | None:
+    """The job's id, or None outside SLURM.
+
+    In a job array it is ARRAY_TASK, because the bare id of an array's last task stands for the whole array.
+    """
+    if "SLURM_ARRAY_JOB_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def node_name() -> str:
+    """SLURM's name for this node, which need not be its host name. It is empty outside SLURM."""
+    return os.environ.get("SLURMD_NODENAME", "")
+
+
+def is_srun_task(env: Mapping[str, str]) -> bool:
+    """Whether this process belongs to one of several like tasks that srun started, and so is a rank.
+
+    An interactive shell is a task too, but its commands run alone. It also passes its variables on to every batch
+    script and task that is started from it. So the variables cannot settle this, and the task's process has to.
+    """
+    if "SLURM_STEP_NUM_TASKS" not in env:
+        return False
+    try:
+        task = psutil.Process(int(env.get("SLURM_TASK_PID", os.getpid())))
+    except psutil.Error:  # a container can hide it
+        task = psutil.Process()
+    is_interactive = "SLURM_PTY_PORT" in env and task.terminal() is not None
+    return not is_interactive and not _is_batch_script(task)
+
+
+def _is_batch_script(task: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        if any(word.endswith("/slurm_script") for word in task.cmdline()):
+            return True
+        # After `exec` only its parent tells, whose title is "slurmstepd: [41.batch]". Some clusters hide that one.
+        return ".batch]" in " ".join(psutil.Process(task.ppid()).cmdline())
+    return False
+
+
+def note_failure(cause: Cause, node: str = "") -> None:
+    """Say why the job is failing, before any rank exits. Only the first note counts.
+
+    It does nothing unless the job runs under `dtrain supervise`.
+
+    Args:
+        cause: What went wrong.
+        node: The `node_name` of the rank at fault, if that is known. The requeued job avoids that node.
+    """
+    if NOTE_VARIABLE not in os.environ:
+        return
+    with suppress(OSError), Path(os.environ[NOTE_VARIABLE]).open("x") as file:
+        json.dump({"cause": cause, "node": node}, file)
