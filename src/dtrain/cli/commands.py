@@ -164,7 +164,12 @@ def replay(parser: Parser, words: Words) -> int:
 
 def doctor(parser: Parser, words: Words) -> int:
     """With a run's flags: check its data, time each stage, and name the bottleneck."""
-    parser.add_argument("--only", choices=("data", "speed"), default=None, help="one of the two examinations")
+    parser.add_argument(
+        "--only",
+        choices=("data", "speed", "cluster"),
+        default=None,
+        help="one examination (data and speed); cluster checks the devices and the network",
+    )
     given = _read_train_flags(parser, words)
     only = given.pop("only")
     config = Config(**given)

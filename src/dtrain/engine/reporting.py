@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
+
 from dtrain.data.loading.prefetch import Batch
 from dtrain.distributed.world import World
 from dtrain.engine.callbacks import Report, call_back
 from dtrain.engine.progress import Progress
+from dtrain.engine.stragglers import StragglerWatch
 from dtrain.runs.plan import Plan
 from dtrain.runs.summary import SummaryFile
 from dtrain.runtime import pictures
@@ -23,6 +26,7 @@ class Reporter:
     def __init__(self, plan: Plan, world: World, folder: Path, trackers: Trackers, summary: SummaryFile) -> None:
         self.trackers = trackers
         self.summary = summary
+        self.stragglers = StragglerWatch(world)
         self._plan = plan
         self._world = world
         self._folder = folder
@@ -50,15 +54,26 @@ class Reporter:
             "speed/images_per_second": self._plan.config.batch_size / step_seconds,
             "speed/data_wait_share": values["speed/data_wait_seconds"] / step_seconds,
         }
+        values |= self._gpu_memory()
         for prefix, scores in validation.items():
             values |= {f"{prefix}/{name}": value for name, value in scores.items()}
 
         self.trackers.log_scalars(Scalars(progress.step, epoch, values, epoch_averages))
         self.summary.update(**progress.summary(), step_seconds=epoch_averages["speed/step_seconds"])
         self._warn_if_waiting_for_data(values["speed/data_wait_share"])
+        self.stragglers.compare(step_seconds)
         if self._world.rank == 0:
             report = Report(progress.step, epoch, ends_epoch, values, self._plan.model, self._folder)
             call_back(self._plan.parts.callbacks, report)
+
+    def _gpu_memory(self) -> dict[str, float]:
+        """Every rank must call this. It gives the most that any rank has held: in tensors, and from the driver."""
+        device = self._world.device
+        if device.type != "cuda":
+            return {}
+        peaks = torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
+        allocated, reserved = self._world.all_reduce_max(*peaks)
+        return {"speed/gpu_memory_allocated_gb": allocated / 1e9, "speed/gpu_memory_reserved_gb": reserved / 1e9}
 
     def _warn_if_waiting_for_data(self, share: float) -> None:
         """Once, and only at the second such report in a row, because the first batches are always slow."""

@@ -1,8 +1,9 @@
-"""`dtrain doctor`: what is wrong with a run's data (`census`), and what holds its speed back (`timing`)."""
+"""`dtrain doctor`: what is wrong with a run's data, what holds its speed back, and whether its ranks are sound."""
 
 from dataclasses import replace
 
 from dtrain.commands.doctor.census import take_census
+from dtrain.commands.doctor.cluster import check_cluster
 from dtrain.commands.doctor.timing import time_stages
 from dtrain.config import Config
 from dtrain.distributed.launch import launch
@@ -18,17 +19,19 @@ def examine(config: Config, only: str | None) -> int:
 
     Args:
         config: The run's settings.
-        only: "data" or "speed" for one of the two examinations, or None for both.
+        only: "data", "speed" or "cluster" for one examination, or None for the first two.
 
     Returns:
-        The exit status: 1 if the data has faults, and otherwise 0.
+        The exit status: 1 if the data or the cluster has faults, and otherwise 0.
     """
     faults = 0
     with launch(config) as (world, _):
         logs.configure_logging(world.rank, "stdout")
-        if only != "speed":
+        if only == "cluster":
+            faults = check_cluster(world)
+        if only in (None, "data"):
             faults = take_census(config, world)
-        if only != "data":
+        if only in (None, "speed"):
             # Unreadable images are the census's business, and must not stop the timing.
             forgiving = replace(config, max_bad_samples=_ANY_NUMBER)
             time_stages(make_plan(forgiving, Objects(), world), world)

@@ -1,0 +1,87 @@
+"""A rank that is made slow on purpose is named, during training and by the doctor, and an even job names none."""
+
+import re
+import socket
+from pathlib import Path
+
+import pytest
+from support.runs import NETS, run
+
+from dtrain.engine.stragglers import Pace, find_stragglers
+
+# Sleeping takes as long on a busy machine as on an idle one.
+TRAINING = f"""
+import os, time, torch, torch.distributed as dist, dtrain
+dist.init_process_group("gloo")
+
+class Images:
+    def __len__(self): return 240
+    def __getitem__(self, index):
+        time.sleep(float(os.environ["READ_SECONDS"]))
+        return torch.full((3, 12, 12), index, dtype=torch.uint8), index % 2
+
+def step(model, batch):
+    loss = torch.nn.functional.cross_entropy(model(batch.images), batch.targets)
+    time.sleep(float(os.environ["STEP_SECONDS"]))
+    return {{"loss": loss}}
+
+for cause in ("nothing", "data", "compute"):
+    is_slow = dist.get_rank() == 1
+    os.environ["READ_SECONDS"] = "0.05" if is_slow and cause == "data" else "0"
+    os.environ["STEP_SECONDS"] = "0.2" if is_slow and cause == "compute" else "0.1"
+    config = dtrain.Config(model="{NETS}:Tiny", out=cause, batch_size=6, steps=40, log_every=10, workers=0, threads=1)
+    dtrain.train(config, data=Images(), train_step=step)
+dist.destroy_process_group()
+"""
+
+DOCTOR = """
+import os, sys, time, torch, torch.distributed as dist
+from dtrain.cli.main import run
+dist.init_process_group("gloo")
+
+def delayed(function, seconds):
+    return lambda *arguments: (time.sleep(seconds), function(*arguments))[1]
+
+plain_product, plain_send = torch.mm, dist.send
+for product_rank, link_rank in ((None, None), (1, 2)):
+    torch.mm = delayed(plain_product, 0.3 if dist.get_rank() == product_rank else 0.05)
+    dist.send = delayed(plain_send, 0.3 if dist.get_rank() == link_rank else 0.02)
+    status = run(["doctor", "--only", "cluster", "--threads", "1"])
+    if dist.get_rank() == 0:
+        print("STATUS", status, flush=True)
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.processes
+def test_training_names_a_slow_rank_with_its_host_and_the_cause():
+    Path("script.py").write_text(TRAINING)
+    run(3, target=["script.py"])
+
+    def named(folder):
+        return re.findall(r"Rank (\d) on (\S+) is steadily slower.*cause is (\w+)", Path(folder, "log.txt").read_text())
+
+    assert named("nothing") == []
+    assert named("data") == [("1", socket.gethostname(), "data")]
+    assert named("compute") == [("1", socket.gethostname(), "compute")]
+
+
+@pytest.mark.processes
+def test_the_doctor_lists_the_ranks_and_names_a_slow_device_and_a_slow_link():
+    Path("script.py").write_text(DOCTOR)
+    even, uneven, _ = re.split(r"(?<=STATUS \d)", run(3, target=["script.py"]).stdout)
+    assert re.findall(r"rank (\d): \S+, cpu .* core", even) == ["0", "1", "2"]
+    assert "gloo connects all 3 ranks" in even
+    assert "bus bandwidth" in even
+    assert even.endswith("No rank is far slower than the rest.\nSTATUS 0")
+    assert re.findall(r"Rank (\d) on \S+ is slow: its (\w+)", uneven) == [("1", "matrix"), ("2", "link")]
+    assert uneven.endswith("STATUS 1")
+
+
+def test_a_rank_with_a_larger_part_of_the_batch_is_no_straggler():
+    assert find_stragglers([Pace("a", 2, 0, 0.2), Pace("b", 3, 0, 0.3)], step_seconds=0.9) == []
+
+
+def test_a_rank_that_only_waits_for_anothers_data_is_not_blamed():
+    paces = [Pace("a", 2, data_wait=0, forward=0.5), Pace("b", 2, data_wait=0.4, forward=0.1)]
+    assert find_stragglers(paces, step_seconds=0.7) == [(1, "data", 0.4)]
