@@ -124,7 +124,7 @@ if __name__ == "__main__":
     dist.init_process_group("nccl" if CUDA else "gloo")
     ranks = dist.get_world_size()
     torch.set_num_threads(cores(ranks, ranks))
-    reuse_freed_memory()  # dtrain would set it for the whole process anyway; so all three have it
+    reuse_freed_memory()  # the dtrain command does this for its process, so here every trainer has it
     cases = [(cifar, "resnet18", 32, 256, 6), (photos, "resnet18", 224, 32, 4)]
     if CUDA:
         cases = [

@@ -100,7 +100,7 @@ def test_objects_are_not_unpickled(tmp_path):
     evidence = tmp_path / "unpickled"
     torch.save(state_at(1) | {"format": 1, "extra": MakesFolderWhenUnpickled(evidence)}, tmp_path / "a.pt")
 
-    with pytest.raises(UserError, match="is intact.*will not unpickle"):
+    with pytest.raises(UserError, match=r"is intact.*will not unpickle"):
         checkpoint.read(tmp_path / "a.pt")
     assert not evidence.exists()
 

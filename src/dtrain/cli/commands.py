@@ -43,7 +43,13 @@ def _read_train_flags(parser: Parser, words: Words) -> dict[str, Any]:
 
 def _add_trained_run_flags(parser: Parser, required: bool) -> None:
     parser.add_positional("RUN", "a run's folder (its best weights) or a checkpoint", required)
-    parser.add_argument("--no-ema", dest="ema", action="store_false", default=True, help="not the moving average")
+    parser.add_argument(
+        "--no-ema",
+        dest="ema",
+        action="store_false",
+        default=True,
+        help="use the trained weights, not their moving average",
+    )
 
 
 def train(parser: Parser, words: Words) -> int:
@@ -60,7 +66,9 @@ def train(parser: Parser, words: Words) -> int:
 def evaluate(parser: Parser, words: Words) -> int:
     """Score a run, or a pretrained model, on every sample of a split."""
     _add_trained_run_flags(parser, required=False)
-    parser.add_argument("--split", choices=("train", "val", "test"), default=None, help="(val, otherwise test)")
+    parser.add_argument(
+        "--split", choices=("train", "val", "test"), default=None, help="the split to score (val, otherwise test)"
+    )
     parser.add_argument("--json", action="store_true", default=False, help="print one JSON object on stdout")
     parser.add_argument(
         "--out", metavar="DIR", default=None, help="for predictions and per-class results (RUN/eval/SPLIT)"
@@ -82,8 +90,12 @@ def predict(parser: Parser, words: Words) -> int:
     """Write the likeliest classes of each image in --data, in order."""
     _add_trained_run_flags(parser, required=False)
     parser.add_argument("--out", metavar="FILE", default=None, help="a .csv or .jsonl file (stdout)")
-    parser.add_argument("--format", choices=("csv", "jsonl"), default=None, help="(by --out's name, otherwise csv)")
-    parser.add_argument("--split", choices=("train", "val", "test"), default=None, help="if the data has splits")
+    parser.add_argument(
+        "--format", choices=("csv", "jsonl"), default=None, help="the kind of file (by --out's name, otherwise csv)"
+    )
+    parser.add_argument(
+        "--split", choices=("train", "val", "test"), default=None, help="one split of the data, or the run's own"
+    )
     parser.add_settings(SECTIONS, _PREDICT_SETTINGS)
     given = parser.read(words)
     prepare_process(given.get("device", "auto"))
@@ -96,8 +108,12 @@ def predict(parser: Parser, words: Words) -> int:
 def export(parser: Parser, words: Words) -> int:
     """Write a run's model with its class names and preprocessing, and check the file's outputs."""
     _add_trained_run_flags(parser, required=True)
-    parser.add_argument("--format", choices=("safetensors", "torch", "onnx"), default=None, help="(by --out's name)")
-    parser.add_argument("--out", metavar="FILE", default=None, help="(RUN/export/model.safetensors, .pt2 or .onnx)")
+    parser.add_argument(
+        "--format", choices=("safetensors", "torch", "onnx"), default=None, help="the kind of file (by --out's name)"
+    )
+    parser.add_argument(
+        "--out", metavar="FILE", default=None, help="the file to write (RUN/export/model.safetensors, .pt2 or .onnx)"
+    )
     parser.add_settings(SECTIONS, {"model", "eval_flip"})
     given = parser.read(words)
     prepare_process()
@@ -152,7 +168,7 @@ def replay(parser: Parser, words: Words) -> int:
     """List and draw the batch that a run trained on at one step."""
     parser.add_positional("RUN", "a run's folder")
     parser.add_argument("--step", type=int, required=True, metavar="K", help="as on the curves: the first is 1")
-    parser.add_argument("--out", metavar="DIR", default=None, help="(RUN/replay/K)")
+    parser.add_argument("--out", metavar="DIR", default=None, help="the folder to write (RUN/replay/K)")
     parser.add_settings(SECTIONS, _REPLAY_SETTINGS, short_help=False)
     given = parser.read(words)
     prepare_process()

@@ -11,6 +11,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -113,7 +114,7 @@ def _rings(world: World) -> dict[str, list[int]]:
 
 def _time_links(ring: Sequence[int], world: World) -> list[float]:
     """Every rank of `ring` must call this. It returns the GB/s to each of this rank's neighbours in the ring."""
-    neighbours = list(zip(ring, ring[1:], strict=False))
+    neighbours = list(pairwise(ring))
     # First every other pair, then the pairs between those, and then the ends. So no rank is in two at once.
     pairs = neighbours[0::2] + neighbours[1::2]
     if len(ring) > 2:
