@@ -139,6 +139,13 @@ def test_the_range_applies_to_a_users_images(image):
     assert np.array_equal(images[0, ..., 0], GREY)
 
 
+def test_packing_warns_when_it_would_encode_deep_images_as_black(logged):
+    Path("d/ant").mkdir(parents=True)
+    Image.fromarray(np.arange(256, dtype="u2").reshape(16, 16)).save("d/ant/0.png")
+    run(["pack", "d", "packed", "--quality", "90", "--workers", "1"])
+    assert "--pixel-range 0 255" in logged()
+
+
 def test_values_beyond_the_range_are_clipped_and_nan_is_black():
     values = np.array([[-np.inf, -2000, -1000, -200, 1000, 5000, np.inf, np.nan]])
     assert decode(npy(values), 1, (-1000, 1000)).ravel().tolist() == [0, 0, 0, 102, 255, 255, 255, 0]

@@ -16,6 +16,7 @@ from dtrain.commands.pack.samples import SampleEncoder
 from dtrain.commands.pack.shards import RECEIPT_SUFFIX, Packer, ShardPlan, in_workers
 from dtrain.config import Config
 from dtrain.config.packing import PackConfig
+from dtrain.data.pixel_checks import warn_of_lost_pixels
 from dtrain.data.sources.shard_set import fetcher_of
 from dtrain.data.sources.shards import index
 from dtrain.data.splits import pick
@@ -48,6 +49,8 @@ def pack(config: Config, packing: PackConfig, out_dir: str) -> None:
 
     train = pick(dataset.splits, None, "train")
     config = replace(config, pixel_range=config.pixel_range or train.defaults.get("pixel_range"))
+    if packing.max_side or packing.quality or train.runs_user_code:  # otherwise the files are packed as they are
+        warn_of_lost_pixels(train, config, is_range_given=False)
     encoder = SampleEncoder(config, packing, dataset.task.label_dtype)
     packer = Packer(dataset.splits, encoder, work=out / index.UNFINISHED)
     header = index_files.header(dataset, config, packing)
