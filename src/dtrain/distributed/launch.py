@@ -107,6 +107,13 @@ def _set_up_device(device: torch.device, deterministic: bool) -> None:
     if deterministic:
         os.environ.setdefault(CUBLAS_VARIABLE, ":4096:8")  # cuBLAS is deterministic only with a fixed workspace
         torch.use_deterministic_algorithms(True, warn_only=True)
+    if deterministic and device.type == "cuda":
+        # With `warn_only`, the fused attention kernels stay non-deterministic. Without it, torch would refuse every
+        # model that has an operator with no deterministic kernel. So attention takes the plain one.
+        torch.backends.cuda.enable_math_sdp(True)
+        torch.backends.cuda.enable_flash_sdp(False)
+        torch.backends.cuda.enable_mem_efficient_sdp(False)
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def _join_process_groups(place: Place, store: dist.Store, device: torch.device) -> World:

@@ -16,8 +16,8 @@ CUBLAS_VARIABLE = "CUBLAS_WORKSPACE_CONFIG"
 def preserve_process_state(device: torch.device) -> Iterator[None]:
     """Undo the block's changes to global settings when it ends, whether it returns or raises.
 
-    These are the warning filters, deterministic mode, `cudnn.benchmark`, torch's number of threads, the current GPU,
-    and the random generators of Python, numpy and torch.
+    These are the warning filters, deterministic mode, `cudnn.benchmark`, the choice of attention kernels, torch's
+    number of threads, the current GPU, and the random generators of Python, numpy and torch.
 
     Args:
         device: Where the block will compute. CUDA is not initialised for a block that stays on the CPU.
@@ -26,6 +26,10 @@ def preserve_process_state(device: torch.device) -> Iterator[None]:
         restore.enter_context(warnings.catch_warnings())
         restore.enter_context(preserve_global_rng())
         restore.enter_context(_preserve_determinism())
+        restore.callback(torch.backends.cuda.enable_math_sdp, torch.backends.cuda.math_sdp_enabled())
+        restore.callback(torch.backends.cuda.enable_flash_sdp, torch.backends.cuda.flash_sdp_enabled())
+        restore.callback(torch.backends.cuda.enable_mem_efficient_sdp, torch.backends.cuda.mem_efficient_sdp_enabled())
+        restore.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
         restore.callback(torch.set_num_threads, torch.get_num_threads())
         if torch.cuda.is_initialized():
             restore.enter_context(torch.cuda.device(torch.cuda.current_device()))
