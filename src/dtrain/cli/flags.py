@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from dtrain.config import own_code, values
 from dtrain.errors import UserError, did_you_mean
 
-_WITHOUT_A_FLAG = {"derived", "data_format"}
+_WITHOUT_A_FLAG = {"derived", "data_format", "classes_text"}
 
 
 class Parser(argparse.ArgumentParser):

@@ -91,6 +91,9 @@ class DataConfig:
     data_format: int = _operational(
         2, "whose rules read the data: 1 for a run of dtrain 0.1.0. It has no flag", low=1, high=2
     )
+    classes_text: str | None = _operational(
+        None, "what the --classes file held when a run read it, to be used in the file's place. It has no flag"
+    )
     fetch_timeout: float = _time(30.0, "retry a download that is silent for this long")
 
 
