@@ -36,6 +36,8 @@ def evaluate_run(run: str | None, ema: bool, split: str | None, out: str | None,
     with launch(Config(**flags)) as (world, _):
         configure_logging(world.rank)
         trained = inference_setup.open_weights(run, ema, flags)
+        if split is None and "test_data" in flags and "val_data" not in flags:
+            split = "test"
         chosen = find_own_split(trained, split, world) or open_other_split(trained, split, world)
         weights, source, task = trained.weights, chosen.source, chosen.dataset.task
         given = _without_python_objects(chosen.config)

@@ -1,5 +1,6 @@
 """`dtrain predict`: write what a model says of each image, in the data's order."""
 
+import os
 import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -21,6 +22,7 @@ from dtrain.engine import validation
 from dtrain.errors import UserError
 from dtrain.models.weights import Weights
 from dtrain.runs import inference_setup
+from dtrain.runs.inference_setup import TrainedWeights
 from dtrain.runs.parts import load_part
 from dtrain.runs.resolve import resolve
 from dtrain.runs.scored_split import choose_split, find_own_split
@@ -38,7 +40,9 @@ def predict(run: str | None, ema: bool, out: str | None, format: str | None, spl
             raise UserError("Give --data: the folder, manifest or shards to label. Or name the run's own --split.")
         trained = inference_setup.open_weights(run, ema, flags)
         weights, task = trained.weights, _task_of(trained.weights, trained.config)
-        own_split = find_own_split(trained, split, world) if split else None
+        if out:
+            _refuse_to_replace_input(out, trained)
+        own_split = find_own_split(trained, split, world) if _may_be_own(split, trained) else None
         if own_split:
             given, source = own_split.config, own_split.source
         else:
@@ -64,6 +68,23 @@ def predict(run: str | None, ema: bool, out: str | None, format: str | None, spl
             _write(file, everyones, task, format or _format_by_name(out))
     if out:
         log.info(f"Wrote {out}")
+
+
+def _refuse_to_replace_input(out: str, trained: TrainedWeights) -> None:
+    """Refuse an `--out` that is the manifest, the class list or the weights, of this command or of the run."""
+    inputs = [trained.weights.name]
+    for name in ("data", "val_data", "test_data", "classes"):
+        inputs += [getattr(trained.config, name), trained.weights.settings.get(name)]
+    target = os.path.realpath(os.path.expanduser(out))
+    if os.path.isfile(target) and target in {os.path.realpath(os.path.expanduser(path)) for path in inputs if path}:
+        raise UserError(f"--out {out} is one of the inputs, and the predictions would replace it. Name another file.")
+
+
+def _may_be_own(split: str | None, trained: TrainedWeights) -> bool:
+    """A test folder without labels is no split of the run, but is still there to be labelled."""
+    if split == "test" and trained.header:
+        return "test" in trained.header["identity"]
+    return split is not None
 
 
 def _open_unlabelled(config: Config, split: str | None, world: World) -> Source:

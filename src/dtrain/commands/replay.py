@@ -45,6 +45,8 @@ def replay(run: str, step: int, out: str | None, **flags: Any) -> dict[str, Any]
     header = checkpoint.peek(folder)
     if header:
         given = replace(given, data_format=header["identity"].get("format", 1))
+        if "classes" not in flags:
+            given = replace(given, classes_text=header.get("classes_text"))
     dataset = open_for_training(given, World())
     source, task = dataset.splits["train"], dataset.task
     if header:

@@ -15,13 +15,14 @@ If nothing names the classes, the label n is the head's output n, and so is a fo
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.data import format1
 from dtrain.data.sources.base import Sample, Source
-from dtrain.data.sources.class_list import ClassList, class_list_of, read_class_list
+from dtrain.data.sources.class_list import ClassList, class_list_of, class_list_text, parse_class_list
 from dtrain.data.sources.spelling import numeral
 from dtrain.data.sources.view import View
 from dtrain.data.splits import Splits
@@ -52,13 +53,24 @@ class ClassNumbering:
 
         self.classes: Sequence[str] | None = train.classes
         self._origin = "the training set"
+        self._has_trained_head = bool(head_classes)
         if head_classes:
             self.classes, self._origin = head_classes, "the run's classes"
             if format1.applies(config) or self._only_renames(head_classes):
                 self._listed = None
         elif self._listed:
             self.classes, self._origin = self._listed.names, str(config.classes)
+            self._refuse_a_title(self._listed, train)
         self._places = {name: place for place, name in enumerate(self.classes or ())}
+
+    def _refuse_a_title(self, listed: ClassList, train: Source) -> None:
+        """A title that is taken for the first class moves every other name by one. The data may show it is a class."""
+        if listed.may_have_title and listed.names[0] not in (train.classes or ()):
+            format1.refuse_unless_stored(
+                self._config,
+                problem=f"The first line of {self._origin}, {listed.names[0]!r}, may be a title or the class 0.",
+                cure="If it is a title, remove it. If it is a class, write the names as a JSON list.",
+            )
 
     def _only_renames(self, head_classes: Sequence[str]) -> bool:
         """Whether `--classes` has words for a head that was trained on bare numbers, and knows only those."""
@@ -119,8 +131,10 @@ class ClassNumbering:
         if not unknown:
             return
         cure = "Rename or remove them, or list every class in --classes FILE, a name a line."
+        if self._has_trained_head:  # no class list can give it another output
+            cure = "Rename or remove them; or give --data the folder of one split that has only the run's classes."
         if self.classes and all(numeral(name) is not None for name in unknown):
-            cure += f" If they are class numbers, number its lines, as in `{unknown[0]} NAME`."
+            cure += f" If they are class numbers, give --classes FILE with numbered lines, as in `{unknown[0]} NAME`."
         hint = did_you_mean(unknown[0], list(self._places)[:_MOST_NAMES_COMPARED])
         raise UserError(
             f"{source.name} has classes that are not in {self._origin}: {abbreviate(map(repr, unknown))}.{hint} {cure}"
@@ -209,7 +223,7 @@ class ClassNumbering:
         names = list(self.classes or ())
         if self._config.classes:
             with suppress(UserError):
-                listed = read_class_list(self._config.classes)
+                listed = parse_class_list(class_list_text(self._config) or "", Path(self._config.classes))
                 as_lines = class_list_of(self._config)
                 if sources and as_lines and list(listed.names) != list(as_lines.names):
                     format1.warn(f"Each line of {self._config.classes} is taken whole for a class's name, from 0.")

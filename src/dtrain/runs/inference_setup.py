@@ -40,7 +40,10 @@ class TrainedWeights(NamedTuple):
 def open_weights(run: str | None, ema: bool, flags: dict[str, Any]) -> TrainedWeights:
     """The weights that `run` or `--pretrained` names."""
     weights = trained.run_weights(run, ema) if run is not None else _pretrained_weights(flags)
+    header = read_header(Path(weights.name)) if weights.settings else None
     stored = _settings_that_carry_over(weights, flags)
+    if header and header.get("classes_text") and "classes" not in flags:  # the file may have moved or changed
+        stored |= {"classes": weights.settings["classes"], "classes_text": header["classes_text"]}
     flags = dict(flags)
     if stored and "image_size" in flags:  # the model keeps the size that it was built for
         flags["eval_image_size"] = flags.pop("image_size")
@@ -48,7 +51,6 @@ def open_weights(run: str | None, ema: bool, flags: dict[str, Any]) -> TrainedWe
         stored["task"] = weights.made_with["task"]
     config = Config(**stored | flags)
     refuse_placeholders(config, ["data"], "Give {flag}.")
-    header = read_header(Path(weights.name)) if weights.settings else None
     return TrainedWeights(config, flags, weights, header)
 
 
@@ -65,7 +67,7 @@ def _settings_that_carry_over(weights: Weights, flags: dict[str, Any]) -> dict[s
     dropped = set(_OF_THE_MACHINE)
     if "data" in flags:
         dropped.update(_OF_THE_DATA)
-    if not os.path.exists(weights.settings.get("classes", "")):  # the checkpoint has the list itself
+    if not os.path.exists(weights.settings.get("classes", "")):  # the checkpoint has the names itself
         dropped.add("classes")
     stored = {name: value for name, value in weights.settings.items() if name not in dropped}
     for name in ("data", "val_data", "test_data"):

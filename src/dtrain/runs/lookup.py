@@ -11,6 +11,7 @@ from dtrain.config import Config
 from dtrain.config.python_objects import is_placeholder
 from dtrain.config.recipes import stored
 from dtrain.config.values import flag
+from dtrain.data.sources.class_list import class_list_text
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, abbreviate
 from dtrain.models.weights import Weights
@@ -19,6 +20,7 @@ from dtrain.runs.checkpoint import State
 from dtrain.runs.dataset import open_for_training
 from dtrain.runs.earlier import DEFAULT_ROOT, EarlierRun, find_earlier_runs
 from dtrain.runs.identity import PARENT_KEYS, Identity
+from dtrain.runs.image_digests import ImageDigests, replaced_splits, sample_digests
 from dtrain.runs.parents import Parent
 from dtrain.runs.parts import Objects
 from dtrain.runs.plan import Plan, make_plan
@@ -35,6 +37,7 @@ class Run:
     identity: Identity
     parents: dict[str, Parent]  # by the setting that names each
     folder: Path
+    image_digests: ImageDigests
 
     def outdated_parents(self, state: State, summary: dict[str, Any]) -> list[str]:
         """The settings whose checkpoint has gone, or has moved on, since the stored run `state` started from it.
@@ -58,7 +61,12 @@ class Run:
 
     def differences(self, state: State, summary: dict[str, Any]) -> list[str]:
         ignored = [PARENT_KEYS[setting] for setting in self.outdated_parents(state, summary)]
-        return identity.differences(state, self.plan, self.identity, ignored)
+        found = identity.differences(state, self.plan, self.identity, ignored)
+        return found or [f"the images of the {name} set, under the same names" for name in self.replaced_splits(state)]
+
+    def replaced_splits(self, state: State) -> list[str]:
+        """The splits whose images are not those that the stored run `state` had."""
+        return replaced_splits(state.get("image_digests", {}), self.image_digests)
 
     def check_continues(self, state: State, summary: dict[str, Any]) -> None:
         """Refuse if the stored run `state`, which is in this run's folder, is another run."""
@@ -80,6 +88,8 @@ class Run:
             "left_out": self.identity.left_out,
             "parents": {setting: parent.run_id for setting, parent in self.parents.items()},
             "trained_on": [world.broadcast(record), *inherited],
+            "image_digests": self.image_digests,
+            "classes_text": class_list_text(self.plan.config),
         }
 
     def continued_header(self, state: State) -> State:
@@ -91,6 +101,8 @@ class Run:
             "left_out": sorted({*self.identity.left_out, *state.get("left_out", ())}),
             "parents": state.get("parents", {}),
             "trained_on": trained_on.records_in(state),
+            "image_digests": self.image_digests,
+            "classes_text": class_list_text(self.plan.config),
         }
 
 
@@ -133,7 +145,12 @@ def look_up(
         run = _plan(given, objects, world, [])
     _check_can_start(run, world)
     replaced = _best_match(run, earlier_runs)
-    return replace(run, folder=replaced.folder) if replaced else run
+    if replaced:
+        return replace(run, folder=replaced.folder)
+    if not given.out and any(one.folder == run.folder and run.replaced_splits(one.header) for one in earlier_runs):
+        values = run.identity.values | {"images": run.image_digests}  # the identity alone names that other run's folder
+        return replace(run, folder=world.broadcast(_default_folder(run.plan, values)))
+    return run
 
 
 def _is_to_be_replaced(run: EarlierRun, config: Config, start: dict[str, Any] | None) -> bool:
@@ -166,8 +183,9 @@ def _plan(given: Config, objects: Objects, world: World, candidates: list[Earlie
     found = parents.read_parents(plan.config, world)
     branch = found.get("resume_from")
     own_identity = identity.identity_of(plan, digest(branch.run_id, branch.step) if branch else None, world)
-    folder = Path(given.out).expanduser() if given.out else _default_folder(plan, own_identity)
-    return Run(plan, own_identity, found, world.broadcast(folder))
+    folder = Path(given.out).expanduser() if given.out else _default_folder(plan, own_identity.values)
+    digests = sample_digests(plan.dataset, plan.config) if world.rank == 0 else {}
+    return Run(plan, own_identity, found, folder=world.broadcast(folder), image_digests=world.broadcast(digests))
 
 
 def _stand_in_for_lost_weights(run: EarlierRun) -> Weights:
@@ -189,15 +207,16 @@ def _check_can_start(run: Run, world: World) -> None:
     if config.resume_from:
         trained.checkpoint_in(config.resume_from, "last.pt")
     if world.rank == 0:
+        trained_on.warn_of_overlap(run.plan.dataset, config)
         for setting, parent in run.parents.items():
             origin = f"{flag(setting)} {getattr(config, setting)}"
             trained_on.check_held_out(run.plan.dataset, config, parent.records, origin)
     world.all_reduce_max(0)  # no rank goes on to make the folder before rank 0 has agreed
 
 
-def _default_folder(plan: Plan, own_identity: Identity) -> Path:
+def _default_folder(plan: Plan, values: dict[str, Any]) -> Path:
     """`runs/MODEL-DATA-HASH`. Only the hash counts, so the folder is found again after the data has moved."""
-    code = digest(json.dumps(own_identity.values, sort_keys=True))[:10]
+    code = digest(json.dumps(values, sort_keys=True))[:10]
     existing = sorted(DEFAULT_ROOT.glob(f"*-{code}"))
     if existing:
         return existing[0]

@@ -43,7 +43,7 @@ def find_own_split(trained: TrainedWeights, wanted: str | None, world: World) ->
     `wanted` is `--split`. Without `--data`, a held-out split that has changed is refused.
     """
     header, flags = trained.header, trained.flags
-    if header is None or f"{wanted or 'val'}_data" in flags or (wanted is None and "test_data" in flags):
+    if header is None or f"{wanted or 'val'}_data" in flags:
         return None
     config = replace(trained.config, data_format=header["identity"].get("format", 1))
     if "data" in flags:
@@ -136,6 +136,11 @@ def _check_other_split(split: ScoredSplit, header: State, flags: dict[str, Any])
                 "cannot be told from them. Undo the change; or give --data with other images; or score all of them "
                 "regardless, with --split train."
             )
+    if name == WHOLE and header["config"]["val_fraction"] and not records[0]["landmarks"]:
+        log.warning(
+            f"This run has no record of its training images. If {config.data} is its data, moved and changed, "
+            "most of it was trained on, and this is no held-out score."
+        )
     is_training_set = any(trained_on.is_recorded(dataset, name, [record["train"]]) for record in records)
     return is_training_set or trained_on.has_landmarks(split.source, records)
 

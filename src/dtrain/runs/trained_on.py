@@ -38,7 +38,7 @@ def record_of(dataset: Dataset, config: DataConfig) -> Record:
     train = dataset.splits["train"]
     last = min(_reach(train), _CHOSEN_AMONG) - 1
     indices = np.unique(np.linspace(0, last, _LANDMARKS).astype(np.int64)).tolist()
-    landmarks = {_short_key(train, index): _content(train, index) for index in indices}
+    landmarks = {_short_key(train, index): content_of(train, index) for index in indices}
     return {
         "data": redact(config.data),
         "train": _digest(dataset.whole_splits["train"]),
@@ -61,7 +61,7 @@ def has_landmarks(source: Source, records: Iterable[Record]) -> bool:
     keys = {key for key, _ in landmarks}
     for index in range(min(_reach(source), _SOUGHT_AMONG) if keys else 0):
         key = _short_key(source, index)
-        if key in keys and (key, _content(source, index)) in landmarks:
+        if key in keys and (key, content_of(source, index)) in landmarks:
             return True
     return False
 
@@ -108,6 +108,18 @@ def check_held_out(dataset: Dataset, config: DataConfig, records: Iterable[Recor
                 )
 
 
+def warn_of_overlap(dataset: Dataset, config: DataConfig) -> None:
+    """Warn if `--val-data` or `--test-data` is known to hold images of the training set. It uses no collective."""
+    if any(source.shards for source in dataset.splits.values()):  # looking would fetch them
+        return
+    for name in HELD_OUT:
+        if getattr(config, f"{name}_data") and has_landmarks(dataset.splits[name], [record_of(dataset, config)]):
+            log.warning(
+                f"--{name}-data holds images of the training set, so its scores are not held-out ones. "
+                "`dtrain doctor` lists them."
+            )
+
+
 def _digest(source: Source) -> str:
     return digest(source.fingerprint, source.content_digest())
 
@@ -124,7 +136,8 @@ def _short_key(source: Source, index: int) -> str:
     return "/".join(source.key(index).split("/")[-2:])
 
 
-def _content(source: Source, index: int) -> str | None:
+def content_of(source: Source, index: int) -> str | None:
+    """A digest of one sample's images, or None if they cannot be read."""
     with suppress(BadImage), preserve_global_rng():
         seed_global_rng(0)  # a user's dataset may draw random numbers
         images, _ = source.read(index)

@@ -26,6 +26,7 @@ from dtrain.errors import UserError, abbreviate
 _MAX_BYTES = 100_000_000
 _EMPTY_ROW = " \t,;"  # a spreadsheet saves an empty row as its separators
 _MOST_TITLE_LINES = 3  # above numbered lines
+_TITLE = re.compile(r"#\s.*|((class(es)?|labels?|category|categories)[ _-]?(names?)?|names?|species):?", re.IGNORECASE)
 _JSON_START = re.compile(r"""\s*(\{\s*("|'|\d+\s*:)|\[\s*["'\[{\d])""")
 # `3 cat`, `3,cat`, `3: cat`, `3. cat`, `3 - cat`. Not `003.cat`, which is how some datasets name their folders.
 _NUMBER_FIRST = re.compile(r'"?(?P<number>[0-9]{1,15})"?(?:(?:\.0)?\s*[,;:=|]|[.)]\s|\s+-\s|\s)(?P<name>.*[^\s,;].*)')
@@ -44,11 +45,13 @@ class ClassList:
         names: Each class's name.
         numbers: The label that stands for each class, if the file says so.
         lines: Each class's whole line, if the numbers were read from lines such as `3 cat`.
+        may_have_title: Whether the first name is a line such as `class_name`, which could as well be a title.
     """
 
     names: Sequence[str]
     numbers: Sequence[int] | None = None
     lines: Sequence[str] = ()
+    may_have_title: bool = False
 
     def as_spelled_in(self, names: Iterable[str]) -> "ClassList":
         """This list, with its whole lines as the names if the data has such names, as in a folder `1 euro`."""
@@ -75,12 +78,19 @@ class ClassList:
 
 def class_list_of(config: DataConfig) -> ClassList | None:
     """The list that `--classes` names, or None."""
-    if config.classes is None:
+    text = class_list_text(config)
+    if config.classes is None or text is None:
         return None
     if format1.applies(config):
-        path = Path(config.classes).expanduser()
-        return ClassList(_lines(read_text(path, _MAX_BYTES, "class list")))
-    return read_class_list(config.classes)
+        return _as_plain_list(_lines(text))
+    return parse_class_list(text, Path(config.classes).expanduser())
+
+
+def class_list_text(config: DataConfig) -> str | None:
+    """What the `--classes` file holds. For a trained run that is what it held then, wherever the file is today."""
+    if config.classes is None:
+        return None
+    return config.classes_text or read_text(Path(config.classes).expanduser(), _MAX_BYTES, "class list")
 
 
 def read_classes(file: str | None) -> list[str] | None:
@@ -91,9 +101,13 @@ def read_classes(file: str | None) -> list[str] | None:
 
 
 def read_class_list(file: str) -> ClassList:
-    """Read a class list in any of its forms. Numbered classes are sorted by their numbers."""
+    """The class list in `file`."""
     path = Path(file).expanduser()
-    text = read_text(path, _MAX_BYTES, "class list")
+    return parse_class_list(read_text(path, _MAX_BYTES, "class list"), path)
+
+
+def parse_class_list(text: str, path: Path) -> ClassList:
+    """Read the text of `path` as a class list in any of its forms. Numbered classes are sorted by their numbers."""
     if _JSON_START.match(text) or (path.suffix.lower() == ".json" and text.lstrip().startswith(("{", "["))):
         classes = _from_json(text, path)
     else:
@@ -151,7 +165,11 @@ def _from_plain_lines(lines: list[str], path: Path) -> ClassList:
             f"--classes {path} numbers its lines, but these lack a number or a name: {abbreviate(strays)}. "
             "Correct or remove them."
         )
-    return ClassList(lines)
+    return _as_plain_list(lines)
+
+
+def _as_plain_list(lines: list[str]) -> ClassList:
+    return ClassList(lines, may_have_title=len(lines) > 1 and bool(_TITLE.fullmatch(lines[0])))
 
 
 def _from_json(text: str, path: Path) -> ClassList:

@@ -11,7 +11,7 @@ import numpy as np
 from dtrain.config import DataConfig
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.folder.classes import Unlabelled, class_names, labelled_images, list_some_images
-from dtrain.data.sources.folder.layout import choose_splits, training_folder_beside
+from dtrain.data.sources.folder.layout import choose_splits, refuse_parts_as_classes, training_folder_beside
 from dtrain.data.sources.folder.left_out import report_files_beside_splits
 from dtrain.data.sources.folder.listing_cache import list_images
 from dtrain.data.sources.image_files import ImageFiles
@@ -36,6 +36,8 @@ def open_folder(root: Path, config: DataConfig, labelled: bool = True, flag: str
         report_files_beside_splits(root)
         return _open_splits(folders, config, decides_classes)
     source = labelled_images(root, config, decides_classes=decides_classes)
+    if decides_classes:
+        refuse_parts_as_classes(root, source.classes or (), config)
     training_folder = training_folder_beside(root)
     if training_folder:
         _adopt_classes(source, class_names(list_images(training_folder, config)))

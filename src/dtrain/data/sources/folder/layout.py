@@ -1,11 +1,12 @@
 """Telling a folder of splits from a folder of classes."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from dtrain.config import DataConfig
 from dtrain.data import format1
-from dtrain.data.sources.class_list import read_classes
+from dtrain.data.sources.class_list import class_list_of, read_classes
 from dtrain.data.sources.folder.listing import holds_images, is_folder, visible
 from dtrain.data.sources.image_files import is_image_name
 from dtrain.data.sources.spelling import nfc, split_name
@@ -78,8 +79,25 @@ def choose_splits(root: Path, config: DataConfig) -> dict[str, Path]:
     return splits
 
 
+def refuse_parts_as_classes(root: Path, classes: Sequence[str], config: DataConfig) -> None:
+    """Refuse if the classes of `root` are all named like parts of a dataset, as `seg_train` and `seg_test` are.
+
+    Only that they all are tells them from real classes, such as `bullet train` and `test tube`.
+    """
+    splits = {split_name(word) for name in classes for word in _WORD.findall(name.lower())} - {None}
+    if not config.classes and len(splits) > 1 and all(_is_named_like_a_part(root / name) for name in classes):
+        format1.refuse_unless_stored(
+            config,
+            problem=f"The classes of {root} look like splits: {abbreviate(classes)}.",
+            cure="Give the splits with --data and --val-data. If these are the classes, list them in --classes FILE.",
+        )
+
+
 def is_listed_class(name: str, config: DataConfig) -> bool:
     """Whether `--classes` says that a folder called `name` is a class."""
+    if config.classes_text and not format1.applies(config):
+        listed = class_list_of(config)
+        return listed is not None and nfc(name) in listed.names
     if not config.classes or not Path(config.classes).expanduser().exists():  # a trained run can do without the file
         return False
     return nfc(name) in (read_classes(config.classes) or ())

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from dtrain.config import DataConfig
 from dtrain.data import format1
-from dtrain.data.sources.image_files import is_image_name
+from dtrain.data.sources.image_files import is_heif_name, is_image_name
 from dtrain.data.sources.manifest import split_columns
 from dtrain.data.sources.manifest.head import Head
 from dtrain.data.sources.manifest.paths import Finder
@@ -102,7 +102,9 @@ def _image_columns(head: Head, config: DataConfig, finder: Finder, free: list[in
         return [head.named_by_user(wanted, "--image-field", config) for wanted in config.image_field], "--image-field"
     with_image_names = [column for column in free if head.mostly(is_image_name, column)]
     if with_image_names:
-        return with_image_names, "by the file names"
+        # Beside converted images, a column of HEIC photos names their originals, and is no further channel.
+        converted = [column for column in with_image_names if not head.mostly(is_heif_name, column)]
+        return converted or with_image_names, "by the file names"
     titled = head.titled(PATH_TITLES, free)  # ids without extensions
     if len(titled) > 1 and head.keys[titled[0]] == head.keys[titled[1]]:
         raise UserError(f"{head.manifest} has two columns called {head.names[titled[0]]!r}. Remove one.")

@@ -83,6 +83,8 @@ def named_split_columns(head: Head, config: DataConfig) -> list[SplitColumn]:
     if not _is_true_or_false(head, column):
         return [SplitColumn(column)]
     if_true = _split_in_title(head.keys[column])
+    if if_true is None and any(cell and truth(cell) is None for cell in head.cells[column]):  # such as 0, 1 and 2
+        return [SplitColumn(column)]
     if if_true is None:
         raise UserError(
             f"--split-field {config.split_field}: this column of {head.manifest} is true or false, and true could mean "

@@ -1,0 +1,197 @@
+"""What a run, and the commands after it, make of inputs that have been copied, moved or edited."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+from support.memory import SETTINGS, add_image, numbers_in_table, write_images
+
+import dtrain
+from dtrain.cli import main
+from dtrain.distributed.world import World
+from dtrain.errors import UserError
+from dtrain.runs.dataset import open_for_training
+
+NUMBERS = range(1, 21)
+
+
+def train(**settings):
+    return dtrain.train(dtrain.Config(**SETTINGS | {"data": "d"} | settings))
+
+
+def opened(**settings):
+    return open_for_training(dtrain.Config(**settings), World())
+
+
+def repaint(root):
+    for path in Path(root).rglob("*.png"):
+        Image.new("RGB", (4, 4), (int(path.stem), 0, 200)).save(path)
+
+
+def write_manifest(path, label_of_ant=1, label_of_bee=2):
+    write_images("d", NUMBERS)
+    rows = [f"d/ant/{n}.png,{label_of_ant}" if n % 2 else f"d/bee/{n}.png,{label_of_bee}" for n in NUMBERS]
+    Path(path).write_text("\n".join(["path,label", *rows]))
+
+
+def wrongly_labelled(table):
+    """The rows whose label is not the name of their image's folder."""
+    rows = [line.split(",") for line in Path(table).read_text().splitlines()[1:]]
+    assert rows
+    return [key for key, label, *_ in rows if label != Path(key).parent.name]
+
+
+def test_other_images_under_the_same_names_are_another_run():
+    write_images("d", NUMBERS)
+    write_images("painted", NUMBERS)
+    repaint("painted")
+    first, second = train().out, train(data="painted").out
+    assert first != second
+    os.rename("painted", "moved")
+    assert train(data="moved").out == second
+    assert train().out == first
+
+
+def test_other_validation_images_are_refused_in_the_same_folder():
+    write_images("d", NUMBERS)
+    write_images("v", range(30, 36))
+    train(val_data="v", out="run")
+    repaint("v")
+    with pytest.raises(UserError, match="the images of the val set"):
+        train(val_data="v", out="run")
+
+
+def test_a_few_replaced_files_leave_the_run_the_same():
+    write_images("d", NUMBERS)
+    first = train().out
+    for number in (1, 3, 5):
+        Image.new("RGB", (4, 4)).save(f"d/ant/{number}.png")
+    assert train().out == first
+
+
+@pytest.mark.parametrize(("numbers", "warns"), [(NUMBERS, True), (range(30, 36), False)])
+def test_training_images_in_the_validation_set_are_warned_of(numbers, warns):
+    write_images("d", NUMBERS)
+    write_images("v", numbers)
+    train(val_data="v", out="run")
+    assert ("--val-data holds images of the training set" in Path("run/log.txt").read_text()) is warns
+
+
+@pytest.mark.parametrize("change", [Path.unlink, lambda path: path.write_text("1 bee\n2 ant\n3 cow\n")])
+def test_a_run_keeps_its_numbered_class_list(change):
+    write_manifest("m.csv")
+    Path("names.txt").write_text("1 ant\n2 bee\n3 cow\n")
+    train(data="m.csv", classes="names.txt", val_fraction=0.2, out="run")
+    change(Path("names.txt"))
+    add_image("new/ant", 41)
+    add_image("new/bee", 42)
+    Path("new.csv").write_text("path,label\nnew/ant/41.png,1\nnew/bee/42.png,2\n")
+    main.run(["eval", "run", "--out", "own"])
+    main.run(["eval", "run", "--data", "new.csv", "--out", "other"])
+    main.run(["replay", "run", "--step", "1", "--out", "batch"])
+    assert wrongly_labelled("own/predictions.csv") == []
+    assert wrongly_labelled("other/predictions.csv") == []
+    assert wrongly_labelled("batch/samples.csv") == []
+
+
+@pytest.mark.parametrize("title", ["class_name", "Label", "Classes:", "# my classes"])
+def test_a_title_above_a_plain_class_list_is_no_class(title):
+    write_manifest("m.csv", label_of_ant=0, label_of_bee=1)
+    Path("names.txt").write_text(f"{title}\nant\nbee\n")
+    with pytest.raises(UserError, match="may be a title"):
+        opened(data="m.csv", classes="names.txt")
+    assert opened(data="m.csv", classes="names.txt", data_format=1).task.class_names == [title, "ant", "bee"]
+
+
+def test_a_class_may_be_called_label():
+    write_manifest("names.csv", label_of_ant="label", label_of_bee="lid")
+    write_manifest("numbers.csv", label_of_ant=0, label_of_bee=1)
+    Path("names.txt").write_text("label\nlid\n")
+    Path("names.json").write_text('["label", "lid"]')
+    assert opened(data="names.csv", classes="names.txt").task.class_names == ["label", "lid"]
+    assert opened(data="numbers.csv", classes="names.json").task.class_names == ["label", "lid"]
+
+
+@pytest.mark.parametrize("words", [["--data", "./m.csv"], ["--split", "val"], ["--data", "d"]])
+def test_predictions_do_not_replace_the_manifest(words):
+    write_manifest("m.csv")
+    before = Path("m.csv").read_text()
+    train(data="m.csv", val_fraction=0.2, out="run")
+    with pytest.raises(UserError, match="is one of the inputs"):
+        main.run(["predict", "run", "--out", "m.csv", *words])
+    assert Path("m.csv").read_text() == before
+
+
+def test_eval_scores_the_test_set_that_it_is_given():
+    write_images("d", NUMBERS)
+    write_images("new", [101, 102])
+    train(val_fraction=0.2, out="run")
+    main.run(["eval", "run", "--test-data", "new", "--out", "scores"])
+    assert numbers_in_table("scores/predictions.csv") == {101, 102}
+
+
+def test_predict_labels_the_runs_test_folder_that_has_no_labels():
+    write_images("d/train", NUMBERS)
+    add_image("d/test", 50)
+    train(out="run")
+    main.run(["predict", "run", "--split", "test", "--out", "predicted.csv"])
+    assert numbers_in_table("predicted.csv") == {50}
+
+
+def test_the_cure_for_a_class_that_the_head_lacks_works():
+    write_images("d/train", NUMBERS)
+    write_images("d/val", [31, 32])
+    train(out="run")
+    add_image("d/train/cow", 60)
+    with pytest.raises(UserError, match="give --data the folder of one split"):
+        main.run(["eval", "run"])
+    main.run(["eval", "run", "--data", "d/val", "--out", "scores"])
+    assert numbers_in_table("scores/predictions.csv") == {31, 32}
+
+
+@pytest.mark.parametrize("folders", [["seg_pred", "seg_test", "seg_train"], ["test1", "train"]])
+def test_folders_that_are_all_named_like_splits_are_no_classes(folders):
+    for number, folder in enumerate(folders):
+        add_image(f"d/{folder}", number)
+    with pytest.raises(UserError, match="look like splits"):
+        opened(data="d")
+    Path("names.txt").write_text("\n".join(folders))
+    assert opened(data="d", classes="names.txt").task.class_names == folders
+
+
+def test_classes_may_have_the_words_train_and_test_in_their_names():
+    folders = ["bullet train", "cat", "test tube"]
+    for number, folder in enumerate(folders):
+        add_image(f"d/{folder}", number)
+    assert opened(data="d").task.class_names == folders
+
+
+@pytest.mark.parametrize("data_format", [1, 2])
+def test_a_column_of_heic_originals_is_not_stacked(data_format):
+    write_images("d", [1, 2])
+    Path("m.csv").write_text("path,original,label\nd/ant/1.png,a.heic,ant\nd/bee/2.png,b.heic,bee\n")
+    images, _ = opened(data="m.csv", data_format=data_format).splits["train"].read(0)
+    assert images == (Path("d/ant/1.png").read_bytes(),)
+
+
+def test_a_split_column_of_three_numbers_is_not_called_true_or_false():
+    write_images("d", [1, 3, 5, 7])
+    rows = [f"d/ant/{number}.png,ant,{part}" for number, part in [(1, 0), (3, 0), (5, 1), (7, 2)]]
+    Path("m.csv").write_text("\n".join(["path,label,partition", *rows]))
+    with pytest.raises(UserError, match="'0' is not train, val or test"):
+        opened(data="m.csv", split_field="partition")
+
+
+def test_a_run_without_a_record_of_its_images_says_that_it_cannot_tell(capsys):
+    write_images("d", NUMBERS)
+    train(val_fraction=0.2, out="run", data_format=1)
+    for path in Path("run/checkpoints").glob("*.pt"):
+        state = torch.load(path, weights_only=True)
+        state.pop("trained_on", None)
+        torch.save(state, path)
+    os.rename("d", "moved")
+    add_image("moved/ant", 99)
+    main.run(["eval", "run", "--data", "moved"])
+    assert "no record of its training images" in capsys.readouterr().err
