@@ -72,7 +72,7 @@ def predict(run: str | None, ema: bool, out: str | None, format: str | None, spl
 
 def _refuse_to_replace_input(out: str, trained: TrainedWeights) -> None:
     """Refuse an `--out` that is the manifest, the class list or the weights, of this command or of the run."""
-    inputs = [trained.weights.name]
+    inputs: list[str | None] = [trained.weights.name]
     for name in ("data", "val_data", "test_data", "classes"):
         inputs += [getattr(trained.config, name), trained.weights.settings.get(name)]
     target = os.path.realpath(os.path.expanduser(out))
