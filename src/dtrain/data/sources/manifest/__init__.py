@@ -23,6 +23,7 @@ from dtrain.data.sources.manifest.columns import find_columns
 from dtrain.data.sources.manifest.head import Head
 from dtrain.data.sources.manifest.json_table import is_json, read_json_table
 from dtrain.data.sources.manifest.labels import are_whole, label_array, read_labels
+from dtrain.data.sources.manifest.late_columns import LateColumns
 from dtrain.data.sources.manifest.paths import Finder
 from dtrain.data.sources.manifest.samples import SampleList
 from dtrain.data.sources.manifest.table import HEAD_ROWS, Table
@@ -78,20 +79,21 @@ def _class_names(config: DataConfig, cells: Collection[str]) -> Sequence[str] | 
     return listed.as_spelled_in(cells).names
 
 
-def _read_table(path: Path, config: DataConfig, finder: Finder) -> Table:
+def _read_table(path: Path, config: DataConfig, finder: Finder, late_columns: LateColumns) -> Table:
     name = str(path)
     if is_image_name(name) or path.suffix.lower() in _NOT_TEXT:
         raise UserError(f"{path} is no manifest that dtrain reads. Unpack an archive; save a table as CSV.")
     text = read_text(path, MAX_BYTES, "manifest")
     if is_json(text, name):
-        return read_json_table(text, name)
+        return read_json_table(text, name, late_columns.note)
     return read_text_table(text, name, config, finder)
 
 
 def _read_samples(path: Path, root: str, config: DataConfig, labelled: bool, by_split: bool) -> SampleList:
     """Choose the columns from the first rows, then take a sample from every row."""
     finder = Finder(root, slash_may_be_root=not format1.applies(config))
-    table = _read_table(path, config, finder)
+    late_columns = LateColumns(str(path), config, by_split)
+    table = _read_table(path, config, finder, late_columns)
     head = list(itertools.islice(table.rows, HEAD_ROWS))
     if not head:
         raise UserError(f"{path} lists no images. It needs a row for each: a path, then a label.")
@@ -104,6 +106,6 @@ def _read_samples(path: Path, root: str, config: DataConfig, labelled: bool, by_
 
     # A missing file counts against the budget of bad samples, where there is one.
     samples = SampleList(str(path), finder, columns, allow_missing=bool(config.max_bad_samples))
-    for place, cells in itertools.chain(head, table.rows):
+    for place, cells in itertools.chain(head, late_columns.watching(table.rows, first_rows)):
         samples.add_row(place, cells)
     return samples

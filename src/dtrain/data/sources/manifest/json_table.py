@@ -18,7 +18,7 @@ import itertools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from dtrain.data.sources.image_files import is_image_name
@@ -47,15 +47,25 @@ def is_json(text: str, name: str) -> bool:
     return bool(_JSON_START.match(text)) or name.lower().endswith((".json", ".jsonl", ".ndjson"))
 
 
-def read_json_table(text: str, name: str) -> Table:
-    """The table in `text`, whose columns are the keys of its first records. `name` is its path, for messages."""
+def read_json_table(text: str, name: str, on_late_key: Callable[[str, str], None]) -> Table:
+    """The table in `text`, whose columns are the keys of its first records. `name` is its path, for messages.
+
+    A key that only later records have is no column. `on_late_key` gets it, with the record's place.
+    """
     records = ((place, _cells_of(record)) for place, record in _records(text, name))
     head = list(itertools.islice(records, HEAD_ROWS))
     header = list(dict.fromkeys(key for _, cells in head for key in cells))
     if len(header) > MAX_COLUMNS:
         raise UserError(f"{name} has more than {MAX_COLUMNS:,} fields, the limit. Is it a manifest?")
-    rows = ((place, [cells.get(key, "") for key in header]) for place, cells in itertools.chain(head, records))
-    return Table(header, rows)
+
+    def rows() -> Iterator[tuple[str, list[str]]]:
+        known = set(header)
+        for place, cells in itertools.chain(head, records):
+            for key in cells.keys() - known:
+                on_late_key(key, place)
+            yield place, [cells.get(key, "") for key in header]
+
+    return Table(header, rows())
 
 
 def _records(text: str, name: str) -> Iterator[Record]:

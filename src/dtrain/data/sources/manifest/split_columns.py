@@ -125,6 +125,11 @@ def warn_of_ignored_splits(head: Head, left_out: list[int]) -> None:
         )
 
 
+def may_give_the_split(key: str) -> bool:
+    """Whether a column with this title, as `column_key` spells it, is likely to hold rows out."""
+    return key in _TITLES_OF_NOTHING_ELSE or (key.startswith("is") and _split_in_title(key) is not None)
+
+
 def _names_splits(head: Head, column: int) -> bool:
     """A stray cell among several splits is a mistake to report. Among many a `train`, it is a `car`."""
     splits = set(map(split_name, head.cells[column]))
