@@ -139,6 +139,27 @@ def test_the_range_applies_to_a_users_images(image):
     assert np.array_equal(images[0, ..., 0], GREY)
 
 
+def test_an_export_keeps_the_range_when_it_is_read_back():
+    write_scans(4095)
+    train_on_scans(pixel_range=(0, 4095), model="resnet9", model_args=["width=2"])
+    run(["export", "run", "--out", "model.safetensors"])
+    run(["predict", "run", "--data", "scans", "--out", "run.csv", "--precision", "fp32"])
+    run(
+        [
+            "predict",
+            "--pretrained",
+            "model.safetensors",
+            "--data",
+            "scans",
+            "--out",
+            "export.csv",
+            "--precision",
+            "fp32",
+        ]
+    )
+    assert Path("export.csv").read_text() == Path("run.csv").read_text()
+
+
 def test_packing_warns_when_it_would_encode_deep_images_as_black(logged):
     Path("d/ant").mkdir(parents=True)
     Image.fromarray(np.arange(256, dtype="u2").reshape(16, 16)).save("d/ant/0.png")

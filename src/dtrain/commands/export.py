@@ -58,7 +58,7 @@ def export(run: str, ema: bool, format: str | None, out: str | None, **flags: An
     images = torch.randn(max(_CHECKED_BATCH_SIZES), *config.eval_input_shape, generator=generator)
     convert = {"safetensors": _to_safetensors, "torch": _to_program, "onnx": _to_onnx}[format]
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        exported = convert(model, images[:_TRACED_BATCH_SIZE], _description(config, weights.classes))
+        exported = convert(model, images[:_TRACED_BATCH_SIZE], _description(config, weights.classes, num_outputs))
         gap = _check_outputs(model, exported, images, format)
     with output(path) as file:
         file.write(exported.data)
@@ -85,7 +85,7 @@ def _destination(run: str, out: str | None, format: str) -> Path:
     return path
 
 
-def _description(config: ResolvedConfig, classes: Sequence[str] | None) -> str:
+def _description(config: ResolvedConfig, classes: Sequence[str] | None, num_outputs: int) -> str:
     """The JSON that tells a program without dtrain how to prepare an image, and what the outputs mean."""
     model_name = config.model
     if ".py:" in model_name:  # the file's folder means nothing on another machine
@@ -94,6 +94,7 @@ def _description(config: ResolvedConfig, classes: Sequence[str] | None) -> str:
         "format": FORMAT,
         "task": config.task,
         "classes": classes,
+        "outputs": num_outputs,
         "input_shape": config.eval_input_shape,
         **{name: getattr(config, name) for name in _DESCRIBED},
         "model": model_name,

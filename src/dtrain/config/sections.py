@@ -60,7 +60,7 @@ class DataConfig:
     )
     pixel_range: tuple[float, float] | None = setting(
         None,
-        "LOW HIGH: the values of a 16-bit, 32-bit or float image that become 0 and 255 (all 16 bits; 0 to 1 for floats)",
+        "LOW HIGH: the values of a 16-bit, 32-bit or float image that become 0 and 255 (16 bits; floats 0 to 1)",
         metavar="VALUE",
     )
     data_root: str | None = _operational(

@@ -160,6 +160,8 @@ def _from_export(path: Path, data: bytes) -> Weights | None:
         preprocessing |= {"mean": tuple(about["mean"]), "std": tuple(about["std"]), "image_size": size((height, width))}
         if channels != 3:
             preprocessing["channels"] = channels
+        if about.get("pixel_range"):
+            preprocessing["pixel_range"] = tuple(about["pixel_range"])
         made_with = {name: about[name] for name in ("task", "eval_flip")}
         # The export has only the name of a user's file, and a file of that name here may be any other.
         if not user_code.split_reference(about["model"]) and not is_placeholder(about["model"]):
@@ -167,9 +169,7 @@ def _from_export(path: Path, data: bytes) -> Weights | None:
         classes = about["classes"]
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"The description in {path} is damaged ({error!r}). Export the run again.") from None
-    outputs = len(classes) or None
-    if made_with["task"] == "regression":
-        outputs = 1
+    outputs = about.get("outputs", len(classes) or 1)  # dtrain 0.1.0 stored only the classes
     return Weights("its own description", preprocessing, outputs=outputs, classes=classes, made_with=made_with)
 
 
