@@ -103,6 +103,11 @@ def test_a_time_budget_stops_like_a_signal():
     assert saved()["step"] == 1
 
 
+def test_a_time_budget_shorter_than_a_validation_still_ends_the_run():
+    statuses = [train(time_budget=0.001, steps=2, val_every=1).status for _ in range(6)]
+    assert statuses[-1] == "finished"
+
+
 def test_saves_come_by_time_too(monkeypatch):
     cue(monkeypatch, [5, 0, "raise"])
     with pytest.raises(ZeroDivisionError):

@@ -54,7 +54,7 @@ class Start:
         self._numerics = provenance.numerics(description, plan.config, self._trainer.dtype)
         self.folder = cleanup.enter_context(closing(RunFolder(run.folder, world, plan.config.keep_last)))
         self._earlier_starts: list[dict[str, Any]] = []
-        self._who: State = {}  # what each checkpoint says about the run's identity and its parents
+        self._identity_header: State = {}  # what each checkpoint says about the run's identity and its parents
         self._is_resuming = False
 
     def restore(self) -> Summary | None:
@@ -71,12 +71,12 @@ class Start:
             self._run.check_continues(state, earlier)
         say_what_is_not_compared(self._run)
         if state is None:
-            self._who = self._run.new_header(self._world)
+            self._identity_header = self._run.new_header(self._world)
             if config.resume_from:
                 self._branch(config.resume_from)
             return None
 
-        self._who = self._run.continued_header(state)
+        self._identity_header = self._run.continued_header(state)
         for setting in self._run.outdated_parents(state, earlier):
             log.info(f"{flag(setting)} has changed or gone since this run began, and the run goes on without it.")
         self._trainer.load_state_dict(state)
@@ -217,7 +217,7 @@ class Start:
         plan, progress, path = self._plan, self.progress, self.folder.path
         first_step = 0  # the first that this start may report
         if self._is_resuming:
-            first_step = progress.step if progress.unreported else progress.step + 1
+            first_step = progress.step if progress.validation_is_pending else progress.step + 1
         trackers = [
             MetricsFile(path / "metrics.jsonl", first_step),
             TensorBoard(path / "tensorboard", first_step),
@@ -235,6 +235,6 @@ class Start:
             "class_list": list(plan.dataset.class_list or ()),
             "outputs": plan.task.num_outputs,
             "steps_per_epoch": plan.steps_per_epoch,
-            **self._who,
+            **self._identity_header,
             "numerics": self._numerics,
         }

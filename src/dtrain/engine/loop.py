@@ -29,6 +29,8 @@ _FP16_HALVINGS = 16  # fp16's loss scale may overflow this often on its way down
 
 @dataclass(kw_only=True)
 class Loop:
+    """Every rank must call `run`. All methods but `fetch` hold collectives, so none is for one rank alone."""
+
     plan: Plan
     world: World
     trainer: Trainer
@@ -42,14 +44,17 @@ class Loop:
     checkpoint_header: State  # what every checkpoint of this start holds besides the state of training
     stop_reason: str | None = None
     _save_is_due: bool = False
+    _first_step: int = 0
 
     def run(self) -> None:
         """Train until the run is finished, or until the ranks agree to stop."""
+        self._first_step = self.progress.step
         self.trainer.warm_up_ddp(self.progress.step)
         # However short its time budget, each start takes a step.
-        self._heed(self.coordinator.all_reduce_flags(mind_time_budget=False))
+        self._apply_flags(self.coordinator.all_reduce_flags(mind_time_budget=False))
         while not self.progress.is_finished and not self.stop_reason:
-            if not self.progress.unreported:  # or else the last start took this step, and stopped while validating
+            # If a validation is pending, the last start took this step already, and stopped while validating.
+            if not self.progress.validation_is_pending:
                 batch, waited = self.fetch()
                 self.step(batch, waited)
             scores = self.validate()
@@ -79,7 +84,7 @@ class Loop:
         self.progress.count_step(result)
 
         flags = self.coordinator.receive_flags(began_at)
-        self._heed(flags)
+        self._apply_flags(flags)
         if flags.has_bad_samples:
             self.progress.bad_samples.add_from("train", self.world.all_gather(batch.bad))
         if self._report_is_due():
@@ -91,7 +96,7 @@ class Loop:
 
     def validate(self) -> dict[str, Scores]:
         """The scores under `val`, if a validation is due. With a moving average, `val_raw` has the trained weights'."""
-        self.progress.unreported = False
+        self.progress.validation_is_pending = False
         if self.val_stream is None or not self._validation_is_due():
             return {}
         models = {"val": self.trainer.model}
@@ -101,30 +106,29 @@ class Loop:
         try:
             return {name: self.evaluate(model, self.val_stream) for name, model in models.items()}
         except validation.Interrupted:
-            self.progress.unreported = True
+            self.progress.validation_is_pending = True
             return {}
         finally:
             self.trainer.set_training()
 
     def report(self, scores: dict[str, Scores]) -> None:
-        if self._report_is_due() and not self.progress.unreported:
+        """Average the curves over the ranks, and tell the trackers and the callbacks, if a report is due."""
+        if self._report_is_due() and not self.progress.validation_is_pending:
             self.reporter.report(self.progress, self.trainer.lr(self.progress.step - 1), scores)
 
     def save(self, is_best: bool) -> None:
         """Write a checkpoint, if one is due. All ranks hold the same state, so only the folder's keeper writes."""
-        config = self.plan.config
         self.folder.check()  # raises if the last write, which ran in the background, has failed
-        is_milestone = self._every(config.keep_every)
-        must_save = is_best or is_milestone or self.stop_reason or self.progress.is_finished
-        if not must_save:
-            if not (
-                self._save_is_due or self._every(self.plan.steps_per_epoch) or self._every(config.checkpoint_every)
-            ):
-                return
+        is_milestone = self._every(self.plan.config.keep_every)
+        is_last_chance = self.stop_reason or self.progress.is_finished
+        if is_best or is_milestone or is_last_chance:
+            self._write_checkpoint(is_best, is_milestone)
+        elif self._periodic_save_is_due():
             self._stop_if_diverged()
-            if self.progress.skips().in_a_row:  # amid non-finite steps, the last checkpoint is the one to keep
-                return
+            if self.progress.skips().in_a_row == 0:  # amid non-finite steps, the last checkpoint is the one to keep
+                self._write_checkpoint(is_best=False, is_milestone=False)
 
+    def _write_checkpoint(self, is_best: bool, is_milestone: bool) -> None:
         self.reporter.trackers.flush()  # a resume keeps the curves up to this step, so they must be on disk first
         self.trainer.broadcast_buffers()
         state = self.checkpoint_header | self.trainer.state_dict()
@@ -136,7 +140,9 @@ class Loop:
         """Every rank must call this. It scores `model` on a whole split, unless the ranks agree to stop first."""
 
         def should_stop() -> bool:
-            self._heed(self.coordinator.all_reduce_flags())
+            # However short its time budget, a start finishes the validation that it was left, or none ever would.
+            has_stepped = self.progress.step > self._first_step
+            self._apply_flags(self.coordinator.all_reduce_flags(mind_time_budget=has_stepped))
             return self.stop_reason is not None
 
         batches = validation.run_model(
@@ -151,7 +157,7 @@ class Loop:
         )
         return validation.score(batches, self.plan.metrics, len(stream.source), self.world)
 
-    def _heed(self, flags: Flags) -> None:
+    def _apply_flags(self, flags: Flags) -> None:
         """Take note of what the ranks have agreed. That they could agree also shows that none of them hangs."""
         self.stop_reason = self.stop_reason or flags.stop_reason
         self._save_is_due = flags.save_is_due
@@ -170,6 +176,10 @@ class Loop:
     def _report_is_due(self) -> bool:
         is_regular = self._every(self.plan.config.log_every) or self._every(self.plan.steps_per_epoch)
         return is_regular or self._validation_is_due() or self._is_last_step()
+
+    def _periodic_save_is_due(self) -> bool:
+        by_steps = self._every(self.plan.steps_per_epoch) or self._every(self.plan.config.checkpoint_every)
+        return by_steps or self._save_is_due
 
     def _stop_if_diverged(self) -> None:
         limit = self.plan.config.max_nonfinite

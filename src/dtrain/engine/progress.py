@@ -10,7 +10,7 @@ from dtrain.engine.curves import Curves
 from dtrain.engine.trainer import StepResult
 from dtrain.runs.plan import Plan
 
-_STORED_AS_THEY_ARE = ("step", "unreported", "val", "best", "stalls")
+_STORED_AS_THEY_ARE = ("step", "val", "best", "stalls")
 
 
 class Skips(NamedTuple):
@@ -26,7 +26,7 @@ class Progress:
 
     def __init__(self, plan: Plan, world: World) -> None:
         self.step = 0  # steps done. This one counter is also the whole state of the data.
-        self.unreported = False  # the last step is done, but a stop came before its validation ended
+        self.validation_is_pending = False  # the last step is done, but a stop came before its validation ended
         self.val: dict[str, float] | None = None
         self.best: dict[str, float] | None = None
         self.stalls = 0  # validations since the best one
@@ -66,7 +66,7 @@ class Progress:
     def is_finished(self) -> bool:
         patience = self._plan.config.patience
         has_stalled = patience is not None and self.stalls >= patience
-        return not self.unreported and (self.step >= self._plan.total_steps or has_stalled)
+        return not self.validation_is_pending and (self.step >= self._plan.total_steps or has_stalled)
 
     def summary(self) -> dict[str, Any]:
         """Its fields of `summary.json`."""
@@ -83,6 +83,7 @@ class Progress:
         """Every rank must call this."""
         skips = self.skips()
         return {name: getattr(self, name) for name in _STORED_AS_THEY_ARE} | {
+            "unreported": self.validation_is_pending,
             "meters": self.curves.state_dict(self._world),
             "skips": [skips.total, skips.in_a_row],
             **self.bad_samples.state_dict(),
@@ -92,6 +93,7 @@ class Progress:
         """Every rank must call this. Unreadable images are tried again: they may have been repaired, or moved."""
         for name in _STORED_AS_THEY_ARE:
             setattr(self, name, state[name])
+        self.validation_is_pending = state["unreported"]
         self.curves.load_state_dict(state["meters"])
         self._skips.copy_(torch.tensor([*state["skips"], 0]))
         splits = self._plan.dataset.splits
