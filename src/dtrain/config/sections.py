@@ -121,6 +121,14 @@ class BatchConfig:
     worker_type: Literal["auto", "threads", "processes"] = _operational(
         "auto", "whether the loader's workers are threads or processes"
     )
+    read_ahead: int | None = _operational(
+        None,
+        "the most memory for each rank's training batches that are read ahead, such as 2GB (5% of the rank's share "
+        "of the free memory, up to 512MB)",
+        low=0,
+        parse=values.byte_count,
+        metavar="SIZE",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
