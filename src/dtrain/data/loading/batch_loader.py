@@ -1,23 +1,25 @@
 """This rank's part of any step's batch, as uint8 pixels, with the next batches already under way."""
 
+import itertools
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, wait
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from dtrain.data.loading.processes import Processes
+from dtrain.data.loading.read_ahead import LEAST_DEPTH, parts_of_batch
 from dtrain.data.loading.reading import LEFT_OUT, RowsRead, SampleReader, Unreadable
-from dtrain.data.loading.workers import Processes, Threads, Workers
-from dtrain.data.sampling.sampler import EvalSampler, LocalBatch, TrainSampler, split_evenly
+from dtrain.data.loading.workers import Job, Threads, Workers
+from dtrain.data.sampling.sampler import EvalSampler, LocalBatch, TrainSampler
 from dtrain.data.sources.base import Source
 from dtrain.data.sources.shard_set import fetcher_of
 from dtrain.data.transforms.pipeline import Pipeline, Size
 from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import key
 
-_BATCHES_UNDER_WAY = 3  # the one asked for, and two ahead of it
+_BATCHES_PREPARED = 2  # the `Prefetcher` of a GPU may ask for two in one step, to get one ahead
 _MOST_DAMAGED_NAMED = 20
 
 
@@ -30,20 +32,20 @@ class Raw(NamedTuple):
     bad: dict[int, Unreadable]  # by their indices
 
 
-class _Job(NamedTuple):
-    """A batch that is under way."""
-
+class _UnderWay(NamedTuple):
     local_batch: LocalBatch
-    buffer: Any  # from `Workers.buffer`
-    parts: list[Future[RowsRead]]  # one for each worker's rows, in their order
+    job: Job
 
 
 class BatchLoader:
     """Does the job of torch's `DataLoader`, but is asked for a step rather than iterated.
 
     `loader.get(1200)` returns step 1200's batch and starts on 1201 and 1202, so resuming needs nothing but the
-    step. All the workers share each batch, which makes the first one arrive sooner. A data set that is one
-    array, and needs no resizing, is kept *resident*: its batches are cut from the array without any workers.
+    step. All the workers share those first batches, which makes them arrive sooner. With each step that is asked
+    for in turn, the loader reads one batch further ahead, until `depth` are under way.
+
+    A data set that is one array, and needs no resizing, is kept *resident*: its batches are cut from the array
+    without any workers.
 
     Args:
         source: The samples.
@@ -56,6 +58,7 @@ class BatchLoader:
         forgiving: Whether an unreadable image is reported in `Raw.bad` rather than raised.
         device: Where the batches are going. They stay on the host, unless the data set is resident there.
         rank: This process's rank, which seeds the worker processes.
+        depth: The most batches that are under way at once, with the one that is asked for.
     """
 
     def __init__(
@@ -70,12 +73,14 @@ class BatchLoader:
         forgiving: bool,
         device: torch.device,
         rank: int,
+        depth: int = LEAST_DEPTH,
     ) -> None:
         self.source = source
         self.sampler = sampler
         self.pipeline = pipeline
         self._size_at = size_at
-        self._jobs: dict[int, _Job] = {}  # by step
+        self._under_way: dict[int, _UnderWay] = {}  # by step, in the order in which they will be asked for
+        self._steps_in_turn = 0  # how many were asked for since the last seek
         self._named_as_damaged: set[str] = set()
         self._reader = SampleReader(source, pipeline, forgiving)
         self._resident = self._resident_pixels(largest_size, device)
@@ -86,15 +91,15 @@ class BatchLoader:
         elif self._uses_threads(workers, worker_type):
             self._workers = Threads(self._reader, pin_memory, workers)
         else:
-            height, width = largest_size
             self._workers = Processes(
                 self._reader,
                 pin_memory,
                 count=workers,
-                buffers=_BATCHES_UNDER_WAY,
-                buffer_bytes=sampler.local_batch_size * height * width * pipeline.channels,
+                slots=depth,
+                largest_shape=(sampler.local_batch_size, *largest_size, pipeline.channels),
                 seed=key(pipeline.seed, rank),
             )
+        self._depth = depth if self._workers.count > 0 else 1
         self._close_workers = weakref.finalize(self, self._workers.close)
 
     def _resident_pixels(self, size: Size, device: torch.device) -> torch.Tensor | None:
@@ -126,61 +131,66 @@ class BatchLoader:
             pixels = self.pipeline.render_batch(self._resident, local_batch)
             return Raw(pixels, self.source.labels[local_batch.indices], local_batch, bad={})
         self.start(step)
-        parts = [self._workers.result(part) for part in self._jobs[step].parts]
-        job = self._jobs.pop(step)
-        return self._assemble(job.local_batch, self._workers.take(job.buffer), parts)
+        local_batch, job = self._under_way[step]
+        pixels, parts = job.result()
+        del self._under_way[step]
+        self._steps_in_turn += 1
+        for following in itertools.islice(self._under_way.values(), _BATCHES_PREPARED):
+            following.job.prepare()
+        return self._assemble(local_batch, pixels, parts)
 
     def ready(self, step: int) -> bool:
         """Return whether `get(step)` would return without waiting for a worker."""
         if self._resident is not None:
             return True
-        return step in self._jobs and all(part.done() for part in self._jobs[step].parts)
+        return step == next(iter(self._under_way), None) and self._under_way[step].job.done()
 
     def start(self, step: int) -> None:
-        """Have `step` and the next few steps under way, and drop the work on any others."""
+        """Have `step` and the steps that follow it under way, and drop the work on any others."""
         if self._resident is not None:
             return
-        wanted = self._steps_from(step)
-        for stale in self._jobs.keys() - set(wanted):
-            self._cancel(self._jobs.pop(stale))
+        self._cancel_until(step)
+        kept_shards = None
         fetcher = fetcher_of(self.source.shards)
         if fetcher is not None:
-            fetcher.prefetch(self.sampler.shards_ahead(step))
-        for wanted_step in wanted:
-            if wanted_step not in self._jobs:
-                self._jobs[wanted_step] = self._submit(wanted_step)
+            kept_shards = self.sampler.shards_ahead(step)
+            fetcher.prefetch(kept_shards)
+        if not self._under_way:
+            self._submit(step, self.sampler.local_batch(step))
+
+        depth = min(self._depth, LEAST_DEPTH + self._steps_in_turn)
+        while len(self._under_way) < depth:
+            following = self.sampler.after(next(reversed(self._under_way)))
+            if following is None or following in self._under_way:  # training ends, or an evaluation has come round
+                break
+            local_batch = self.sampler.local_batch(following)
+            if len(self._under_way) >= LEAST_DEPTH and not self._reads_only(kept_shards, local_batch):
+                break  # the cache need not have room for more shards, and would evict some that are needed sooner
+            self._submit(following, local_batch)
 
     def close(self) -> None:
         """Stop the workers now, rather than when the loader is collected."""
         self._close_workers()
+        self._under_way.clear()
 
-    def _steps_from(self, step: int) -> list[int]:
-        """Return `step` and the steps to read ahead."""
-        steps = [step]
-        while self._workers.count > 0 and len(steps) < _BATCHES_UNDER_WAY:
-            following = self.sampler.after(steps[-1])
-            if following is None or following in steps:  # training ends, or a short evaluation has come round
-                break
-            steps.append(following)
-        return steps
+    def _cancel_until(self, step: int) -> None:
+        """Drop the batches that are under way before `step`. If it is not among them, that is all of them."""
+        for stale in list(itertools.takewhile(lambda other: other != step, self._under_way)):
+            self._under_way.pop(stale).job.cancel()
+            self._steps_in_turn = 0
 
-    def _submit(self, step: int) -> _Job:
-        local_batch = self.sampler.local_batch(step)
+    def _reads_only(self, kept_shards: list[int] | None, local_batch: LocalBatch) -> bool:
+        """Return whether the samples all lie in `kept_shards`. None stands for a source that fetches nothing."""
+        if kept_shards is None or self.source.shards is None:
+            return True
+        needed = np.searchsorted(np.cumsum(self.source.shards.sizes), local_batch.indices, side="right")
+        return set(needed.tolist()).issubset(kept_shards)
+
+    def _submit(self, step: int, local_batch: LocalBatch) -> None:
         count = len(local_batch.indices)
-        buffer = self._workers.buffer((count, *self._size_at(step), self.pipeline.channels))
-        parts = []
-        for span in split_evenly(count, max(1, self._workers.count)):
-            if len(span) > 0:
-                rows = slice(span.start, span.stop)
-                samples = LocalBatch(local_batch.epoch, local_batch.positions[rows], local_batch.indices[rows])
-                parts.append(self._workers.submit(buffer, rows, samples))
-        return _Job(local_batch, buffer, parts)
-
-    def _cancel(self, job: _Job) -> None:
-        # A part that has begun cannot be cancelled, and must end before its buffer goes to another batch.
-        begun = [part for part in job.parts if not part.cancel()]
-        wait(begun)
-        self._workers.take(job.buffer)
+        shape = (count, *self._size_at(step), self.pipeline.channels)
+        parts = parts_of_batch(count, self._workers.count, place=len(self._under_way) + 1)
+        self._under_way[step] = _UnderWay(local_batch, self._workers.submit(local_batch, shape, parts))
 
     def _name_damaged(self, damaged: dict[str, str]) -> None:
         for where, loss in damaged.items():
@@ -193,16 +203,15 @@ class BatchLoader:
 
     def _assemble(self, local_batch: LocalBatch, pixels: torch.Tensor, parts: list[RowsRead]) -> Raw:
         """Join the workers' results, and drop the rows that hold no sample."""
-        whole = RowsRead(indices=[], labels=[], bad={}, damaged={})
+        bad: dict[int, Unreadable] = {}
         for part in parts:
-            whole.indices.extend(part.indices)
-            whole.labels.extend(part.labels)
-            whole.bad.update(part.bad)
+            bad.update(part.bad)
             self._name_damaged(part.damaged)
-        indices = np.array(whole.indices, np.int64)
+        indices = np.array([index for part in parts for index in part.indices], np.int64)
         filled = indices != LEFT_OUT
         if not filled.all():
             pixels = pixels[torch.from_numpy(filled)]
             indices = indices[filled]
-        labels = np.array(whole.labels) if whole.labels else self._reader.no_labels()
-        return Raw(pixels, labels, local_batch._replace(indices=indices), whole.bad)
+        # A part without samples does not know the labels' dtype and shape.
+        labels = [part.labels for part in parts if len(part.labels) > 0] or [self._reader.no_labels()]
+        return Raw(pixels, np.concatenate(labels), local_batch._replace(indices=indices), bad)

@@ -1,5 +1,7 @@
 """A worker's job: read some samples from the source, and render them into their rows of a batch."""
 
+from collections.abc import Callable
+from concurrent.futures import CancelledError
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
@@ -26,9 +28,17 @@ class RowsRead(NamedTuple):
     """What went into some rows of a batch, besides the pixels."""
 
     indices: list[int]  # for each row, the sample that it holds, or LEFT_OUT
-    labels: list[Any]  # for each row that holds a sample, its label as the source gave it
+    labels: np.ndarray  # for each row that holds a sample, its label
     bad: dict[int, Unreadable]  # by their indices
     damaged: dict[str, str]  # the JPEGs that were used although some of their picture is missing: where -> what
+
+
+class _Row(NamedTuple):
+    """The sample that went into one row."""
+
+    number: int  # its index in the source
+    label: Any
+    loss: str | None  # what is missing of its picture
 
 
 class SampleReader:
@@ -45,22 +55,39 @@ class SampleReader:
         #: A user's data set or transform draws from the global generators, so they are seeded for each sample.
         self.runs_user_code = source.runs_user_code or pipeline.user_transform is not None
 
-    def read_into(self, out: np.ndarray, samples: LocalBatch) -> RowsRead:
-        """Render `samples` into `out`, uint8 [N, H, W, C]. The global generators are left as they were."""
-        rows = RowsRead(indices=[], labels=[], bad={}, damaged={})
+    def read_into(
+        self, out: np.ndarray, samples: LocalBatch, is_cancelled: Callable[[], bool] = lambda: False
+    ) -> RowsRead:
+        """Render `samples` into `out`, uint8 [N, H, W, C]. The global generators are left as they were.
+
+        It asks `is_cancelled` before each sample, and raises `CancelledError` if that says so.
+        """
+        indices, labels = [], []
+        bad: dict[int, Unreadable] = {}
+        damaged = {}
         draws = self._pipeline.draw(samples.epoch, samples.positions)
         with preserve_global_rng() if self.runs_user_code else nullcontext():
             for row, index in enumerate(samples.indices.tolist()):
+                if is_cancelled():
+                    raise CancelledError
                 seed = None
                 if self.runs_user_code:
                     seed = key("sample", self._pipeline.seed, samples.epoch, int(samples.positions[row]))
-                self._read_row(index, draws[row], seed, out=out[row], rows=rows)
-        return rows
+                sample = self._read_row(index, draws[row], seed, out=out[row], bad=bad)
+                if sample is None:
+                    indices.append(LEFT_OUT)
+                    continue
+                indices.append(sample.number)
+                labels.append(sample.label)
+                if sample.loss:
+                    damaged[self._source.describe(sample.number)] = sample.loss
+        # One array is far quicker to send to another process than many NumPy scalars.
+        return RowsRead(indices, np.array(labels), bad, damaged)
 
     def _read_row(
-        self, wanted: int, draws: tuple[list[float], ...], seed: int | None, out: np.ndarray, rows: RowsRead
-    ) -> None:
-        """Render the sample `wanted`, or a stand-in, into `out`, and add the outcome to `rows`."""
+        self, wanted: int, draws: tuple[list[float], ...], seed: int | None, out: np.ndarray, bad: dict[int, Unreadable]
+    ) -> _Row | None:
+        """Render the sample `wanted`, or a stand-in, into `out`. Add those that cannot be read to `bad`."""
         source = self._source
         tries = _MAX_TRIES if self._pipeline.train else 1
         for offset in range(tries):
@@ -73,16 +100,12 @@ class SampleReader:
             except BadImage as error:
                 if not self._forgiving:
                     raise source.unreadable(index, error) from None
-                rows.bad[index] = Unreadable(source.describe(index), str(error))
+                bad[index] = Unreadable(source.describe(index), str(error))
             else:
-                rows.indices.append(index)
-                rows.labels.append(label)
-                if loss:
-                    rows.damaged[source.describe(index)] = loss
-                return
+                return _Row(index, label, loss)
         if self._pipeline.train:
             raise UserError(f"{_MAX_TRIES} images in a row are unreadable, from {source.describe(wanted)} on.")
-        rows.indices.append(LEFT_OUT)
+        return None
 
     def no_labels(self) -> np.ndarray:
         """Return the labels of a batch without samples: [0], or [0, K] if a label is a vector."""

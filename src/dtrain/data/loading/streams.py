@@ -11,7 +11,7 @@ import torch
 
 from dtrain.config import BatchConfig, ResolvedConfig, ResolvedImageConfig
 from dtrain.config.values import height_width
-from dtrain.data.loading import shard_checks
+from dtrain.data.loading import read_ahead, shard_checks
 from dtrain.data.loading.batch_loader import BatchLoader
 from dtrain.data.loading.cache import with_cache
 from dtrain.data.loading.prefetch import LabelRules, Prefetcher
@@ -67,12 +67,15 @@ def train_stream(
     if source.shards:
         shard_checks.check_for_training(source, source.shards, config, world)
     total_steps = config.steps or config.epochs * steps
+    largest_size = height_width(config.image_size)
+    batch_bytes = sampler.local_batch_size * math.prod(largest_size) * pipeline.channels
     loader = BatchLoader(
         source=source,
         sampler=sampler,
         pipeline=pipeline,
         size_at=lambda step: size_at(config, step, total_steps),
-        largest_size=height_width(config.image_size),
+        largest_size=largest_size,
+        depth=read_ahead.training_depth(batch_bytes, config.read_ahead, world.local_size),
         **_worker_settings(config, world),
     )
     return Prefetcher(loader, world.device, dtype, label_rules)
@@ -105,6 +108,7 @@ def eval_stream(
         pipeline=pipeline,
         size_at=lambda step: size,
         largest_size=size,
+        depth=read_ahead.LEAST_DEPTH,  # more would hold memory all through training, for little gain
         **_worker_settings(config, world),
     )
     return Prefetcher(loader, world.device, dtype, label_rules)
