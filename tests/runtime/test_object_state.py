@@ -21,7 +21,7 @@ from torch import nn
 from torchvision.transforms import v2
 
 from dtrain.models.drop_path import add_drop_path
-from dtrain.runtime.object_state import describe, describe_model
+from dtrain.runtime.object_state import describe, describe_model, walk
 
 
 def values(part, **options):
@@ -277,3 +277,32 @@ def test_the_numbers_that_torch_gives_to_hooks_do_not_count():
 def test_a_scripted_module_counts_by_its_buffers():
     first, second = (torch.jit.script(nn.NLLLoss(weight)) for weight in (torch.ones(2), torch.zeros(2)))
     assert "part.weight" in differing(first, second)
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda number: [*range(100), number],
+        lambda number: [(index, number) for index in range(100)],
+        lambda number: {number},
+        lambda number: {number: "a key"},
+    ],
+)
+def test_an_integer_too_long_to_print_counts_in_any_container(holding):
+    assert not differing(holding(10**5000), holding(10**5000))
+    assert differing(holding(10**5000), holding(10**5000 + 1))
+
+
+def test_code_past_the_limit_of_source_files_is_named_and_the_files_before_it_still_count():
+    library = [run("def part(): pass", f"<file {number}>") for number in range(walk.MAX_SOURCE_FILES)]
+
+    def last():
+        return 1
+
+    def part():
+        return groups, last
+
+    groups = [library[start : start + 10] for start in range(0, len(library), 10)]
+    found = describe(part, "part")
+    assert found.uncomparable == ["part.groups[9][9]"]
+    assert found.values["part.last"].startswith("function ")

@@ -27,6 +27,14 @@ from dtrain.runtime.seeding import preserve_global_rng
 
 STATE_FORMAT = 2
 _RECORDED_IN_FORMAT_1 = ("seed", "batch_size", "shuffle", "data")
+# Keywords of torch's DataLoader, and what to do instead.
+_DATALOADER_KEYWORDS = {
+    "num_workers": "Use workers.",
+    "drop_last": "Leave it out: training takes whole batches only, and evaluation takes every sample.",
+    "pin_memory": "Leave it out: the batches arrive on the device.",
+    "persistent_workers": "Leave it out: the workers last as long as the loader.",
+    "sampler": "Leave it out: the loader shuffles, and divides the data among the ranks.",
+}
 
 
 class Opened(NamedTuple):
@@ -87,6 +95,10 @@ class Loader:
         transform: Any = None,
         **settings: Any,
     ) -> None:
+        if isinstance(train, str):
+            raise UserError(f"train must be True or False, not {train!r}. For a split, pass split={train!r}.")
+        if dtype != torch.uint8 and not dtype.is_floating_point:
+            raise UserError(f"dtype must be a floating-point type, or torch.uint8 for the bytes, not {dtype}.")
         transform_setting = "transform" if train else "eval_transform"
         if isinstance(transform, str):
             settings[transform_setting], transform = transform, None
@@ -164,6 +176,8 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from where `state_dict` was taken. A state of other data, or of another order, is refused."""
+        if not isinstance(state, Mapping) or not {"format", "epoch", "step"} <= state.keys():
+            raise UserError("This is not a loader's state. Pass what Loader.state_dict() returned.")
         if state["format"] > STATE_FORMAT:
             raise UserError(f"This loader state has format {state['format']}. Upgrade dtrain.")
         compared = _RECORDED_IN_FORMAT_1 if state["format"] == 1 else self._order
@@ -220,6 +234,9 @@ def loader_world(rank: int | None, world_size: int | None, device: str | torch.d
 
 
 def open_for_loading(data: Any, settings: dict[str, Any], world: World) -> Opened:
+    for name, cure in _DATALOADER_KEYWORDS.items():
+        if name in settings:
+            raise UserError(f"{name} is a keyword of torch's DataLoader, and not of dtrain's Loader. {cure}")
     first = data[0] if isinstance(data, list) and data else data
     if isinstance(first, str | os.PathLike):
         config, own_dataset = Config(**settings, data=data), None

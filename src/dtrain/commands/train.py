@@ -15,8 +15,9 @@ from dtrain.config import Config
 from dtrain.distributed.launch import launch
 from dtrain.engine.stopping import Coordinator
 from dtrain.runs import provenance
+from dtrain.runs.identity import remember_changes
 from dtrain.runs.lookup import look_up
-from dtrain.runs.parts import Objects, take_objects
+from dtrain.runs.parts import Objects, restoring_rates, take_objects
 from dtrain.runtime.logs import LogFile, configure_logging
 from dtrain.runtime.signals import catch_signals
 
@@ -119,6 +120,8 @@ def train_then(config: Config, objects: Objects, before_leaving: Callable[[Resul
         log_file = cleanup.enter_context(closing(LogFile()))
         description = provenance.describe_start(world)
         run = look_up(config, objects, world, start=description)
+        cleanup.callback(remember_changes, run.plan, run.identity)
+        cleanup.enter_context(restoring_rates(run.plan.parts.optimizer))
         start = Start(run, description, world, cleanup)
         summary = start.restore()
         steps_before = start.progress.step

@@ -22,12 +22,13 @@ from dtrain.config.values import flag
 from dtrain.data import format1
 from dtrain.data.loading.streams import size_at
 from dtrain.distributed.world import World
-from dtrain.errors import UserError
+from dtrain.errors import UserError, abbreviate
 from dtrain.runs.checkpoint import State
 from dtrain.runs.parts import own_metric_origins
 from dtrain.runs.plan import Plan
 from dtrain.runtime import user_code
-from dtrain.runtime.object_state import describe, describe_model
+from dtrain.runtime.logs import log
+from dtrain.runtime.object_state import Description, changes, describe, describe_model
 from dtrain.runtime.seeding import digest
 
 FORMAT = 2
@@ -51,6 +52,7 @@ class Identity(NamedTuple):
     values: dict[str, Any]
     # The paths, such as `loss.generator`, of captured values that cannot be compared or that differ between ranks.
     left_out: list[str]
+    of_objects: Description  # what was passed in from Python, as this rank sees it
 
 
 def fixed_settings(config: Config) -> dict[str, Any]:
@@ -68,21 +70,41 @@ def identity_of(plan: Plan, branched_from: str | None, world: World) -> Identity
     values = _settings_and_files(plan) | _data_and_model(plan)
     if format1.applies(plan.config):
         values |= {f"{name} code": format1.object_digest(part) for name, part in plan.objects.by_setting.items()}
-        of_objects = Identity({}, [])
+        of_objects = Description()
     else:
         values["format"] = FORMAT
         for split, source in plan.dataset.splits.items():
             values[f"{split} content"] = source.content_digest()
         if values.pop("resume_from", None):  # what the checkpoint holds counts, and not where it lies
             values[PARENT_KEYS["resume_from"]] = branched_from
-        of_objects = _describe_objects(plan)
+        of_objects = _objects_as_they_began(plan, values)
 
     values = json.loads(json.dumps(values))  # as it will come back from a checkpoint
     if _keys_that_differ(values, world):
         raise UserError("The ranks see different data, code or settings. Make every node's copy the same.")
-    left_out = {*world.broadcast(of_objects.left_out), *_keys_that_differ(of_objects.values, world)}
+    left_out = {*world.broadcast(of_objects.uncomparable), *_keys_that_differ(of_objects.values, world)}
     values |= {f"object {path}": value for path, value in of_objects.values.items() if path not in left_out}
-    return Identity(values, sorted(left_out))
+    return Identity(values, sorted(left_out), of_objects)
+
+
+def remember_changes(plan: Plan, identity: Identity) -> None:
+    """Call this as training ends, so that what it did to the user's objects does not make the next call another run."""
+    if identity.of_objects.values:
+        others = {key: value for key, value in identity.values.items() if not key.startswith("object ")}
+        changes.remember(run_id(others), before=identity.of_objects, after=_describe_objects(plan))
+
+
+def _objects_as_they_began(plan: Plan, other_values: dict[str, Any]) -> Description:
+    now = _describe_objects(plan)
+    before = changes.as_they_began(run_id(other_values), now)
+    changed = changes.changed_paths(before, now)
+    if changed:
+        log.warning(
+            f"The earlier call of this run changed {abbreviate(changed)}. It still counts as the same run, but no "
+            "checkpoint holds such values. If the loss depends on one, the result will differ from an unbroken run's: "
+            "count with batch.step, and keep other state in the model's buffers."
+        )
+    return before
 
 
 def _settings_and_files(plan: Plan) -> dict[str, Any]:
@@ -122,7 +144,7 @@ def _data_and_model(plan: Plan) -> dict[str, Any]:
     return values
 
 
-def _describe_objects(plan: Plan) -> Identity:
+def _describe_objects(plan: Plan) -> Description:
     """What was passed in from Python. A dataset speaks for itself, through its source."""
     objects = {name: part for name, part in plan.objects.by_setting.items() if name not in ("data", "model")}
     for name in plan.best_by.own_metrics:
@@ -132,7 +154,7 @@ def _describe_objects(plan: Plan) -> Identity:
     if "model" in plan.objects.by_setting:
         descriptions.append(describe_model(plan.objects.by_setting["model"]))
     values = {path: value for description in descriptions for path, value in description.values.items()}
-    return Identity(values, [path for description in descriptions for path in description.uncomparable])
+    return Description(values, [path for description in descriptions for path in description.uncomparable])
 
 
 def _keys_that_differ(values: dict[str, Any], world: World) -> set[str]:

@@ -3,9 +3,14 @@
 `load_parts` makes the two alike, so that nothing downstream asks where a part came from.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from dtrain.config import Config, ResolvedConfig, own_code
 from dtrain.config.derived import without_outdated
@@ -32,8 +37,14 @@ class Objects:
 
 def take_objects(config: Config, given: Mapping[str, Any], metric: Any, callbacks: Any) -> tuple[Config, Objects]:
     """Sort the keywords of `dtrain.train` into settings and objects. The config gets a placeholder for each object."""
+    if not isinstance(config, Config):
+        raise UserError(
+            f"The first argument of dtrain.train must be a dtrain.Config, not {type(config).__name__}. "
+            "Call it like dtrain.train(dtrain.Config(epochs=3), model=model)."
+        )
     settings: dict[str, Any] = {name: part for name, part in given.items() if isinstance(part, str)}
     by_setting = {name: part for name, part in given.items() if part is not None and name not in settings}
+    _check_objects(by_setting)
     settings |= {name: placeholder(name_of(part)) for name, part in by_setting.items()}
 
     metric_names, metrics = _sort_metrics(metric)
@@ -41,11 +52,71 @@ def take_objects(config: Config, given: Mapping[str, Any], metric: Any, callback
         built_in = [name for name in own_code.as_tuple(config.metric) if not own_code.names_code(name)]
         settings["metric"] = list(dict.fromkeys([*built_in, *metric_names, *map(placeholder, metrics)]))
 
-    callbacks = (callbacks,) if callable(callbacks) else tuple(callbacks or ())
-    if not all(map(callable, callbacks)):
-        raise UserError("callbacks= takes functions. A file.py:function belongs in Config(callback=...).")
     kept = without_outdated(vars(config), settings)  # in a run's config.toml, the head's size followed from its data
-    return Config(**kept | settings), Objects(by_setting, metrics, callbacks)
+    return Config(**kept | settings), Objects(by_setting, metrics, _as_callbacks(callbacks))
+
+
+def _check_objects(by_setting: Mapping[str, Any]) -> None:
+    """Refuse what would fail far from its cause, or would train nothing."""
+    for name, part in by_setting.items():
+        kind = part if isinstance(part, type) else type(part)
+        if name == "schedule" and issubclass(kind, LRScheduler):
+            raise UserError(
+                f"schedule= cannot take torch's {kind.__name__}. Pass a function of (step, total_steps) that returns "
+                "the factor on the peak learning rate."
+            )
+        if part is kind and issubclass(kind, nn.Module):
+            raise UserError(
+                f"{name}= got the class {kind.__name__}. Pass an object of it: {name}={kind.__name__}(...)."
+            )
+    model = by_setting.get("model")
+    if model is not None and not isinstance(model, nn.Module):
+        raise UserError(
+            f"model= must be a torch.nn.Module, not {type(model).__name__}. Build the model, and pass that."
+        )
+
+
+def _as_callbacks(given: Any) -> tuple[Callable[..., Any], ...]:
+    """From one callback, several, or None."""
+    if given is None:
+        return ()
+    callbacks = tuple(given) if isinstance(given, Iterable) and not callable(given) else (given,)
+    for callback in callbacks:
+        if isinstance(callback, str):
+            raise UserError("callbacks= takes functions. A file.py:function belongs in Config(callback=...).")
+        if not callable(callback):
+            raise UserError(
+                f"callbacks= got {name_of(callback)}, which cannot be called. Pass a function of (report), such as "
+                "one of its methods."
+            )
+    return callbacks
+
+
+@contextmanager
+def restoring_rates(optimizer: Any) -> Iterator[None]:
+    """Give the user's optimizer its learning rates back afterwards, if `optimizer` is one.
+
+    A run takes them for its peak rates, and overwrites them at each step. Left so, they would make the next call with
+    this optimizer another run, whose peak is the rate that this one stopped at.
+    """
+    if not isinstance(optimizer, Optimizer):
+        yield
+        return
+    rates = [group["lr"] for group in optimizer.param_groups]
+    try:
+        yield
+    finally:
+        for group, rate in zip(optimizer.param_groups, rates, strict=False):  # a callback may have added a group
+            group["lr"] = rate
+
+
+def _check_optimizer(optimizer: Optimizer, model: nn.Module | None) -> None:
+    own = {id(parameter) for parameter in model.parameters()} if model is not None else set()
+    if not any(id(parameter) in own for group in optimizer.param_groups for parameter in group["params"]):
+        raise UserError(
+            "optimizer= holds none of the model's parameters, so nothing would be trained. Build it from the very "
+            "model that you pass as model=, or pass a function of (parameter_groups, lr) that returns an optimizer."
+        )
 
 
 def _sort_metrics(metric: Any) -> tuple[list[str], dict[str, Any]]:
@@ -53,6 +124,9 @@ def _sort_metrics(metric: Any) -> tuple[list[str], dict[str, Any]]:
     if metric is None:
         return [], {}
     if isinstance(metric, Mapping) and not callable(metric):
+        for name, part in metric.items():
+            if isinstance(part, str):
+                raise UserError(f"metric= cannot rename {part!r} to {name!r}. Give it as Config(metric={part!r}).")
         return [], {str(name): part for name, part in metric.items()}
     listed = list(metric) if isinstance(metric, list | tuple) else [metric]
     objects: dict[str, Any] = {}
@@ -69,9 +143,12 @@ def _add_metric(metrics: dict[str, Any], name: str, metric: Any) -> None:
 
 
 def check_objects_are_given(config: Config, objects: Objects) -> None:
-    """A stored config may name an object that this call lacks."""
+    """A stored config may name an object that this call lacks, and an optimizer needs the model that it is for."""
     missing = [name for name in REPLACE_A_SETTING if name not in objects.by_setting]
     refuse_placeholders(config, missing, "Pass it again, or give {flag} file.py:function.")
+    optimizer = objects.by_setting.get("optimizer")
+    if isinstance(optimizer, Optimizer) and not user_code.split_reference(config.model):
+        _check_optimizer(optimizer, objects.by_setting.get("model"))
 
 
 @dataclass(frozen=True)
@@ -113,9 +190,10 @@ def load_part(name: str, config: Config, objects: Objects | None = None) -> Any:
 
 def _takes(function: Any, flag: str, *arguments: str) -> Any:
     """`function`, once it is known that it can be called with so many arguments."""
-    if function is not None and not user_code.accepts(function, len(arguments)):
-        raise UserError(f"{flag} {name_of(function)} must be a function of ({', '.join(arguments)}).")
-    return function
+    if function is None or user_code.accepts(function, len(arguments)):
+        return function
+    cure = f" Pass an object of that class, {name_of(function)}()." if isinstance(function, type) else ""
+    raise UserError(f"{flag} {name_of(function)} must be a function of ({', '.join(arguments)}).{cure}")
 
 
 def load_losses(config: ResolvedConfig, task: Task, objects: Objects, train_data: LabelledData | None) -> Losses:

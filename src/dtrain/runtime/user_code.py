@@ -47,7 +47,7 @@ def load(text: str, flag: str) -> Any:
     """The object that `file.py:function` names. `flag` is the setting that gave it, for messages."""
     reference = split_reference(text)
     if reference is None or not reference.function:
-        raise UserError(f"{flag} {text}: name a function in a file, as in file.py:function.")
+        raise UserError(f"{flag} {text.removesuffix(':')}: name a function in a file, as in file.py:function.")
     file, function = reference
     if not file.is_file():
         raise UserError(f"{flag}: there is no file {file}. Check the path.")

@@ -5,6 +5,7 @@ under a readable path such as `loss.gamma`. Nothing is pickled, and none of the 
 
 `code` reads functions and classes, `values` reads what has no parts, `attributes` chooses the attributes that count,
 and `walk` puts the three together. `methods` tells which attributes a call reads and which it changes.
+`changes` remembers what a run did to the objects.
 """
 
 from collections.abc import Iterable

@@ -88,7 +88,7 @@ def _text_of(file: str) -> bytes | str:
         return "".join(linecache.getlines(file))  # a notebook keeps its cells here
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=128)
 def _parse(text: bytes | str) -> tuple[dict[tuple[int, str], list[_Definition]], dict[tuple[int, str], list[CodeType]]]:
     """A file's functions as syntax trees and as code objects, both by first line and name. Outer ones come first."""
     try:
@@ -180,6 +180,7 @@ def _holds(owner: Any, attribute: str) -> bool:
     return not callable(owner) and attribute in getattr(owner, "__dict__", ())
 
 
+@functools.lru_cache(maxsize=8192)
 def _loads(code: CodeType) -> list[tuple[bool, str, list[str]]]:
     """For each read such as `a.b.c` of a variable from outside: whether it is global, `a`, and `[b, c]`."""
     loads: list[tuple[bool, str, list[str]]] = []

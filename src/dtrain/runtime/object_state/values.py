@@ -19,6 +19,7 @@ from dtrain.runtime.seeding import digest
 MAX_ARRAY_BYTES = 2**31
 
 _MAX_TEXT = 60
+_MAX_PRINTED_BITS = 1000  # Python refuses to print very long integers
 _SCALARS = {type(None), bool, int, float, complex, str, bytes}
 _SHOWN_AS_THEY_PRINT = {
     *(type(None), type(Ellipsis), bool, range, decimal.Decimal, fractions.Fraction),
@@ -44,7 +45,7 @@ def _full_text(value: Any) -> str | None:
         return repr(value)
     if isinstance(value, np.generic):  # how these print depends on NumPy's version
         return _full_text(value.item()) if value.dtype.char not in "gG" else str(value)
-    if isinstance(value, int) and int.bit_length(value) > 1000:  # Python refuses to print very long numbers
+    if isinstance(value, int) and int.bit_length(value) > _MAX_PRINTED_BITS:
         return hex(value)
     for kind in (int, float, complex, str, bytes, bytearray):
         if isinstance(value, kind):
@@ -64,7 +65,10 @@ def are_plain(items: Collection[Any]) -> bool:
     """Whether these are built-in scalars, or flat tuples or lists of them, so that `repr` says all about them."""
     kinds = set(map(type, items))
     if kinds <= {tuple, list}:
-        kinds = set(map(type, chain.from_iterable(items)))
+        items = list(chain.from_iterable(items))
+        kinds = set(map(type, items))
+    if int in kinds and any(type(item) is int and item.bit_length() > _MAX_PRINTED_BITS for item in items):
+        return False
     return kinds <= _SCALARS
 
 

@@ -19,6 +19,8 @@ from dtrain.runtime.object_state.values import are_plain, array_text, scalar_tex
 
 MAX_DEPTH = 60
 MAX_OBJECTS = 200_000
+#: A library outside site-packages looks like the user's own code, and reading all of it would take minutes.
+MAX_SOURCE_FILES = 100
 #: A container with more items than this has one digest, rather than a path for each item.
 MAX_ITEMS_WITH_PATHS = 32
 
@@ -61,6 +63,8 @@ class Walk:
         self._found = Description()
         self._depth = 0
         self._objects_left = MAX_OBJECTS
+        self._source_files: set[str] = set()
+        self._source_digest = functools.cache(code.source_digest)  # each item of a long list meets its class anew
 
     def describe(self, value: Any, path: str) -> Description:
         """The description of `value` alone, with paths that start at `path`."""
@@ -232,17 +236,25 @@ class Walk:
 
     def _visit_function(self, function: FunctionType, path: str) -> None:
         if code.is_users_function(function):
-            self.remember(function, path)
-            self.record(path, f"function {code.source_digest(function.__code__)[:16]}")
-            arguments = function.__code__.co_varnames[: function.__code__.co_argcount]
-            defaults = dict(zip(reversed(arguments), reversed(function.__defaults__ or ()), strict=False))
-            self.visit_named(code.used_values(function) | defaults | (function.__kwdefaults__ or {}), path)
-            self.visit_named(vars(function), f"{path}.(attributes)")
+            self._visit_users_function(function, path)
             return
         self.record(path, code.library_name(function))
         if "<locals>" in function.__qualname__:  # a library's factory made it, from the user's arguments
             self.remember(function, path)
             self.visit_named(code.captured_values(function), path)
+
+    def _visit_users_function(self, function: FunctionType, path: str) -> None:
+        file = function.__code__.co_filename
+        if file not in self._source_files and len(self._source_files) >= MAX_SOURCE_FILES:
+            self.record(path, None)
+            return
+        self._source_files.add(file)
+        self.remember(function, path)
+        self.record(path, f"function {self._source_digest(function.__code__)[:16]}")
+        arguments = function.__code__.co_varnames[: function.__code__.co_argcount]
+        defaults = dict(zip(reversed(arguments), reversed(function.__defaults__ or ()), strict=False))
+        self.visit_named(code.used_values(function) | defaults | (function.__kwdefaults__ or {}), path)
+        self.visit_named(vars(function), f"{path}.(attributes)")
 
     def _visit_other(self, value: Any, path: str) -> None:
         kind: type = type(value)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torchmetrics
 from torch import Tensor, nn
+from torchmetrics.classification import MulticlassConfusionMatrix
 
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
@@ -87,14 +88,31 @@ class UsersTorchMetric(TorchMetric):
         finally:
             self._metric.reset()
 
+    def direction_of(self, key: str) -> bool | None:
+        if isinstance(self._metric, torchmetrics.MetricCollection):
+            return getattr(dict(self._metric.items()).get(key), "higher_is_better", None)
+        return self.higher_is_better
+
     def try_out(self, outputs: Tensor, labels: Tensor) -> list[str]:
+        is_collection = isinstance(self._metric, torchmetrics.MetricCollection)
+        reported = self._metric.values() if is_collection else [self._metric]
+        if any(type(part) is MulticlassConfusionMatrix for part in reported):  # Cohen's kappa is a subclass
+            raise UserError(
+                f"The metric {self._name} gives a confusion matrix, and a score must be a number. Leave it out: "
+                "`dtrain eval` writes the matrix as confusion.csv."
+            )
         try:
             self.update(outputs, labels)
             return list(self._scores())
+        except UserError:
+            raise
         except (ValueError, RuntimeError, IndexError) as error:
+            cure = "Build it for this task and this number of classes."
+            if outputs.shape[1:] == (2,):
+                cure += " Two classes have two outputs, so they take a Multiclass metric with num_classes=2."
             raise UserError(
                 f"The metric {self._name} fails on outputs shaped {list(outputs.shape)} and labels shaped "
-                f"{list(labels.shape)}: {error} Build it for this task and this number of classes."
+                f"{list(labels.shape)}: {str(error).rstrip('.')}. {cure}"
             ) from error
 
 

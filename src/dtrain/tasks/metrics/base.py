@@ -37,6 +37,10 @@ class Metric(ABC):
         """Scalar scores of one training batch, for the `train/` curves. A metric need not have any."""
         return {}
 
+    def direction_of(self, key: str) -> bool | None:
+        """Whether the score `key` is better when it is higher. None if that is not known."""
+        return self.higher_is_better
+
     def try_out(self, outputs: Tensor, labels: Tensor) -> list[str]:
         """The keys of the scores of made-up outputs. There are none if the metric is not defined on those."""
         return list(self.of_batch(outputs, labels))

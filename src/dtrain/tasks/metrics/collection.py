@@ -19,6 +19,7 @@ from dtrain.tasks.metrics.function import WholeSplitFunction
 # These stand beside the scores in TensorBoard or in `summary.json`.
 _RESERVED_KEYS = ("count", "step", "lr", "grad_norm", "samples", "skipped_steps", "bad_samples")
 _MOST_TRIAL_SAMPLES = 2048
+_NAMES_FOR_TOP1 = ("accuracy", "acc")  # their spelling is closest to balanced accuracy, which is another score
 
 
 @dataclass(frozen=True)
@@ -141,12 +142,13 @@ class Metrics:
         for key, metric in self._by_key().items():
             if plain_key(key) == plain_key(wanted):
                 owners = tuple(name for name, own in self._own.items() if own is metric)
-                return BestBy(key, _direction(wanted, mode, metric.higher_is_better), owners)
+                return BestBy(key, _direction(key, mode, metric.direction_of(key)), owners)
         if self._untried:  # one of those may yet report it
             return BestBy(wanted, _direction(wanted, mode, None), tuple(self._untried))
         choices = list(dict.fromkeys([*self._by_key(), *self._task.metric_names]))
+        likely = "top1" if plain_key(wanted) in _NAMES_FOR_TOP1 else wanted.rpartition(":")[2]  # of file.py:function
         raise UserError(
-            f"--best-by {wanted} does not exist for this task.{did_you_mean(wanted, choices)} "
+            f"--best-by {wanted} does not exist for this task.{did_you_mean(likely, choices)} "
             f"Use one of {', '.join(choices)}, or add your own --metric."
         )
 
@@ -160,8 +162,8 @@ def _direction(key: str, mode: str | None, higher_is_better: bool | None) -> boo
 
 
 def plain_key(name: str) -> str:
-    """`Balanced-Accuracy` and `balanced_accuracy` are one name."""
-    return name.strip().lower().replace("-", "_")
+    """`Balanced-Accuracy`, `balanced_accuracy` and the tag `val/balanced_accuracy` are one name."""
+    return name.strip().lower().replace("-", "_").removeprefix("val/")
 
 
 def _keys_of(metrics: Sequence[Metric]) -> list[str]:
@@ -173,9 +175,10 @@ def _named_metrics(task: Task, names: Sequence[str], already: Sequence[str]) -> 
     for key in wanted:
         if key not in task.metric_names:
             known = [name.replace("_", "-") for name in task.metric_names]
-            raise UserError(
-                f"--metric {key}: {task.name} takes {', '.join(known)} or file.py:function.{did_you_mean(key, known)}"
-            )
+            hint = did_you_mean(key, known)
+            if key in _NAMES_FOR_TOP1 and "top1" in already:
+                hint = " Accuracy is always reported, as top1."
+            raise UserError(f"--metric {key}: {task.name} takes {', '.join(known)} or file.py:function.{hint}")
     return task.named_metrics(wanted) if wanted else []
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
+from dtrain.runtime import user_code
 from dtrain.runtime.logs import log
 from dtrain.tasks.metrics.base import BatchAverage, as_scores
 
@@ -76,15 +78,33 @@ class WholeSplitFunction(BatchAverage):
 
     def try_out(self, outputs: Tensor, labels: Tensor) -> list[str]:
         try:
-            return list(self._call_quietly(outputs, labels))
+            keys = list(self._call_quietly(outputs, labels))
         except UserError:
             raise
         except _UNDEFINED_ON_MADE_UP_OUTPUTS as error:
+            if self._takes_labels_first():
+                raise UserError(self._wrong_order(outputs)) from error
             log.warning(
                 f"The metric {self._name} fails on made-up outputs shaped {list(outputs.shape)} "
                 f"({type(error).__name__}: {str(error)[:200]}). If it fails on the whole split too, the run will stop."
             )
             return []
+        if self._takes_labels_first():  # for a symmetric score, such as the mean absolute error, that does no harm
+            log.warning(self._wrong_order(outputs))
+        return keys
+
+    def _takes_labels_first(self) -> bool:
+        """Whether the function names its arguments as scikit-learn's scores do."""
+        with suppress(ValueError):  # some built-in functions do not tell
+            return user_code.parameters(self._function)[:1] == ["y_true"]
+        return False
+
+    def _wrong_order(self, outputs: Tensor) -> str:
+        predictions = "outputs.argmax(1).cpu()" if outputs.ndim == 2 else "outputs.cpu()"
+        return (
+            f"The metric {self._name} takes y_true first, but dtrain calls it with (outputs, labels). Wrap it, as in "
+            f"`def score(outputs, labels): return {self._name}(labels.cpu(), {predictions})`."
+        )
 
     def _call_quietly(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
         with warnings.catch_warnings(action="ignore"):  # scikit-learn warns of each batch that lacks a class

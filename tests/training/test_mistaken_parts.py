@@ -1,0 +1,121 @@
+"""Mistakes that people make with the keywords of `dtrain.train` and `dtrain.Loader`."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from sklearn import metrics as sk
+from support import nets
+from support.runs import train
+from torch import nn
+from torchmetrics import MetricCollection
+from torchmetrics.classification import MulticlassCalibrationError, MulticlassConfusionMatrix, MulticlassRecall
+
+import dtrain
+from dtrain.errors import UserError
+
+
+class Printer:
+    def __call__(self, report):
+        print(report.step)
+
+
+class ScaledLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, outputs, targets):
+        return F.cross_entropy(self.scale * outputs, targets)
+
+
+def plain_step(model, batch):
+    return {"loss": F.cross_entropy(model(batch.images), batch.targets)}
+
+
+def optimizer_of_another_model():
+    return torch.optim.SGD(nets.plain(10).parameters(), lr=0.1)
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ({"model": nets.Tiny}, r"Pass an object of it: model=Tiny\("),
+        ({"model": nets.plain}, "model= must be a torch.nn.Module, not function"),
+        ({"loss": nn.CrossEntropyLoss}, r"loss=CrossEntropyLoss\("),
+        ({"schedule": torch.optim.lr_scheduler.StepLR}, r"function of \(step, total_steps\)"),
+        ({"model": nets.plain(10), "optimizer": optimizer_of_another_model()}, "none of the model's parameters"),
+        ({"callbacks": [Printer]}, r"Pass an object of that class, Printer\(\)"),
+        ({"callbacks": object()}, "got object, which cannot be called"),
+        ({"metric": {"score": "f1"}}, r"Config\(metric='f1'\)"),
+        ({"metric": "accuracy"}, "Accuracy is always reported, as top1"),
+        ({"metric": sk.f1_score}, r"f1_score\(labels.cpu\(\), outputs.argmax\(1\).cpu\(\)\)"),
+        ({"metric": MulticlassConfusionMatrix(10)}, "gives a confusion matrix"),
+    ],
+)
+def test_a_mistaken_part_is_refused_before_training(parts, message):
+    with pytest.raises(UserError, match=message):
+        train(parts)
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("first", [{"epochs": 3}, nets.plain(10)])
+def test_the_first_argument_must_be_a_config(first):
+    with pytest.raises(UserError, match=r"must be a dtrain\.Config"):
+        dtrain.train(first)
+
+
+def test_best_by_accuracy_is_pointed_to_top1():
+    with pytest.raises(UserError, match=r"Did you mean top1\?"):
+        train(best_by="accuracy")
+
+
+def test_best_by_takes_the_tag_that_a_run_prints(logged):
+    train(best_by="val/f1", steps=1)
+    assert "Best: by the highest val/f1" in logged()
+
+
+@pytest.mark.parametrize(("key", "direction"), [("my_recall", "highest"), ("my_gap", "lowest")])
+def test_best_by_follows_the_member_of_a_collection(logged, key, direction):
+    members = {"recall": MulticlassRecall(10), "gap": MulticlassCalibrationError(10)}
+    train({"metric": MetricCollection(members, prefix="my_")}, best_by=key, steps=1)
+    assert f"Best: by the {direction} val/{key}" in logged()
+
+
+def test_a_score_that_runs_with_its_arguments_swapped_gets_a_warning(logged):
+    def total(y_true, y_pred):
+        return y_true.sum()
+
+    train({"metric": total}, steps=1)
+    assert "The metric total takes y_true first" in logged()
+
+
+@pytest.mark.parametrize("is_trainable", [True, False])
+def test_a_losss_own_parameters_get_a_warning_unless_they_are_frozen(logged, is_trainable):
+    train({"loss": ScaledLoss().requires_grad_(is_trainable)}, steps=1)
+    assert ("Your loss has trainable parameters" in logged()) == is_trainable
+
+
+def test_a_setting_that_a_train_step_makes_void_is_named(logged):
+    train({"train_step": plain_step}, label_smoothing=0.1, steps=1)
+    assert "training does not use --label-smoothing." in logged()
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"train": "val"}, "pass split='val'"),
+        ({"drop_last": True}, "training takes whole batches only"),
+        ({"dtype": torch.int64}, "torch.uint8 for the bytes"),
+    ],
+)
+def test_a_mistaken_keyword_of_the_loader_is_refused(keywords, message):
+    with pytest.raises(UserError, match=message):
+        dtrain.Loader("shapes", **keywords)
+
+
+def test_a_loader_refuses_a_whole_checkpoint_as_its_state():
+    loader = dtrain.Loader("shapes")
+    with pytest.raises(UserError, match="not a loader's state"):
+        loader.load_state_dict({"loader": loader.state_dict()})
