@@ -4,7 +4,9 @@ A signal can arrive in the middle of a step, and it may reach only some of the r
 but set a flag. Between steps the ranks compare their flags, save one checkpoint, and stop at the same step.
 """
 
+import ctypes
 import functools
+import mmap
 import os
 import signal
 import threading
@@ -23,6 +25,14 @@ _POLL_SECONDS = 0.2
 _PATIENCE_SECONDS = 5  # how long a rank that was told to stop still waits for the others to join
 _ECHO_SECONDS = 0.1  # one Ctrl-C can arrive twice: from the terminal and from a launcher
 
+# A process that is forked later shares this memory. A loader's workers ignore signals, and learn of a stop from it.
+_stop_requested = ctypes.c_bool.from_buffer(mmap.mmap(-1, ctypes.sizeof(ctypes.c_bool)))
+
+
+def stop_was_requested() -> bool:
+    """Whether this rank has received a stop signal. Any of its threads and forked workers may ask."""
+    return _stop_requested.value
+
 
 class StopFlag:
     """`signal_number` is the first stop signal that this process received, or 0 while there has been none."""
@@ -35,6 +45,7 @@ class StopFlag:
         """The signal handler. Where the process may not be ended, a second Ctrl-C raises KeyboardInterrupt."""
         if not self.signal_number:
             self.signal_number = number
+        _stop_requested.value = True
         if number != signal.SIGINT:
             return
         if self._first_ctrl_c is None:
@@ -73,6 +84,7 @@ def catch_signals() -> Iterator[StopFlag]:
         _active_flag = None
         for number, handler in old_handlers.items():
             signal.signal(number, handler or signal.SIG_DFL)  # None stands for a handler that Python did not set
+        _stop_requested.value = False
 
 
 def _is_echo(first_ctrl_c: float) -> bool:
