@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -68,6 +69,11 @@ class World:
     def all_reduce_sum(self, number: int) -> int:
         wait = self._start_all_reduce([number], dist.ReduceOp.SUM)
         return wait()[0]
+
+    def all_reduce_array(self, array: np.ndarray) -> None:
+        """Overwrite `array`, which has the same shape on every rank, with its sum over the ranks."""
+        if self.control is not None and array.size:
+            dist.all_reduce(torch.from_numpy(array), group=self.control)
 
     def _start_all_reduce(self, numbers: Sequence[int], operation: Any) -> Callable[[], list[int]]:
         if self.control is None:
