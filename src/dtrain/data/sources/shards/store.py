@@ -4,12 +4,11 @@ Whatever was wanted least recently goes first; a file's modification time says w
 open between samples and fetch again what they miss, so eviction can cost time but never correctness.
 
 There are two kinds of lock. An entry's own is held while it is written, as NAME.part. The "room" lock is held while
-files are counted, evicted, grown or renamed.
+files are made, evicted, resized or renamed (see room.py).
 
 An entry ends in a trailer that holds its checksum and its size. A file that was cut has none, and is made again.
 """
 
-import fcntl
 import hashlib
 import os
 import shutil
@@ -17,13 +16,12 @@ import struct
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from dtrain.data.sources.shards.room import PART, Room
 from dtrain.errors import format_bytes
 from dtrain.runtime.files import CacheError, cache_folder, locked, using_cache
 
-_PART = ".part"
 _WAIT_FOR_ROOM_SECONDS = 120
 _TRAILER = struct.Struct("<32sQ8s")  # the contents' SHA-256, their size, and _TRAILER_MARK
 _TRAILER_MARK = b"dtrain\0\1"
@@ -43,14 +41,6 @@ class Opened(NamedTuple):
     checksum: bytes = b""
 
 
-class _Entry(NamedTuple):
-    """A file in the cache. Entries sort in the order of their eviction."""
-
-    last_wanted_ns: int
-    size: int
-    name: str
-
-
 class Writer:
     """Writes one entry, and claims room before it uses it.
 
@@ -60,7 +50,7 @@ class Writer:
     def __init__(self, store: "Store", file: BinaryIO) -> None:
         self._store = store
         self._file = file
-        self._claimed = 0
+        self._claimed = -1  # not even the trailer has room yet
         self._sha256 = hashlib.sha256()
 
     def claim(self, size: int) -> None:
@@ -90,9 +80,11 @@ class Writer:
     def finish(self) -> tuple[int, bytes]:
         """Write the trailer, and give back the room that was not used. Returns the contents' size and checksum."""
         size, checksum = self._file.tell(), self._sha256.digest()
+        self.claim(size)
         self._file.write(_TRAILER.pack(checksum, size, _TRAILER_MARK))
-        self._file.truncate()
         self._file.flush()
+        if size < self._claimed:
+            self._store.shrink(self._file, size + _TRAILER.size)
         os.fsync(self._file.fileno())  # after a power cut, a name must not lead to half a file
         return size, checksum
 
@@ -108,9 +100,10 @@ class Store:
     def __init__(self, cache_dir: str | None, limit: int | None) -> None:
         self.folder = cache_folder(cache_dir, "shards")
         self._locks = cache_folder(cache_dir, "locks")
+        self._room = Room(self.folder, self._locks)
         self._limit_was_given = bool(limit)
         with using_cache(self.folder):
-            self.limit = limit or self._default_limit()
+            self.limit = limit or (shutil.disk_usage(self.folder).free + self._room.used()) // 2
 
     def open(self, name: str, produce: Callable[[Writer], None]) -> Opened:
         """Open the entry `name`. If it is missing or cut, one process on the node writes it with `produce`.
@@ -125,7 +118,7 @@ class Store:
                 return opened
         with using_cache(self.folder), locked(self._locks / name):
             # Another process may have made it while this one waited.
-            return _open_if_whole(path) or self._create(path, produce)
+            return _open_if_whole(path) or self._create(name, produce)
 
     def touch(self, name: str) -> bool:
         """Mark the entry as wanted just now. Returns whether it exists."""
@@ -138,16 +131,16 @@ class Store:
 
     def remove(self, name: str) -> None:
         """Delete the entry, if it exists. Whoever has it open can go on reading."""
-        with using_cache(self.folder):
-            (self.folder / name).unlink(missing_ok=True)
+        with using_cache(self.folder), self._room.held():
+            self._room.remove(name)
 
     def grow(self, file: BinaryIO, size: int) -> None:
         """Lengthen an entry that is being written to `size` bytes, evicting others to make room."""
         deadline = time.monotonic() + _WAIT_FOR_ROOM_SECONDS
         while size <= self.limit and time.monotonic() < deadline:
-            with locked(self._locks / "room"):
-                if self._make_room(size, for_entry=os.path.basename(file.name)):
-                    os.ftruncate(file.fileno(), size)
+            with self._room.held():
+                if self._room.make(size - os.fstat(file.fileno()).st_size, self.limit):
+                    self._room.resize(file, size)
                     return
             time.sleep(0.1)  # other transfers hold the rest
         if not self._limit_was_given:
@@ -160,52 +153,29 @@ class Store:
             "Raise it."
         )
 
-    def _create(self, path: str, produce: Callable[[Writer], None]) -> Opened:
-        part = Path(path + _PART)
+    def shrink(self, file: BinaryIO, size: int) -> None:
+        """Shorten an entry that is being written to `size` bytes."""
+        with self._room.held():
+            self._room.resize(file, size)
+
+    def _create(self, name: str, produce: Callable[[Writer], None]) -> Opened:
+        path, part = self.folder / name, self.folder / (name + PART)
         try:
-            with part.open("wb") as file:
+            with self._room.held():
+                self._room.remove(path.name)  # a cut entry
+                self._room.remove(part.name)  # what a killed writer left
+                part.touch()
+            with part.open("r+b") as file:
                 writer = Writer(self, file)
                 produce(writer)
                 size, checksum = writer.finish()
-            with locked(self._locks / "room"):  # or it could be evicted before it is open
+            with self._room.held():  # or it could be evicted before it is open
                 part.replace(path)
                 return Opened(os.open(path, os.O_RDONLY), size, checksum)
-        finally:
+        except BaseException:
+            # Without the lock, which may be what failed. The tally is then too high until the next count.
             part.unlink(missing_ok=True)
-
-    def _make_room(self, size: int, for_entry: str) -> bool:
-        """Evict until `for_entry` can have `size` bytes, and return whether it can. The caller holds the room lock."""
-        others = sorted(entry for entry in self._entries() if entry.name != for_entry)
-        excess = size + sum(entry.size for entry in others) - self.limit
-        for entry in others:
-            if excess > 0 and not self._is_being_written(entry.name):
-                self.remove(entry.name)
-                excess -= entry.size
-        return excess <= 0
-
-    def _is_being_written(self, name: str) -> bool:
-        """A part whose lock nobody holds was left by a process that died."""
-        if not name.endswith(_PART):
-            return False
-        with (self._locks / name.removesuffix(_PART)).open("ab") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True
-            fcntl.flock(lock, fcntl.LOCK_UN)
-        return False
-
-    def _entries(self) -> list[_Entry]:
-        entries = []
-        for file in os.scandir(self.folder):
-            with suppress(FileNotFoundError):  # another process has just evicted it
-                status = file.stat()
-                entries.append(_Entry(status.st_mtime_ns, status.st_size, file.name))
-        return entries
-
-    def _default_limit(self) -> int:
-        in_use = sum(entry.size for entry in self._entries())
-        return (shutil.disk_usage(self.folder).free + in_use) // 2
+            raise
 
 
 def _open_if_whole(path: str) -> Opened | None:
