@@ -1,5 +1,7 @@
 """A file server on loopback that counts what it sends, and misbehaves on request."""
 
+import gzip
+import hashlib
 import threading
 import time
 from collections import Counter
@@ -13,12 +15,16 @@ _STALL_SECONDS = 2
 class _Server(ThreadingHTTPServer):
     request_queue_size = 128  # many workers connect at once
 
-    def __init__(self, root, fault, authorization, prefix):
+    def __init__(self, root, fault, authorization, prefix, etags, encode):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.root = root
         self.fault = fault
         self.authorization = authorization
         self.prefix = prefix
+        self.etags = etags
+        self.encode = encode
+        self.headers = {}
+        self.heads = Counter()
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.gets = Counter()
         self.sent = []
@@ -31,7 +37,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         name = self._requested_file()
         if name is not None:
-            self._send_headers((self.server.root / name).stat().st_size)
+            self.server.heads[name] += 1
+            self._send_headers(self._body(name))
 
     def do_GET(self):
         server = self.server
@@ -43,11 +50,15 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(fault, int):
             self.send_error(fault)
             return
+        if isinstance(fault, tuple):
+            status, headers = fault
+            self._send_status(status, headers | {"Content-Length": "0"})
+            return
         if fault == "drop":
             return
 
-        body = (server.root / name).read_bytes()
-        self._send_headers(len(body))
+        body = self._body(name)
+        self._send_headers(body)
         if fault in ("cut", "stall"):
             body = body[: len(body) // 2]
         elif fault == "corrupt":
@@ -70,28 +81,44 @@ class _Handler(BaseHTTPRequestHandler):
             return None
         return name
 
-    def _send_headers(self, length):
-        self.send_response(200)
-        self.send_header("Content-Length", str(length))
+    def _body(self, name):
+        body = (self.server.root / name).read_bytes()
+        return gzip.compress(body, mtime=0) if self.server.encode else body
+
+    def _send_headers(self, body):
+        headers = self.server.headers | {"Content-Length": str(len(body))}
+        if self.server.etags:
+            headers["ETag"] = f'"{hashlib.sha256(body).hexdigest()}"'
+        if self.server.encode:
+            headers["Content-Encoding"] = "gzip"
+        self._send_status(200, headers)
+
+    def _send_status(self, status, headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
         self.end_headers()
 
 
 @contextmanager
-def serving(root, fault=lambda name, attempt: None, authorization=None, prefix="/"):
+def serving(root, fault=lambda name, attempt: None, authorization=None, prefix="/", etags=False, encode=False):
     """Serve the files under `root` over HTTP.
 
     Args:
         root: The folder to serve.
         fault: Called for each GET with the file's name and the number of earlier GETs of it. It returns None for an
-            honest answer; an HTTP status; "drop" to close without a word; "cut" to send half of the file; "stall" to
-            send half and then fall silent; or "corrupt" to change three bytes.
+            honest answer; an HTTP status, or a tuple of one and its headers; "drop" to close without a word; "cut" to
+            send half of the file; "stall" to send half and then fall silent; or "corrupt" to change three bytes.
         authorization: The `Authorization` header to demand, if any.
         prefix: The start of a URL's path that stands for `root`.
+        etags: Whether to send each file's checksum as its ETag.
+        encode: Whether to compress every file, as `Content-Encoding: gzip`, whatever the client accepts.
 
     Yields:
-        The server. `url` is its address, `gets` counts the GETs of each file, and `sent` lists each body's size.
+        The server. `url` is its address, `gets` and `heads` count the requests for each file, and `sent` lists each
+        body's size. What is put in `headers` goes with every honest answer.
     """
-    server = _Server(root, fault, authorization, prefix)
+    server = _Server(root, fault, authorization, prefix, etags, encode)
     threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
     try:
         yield server

@@ -18,6 +18,7 @@ from dtrain.cluster.snapshot import snapshot
 from dtrain.cluster.sweep import combinations
 from dtrain.config import Config
 from dtrain.config.slurm import SlurmConfig
+from dtrain.data.sources.shards import asking_once
 from dtrain.distributed.world import World
 from dtrain.engine.batch_split import check_batch_split
 from dtrain.engine.trainer import Trainer
@@ -31,6 +32,7 @@ from dtrain.runtime.logs import configure_logging, log
 from dtrain.runtime.seeding import digest
 
 
+@asking_once()
 def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
     """Queue the run that `flags` describe, or each run of a sweep. Returns the command's exit status."""
     configure_logging(0, "stderr" if slurm.dry_run else "stdout")

@@ -10,6 +10,7 @@ from dtrain.commands import announce
 from dtrain.config.recipes import stored, to_toml
 from dtrain.config.values import flag
 from dtrain.data.loading import streams
+from dtrain.data.loading.fetch_estimate import announce_fetching
 from dtrain.data.loading.prefetch import Prefetcher
 from dtrain.data.sources.shard_set import fetcher_of
 from dtrain.distributed.watchdog import Watchdog
@@ -108,6 +109,9 @@ class Start:
         reporter = self._open_reporter(log_file)
         watchdog.on_failure = reporter.summary.record_failure
         announce.beginning(plan, self._world, self._trainer, self.folder.path)
+        announce_fetching(
+            train_stream, val_stream, range(self.progress.step, plan.total_steps), plan.config, self._world
+        )
         loop = Loop(
             plan=plan,
             world=self._world,

@@ -23,10 +23,13 @@ from dtrain.data.transforms.bit_depth import PixelRange
 from dtrain.data.transforms.decode import Stored, open_picture, pixels_of
 from dtrain.data.transforms.geometry import shrink
 from dtrain.data.transforms.jpeg import Jpeg
+from dtrain.distributed.per_node import once_on_each_node
+from dtrain.distributed.world import World
 from dtrain.errors import BadImage, UserError, format_bytes
 from dtrain.runtime import resources
 from dtrain.runtime.files import atomic, cache_folder, locked, using_cache
 from dtrain.runtime.logs import log, track
+from dtrain.runtime.progress import note_progress
 from dtrain.runtime.seeding import digest
 
 _MAX_AUTO_BYTES = 2e9  # `--cache auto` caches nothing larger
@@ -36,12 +39,17 @@ _TABLE_ROW_BYTES = 40
 _ENTRY_SALT = 1  # part of the names on disk: with another value, outdated files would not be found and deleted
 
 
-def with_cache(source: Source, config: DataConfig) -> Source:
-    """Return `source` read through the cache that `config` asks for, or unchanged if it asks for none.
+def with_cache(source: Source, config: DataConfig, world: World | None = None) -> Source:
+    """Every rank of `world` must call this. Returns `source` read through the cache that `config` asks for, if any.
 
     The cache is built if this node lacks it. `config.channels` must have been decided.
     """
-    if not _wants_cache(source, config):
+    wants_cache = _wants_cache(source, config)
+    if config.cache == "none":
+        return source
+    # A stamp looks at every image file. Under `--cache auto` the ranks may decide differently, so all take part.
+    stamp = once_on_each_node(lambda: source.stamp() if wants_cache else None, world or World(), config.cache_dir)
+    if not wants_cache:
         return source
     decoded = config.cache != "encoded"
     builder = _Builder(
@@ -57,7 +65,7 @@ def with_cache(source: Source, config: DataConfig) -> Source:
     entry = digest(_ENTRY_SALT, source.name, source.fingerprint, decoded, config.channels, config.cache_max_side)[:16]
     if decoded and config.pixel_range:
         entry = digest(entry, config.pixel_range)[:16]
-    name = f"{entry}-{digest(FORMAT, source.stamp())[:16]}"
+    name = f"{entry}-{digest(FORMAT, stamp or source.stamp())[:16]}"
     with using_cache(folder), locked(folder / f"{entry}.lock"):
         if config.cache_in == "ram" and hasattr(os, "memfd_create"):
             descriptor = _open_in_ram(folder / f"{entry}.ram", name, builder)
@@ -152,6 +160,7 @@ class _Builder:
 
     def _load(self, index: int) -> Sample | None:
         """Return a sample as the cache stores it, or None if it is unreadable."""
+        note_progress()
         try:
             images, label = self._source.read(index)
             if self._decoded:

@@ -61,7 +61,7 @@ def train_stream(
         )
     pipeline = Pipeline(config, config.seed, True, transform)
     _warn_of_doubtful_pixels(source, pipeline, config, world)
-    source = with_cache(source, config)
+    source = with_cache(source, config, world)
     sampler = TrainSampler(_order(source, config, config.seed), world.rank, world.size, group_size, steps)
     sampler.stop = stop
     if source.shards:
@@ -93,7 +93,7 @@ def eval_stream(
     """This rank's part of a split, in order and without augmentation. The arguments are those of `train_stream`."""
     pipeline = Pipeline(config, config.seed, False, transform)
     _warn_of_doubtful_pixels(source, pipeline, config, world)
-    source = with_cache(source, config)
+    source = with_cache(source, config, world)
     shard_sizes = None
     if source.shards:
         shard_checks.check_for_evaluation(source.shards, world)

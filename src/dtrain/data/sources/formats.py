@@ -13,6 +13,7 @@ from dtrain.config import DataConfig
 from dtrain.data.sources import beton, folder, generated, manifest, named, shards, user
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.folder.layout import split_folders
+from dtrain.distributed.per_node import once_on_each_node
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, did_you_mean
 
@@ -85,7 +86,11 @@ def _open_folder(request: Request) -> dict[str, Source]:
 
 def _open_manifest(request: Request) -> dict[str, Source]:
     by_split = request.labelled or request.split is not None
-    return manifest.open_manifest(request.path, request.config, labelled=request.labelled, by_split=by_split)
+    return once_on_each_node(
+        lambda: manifest.open_manifest(request.path, request.config, labelled=request.labelled, by_split=by_split),
+        request.world,
+        request.config.cache_dir,
+    )
 
 
 # The first row that recognises the text opens it. The last two take any folder and any file, so new rows go above them.
@@ -140,7 +145,7 @@ def open_source(
         given: A flag's text, or the user's own dataset or datasets.
         flag: The flag that `given` came with, such as "--val-data", for messages.
         config: The run's data settings.
-        world: The ranks, which share the work of opening shards.
+        world: The ranks, which share the work of opening shards and manifests.
         labelled: False if labels are not needed. A folder or a manifest is then one source, unless `split` is given.
         split: The split that the caller wants of unlabelled data. The result holds it if the data has it, and may
             then lack the others. Otherwise the result holds whatever the data has.

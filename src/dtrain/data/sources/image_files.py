@@ -11,6 +11,7 @@ from dtrain.data.sources.base import Sample, Source
 from dtrain.data.sources.spelling import nfc
 from dtrain.data.sources.strings import Strings
 from dtrain.errors import BadImage, format_bytes
+from dtrain.runtime.progress import note_progress
 from dtrain.runtime.seeding import digest
 
 MAX_FILE_BYTES = 1_000_000_000
@@ -87,6 +88,7 @@ class ImageFiles(Source):
         sizes_and_times = np.zeros((len(self._paths), len(self), 2), np.int64)
         for column_number, column in enumerate(self._paths):
             for index, path in enumerate(column):
+                note_progress()
                 with suppress(OSError):  # a missing file is reported when it is read
                     status = os.stat(os.path.join(self._root, path))
                     sizes_and_times[column_number, index] = status.st_size, status.st_mtime_ns

@@ -2,13 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 
+class ShardBytes(NamedTuple):
+    """What each shard takes to download, and what it then takes in the cache. Both are float64 [shards]."""
+
+    fetched: np.ndarray
+    cached: np.ndarray
+
+
 class Fetcher(Protocol):
     """Brings shards into the node's cache, because they are remote or compressed."""
+
+    cache_limit: int  # in bytes
+
+    def shard_bytes(self) -> ShardBytes:
+        """The shards' sizes. Where they are not known, one shard is fetched and the rest are estimated."""
 
     def prefetch(self, shards: Sequence[int]) -> None:
         """Start fetching the shards with these numbers, the most urgent first, and keep them. Returns at once."""

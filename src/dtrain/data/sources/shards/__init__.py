@@ -4,6 +4,7 @@ From what the user typed to a sample's bytes:
 
 - recognition.py tells whether `--data` names shards, and discovery.py lists them for each split, with the help of
   index.py (index files), locations.py (paths, URLs and commands) and patterns.py (lists and braces).
+- measuring.py finds out their sizes and versions, with what versions.py has kept from earlier starts.
 - source.py is the `Source`. It reads from files.py, which opens a shard and knows where its samples are (tar.py).
 - A remote or compressed shard is first copied into the node's cache (store.py) by download.py, through transfer/.
   fetcher.py does so ahead of need.
@@ -14,6 +15,7 @@ from dtrain.config.redaction import MASK, redact
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.shards.discovery import discover
 from dtrain.data.sources.shards.locations import is_remote
+from dtrain.data.sources.shards.measuring import asking_once
 from dtrain.data.sources.shards.patterns import absolute, parts_of
 from dtrain.data.sources.shards.recognition import names_shards
 from dtrain.data.sources.shards.source import Shards
@@ -21,7 +23,7 @@ from dtrain.data.sources.spelling import SPLITS
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, abbreviate
 
-__all__ = ["absolute", "is_remote", "names_shards", "open_shards", "parts_of"]
+__all__ = ["absolute", "asking_once", "is_remote", "names_shards", "open_shards", "parts_of"]
 
 
 def open_shards(text: str, config: DataConfig, world: World, labelled: bool) -> dict[str, Source]:

@@ -41,7 +41,7 @@ def discover(text: str, timeout: float) -> list[Index]:
             return [_split_by_shard_names(_read_index(parts[0], timeout))]
         if _is_folder(parts[0]):
             return _discover_in_folder(parts[0], timeout)
-    names = [name for part in parts for name in patterns.expand(part)]
+    names = [name for part in parts for name in patterns.expand(part, timeout)]
     return [_split_by_shard_names(_index_of_shards(names, timeout))]
 
 
@@ -55,13 +55,13 @@ def _discover_in_folder(folder: str, timeout: float) -> list[Index]:
     found = _find_index(folder, timeout, raise_if_denied=True)
     if found:
         return [_split_by_shard_names(found)]
-    names = _tars_in(folder)
+    names = _tars_in(folder, timeout)
     if names:
         return [_split_by_shard_names(Index({WHOLE: [Shard(name) for name in names]}))]
 
     indexes = []
     for split, split_folder in _possible_split_folders(folder).items():
-        names = _tars_in(split_folder)
+        names = _tars_in(split_folder, timeout)
         if names:
             indexes.append(_as_split(_index_of_shards(names, timeout), split))
     if not indexes:
@@ -84,11 +84,11 @@ def _as_split(whole: Index, split: str) -> Index:
     return replace(whole, splits={split: whole.splits[WHOLE]}, tables=tables)
 
 
-def _tars_in(folder: str) -> list[str]:
+def _tars_in(folder: str, timeout: float) -> list[str]:
     if not locations.is_remote(folder):
         folder = glob.escape(folder)
     try:
-        names = transfer.matching(locations.inside(folder, "*"))
+        names = transfer.matching(locations.inside(folder, "*"), timeout)
     except transfer.Missing:
         return []
     return [name for name in names if locations.is_tar(name)]

@@ -12,22 +12,25 @@ from dtrain.data.sources.shards import transfer
 from dtrain.data.sources.shards.index import Shard
 from dtrain.data.sources.shards.store import Writer
 from dtrain.data.sources.shards.tar_headers import BLOCK
+from dtrain.runtime.progress import note_progress
 
 _BUFFER_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 20
+_MOST_COMPRESSIONS = 2  # the file's own, and a server's `Content-Encoding` around that
 # By the bytes that each kind of compressed file starts with.
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
-    b"\x1f\x8b\x08": gzip.open,
+    transfer.GZIP_MAGIC: gzip.open,
     b"\xfd7zXZ": lzma.open,
     b"BZh": bz2.open,
 }
 
 
 class _MeasuredStream(io.RawIOBase):
-    """Passes on a stream's bytes, and keeps their count and their checksum."""
+    """Passes on a stream's bytes, and keeps their count; and their checksum too, if `hashes`."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: Any, hashes: bool) -> None:
         self._stream = stream
+        self._hashes = hashes
         self.size = 0
         self.sha256 = hashlib.sha256()
 
@@ -38,7 +41,9 @@ class _MeasuredStream(io.RawIOBase):
         data = self._stream.read(len(buffer))
         buffer[: len(data)] = data
         self.size += len(data)
-        self.sha256.update(data)
+        if self._hashes:
+            self.sha256.update(data)
+        note_progress()
         return len(data)
 
 
@@ -50,19 +55,33 @@ def download(shard: Shard, writer: Writer, timeout: float) -> None:
 
 def _download_once(shard: Shard, writer: Writer, timeout: float) -> None:
     writer.rewind()
-    with transfer.reader(shard.location, timeout) as raw:
-        received = _MeasuredStream(raw)
-        buffered = io.BufferedReader(received, _BUFFER_BYTES)
-        decompress = _decompressor_for(buffered.peek(8))
-        stream = decompress(buffered) if decompress else buffered
-        while chunk := stream.read(_CHUNK_BYTES):
+    with transfer.reader(shard.location, timeout) as stream:
+        layers: list[_MeasuredStream] = []  # what arrives, and what each decompression makes of it
+        while True:
+            layers.append(_MeasuredStream(stream, hashes=shard.sha256 is not None))
+            buffered = io.BufferedReader(layers[-1], _BUFFER_BYTES)
+            decompress = _decompressor_for(buffered.peek(8))
+            if not decompress or len(layers) > _MOST_COMPRESSIONS:
+                break
+            stream = decompress(buffered)
+        while chunk := buffered.read(_CHUNK_BYTES):
             writer.write(chunk)
+    _check(shard, layers)
 
-    if shard.size is not None and received.size != shard.size:
+
+def _check(shard: Shard, layers: list[_MeasuredStream]) -> None:
+    """Raise `Mismatch` unless one of the `layers` is the file that the index describes.
+
+    `Content-Encoding: gzip` does not tell which. Some servers send it with a file that they have compressed on the
+    way, and others with any `.tar.gz`.
+    """
+    received = layers[0]
+    of_right_size = [layer for layer in layers if shard.size in (None, layer.size)]
+    if not of_right_size:
         raise transfer.Mismatch(f"it has {received.size:,} bytes, not {shard.size:,}")
-    if shard.sha256 is not None and received.sha256.hexdigest() != shard.sha256:
+    if shard.sha256 is not None and all(layer.sha256.hexdigest() != shard.sha256 for layer in of_right_size):
         raise transfer.Mismatch("its checksum is not the index's, so it is damaged or has been packed again")
-    if shard.size is None and not decompress and received.size % BLOCK != 0:
+    if shard.size is None and len(layers) == 1 and received.size % BLOCK != 0:
         raise transfer.Mismatch("it is cut short")
 
 

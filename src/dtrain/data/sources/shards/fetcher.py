@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dtrain.data.sources.shard_set import ShardBytes
 from dtrain.data.sources.shards import locations
 from dtrain.data.sources.shards.files import ShardFiles
 from dtrain.errors import UserError, format_bytes
@@ -29,6 +30,7 @@ class ShardFetcher:
     """
 
     def __init__(self, source_name: str, files: ShardFiles, counts: np.ndarray) -> None:
+        self.cache_limit = files.store.limit
         self._source_name = source_name
         self._files = files
         self._counts = counts
@@ -69,10 +71,9 @@ class ShardFetcher:
 
     def check_room(self, count: int, purpose: str) -> None:
         """Raise a `UserError` if the cache cannot hold the `count` largest shards. `purpose` goes into the message."""
-        sizes = self._unpacked_sizes() + _TABLE_BYTES_PER_SAMPLE * self._counts + _TABLE_HEADER_BYTES
-        largest_first = np.sort(sizes)[::-1]
+        largest_first = np.sort(self.shard_bytes().cached)[::-1]
         needed = largest_first[:count].sum()
-        limit = self._files.store.limit
+        limit = self.cache_limit
         if needed > limit:
             raise UserError(
                 f"The shard cache may hold {format_bytes(limit)}, but {purpose} needs {format_bytes(needed)} for "
@@ -80,8 +81,14 @@ class ShardFetcher:
                 "with that much room; or use --shuffle lanes with fewer --lanes."
             )
 
+    def shard_bytes(self) -> ShardBytes:
+        """The shards' sizes. Where they are not known, one shard is fetched and the rest are estimated."""
+        unpacked = self._unpacked_sizes()
+        stated = np.array([shard.size or 0 for shard in self._files.shards], np.float64)
+        tables = _TABLE_BYTES_PER_SAMPLE * self._counts + _TABLE_HEADER_BYTES
+        return ShardBytes(fetched=np.where(stated > 0, stated, unpacked), cached=unpacked + tables)
+
     def _unpacked_sizes(self) -> np.ndarray:
-        """Each shard's bytes in the cache. Where they are not known, one is fetched and the rest are estimated."""
         shards = self._files.shards
         sizes = np.array([shard.size or 0 for shard in shards], np.float64)
         first_filled = int(np.flatnonzero(self._counts)[0])

@@ -8,7 +8,8 @@ and modification time. For a copy in the cache, each read checks that the copy's
 import functools
 import io
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ import numpy as np
 from dtrain.config.redaction import redact
 from dtrain.data.sources.shards import locations, tar, transfer
 from dtrain.data.sources.shards.download import download
-from dtrain.data.sources.shards.index import Shard
+from dtrain.data.sources.shards.measuring import FEW_SHARDS, REQUEST_THREADS, Measured, is_current
 from dtrain.data.sources.shards.store import Opened, Store, Writer
 from dtrain.data.sources.shards.transfer import disk
 from dtrain.data.sources.strings import Strings
@@ -44,7 +45,7 @@ class ShardFiles:
     """Opens shards by their number, and knows where in each its samples are.
 
     Args:
-        shards: The shards, with their sizes and versions.
+        measured: The shards, with their sizes and versions.
         fields: Which members of a sample are its images and its label.
         store: The node's cache.
         timeout: The seconds to wait for a silent server.
@@ -54,8 +55,8 @@ class ShardFiles:
         on_change: Called when a shard is found to have changed, to drop what else was worked out from it.
     """
 
-    def __init__(self, shards: Sequence[Shard], fields: tar.Fields, store: Store, timeout: float) -> None:
-        self.shards = shards
+    def __init__(self, measured: Measured, fields: tar.Fields, store: Store, timeout: float) -> None:
+        shards = self.shards = measured.shards
         self.store = store
         self.needs_fetch = [
             locations.is_remote(shard.location) or locations.is_compressed(shard.location) for shard in shards
@@ -66,6 +67,9 @@ class ShardFiles:
         self._timeout = timeout
         self._refusals: dict[int, UserError] = {}  # a server that has said no is not asked again
         self._first_checksums: dict[int, bytes] = {}  # these outlive the tables in memory
+        self._record = measured.record
+        self._provisional = measured.record if measured.is_provisional else None
+        self._confirmed = set(range(FEW_SHARDS))
 
         largest_count = max(shard.count or _ASSUMED_COUNT for shard in shards)
         tables_in_memory = max(_LEAST_TABLES_IN_MEMORY, _SAMPLES_IN_MEMORY // largest_count)
@@ -80,6 +84,21 @@ class ShardFiles:
         """A hash that changes when a shard does, or the fields that are read from it."""
         return digest(self._fields_id, *(self._entry(number) for number in range(len(self.shards))))
 
+    def confirm(self, numbers: Iterable[int]) -> None:
+        """Make sure that these shards have the sizes and versions in `stamp`, where those were kept from before."""
+        if self._provisional:
+            with ThreadPoolExecutor(REQUEST_THREADS) as pool:
+                list(pool.map(self._confirm, numbers))
+
+    def _confirm(self, number: int) -> None:
+        if self._provisional and number not in self._confirmed:
+            self._provisional.confirm(number, functools.partial(self._check_version, number))
+            self._confirmed.add(number)
+
+    def _check_version(self, number: int) -> None:
+        if not is_current(self.shards[number], self._timeout):
+            raise self.changed(number)
+
     def table(self, number: int) -> tar.Table:
         """The shard's samples. It is scanned, and fetched if need be, unless the node's cache has its table."""
         return self._contents(number).table
@@ -88,6 +107,7 @@ class ShardFiles:
         """The plain tar file, which is fetched first if need be. The caller closes it."""
         shard = self.shards[number]
         if self.needs_fetch[number]:
+            self._confirm(number)
             return self.store.open(self._entry(number), functools.partial(self._fetch, number))
         try:
             return Opened(os.open(shard.location, os.O_RDONLY), shard.size or 0)
@@ -132,6 +152,8 @@ class ShardFiles:
     def changed(self, number: int) -> UserError:
         """Drop what the cache says of the shard's earlier contents, and return the error that stops the run."""
         self.on_change()
+        if self._record:
+            self._record.forget()
         if self.needs_fetch[number]:
             self.store.remove(self._table_entry(number))
         return UserError(
@@ -165,12 +187,11 @@ class ShardFiles:
             raise
         # The entry is named for the version that was measured, so another one must not be stored in it.
         if shard.version and not shard.sha256:
-            _, version = transfer.size_and_version(shard.location, self._timeout)
-            if version != shard.version:
-                raise self.changed(number)
+            self._check_version(number)
 
     def _load_contents(self, number: int) -> _Contents:
         """Each node scans the shard itself, once, so that a stale index cannot mislead it."""
+        self._confirm(number)
         try:
             contents = self._contents_through_cache(number)
         except CacheError:

@@ -49,11 +49,12 @@ def read_label_table(location: str, count: int, timeout: float) -> np.ndarray | 
 
 def scan_shards(files: ShardFiles, source_name: str, world: World, cache_dir: str | None) -> Scan:
     """Every rank must call this. Reads each shard's count and labels, unless some node's cache has them."""
+    files.confirm(own_shards(len(files.shards), world))  # what was kept must be of the shards as they are
     entry = _entry(files, cache_dir)
-    kept = _load(entry)
-    ranks_have_it = world.all_gather(kept is not None)
-    if any(ranks_have_it):
-        counts, labels, digests = cast(Scan, world.broadcast(kept, ranks_have_it.index(True)))
+    kept = _load(entry) if world.local_rank == 0 else None
+    (rank_with_it,) = world.all_reduce_max(-1 if kept is None else world.rank)
+    if rank_with_it >= 0:
+        counts, labels, digests = cast(Scan, world.broadcast(kept, rank_with_it))
     else:
         _announce_scan(files, source_name)
         counts, labels, digests = _scan_together(files, world)
@@ -93,11 +94,14 @@ def _announce_scan(files: ShardFiles, source_name: str) -> None:
 
 
 def _scan_together(files: ShardFiles, world: World) -> Scan:
-    numbers = own_shards(len(files.shards), world)
-    own_results = []
+    count = len(files.shards)
+    numbers = own_shards(count, world)
+    own_labels, own_digests = [], []
     for number in track(numbers, len(numbers), "Scanning shards"):
         table = files.table(number)
-        own_results.append((table.labels, table.content_digest()))
-    labels_by_shard, digests = zip(*all_gather_by_shard(own_results, world), strict=True)
+        own_labels.append(table.labels.tobytes())
+        own_digests.append(table.content_digest().encode())
+    labels_by_shard = [np.frombuffer(labels, np.float64) for labels in all_gather_by_shard(own_labels, count, world)]
+    digests = [digest.decode() for digest in all_gather_by_shard(own_digests, count, world)]
     counts = np.array([len(labels) for labels in labels_by_shard], np.int64)
-    return Scan(counts, np.concatenate(labels_by_shard), list(digests))
+    return Scan(counts, np.concatenate(labels_by_shard), digests)

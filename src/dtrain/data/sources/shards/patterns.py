@@ -45,12 +45,15 @@ def absolute(text: str) -> str:
     return "::".join(parts)
 
 
-def expand(pattern: str) -> list[str]:
-    """The locations that one item of a list stands for: braces are expanded first, then wildcards."""
+def expand(pattern: str, timeout: float = 0) -> list[str]:
+    """The locations that one item of a list stands for: braces are expanded first, then wildcards.
+
+    `timeout` is the seconds to wait for a silent server, or 0 to wait for ever.
+    """
     names = []
     for name in expand_braces(pattern):
         if _has_wildcard(name):
-            matches = transfer.matching(name)
+            matches = transfer.matching(name, timeout)
             if not matches:
                 raise UserError(f"No file matches {name}. Check the pattern.")
             names += matches

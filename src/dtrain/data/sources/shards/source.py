@@ -55,9 +55,10 @@ class Shards(Source):
         # The index's table has the labels that were packed, which need not be the field that the user asks for.
         self._label_table = None if config.label_field else self._index_table
 
-        shards = measure_shards(index.splits[split], name, world, config.fetch_timeout)
+        measured = measure_shards(index.splits[split], name, config, world)
+        shards = measured.shards
         fields = _fields(index, config, labelled)
-        self._files = ShardFiles(shards, fields, Store(config.cache_dir, config.cache_size), config.fetch_timeout)
+        self._files = ShardFiles(measured, fields, Store(config.cache_dir, config.cache_size), config.fetch_timeout)
         self._files.on_change = partial(forget_scan, self._files, config.cache_dir)
         self._unverified: set[int] = set()  # the shards whose tables have yet to be compared with the scan
 
@@ -153,6 +154,7 @@ class Shards(Source):
         return digest(*(self._files.table(number).content_digest() for number in range(compared)))
 
     def stamp(self) -> str:
+        self._files.confirm(range(len(self._files.shards)))
         return self._files.stamp()
 
 

@@ -12,6 +12,7 @@ from typing import IO, cast
 
 from dtrain.config.pipes import PIPE_PREFIX
 from dtrain.config.redaction import redact
+from dtrain.data.sources.shards.transfer.file_status import Status
 from dtrain.data.sources.shards.transfer.retries import Missing
 
 _CANNOT_RUN = (126, 127)  # the shell's exit statuses for "not executable" and "not found"
@@ -25,9 +26,9 @@ def reader(location: str, timeout: float) -> "CommandOutput":
     return CommandOutput(location, timeout)
 
 
-def size_and_version(location: str, timeout: float) -> tuple[int | None, str]:
-    """Neither can be known without running the command."""
-    return None, ""
+def status(location: str, timeout: float) -> Status:
+    """Nothing can be known without running the command."""
+    return Status()
 
 
 class CommandOutput(io.RawIOBase):

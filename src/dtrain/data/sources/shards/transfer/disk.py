@@ -3,16 +3,18 @@
 import os
 from typing import BinaryIO
 
+from dtrain.data.sources.shards.transfer.file_status import Status
+
 
 def reader(location: str, timeout: float) -> BinaryIO:
     """The open file."""
     return open(location, "rb")
 
 
-def size_and_version(location: str, timeout: float) -> tuple[int | None, str]:
+def status(location: str, timeout: float) -> Status:
     """The file's size, and its modification time."""
-    status = os.stat(location)
-    return status.st_size, version(status)
+    found = os.stat(location)
+    return Status(found.st_size, version(found))
 
 
 def version(status: os.stat_result) -> str:

@@ -10,7 +10,9 @@ from urllib.parse import quote
 import requests
 
 from dtrain.config.redaction import redact
-from dtrain.data.sources.shards.transfer.retries import Denied, Missing
+from dtrain.data.sources.shards.transfer.file_status import Status
+from dtrain.data.sources.shards.transfer.rate_limits import requested_wait
+from dtrain.data.sources.shards.transfer.retries import Busy, Denied, Missing
 from dtrain.errors import UserError, require
 
 SCHEMES = ("http://", "https://", "hf://")
@@ -23,13 +25,13 @@ _METHOD_REFUSED = re.compile(r"HTTP (405|501)")
 
 @contextmanager
 def reader(location: str, timeout: float) -> Iterator[Any]:
-    """The response's body as a stream."""
+    """The response's body as a stream, still compressed if the server has compressed it."""
     with _request("GET", location, timeout) as response:
         response.raw.enforce_content_length = True  # or a dropped connection would look like the end of the file
         yield response.raw
 
 
-def size_and_version(location: str, timeout: float) -> tuple[int | None, str]:
+def status(location: str, timeout: float) -> Status:
     """The file's size, and its ETag or its date, as far as the server gives them."""
     try:
         response = _request("HEAD", location, timeout)
@@ -45,7 +47,25 @@ def size_and_version(location: str, timeout: float) -> tuple[int | None, str]:
     # A partial answer has the whole size at the end of its range: `bytes 0-0/10240`.
     length = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
     size = int(length) if length.isdecimal() else None
-    return size, headers.get("ETag") or headers.get("Last-Modified", "")
+    version = headers.get("ETag") or headers.get("Last-Modified", "")
+    return Status(size, version, is_encoded="gzip" in headers.get("Content-Encoding", "").lower())
+
+
+def repository_of(location: str) -> str | None:
+    """The repository and revision of a file on the hub, or None for any other location."""
+    file = _HUB_FILE.fullmatch(location)
+    return location[: file.start("path")] if file else None
+
+
+def commit(location: str, timeout: float) -> str:
+    """The commit that the hub serves the file from, or "" if it does not say."""
+    response = _request("HEAD", location, timeout)
+    response.close()
+    # The hub names it in the answer that redirects to the file's store.
+    for answer in (*response.history, response):
+        if "X-Repo-Commit" in answer.headers:
+            return answer.headers["X-Repo-Commit"]
+    return ""
 
 
 def _request(method: str, location: str, timeout: float, **headers: str) -> requests.Response:
@@ -82,14 +102,18 @@ def _hub_url_and_token(location: str) -> tuple[str, str | None]:
 def _failure(location: str, response: requests.Response) -> Exception:
     """The error for a failed response: an `OSError`, which is tried again, if the failure may pass."""
     code = response.status_code
-    status = f"HTTP {code} {response.reason}"
+    answer = f"HTTP {code} {response.reason}"
     if code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
         cure = "Check the credentials in the URL or in ~/.netrc."
         if _is_on_hub(location):
             cure = "Accept the dataset's terms on its page, then set HF_TOKEN or run `hf auth login`."
-        return Denied(redact(f"Access to {location} is denied ({status}). {cure}"))
+        return Denied(redact(f"Access to {location} is denied ({answer}). {cure}"))
+    if code in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE):
+        seconds = requested_wait(response.headers)
+        if seconds is not None:
+            return Busy(answer, seconds)
     server_is_busy = code in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
     server_failed = code >= HTTPStatus.INTERNAL_SERVER_ERROR and code != HTTPStatus.NOT_IMPLEMENTED
     if server_is_busy or server_failed:
-        return OSError(status)
-    return Missing(redact(f"{location} is not on the server ({status}). Check the name, and the pattern's range."))
+        return OSError(answer)
+    return Missing(redact(f"{location} is not on the server ({answer}). Check the name, and the pattern's range."))

@@ -1,0 +1,193 @@
+"""Servers that are busy, silent, or compress what they send."""
+
+import gzip
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import fsspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.images import numbered, write_shards
+from support.servers import serving
+
+from dtrain import Config
+from dtrain.cli.main import run
+from dtrain.data.sources import open_source
+from dtrain.data.sources.shards import transfer
+from dtrain.data.sources.shards.transfer import retries
+from dtrain.data.sources.shards.transfer.rate_limits import requested_wait
+from dtrain.distributed.world import World
+from dtrain.errors import UserError
+from dtrain.runtime.logs import configure_logging
+from dtrain.runtime.progress import last_progress
+from dtrain.runtime.signals import catch_signals
+
+
+def opened(data, **settings):
+    (source,) = open_source(str(data), "--data", Config(**settings), World()).values()
+    return source
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Waits between attempts take no time. `clock.now` is the seconds that they would have taken."""
+    clock = SimpleNamespace(now=0.0)
+
+    def sleep(seconds):
+        clock.now += seconds
+
+    monkeypatch.setattr(retries, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep))
+    monkeypatch.setattr(retries, "_announced_until", 0.0)
+    return clock
+
+
+def busy_server(status, headers, times=1):
+    def fault(name, attempt):
+        return (status, headers) if attempt < times else None
+
+    return serving(write_shards(Path("d"), [4]), fault)
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"Retry-After": "120"}, 120),
+        ({"Retry-After": "Wed, 21 Oct 2015 07:30:00 GMT", "Date": "Wed, 21 Oct 2015 07:28:30 GMT"}, 90),
+        ({"Retry-After": "Wed, 21 Oct 2015 07:30:00 GMT"}, 0),
+        ({"RateLimit": '"resolvers";r=0;t=55'}, 55),
+        ({"RateLimit": '"day";r=40;t=9000, "minute";r=0;t=7'}, 7),
+        ({"RateLimit": '"resolvers";r=12;t=55'}, None),
+        ({"Retry-After": "3", "RateLimit": '"resolvers";r=0;t=55'}, 3),
+        ({"Retry-After": "nan"}, None),
+        ({}, None),
+    ],
+)
+def test_the_wait_is_read_from_the_headers(headers, seconds):
+    assert requested_wait(headers) == seconds
+
+
+@given(st.dictionaries(st.sampled_from(["Retry-After", "RateLimit", "Date"]), st.text(' ,:;="rt019OctGM-')))
+def test_no_header_gives_an_error_or_a_negative_wait(headers):
+    assert (requested_wait(headers) or 0) >= 0
+
+
+@pytest.mark.parametrize(("status", "headers"), [(429, {"RateLimit": '"a";r=0;t=60'}), (503, {"Retry-After": "60"})])
+def test_a_busy_server_is_waited_for_as_long_as_it_asks(clock, logged, status, headers):
+    with busy_server(status, headers, times=10) as server:
+        assert opened(f"{server.url}/s-000.tar").read(3) == ((numbered(3),), 0)
+    assert clock.now == pytest.approx(600, abs=3)
+    assert logged().count("Waiting 0:01:00, as it asks") == 10
+
+
+def test_a_wait_is_announced_on_any_rank(clock, capsys):
+    configure_logging(rank=5)
+    try:
+        with busy_server(429, {"Retry-After": "60"}) as server:
+            opened(f"{server.url}/s-000.tar")
+    finally:
+        configure_logging(rank=0)
+    assert "s-000.tar is busy (HTTP 429" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("seconds", "waited"), [(3600, 0), (400, 800)])
+def test_a_wait_past_the_limit_is_refused_without_waiting_for_it(clock, seconds, waited):
+    with (
+        busy_server(429, {"Retry-After": str(seconds)}, times=99) as server,
+        pytest.raises(UserError, match=r"s-000\.tar: the server asks to wait .* the limit is 900"),
+    ):
+        opened(f"{server.url}/s-000.tar")
+    assert clock.now == pytest.approx(waited, abs=1)
+
+
+def test_a_stop_signal_ends_a_long_wait_in_a_forked_worker():
+    context = multiprocessing.get_context("fork")
+    messages = context.Queue()
+
+    def read():
+        with pytest.raises(Exception, match="stop") as raised:
+            transfer.read_whole(f"{server.url}/s-000.tar", 10**6, timeout=30)
+        messages.put(str(raised.value))
+
+    with busy_server(429, {"Retry-After": "800"}) as server, catch_signals():
+        worker = context.Process(target=read, daemon=True)
+        worker.start()
+        os.kill(os.getpid(), signal.SIGTERM)
+        try:
+            assert "s-000.tar" in messages.get(timeout=60)
+        finally:
+            worker.kill()
+
+
+def test_a_short_wait_is_seen_through_after_a_stop_signal(clock):
+    with busy_server(429, {"Retry-After": "3"}) as server, catch_signals():
+        os.kill(os.getpid(), signal.SIGTERM)
+        assert transfer.read_whole(f"{server.url}/s-000.tar", 10**6, timeout=30) == Path("d/s-000.tar").read_bytes()
+
+
+def test_a_download_counts_as_progress():
+    write_shards(Path("d"), [4, 4])
+    Path("d/sizes.json").write_text(json.dumps({"s-000.tar": 4, "s-001.tar": 4}))
+    with serving(Path("d")) as server:
+        source = opened(server.url)
+        before = time.monotonic()
+        source.read(7)
+    assert last_progress() > before
+
+
+@pytest.mark.parametrize("index", [None, "wids", "dtrain"])
+@pytest.mark.parametrize("extension", ["tar", "tar.gz"])
+def test_gzip_encoded_replies_give_the_same_samples(index, extension):
+    shard = write_shards(Path("d"), [4]) / "s-000.tar"
+    if extension == "tar.gz":
+        shard = Path("d/s-000.tar.gz")
+        shard.write_bytes(gzip.compress(Path("d/s-000.tar").read_bytes()))
+    name = shard.name
+    if index == "wids":
+        name = "shardindex.json"
+        listed = {"url": shard.name, "nsamples": 4, "filesize": shard.stat().st_size}
+        Path("d", name).write_text(json.dumps({"shardlist": [listed]}))
+    elif index == "dtrain":
+        name = "p/index.json"
+        run(["pack", str(shard), "d/p", "--workers", "1"])
+    local = opened(Path("d", name))
+    with serving(Path("d"), encode=True) as server:
+        remote = opened(f"{server.url}/{name}")
+        assert [remote.read(number) for number in range(4)] == [local.read(number) for number in range(4)]
+        assert remote.labels.tolist() == local.labels.tolist()
+    if index:
+        assert remote.fingerprint == local.fingerprint
+
+
+def test_a_compressed_shard_that_is_only_labelled_as_encoded_matches_its_index():
+    data = gzip.compress((write_shards(Path("d"), [4]) / "s-000.tar").read_bytes())
+    Path("d/a.tar.gz").write_bytes(data)
+    Path("d/a.json").write_text(json.dumps({"shardlist": [{"url": "a.tar.gz", "nsamples": 4, "filesize": len(data)}]}))
+    with serving(Path("d")) as server:
+        server.headers["Content-Encoding"] = "gzip"
+        assert opened(f"{server.url}/a.json").read(3) == ((numbered(3),), 0)
+
+
+@pytest.fixture
+def silent_server(monkeypatch):
+    """The URL of a server that takes connections and never answers. dtrain makes one attempt at it."""
+    monkeypatch.setattr(retries, "_WAIT_SECONDS", ())
+    with socket.create_server(("127.0.0.1", 0), backlog=64) as server:
+        yield f"http://127.0.0.1:{server.getsockname()[1]}"
+
+
+def test_the_fetch_timeout_ends_a_wait_for_s3(silent_server, monkeypatch):
+    import s3fs
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
+    monkeypatch.setattr(s3fs.S3FileSystem, "read_timeout", None)  # so only the flag can end the wait
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": silent_server, "key": "dummy", "secret": "dummy"})
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    with pytest.raises(UserError, match=r"Cannot read s3://bucket/index\.json: .*[Tt]imeout"):
+        opened("s3://bucket/index.json", fetch_timeout=0.2)
