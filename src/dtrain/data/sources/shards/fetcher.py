@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from dtrain.data.sources.shard_set import ShardBytes
-from dtrain.data.sources.shards import locations
 from dtrain.data.sources.shards.files import ShardFiles
 from dtrain.errors import UserError, format_bytes
 
@@ -92,7 +91,7 @@ class ShardFetcher:
         shards = self._files.shards
         sizes = np.array([shard.size or 0 for shard in shards], np.float64)
         first_filled = int(np.flatnonzero(self._counts)[0])
-        if sizes.all() and not locations.is_compressed(shards[first_filled].location):
+        if sizes.all() and self._files.container.keeps_its_size(shards[first_filled]):
             return sizes
         opened = self._files.open(first_filled)
         os.close(opened.descriptor)

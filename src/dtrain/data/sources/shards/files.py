@@ -17,7 +17,7 @@ import numpy as np
 
 from dtrain.config.redaction import redact
 from dtrain.data.sources.shards import locations, tar, transfer
-from dtrain.data.sources.shards.download import download
+from dtrain.data.sources.shards.container import Container
 from dtrain.data.sources.shards.measuring import FEW_SHARDS, REQUEST_THREADS, Measured, is_current
 from dtrain.data.sources.shards.store import Opened, Store, Writer
 from dtrain.data.sources.shards.transfer import disk
@@ -46,7 +46,7 @@ class ShardFiles:
 
     Args:
         measured: The shards, with their sizes and versions.
-        fields: Which members of a sample are its images and its label.
+        container: The kind of file that they are, and what is read from it.
         store: The node's cache.
         timeout: The seconds to wait for a silent server.
 
@@ -55,15 +55,13 @@ class ShardFiles:
         on_change: Called when a shard is found to have changed, to drop what else was worked out from it.
     """
 
-    def __init__(self, measured: Measured, fields: tar.Fields, store: Store, timeout: float) -> None:
+    def __init__(self, measured: Measured, container: Container, store: Store, timeout: float) -> None:
         shards = self.shards = measured.shards
         self.store = store
-        self.needs_fetch = [
-            locations.is_remote(shard.location) or locations.is_compressed(shard.location) for shard in shards
-        ]
+        self.needs_fetch = [container.needs_copy(shard) for shard in shards]
+        self.container = container
         self.on_change: Callable[[], None] = lambda: None
-        self._fields = fields
-        self._fields_id = digest(_FORMAT, *fields)
+        self._fields_id = digest(_FORMAT, *container.settings)
         self._timeout = timeout
         self._refusals: dict[int, UserError] = {}  # a server that has said no is not asked again
         self._first_checksums: dict[int, bytes] = {}  # these outlive the tables in memory
@@ -104,7 +102,7 @@ class ShardFiles:
         return self._contents(number).table
 
     def open(self, number: int) -> Opened:
-        """The plain tar file, which is fetched first if need be. The caller closes it."""
+        """The shard, or its copy, which is fetched first if need be. The caller closes it."""
         shard = self.shards[number]
         if self.needs_fetch[number]:
             self._confirm(number)
@@ -129,11 +127,11 @@ class ShardFiles:
             )
         return images
 
-    def describe_fields(self, number: int) -> str:
-        """Say which fields are read of the shard's first sample."""
+    def describe_fields(self, number: int, fields: tar.Fields) -> str:
+        """Say which fields are read of a tar file's first sample."""
         key = self.table(number).keys[0]
         with self._reading(number) as opened:
-            return tar.describe_fields(opened.descriptor, key, self._fields, opened.size)
+            return tar.describe_fields(opened.descriptor, key, fields, opened.size)
 
     @contextmanager
     def _reading(self, number: int) -> Iterator[Opened]:
@@ -168,10 +166,11 @@ class ShardFiles:
     def _entry_name(self, number: int) -> str:
         """The shard's name in the cache, which changes when the shard is replaced."""
         shard = self.shards[number]
+        copy_settings = self.container.copy_settings
         if shard.sha256 and self.needs_fetch[number]:
-            return shard.sha256[:32]
+            return (digest(shard.sha256, *copy_settings) if copy_settings else shard.sha256)[:32]
         location = shard.location if locations.is_remote(shard.location) else os.path.abspath(shard.location)
-        return digest(location, shard.size, shard.version)[:32]
+        return digest(location, shard.size, shard.version, *copy_settings)[:32]
 
     def _table_entry(self, number: int) -> str:
         return f"{self._entry(number)}-{self._fields_id[:8]}.table"
@@ -181,7 +180,7 @@ class ShardFiles:
             raise self._refusals[number]
         shard = self.shards[number]
         try:
-            download(shard, writer, self._timeout)
+            self.container.copy(shard, writer, self._timeout)
         except (transfer.Missing, transfer.Denied) as error:
             self._refusals[number] = error
             raise
@@ -200,7 +199,7 @@ class ShardFiles:
             contents = self._scan(number)  # a shard that is read in place can do without the cache
         if self._first_checksums.setdefault(number, contents.checksum) != contents.checksum:
             raise self.changed(number)
-        count, listed_count = len(contents.table.keys), self.shards[number].count
+        count, listed_count = len(contents.table.spans), self.shards[number].count
         if listed_count is not None and listed_count != count:
             raise UserError(
                 f"The shard {self.name(number)} holds {count} samples, but its index says "
@@ -225,7 +224,7 @@ class ShardFiles:
     def _scan(self, number: int) -> _Contents:
         with self._reading(number) as opened:
             try:
-                table = tar.scan(opened.descriptor, self.name(number), self._fields, opened.size)
+                table = self.container.scan(self.shards[number], opened.descriptor, opened.size)
             except UserError:
                 if self.needs_fetch[number]:  # so that a repaired one is fetched anew
                     self.store.remove(self._entry(number))

@@ -12,6 +12,7 @@ from dtrain.data.sources.base import Sample, Source
 from dtrain.data.sources.class_list import class_list_of
 from dtrain.data.sources.shard_set import ShardSet
 from dtrain.data.sources.shards import locations, tar
+from dtrain.data.sources.shards.container import Tars
 from dtrain.data.sources.shards.fetcher import ShardFetcher
 from dtrain.data.sources.shards.files import ShardFiles
 from dtrain.data.sources.shards.index import Index
@@ -57,8 +58,9 @@ class Shards(Source):
 
         measured = measure_shards(index.splits[split], name, config, world)
         shards = measured.shards
-        fields = _fields(index, config, labelled)
-        self._files = ShardFiles(measured, fields, Store(config.cache_dir, config.cache_size), config.fetch_timeout)
+        self._fields = _fields(index, config, labelled)
+        store = Store(config.cache_dir, config.cache_size)
+        self._files = ShardFiles(measured, Tars(self._fields), store, config.fetch_timeout)
         self._files.on_change = partial(forget_scan, self._files, config.cache_dir)
         self._unverified: set[int] = set()  # the shards whose tables have yet to be compared with the scan
 
@@ -91,7 +93,7 @@ class Shards(Source):
 
     def describe_fields(self) -> str:
         number, _, _ = self._locate(0)
-        return self._files.describe_fields(number)
+        return self._files.describe_fields(number, self._fields)
 
     def _locate(self, index: int) -> tuple[int, tar.Table, int]:
         """The number of the shard that holds the sample, that shard's table, and the sample's row in it."""

@@ -17,12 +17,14 @@ from dtrain.config.pipes import is_command
 from dtrain.config.redaction import redact
 from dtrain.data.sources.shards.locations import is_remote
 from dtrain.data.sources.shards.transfer import buckets, command, disk, web
-from dtrain.data.sources.shards.transfer.file_status import Status
+from dtrain.data.sources.shards.transfer.file_status import HubFile, Status
+from dtrain.data.sources.shards.transfer.ranges import Ranges
 from dtrain.data.sources.shards.transfer.retries import Denied, Mismatch, Missing, retrying
+from dtrain.data.sources.shards.transfer.web import is_hub_folder
 from dtrain.errors import UserError, format_bytes
 from dtrain.runtime.progress import note_progress
 
-__all__ = ["Denied", "Mismatch", "Missing", "Status", "retrying"]
+__all__ = ["Denied", "Mismatch", "Missing", "Ranges", "Status", "is_hub_folder", "retrying"]
 
 GZIP_MAGIC = b"\x1f\x8b\x08"  # what a gzip file starts with
 _CHUNK_BYTES = 1 << 20
@@ -68,6 +70,11 @@ def is_in_bucket(location: str) -> bool:
 def statuses_in(folder: str, timeout: float) -> dict[str, Status]:
     """The status of each file in a bucket's `folder`, by its name."""
     return retrying(folder, lambda: buckets.statuses_in(folder, timeout))
+
+
+def hub_files(folder: str, timeout: float) -> list[HubFile]:
+    """Every file below a `folder` on the Hugging Face hub, sorted."""
+    return retrying(folder, lambda: web.hub_files(folder, timeout))
 
 
 def commits(locations: Sequence[str], timeout: float) -> list[str]:

@@ -30,6 +30,12 @@ def status(location: str, timeout: float) -> Status:
     return _status_from(file_system.info(path))
 
 
+def read_range(location: str, start: int, count: int, timeout: float) -> bytes:
+    """The `count` bytes from `start`."""
+    file_system, path = _file_system(location, timeout)
+    return file_system.cat_file(path, start=start, end=start + count)
+
+
 def statuses_in(folder: str, timeout: float) -> dict[str, Status]:
     """The status of each file in `folder`, by its name. It takes one request for each 1,000."""
     file_system, path = _file_system(folder, timeout)

@@ -11,6 +11,12 @@ def reader(location: str, timeout: float) -> BinaryIO:
     return open(location, "rb")
 
 
+def read_range(location: str, start: int, count: int) -> bytes:
+    """The `count` bytes from `start`."""
+    with open(location, "rb") as file:
+        return os.pread(file.fileno(), count, start)
+
+
 def status(location: str, timeout: float) -> Status:
     """The file's size, and its modification time."""
     found = os.stat(location)

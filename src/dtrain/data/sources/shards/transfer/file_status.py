@@ -15,3 +15,11 @@ class Status(NamedTuple):
     size: int | None = None
     version: str = ""
     is_encoded: bool = False
+
+
+class HubFile(NamedTuple):
+    """A file as the Hugging Face hub lists it. Only the large ones have a checksum."""
+
+    location: str
+    size: int
+    sha256: str | None

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import requests
 
 from dtrain.config.redaction import redact
-from dtrain.data.sources.shards.transfer.file_status import Status
+from dtrain.data.sources.shards.transfer.file_status import HubFile, Status
 from dtrain.data.sources.shards.transfer.rate_limits import requested_wait
 from dtrain.data.sources.shards.transfer.retries import Busy, Denied, Missing
 from dtrain.errors import UserError, require
@@ -19,6 +19,9 @@ SCHEMES = ("http://", "https://", "hf://")
 
 # `hf://datasets/timm/imagenet-1k-wds@main/train-0000.tar`, in which `datasets/` and `@main` are optional.
 _HUB_FILE = re.compile(r"hf://(?P<repository>(?:datasets/)?[^/]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<path>.+)")
+# `hf://datasets/uoft-cs/cifar10@main/plain_text`, in which all that follows the name is optional.
+_HUB_FOLDER = re.compile(r"hf://(?P<repository>datasets/[^/]+/[^/@]+)(?:@(?P<revision>[^/]+))?(?P<path>(/[^*{]*)?)")
+_SHA256 = re.compile("[0-9a-f]{64}")
 # The message about a server that does not take a method: `HTTP 405 Method Not Allowed`.
 _METHOD_REFUSED = re.compile(r"HTTP (405|501)")
 
@@ -51,6 +54,46 @@ def status(location: str, timeout: float) -> Status:
     return Status(size, version, is_encoded="gzip" in headers.get("Content-Encoding", "").lower())
 
 
+def read_range(location: str, start: int, count: int, timeout: float) -> tuple[bytes, str]:
+    """The `count` bytes from `start`, and the location at which to ask for more of them.
+
+    The hub redirects to a signed URL in its file store. Asking there does not count against the hub's rate limit.
+    """
+    with _request("GET", location, timeout, Range=f"bytes={start}-{start + count - 1}") as response:
+        is_whole_file = response.headers.get("Content-Length") == str(count) and start == 0
+        if response.status_code != HTTPStatus.PARTIAL_CONTENT and not is_whole_file:
+            raise UserError(
+                redact(f"The server of {location} sends only whole files, not parts. Download the files first.")
+            )
+        was_sent_elsewhere = bool(response.history) and "Authorization" not in response.request.headers
+        return response.content, response.url if was_sent_elsewhere else location
+
+
+def is_hub_folder(location: str) -> bool:
+    """Whether `location` may be a dataset's repository on the hub, or a folder in one."""
+    return bool(_HUB_FOLDER.fullmatch(location))
+
+
+def hub_files(folder: str, timeout: float) -> list[HubFile]:
+    """Every file below the hub's `folder`, sorted. It takes one request for each 1,000."""
+    parts = _HUB_FOLDER.fullmatch(folder)
+    assert parts
+    root = folder[: parts.end("revision" if parts["revision"] else "repository")]
+    endpoint, token = _hub_endpoint_and_token()
+    path = quote(parts["path"].rstrip("/"))
+    url = f"{endpoint}/api/{parts['repository']}/tree/{parts['revision'] or 'main'}{path}?recursive=true"
+    files = []
+    while url.startswith(f"{endpoint}/"):  # the token goes to no other server
+        with _send("GET", url, folder, timeout, {"Authorization": f"Bearer {token}"} if token else {}) as response:
+            for entry in response.json():
+                if entry["type"] == "file":
+                    checksum = entry.get("lfs", {}).get("oid", "")
+                    is_given = _SHA256.fullmatch(checksum)  # a gated repository may mask it
+                    files.append(HubFile(f"{root}/{entry['path']}", int(entry["size"]), checksum if is_given else None))
+            url = response.links.get("next", {}).get("url", "")
+    return sorted(files, key=lambda file: file.location)
+
+
 def repository_of(location: str) -> str | None:
     """The repository and revision of a file on the hub, or None for any other location."""
     file = _HUB_FILE.fullmatch(location)
@@ -75,6 +118,11 @@ def _request(method: str, location: str, timeout: float, **headers: str) -> requ
         url, token = _hub_url_and_token(location)
         if token:
             headers["Authorization"] = f"Bearer {token}"
+    return _send(method, url, location, timeout, headers)
+
+
+def _send(method: str, url: str, location: str, timeout: float, headers: dict[str, str]) -> requests.Response:
+    """Ask `url`, which messages call `location`."""
     headers["Accept-Encoding"] = "identity"  # sizes and checksums are of the file as it is stored
     response = requests.request(
         method, url, headers=headers, stream=True, timeout=timeout or None, allow_redirects=True
@@ -89,14 +137,18 @@ def _is_on_hub(location: str) -> bool:
     return location.startswith("hf://")
 
 
-def _hub_url_and_token(location: str) -> tuple[str, str | None]:
+def _hub_endpoint_and_token() -> tuple[str, str | None]:
     hub = require("huggingface_hub", "hf://")
-    constants = require("huggingface_hub.constants", "hf://")
+    return require("huggingface_hub.constants", "hf://").ENDPOINT, hub.get_token()
+
+
+def _hub_url_and_token(location: str) -> tuple[str, str | None]:
+    endpoint, token = _hub_endpoint_and_token()
     file = _HUB_FILE.fullmatch(location)
     if not file:
         raise UserError(f"{location} must look like hf://datasets/OWNER/NAME/FILE.")
     revision = file["revision"] or "main"
-    return f"{constants.ENDPOINT}/{file['repository']}/resolve/{revision}/{quote(file['path'])}", hub.get_token()
+    return f"{endpoint}/{file['repository']}/resolve/{revision}/{quote(file['path'])}", token
 
 
 def _failure(location: str, response: requests.Response) -> Exception:
