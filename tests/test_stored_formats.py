@@ -7,6 +7,7 @@ default folders, with the answers that it gave for them: see make_runs.py there.
 import importlib.util
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,9 +16,11 @@ from pathlib import Path
 import pytest
 import torch
 from support.runs import curve, metrics, saved, summary
+from support.torchvision_kernels import warp_with_torchvisions_edge
 
 import dtrain
 from dtrain.cli import main
+from dtrain.data.transforms import kernels
 
 FIXTURES = Path(__file__).parent / "fixtures"
 MOVED_DATA = {"folder": "images", "shards": "shards", "manifest": "ages.csv", "shapes": "shapes"}
@@ -28,6 +31,15 @@ WITH_VALIDATION = [name for name in FROM_A_COMMAND if "--policy" not in RUNS[nam
 
 # Another kernel may round a resampled pixel differently. A crop that is a pixel off falls far below this.
 LOWEST_PSNR = 35
+
+
+@pytest.fixture(autouse=True)
+def seam_of_the_release(monkeypatch):
+    """A rotation or a shear in 0.1.0 left a dark seam along its fill, one pixel wide, which today's kernel does not.
+
+    In images as small as these, that would hide any other difference. So the seam, and nothing else, is put back.
+    """
+    monkeypatch.setattr(kernels, "warp", warp_with_torchvisions_edge)
 
 
 @pytest.fixture
@@ -129,13 +141,14 @@ def test_a_released_run_keeps_its_validation_samples_and_their_labels(released_r
 
 
 @pytest.mark.parametrize("name", UNFINISHED)
-def test_the_same_command_finds_a_released_run_and_ends_where_the_release_did(released_runs, name, monkeypatch):
+def test_the_same_command_finds_a_released_run_and_ends_where_the_release_did(released_runs, name, monkeypatch, logged):
     folder, exact_pixels, expected = RUNS[name]["folder"], RUNS[name]["exact_pixels"], expected_of(name)
     folders, before = sorted(os.listdir("runs")), saved(folder)
     start_again(name, monkeypatch)
     assert sorted(os.listdir("runs")) == folders
     ending, after = summary(folder), saved(folder)
     assert ending["status"] == "finished"
+    assert re.search("Changed: dtrain 0.1.0 -> .* not be bit-identical", logged())
     assert ending["starts"][-1]["step"] == before["step"]
     assert after["step"] == expected["step"]
     assert after["classes"] == expected["classes"]

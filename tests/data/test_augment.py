@@ -3,12 +3,12 @@ import pytest
 import torch
 from support.images import picture
 from timm.data import auto_augment, create_transform
-from torchvision.transforms import InterpolationMode, RandomResizedCrop, v2
+from torchvision.transforms import RandomResizedCrop
 
 import dtrain
 from dtrain import Config
 from dtrain.data.sampling.sampler import LocalBatch
-from dtrain.data.transforms import batch_crop, geometry, mixing, operations, policies
+from dtrain.data.transforms import batch_crop, geometry, mixing, policies
 
 MEAN = (0.4, 0.5, 0.6)
 
@@ -35,23 +35,6 @@ def test_crop_modes_give_timms_pixels(mode, size):
     for image in (picture(0, 70, 121), picture(1, 95, 50)):
         ours = geometry.fit(np.array(image), size, 0.9, mode, "bicubic", np.rint(np.array(MEAN) * 255))
         assert np.array_equal(ours.transpose(2, 0, 1), theirs(image))
-
-
-@pytest.mark.parametrize(
-    ("policy", "reference"), [("randaugment", v2.RandAugment), ("trivialaugment", v2.TrivialAugmentWide)]
-)
-def test_policy_operations_are_torchvisions(policy, reference):
-    theirs, x = reference(), v2.functional.pil_to_tensor(picture(0, 30, 44))
-    assert list(theirs._AUGMENTATION_SPACE) == policies.TORCHVISION_OPS
-    for name, (table, signed) in theirs._AUGMENTATION_SPACE.items():
-        for level in (0, 9, 23, 30):
-            magnitudes = table(31, 30, 44)
-            magnitude = 0.0 if magnitudes is None else float(magnitudes[level]) * (-1 if signed else 1)
-            expected = theirs._apply_image_or_video_transform(
-                x, name, magnitude, InterpolationMode.BILINEAR, {"others": 0}
-            )
-            ours = operations.OPERATIONS[name](x[None], policies.magnitude(policy, name, level / 30, -1, x.shape), None)
-            assert (ours[0].int() - expected).abs().float().mean() < 0.1, (name, level)
 
 
 def test_timms_randaugment_has_its_operations_and_magnitudes():

@@ -21,8 +21,10 @@ def prepare_process(device: str | None = None) -> None:
         device: The value of `--device`, or None for a command that runs no model over a data set.
     """
     _import_torch_quickly()
+    from dtrain.data.transforms import opencv
     from dtrain.distributed.devices import uses_gpu
 
+    opencv.turn_off_threads()  # the loader's workers are all the threads that images need
     if device is not None and not uses_gpu(device):
         reuse_freed_memory(_REUSED_BYTES_FOR_ACTIVATIONS)
     else:

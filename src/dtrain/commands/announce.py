@@ -79,8 +79,8 @@ def resuming(step: int, before: Mapping[str, Any], now: Mapping[str, Any]) -> No
     changes = numerics_changes(before, now)
     if changes:
         log.info(
-            f"Changed: {abbreviate(changes)}. The batches stay the same, but the weights will not be bit-identical to "
-            "an unbroken run's."
+            f"Changed: {abbreviate(changes)}. The samples and their augmentation stay the same, but the weights will "
+            "not be bit-identical to an unbroken run's."
         )
 
 

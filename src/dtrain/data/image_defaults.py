@@ -85,6 +85,11 @@ def decide_image_settings(config: Config, source: Source, of_weights: Mapping[st
     start = height_width(config.start_image_size or image_size)
     if any(first > last for first, last in zip(start, height_width(image_size), strict=True)):
         raise UserError("--start-image-size must not be larger than --image-size.")
+    if config.rot90 and any(height != width for height, width in (start, height_width(image_size))):
+        raise UserError(
+            "--rot90 needs square training images. Give one number to --image-size (and to any --start-image-size), "
+            "or use --flip and --vflip, which keep the shape."
+        )
 
     own_channels = sum(channels for _, _, channels in shapes[0])
     if own_channels == 1 and of_weights:  # pretrained weights expect colour

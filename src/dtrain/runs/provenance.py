@@ -20,6 +20,7 @@ import torch
 
 from dtrain.config import Config
 from dtrain.config.redaction import redact
+from dtrain.data.transforms import opencv
 from dtrain.distributed.world import World
 from dtrain.runtime.slurm_job import slurm_job
 
@@ -76,6 +77,7 @@ def numerics(start: Mapping[str, Any], config: Config, dtype: torch.dtype) -> di
         "devices": start["devices"],
         "precision": str(dtype),
         "torch": start["versions"].get("torch"),
+        "opencv": start["versions"].get("opencv"),
         "micro_batch_size": config.micro_batch_size,
         "compile": config.compile,
         "bucket_mb": config.bucket_mb,
@@ -96,7 +98,7 @@ def _device_name(device: torch.device) -> str:
 
 
 def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
+    versions = {"python": platform.python_version(), "opencv": opencv.VERSION}  # several packages provide OpenCV
     for library in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             versions[library] = metadata.version(library)

@@ -22,6 +22,7 @@ import torch
 from dtrain.data.loading.buffers import BufferPool
 from dtrain.data.loading.reading import RowsRead, SampleReader
 from dtrain.data.sampling.sampler import LocalBatch, split_evenly
+from dtrain.data.transforms import opencv
 from dtrain.runtime.resources import reuse_freed_memory
 from dtrain.runtime.signals import ignore_signals, leave_with
 
@@ -156,5 +157,6 @@ def become_worker(parent: int) -> None:
     """Set up a forked worker: it leaves signals to the process `parent`, uses one core, and never outlives it."""
     ignore_signals()
     torch.set_num_threads(1)
+    opencv.turn_off_threads()
     reuse_freed_memory(up_to=2**27)  # this process is dtrain's own, so its allocator may be tuned
     leave_with(parent)

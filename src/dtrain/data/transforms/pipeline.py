@@ -8,7 +8,7 @@ import torch
 
 from dtrain.config.resolved import ResolvedImageConfig
 from dtrain.data.sampling.sampler import LocalBatch
-from dtrain.data.transforms import albumentations, bit_depth, geometry
+from dtrain.data.transforms import albumentations, bit_depth, geometry, kernels
 from dtrain.data.transforms.augmentations import transforms_for
 from dtrain.data.transforms.batch_crop import crop_and_flip
 from dtrain.data.transforms.decode import Picture, Stored, decode, open_picture, pixels_of, to_pillow
@@ -64,9 +64,7 @@ class Pipeline:
         # The colour kernels know RGB and grey. They see 6 channels as two RGB images, and 4 as four grey ones.
         self._colours = 3 if self.channels % 3 == 0 else 1
         #: What follows the crop and the flip.
-        self.transforms = []
-        if train:
-            self.transforms = transforms_for(config, torch.from_numpy(self.fill).view(-1, self._colours, 1, 1))
+        self.transforms = transforms_for(config) if train else []
 
     def draw(self, epoch: int, positions: np.ndarray) -> list[tuple[list[float], ...]]:
         """Return each position's draws: one list for the flip and the crop, then one for each transform."""
@@ -98,20 +96,22 @@ class Pipeline:
         else:
             crops = self._fitted_crops(pictures, size, crop_draws)
 
-        sample = crops[0] if len(crops) == 1 else torch.cat(crops, dim=1)  # [1, C, H, W]
-        if flip_draw < self._flip_chance:
-            sample = sample.flip(3)
-        for transform, own_draws in zip(self.transforms, draws[1:], strict=True):
-            stacked = sample.reshape(-1, self._colours, *size)
-            sample = transform.apply(stacked, own_draws).reshape(1, -1, *size)
-        out[...] = sample.numpy()[0].transpose(1, 2, 0)
+        sample = crops[0] if len(crops) == 1 else np.concatenate(crops, axis=2)
+        for first in range(0, self.channels, self._colours):
+            group = slice(first, first + self._colours)
+            image = kernels.Image(np.ascontiguousarray(sample[..., group]))
+            if flip_draw < self._flip_chance:
+                image = kernels.horizontal_flip(image)
+            for transform, own_draws in zip(self.transforms, draws[1:], strict=True):
+                image = transform.apply(image, own_draws, self.fill[group].tolist())
+            out[..., group] = image.pixels()
         for picture in pictures:
             if isinstance(picture, Jpeg) and picture.losses:
                 return picture.losses[0]
         return None
 
-    def _resized_crops(self, pictures: list[Picture], size: Size, draws: list[float]) -> list[torch.Tensor]:
-        """Cut the same random part from each picture. Return uint8 [1, C, *size] for each."""
+    def _resized_crops(self, pictures: list[Picture], size: Size, draws: list[float]) -> list[np.ndarray]:
+        """Cut the same random part from each picture. Return uint8 [*size, C] for each."""
         config = self.config
         first_shape = pictures[0].shape
         box = geometry.random_box(first_shape[0], first_shape[1], config.crop_scale, config.crop_ratio, draws)
@@ -119,10 +119,10 @@ class Pipeline:
         for picture in pictures[1:]:
             same_part = geometry.rescaled_box(box, first_shape, picture.shape)
             crops.append(geometry.resized_crop(picture, same_part, size, config.interpolation))
-        return crops
+        return [crop.numpy()[0].transpose(1, 2, 0) for crop in crops]
 
-    def _fitted_crops(self, pictures: list[Picture], size: Size, draws: list[float]) -> list[torch.Tensor]:
-        """Fit each whole picture to `size`, then take any padded crop. Return uint8 [1, C, *size] for each."""
+    def _fitted_crops(self, pictures: list[Picture], size: Size, draws: list[float]) -> list[np.ndarray]:
+        """Fit each whole picture to `size`, then take any padded crop. Return uint8 [*size, C] for each."""
         crops = []
         for number, picture in enumerate(pictures):
             # A crop may be a view of its pixels, which the next picture of a stack must not overwrite.
@@ -140,7 +140,7 @@ class Pipeline:
             )
             if self._padding:
                 pixels = geometry.padded_crop(pixels, self._padding, draws)
-            crops.append(geometry.as_tensor(np.ascontiguousarray(pixels)))
+            crops.append(pixels)
         return crops
 
     def _apply_user_transform(self, transform: UserTransform, pixels: np.ndarray, draw: float) -> np.ndarray:

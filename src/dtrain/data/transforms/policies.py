@@ -2,15 +2,18 @@
 
 A policy picks operations at random and applies each at some *level*, from 0 (weakest) to 1 (strongest). The
 level becomes the operation's own argument, its *magnitude*: RandAugment at level 0.5 rotates by 15 degrees,
-and TrivialAugment by 67.5. Images are uint8 [images, 1 or 3, H, W], and draws are uniform in [0, 1).
+and TrivialAugment by 67.5. Draws are uniform in [0, 1).
+
+What a move uncovers is filled with the mean colour, `fill`, in timm's policy, and with black in torchvision's two.
 """
 
 import math
 from collections.abc import Sequence
 
-from torch import Tensor
+from dtrain.data.transforms.kernels import Colour, Image
+from dtrain.data.transforms.operations import OPERATIONS
 
-from dtrain.data.transforms.operations import OPERATIONS, Fill
+_BLACK = (0, 0, 0)
 
 TORCHVISION_OPS = [name for name in OPERATIONS if name not in ("Invert", "SolarizeAdd")]
 TIMM_OPS = [name for name in OPERATIONS if name != "Identity"]
@@ -21,19 +24,19 @@ TRIVIALAUGMENT_DRAWS = 3  # then the level
 TIMM_RANDAUGMENT_DRAWS = 5  # then whether it applies, and two for the noise on its level
 
 
-def randaugment(images: Tensor, draws: Sequence[float], strength: float) -> Tensor:
+def randaugment(image: Image, draws: Sequence[float], fill: Colour, strength: float) -> Image:
     """Apply torchvision's RandAugment: several operations, all at `strength` out of 30."""
     for at in range(0, len(draws), RANDAUGMENT_DRAWS):
-        images = _apply_one(images, "randaugment", strength / 30, draws[at:])
-    return images
+        image = _apply_one(image, "randaugment", strength / 30, draws[at:], _BLACK)
+    return image
 
 
-def trivialaugment(images: Tensor, draws: Sequence[float]) -> Tensor:
+def trivialaugment(image: Image, draws: Sequence[float], fill: Colour) -> Image:
     """Apply torchvision's TrivialAugmentWide: one operation, at one of 31 levels."""
-    return _apply_one(images, "trivialaugment", int(draws[2] * 31) / 30, draws)
+    return _apply_one(image, "trivialaugment", int(draws[2] * 31) / 30, draws, _BLACK)
 
 
-def timm_randaugment(images: Tensor, draws: Sequence[float], strength: float, fill: Fill) -> Tensor:
+def timm_randaugment(image: Image, draws: Sequence[float], fill: Colour, strength: float) -> Image:
     """Apply timm's `rand-mN-mstd0.5-inc1`: each operation half of the time, at about `strength` out of 10."""
     for at in range(0, len(draws), TIMM_RANDAUGMENT_DRAWS):
         chance, radius, turn = draws[at + 2 : at + TIMM_RANDAUGMENT_DRAWS]
@@ -41,15 +44,15 @@ def timm_randaugment(images: Tensor, draws: Sequence[float], strength: float, fi
             # The Box-Muller transform makes a normal number of two uniform ones.
             noise = 0.5 * math.sqrt(-2 * math.log(1 - radius)) * math.cos(2 * math.pi * turn)
             level = min(10, max(0, strength + noise)) / 10
-            images = _apply_one(images, "timm-randaugment", level, draws[at:], fill)
-    return images
+            image = _apply_one(image, "timm-randaugment", level, draws[at:], fill)
+    return image
 
 
-def _apply_one(images: Tensor, policy: str, level: float, draws: Sequence[float], fill: Fill = None) -> Tensor:
+def _apply_one(image: Image, policy: str, level: float, draws: Sequence[float], fill: Colour) -> Image:
     names = TIMM_OPS if policy == "timm-randaugment" else TORCHVISION_OPS
     name = names[int(draws[0] * len(names))]
     sign = 1 if draws[1] < 0.5 else -1
-    return OPERATIONS[name](images, magnitude(policy, name, level, sign, images.shape), fill)
+    return OPERATIONS[name](image, magnitude(policy, name, level, sign, image.base.shape[:2]), fill)
 
 
 def magnitude(policy: str, name: str, level: float, sign: int, shape: Sequence[int]) -> float:
@@ -60,7 +63,7 @@ def magnitude(policy: str, name: str, level: float, sign: int, shape: Sequence[i
         name: A key of `OPERATIONS`.
         level: From 0 to 1.
         sign: 1 or -1, for the operations that have a direction.
-        shape: The images' [..., H, W].
+        shape: The image's (height, width).
     """
     if name == "Posterize":  # the bits to keep
         if policy == "timm-randaugment":
