@@ -76,7 +76,7 @@ def test_training_images_in_the_validation_set_are_warned_of(numbers, warns):
     write_images("d", NUMBERS)
     write_images("v", numbers)
     train(val_data="v", out="run")
-    assert ("--val-data holds images of the training set" in Path("run/log.txt").read_text()) is warns
+    assert ("The val set holds images of the training set" in Path("run/log.txt").read_text()) is warns
 
 
 @pytest.mark.parametrize("change", [Path.unlink, lambda path: path.write_text("1 bee\n2 ant\n3 cow\n")])
@@ -195,3 +195,73 @@ def test_a_run_without_a_record_of_its_images_says_that_it_cannot_tell(capsys):
     add_image("moved/ant", 99)
     main.run(["eval", "run", "--data", "moved"])
     assert "no record of its training images" in capsys.readouterr().err
+
+
+def test_one_held_out_row_that_is_also_a_training_row_is_warned_of():
+    write_images("d", range(1, 100))
+    rows = {n: f"d/ant/{n}.png,ant" if n % 2 else f"d/bee/{n}.png,bee" for n in range(1, 100)}
+    Path("m.csv").write_text("\n".join(["path,label", *(rows[n] for n in range(1, 90))]))
+    Path("v.csv").write_text("\n".join(["path,label", *(rows[n] for n in (90, 91, 2))]))
+    train(data="m.csv", val_data="v.csv", epochs=1, out="run")
+    assert "holds images of the training set, such as d/bee/2.png" in Path("run/log.txt").read_text()
+
+
+@pytest.mark.parametrize("flag", ["--data", "--val-data"])
+def test_other_data_called_val_leaves_the_runs_own_results(flag):
+    write_images("d/train", NUMBERS)
+    write_images("d/val", [31, 32])
+    write_images("clinic/val", [41, 42])
+    train(out="run")
+    main.run(["eval", "run"])
+    main.run(["eval", "run", flag, "clinic/val"])
+    assert numbers_in_table("run/eval/val/predictions.csv") == {31, 32}
+    assert numbers_in_table("run/eval/clinic-val/predictions.csv") == {41, 42}
+
+
+def test_undivided_data_is_a_loaders_validation_set_only_if_it_is_named_so():
+    write_images("d", NUMBERS)
+    with pytest.raises(UserError, match="has no val split"):
+        dtrain.Loader("d", train=False, split="val")
+    with pytest.raises(UserError, match="has no test split"):
+        dtrain.subsets("d", 4, split="test")
+    assert len(dtrain.Loader("d", 1, train=False, split="val", val_fraction=0.2)) == 4
+    os.rename("d", "pets_val")
+    assert len(dtrain.Loader("pets_val", 1, train=False, split="val")) == 20
+
+
+def test_the_labels_minus_1_and_1_get_a_cure_of_their_own():
+    write_manifest("m.csv", label_of_ant=-1, label_of_bee=1)
+    with pytest.raises(UserError, match="write the labels as names or as numbers from 0"):
+        opened(data="m.csv")
+
+
+def test_the_meaning_of_two_split_columns_is_shown(logged):
+    write_images("d", [1, 2, 3, 4])
+    rows = ["d/ant/1.png,ant,0,0", "d/bee/2.png,bee,0,0", "d/ant/3.png,ant,1,0", "d/bee/4.png,bee,0,1"]
+    Path("m.csv").write_text("\n".join(["path,label,is_valid,is_test", *rows]))
+    opened(data="m.csv")
+    assert "true in 'is_valid' is val, true in 'is_test' is test, and any other row is train" in logged()
+
+
+@pytest.mark.parametrize("edited", ["edited_width.py", "edited_parts/sizes.py"])
+def test_an_edit_to_an_imported_module_makes_another_run(edited):
+    write_images("d", NUMBERS)
+    Path("edited_parts").mkdir()
+    Path("edited_parts/__init__.py").write_text("from . import sizes\n")
+    for name in ("edited_parts/sizes.py", "edited_width.py", "unrelated.py"):
+        Path(name).write_text("SIZE = 1\n")
+    Path("own.py").write_text("import edited_parts, edited_width\ndef rate(step, total_steps): return 1\n")
+    first = train(schedule="own.py:rate").out
+    Path("unrelated.py").write_text("SIZE = 2\n")
+    assert train(schedule="own.py:rate").out == first
+    Path(edited).write_text("SIZE = 2\n")
+    with pytest.raises(UserError, match=f"the imported module {edited} of own.py"):
+        train(schedule="own.py:rate", out=str(first))
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("")])
+def test_a_run_of_the_first_release_is_found_without_its_config(damage):
+    write_images("d", NUMBERS)
+    first = train(data_format=1).out
+    damage(first / "config.toml")
+    assert train().out == first

@@ -34,6 +34,17 @@ def plain_step(model, batch):
     return {"loss": F.cross_entropy(model(batch.images), batch.targets)}
 
 
+def unpacking_step(model, batch):
+    images, labels = batch
+    return {"loss": F.cross_entropy(model(images), labels)}
+
+
+def step_with_backward(model, batch):
+    output = plain_step(model, batch)
+    output["loss"].backward(retain_graph=True)
+    return output
+
+
 def optimizer_of_another_model():
     return torch.optim.SGD(nets.plain(10).parameters(), lr=0.1)
 
@@ -46,6 +57,8 @@ def optimizer_of_another_model():
         ({"loss": nn.CrossEntropyLoss}, r"loss=CrossEntropyLoss\("),
         ({"schedule": torch.optim.lr_scheduler.StepLR}, r"function of \(step, total_steps\)"),
         ({"model": nets.plain(10), "optimizer": optimizer_of_another_model()}, "none of the model's parameters"),
+        ({"train_step": unpacking_step}, "Use batch.images and batch.targets"),
+        ({"train_step": step_with_backward}, r"calls backward\(\)"),
         ({"callbacks": [Printer]}, r"Pass an object of that class, Printer\(\)"),
         ({"callbacks": object()}, "got object, which cannot be called"),
         ({"metric": {"score": "f1"}}, r"Config\(metric='f1'\)"),
@@ -81,6 +94,12 @@ def test_best_by_follows_the_member_of_a_collection(logged, key, direction):
     members = {"recall": MulticlassRecall(10), "gap": MulticlassCalibrationError(10)}
     train({"metric": MetricCollection(members, prefix="my_")}, best_by=key, steps=1)
     assert f"Best: by the {direction} val/{key}" in logged()
+
+
+def test_a_score_for_each_class_is_not_averaged_without_a_word(logged):
+    train({"metric": {"by_class": MulticlassRecall(10, average=None), "macro": MulticlassRecall(10)}}, steps=1)
+    assert "by_class gives 10 values" in logged()
+    assert "macro gives" not in logged()
 
 
 def test_a_score_that_runs_with_its_arguments_swapped_gets_a_warning(logged):

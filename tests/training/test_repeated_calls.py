@@ -81,3 +81,32 @@ def test_a_hook_that_keeps_the_latest_features_does_not_make_another_run():
     model[3].register_forward_hook(lambda module, inputs, output: latest.update(features=output))
     train({"model": model}, steps=2)
     assert train({"model": model}, steps=2).steps_now == 0
+
+
+def test_a_frozen_backbone_is_trained_again_by_the_next_call():
+    model = seeded_model()
+    first_layer = next(model.parameters())
+    initial = first_layer.detach().clone()
+    train({"model": model}, freeze_backbone=True, steps=2, out="head")
+    assert torch.equal(first_layer, initial)
+    assert train({"model": model}, freeze_backbone=True, steps=2, out="head").steps_now == 0
+    train({"model": model}, steps=2)
+    assert not torch.equal(first_layer, initial)
+
+
+def test_freezing_a_layer_by_hand_makes_another_run():
+    train({"model": seeded_model()}, steps=2)
+    model = seeded_model()
+    next(model.parameters()).requires_grad_(False)
+    with pytest.raises(UserError, match="frozen parameters"):
+        train({"model": model}, steps=2)
+
+
+def test_only_other_initial_weights_get_a_warning(logged):
+    model = seeded_model()
+    for same in (model, model, seeded_model()):
+        train({"model": same}, steps=2)
+    assert "other weights" not in logged()
+    torch.manual_seed(1)
+    train({"model": nets.plain(num_classes=10)}, steps=2)
+    assert "other weights than this run began with" in logged()

@@ -24,8 +24,9 @@ from dtrain.engine.batch_split import check_batch_split
 from dtrain.engine.trainer import Trainer
 from dtrain.errors import UserError
 from dtrain.runs import checkpoint, run_files
+from dtrain.runs.comparison import Run
 from dtrain.runs.earlier import DEFAULT_ROOT
-from dtrain.runs.lookup import Run, look_up
+from dtrain.runs.lookup import look_up
 from dtrain.runs.parts import Objects
 from dtrain.runtime.files import output
 from dtrain.runtime.logs import configure_logging, log

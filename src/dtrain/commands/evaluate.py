@@ -15,13 +15,15 @@ from dtrain.config.python_objects import is_placeholder
 from dtrain.data.loading import streams
 from dtrain.data.loading.bad_samples import BadSamples
 from dtrain.data.loading.prefetch import Batch
+from dtrain.data.sources.base import WHOLE
+from dtrain.data.sources.spelling import SPLITS
 from dtrain.distributed.devices import autocast_dtype
 from dtrain.distributed.launch import launch
 from dtrain.engine import validation
 from dtrain.runs import inference_setup, parts, weights_checks
 from dtrain.runs.parts import Objects
 from dtrain.runs.resolve import resolve
-from dtrain.runs.scored_split import find_own_split, open_other_split
+from dtrain.runs.scored_split import ScoredSplit, find_own_split, open_other_split
 from dtrain.runtime.logs import configure_logging, log, track
 from dtrain.trackers.console import format_scores
 
@@ -38,7 +40,8 @@ def evaluate_run(run: str | None, ema: bool, split: str | None, out: str | None,
         trained = inference_setup.open_weights(run, ema, flags)
         if split is None and "test_data" in flags and "val_data" not in flags:
             split = "test"
-        chosen = find_own_split(trained, split, world) or open_other_split(trained, split, world)
+        own_split = find_own_split(trained, split, world)
+        chosen = own_split or open_other_split(trained, split, world)
         weights, source, task = trained.weights, chosen.source, chosen.dataset.task
         given = _without_python_objects(chosen.config)
         weights_checks.check_head(weights, chosen.dataset.class_list, given)
@@ -68,7 +71,7 @@ def evaluate_run(run: str | None, ema: bool, split: str | None, out: str | None,
         if world.rank != 0:
             return None
 
-        name = Path(config.data).name[:40].partition("?")[0] if "data" in flags else chosen.name
+        name = chosen.name if own_split else _name_of_other_data(chosen, flags)
         folder = Path(out).expanduser() if out else _default_folder(run, name)
         if folder:
             write_eval_files(folder, everyones, task, stream)
@@ -92,6 +95,16 @@ def _without_python_objects(config: Config) -> Config:
         log.warning("This run's metric was passed in from Python, so it is left out. Give --metric file.py:function.")
         changes["metric"] = [text for text in metrics if not is_placeholder(text)]
     return replace(config, **changes)
+
+
+def _name_of_other_data(chosen: ScoredSplit, flags: dict[str, Any]) -> str:
+    """A name for the results' folder. It is never a split's, as those hold the results on the run's own splits."""
+    setting = next((name for name in (f"{chosen.name}_data", "data") if name in flags), None)
+    if setting is None:
+        return chosen.name
+    path = Path(os.path.abspath(getattr(chosen.config, setting).partition("?")[0]))
+    name = f"{path.parent.name}-{path.name}" if path.name in (*SPLITS, WHOLE) else path.name
+    return name[:40]
 
 
 def _default_folder(run: str | None, name: str) -> Path | None:

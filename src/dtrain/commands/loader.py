@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +14,8 @@ from dtrain.data.loading import streams
 from dtrain.data.loading.bad_samples import BadSamples
 from dtrain.data.loading.reading import Unreadable
 from dtrain.data.sampling.sampler import Cursor, TrainSampler
-from dtrain.data.sources.base import WHOLE
-from dtrain.data.splits import pick
+from dtrain.data.sources.base import WHOLE, Source
+from dtrain.data.splits import choose_split
 from dtrain.data.transforms.mixing import Mix
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
@@ -23,6 +23,7 @@ from dtrain.runs.dataset import Dataset, open_dataset
 from dtrain.runs.parts import load_part
 from dtrain.runs.resolve import resolve
 from dtrain.runtime import resources
+from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import preserve_global_rng
 
 STATE_FORMAT = 2
@@ -43,6 +44,16 @@ class Opened(NamedTuple):
     config: Config
     dataset: Dataset
     world: World
+    is_object: bool = False  # whether it is a dataset from Python, which has no name to tell its split by
+
+    def source(self, split: str | None, preferred: Sequence[str]) -> Source:
+        """The split that the user asks for, or else the first of `preferred` that the data has."""
+        splits = self.dataset.splits
+        if self.is_object and WHOLE in splits:
+            if split not in (None, "train"):
+                log.warning(f"The dataset has no splits, so split={split!r} takes all of it.")
+            return splits[WHOLE]
+        return splits[choose_split(splits, split, self.config.data, preferred)]
 
 
 class Loader:
@@ -106,10 +117,9 @@ class Loader:
             settings["batch_size"] = batch_size
         if not isinstance(data, Opened):
             data = open_for_loading(data, settings, loader_world(rank, world_size, device))
-        given, dataset, world = data
+        given, dataset, world = data.config, data.dataset, data.world
 
-        preferred = ["train"] if train else ["val", "test"]
-        source = pick(dataset.splits, split, *preferred)
+        source = data.source(split, preferred=["train"] if train else ["val", "test"])
         config = resolve(dataclasses.replace(given, augment=given.augment or "resized-crop"), source, dataset.task)
         if transform is None:
             with preserve_global_rng():
@@ -242,4 +252,4 @@ def open_for_loading(data: Any, settings: dict[str, Any], world: World) -> Opene
         config, own_dataset = Config(**settings, data=data), None
     else:
         config, own_dataset = Config(**settings), data
-    return Opened(config, open_dataset(config, World(), own_dataset), world)
+    return Opened(config, open_dataset(config, World(), own_dataset), world, is_object=own_dataset is not None)

@@ -14,7 +14,7 @@ from dtrain.data.sampling import selection
 from dtrain.data.sources import open_source
 from dtrain.data.sources.base import Source
 from dtrain.data.sources.class_list import read_classes
-from dtrain.data.splits import pick
+from dtrain.data.splits import choose_split
 from dtrain.distributed.devices import autocast_dtype
 from dtrain.distributed.launch import launch
 from dtrain.distributed.world import World
@@ -25,7 +25,7 @@ from dtrain.runs import inference_setup
 from dtrain.runs.inference_setup import TrainedWeights
 from dtrain.runs.parts import load_part
 from dtrain.runs.resolve import resolve
-from dtrain.runs.scored_split import choose_split, find_own_split
+from dtrain.runs.scored_split import find_own_split
 from dtrain.runtime.files import output
 from dtrain.runtime.logs import configure_logging, log, track
 from dtrain.runtime.tables import to_csv, to_json
@@ -89,7 +89,7 @@ def _may_be_own(split: str | None, trained: TrainedWeights) -> bool:
 
 def _open_unlabelled(config: Config, split: str | None, world: World) -> Source:
     splits = open_source(config.data, "--data", config, world, labelled=False, split=split)
-    source = splits[choose_split(splits, split, config.data)] if split else pick(splits, None, "test", "val")
+    source = splits[choose_split(splits, split, config.data, preferred=("test", "val"))]
     return selection.subset(source, config.max_samples, config.seed, balanced=False)
 
 

@@ -20,6 +20,7 @@ from dtrain.errors import UserError
 from dtrain.optim.schedule import total_steps
 from dtrain.runs import checkpoint
 from dtrain.runs.dataset import open_for_training
+from dtrain.runs.header import format_of
 from dtrain.runs.identity import code_digest
 from dtrain.runs.parts import load_part
 from dtrain.runs.resolve import resolve
@@ -44,7 +45,7 @@ def replay(run: str, step: int, out: str | None, **flags: Any) -> dict[str, Any]
         given = replace(given, cache="none")
     header = checkpoint.peek(folder)
     if header:
-        given = replace(given, data_format=header["identity"].get("format", 1))
+        given = replace(given, data_format=format_of(header))
         if "classes" not in flags:
             given = replace(given, classes_text=header.get("classes_text"))
     dataset = open_for_training(given, World())

@@ -24,8 +24,8 @@ from dtrain.engine.validation import Interrupted
 from dtrain.errors import UserError
 from dtrain.runs import checkpoint, provenance
 from dtrain.runs.checkpoint import State
+from dtrain.runs.comparison import Run, say_what_is_not_compared
 from dtrain.runs.folder import RunFolder
-from dtrain.runs.lookup import Run, say_what_is_not_compared
 from dtrain.runs.summary import SummaryFile
 from dtrain.runs.trained import checkpoint_in
 from dtrain.runtime.files import output
@@ -85,7 +85,9 @@ class Start:
         if progress.is_finished and earlier.get("status") == "finished" and earlier.get("step") == progress.step:
             announce.already_finished(self._plan, earlier, self.folder.path)
             self._trainer.load_for_evaluation(self.folder.best())
+            self._run.warn_of_other_initial_weights(state)
             return earlier
+        self._run.warn_of_other_initial_weights(state)
         self._is_resuming = True
         announce.resuming(progress.step, state["numerics"], self._numerics)
         return None

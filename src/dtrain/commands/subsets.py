@@ -7,11 +7,10 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from dtrain.commands.loader import Loader, Opened, loader_world, open_for_loading
+from dtrain.commands.loader import Loader, loader_world, open_for_loading
 from dtrain.data.sampling import selection
 from dtrain.data.sources.base import WHOLE
 from dtrain.data.sources.view import View
-from dtrain.data.splits import pick
 from dtrain.errors import UserError
 
 
@@ -50,15 +49,15 @@ def subsets(
     """
     if select not in ("random", "first", "balanced"):
         raise UserError(f"select must be random, first or balanced, not {select!r}.")
-    config, dataset, world = open_for_loading(data, settings, loader_world(0, 1, device))
-    source = pick(dataset.splits, split, "val", "test")
+    opened = open_for_loading(data, settings, loader_world(0, 1, device))
+    source = opened.source(split, preferred=["val", "test"])
     if evaluation < 1 or calibration < 0 or evaluation + calibration > len(source):
         raise UserError(f"Cannot take {evaluation} + {calibration} samples from the {len(source)} of {source.name}.")
-    chosen = selection.choose(source, evaluation + calibration, config.seed, select)
+    chosen = selection.choose(source, evaluation + calibration, opened.config.seed, select)
 
     def load(indices: np.ndarray) -> Any:
-        part = replace(dataset, splits={WHOLE: View(source, np.sort(indices))})
-        loader = Loader(Opened(config, part, world), train=False, dtype=dtype, transform=transform)
+        part = replace(opened.dataset, splits={WHOLE: View(source, np.sort(indices))})
+        loader = Loader(opened._replace(dataset=part), train=False, dtype=dtype, transform=transform)
         if not stacked:
             return loader
         images, labels = zip(*loader, strict=True)

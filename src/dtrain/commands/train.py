@@ -13,15 +13,14 @@ from dtrain.commands import announce
 from dtrain.commands.start import Start
 from dtrain.config import Config
 from dtrain.distributed.launch import launch
+from dtrain.engine.loop import Scores
 from dtrain.engine.stopping import Coordinator
 from dtrain.runs import provenance
 from dtrain.runs.identity import remember_changes
 from dtrain.runs.lookup import look_up
-from dtrain.runs.parts import Objects, restoring_rates, take_objects
+from dtrain.runs.parts import Objects, restoring_rates, restoring_trainable, take_objects
 from dtrain.runtime.logs import LogFile, configure_logging
 from dtrain.runtime.signals import catch_signals
-
-Scores = dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -119,6 +118,7 @@ def train_then(config: Config, objects: Objects, before_leaving: Callable[[Resul
         configure_logging(world.rank, "stdout")
         log_file = cleanup.enter_context(closing(LogFile()))
         description = provenance.describe_start(world)
+        cleanup.enter_context(restoring_trainable(objects.by_setting.get("model")))
         run = look_up(config, objects, world, start=description)
         cleanup.callback(remember_changes, run.plan, run.identity)
         cleanup.enter_context(restoring_rates(run.plan.parts.optimizer))

@@ -2,6 +2,8 @@
 
 import re
 
+from dtrain.config.pipes import PIPE_PREFIX
+
 MASK = "***"
 
 # Each pattern matches only the secret, which is `SECRET` in its examples, and leaves the text around it.
@@ -45,7 +47,7 @@ def redact(text: str) -> str:
     For example, `https://me:pw@host/a.tar?sig=abc` becomes `https://***@host/a.tar?***`. Text that has neither a
     URL nor a command is returned as it is, so a local path such as `/data/a?b=c.tar` is safe.
     """
-    if "://" in text or "pipe:" in text:
+    if "://" in text or PIPE_PREFIX in text:
         for pattern in _SECRETS:
             text = pattern.sub(MASK, text)
     return text

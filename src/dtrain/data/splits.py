@@ -1,10 +1,13 @@
 """Finding a run's training, validation and test sets."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from dtrain.config import DataConfig
 from dtrain.data.sources import open_source
 from dtrain.data.sources.base import WHOLE, Source
+from dtrain.data.sources.spelling import splits_named_in
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, abbreviate
 
@@ -17,17 +20,35 @@ def open_splits(config: DataConfig, world: World, data: Any = None) -> Splits:
     if WHOLE in splits and (config.val_data or config.test_data or config.val_fraction):
         splits = {"train": splits[WHOLE]}
     if config.val_data:
-        splits["val"] = pick(open_source(config.val_data, "--val-data", config, world), None, "val", "test")
+        splits["val"] = pick(open_source(config.val_data, "--val-data", config, world), "val", "test")
     if config.test_data:
-        splits["test"] = pick(open_source(config.test_data, "--test-data", config, world), None, "test", "val")
+        splits["test"] = pick(open_source(config.test_data, "--test-data", config, world), "test", "val")
     for source in splits.values():
         if not len(source):
             raise UserError(f"{source.name} holds no samples. Check the path.")
     return splits
 
 
-def pick(splits: Splits, name: str | None, *preferred: str) -> Source:
-    """The split `name`, or else the first of `preferred` that exists, or else the only one."""
-    if name and name not in splits and WHOLE not in splits:
-        raise UserError(f"The data has no {name} split, only {abbreviate(splits)}.")
-    return next(splits[candidate] for candidate in (name, *preferred, *splits) if candidate in splits)
+def pick(splits: Splits, *preferred: str) -> Source:
+    """The first of the splits `preferred` that exists, or else the first that there is."""
+    return next(splits[name] for name in (*preferred, *splits) if name in splits)
+
+
+def choose_split(splits: Splits, wanted: str | None, data: str, preferred: Sequence[str] = ("val", "test")) -> str:
+    """The key in `splits` of the split that the user asks for, or else of the one that `pick` takes.
+
+    Undivided data passes for a held-out split only if its name `data` says so, as `pets/val` and `val_2012.csv` do.
+    Otherwise asking for `train` and for `val` would give the same samples.
+    """
+    if wanted is None:
+        return next(name for name in (*preferred, *splits) if name in splits)
+    if wanted in splits:
+        return wanted
+    if WHOLE not in splits:
+        raise UserError(f"The data has no {wanted} split, only {abbreviate(splits)}.")
+    if wanted in ("train", WHOLE) or splits_named_in(Path(data).name) == {wanted}:
+        return WHOLE
+    raise UserError(
+        f"{data} has no {wanted} split. To use every image in it, leave out --split. If a run held that split out of "
+        "this data, undo the change to its files or labels. In a Loader, val_fraction= holds one out."
+    )

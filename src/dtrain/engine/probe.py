@@ -12,7 +12,7 @@ from dtrain.config.values import height_width
 from dtrain.data.loading.streams import size_at
 from dtrain.distributed.devices import autocast
 from dtrain.engine.ddp import StepModule
-from dtrain.engine.train_step import TrainBatch
+from dtrain.engine.train_step import StepOutput, TrainBatch
 from dtrain.errors import UserError
 from dtrain.models.modes import set_training
 from dtrain.models.outputs import check_model
@@ -65,7 +65,7 @@ def probe(plan: Plan, module: StepModule, device: torch.device, dtype: torch.dty
     has_unused_parameters = False
     for step in steps:
         with autocast(device, dtype):
-            output = module(noise_batch(plan, count, step, device))
+            output = _try_step(module, noise_batch(plan, count, step, device))
         if output.logits is not None and not _has_a_row_for_each(output.logits, count, plan.task.num_outputs):
             raise UserError(
                 f"--train-step returned logits shaped {list(output.logits.shape)} for {count} images and "
@@ -81,6 +81,25 @@ def probe(plan: Plan, module: StepModule, device: torch.device, dtype: torch.dty
     for name, buffer in buffers.items():
         model.get_buffer(name).copy_(buffer)
     return Findings(has_unused_parameters, 0 if plan.parts.train_step else auxiliary)
+
+
+def _try_step(module: StepModule, batch: TrainBatch) -> StepOutput:
+    """Run the step, and name the two habits of a hand-written loop that do not work in one."""
+    module.zero_grad()
+    try:
+        output = module(batch)
+    except TypeError as error:
+        if TrainBatch.__name__ not in str(error):
+            raise
+        raise UserError(
+            f"--train-step fails: {error}. Its batch is neither a tuple nor a dict. Use batch.images and batch.targets."
+        ) from error
+    if any(parameter.grad is not None for parameter in module.parameters()):
+        raise UserError(
+            "--train-step calls backward(), which dtrain does itself. Only return the loss. For a gradient that the "
+            "step needs, such as the input's, use torch.autograd.grad."
+        )
+    return output
 
 
 def _try_other_sizes(plan: Plan, device: torch.device) -> None:

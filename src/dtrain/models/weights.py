@@ -21,6 +21,7 @@ class Weights:
         classes: The names of those outputs. Runs and exports have them, and some files from the hub.
         state: The tensors, or None for published weights that torchvision or timm has yet to download.
         settings: The config of the dtrain run that made them, if one did.
+        header: All else that this run's checkpoint says about it, such as its identity.
         digest: What tells them from other weights in a run's identity: a file's hash or a published tag.
         test_preprocessing: The `image_size` and `crop_pct` of their published accuracy, if timm has such settings.
         made_with: The `model`, `model_args`, `task` and `eval_flip` that a weights file states, as far as it does.
@@ -33,6 +34,7 @@ class Weights:
     classes: Sequence[str] | None = None
     state: Mapping[str, Tensor] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
+    header: dict[str, Any] | None = None
     digest: str = ""
     test_preprocessing: Mapping[str, Any] = field(default_factory=dict)
     made_with: Mapping[str, Any] = field(default_factory=dict)

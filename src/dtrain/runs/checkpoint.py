@@ -99,11 +99,15 @@ def _is_checkpoint(state: Any) -> bool:
 
 def read(path: Path) -> State:
     """Verify the checkpoint at `path`, and load it onto the CPU. It raises what `parse` raises."""
+    return parse(read_bytes(path), path)
+
+
+def read_bytes(path: Path) -> bytes:
+    """The checkpoint's file as it is, for `parse`."""
     try:
-        data = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read the checkpoint {path}: {error.strerror}. Check the path.") from None
-    return parse(data, path)
 
 
 def is_whole(path: Path) -> bool:

@@ -56,7 +56,7 @@ def open_dataset(
 
 def _open(config: DataConfig, world: World, data: Any, head_classes: Sequence[str] | None) -> Dataset:
     splits = open_splits(config, world, data)
-    train = pick(splits, None, "train")
+    train = pick(splits, "train")
     numbering = ClassNumbering(config, train, head_classes)
     class_list = numbering.classes
     task = choose_task(config, train).for_data(config, train, class_list or ())
@@ -117,7 +117,7 @@ def _has_class_labels(task: Task) -> bool:
 def _doubt_about_classes(dataset: Dataset, config: DataConfig) -> Doubt | None:
     if not _has_class_labels(dataset.task):
         return None
-    return find_doubt(pick(dataset.whole_splits, None, "train"), dataset.task.class_names, config)
+    return find_doubt(pick(dataset.whole_splits, "train"), dataset.task.class_names, config)
 
 
 def _warn_if_multi_label(train: Source, classes: Sequence[str]) -> None:

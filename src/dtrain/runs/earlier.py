@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.runs import checkpoint, run_files
 from dtrain.runs.checkpoint import State
-from dtrain.runs.header import header_of
+from dtrain.runs.header import format_of, header_of
 from dtrain.runs.identity import LENGTH, fixed_settings
 from dtrain.runtime import user_code
 
@@ -28,8 +29,7 @@ class EarlierRun(NamedTuple):
 
     @property
     def format(self) -> int:
-        """Of its identity, and of the way in which it reads its data."""
-        return self.header["identity"].get("format", 1)
+        return format_of(self.header)
 
 
 def find_earlier_runs(config: Config, world: World, places: Sequence[Path] | None = None) -> list[EarlierRun]:
@@ -61,10 +61,17 @@ def _with_these_settings(config: Config, places: Sequence[Path] | None) -> list[
         places = [folder for folder in DEFAULT_ROOT.glob("*") if _DEFAULT_NAME.fullmatch(folder.name)]
     folders = []
     for folder in places:
-        try:
-            settings = read_toml(folder / "config.toml")
-        except UserError:  # it may have been lost in a crash, and the hash in the folder's name will still find it
-            continue
-        if all(settings.get(name) == value for name, value in wanted.items()):
+        settings = _stored_settings(folder)
+        if settings and all(settings.get(name) == value for name, value in wanted.items()):
             folders.append(folder)
     return folders
+
+
+def _stored_settings(folder: Path) -> dict[str, Any]:
+    """From `config.toml`, or more slowly from a checkpoint if a crash has lost or emptied that."""
+    with suppress(UserError):
+        settings = read_toml(folder / "config.toml")
+        if settings:
+            return settings
+    state = checkpoint.peek(folder)
+    return state["config"] if state else {}

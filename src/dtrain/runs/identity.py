@@ -5,12 +5,13 @@ whose keys and values are part of the stored format:
 
     {"format": 2, "lr": 0.2, "train": "9f3a…", "class list": "c01d…", "loss.gamma": "5", …}
 
-Format 1 lacks the key "format", the data's content, and what an object from Python has captured.
+Format 1 lacks the key "format", the data's content, imported modules, and what an object from Python has captured.
 """
 
 import dataclasses
 import json
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ from dtrain.runtime import user_code
 from dtrain.runtime.logs import log
 from dtrain.runtime.object_state import Description, changes, describe, describe_model
 from dtrain.runtime.seeding import digest
+from dtrain.runtime.user_imports import imported_beside
 
 FORMAT = 2
 LENGTH = ("epochs", "steps")  # these may grow while a run continues
@@ -75,6 +77,7 @@ def identity_of(plan: Plan, branched_from: str | None, world: World) -> Identity
         values["format"] = FORMAT
         for split, source in plan.dataset.splits.items():
             values[f"{split} content"] = source.content_digest()
+        values |= _imported_code(plan)
         if values.pop("resume_from", None):  # what the checkpoint holds counts, and not where it lies
             values[PARENT_KEYS["resume_from"]] = branched_from
         of_objects = _objects_as_they_began(plan, values)
@@ -107,18 +110,31 @@ def _objects_as_they_began(plan: Plan, other_values: dict[str, Any]) -> Descript
     return before
 
 
+def _named_code(plan: Plan) -> dict[str, user_code.Reference]:
+    """Each `file.py:function` that decides the run, by its key in the identity."""
+    named = {name: value for name, value in stored(plan.config).items() if name != "metric"}
+    origins = own_metric_origins(plan.config, plan.objects)
+    named |= {f"metric {name}": origins[name] for name in plan.best_by.own_metrics}
+    return {name: reference for name, value in named.items() if (reference := user_code.split_reference(value))}
+
+
 def _settings_and_files(plan: Plan) -> dict[str, Any]:
     """A `file.py:function` counts by the file's name and text, and not by where it lies."""
     values = fixed_settings(plan.config)
     values.pop("pretrained", None)
-    named = {name: value for name, value in stored(plan.config).items() if name != "metric"}
-    origins = own_metric_origins(plan.config, plan.objects)
-    named |= {f"metric {name}": origins[name] for name in plan.best_by.own_metrics}
-    for name, value in named.items():
-        reference = user_code.split_reference(value)
-        if reference:
-            values[name] = f"{reference.file.name}:{reference.function}"
-            values[f"{name} code"] = code_digest(value)
+    for name, reference in _named_code(plan).items():
+        values[name] = f"{reference.file.name}:{reference.function}"
+        values[f"{name} code"] = code_digest(str(reference))
+    return values
+
+
+def _imported_code(plan: Plan) -> dict[str, str]:
+    """The text of the modules that those files import from beside them."""
+    values = {}
+    for reference in _named_code(plan).values():
+        for module in imported_beside(reference.file):
+            name = module.relative_to(reference.file.parent)
+            values[f"module {name} of {reference.file.name}"] = _text_digest(module)
     return values
 
 
@@ -127,7 +143,11 @@ def code_digest(setting: str | None) -> str | None:
     reference = user_code.split_reference(setting)
     if reference is None or not reference.file.is_file():
         return None
-    return digest(reference.file.read_bytes().replace(b"\r\n", b"\n"))
+    return _text_digest(reference.file)
+
+
+def _text_digest(file: Path) -> str:
+    return digest(file.read_bytes().replace(b"\r\n", b"\n"))
 
 
 def _data_and_model(plan: Plan) -> dict[str, Any]:
@@ -189,6 +209,8 @@ def _in_words(key: str, old: Config, new: Config) -> str:
         return _MEANINGS[key]
     if key.startswith("object "):
         return f"{key.removeprefix('object ')}, as passed in from Python"
+    if key.startswith("module "):
+        return f"the imported {key}"
     if key.startswith("metric "):
         return "the metric that --best-by names"
     if key.endswith(" code"):

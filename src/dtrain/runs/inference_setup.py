@@ -20,7 +20,6 @@ from dtrain.models.outputs import check_model
 from dtrain.models.weights import Weights
 from dtrain.runs import trained
 from dtrain.runs.checkpoint import State
-from dtrain.runs.header import read_header
 
 # These describe the run's own data, and would be wrong for any other.
 WAY_OF_READING = ("val_fraction", "max_samples", "data_root", "image_field", "label_field", "split_field")
@@ -40,7 +39,7 @@ class TrainedWeights(NamedTuple):
 def open_weights(run: str | None, ema: bool, flags: dict[str, Any]) -> TrainedWeights:
     """The weights that `run` or `--pretrained` names."""
     weights = trained.run_weights(run, ema) if run is not None else _pretrained_weights(flags)
-    header = read_header(Path(weights.name)) if weights.settings else None
+    header = weights.header
     stored = _settings_that_carry_over(weights, flags)
     if header and header.get("classes_text") and "classes" not in flags:  # the file may have moved or changed
         stored |= {"classes": weights.settings["classes"], "classes_text": header["classes_text"]}

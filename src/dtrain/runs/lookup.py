@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,99 +11,20 @@ from dtrain.config import Config
 from dtrain.config.python_objects import is_placeholder
 from dtrain.config.recipes import stored
 from dtrain.config.values import flag
-from dtrain.data.sources.class_list import class_list_text
 from dtrain.distributed.world import World
-from dtrain.errors import UserError, abbreviate
+from dtrain.errors import UserError
 from dtrain.models.weights import Weights
 from dtrain.runs import identity, parents, provenance, trained, trained_on
-from dtrain.runs.checkpoint import State
+from dtrain.runs.comparison import Run
 from dtrain.runs.dataset import open_for_training
 from dtrain.runs.earlier import DEFAULT_ROOT, EarlierRun, find_earlier_runs
-from dtrain.runs.identity import PARENT_KEYS, Identity
-from dtrain.runs.image_digests import ImageDigests, replaced_splits, sample_digests
-from dtrain.runs.parents import Parent
+from dtrain.runs.image_digests import sample_digests
 from dtrain.runs.parts import Objects
 from dtrain.runs.plan import Plan, make_plan
 from dtrain.runs.resolve import with_absolute_paths
 from dtrain.runtime.logs import log, quiet
+from dtrain.runtime.object_state import parameters_digest
 from dtrain.runtime.seeding import digest
-
-
-@dataclass(frozen=True)
-class Run:
-    """A plan, with what is needed to tell whether a stored run is the same one."""
-
-    plan: Plan
-    identity: Identity
-    parents: dict[str, Parent]  # by the setting that names each
-    folder: Path
-    image_digests: ImageDigests
-
-    def outdated_parents(self, state: State, summary: dict[str, Any]) -> list[str]:
-        """The settings whose checkpoint has gone, or has moved on, since the stored run `state` started from it.
-
-        That is no reason to abandon a run. But a finished run is not the answer to a command that would now start
-        from better weights.
-        """
-        config = self.plan.config
-        has_same_length = all(state["config"].get(name) == getattr(config, name) for name in identity.LENGTH)
-        is_finished = summary.get("status") == "finished" and has_same_length
-        outdated = []
-        for setting, key in PARENT_KEYS.items():
-            if not parents.names_same_path(config, setting, state["config"]):
-                continue
-            parent = self.parents.get(setting)
-            is_same_run = parent and state.get("parents", {}).get(setting, parent.run_id) == parent.run_id
-            has_moved_on = is_same_run and state["identity"].get(key) != self.identity.values.get(key)
-            if parents.is_gone(config, setting) or (has_moved_on and not is_finished):
-                outdated.append(setting)
-        return outdated
-
-    def differences(self, state: State, summary: dict[str, Any]) -> list[str]:
-        ignored = [PARENT_KEYS[setting] for setting in self.outdated_parents(state, summary)]
-        found = identity.differences(state, self.plan, self.identity, ignored)
-        return found or [f"the images of the {name} set, under the same names" for name in self.replaced_splits(state)]
-
-    def replaced_splits(self, state: State) -> list[str]:
-        """The splits whose images are not those that the stored run `state` had."""
-        return replaced_splits(state.get("image_digests", {}), self.image_digests)
-
-    def check_continues(self, state: State, summary: dict[str, Any]) -> None:
-        """Refuse if the stored run `state`, which is in this run's folder, is another run."""
-        found = self.differences(state, summary)
-        if found:
-            listed = "".join(f"  {difference}\n" for difference in found[:20])
-            raise UserError(
-                f"{self.folder} holds a different run. What differs:\n{listed}"
-                "Undo that to continue it; or choose another --out; or add --fresh to move it aside; or branch "
-                f"from it with --resume-from {self.folder / 'checkpoints' / 'last.pt'} and another --out."
-            )
-
-    def new_header(self, world: World) -> State:
-        """Every rank must call this. It returns what the checkpoints of a new run say about who it is."""
-        record = trained_on.record_of(self.plan.dataset, self.plan.config) if world.rank == 0 else None
-        inherited = [record for parent in self.parents.values() for record in parent.records]
-        return {
-            "identity": self.identity.values,
-            "left_out": self.identity.left_out,
-            "parents": {setting: parent.run_id for setting, parent in self.parents.items()},
-            "trained_on": [world.broadcast(record), *inherited],
-            "image_digests": self.image_digests,
-            "classes_text": class_list_text(self.plan.config),
-        }
-
-    def continued_header(self, state: State) -> State:
-        """The same for a run that goes on from `state`. It remembers the parents as they were when it began."""
-        values = {key: value for key, value in self.identity.values.items() if key not in PARENT_KEYS.values()}
-        values |= {key: value for key, value in state["identity"].items() if key in PARENT_KEYS.values()}
-        return {
-            "identity": values,
-            "left_out": sorted({*self.identity.left_out, *state.get("left_out", ())}),
-            "parents": state.get("parents", {}),
-            "trained_on": trained_on.records_in(state),
-            "image_digests": self.image_digests,
-            "classes_text": class_list_text(self.plan.config),
-        }
 
 
 def look_up(
@@ -124,6 +45,7 @@ def look_up(
         places: Without `--out`, the folders in which the run may be stored. The default is those in `runs/`.
     """
     given = with_absolute_paths(given)
+    missing_parents = parents.find_missing(given, world)
     earlier_runs = find_earlier_runs(given, world, places)
     continuable = [run for run in earlier_runs if not _is_to_be_replaced(run, given, start)]
     if not given.out and any(run.format == 1 for run in continuable):
@@ -133,24 +55,30 @@ def look_up(
     planned: dict[int, Run] = {}
     for data_format in sorted({run.format for run in continuable}, reverse=True):
         candidates = [run for run in continuable if run.format == data_format]
-        planned[data_format] = _plan(replace(given, data_format=data_format), objects, world, candidates)
-        match = candidates[0] if given.out else _best_match(planned[data_format], candidates)
+        run = _plan(replace(given, data_format=data_format), objects, world, missing_parents, candidates)
+        match = candidates[0] if given.out else _best_match(run, candidates)
         if match:
-            return replace(planned[data_format], folder=match.folder)
+            return replace(run, folder=match.folder)
+        planned[data_format] = run
     if 1 in planned:
         log.info("No run of dtrain 0.1.0 is the same as this one after all. It is a new run, read by today's rules.")
 
-    run = planned.get(identity.FORMAT)
-    if run is None or parents.is_gone(given, "pretrained"):  # a stand-in for lost weights cannot start a run
-        run = _plan(given, objects, world, [])
-    _check_can_start(run, world)
+    new_run = planned.get(identity.FORMAT)
+    if new_run is None or "pretrained" in missing_parents:  # a stand-in for lost weights cannot start a run
+        new_run = _plan(given, objects, world, missing_parents, candidates=[])
+    _check_can_start(new_run, world)
+    return replace(new_run, folder=_folder_of_new_run(new_run, earlier_runs, world))
+
+
+def _folder_of_new_run(run: Run, earlier_runs: list[EarlierRun], world: World) -> Path:
+    """Every rank must call this. With `--fresh`, it is the folder of the run that this one replaces."""
     replaced = _best_match(run, earlier_runs)
     if replaced:
-        return replace(run, folder=replaced.folder)
-    if not given.out and any(one.folder == run.folder and run.replaced_splits(one.header) for one in earlier_runs):
-        values = run.identity.values | {"images": run.image_digests}  # the identity alone names that other run's folder
-        return replace(run, folder=world.broadcast(_default_folder(run.plan, values)))
-    return run
+        return replaced.folder
+    is_taken = any(one.folder == run.folder and run.replaced_splits(one.header) for one in earlier_runs)
+    if is_taken and not run.plan.config.out:  # by a run with the same identity, but other images under the same names
+        return world.broadcast(_default_folder(run.plan, run.identity.values | {"images": run.image_digests}))
+    return run.folder
 
 
 def _is_to_be_replaced(run: EarlierRun, config: Config, start: dict[str, Any] | None) -> bool:
@@ -172,20 +100,32 @@ def _with_this_data(runs: list[EarlierRun], given: Config, objects: Objects) -> 
     return [run for run in runs if run.header["identity"]["train"] == fingerprints.get(run.format)]
 
 
-def _plan(given: Config, objects: Objects, world: World, candidates: list[EarlierRun]) -> Run:
+def _plan(
+    given: Config, objects: Objects, world: World, missing_parents: frozenset[str], candidates: list[EarlierRun]
+) -> Run:
     weights = None
-    if parents.is_gone(given, "pretrained"):
+    if "pretrained" in missing_parents:
         for candidate in candidates:
             if parents.names_same_path(given, "pretrained", candidate.header["config"]):
                 weights = _stand_in_for_lost_weights(candidate)
                 given = replace(given, pretrained=candidate.header["config"]["pretrained"])
     plan = make_plan(given, objects, world, weights)
-    found = parents.read_parents(plan.config, world)
+    found = parents.read_parents(plan, missing_parents, world)
     branch = found.get("resume_from")
     own_identity = identity.identity_of(plan, digest(branch.run_id, branch.step) if branch else None, world)
     folder = Path(given.out).expanduser() if given.out else _default_folder(plan, own_identity.values)
     digests = sample_digests(plan.dataset, plan.config) if world.rank == 0 else {}
-    return Run(plan, own_identity, found, folder=world.broadcast(folder), image_digests=world.broadcast(digests))
+    has_own_model = "model" in objects.by_setting and not plan.weights and not given.resume_from
+    initial_weights = parameters_digest(plan.model) if has_own_model and world.rank == 0 else None
+    return Run(
+        plan=plan,
+        identity=own_identity,
+        parents=found,
+        missing_parents=missing_parents,
+        folder=world.broadcast(folder),
+        image_digests=world.broadcast(digests),
+        initial_weights=world.broadcast(initial_weights),
+    )
 
 
 def _stand_in_for_lost_weights(run: EarlierRun) -> Weights:
@@ -207,7 +147,7 @@ def _check_can_start(run: Run, world: World) -> None:
     if config.resume_from:
         trained.checkpoint_in(config.resume_from, "last.pt")
     if world.rank == 0:
-        trained_on.warn_of_overlap(run.plan.dataset, config)
+        trained_on.warn_of_overlap(run.plan.dataset)
         for setting, parent in run.parents.items():
             origin = f"{flag(setting)} {getattr(config, setting)}"
             trained_on.check_held_out(run.plan.dataset, config, parent.records, origin)
@@ -232,21 +172,3 @@ def _short_name(setting: str) -> str:
         location = setting.partition(":")[0]
     last_word = re.split(r"[/:]", location.rstrip("/"))[-1]
     return re.sub(r"[^\w.]+", "-", last_word).strip("-.")[:30]
-
-
-def say_what_is_not_compared(run: Run) -> None:
-    """Tell the user which changes would go unnoticed, and so would continue this run instead of starting another."""
-    if run.identity.left_out:
-        log.warning(
-            f"These cannot be compared, or differ between ranks, so the run's identity leaves them out: "
-            f"{abbreviate(run.identity.left_out, 10)}. If you change one, give --fresh or another --out."
-        )
-    if "format" in run.identity.values:
-        return
-    unseen = [f"the values that {name} holds" for name in run.plan.objects.by_setting if name != "data"]
-    unseen += [f"the content of {name}" for name, source in run.plan.dataset.splits.items() if source.content_digest()]
-    if run.plan.config.resume_from:
-        unseen.append("the content of --resume-from")
-    log.info("This run was started by dtrain 0.1.0, and keeps that release's split and labels.")
-    if unseen:
-        log.warning(f"That release did not record {', '.join(unseen)}. If any has changed since, give --fresh.")

@@ -4,6 +4,7 @@ A parent may go on training, or delete old checkpoints, long after its child has
 """
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from dtrain.errors import UserError
 from dtrain.runs import trained_on, weights_file
 from dtrain.runs.header import read_header
 from dtrain.runs.identity import run_id
+from dtrain.runs.plan import Plan
 from dtrain.runs.trained import checkpoint_in
 
 # Each setting, and the checkpoints that it takes from a run's folder.
@@ -25,8 +27,13 @@ class Parent(NamedTuple):
     records: list[dict[str, Any]]  # of what it, and its own parents, were trained on
 
 
-def is_gone(config: Config, setting: str) -> bool:
-    """Whether the setting names a path at which there is no checkpoint."""
+def find_missing(config: Config, world: World) -> frozenset[str]:
+    """Every rank must call this. It returns the settings whose path holds no checkpoint, the same on each rank."""
+    missing = [setting for setting in _PREFERRED if _has_no_checkpoint(config, setting)]
+    return world.broadcast(frozenset(setting for of_rank in world.gather(missing) for setting in of_rank))
+
+
+def _has_no_checkpoint(config: Config, setting: str) -> bool:
     value = getattr(config, setting)
     if not isinstance(value, str) or _is_hub_folder(value):
         return False
@@ -46,13 +53,17 @@ def names_same_path(config: Config, setting: str, earlier_settings: dict[str, An
     return isinstance(value, str) and os.path.abspath(os.path.expanduser(value)) == earlier_settings.get(setting)
 
 
-def read_parents(config: Config, world: World) -> dict[str, Parent]:
+def read_parents(plan: Plan, missing: Collection[str], world: World) -> dict[str, Parent]:
     """Every rank must call this. It returns a parent for each setting that names a checkpoint of dtrain's."""
-    parents = {}
-    for setting, preferred in _PREFERRED.items():
-        value = getattr(config, setting)
-        if world.rank == 0 and isinstance(value, str) and not is_gone(config, setting) and not _is_hub_folder(value):
-            header = read_header(checkpoint_in(value, *preferred))
-            if header:
-                parents[setting] = Parent(run_id(header["identity"]), header["step"], trained_on.records_in(header))
+    headers = {}
+    if plan.weights and "pretrained" not in missing:
+        headers["pretrained"] = plan.weights.header
+    origin = plan.config.resume_from
+    if origin and "resume_from" not in missing and world.rank == 0 and not _is_hub_folder(origin):
+        headers["resume_from"] = read_header(checkpoint_in(origin, *_PREFERRED["resume_from"]))
+    parents = {
+        setting: Parent(run_id(header["identity"]), header["step"], trained_on.records_in(header))
+        for setting, header in headers.items()
+        if header
+    }
     return world.broadcast(parents)

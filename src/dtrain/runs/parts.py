@@ -110,6 +110,17 @@ def restoring_rates(optimizer: Any) -> Iterator[None]:
             group["lr"] = rate
 
 
+@contextmanager
+def restoring_trainable(model: nn.Module | None) -> Iterator[None]:
+    """Undo `--freeze-backbone` on the user's model afterwards. Left so, the next call would train only the head too."""
+    before = [(parameter, parameter.requires_grad) for parameter in model.parameters()] if model is not None else []
+    try:
+        yield
+    finally:
+        for parameter, was_trainable in before:
+            parameter.requires_grad = was_trainable
+
+
 def _check_optimizer(optimizer: Optimizer, model: nn.Module | None) -> None:
     own = {id(parameter) for parameter in model.parameters()} if model is not None else set()
     if not any(id(parameter) in own for group in optimizer.param_groups for parameter in group["params"]):

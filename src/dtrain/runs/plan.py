@@ -28,6 +28,11 @@ from dtrain.tasks.metrics.collection import BestBy, Metrics
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """The parts of a run, the same on every rank. The engine trains from it, and the run's identity is taken from it.
+
+    It has no state of training: the optimizer belongs to `Trainer`, and the step count to `Progress`.
+    """
+
     config: ResolvedConfig
     objects: Objects  # as they were passed in
     parts: Parts

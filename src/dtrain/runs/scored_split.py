@@ -6,19 +6,18 @@ trained on.
 """
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from dtrain.config import Config
 from dtrain.data.sampling import selection
 from dtrain.data.sources.base import WHOLE, Source
-from dtrain.data.sources.spelling import split_name
-from dtrain.data.splits import Splits
+from dtrain.data.splits import choose_split
 from dtrain.distributed.world import World
-from dtrain.errors import UserError, abbreviate
+from dtrain.errors import UserError
 from dtrain.runs import trained_on
 from dtrain.runs.checkpoint import State
 from dtrain.runs.dataset import Dataset, open_dataset
+from dtrain.runs.header import format_of
 from dtrain.runs.inference_setup import WAY_OF_READING, TrainedWeights
 from dtrain.runtime.logs import log, quiet
 
@@ -45,7 +44,7 @@ def find_own_split(trained: TrainedWeights, wanted: str | None, world: World) ->
     header, flags = trained.header, trained.flags
     if header is None or f"{wanted or 'val'}_data" in flags:
         return None
-    config = replace(trained.config, data_format=header["identity"].get("format", 1))
+    config = replace(trained.config, data_format=format_of(header))
     if "data" in flags:
         stored = {name: header["config"][name] for name in WAY_OF_READING if name in header["config"]}
         config = replace(config, **{name: value for name, value in stored.items() if name not in flags})
@@ -75,22 +74,6 @@ def open_other_split(trained: TrainedWeights, wanted: str | None, world: World) 
         return split
     seen = world.broadcast(world.rank == 0 and _check_other_split(split, trained.header, trained.flags))
     return _as_training_data(config, dataset, name, wanted) if seen else split
-
-
-def choose_split(splits: Splits, wanted: str | None, data: str) -> str:
-    """The split `wanted`; or else val, test or the only one."""
-    if wanted is None:
-        return next(name for name in ("val", "test", *splits) if name in splits)
-    if wanted in splits:
-        return wanted
-    if WHOLE not in splits:
-        raise UserError(f"The data has no {wanted} split, only {abbreviate(splits)}.")
-    if wanted == "train" or split_name(Path(data).stem) == wanted:  # as in --data pets/val --split val
-        return WHOLE
-    raise UserError(
-        f"--split {wanted}: {data} has no {wanted} split, and is not data from which the run held one out. If it was, "
-        "undo the change to its files or labels. To use every image in it, leave out --split."
-    )
 
 
 def _open_as_trained(config: Config, header: State, world: World) -> Dataset:

@@ -12,6 +12,7 @@ from dtrain.config.python_objects import refuse_placeholders
 from dtrain.errors import UserError
 from dtrain.models.weights import Weights, published
 from dtrain.runs import checkpoint, weights_file
+from dtrain.runs.header import header_of
 from dtrain.runtime.seeding import digest
 
 _PREPROCESSING = (
@@ -42,7 +43,12 @@ def checkpoint_in(run: str | os.PathLike[str], *preferred: str) -> Path:
 def run_weights(run: str | os.PathLike[str], ema: bool = True) -> Weights:
     """A run's best weights, or its last, or one checkpoint's. With `ema`, the moving average if it kept one."""
     path = checkpoint_in(run, "best.pt", "last.pt")
-    state = checkpoint.read(path)
+    return _weights_in(checkpoint.read_bytes(path), path, ema)
+
+
+def _weights_in(data: bytes, path: Path, ema: bool = True) -> Weights:
+    """All from one reading of the file, because a run that is still training may replace it at any moment."""
+    state = checkpoint.parse(data, path)
     settings = state["config"]
     return Weights(
         name=str(path),
@@ -51,7 +57,8 @@ def run_weights(run: str | os.PathLike[str], ema: bool = True) -> Weights:
         classes=state["classes"],
         state=state["ema"] if ema and state["ema"] else state["model"],
         settings=settings,
-        digest=digest(path.read_bytes()),
+        header=header_of(state),
+        digest=digest(data),
     )
 
 
@@ -65,7 +72,7 @@ def find_weights(config: Config) -> Weights | None:
     path = path or checkpoint_in(config.pretrained, "best.pt", "last.pt")
     data, contents = weights_file.load(path)
     if {"format", "classes", "config"} <= contents.keys():
-        return run_weights(path)
+        return _weights_in(data, path)
     return weights_file.describe(path, data, contents, config)
 
 

@@ -10,6 +10,7 @@ The *landmarks* are a few training samples, by name and content. They recognise 
 changed, when neither its path nor its digest can.
 """
 
+import math
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -108,16 +109,26 @@ def check_held_out(dataset: Dataset, config: DataConfig, records: Iterable[Recor
                 )
 
 
-def warn_of_overlap(dataset: Dataset, config: DataConfig) -> None:
-    """Warn if `--val-data` or `--test-data` is known to hold images of the training set. It uses no collective."""
-    if any(source.shards for source in dataset.splits.values()):  # looking would fetch them
+def warn_of_overlap(dataset: Dataset) -> None:
+    """Warn if a held-out split is known to hold images of the training set. It uses no collective."""
+    splits = dataset.splits
+    if any(source.shards for source in splits.values()):  # looking would fetch them
         return
+    train = splits["train"]
+    index_in_train = {_short_key(train, index): index for index in range(min(len(train), _SOUGHT_AMONG))}
     for name in HELD_OUT:
-        if getattr(config, f"{name}_data") and has_landmarks(dataset.splits[name], [record_of(dataset, config)]):
-            log.warning(
-                f"--{name}-data holds images of the training set, so its scores are not held-out ones. "
-                "`dtrain doctor` lists them."
-            )
+        if name not in splits or (name == "val" and splits[name] is splits.get("test")):
+            continue
+        keys = (_short_key(splits[name], index) for index in range(min(len(splits[name]), _SOUGHT_AMONG)))
+        namesakes = [(index, index_in_train[key]) for index, key in enumerate(keys) if key in index_in_train]
+        for index, other in namesakes[:: max(1, math.ceil(len(namesakes) / _LANDMARKS))]:
+            content = content_of(splits[name], index)
+            if content and content == content_of(train, other):
+                log.warning(
+                    f"The {name} set holds images of the training set, such as {splits[name].key(index)}, so its "
+                    "scores are not held-out ones. `dtrain doctor` lists them."
+                )
+                break
 
 
 def _digest(source: Source) -> str:

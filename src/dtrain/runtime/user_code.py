@@ -20,6 +20,11 @@ class Reference(NamedTuple):
         return f"{self.file}:{self.function}"
 
 
+def is_installed(file: str) -> bool:
+    """Whether `file` is part of an installed library, in `site-packages` or `dist-packages`."""
+    return "-packages/" in file
+
+
 def split_reference(text: object) -> Reference | None:
     """The file and the function that `text` names, or None if it names something else."""
     if not isinstance(text, str) or is_command(text):
@@ -126,7 +131,7 @@ class _NeighbourFinder:
         while frame:
             file = frame.f_code.co_filename
             folders = [folder for folder in cls._folders if file.startswith(f"{folder}/")]
-            if folders and "-packages/" not in file:  # an environment may lie inside the user's folder
+            if folders and not is_installed(file):  # an environment may lie inside the user's folder
                 return PathFinder.find_spec(name, [*sorted(folders, reverse=True), *sys.path])
             frame = frame.f_back
         return None

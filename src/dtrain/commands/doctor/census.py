@@ -63,7 +63,7 @@ def take_census(config: Config, world: World) -> int:
 
     is_range_given = config.pixel_range is not None
     weights = find_weights(config) if isinstance(config.pretrained, str) else None
-    pixel_range = decide_pixel_range(config, pick(sources, None, "train"), weights.preprocessing if weights else {})
+    pixel_range = decide_pixel_range(config, pick(sources, "train"), weights.preprocessing if weights else {})
     config = replace(config, pixel_range=pixel_range)
 
     tallies = {}

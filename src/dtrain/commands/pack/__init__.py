@@ -47,7 +47,7 @@ def pack(config: Config, packing: PackConfig, out_dir: str) -> None:
         if fetcher:
             fetcher.check_room(len(source), "shuffling, which reads every shard all the time,")
 
-    train = pick(dataset.splits, None, "train")
+    train = pick(dataset.splits, "train")
     config = replace(config, pixel_range=config.pixel_range or train.defaults.get("pixel_range"))
     if packing.max_side or packing.quality or train.runs_user_code:  # otherwise the files are packed as they are
         warn_of_lost_pixels(train, config, is_range_given=False)

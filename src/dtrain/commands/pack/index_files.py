@@ -31,7 +31,7 @@ def header(dataset: Dataset, config: Config, packing: PackConfig) -> dict[str, A
     """
     fingerprints = [source.fingerprint for source in dataset.splits.values()]
     recipe = digest(*fingerprints, config.seed, *vars(replace(packing, workers=None)).values())
-    train = pick(dataset.splits, None, "train")
+    train = pick(dataset.splits, "train")
     settings = dict(train.defaults)
     if config.pixel_range:
         recipe = digest(recipe, config.pixel_range)

@@ -1,5 +1,6 @@
 """Telling when two spellings name the same split, class or file."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 
@@ -20,6 +21,11 @@ _SPLIT_OF_WORD = {
 def split_name(word: str) -> str | None:
     """The split that `word` names ("Validation" gives "val"), or None if it names none."""
     return _SPLIT_OF_WORD.get(word.strip().casefold())
+
+
+def splits_named_in(name: str) -> set[str]:
+    """The splits that the words of `name` name: "seg_train" gives train, and "test1.csv" gives test."""
+    return {split for word in re.findall("[a-z]+", name.lower()) if (split := split_name(word))}
 
 
 def numeral(name: str) -> int | None:

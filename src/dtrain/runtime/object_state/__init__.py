@@ -12,9 +12,10 @@ from collections.abc import Iterable
 
 from torch import nn
 
+from dtrain.runtime.object_state.values import short_digest, tensor_text
 from dtrain.runtime.object_state.walk import Description, Walk
 
-__all__ = ["Description", "describe", "describe_model"]
+__all__ = ["Description", "describe", "describe_model", "parameters_digest"]
 
 
 def describe(part: object, name: str, skip: Iterable[object] = ()) -> Description:
@@ -41,8 +42,17 @@ def describe(part: object, name: str, skip: Iterable[object] = ()) -> Descriptio
 
 
 def describe_model(model: nn.Module, name: str = "model") -> Description:
-    """Describe a model's classes and plain attributes, such as a dropout rate.
+    """Describe a model's classes, its plain attributes such as a dropout rate, and which parameters are frozen.
 
     Its weights, its buffers, its training mode and the hooks that dtrain adds do not count.
     """
-    return Walk(skip=[*model.parameters(), *model.buffers()], with_weights=False).describe(model, name)
+    description = Walk(skip=[*model.parameters(), *model.buffers()], with_weights=False).describe(model, name)
+    frozen = [key for key, parameter in model.named_parameters() if not parameter.requires_grad]
+    if frozen:
+        description.values[f"{name}.(frozen parameters)"] = short_digest(frozen)
+    return description
+
+
+def parameters_digest(model: nn.Module) -> str:
+    """A digest of the values of a model's parameters."""
+    return short_digest(*map(tensor_text, model.parameters()))

@@ -14,6 +14,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from dtrain.runtime.seeding import digest
+from dtrain.runtime.user_code import is_installed
 
 _DTRAIN = f"{Path(__file__).parents[2]}/"
 _STANDARD_LIBRARY = f"{sysconfig.get_path('stdlib')}/"
@@ -21,7 +22,7 @@ _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 def _is_library_file(file: str) -> bool:
-    return "-packages/" in file or file.startswith((_DTRAIN, _STANDARD_LIBRARY, "<frozen"))
+    return is_installed(file) or file.startswith((_DTRAIN, _STANDARD_LIBRARY, "<frozen"))
 
 
 def is_users_module(module: ModuleType) -> bool:

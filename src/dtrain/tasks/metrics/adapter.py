@@ -16,6 +16,7 @@ from torchmetrics.classification import MulticlassConfusionMatrix
 
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
+from dtrain.runtime.logs import log
 from dtrain.tasks.metrics.base import Metric, as_scores
 
 State = list[dict[str, Any]]  # for each torchmetrics.Metric within the object: its state's tensors, or lists of them
@@ -103,7 +104,7 @@ class UsersTorchMetric(TorchMetric):
             )
         try:
             self.update(outputs, labels)
-            return list(self._scores())
+            keys = list(self._scores())
         except UserError:
             raise
         except (ValueError, RuntimeError, IndexError) as error:
@@ -114,6 +115,18 @@ class UsersTorchMetric(TorchMetric):
                 f"The metric {self._name} fails on outputs shaped {list(outputs.shape)} and labels shaped "
                 f"{list(labels.shape)}: {str(error).rstrip('.')}. {cure}"
             ) from error
+        self._warn_of_vectors()
+        return keys
+
+    def _warn_of_vectors(self) -> None:
+        with warnings.catch_warnings(action="ignore"):
+            result = self._metric.compute()
+        for key, value in (result if isinstance(result, dict) else {self._name: result}).items():
+            if isinstance(value, Tensor) and value.numel() > 1:
+                log.warning(
+                    f"The metric {key} gives {value.numel()} values, and their mean is reported. For a score of each "
+                    "class, wrap it in torchmetrics.ClasswiseWrapper."
+                )
 
 
 def takes_probabilities(metric: nn.Module) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dtrain.config.own_code import score_key
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, did_you_mean
 from dtrain.runtime import user_code
@@ -163,7 +164,7 @@ def _direction(key: str, mode: str | None, higher_is_better: bool | None) -> boo
 
 def plain_key(name: str) -> str:
     """`Balanced-Accuracy`, `balanced_accuracy` and the tag `val/balanced_accuracy` are one name."""
-    return name.strip().lower().replace("-", "_").removeprefix("val/")
+    return score_key(name).removeprefix("val/")
 
 
 def _keys_of(metrics: Sequence[Metric]) -> list[str]:

@@ -9,7 +9,7 @@ from dtrain.data import format1
 from dtrain.data.sources.class_list import class_list_of, read_classes
 from dtrain.data.sources.folder.listing import holds_images, is_folder, visible
 from dtrain.data.sources.image_files import is_image_name
-from dtrain.data.sources.spelling import nfc, split_name
+from dtrain.data.sources.spelling import nfc, split_name, splits_named_in
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
 
@@ -84,7 +84,7 @@ def refuse_parts_as_classes(root: Path, classes: Sequence[str], config: DataConf
 
     Only that they all are tells them from real classes, such as `bullet train` and `test tube`.
     """
-    splits = {split_name(word) for name in classes for word in _WORD.findall(name.lower())} - {None}
+    splits = {split for name in classes for split in splits_named_in(name)}
     if not config.classes and len(splits) > 1 and all(_is_named_like_a_part(root / name) for name in classes):
         format1.refuse_unless_stored(
             config,

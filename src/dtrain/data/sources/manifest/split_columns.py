@@ -7,7 +7,7 @@ from dtrain.config import DataConfig
 from dtrain.data import format1
 from dtrain.data.sources.manifest.head import Head
 from dtrain.data.sources.manifest.table import NO_COLUMN
-from dtrain.data.sources.spelling import split_name
+from dtrain.data.sources.spelling import SPLITS, split_name
 from dtrain.errors import UserError
 from dtrain.runtime.logs import log
 
@@ -69,10 +69,15 @@ def _split_of_unmarked_rows(columns: Sequence[SplitColumn]) -> str:
 
 def describe(head: Head, columns: Sequence[SplitColumn]) -> str:
     """How the split is read, for the log."""
-    names = head.listed(column for column, _ in columns)
-    if len(columns) == 1 and columns[0].if_true:
-        return f"{names}, where true is {columns[0].if_true} and false is {_split_of_unmarked_rows(columns)}"
-    return names
+    if not columns or columns[0].if_true is None:
+        return head.listed(column for column, _ in columns)
+    if len(columns) == 1:
+        column, if_true = columns[0]
+        return f"{head.listed([column])}, where true is {if_true} and false is {_split_of_unmarked_rows(columns)}"
+    marks = ", ".join(f"true in {head.listed([column])} is {if_true}" for column, if_true in columns)
+    if {column.if_true for column in columns} == set(SPLITS):
+        return marks
+    return f"{marks}, and any other row is {_split_of_unmarked_rows(columns)}"
 
 
 def named_split_columns(head: Head, config: DataConfig) -> list[SplitColumn]:
