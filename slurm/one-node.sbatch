@@ -11,8 +11,15 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+# An interactive SLURM shell passes these on, and they would not fit this job's nodes.
+unset "${!SLURM_CPU_BIND@}" MASTER_ADDR MASTER_PORT
+# After the warning, torchrun gives its ranks only 30 s to finish their step and save. Leave the limit to SLURM.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=3600
+
 # Through srun, because SLURM's warning goes to a job's steps and not to this shell.
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" \
+# `supervise` requeues the job if a rank hangs or is lost.
+exec python -m dtrain supervise -- \
+    srun --cpus-per-task="$SLURM_CPUS_PER_TASK" \
     torchrun --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 \
     --nproc-per-node="${SLURM_GPUS_PER_NODE##*:}" --signals-to-handle=SIGTERM,SIGINT,SIGUSR2 \
     -m dtrain --requeue "$@"

@@ -11,4 +11,9 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=1 python -m dtrain --requeue "$@"
+# An interactive SLURM shell passes these on, and they would not fit this job's nodes.
+unset "${!SLURM_CPU_BIND@}" MASTER_ADDR MASTER_PORT
+
+# `supervise` requeues the job if a rank hangs or is lost.
+exec python -m dtrain supervise -- \
+    srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=1 python -m dtrain --requeue "$@"

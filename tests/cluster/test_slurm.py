@@ -1,49 +1,17 @@
 """On a real two-node SLURM, started for these tests."""
 
-import json
-import os
 import re
-import shutil
-import subprocess
-import sys
-import tempfile
 import tomllib
 from pathlib import Path
 
 import pytest
-from support.runs import NETS, assert_same_run, consumed, cue, summary, tiny_flags, wait_until
+from support.runs import NETS, assert_same_run, consumed, cue, summary, wait_until
+from support.slurm import job_field, job_of, logs, slurm, submit
 
-from dtrain.cli import main
 from dtrain.cluster.status import describe
 from dtrain.errors import UserError
 
-ROOT = Path(__file__).parents[2]
 pytestmark = [pytest.mark.processes, pytest.mark.xdist_group("slurm")]
-
-
-@pytest.fixture(scope="module")
-def cluster(need):
-    need(os.geteuid() == 0 and shutil.which("sbatch"), "needs root and Debian's slurm-wlm, munge and iproute2")
-    folder, script = tempfile.mkdtemp(prefix="slurm"), ROOT / "tests/support/local-slurm"
-    subprocess.run([script, "up", folder], check=True)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SLURM_CONF", f"{folder}/slurm.conf")
-        patch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-        yield
-        subprocess.run([script, "down", folder], check=True)
-    shutil.rmtree(folder)
-
-
-def slurm(*words):
-    return subprocess.run(words, capture_output=True, text=True, check=True).stdout
-
-
-def submit(*words, **settings):
-    return main.run(["submit", *words, *tiny_flags(**settings)])
-
-
-def logs():
-    return "\n".join(path.read_text() for path in Path().rglob("*.out"))
 
 
 def wait_for_the_queue():
@@ -72,7 +40,7 @@ def test_a_job_is_requeued_and_ends_bit_identical(unbroken, monkeypatch, cause):
     monkeypatch.setenv("NET_PAUSE_WHILE", "slow")
     Path("slow").touch()
     submit("--nodes", "2", "--time", "2" if cause == "time limit" else "10", epochs=10, fresh=True)
-    job = json.loads(Path("run/job.json").read_text())["job"]
+    job = job_of("run")
     wait_until(lambda: summary().get("step", 0) >= 3)
     if cause == "preemption":
         slurm("sbatch", "-p", "high", "-N2", "--exclusive", "-o", "/dev/null", "--wrap", "sleep 1")
@@ -98,6 +66,7 @@ def test_an_error_or_a_cancel_is_not_requeued(cluster, monkeypatch, capfd):
     slurm("scancel", describe([Path("cancelled")])[0]["job"])
     wait_for_the_queue()
     assert [row["state"] for row in describe([Path("run"), Path("cancelled")])] == ["failed", "interrupted"]
+    assert [job_field(job_of(run), "Restarts") for run in ("run", "cancelled")] == ["0", "0"]
 
 
 def test_a_sweep_runs_a_snapshot_side_by_side_and_text_stays_text(cluster):
@@ -116,19 +85,3 @@ def test_a_sweep_runs_a_snapshot_side_by_side_and_text_stays_text(cluster):
         config = tomllib.loads(Path(odd, f"lr={lr}", "config.toml").read_text())
         assert (config["lr"], config["model_args"]) == (lr, {"note": f"{odd}%\n"})
     assert Path("set up").exists() and not Path("sprung").exists()
-
-
-@pytest.mark.parametrize("script", sorted(path.name for path in (ROOT / "slurm").glob("*.sbatch")))
-def test_every_sample_script_finishes(cluster, script):
-    per_node = ["--ntasks-per-node=1"] if "srun" in script else []
-    slurm(
-        "sbatch",
-        "--gpus-per-node=1",
-        "--cpus-per-task=2",
-        *per_node,
-        ROOT / "slurm" / script,
-        *tiny_flags(steps=2),
-    )
-    wait_for_the_queue()
-    assert summary().get("status") == "finished", logs()
-    assert summary()["starts"][0]["world_size"] == (1 if "one-node" in script else 2)

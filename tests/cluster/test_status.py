@@ -1,6 +1,7 @@
 """`dtrain status`, on summaries written by hand."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -64,3 +65,13 @@ def test_status_imports_no_torch():
     done = subprocess.run(words, capture_output=True, text=True, check=True)
     assert "dtrain.cluster.status" in done.stderr
     assert "torch" not in done.stderr
+
+
+@pytest.mark.parametrize(("error_age", "state"), [(60, "finished"), (-60, "failed")])
+def test_a_jobs_error_counts_only_until_a_later_start_gets_further(error_age, state):
+    write_run()
+    Path("run/job.json").write_text(json.dumps({"job": "1", "local": True, "submitted": 0}))
+    Path("run/job-error.txt").write_text("Another rank died.")
+    written = time.time() - error_age
+    os.utime("run/job-error.txt", (written, written))
+    assert describe([Path("run")])[0]["state"] == state

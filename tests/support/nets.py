@@ -13,6 +13,7 @@ import hashlib
 import json
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -110,6 +111,9 @@ def _act(action, images):
         raise ZeroDivisionError("the cued failure")
     if action == "hang":
         time.sleep(600)
+    elif action == "time limit in a 40-second step":
+        subprocess.run(["scancel", "--signal=USR2", os.environ["SLURM_JOB_ID"]], check=True)  # SLURM's warning
+        time.sleep(40)
     elif action == "hog":
         torch.empty(2**50)  # more memory than any machine has
     elif action == "kill a worker":

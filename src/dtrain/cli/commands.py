@@ -15,7 +15,7 @@ from dtrain.cli.process import prepare_process
 from dtrain.config import SECTIONS, Config, DataConfig
 from dtrain.config.packing import PackConfig
 from dtrain.config.recipes import recipe_names
-from dtrain.config.slurm import SlurmConfig, read_site
+from dtrain.config.slurm import SlurmConfig, SuperviseConfig, read_site
 from dtrain.config.values import checked
 from dtrain.runtime.signals import catch_signals
 
@@ -153,6 +153,17 @@ def submit(parser: Parser, words: Words) -> int:
     return submit(slurm, given)
 
 
+def supervise(parser: Parser, words: Words) -> int:
+    """In a batch script: run srun, and requeue the job if a rank hangs or is lost."""
+    parser.usage = "dtrain supervise [flags] -- srun ..."
+    parser.add_settings([SuperviseConfig], short_help=False)
+    dashes = words.index("--") if "--" in words else len(words)
+    settings = SuperviseConfig(**_pop_settings(parser.read(words[:dashes]), SuperviseConfig))
+    from dtrain.cluster.supervise import supervise
+
+    return supervise(words[dashes + 1 :], settings)
+
+
 def status(parser: Parser, words: Words) -> int:
     """Show the state of the runs in a folder."""
     parser.add_positional("DIR", "a run, or a folder of runs (runs)", required=False)
@@ -219,6 +230,7 @@ COMMANDS: dict[str, Callable[[Parser, Words], int]] = {
     "export": export,
     "pack": pack,
     "submit": submit,
+    "supervise": supervise,
     "status": status,
     "replay": replay,
     "doctor": doctor,

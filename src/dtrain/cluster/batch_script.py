@@ -4,12 +4,15 @@ A setting ends up in an `#SBATCH` line of a shell script. So text that could bre
 """
 
 import re
+import shlex
 import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
 import submitit
 
+from dtrain.cluster import gpu_request
 from dtrain.config.slurm import SlurmConfig
 from dtrain.config.values import flag
 from dtrain.errors import UserError
@@ -18,12 +21,13 @@ from dtrain.errors import UserError
 _RESERVED_OPTIONS = {
     "output", "error", "signal", "array", "open-mode", "time", "nodes", "ntasks", "ntasks-per-node", "wrap",
 }  # fmt: skip
-_GPU_OPTIONS = {"gres", "gpus-per-task", "gpus-per-node"}
 _BACKSLASH_OR_CONTROL = re.compile(r"[\\\x00-\x1f]")
 
 
 class ScriptedSlurmExecutor(submitit.SlurmExecutor):
-    """submitit's executor, able to show its script on a machine without SLURM, for `--dry-run`."""
+    """submitit's executor, which runs srun under `dtrain supervise`, and can show its script without SLURM."""
+
+    fault_requeues = 0
 
     @classmethod
     def affinity(cls) -> int:
@@ -35,6 +39,18 @@ class ScriptedSlurmExecutor(submitit.SlurmExecutor):
         if runs > 1:
             self.parameters["map_count"] = runs
         return self._make_submission_file_text(self._submitit_command_str, "")
+
+    def _make_submission_file_text(self, command: str, uid: str) -> str:
+        script = super()._make_submission_file_text(command, uid)
+        if not self.fault_requeues:
+            return script
+        # A queued job may start after dtrain has been upgraded, so this command line is a stored format.
+        supervise = [sys.executable, "-m", "dtrain", "supervise", "--fault-requeues", str(self.fault_requeues)]
+        supervise += ["--notes", str(self.folder), "--"]
+        # SLURM answers a requeue with SIGTERM. If that ended the shell, the faulty node would not be excluded.
+        outlive_sigterm = '[ -n "$(trap -p TERM)" ] || trap : TERM'
+        before, srun, after = script.rpartition("\nsrun ")
+        return f"{before}\n{outlive_sigterm}\n{shlex.join(supervise)} {srun.lstrip()}{after}"
 
 
 def tasks_per_node(slurm: SlurmConfig) -> int:
@@ -65,6 +81,8 @@ def check(slurm: SlurmConfig, logs: Path) -> None:
         if _BACKSLASH_OR_CONTROL.search(text):
             raise UserError(f"{flag(name)} {text!r}: sbatch cannot take a backslash or a line break. Remove it.")
     _parse_sbatch_options(slurm)
+    if slurm.doctor and slurm.sweep:
+        raise UserError("--doctor checks the cluster in one job, and trains nothing. Remove --sweep.")
     if slurm.local and slurm.nodes > 1:
         raise UserError("--local runs on one node. Use --tasks-per-node instead of --nodes.")
     if not (slurm.local or slurm.dry_run or shutil.which("sbatch")):
@@ -83,7 +101,7 @@ def _parse_sbatch_options(slurm: SlurmConfig) -> dict[str, Any]:
                 f"{', '.join(sorted(_RESERVED_OPTIONS))}."
             )
         options[name] = value if equals else True
-    return options
+    return gpu_request.without_binding(options, tasks_per_node(slurm))
 
 
 def slurm_executor(slurm: SlurmConfig, logs: Path, name: str) -> ScriptedSlurmExecutor:
@@ -98,12 +116,14 @@ def slurm_executor(slurm: SlurmConfig, logs: Path, name: str) -> ScriptedSlurmEx
     if "no-requeue" not in options:
         options.setdefault("requeue", True)
     gpus_per_node = slurm.gpus_per_node or None
-    if options.keys() & _GPU_OPTIONS:  # the user asks for the GPUs in the cluster's own way
+    if gpu_request.asks_for_gpus(options):
         gpus_per_node = None
     default_cpus = 8 if slurm.gpus_per_node else 2
     cpus = slurm.cpus_per_task or default_cpus
 
     executor = ScriptedSlurmExecutor(logs)
+    if "no-requeue" not in options and not slurm.doctor:
+        executor.fault_requeues = slurm.fault_requeues
     executor.update_parameters(
         job_name=slurm.job_name or name,
         nodes=slurm.nodes,

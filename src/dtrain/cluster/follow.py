@@ -12,7 +12,16 @@ from dtrain.runtime.logs import log
 
 def follow(jobs: dict[Path, submitit.Job[None]], logs: Path, local: bool) -> int:
     """`jobs` holds each run's job by the run's folder. Returns 0 if every run has finished, and otherwise 1."""
-    job_ids = [job.job_id for job in jobs.values()]
+    show_logs([job.job_id for job in jobs.values()], logs, local)
+    rows = status.describe(list(jobs))
+    for row in rows:
+        reason = f": {row['error']}" if row["error"] else ""
+        log.info(f"Job {row['job']}: {row['state']}{reason}")
+    return 0 if all(row["state"] == "finished" for row in rows) else 1
+
+
+def show_logs(job_ids: list[str], logs: Path, local: bool) -> None:
+    """Copy what the jobs write in the folder `logs` to stdout, and return when the last of them has ended."""
     bytes_shown: dict[Path, int] = {}
     is_going = True
     while is_going:
@@ -24,12 +33,6 @@ def follow(jobs: dict[Path, submitit.Job[None]], logs: Path, local: bool) -> int
                 sys.stdout.buffer.write(file.read())
                 bytes_shown[path] = file.tell()
         sys.stdout.flush()
-
-    rows = status.describe(list(jobs))
-    for row in rows:
-        reason = f": {row['error']}" if row["error"] else ""
-        log.info(f"Job {row['job']}: {row['state']}{reason}")
-    return 0 if all(row["state"] == "finished" for row in rows) else 1
 
 
 def _any_is_going(job_ids: list[str], local: bool) -> bool:

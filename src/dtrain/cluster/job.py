@@ -1,9 +1,10 @@
 """What each task of a submitted job runs. A task is one rank, and its process starts here instead of in `cli/`."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import submitit
 
@@ -11,7 +12,7 @@ from dtrain.cli.exits import exit_now, run_or_exit
 from dtrain.cli.process import prepare_process
 from dtrain.config import Config
 from dtrain.config.redaction import redact
-from dtrain.runs.run_files import JOB_ERROR
+from dtrain.runs.run_files import JOB_DONE, JOB_ERROR
 from dtrain.runtime.exit_policy import allow_exit
 from dtrain.runtime.signals import catch_signals
 
@@ -29,24 +30,62 @@ def run_task(settings: dict[str, Any], number: int, local_port: int | None) -> N
     """
     settings = _with_secrets(settings, number)
     _set_rank_variables(local_port)
+    folder = Path(settings["out"])
+    is_first_task = submitit.JobEnvironment().global_rank == 0
 
     def train() -> int:
+        if is_first_task and "SLURM_RESTART_COUNT" in os.environ:
+            (folder / JOB_ERROR).unlink(missing_ok=True)  # it is the error of the job's previous start
         config = Config(**settings)
         prepare_process(config.device)
         from dtrain.cluster.requeue import train_and_requeue
 
-        train_and_requeue(config)
+        result = train_and_requeue(config)
+        if is_first_task and result.status == "finished":
+            with suppress(OSError):
+                (folder / JOB_DONE).touch()
         return 0
 
     def record_error(message: str) -> None:
         """For `dtrain status`, since a job can fail before its run has a summary."""
         with suppress(OSError):
-            Path(settings["out"], JOB_ERROR).write_text(message, errors="replace")
+            (folder / JOB_ERROR).write_text(message, errors="replace")
 
+    _run_and_exit(train, on_error=record_error)
+
+
+def examine_task(settings: dict[str, Any], number: int, local_port: int | None) -> None:
+    """Run `dtrain doctor --only cluster` as one rank of a job, and end the process.
+
+    The arguments are `run_task`'s, and like those they are a stored format.
+    """
+    settings = _with_secrets(settings, number)
+    _set_rank_variables(local_port)
+    task = submitit.JobEnvironment()
+
+    def examine_cluster() -> int:
+        config = Config(**settings)
+        prepare_process(config.device)
+        from dtrain.commands.doctor import examine
+
+        status = examine(config, "cluster")
+        if task.global_rank == 0 and status == 0:
+            passed_file(task.paths.folder, task.job_id).touch()
+        return status
+
+    _run_and_exit(examine_cluster, on_error=lambda message: None)
+
+
+def passed_file(logs: Path, job_id: str) -> Path:
+    """The file that `examine_task` makes if it finds no fault. Without accounting, SLURM forgets an exit status."""
+    return logs / f"{job_id}_passed"
+
+
+def _run_and_exit(work: Callable[[], int], on_error: Callable[[str], None]) -> NoReturn:
     # submitit's own signal handler would requeue in the middle of a step. The process ends inside this block, so
     # that handler never gets the signals back.
     with allow_exit(), catch_signals():
-        exit_now(run_or_exit(train, on_error=record_error))
+        exit_now(run_or_exit(work, on_error=on_error))
 
 
 def _set_rank_variables(local_port: int | None) -> None:

@@ -1,17 +1,15 @@
 """Putting a stopped job back in SLURM's queue, when it was SLURM that stopped it.
 
 A requeued job runs the same command again, and so continues from the checkpoint that the run saved as it stopped.
+A job whose ranks hang or die is requeued from its batch script instead (`supervise.py`).
 """
 
-import os
-import subprocess
-
-from dtrain.cluster.scheduler import job_fields
-from dtrain.commands.train import Result, train
+from dtrain.cluster import scheduler
+from dtrain.commands.train import Result, train_then
 from dtrain.config import Config
-from dtrain.distributed.rendezvous import place_from
 from dtrain.engine.stopping import TIME_BUDGET
 from dtrain.errors import UserError
+from dtrain.runs.parts import Objects
 from dtrain.runtime.logs import log
 from dtrain.runtime.slurm_job import slurm_job
 
@@ -19,30 +17,41 @@ _OUT_OF_TIME = ("SIGUSR1", "SIGUSR2", TIME_BUDGET)  # SLURM sends one of the sig
 
 
 def train_and_requeue(config: Config) -> Result:
-    """Every rank must call this. It trains, and with `--requeue` has rank 0 requeue a job that was cut short."""
-    result = train(config)
-    job = slurm_job()  # ARRAY_TASK in a sweep, because the bare id of an array's last task stands for the whole array
-    if config.requeue and job and result.stopped_by and place_from(os.environ).rank == 0:
-        _requeue_unless_cancelled(job, result)
+    """Every rank must call this. It trains, and with `--requeue` has rank 0 requeue a job that was cut short.
+
+    The other ranks wait for that. torchrun exits with 1 after a signal, so the first node to leave would have srun
+    kill rank 0 while it still talks to SLURM.
+    """
+    job = slurm_job()
+    refusals: list[UserError] = []
+
+    def requeue(result: Result) -> None:
+        if not (config.requeue and job and result.stopped_by):
+            return
+        try:
+            _requeue_unless_cancelled(job, result)
+        except UserError as refusal:  # raised among the ranks, it would mark a run that was saved as failed
+            refusals.append(refusal)
+
+    result = train_then(config, Objects(), before_leaving=requeue)
+    if refusals:
+        raise refusals[0]
     return result
 
 
 def _requeue_unless_cancelled(job: str, result: Result) -> None:
     # Preemption, the time limit and `scancel` can all arrive as SIGTERM. Only SLURM knows which it was.
-    fields = job_fields(job)
+    fields = scheduler.job_fields(job)
     if fields.get("PreemptTime", "None") != "None":
         # A job that leaves within its grace time must ask for itself. A refusal is no error: SLURM may have been first.
-        _requeue(job)
+        log.info(f"Requeueing job {job}.")
+        scheduler.requeue(job)
     elif result.stopped_by in _OUT_OF_TIME or fields.get("Reason") == "TimeLimit":
+        if scheduler.is_cancelled(fields):  # between the warning and the end of the step
+            return
         if not result.steps_now:  # the next start would end the same way, for ever
             raise UserError("The job ran out of time before its first step, so it is not requeued. Raise --time.")
-        answer = _requeue(job)
-        if answer.returncode != 0:
-            raise UserError(
-                f"SLURM refused to requeue job {job}: {answer.stderr.strip()}. Submit it again to continue."
-            )
-
-
-def _requeue(job: str) -> subprocess.CompletedProcess[str]:
-    log.info(f"Requeueing job {job}.")
-    return subprocess.run(["scontrol", "requeue", job], capture_output=True, text=True)
+        log.info(f"Requeueing job {job}.")
+        refusal = scheduler.requeue(job)
+        if refusal:
+            raise UserError(f"SLURM refused to requeue job {job}: {refusal}. Submit it again to continue.")

@@ -1,9 +1,21 @@
-"""Asking SLURM about jobs. It uses `squeue` and `scontrol`, because clusters without accounting lack `sacct`."""
+"""Talking to SLURM. It uses `squeue`, `sinfo` and `scontrol`, because clusters without accounting lack `sacct`."""
 
 import re
 import subprocess
+from typing import NamedTuple
 
 _TIMEOUT_SECONDS = 30
+# sinfo's states of a node that can take a job, now or once it is free. `~`, `#` and `%` are stages of power saving.
+_WORKING = re.compile(r"(idle|mixed|allocated|completing|planned)[-+~#%]?")
+
+
+class Node(NamedTuple):
+    """What a node has to offer."""
+
+    cpus: int
+    memory: int  # in megabytes
+    gres: str  # such as "gpu:a100:8"
+    features: frozenset[str]
 
 
 def queue_states(jobs: list[str]) -> dict[str, str] | None:
@@ -34,6 +46,51 @@ def job_fields(job: str) -> dict[str, str]:
     for name, value in re.findall(r"(\w+)=(\S*)", after_name):
         fields.setdefault(name, value)
     return fields
+
+
+def is_cancelled(fields: dict[str, str]) -> bool:
+    """Whether `scancel` has ended the job with these `job_fields`, whose processes may still be running."""
+    return fields.get("JobState") in ("CANCELLED", "COMPLETING") and fields.get("Reason") != "TimeLimit"
+
+
+def node_names(node_list: str | None) -> list[str]:
+    """The names in one of `job_fields`' node lists: "gpu[07-08]" gives gpu07 and gpu08."""
+    if not node_list or node_list == "(null)":
+        return []
+    return (_ask("scontrol", "show", "hostnames", node_list) or "").split()
+
+
+def working_nodes(partition: str) -> dict[str, Node]:
+    """The nodes of `partition` that are in service, by name. Empty if SLURM does not answer."""
+    listing = _ask("sinfo", "--noheader", "--Node", f"--partition={partition}", "--format=%N|%T|%c|%m|%G|%f")
+    nodes = {}
+    for line in (listing or "").splitlines():
+        name, state, cpus, memory, gres, features = line.split("|", 5)
+        if _WORKING.fullmatch(state):
+            without_sockets = re.sub(r"\(S:[^)]*\)", "", gres)
+            nodes[name] = Node(int(cpus), int(memory), without_sockets, frozenset(features.split(",")))
+    return nodes
+
+
+def requeue(job: str) -> str | None:
+    """Put a running job back in the queue, which ends it. Returns SLURM's reason if it refuses."""
+    return _tell("requeue", job)
+
+
+def exclude(job: str, nodes: list[str]) -> str | None:
+    """Keep a pending job off `nodes`, in place of those that it avoided. Returns SLURM's reason if it refuses."""
+    return _tell("update", f"JobId={job}", f"ExcNodeList={','.join(nodes)}")
+
+
+def _tell(*words: str) -> str | None:
+    """There is no time-out, because the job has nothing better to do than to wait for a busy controller."""
+    try:
+        answer = subprocess.run(["scontrol", *words], capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        return f"cannot run scontrol ({error.strerror})"
+    if answer.returncode == 0:
+        return None
+    return answer.stderr.strip() or f"scontrol ended with status {answer.returncode}"
 
 
 def _ask(*command: str) -> str | None:

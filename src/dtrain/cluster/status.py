@@ -78,6 +78,7 @@ class _Run:
     summary: dict[str, Any]  # empty until the run has begun
     submitted: dict[str, Any]  # what `dtrain submit` noted; empty unless it made the latest start
     job: str | None  # SLURM's job id, or the process id of a --local job
+    job_has_begun: bool  # False while the summary is still that of a start before the submitted job
 
 
 def _read_run(folder: Path) -> _Run:
@@ -88,20 +89,33 @@ def _read_run(folder: Path) -> _Run:
     ran_since_submission = submitted.get("submitted", 0) < summary.get("updated", 0)
     if ran_since_submission and latest_job != submitted.get("job") and not submitted.get("local"):
         submitted = {}  # the run was continued in some other way, so the note is out of date
-    return _Run(folder, summary, submitted, job=submitted.get("job") or latest_job)
+    if submitted.get("error") and summary.get("status") != "failed" and _summary_is_newer_than_error(folder):
+        submitted["error"] = None  # the job was requeued, and has got further
+    summary_is_older = "earlier_update" in submitted and submitted["earlier_update"] == summary.get("updated")
+    job_has_begun = not summary_is_older or (folder / run_files.JOB_DONE).exists()
+    return _Run(folder, summary, submitted, job=submitted.get("job") or latest_job, job_has_begun=job_has_begun)
+
+
+def _summary_is_newer_than_error(folder: Path) -> bool:
+    try:
+        return (folder / "summary.json").stat().st_mtime > (folder / run_files.JOB_ERROR).stat().st_mtime
+    except OSError:
+        return False
 
 
 def _state(run: _Run, queue: dict[str, str] | None) -> str:
     """The run's state, from the surest evidence there is. `queue` is None if SLURM did not answer."""
     recorded = run.summary.get("status", "running")
+    if not run.job_has_begun:
+        recorded = "running"  # as for a new run: nothing says yet how this job went
+    job_state = queue.get(run.job) if queue and run.job else None
     if run_files.is_live(run.folder):
         return "finished" if recorded == "finished" else "running"
-    if run.submitted.get("error"):
+    if run.submitted.get("error") and job_state not in ("PENDING", "RUNNING"):  # in those it has been requeued
         return "failed"
     if run.submitted.get("local") and recorded == "running" and is_alive(int(run.job or 0)):
         return "running"
 
-    job_state = queue.get(run.job) if queue and run.job else None
     if job_state == "PENDING":
         return "queued"
     # A job that `dtrain submit` made does nothing but this run. The user's own job may go on to other work after it.
@@ -113,7 +127,7 @@ def _state(run: _Run, queue: dict[str, str] | None) -> str:
         return recorded
     if run.job and queue is not None:  # its job has left the queue
         return "died"
-    if not run.summary or _may_be_running_elsewhere(run.summary):
+    if not run.summary or not run.job_has_begun or _may_be_running_elsewhere(run.summary):
         return "unknown"
     return "died"
 
@@ -130,7 +144,11 @@ def _row(run: _Run, state: str) -> Row:
     if state != "finished":
         steps_left = summary.get("total_steps", 0) - summary.get("step", 0)
         seconds_left = steps_left * summary.get("step_seconds", 0)
-    error = run.submitted.get("error") or summary.get("error")
+    error = run.submitted.get("error")
+    if not error and run.job_has_begun:
+        error = summary.get("error")
+    if not error and state == "died" and not run.job_has_begun:
+        error = "its job ended before it began to train; see the job's log"
     if not error and state == "died":
         error = "it ended without saying why; see its log"
     return {

@@ -5,6 +5,7 @@ import os
 import shlex
 import socket
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ import submitit
 from submitit.core.utils import FailedJobError
 
 from dtrain.cluster import batch_script, job, status
-from dtrain.cluster.follow import follow
+from dtrain.cluster.environment import outside_any_job
+from dtrain.cluster.follow import follow, show_logs
 from dtrain.cluster.snapshot import snapshot
 from dtrain.cluster.sweep import combinations
 from dtrain.config import Config
@@ -41,6 +43,8 @@ def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
     configs = {name: Config(**flags | swept) for name, swept in combinations(slurm.sweep).items()}
     base = next(iter(configs.values()))
     batch_script.check(slurm, Path(base.out or DEFAULT_ROOT).expanduser().absolute() / "slurm")
+    if slurm.doctor:
+        return _submit_doctor(slurm, base)
     ranks = slurm.nodes * batch_script.tasks_per_node(slurm)
 
     runs = {}
@@ -63,10 +67,32 @@ def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
             _try_out(config, ranks, "The job runs a copy of your .py files, without the other files beside them. ")
         port = _free_port() if slurm.local else None
         arguments.append((job.without_secrets(vars(config) | {"data_format": base.data_format}, number), number, port))
-    queued = _queue(slurm, root, arguments)
+    earlier_summaries = {root / name: run_files.read_summary(root / name) for name in runs}
+    for folder in earlier_summaries:
+        (folder / run_files.JOB_ERROR).unlink(missing_ok=True)
+        (folder / run_files.JOB_DONE).unlink(missing_ok=True)
+    queued = _queue(slurm, root, job.run_task, arguments)
     jobs = {root / name: one for name, one in zip(runs, queued, strict=True)}
-    _announce(jobs, root, slurm.local)
+    for folder, one in jobs.items():
+        _note_job(folder, one.job_id, slurm.local, earlier_summaries[folder])
+    _announce(jobs, root)
     return follow(jobs, root / "slurm", slurm.local) if slurm.wait else 0
+
+
+def _submit_doctor(slurm: SlurmConfig, config: Config) -> int:
+    """Queue `dtrain doctor --only cluster`. It needs neither the data nor the model, and leaves only its logs."""
+    root = Path(config.out or DEFAULT_ROOT / "doctor").expanduser().absolute()
+    logs = root / "slurm"
+    if slurm.dry_run:
+        print(batch_script.slurm_executor(slurm, logs, root.name).script(runs=1))
+        return 0
+    port = _free_port() if slurm.local else None
+    (queued,) = _queue(slurm, root, job.examine_task, [(job.without_secrets(vars(config), 0), 0, port)])
+    log.info(f"Submitted job {queued.job_id}, which checks the cluster.\nIts report: {_first_log(queued)}")
+    if not slurm.wait:
+        return 0
+    show_logs([queued.job_id], logs, slurm.local)
+    return 0 if job.passed_file(logs, queued.job_id).exists() else 1
 
 
 def _earlier_sweeps(names: set[str]) -> list[Path]:
@@ -110,7 +136,6 @@ def _check_folder(run: Run) -> None:
     state = None if run.plan.config.fresh else checkpoint.peek(run.folder)
     if state:
         run.check_continues(state, run_files.read_summary(run.folder))
-    (run.folder / run_files.JOB_ERROR).unlink(missing_ok=True)
 
 
 def _free_port() -> int:
@@ -118,8 +143,8 @@ def _free_port() -> int:
         return probe.getsockname()[1]
 
 
-def _queue(slurm: SlurmConfig, root: Path, arguments: list[Any]) -> list[submitit.Job[None]]:
-    """One job for each tuple of `job.run_task`'s arguments. Several make a job array."""
+def _queue(slurm: SlurmConfig, root: Path, task: Callable[..., None], arguments: list[Any]) -> list[submitit.Job[None]]:
+    """One job for each tuple of `task`'s arguments. Several make a job array."""
     os.environ.setdefault("SUBMITIT_LOG_LEVEL", "ERROR")
     executor: submitit.Executor
     if slurm.local:
@@ -127,18 +152,30 @@ def _queue(slurm: SlurmConfig, root: Path, arguments: list[Any]) -> list[submiti
     else:
         executor = batch_script.slurm_executor(slurm, root / "slurm", root.name)
     try:
-        return executor.map_array(job.run_task, *zip(*arguments, strict=True))
+        with outside_any_job():
+            return executor.map_array(task, *zip(*arguments, strict=True))
     except FailedJobError as error:
         raise UserError(f"SLURM refused the job: {str(error).strip()}") from None
 
 
-def _announce(jobs: dict[Path, submitit.Job[None]], root: Path, local: bool) -> None:
-    """Note each job in its run's folder, for `dtrain status`, and tell the user where to look."""
+def _note_job(folder: Path, job_id: str, local: bool, earlier_summary: dict[str, Any]) -> None:
+    """Record the job in its run's folder, for `dtrain status`."""
+    note = {"format": 1, "job": job_id, "local": local, "submitted": time.time()}
+    if "updated" in earlier_summary:
+        note["earlier_update"] = earlier_summary["updated"]  # until that changes, the summary is not this job's
+    with output(folder / run_files.JOB) as file:
+        file.write(json.dumps(note).encode())
+
+
+def _first_log(queued: submitit.Job[None]) -> Path:
+    """The log of a job's rank 0."""
+    return queued.paths.stdout.with_name(queued.paths.stdout.name.replace("%t", "0"))
+
+
+def _announce(jobs: dict[Path, submitit.Job[None]], root: Path) -> None:
+    """Tell the user where to look."""
     for folder, queued in jobs.items():
-        note = {"format": 1, "job": queued.job_id, "local": local, "submitted": time.time()}
-        with output(folder / run_files.JOB) as file:
-            file.write(json.dumps(note).encode())
         log.info(f"Submitted job {queued.job_id}: {folder}")
     first = next(iter(jobs.values()))
-    log.info(f"Log: {first.paths.stdout}".replace("%t", "0"))
+    log.info(f"Log: {_first_log(first)}")
     log.info(f"State: dtrain status {shlex.quote(str(root))}\nCurves: tensorboard --logdir {shlex.quote(str(root))}")

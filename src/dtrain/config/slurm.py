@@ -19,6 +19,8 @@ from dtrain.errors import UserError
 # A time as sbatch takes it: days and a dash if there are any, then up to three numbers. `90`, `1:30:00`, `2-12`.
 _SLURM_TIME = re.compile(r"(?:(?P<days>\d+)-)?(?P<clock>\d+(?::\d+){0,2})")
 
+FAULT_REQUEUES = 3
+
 
 def minutes(value: Any) -> int:
     """A time limit in minutes, rounded up as SLURM rounds it.
@@ -64,9 +66,19 @@ class SlurmConfig:
     sweep: tuple[str, ...] = setting(
         (), "queue a run for every combination, as in lr=0.05,0.1 seed=0,1", metavar="KEY=A,B"
     )
+    fault_requeues: int = setting(FAULT_REQUEUES, "how often to requeue the job after a hang or a lost rank", low=0)
+    doctor: bool = setting(False, "check the job's devices and network with `dtrain doctor`, and do not train")
     dry_run: bool = setting(False, "print the batch script, and queue nothing")
     wait: bool = setting(False, "follow the log, and exit with the job's result")
     local: bool = setting(False, "run on this machine, through submitit's local executor")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SuperviseConfig:
+    """Requeueing"""  # the heading of `dtrain supervise`'s flags in --help
+
+    fault_requeues: int = setting(FAULT_REQUEUES, "how often to requeue the job after a hang or a lost rank", low=0)
+    notes: str = setting(".", "a folder that the nodes share, where those requeues are counted", metavar="DIR")
 
 
 def read_site(file: str | None) -> dict[str, Any]:

@@ -35,7 +35,10 @@ def check(visible: int, env: Mapping[str, str]) -> None:
     if option is None or tasks == 1:
         return
 
-    cure = f"Remove {option}, and give sbatch or srun --gpus-per-node={tasks} --ntasks-per-node={tasks}."
+    cure = (
+        f"Remove {option}, and give sbatch or srun --gpus-per-node={tasks} --ntasks-per-node={tasks} "
+        "and no other option about GPUs."
+    )
     too_few_gpus = 0 < job_gpus < tasks and not _asks_per_task(env)
     if too_few_gpus or re.match(r"single:(?!1$)", _explicit_binding(env)):
         raise UserError(f"{option} puts several ranks on one GPU, which NCCL refuses. {cure}")
@@ -43,7 +46,7 @@ def check(visible: int, env: Mapping[str, str]) -> None:
     if not sees_the_others and 0 < _gpus_in_reach() <= visible:
         raise UserError(
             f"{option} hides the other ranks' GPUs from this one, so NCCL cannot connect them. {cure} "
-            "From SLURM 23.11, adding --gres-flags=allow-task-sharing does as well."
+            "From SLURM 23.11, you can add --gres-flags=allow-task-sharing instead."
         )
     if visible < tasks and not sees_only_its_own(visible, env):
         raise UserError(f"{option} leaves it open which of its {visible} GPUs is this rank's own. {cure}")
@@ -53,19 +56,21 @@ def _binding_option(env: Mapping[str, str]) -> str | None:
     """The option that binds this rank to GPUs, or None if there is none."""
     if "LOCAL_RANK" in env:  # the task is torchrun, whose ranks all see that task's GPUs
         return None
-    if _explicit_binding(env) == "none":
+    binding = _explicit_binding(env)
+    if binding == "none":
         return None
-    if "SLURM_GPU_BIND" in env:
-        return "--gpu-bind"
-    if "SLURM_GPUS_PER_TASK" in env:
+    # sbatch passes its options on as variables. Of srun's own options, a task sees only the binding that they imply.
+    if "gpu" in env.get("SLURM_TRES_PER_TASK", "") and "SLURM_GPUS_PER_TASK" not in env:
+        return "--tres-per-task"
+    if _asks_per_task(env):
         return "--gpus-per-task"
     if "SLURM_NTASKS_PER_GPU" in env:
         return "--ntasks-per-gpu"
-    if "gpu" in env.get("SLURM_TRES_PER_TASK", ""):
-        return "--tres-per-task"
-    if "gpu" in env.get("SLURM_TRES_BIND", ""):
+    if "SLURM_GPU_BIND" not in env and "gpu" in env.get("SLURM_TRES_BIND", ""):
         return "--tres-bind"
-    if _explicit_binding(env):
+    if binding.startswith("single:"):
+        return "--gpu-bind or --ntasks-per-gpu"
+    if binding:
         return "--gpu-bind"
     return None
 
@@ -80,7 +85,9 @@ def _explicit_binding(env: Mapping[str, str]) -> str:
 
 
 def _asks_per_task(env: Mapping[str, str]) -> bool:
-    return "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
+    if "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", ""):
+        return True
+    return _explicit_binding(env).startswith("per_task:")
 
 
 def _tasks_on_node(env: Mapping[str, str]) -> int:

@@ -16,6 +16,7 @@ HISTORY = ".history.json"  # what a run must not forget, whatever happens to its
 LOCK = ".lock"  # locked by the process that writes to the folder, for as long as it lives
 JOB = "job.json"  # what `dtrain submit` noted about the run's latest SLURM job
 JOB_ERROR = "job-error.txt"  # the error that ended that job, if one did
+JOB_DONE = ".job-done"  # that job has come to its end, even if it found nothing left to train
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
