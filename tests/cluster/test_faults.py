@@ -16,11 +16,13 @@ pytestmark = [pytest.mark.processes, pytest.mark.xdist_group("slurm")]
 # sbatch's options, and what the job's tasks run. Shell commands stand in for ranks, since srun reports on any task.
 DIES = "kill -KILL $$"
 DIES_ONCE = '[ -n "$SLURM_RESTART_COUNT" ] || kill -SEGV $$'
+TORCHRUN = "torchrun --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 --no-python"
 SHELL_JOBS = {
     "always dies": ([], f"echo ran on $SLURMD_NODENAME; {DIES}"),
     "named node": (["--nodelist=127.0.0.2"], DIES_ONCE),
     "other node excluded": (["--exclude=127.0.0.1"], DIES_ONCE),
     "one task fails": (["--ntasks=2"], '[ "$SLURM_PROCID" = 0 ] && exit 1; sleep 600'),
+    "under torchrun": ([], f'[ -n "$SLURM_RESTART_COUNT" ] || {TORCHRUN} bash -c {shlex.quote(DIES)}'),
     "cancelled": ([], "touch started; trap 'kill -KILL $$' TERM; sleep 600 & wait"),
 }
 ONE_CORE = ["--cpus-per-task", "1"]
@@ -106,6 +108,13 @@ def test_a_job_that_always_dies_moves_once_and_is_requeued_three_times(shell_job
     assert later == [other, other, other]
     assert job_field(job, "ExcNodeList") == first
     assert "no requeue left (--fault-requeues 3)" in logs(folder)
+
+
+def test_a_rank_that_torchrun_loses_is_told_from_an_error(shell_job):
+    job, folder = shell_job("under torchrun")
+    wait_for_the_end(job)
+    assert f"Requeueing job {job} after a lost rank (1 of 3)" in logs(folder)
+    assert job_field(job, "JobState") == "COMPLETED"
 
 
 def test_a_job_that_loses_a_rank_is_requeued_and_then_shown_as_finished(ended_run):

@@ -4,18 +4,15 @@ import os
 from pathlib import Path
 
 import pytest
-from support.runs import events, summary, tiny_flags, train
+from support.runs import events, summary, train
 from support.servers import serving
+from support.slurm import submit
 from tensorboard.plugins.hparams import metadata
 
 from dtrain.cli import main
 from dtrain.errors import UserError
 
 SITE = Path(__file__).parents[2] / "slurm" / "site.toml"
-
-
-def submit(*words, **settings):
-    return main.run(["submit", *map(str, words), *tiny_flags(**settings)])
 
 
 def test_a_dry_run_prints_the_script_and_touches_nothing(capsys):

@@ -17,7 +17,7 @@ def slurm(*words, **options):
 
 def submit(*words, **settings):
     """`dtrain submit` for the tiny run. `words` are submit's own flags, and `settings` the run's."""
-    return main.run(["submit", *words, *tiny_flags(**settings)])
+    return main.run(["submit", *map(str, words), *tiny_flags(**settings)])
 
 
 def job_of(run="run"):

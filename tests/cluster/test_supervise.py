@@ -1,0 +1,43 @@
+"""How `dtrain supervise` reads the end of a job. test_faults.py has it requeue real ones."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dtrain.cli import main
+from dtrain.cluster.supervise import _fault, _parse_ending
+from dtrain.errors import UserError
+
+KILLED = "srun: error: gpu07: task 12: Killed"
+EXITED = "srun: error: gpu08: tasks 16-23,25: Exited with exit code 1"
+OUT_OF_MEMORY = "srun: error: gpu07: task 12: Out Of Memory"
+
+
+@pytest.mark.parametrize(
+    ("note", "lines", "expected"),
+    [
+        ({}, [KILLED, EXITED], ("lost rank", "gpu07")),
+        ({}, ["srun: error: gpu07: task 3: Segmentation fault (core dumped)"], ("lost rank", "gpu07")),
+        ({"cause": "lost rank"}, [EXITED], ("lost rank", "")),
+        ({"cause": "hang", "node": "gpu09"}, [EXITED, KILLED], ("hang", "gpu09")),
+        ({}, [EXITED, KILLED], None),  # srun killed that task, after the others' error
+        ({"cause": "error"}, [KILLED], None),
+        ({"cause": "lost rank"}, [EXITED, OUT_OF_MEMORY], None),
+    ],
+)
+def test_only_a_hang_or_a_lost_rank_is_a_fault(note, lines, expected):
+    assert _fault(note, [_parse_ending(line) for line in lines]) == expected
+
+
+@given(before=st.text(), node=st.from_regex(r"[a-z0-9.-]+", fullmatch=True), task=st.integers(0, 9999))
+def test_a_report_is_found_behind_a_tasks_unfinished_line_and_other_text_is_none(before, node, task):
+    assert _parse_ending(before) is None
+    assert _parse_ending(f"{before}srun: error: {node}: task {task}: Killed") == (node, "Killed")
+
+
+def test_it_is_refused_outside_a_job_and_without_its_folder(monkeypatch):
+    with pytest.raises(UserError, match="in a SLURM batch script"):
+        main.run(["supervise", "--", "true"])
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    with pytest.raises(UserError, match="--notes .*nowhere: no such folder"):
+        main.run(["supervise", "--notes", "nowhere", "--", "true"])
