@@ -1,12 +1,14 @@
 """On a real two-node SLURM, started for these tests."""
 
+import contextlib
+import json
 import re
 import tomllib
 from pathlib import Path
 
 import pytest
-from support.runs import NETS, assert_same_run, consumed, cue, summary, wait_until
-from support.slurm import job_field, job_of, logs, slurm, submit
+from support.runs import NETS, assert_same_run, cue, summary, wait_until
+from support.slurm import job_field, job_of, logs, slurm, submit, wait_for_the_end
 
 from dtrain.cluster.status import describe
 from dtrain.errors import UserError
@@ -15,14 +17,35 @@ pytestmark = [pytest.mark.processes, pytest.mark.xdist_group("slurm")]
 
 
 def wait_for_the_queue():
-    wait_until(lambda: not slurm("squeue", "-h"), 400)
+    wait_until(lambda: not slurm("squeue", "-h", "--partition=low"), 400)
 
 
-def wait_for_the_requeue(job):
-    wait_until(
-        lambda: "Restarts=1" in slurm("scontrol", "show", "job", job) and "PENDING" in slurm("squeue", "-h", "-o%T")
-    )
-    assert describe([Path("run")])[0]["state"] == "queued"
+def submit_slow_at_first(*words):
+    """Queue ./run on two nodes. Its 80 steps take 2 s each until it is requeued, and its ranks list them in ./seen."""
+    Path("seen").mkdir()
+    setup = ["export NET_RECORD=seen", '[ -n "$SLURM_RESTART_COUNT" ] || export NET_STEP_SECONDS=2']
+    submit("--nodes", "2", "--setup", *setup, *words, epochs=10, fresh=True)
+
+
+def assert_requeued_without_loss(folder, unbroken, signal):
+    run = Path(folder, "run")
+    wait_for_the_end(job_of(run))
+    assert f"by {signal}" in logs(run)
+    for rank in (0, 1):
+        steps = [json.loads(line)[0] for line in Path(folder, "seen", f"{rank}.jsonl").read_text().splitlines()]
+        assert steps == list(range(80)), logs(run)
+    assert_same_run(run, unbroken)
+    (row,) = describe([run])
+    assert (row["state"], row["restarts"], row["job"]) == ("finished", 1, job_of(run))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_of_time(cluster, tmp_path_factory):
+    """The folder of a job that reaches its time limit while the other tests run. Nothing preempts its partition."""
+    folder = tmp_path_factory.mktemp("limit")
+    with contextlib.chdir(folder):
+        submit_slow_at_first("--partition", "high", "--cpus-per-task", "1", "--time", "2")
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -32,26 +55,13 @@ def unbroken(cluster, tmp_path_factory):
     return out
 
 
-@pytest.mark.parametrize("cause", ["preemption", "time limit"])
-def test_a_job_is_requeued_and_ends_bit_identical(unbroken, monkeypatch, cause):
-    Path("seen").mkdir()
-    monkeypatch.setenv("NET_RECORD", "seen")
-    monkeypatch.setenv("NET_STEP_SECONDS", "2")
-    monkeypatch.setenv("NET_PAUSE_WHILE", "slow")
-    Path("slow").touch()
-    submit("--nodes", "2", "--time", "2" if cause == "time limit" else "10", epochs=10, fresh=True)
-    job = job_of("run")
+def test_a_preempted_job_is_requeued_and_ends_bit_identical(unbroken):
+    submit_slow_at_first()
     wait_until(lambda: summary().get("step", 0) >= 3)
-    if cause == "preemption":
-        slurm("sbatch", "-p", "high", "-N2", "--exclusive", "-o", "/dev/null", "--wrap", "sleep 1")
-    wait_for_the_requeue(job)
-    first = consumed("seen")
-    Path("slow").unlink()
-    wait_for_the_queue()
-    assert ("by SIGTERM" if cause == "preemption" else "by SIGUSR2") in logs()
-    assert sorted([*first, *consumed("seen")]) == list(range(80)), logs()
-    assert_same_run("run", unbroken)
-    assert describe([Path("run")])[0] | {"state": "finished", "restarts": 1, "job": job} == describe([Path("run")])[0]
+    # With 7 of each node's 8 CPUs, it fits beside `short_of_time` but not beside this job.
+    slurm("sbatch", "--partition=high", "--nodes=2", "--cpus-per-task=7", "-o", "/dev/null", "--wrap", "sleep 1")
+    wait_until(lambda: describe([Path("run")])[0]["state"] == "queued")
+    assert_requeued_without_loss(".", unbroken, "SIGTERM")
 
 
 def test_an_error_or_a_cancel_is_not_requeued(cluster, monkeypatch, capfd):
@@ -76,12 +86,16 @@ def test_a_sweep_runs_a_snapshot_side_by_side_and_text_stays_text(cluster):
     words = ["--tasks-per-node", "2", "--cpus-per-task", "1", "--job-name", odd + "%j", "--sweep", "lr=0.05,0.1"]
     words += ["--sbatch", "hold", f"comment={odd}", "nodelist=127.0.0.1", "--setup", "touch 'set up'"]
     submit(*words, model="mine.py:net", model_args=f"note={odd}%\n", out=odd, steps=2)
-    assert slurm("squeue", "-h", "-o%j|%k").strip() == f"{odd}%j|{odd}"
+    assert slurm("squeue", "-h", "--partition=low", "-o%j|%k").strip() == f"{odd}%j|{odd}"
     Path("helper.py").write_text("raise SystemExit('edited')")
-    slurm("scontrol", "release", slurm("squeue", "-h", "-o%F").strip())
+    slurm("scontrol", "release", slurm("squeue", "-h", "--partition=low", "-o%F").strip())
     wait_for_the_queue()
     for lr in (0.05, 0.1):
         assert summary(f"{odd}/lr={lr}")["status"] == "finished", logs()
         config = tomllib.loads(Path(odd, f"lr={lr}", "config.toml").read_text())
         assert (config["lr"], config["model_args"]) == (lr, {"note": f"{odd}%\n"})
     assert Path("set up").exists() and not Path("sprung").exists()
+
+
+def test_a_job_at_its_time_limit_is_requeued_and_ends_bit_identical(short_of_time, unbroken):
+    assert_requeued_without_loss(short_of_time, unbroken, "SIGUSR2")

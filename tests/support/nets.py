@@ -5,7 +5,6 @@ Tests steer `Tiny` through the environment, which reaches every rank and is no p
 NET_CUES          A JSON list of [step, rank, action]. Each acts once, in that rank's forward pass of that step.
                   Steps count from 0, and the step "eval" is any validation. `_act` has the actions.
 NET_STEP_SECONDS  How long each training step sleeps.
-NET_PAUSE_WHILE   A file. If it is named, steps sleep only while it exists.
 NET_RECORD        A folder, where each rank lists a hash of every image that it trains on.
 """
 
@@ -67,7 +66,7 @@ class Tiny(nn.Module):
     def forward(self, x):
         step = self._current_step()
         if isinstance(step, int):
-            _pause()
+            time.sleep(float(os.environ.get("NET_STEP_SECONDS", 0)))
             self._record_inputs(step, x)
         for cued_step, cued_rank, action in json.loads(os.environ.get("NET_CUES", "[]")):
             if (cued_step, cued_rank) != (step, self._rank):
@@ -95,12 +94,6 @@ class Tiny(nn.Module):
 def fingerprint(image):
     """A hash of a tensor's values."""
     return hashlib.md5(image.contiguous().numpy().tobytes()).hexdigest()
-
-
-def _pause():
-    pause_file = os.environ.get("NET_PAUSE_WHILE")
-    if pause_file is None or os.path.exists(pause_file):
-        time.sleep(float(os.environ.get("NET_STEP_SECONDS", 0)))
 
 
 def _act(action, images):
