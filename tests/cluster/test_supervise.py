@@ -39,5 +39,5 @@ def test_it_is_refused_outside_a_job_and_without_its_folder(monkeypatch):
     with pytest.raises(UserError, match="in a SLURM batch script"):
         main.run(["supervise", "--", "true"])
     monkeypatch.setenv("SLURM_JOB_ID", "7")
-    with pytest.raises(UserError, match="--notes .*nowhere: no such folder"):
+    with pytest.raises(UserError, match=r"--notes .*nowhere: no such folder"):
         main.run(["supervise", "--notes", "nowhere", "--", "true"])
