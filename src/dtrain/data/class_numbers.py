@@ -56,7 +56,7 @@ class ClassNumbering:
         self._has_trained_head = bool(head_classes)
         if head_classes:
             self.classes, self._origin = head_classes, "the run's classes"
-            if format1.applies(config) or self._only_renames(head_classes):
+            if not format1.rules(config).numbers_are_matched_by_name or self._only_renames(head_classes):
                 self._listed = None
         elif self._listed:
             self.classes, self._origin = self._listed.names, str(config.classes)
@@ -82,7 +82,7 @@ class ClassNumbering:
         """Every rank must call this. It returns `splits` with each label as the number of one of the head's outputs."""
         bare = {split: source for split, source in splits.items() if source.classes is None}
         numbered = {split: self.by_name(source) for split, source in splits.items() if split not in bare}
-        if format1.applies(self._config):
+        if not format1.rules(self._config).numbers_are_matched_by_name:
             self._warn_of_wrong_reading(list(bare.values()))
             return splits | numbered
 

@@ -1,12 +1,16 @@
 """How dtrain 0.1.0 read data, where that differs from today.
 
 A run that it stored (format 1) keeps its samples, its split and its labels. When such a run is continued, evaluated or
-replayed, its config has `data_format = 1`, and the readers turn to this module. No other run uses any of it.
+replayed, its config has `data_format = 1`. It then goes through the same readers as any other run, with two changes:
+
+- A reader that now reads something differently asks `rules(config)`. `Rules` lists every such difference.
+- A check that stops a new run only warns, through `refuse_unless_stored`.
 """
 
 import inspect
 import re
 from contextlib import suppress
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
@@ -17,8 +21,45 @@ from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import digest
 
 
+@dataclass(frozen=True)
+class Rules:
+    """Each rule of reading that has come since dtrain 0.1.0. All hold for a new run, and none for a format-1 run."""
+
+    # Folders
+    heic_photos_are_images: bool = True
+    own_output_is_left_out: bool = True
+    listed_classes_are_no_splits: bool = True  # a folder `train` is a class if --classes lists it
+    lone_split_stays_a_split: bool = True  # also beside a folder that holds no images
+
+    # Manifests
+    leading_rows_are_kept: bool = True
+    leading_slash_may_be_the_root: bool = True
+    exact_title_wins: bool = True  # over another column whose title differs only in case or spacing
+    label_columns_are_compared: bool = True  # before, the first with a likely title was taken
+    true_or_false_columns_give_splits: bool = True
+
+    # Labels
+    class_lists_are_parsed: bool = True  # before, each line was a name, even in JSON or after a number
+    numbers_are_matched_by_name: bool = True  # before, a label that is a number was a place in the class list
+    task_chooses_strata: bool = True  # see `strata`
+
+    # Pixels and weights
+    exif_and_channel_axis_are_read: bool = True  # of arrays, and of the images of a dataset from Python
+    weights_files_bring_preprocessing: bool = True
+
+
+_TODAY = Rules()
+_FORMAT_1 = Rules(**{rule.name: False for rule in fields(Rules)})
+
+
 def applies(config: DataConfig) -> bool:
+    """Whether the run is one of dtrain 0.1.0. A reader asks `rules` instead, so that each difference has a name."""
     return config.data_format == 1
+
+
+def rules(config: DataConfig) -> Rules:
+    """The rules by which this run reads its data."""
+    return _FORMAT_1 if applies(config) else _TODAY
 
 
 def warn(problem: str) -> None:

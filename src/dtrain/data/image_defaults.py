@@ -53,8 +53,8 @@ def _shape_of(image: Stored, images_per_sample: int, config: DataConfig | None) 
         return image.shape
     if is_npy(image):
         values = read_npy(image)
-        if config is None or format1.applies(config):  # the run's channels then keep the axes where they are
-            return values.shape
+        if config is None or not format1.rules(config).exif_and_channel_axis_are_read:
+            return values.shape  # the run's channels then keep the axes where they are
         return channels_last(values, config.channels // images_per_sample if config.channels else None).shape
     try:
         return open_picture(image, None).shape

@@ -65,7 +65,7 @@ def describe(path: Path, data: bytes, contents: Mapping[str, Any], config: Confi
     """
     bare = Weights(str(path), state=_state_dict_in(contents, path), digest=digest(data))
     described = _from_export(path, data) or _from_hub_config(path, config) or _from_architecture(data, config)
-    if format1.applies(config):
+    if not format1.rules(config).weights_files_bring_preprocessing:
         if described:
             format1.warn(f"The preprocessing of {described.name} is not applied to {path}.")
         return bare

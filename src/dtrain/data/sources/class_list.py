@@ -81,7 +81,7 @@ def class_list_of(config: DataConfig) -> ClassList | None:
     text = class_list_text(config)
     if config.classes is None or text is None:
         return None
-    if format1.applies(config):
+    if not format1.rules(config).class_lists_are_parsed:
         return _as_plain_list(_lines(text))
     return parse_class_list(text, Path(config.classes).expanduser())
 

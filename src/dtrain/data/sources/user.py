@@ -121,7 +121,7 @@ class UserDataset(Source):
             return read_file(os.fspath(image))
         if isinstance(image, bytes):
             return image
-        if format1.applies(self._config):
+        if not format1.rules(self._config).exif_and_channel_axis_are_read:
             if isinstance(image, Image.Image) and user_images.is_turned(image):
                 self._note_once(format1.warn, f"The EXIF orientation of the images of {self.name} is ignored.")
             return user_images.as_stored_by_convention(image)

@@ -51,13 +51,14 @@ def choose_splits(root: Path, config: DataConfig) -> dict[str, Path]:
     named_for_splits = [folder for folder in folders if split_name(folder.name)]
     if not named_for_splits:
         return {}
-    if not format1.applies(config) and all(is_listed_class(folder.name, config) for folder in named_for_splits):
+    rules = format1.rules(config)
+    if rules.listed_classes_are_no_splits and all(is_listed_class(folder.name, config) for folder in named_for_splits):
         return {}
 
     others = [folder for folder in folders if folder not in named_for_splits]
     with_images = [folder for folder in others if holds_images(folder)]
     splits = split_folders(root)
-    if not splits and not with_images and not format1.applies(config):
+    if not splits and not with_images and rules.lone_split_stays_a_split:
         # A lone `val` is a split, and stays one when a folder such as `runs` appears beside it.
         splits = {str(split_name(folder.name)): folder for folder in named_for_splits}
     if not splits:
@@ -95,7 +96,7 @@ def refuse_parts_as_classes(root: Path, classes: Sequence[str], config: DataConf
 
 def is_listed_class(name: str, config: DataConfig) -> bool:
     """Whether `--classes` says that a folder called `name` is a class."""
-    if config.classes_text and not format1.applies(config):
+    if config.classes_text and format1.rules(config).class_lists_are_parsed:
         listed = class_list_of(config)
         return listed is not None and nfc(name) in listed.names
     if not config.classes or not Path(config.classes).expanduser().exists():  # a trained run can do without the file

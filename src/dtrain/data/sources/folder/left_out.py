@@ -31,7 +31,7 @@ def report_listing(root: Path, listing: Listing, config: DataConfig) -> None:
         log.info(f"{root}: left out {'; '.join(parts)}.")
 
     photos = heif_photos_left_out(listing)
-    if photos and format1.applies(config):
+    if photos and not format1.rules(config).heic_photos_are_images:
         format1.warn(f"{root}: left out {photos:,} HEIC photos.")
     elif photos:
         log.warning(f"{root}: left out {photos:,} HEIC photos. {HEIF_CURE}")

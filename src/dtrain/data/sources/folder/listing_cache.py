@@ -43,9 +43,11 @@ def list_images(root: Path, config: DataConfig) -> Listing:
 
 
 def _rules(config: DataConfig) -> Rules:
-    if format1.applies(config):
-        return Rules(takes_heif=False, takes_own_output=True)
-    return Rules(takes_heif=importlib.util.find_spec("pillow_heif") is not None)
+    rules = format1.rules(config)
+    return Rules(
+        takes_heif=rules.heic_photos_are_images and importlib.util.find_spec("pillow_heif") is not None,
+        takes_own_output=not rules.own_output_is_left_out,
+    )
 
 
 def _load_if_current(entry: Path, root: Path) -> Listing | None:

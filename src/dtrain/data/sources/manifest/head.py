@@ -38,7 +38,7 @@ class Head:
         """The column with the title `wanted`, spelled exactly or loosely; or else with that number, from 1."""
         alike = [column for column in self.all if self.keys[column] == column_key(wanted)]
         exact = [column for column in alike if self.names[column] == wanted]
-        if len(exact) == 1 and not format1.applies(config):
+        if len(exact) == 1 and format1.rules(config).exact_title_wins:
             return exact[0]
         if len(alike) > 1:
             numbers = " and ".join(str(column + 1) for column in alike[:2])

@@ -110,7 +110,7 @@ def guessed_split_columns(head: Head, config: DataConfig, unused: list[int]) -> 
 
     # Without its "is", a column `train` or `valid` may as well be a class or a check.
     marks = [column for column in _marking_columns(head, unused) if head.keys[column].startswith("is")]
-    if marks and format1.applies(config):
+    if marks and not format1.rules(config).true_or_false_columns_give_splits:
         format1.warn(f"{head.manifest}: the column {head.listed(marks)} is ignored, so all rows are one set.")
         return []
     return [SplitColumn(column, _split_in_title(head.keys[column])) for column in marks]

@@ -46,7 +46,7 @@ def read_text_table(text: str, name: str, config: DataConfig, finder: Finder) ->
     head = list(itertools.islice(rows, HEAD_ROWS))
     plain_start = _first_plain_data_row(head)
     header, start = _header_and_start(head, plain_start, separator, config, finder)
-    if format1.applies(config):
+    if not format1.rules(config).leading_rows_are_kept:
         if start < plain_start:
             format1.warn(f"{name}: the samples above {head[min(plain_start, len(head) - 1)][0]} are left out.")
         header, start = _find_header(head, plain_start, separator), plain_start

@@ -162,7 +162,7 @@ class Shards(Source):
 
 def _fields(index: Index, config: DataConfig, labelled: bool) -> tar.Fields:
     listed = class_list_of(config)
-    if listed and not index.classes and not format1.applies(config):
+    if listed and not index.classes and format1.rules(config).numbers_are_matched_by_name:
         classes = listed.label_of_each_name()
     else:
         names = index.classes or (listed.names if listed else ())
