@@ -27,6 +27,7 @@ _INFERENCE_SETTINGS = _DATA_SETTINGS | {
     "batch_size", "eval_batch_size", "workers", "worker_type", "image_size", "eval_image_size", "crop_pct",
     "crop_mode", "interpolation", "mean", "std", "normalize", "eval_transform", "model", "model_args",
     "pretrained", "eval_flip", "loss", "topk", "metric", "device", "precision", "threads", "deterministic",
+    "hang_timeout",
 }  # fmt: skip
 _PREDICT_SETTINGS = _INFERENCE_SETTINGS - {"loss", "metric", "val_data", "test_data", "val_fraction"}
 # Packing keeps no decoded images, but it may download shards into the cache.

@@ -130,9 +130,9 @@ class Start:
         loop.run()
         self.folder.wait()
 
-        watchdog.expect_progress(0)  # building the test set's cache may take long
+        watchdog.is_preparing = True  # the run is saved, and building the test set's cache may take long
         outcome = self._conclude(loop)
-        watchdog.expect_progress(0)
+        watchdog.is_preparing = False
         summary = self.progress.summary() | outcome
         reporter.trackers.flush()
         reporter.summary.update(**summary)

@@ -122,6 +122,7 @@ def train_then(config: Config, objects: Objects, before_leaving: Callable[[Resul
         run = look_up(config, objects, world, start=description)
         cleanup.callback(remember_changes, run.plan, run.identity)
         cleanup.enter_context(restoring_rates(run.plan.parts.optimizer))
+        watchdog.run_folder = run.folder
         start = Start(run, description, world, cleanup)
         summary = start.restore()
         steps_before = start.progress.step

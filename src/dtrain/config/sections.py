@@ -318,7 +318,7 @@ class RunConfig:
     keep_last: int = _operational(2, "how many of the newest checkpoints to keep, counting last.pt", low=1)
     keep_every: int | None = _operational(None, "save a checkpoint every N steps that is never deleted", low=1)
     time_budget: float | None = _time(None, "save and stop this long after the start, such as 2h")
-    hang_timeout: float = _time(900.0, "end the job when a step takes this long, in seconds or as 15m; 0 is never")
+    hang_timeout: float = _time(900.0, "end a job that makes no progress for this long, such as 15m; 0 is never")
     max_nonfinite: int = _operational(10, "stop after N steps in a row whose loss or gradient is not finite", low=1)
     requeue: bool = _operational(False, "under SLURM, requeue on preemption and at the time limit")
     derived: tuple[str, ...] = _operational((), "in a stored config: the settings that dtrain chose. It has no flag")

@@ -1,6 +1,7 @@
 """Choosing what a rank computes with: its device, its number of threads and its precision."""
 
 import os
+import socket
 from collections.abc import Mapping
 
 import torch
@@ -25,12 +26,50 @@ def choose_device(requested: str, local_rank: int) -> torch.device:
     Args:
         requested: The value of `--device`.
         local_rank: The rank's number among the ranks on its node.
+
+    Raises:
+        UserError: If GPUs are present or were asked for, but cannot be used.
     """
-    if requested == "cuda" and torch.cuda.device_count() == 0:
-        raise UserError("--device cuda: torch sees no GPU. Check the driver and CUDA_VISIBLE_DEVICES.")
-    if not uses_gpu(requested):
-        return torch.device("cpu")
-    return torch.device("cuda", gpu_index(local_rank, torch.cuda.device_count(), os.environ))
+    if uses_gpu(requested):
+        return torch.device("cuda", gpu_index(local_rank, torch.cuda.device_count(), os.environ))
+    expectation = _why_a_gpu_is_expected(requested)
+    if expectation:
+        raise UserError(f"{expectation} on {socket.gethostname()}. {_why_cuda_fails()} Or give --device cpu.")
+    return torch.device("cpu")
+
+
+def _why_a_gpu_is_expected(requested: str) -> str | None:
+    """The start of a message, if falling back to the CPU would be a surprise, and a hundred times slower."""
+    if requested == "cpu":
+        return None
+    if torch.cuda.device_count() > 0:
+        return f"torch counts {torch.cuda.device_count()} GPU(s), but can use none"
+    if requested == "cuda":
+        return "--device cuda: torch sees no GPU"
+    slurm_gave_gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) > 0
+    user_hid_them = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    # SLURM hands out whatever its configuration calls a GPU, so the node must also have NVIDIA's device files.
+    node_has_gpus = any(gpu_binding.DEVICE_FOLDER.glob("nvidia[0-9]*"))
+    if slurm_gave_gpus and node_has_gpus and torch.version.cuda and not user_hid_them:
+        return "SLURM gave this job GPUs, but torch sees none"
+    return None
+
+
+def _why_cuda_fails() -> str:
+    """The cause and its cure, as sentences."""
+    if not (torch.version.cuda or torch.version.hip):
+        return f"torch {torch.__version__} was built without CUDA. Install a CUDA build from pytorch.org."
+    cause = "CUDA is not available"
+    try:
+        torch.cuda.init()  # `is_available` swallows the reason, and this raises it
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).strip().partition(". ")[0].rstrip(".")
+    if "too old" in cause or "insufficient" in cause:
+        return (
+            f"{cause}. This torch needs a driver for CUDA {torch.version.cuda}. Update the driver, or install a torch "
+            "from pytorch.org that is built for the CUDA version that nvidia-smi shows."
+        )
+    return f"{cause}. Check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES."
 
 
 def gpu_index(local_rank: int, visible: int, env: Mapping[str, str]) -> int:

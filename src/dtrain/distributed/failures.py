@@ -23,7 +23,7 @@ _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken p
 
 @contextmanager
 def failing_together(watchdog: Watchdog) -> Iterator[None]:
-    """Tell the other ranks if this block raises. However the block ends, the watchdog is stopped.
+    """Tell the other ranks if this block raises. However the block ends, the watchdog stops listening.
 
     Raises:
         PeerFailed: In place of the block's error, if another rank failed earlier.
@@ -31,11 +31,11 @@ def failing_together(watchdog: Watchdog) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        watchdog.close()  # this rank is leaving by itself, so its watchdog must not cut that short
+        watchdog.stop_listening()  # this rank is leaving by itself, so its watchdog must not cut that short
         explained = _explain(error)
         failure = watchdog.report_failure(_describe(explained))
         if failure.is_own:
-            note_failure("lost rank" if _is_lost_peer(error) else "error")
+            note_failure("lost rank" if is_lost_peer(error) else "error")
         watchdog.on_failure(failure.message)
         if not failure.is_own:
             time.sleep(1)  # a launcher kills the rest when one rank exits, so let the first one speak
@@ -47,10 +47,11 @@ def failing_together(watchdog: Watchdog) -> Iterator[None]:
         note_failure("error")  # to the other ranks, `sys.exit` in the user's code looks like a lost rank
         raise
     finally:
-        watchdog.close()
+        watchdog.stop_listening()
 
 
-def _is_lost_peer(error: Exception) -> bool:
+def is_lost_peer(error: Exception) -> bool:
+    """Whether `error` only says that another rank has gone."""
     return isinstance(error, RuntimeError) and any(symptom in str(error) for symptom in _LOST_PEER)
 
 
@@ -63,7 +64,7 @@ def _explain(error: Exception) -> Exception:
             "Out of memory. Set a smaller --micro-batch-size: gradients accumulate, so the global batch "
             f"stays the same. In evaluation, lower --eval-batch-size. ({first_sentence})"
         )
-    if _is_lost_peer(error):
+    if is_lost_peer(error):
         return UserError("Another rank died. Run the same command to continue from the last checkpoint.")
     if isinstance(error, OSError) and is_disk_full(error):
         target = error.filename or "the run's files"

@@ -3,9 +3,9 @@
 A launcher such as torchrun or srun starts the same program once for each GPU. Each of these processes is a *rank*.
 `launch` takes one rank through these stages:
 
-1. It reads its rank from the environment and meets the others at a store (`rendezvous.py`).
-2. It starts a thread that watches for hangs and for other ranks' failures (`watchdog.py`).
-3. It takes a device (`devices.py`) and joins two process groups.
+1. It starts to watch for hangs and for other ranks' failures (`watchdog.py`).
+2. It meets the others at a store, by the rank and the address in its environment (`rendezvous.py`).
+3. It takes a device (`devices.py`) and a network (`gloo_network.py`), and joins two process groups.
 4. It runs the caller's block, and an error on any rank ends all of them (`failures.py`).
 5. It puts the process's settings back, and leaves the groups together with the others.
 
@@ -18,29 +18,27 @@ works on CPU tensors, so the ranks can agree while their GPUs stay busy.
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from datetime import timedelta
+from contextlib import ExitStack, closing, contextmanager
 
 import torch
 import torch.distributed as dist
 
-from dtrain.config import SpeedConfig
-from dtrain.distributed import devices, rendezvous
+from dtrain.config import Config
+from dtrain.distributed import devices, flight_record, gloo_network, rendezvous
 from dtrain.distributed.failures import failing_together
-from dtrain.distributed.rendezvous import Place
+from dtrain.distributed.rendezvous import NEVER, Place
 from dtrain.distributed.watchdog import Watchdog
 from dtrain.distributed.world import World
 from dtrain.runtime import resources
 from dtrain.runtime.exit_policy import allow_exit
 from dtrain.runtime.process_state import CUBLAS_VARIABLE, preserve_process_state
-from dtrain.runtime.signals import follow_launcher, waiting_for_peers
-
-# The watchdog finds failures and hangs. A collective's time-out would only cut short another rank's long download.
-_NEVER = timedelta(days=7)
+from dtrain.runtime.progress import note_progress
+from dtrain.runtime.seeding import digest
+from dtrain.runtime.signals import follow_launcher
 
 
 @contextmanager
-def launch(config: SpeedConfig) -> Iterator[tuple[World, Watchdog]]:
+def launch(config: Config) -> Iterator[tuple[World, Watchdog]]:
     """Every rank must enter this block. It joins the other ranks, and yields this rank's `World` and `Watchdog`.
 
     A process that no launcher started is a job with one rank. If the caller has made a process group already, that
@@ -48,7 +46,7 @@ def launch(config: SpeedConfig) -> Iterator[tuple[World, Watchdog]]:
 
     Example:
         with launch(config) as (world, watchdog):
-            hosts = world.all_gather(socket.gethostname())
+            hosts = world.gather(socket.gethostname())
 
     Raises:
         PeerFailed: On the other ranks, when one rank's block raises. That rank raises its own error.
@@ -62,19 +60,22 @@ def launch(config: SpeedConfig) -> Iterator[tuple[World, Watchdog]]:
         if place.size > 1:
             stack.enter_context(allow_exit())
             follow_launcher()
-        store = _open_store(place)
-        watchdog = Watchdog(store, place.rank, place.size)
+        watchdog = stack.enter_context(closing(Watchdog(place.rank, place.size, config.hang_timeout)))
+        store = _open_store(place, watchdog)
         with failing_together(watchdog):
             device = devices.choose_device(config.device, place.local_rank)
             stack.enter_context(preserve_process_state(device))
             _set_up_device(device, config.deterministic)
             world = _join_process_groups(place, store, device)
             torch.set_num_threads(config.threads or devices.default_threads(device, world.cores))
+            note_progress()
             yield world, watchdog
+            watchdog.is_preparing = False
+            note_progress()
             _barrier(world)  # nobody stops watching while another rank may still fail
 
         if world.control is not None:
-            _barrier(world)  # every watchdog has stopped, so the rank that hosts the store may go
+            _barrier(world)  # no watchdog listens any more, so the rank that hosts the store may go
             # Without this gloo can abort as the process exits, and SLURM then calls a good job failed.
             if callers_group:
                 dist.destroy_process_group(world.control)
@@ -86,17 +87,20 @@ def _barrier(world: World) -> None:
     world.all_reduce_max(0)
 
 
-def _open_store(place: Place) -> dist.Store:
-    """Every rank must call this. The result is a store that is empty, and that only this launch's ranks share."""
+def _open_store(place: Place, watchdog: Watchdog) -> dist.Store:
+    """Every rank must call this. It returns an empty store of this launch's own, to which `watchdog` listens."""
+    store: dist.Store
     if place.size == 1:
-        return dist.HashStore()  # in this process's memory
-    if dist.is_initialized():
+        store = dist.HashStore()  # in this process's memory
+    elif dist.is_initialized():
         # The caller's store may hold the keys of an earlier run, so this one gets a prefix of its own.
         everyone = World(rank=place.rank, size=place.size, control=dist.group.WORLD)
         prefix = everyone.broadcast(uuid.uuid4().hex)
-        return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-    with waiting_for_peers():
-        return rendezvous.connect(place)
+        store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+    else:
+        return rendezvous.connect(place, when_connected=watchdog.listen)
+    watchdog.listen(store)
+    return store
 
 
 def _set_up_device(device: torch.device, deterministic: bool) -> None:
@@ -120,22 +124,28 @@ def _join_process_groups(place: Place, store: dist.Store, device: torch.device) 
     """Every rank must call this. It makes the default group, unless there is one, and the control group."""
     if place.size == 1:
         return World(device=device)
-    if not dist.is_initialized():
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=_NEVER)
-    control = dist.new_group(backend="gloo", timeout=_NEVER)
 
     # The ranks on a node share its cores. Under srun each has an affinity mask of its own, and under torchrun all
-    # have the same one, so each rank counts how many others have its mask.
-    own_mask = resources.allowed_cores()
-    everyone = World(rank=place.rank, size=place.size, control=control).all_gather((place.node, own_mask))
-    masks_on_node = [mask for node, mask in everyone if node == place.node]
+    # have the same one. So the ranks count, in the store, how many are on each node and how many have each mask.
+    node_key = f"ranks on/{place.node}"
+    mask_key = f"{node_key}/{digest(resources.allowed_cores())}"
+    store.add(node_key, 1)
+    store.add(mask_key, 1)
+
+    with gloo_network.connecting(store, place.rank, place.size), flight_record.switched_on():
+        if not dist.is_initialized():
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=NEVER)
+        control = dist.new_group(backend="gloo", timeout=NEVER)
+        _barrier(World(rank=place.rank, size=place.size, control=control))  # then every rank has been counted
+
+    on_node = store.add(node_key, 0)
     return World(
         rank=place.rank,
         size=place.size,
         local_rank=place.local_rank,
-        local_size=len(masks_on_node),
+        local_size=on_node,
         device=device,
-        cores=resources.cores(sharing=masks_on_node.count(own_mask), on_node=len(masks_on_node)),
+        cores=resources.cores(sharing=store.add(mask_key, 0), on_node=on_node),
         control=control,
     )

@@ -10,7 +10,7 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -18,9 +18,12 @@ import torch.distributed as dist
 
 from dtrain.distributed import slurm_store
 from dtrain.errors import UserError
+from dtrain.runtime.progress import note_progress, waiting_for
 from dtrain.runtime.slurm_job import is_srun_task
 
-JOIN_SECONDS = 900
+# The watchdog finds failures and hangs. A time-out of torch's would only cut short another rank's long download.
+NEVER = timedelta(days=7)
+_POLL_SECONDS = 0.02
 
 
 class Place(NamedTuple):
@@ -51,50 +54,57 @@ def place_from(env: Mapping[str, str]) -> Place:
     return Place()
 
 
-def connect(place: Place) -> dist.Store:
-    """Every rank must call this. It waits for the others, and returns a store that holds no earlier attempt's keys.
+def connect(place: Place, when_connected: Callable[[dist.Store], None]) -> dist.Store:
+    """Every rank must call this. It returns a store that holds no earlier attempt's keys.
 
     torchrun's store outlives a restart of the ranks, and a stale key would give a rank a dead peer's address. So each
     attempt puts its keys under a new prefix. The restart count cannot be that prefix, because it differs between the
     nodes of an elastic job. Instead rank 0 invents one, and hands it over like this:
 
-    1. Each other rank invents a token, and writes it to `hello/RANK`.
-    2. Rank 0 writes the prefix to `reply/TOKEN`. The token is new, so what a rank reads there cannot be stale.
-    3. The rank writes `PREFIX/joined/RANK`. Until then rank 0 repeats step 2, as it may have read an old token.
+    1. Each other rank draws a ticket, by raising the counter `tickets`.
+    2. Rank 0 writes the prefix to `reply/TICKET`. The ticket is new, so what a rank reads there cannot be stale.
+    3. The rank raises the counter `PREFIX/joined`. Rank 0 goes on answering until all have.
+
+    Args:
+        place: This rank's.
+        when_connected: Gets the store as soon as this rank has it, which on rank 0 is before the others have come.
     """
-    timeout = timedelta(seconds=JOIN_SECONDS)
-    if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:
-        store, _, _ = next(dist.rendezvous("env://", place.rank, place.size, timeout=timeout))
-    elif "SLURM_STEP_NODELIST" in os.environ:
-        store = slurm_store.open_store(place.rank, place.size, timeout)
-    else:
-        raise UserError("RANK is set, but MASTER_ADDR or MASTER_PORT is not. Launch with torchrun or srun.")
-
+    server = _open_store(place)
     if place.rank == 0:
-        return dist.PrefixStore(_hand_out_prefix(store, place.size), store)
-    return dist.PrefixStore(_ask_for_prefix(store, place.rank), store)
+        prefix = uuid.uuid4().hex
+    else:
+        ticket = server.add("dtrain/tickets", 1)
+        with waiting_for("rank 0, which has not reached the launcher's store. See its log"):
+            prefix = server.get(f"dtrain/reply/{ticket}").decode()  # `get` waits until the key exists
+
+    store = dist.PrefixStore(prefix, server)
+    when_connected(store)
+    if place.rank == 0:
+        _hand_out_prefix(server, prefix, place.size)
+    else:
+        store.add("joined", 1)
+    return store
 
 
-def _ask_for_prefix(store: dist.Store, rank: int) -> str:
-    token = uuid.uuid4().hex
-    store.set(f"dtrain/hello/{rank}", token)
-    prefix = store.get(f"dtrain/reply/{token}").decode()  # `get` waits until the key exists
-    store.set(f"{prefix}/joined/{rank}", "")
-    return prefix
+def _open_store(place: Place) -> dist.Store:
+    if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:
+        address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        with waiting_for(f"the store at {address}. See rank 0's log, and check MASTER_ADDR and MASTER_PORT"):
+            # Told the true size, a store's host would wait here for all ranks, and could not say which are missing.
+            store, _, _ = next(dist.rendezvous("env://", place.rank, world_size=1, timeout=NEVER))
+        return store
+    if "SLURM_STEP_NODELIST" in os.environ:
+        return slurm_store.open_store(place.rank, place.size, NEVER)
+    raise UserError("RANK is set, but MASTER_ADDR or MASTER_PORT is not. Launch with torchrun or srun.")
 
 
-def _hand_out_prefix(store: dist.Store, size: int) -> str:
-    prefix = uuid.uuid4().hex
-    deadline = time.monotonic() + JOIN_SECONDS
-    missing = list(range(1, size))
-    while True:
-        missing = [rank for rank in missing if not store.check([f"{prefix}/joined/{rank}"])]
-        if not missing:
-            return prefix
-        if time.monotonic() > deadline:
-            raise UserError(f"Ranks {missing} did not join within {JOIN_SECONDS} s. See their logs.")
-        for rank in missing:
-            if store.check([f"dtrain/hello/{rank}"]):
-                token = store.get(f"dtrain/hello/{rank}").decode()
-                store.set(f"dtrain/reply/{token}", prefix)
-        time.sleep(0.02)
+def _hand_out_prefix(server: dist.Store, prefix: str, size: int) -> None:
+    answered = 0  # an earlier attempt's tickets are answered too, which does no harm
+    while server.add(f"{prefix}/joined", 0) < size - 1:
+        drawn = server.add("dtrain/tickets", 0)
+        if drawn > answered:
+            replies = [f"dtrain/reply/{ticket}" for ticket in range(answered + 1, drawn + 1)]
+            server.multi_set(replies, [prefix] * len(replies))
+            answered = drawn
+            note_progress()
+        time.sleep(_POLL_SECONDS)

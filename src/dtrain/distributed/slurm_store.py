@@ -17,6 +17,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from dtrain.errors import UserError
+from dtrain.runtime.progress import waiting_for
 from dtrain.runtime.seeding import key
 
 _MEETING_PORTS = range(20000, 32000)  # below the ports that Linux gives to outgoing connections
@@ -24,12 +25,13 @@ _PORTS_TRIED = 8
 
 
 def open_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
-    """Every rank must call this. Rank 0 starts the store, and the others wait up to `timeout` to connect to it."""
+    """Every rank must call this. Rank 0 starts the store, with `timeout` for its calls. The others wait for it."""
     host = os.environ.get("MASTER_ADDR") or first_host(os.environ["SLURM_STEP_NODELIST"])
     job = ".".join(os.environ.get(name, "0") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"))
     ports = [_MEETING_PORTS[key("port", job, turn) % len(_MEETING_PORTS)] for turn in range(_PORTS_TRIED)]
     if rank != 0:
-        return dist.TCPStore(host, _ask_for_store_port(host, ports, job, timeout), timeout=timeout)
+        with waiting_for(f"rank 0 to answer on {host}, at one of the ports {ports}. See its log"):
+            return dist.TCPStore(host, _ask_for_store_port(host, ports, job), timeout=timeout)
 
     store = dist.TCPStore(host, 0, is_master=True, timeout=timeout, wait_for_workers=False)
     for port in ports:
@@ -57,14 +59,11 @@ def _greet_callers(server: socket.socket, greeting: bytes) -> None:
                 caller.sendall(greeting)
 
 
-def _ask_for_store_port(host: str, ports: list[int], job: str, timeout: timedelta) -> int:
-    seconds = timeout.total_seconds()
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
+def _ask_for_store_port(host: str, ports: list[int], job: str) -> int:
+    while True:  # the watchdog ends a wait that is too long
         for port in ports:
             with suppress(OSError), socket.create_connection((host, port), timeout=2) as connection:
                 greeting, _, store_port = connection.recv(200).rpartition(b" ")
                 if greeting == f"dtrain {job}".encode():
                     return int(store_port)
         time.sleep(0.2)
-    raise UserError(f"Rank 0 did not answer on {host} within {seconds:g} s. See its log.")

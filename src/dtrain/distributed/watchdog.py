@@ -1,40 +1,48 @@
-"""A thread on every rank that notices when another rank fails or the job hangs.
+"""Two threads on every rank that notice when another rank fails or the job hangs.
 
 A collective returns only when every rank has called it. If one rank has crashed or is stuck, the others wait inside
-NCCL or gloo, where no Python exception can reach them, and the job holds its GPUs until someone looks. A second
+NCCL or gloo, where no Python exception can reach them, and the job holds its GPUs until someone looks. Another
 thread still runs, though, and it can still reach the store. So the ranks' watchdogs talk through these keys:
 
+    progress      a counter that any rank raises when it has got further (see `runtime/progress.py`)
+    alarm         set once the job has failed or hangs (`hang_report.py` then finds the rank at fault)
     failure       "RANK MESSAGE" of the first rank that failed
-    hang          set by the first rank whose step is overdue, which asks every rank for its stack
-    stack/RANK    where that rank's main thread is
-    node/RANK     SLURM's name for that rank's node, set at the start because a stuck rank may not answer
+
+The job hangs when no rank has made progress for `--hang-timeout` seconds. So the ranks that wait while one downloads
+or compiles are left alone.
+
+The second thread watches only its own process. It ends a rank that hangs before it has reached the store, after it
+has left it, or because the store itself has stopped answering.
 
 A single process that is not dtrain's own, such as a notebook's, is never ended (see `runtime/exit_policy.py`). There
 a long step is more likely a breakpoint than a hang, and it gets a warning.
 """
 
-import json
-import math
 import os
+import signal
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import torch.distributed as dist
 
+from dtrain.config.redaction import redact
+from dtrain.distributed import hang_report
 from dtrain.errors import abbreviate
+from dtrain.runtime import signals
+from dtrain.runtime.activity import Activity
 from dtrain.runtime.exit_policy import may_exit
 from dtrain.runtime.logs import log
+from dtrain.runtime.progress import last_progress, note_progress
 from dtrain.runtime.slurm_job import node_name, note_failure
 
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 3.0  # for the main thread to raise by itself, which is a cleaner end
-_FRAMES_SHOWN = 12
-# A rank whose innermost frame is in one of these files is waiting for the others, so it is not the cause of a hang.
-_WAITING_IN = ("torch/distributed/", "torch/nn/parallel/", "torch/autograd/graph", "dtrain/distributed/world")
+_REPORT_SECONDS = 15.0  # for the ranks to report a hang together, before each ends by itself
+_PATIENCE_SECONDS = 5.0  # how long a rank that was told to stop goes on preparing, in the hope of an orderly stop
 
 
 class Failure(NamedTuple):
@@ -44,128 +52,184 @@ class Failure(NamedTuple):
     message: str
 
 
-class _Stack(NamedTuple):
-    in_collective: bool
-    text: str
-
-
-_NO_ANSWER = _Stack(in_collective=False, text="  It does not answer: its process is stopped, or its node is gone.\n")
-
-
 class Watchdog:
     """Watches the thread that creates it, until `close` is called.
 
     Args:
-        store: A store that only this job's ranks share.
         rank: This rank's number.
         size: The number of ranks.
+        timeout: The seconds without progress that count as a hang. With 0, nothing does.
 
     Attributes:
         on_failure: Called with the message of the job's first failure before this rank leaves, so that the run can
-            record it. It may be called from the watchdog's thread.
+            record it. It may be called from one of the watchdog's threads.
+        run_folder: Where a hang's flight records go, once that is known.
+        is_preparing: Whether the rank is outside the loop: opening data, say, or building a cache. It then
+            has nothing to save, and a request to stop need not wait for the other ranks to agree.
     """
 
-    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+    def __init__(self, rank: int, size: int, timeout: float) -> None:
+        self.timeout = timeout
         self.on_failure: Callable[[str], None] = lambda message: None
-        self._store = store
+        self.run_folder: Path | None = None
+        self.is_preparing = True
         self._rank = rank
         self._size = size
-        self._timeout = 0.0
-        self._deadline = math.inf
+        self._may_exit = may_exit()
+        self._store: dist.Store | None = None
+        self._jobs_progress_at = time.monotonic()
         self._watched_thread = threading.get_ident()
-        self._closed = threading.Event()
-        store.set(f"node/{rank}", node_name())
-        watch = self._watch_job if may_exit() else self._warn_of_long_steps
-        self._thread = threading.Thread(target=watch, name="dtrain-watchdog", daemon=True)
-        self._thread.start()
 
-    def expect_progress(self, seconds: float) -> None:
-        """Promise to call this again within `seconds`; failing to is a hang. 0 promises nothing."""
-        self._timeout = seconds
-        self._deadline = time.monotonic() + seconds if seconds else math.inf
+        self._stopped_listening = threading.Event()
+        self._listener: threading.Thread | None = None
+        self._closed = threading.Event()
+        self._own_watcher = threading.Thread(target=self._watch_process, name="dtrain-watchdog", daemon=True)
+        self._own_watcher.start()
+
+    def listen(self, store: dist.Store) -> None:
+        """Start to talk to the other ranks' watchdogs, through a store that only this job's ranks share."""
+        note_progress()
+        # A connection of its own, because a store serves one call at a time and the main thread's may never return.
+        self._store = store.clone()
+        self._store.set(f"node/{self._rank}", node_name())
+        if self._may_exit:
+            self._listener = threading.Thread(
+                target=self._watch_job, args=(self._store,), name="dtrain-listener", daemon=True
+            )
+            self._listener.start()
+
+    def note_step(self) -> None:
+        """Say that the ranks have agreed on whether to stop, as they do in each step of training or validation."""
+        self.is_preparing = False
+        note_progress()
 
     def report_failure(self, message: str) -> Failure:
         """Tell the other ranks that this one has failed. Returns the job's first failure, which may be another's."""
+        if self._store is None:
+            return Failure(is_own=True, message=message)
         try:
             # This sets the key only if it is unset, and returns its value, so exactly one rank comes first.
             first = self._store.compare_set("failure", "", f"{self._rank} {message}")
+            self._store.set("alarm", "")
         except dist.DistError:  # the store's host is gone, so nobody else will report anything
             return Failure(is_own=True, message=message)
         return self._parse_failure(first)
 
+    def stop_listening(self) -> None:
+        """Take no more notice of the other ranks or the store. A hang of this rank still ends it."""
+        self._stopped_listening.set()
+        if self._listener:
+            self._listener.join()
+
     def close(self) -> None:
-        """Stop the thread. Calling this twice is harmless."""
+        """Stop both threads."""
+        self.stop_listening()
         self._closed.set()
-        self._thread.join()
+        self._own_watcher.join()
+
+    def _latest_progress(self) -> float:
+        return max(last_progress(), self._jobs_progress_at)
+
+    def _is_overdue(self, by_seconds: float = 0.0) -> bool:
+        return self.timeout > 0 and time.monotonic() - self._latest_progress() > self.timeout + by_seconds
+
+    def _no_progress(self, who: str) -> str:
+        return f"{who} made no progress for {self.timeout:g} s (--hang-timeout)."
 
     def _parse_failure(self, stored: bytes) -> Failure:
         rank, _, message = stored.decode().partition(" ")
         return Failure(is_own=int(rank) == self._rank, message=message)
 
-    def _warn_of_long_steps(self) -> None:
-        warned_of = None
-        while not self._closed.wait(_POLL_SECONDS):
-            deadline = self._deadline
-            if time.monotonic() > deadline and deadline != warned_of:
-                warned_of = deadline
-                log.warning(
-                    f"The run has made no progress for {self._timeout:g} s (--hang-timeout). It is left running, "
-                    f"and is at:\n{self._own_stack().text.rstrip()}"
-                )
-
-    def _watch_job(self) -> None:
-        while not self._closed.wait(_POLL_SECONDS):
+    def _watch_job(self, store: dist.Store) -> None:
+        shared_progress = 0.0
+        counter = 0
+        while not self._stopped_listening.wait(_POLL_SECONDS):
             try:
-                if self._store.check(["failure"]):
-                    failure = self._parse_failure(self._store.get("failure"))
-                    if not self._closed.wait(_GRACE_SECONDS):
-                        self._exit(failure.message)
-                elif self._store.check(["hang"]) or time.monotonic() > self._deadline:
-                    self._end_hung_job()
+                own_progress = last_progress()
+                counter_before = counter
+                counter = store.add("progress", 0 if own_progress == shared_progress else 1)
+                shared_progress = own_progress
+                if counter != counter_before:
+                    self._jobs_progress_at = time.monotonic()
+
+                if not (store.check(["alarm"]) or self._is_overdue()):
+                    continue
+                if not store.check(["failure"]):
+                    self._end_hung_job(store)
+                failure = self._parse_failure(store.get("failure"))
+                if not self._stopped_listening.wait(_GRACE_SECONDS):
+                    self._exit(failure.message)
             except dist.DistError:
-                if not self._closed.wait(_GRACE_SECONDS):
+                if not self._stopped_listening.wait(_GRACE_SECONDS):
                     print(f"dtrain: rank {self._rank} lost the launcher's store.", file=sys.stderr, flush=True)
                     note_failure("lost rank")
                     os._exit(1)
 
-    def _end_hung_job(self) -> NoReturn:
+    def _end_hung_job(self, store: dist.Store) -> NoReturn:
         """Find out which rank the others are waiting for, say so once, and leave. Every rank's watchdog comes here."""
-        self._store.set("hang", "")
-        self._store.set(f"stack/{self._rank}", json.dumps(self._own_stack()))
-        time.sleep(4 * _POLL_SECONDS)  # for the other watchdogs to see the key and answer
+        hang = hang_report.declare(store, self._rank, self.run_folder if self._size > 1 else None)
+        store.set("alarm", "")
+        hang_report.answer(store, self._rank, hang, hang_report.whereabouts_of(self._watched_thread))
+        if hang.reporter != self._rank:
+            self._exit(self._parse_failure(store.get("failure")).message)  # `get` waits until the key exists
 
-        stacks = [self._stack_of(rank) for rank in range(self._size)]
-        stuck = [rank for rank, stack in enumerate(stacks) if not stack.in_collective]
-        node_at_fault = self._node_of(stuck[0]) if stuck else ""
-        if not stuck:  # all are in a collective, so the network hangs or they called different ones
-            stuck = list(range(self._size))
-        failure = self.report_failure(
-            f"rank {abbreviate(stuck)} made no progress for {self._timeout:g} s (--hang-timeout). "
-            f"Rank {stuck[0]} is at:\n{stacks[stuck[0]].text}"
-        )
+        suspects = hang_report.find_suspects(store, self._size)
+        message = self._no_progress(f"rank {abbreviate(suspects.ranks)}")
+        message += f" Rank {suspects.ranks[0]} is at:\n{suspects.whereabouts}"
+        if hang.records and hang.records.is_dir():
+            message += f"Each rank's latest collectives are in {hang.records}, which torchfrtrace reads.\n"
+        failure = self.report_failure(redact(message))
         if failure.is_own:
-            note_failure("hang", node_at_fault)
+            note_failure("hang", suspects.node)
             print(f"dtrain: error: {failure.message}", file=sys.stderr, flush=True)
-        time.sleep(_POLL_SECONDS)  # lets every rank read the store before its host leaves
         self._exit(failure.message)
 
-    def _own_stack(self) -> _Stack:
-        frames = traceback.extract_stack(sys._current_frames()[self._watched_thread])
-        in_collective = any(part in frames[-1].filename for part in _WAITING_IN)
-        return _Stack(in_collective, text="".join(frames.format()[-_FRAMES_SHOWN:]))
+    def _watch_process(self) -> None:
+        activity = Activity()
+        warned_after = None
+        patience = _PATIENCE_SECONDS
+        while not self._closed.wait(_POLL_SECONDS):
+            has_imported = activity.has_imported()
+            if has_imported or activity.has_compiled():
+                note_progress()
 
-    def _stack_of(self, rank: int) -> _Stack:
-        if not self._store.check([f"stack/{rank}"]):
-            return _NO_ANSWER
-        return _Stack(*json.loads(self._store.get(f"stack/{rank}")))
+            request = signals.request_to_leave()
+            if request and self.is_preparing and not has_imported:  # every start imports, and that soon ends
+                patience -= _POLL_SECONDS
+                if patience <= 0:
+                    self._abandon_preparing(request)
+                    patience = _PATIENCE_SECONDS
 
-    def _node_of(self, rank: int) -> str:
-        if not self._store.check([f"node/{rank}"]):
-            return ""
-        return self._store.get(f"node/{rank}").decode()
+            if self._may_exit:
+                if self._is_overdue(by_seconds=_REPORT_SECONDS if self._listener else 0.0):
+                    self._end_hung_rank()
+            elif self._is_overdue() and warned_after != self._latest_progress():
+                warned_after = self._latest_progress()
+                whereabouts = hang_report.whereabouts_of(self._watched_thread).text.rstrip()
+                log.warning(f"{self._no_progress('The run has')} It is left running, and is at:\n{whereabouts}")
 
-    def _exit(self, message: str) -> NoReturn:
+    def _end_hung_rank(self) -> NoReturn:
+        whereabouts = hang_report.whereabouts_of(self._watched_thread).text
+        message = self._no_progress(f"rank {self._rank}")
+        message += redact(f" It has no contact with the other ranks, and is at:\n{whereabouts}")
+        note_failure("hang")
+        print(f"dtrain: error: {message}", file=sys.stderr, flush=True)
+        self._exit(message)
+
+    def _abandon_preparing(self, request: signal.Signals) -> None:
+        if not self._may_exit:
+            signals.raise_in_main_thread(request)
+            return
+        message = f"Stopped by {request.name} while preparing. Run the same command to continue."
+        if os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
+            print(f"dtrain: {message}", file=sys.stderr, flush=True)
+        signals.run_last_actions()
+        self._exit(message, status=128 + request)  # as a shell reports death by a signal
+
+    def _exit(self, message: str, status: int = 1) -> NoReturn:
         try:
             self.on_failure(message)
+            if self._size > 1:  # a launcher kills the rest when one rank exits, so let them record the failure too
+                time.sleep(2 * _POLL_SECONDS)
         finally:
-            os._exit(1)  # `sys.exit` would end only this thread
+            os._exit(status)  # `sys.exit` would end only this thread

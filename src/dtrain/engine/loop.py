@@ -161,7 +161,7 @@ class Loop:
         """Take note of what the ranks have agreed. That they could agree also shows that none of them hangs."""
         self.stop_reason = self.stop_reason or flags.stop_reason
         self._save_is_due = flags.save_is_due
-        self.watchdog.expect_progress(self.plan.config.hang_timeout)
+        self.watchdog.note_step()
 
     def _every(self, steps: int | None) -> bool:
         return steps is not None and self.progress.step % steps == 0

@@ -15,7 +15,7 @@ from dtrain.errors import UserError, abbreviate
 from dtrain.runs import checkpoint, run_files
 
 _WRITTEN_BY_TRAINING = ("config.toml", "metrics.jsonl", "log.txt", "tensorboard", "summary.json")
-_WRITTEN_BY_OTHER_COMMANDS = ("eval", "export", "replay", "profile")
+_WRITTEN_BY_OTHER_COMMANDS = ("eval", "export", "replay", "profile", "hangs")
 _STDOUT, _STDERR = 1, 2
 
 

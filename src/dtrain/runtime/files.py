@@ -2,8 +2,12 @@
 
 import errno
 import fcntl
+import functools
+import multiprocessing
 import os
+import socket
 import tempfile
+import time
 import uuid
 import zipfile
 import zlib
@@ -13,9 +17,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dtrain.errors import UserError
+from dtrain.runtime.logs import log
+from dtrain.runtime.progress import note_progress_elsewhere, showing_progress_in, waiting_for
 
 # What reading a missing, cut or damaged `.npy` or `.npz` file can raise.
 DAMAGED_ARRAYS = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error)
+
+_QUIET_WAIT_SECONDS = 2.0  # a shorter wait for a lock is not worth a word
+_LONGEST_PAUSE_SECONDS = 0.02
 
 
 class CacheError(UserError):
@@ -78,14 +87,58 @@ def remove_unfinished(folder: Path) -> None:
 def locked(path: Path) -> Iterator[None]:
     """Wait for the lock file `path`, and hold it for the block. One process on a node holds it at a time.
 
-    The kernel frees the lock when its holder dies, so a killed run leaves no stale one.
+    The kernel frees the lock when its holder dies, so a killed run leaves no stale one. The holder writes its name
+    in the file, and shows its progress there. So a long wait says whom it is for, and is no hang while they get on.
     """
-    with path.open("ab") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+    with path.open("a+b", buffering=0) as file:
+        if not _lock_within(file, _QUIET_WAIT_SECONDS):
+            _wait_for_holder(file, path)
         try:
-            yield
+            with suppress(OSError):  # the disk may be full
+                file.truncate(0)
+                file.write(_own_name().encode())
+            with showing_progress_in(path):
+                yield
         finally:
             fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if a worker was forked meanwhile
+
+
+def _own_name() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
+
+
+def _lock_within(file: BinaryIO, seconds: float) -> bool:
+    """Try to lock `file` for that long. Meanwhile the progress of its holder counts as this process's."""
+    deadline = time.monotonic() + seconds
+    pause = 0.0005
+    touched_at = None
+    while True:
+        with suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        touched_before, touched_at = touched_at, os.fstat(file.fileno()).st_mtime_ns
+        if touched_before not in (None, touched_at):
+            note_progress_elsewhere()
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+def _wait_for_holder(file: BinaryIO, path: Path) -> None:
+    while True:
+        holder = os.pread(file.fileno(), 300, 0).decode(errors="replace") or "another process"
+        # Loader threads and workers wait for each other's downloads all the time.
+        if holder != _own_name() and multiprocessing.parent_process() is None:
+            _say_once(f"Waiting for {holder}, which is working in {path.parent}.")
+        with waiting_for(f"{holder}, which holds the lock {path}"):
+            if _lock_within(file, _QUIET_WAIT_SECONDS):
+                return
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    log.info(message)
 
 
 def cache_folder(cache_dir: str | None, name: str) -> Path:

@@ -38,6 +38,19 @@ def preserve_process_state(device: torch.device) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def default_variable(name: str, value: str | None) -> Iterator[None]:
+    """Set an environment variable for the block only, unless it is set already or `value` is None."""
+    if value is None or name in os.environ:
+        yield
+        return
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None)
+
+
 def _deterministic_mode() -> tuple[bool, bool]:
     return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
 

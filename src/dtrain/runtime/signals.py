@@ -11,8 +11,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 import psutil
@@ -22,7 +22,6 @@ from dtrain.runtime.exit_policy import may_exit
 # SIGTERM comes from launchers and from preemption, SIGINT from Ctrl-C, and the others before SLURM's time limit.
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 _POLL_SECONDS = 0.2
-_PATIENCE_SECONDS = 5  # how long a rank that was told to stop still waits for the others to join
 _ECHO_SECONDS = 0.1  # one Ctrl-C can arrive twice: from the terminal and from a launcher
 
 # A process that is forked later shares this memory. A loader's workers ignore signals, and learn of a stop from it.
@@ -39,10 +38,14 @@ class StopFlag:
 
     def __init__(self) -> None:
         self.signal_number = 0
+        self.raises_next = False
         self._first_ctrl_c: float | None = None
 
     def handle(self, number: int, _frame: FrameType | None) -> None:
         """The signal handler. Where the process may not be ended, a second Ctrl-C raises KeyboardInterrupt."""
+        if self.raises_next:
+            self.raises_next = False
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
         if not self.signal_number:
             self.signal_number = number
         _stop_requested.value = True
@@ -55,6 +58,7 @@ class StopFlag:
 
 
 _active_flag: StopFlag | None = None
+_last_actions: list[Callable[[], object]] = []
 
 
 @contextmanager
@@ -129,26 +133,37 @@ def _say_stopping() -> None:
         os.write(2, b"\nStopping after this step. Press Ctrl-C again to leave without saving.\n")
 
 
+def request_to_leave() -> signal.Signals | None:
+    """SIGTERM or SIGINT, if this process was stopped by one. The other stop signals only warn of a time limit."""
+    flag = _active_flag
+    if flag is not None and flag.signal_number in (signal.SIGTERM, signal.SIGINT):
+        return signal.Signals(flag.signal_number)
+    return None
+
+
+def raise_in_main_thread(request: signal.Signals) -> None:
+    """Act on a `request_to_leave` without ending the process: raise KeyboardInterrupt, or for SIGTERM SystemExit."""
+    flag = _active_flag
+    if flag is not None:
+        flag.raises_next = True
+        signal.pthread_kill(threading.main_thread().ident or 0, request)  # which also interrupts a sleep
+
+
 @contextmanager
-def waiting_for_peers() -> Iterator[None]:
-    """Wraps the wait for the other ranks to join. If a stop signal comes and they stay away, the process ends.
-
-    Ranks cannot agree on a stop before they have met, and the one that is missing may be dead.
-    """
-    met = threading.Event()
-
-    def give_up_when_told_to() -> None:
-        while not met.wait(_POLL_SECONDS):
-            flag = _active_flag
-            told_to_stop = flag is not None and flag.signal_number != 0
-            if told_to_stop and not met.wait(_PATIENCE_SECONDS) and may_exit():
-                os._exit(1)
-
-    threading.Thread(target=give_up_when_told_to, daemon=True).start()
+def last_action(action: Callable[[], object]) -> Iterator[None]:
+    """If a `request_to_leave` ends the process within this block, before training, another thread calls `action`."""
+    _last_actions.append(action)
     try:
         yield
     finally:
-        met.set()
+        _last_actions.remove(action)
+
+
+def run_last_actions() -> None:
+    """Call what `last_action` was given. The process is about to end, so an error is of no consequence."""
+    for action in _last_actions.copy():
+        with suppress(Exception):
+            action()
 
 
 def ignore_signals() -> None:
