@@ -1,7 +1,6 @@
 """Two torchrun agents, each in its own network namespace and with its own disk."""
 
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -15,39 +14,14 @@ pytestmark = pytest.mark.processes
 HOSTS = ("a", "b")
 
 
-@pytest.fixture
-def network(need):
-    """A bridge in a third namespace, which also hosts the rendezvous store. Yields a command prefix."""
-    need(os.geteuid() == 0 and shutil.which("ip"), "needs root and iproute2, for network namespaces")
-    names = {host: f"dtrain-{os.getpid()}-{host}" for host in (*HOSTS, "hub")}
-
-    def ip(host, line):
-        subprocess.run(["ip", "-n", names[host], *line.split()], check=True)
-
-    try:
-        for host, name in names.items():
-            need(subprocess.run(["ip", "netns", "add", name]).returncode == 0, "needs network namespaces")
-            ip(host, "link set lo up")
-        for line in ("link add br0 type bridge", "addr add 10.77.0.9/24 dev br0", "link set br0 up"):
-            ip("hub", line)
-        for number, host in enumerate(HOSTS, 1):
-            ip("hub", f"link add to-{host} type veth peer name eth0 netns {names[host]}")
-            ip("hub", f"link set to-{host} master br0 up")
-            ip(host, f"addr add 10.77.0.{number}/24 dev eth0")
-            ip(host, "link set eth0 up")
-        yield lambda host: ["ip", "netns", "exec", names[host]]
-    finally:
-        for name in names.values():
-            subprocess.run(["ip", "netns", "delete", name])
-
-
 def test_when_rank_zeros_node_dies_the_other_goes_on_alone(network):
     host_store = "import time, torch.distributed as d; s = d.TCPStore('10.77.0.9', 29400, is_master=True)"
     host_store += "; print(flush=True); time.sleep(600)"
     started = [subprocess.Popen([*network("hub"), *command(0, host_store, target=["-c"])], stdout=subprocess.PIPE)]
     try:
         started[0].stdout.readline()
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": "eth0", "NET_STEP_SECONDS": "0.1"}
+        environment = os.environ | {"NET_STEP_SECONDS": "0.1"}
+        del environment["GLOO_SOCKET_IFNAME"]
         if torch.__version__ < "2.14":  # an older torchrun crashes when its node becomes the first
             environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         for number, host in enumerate(HOSTS, 1):

@@ -4,7 +4,8 @@ After a hang the lists show which collective never finished, and which rank neve
 compares them.
 """
 
-from contextlib import AbstractContextManager
+import os
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -16,11 +17,10 @@ _COLLECTIVES_KEPT = 2000
 
 
 def switched_on() -> AbstractContextManager[None]:
-    """Make the first process group within this block, which is when torch reads the recorder's size.
-
-    The user's value wins, whether it is in this variable or in TORCH_FR_BUFFER_SIZE, which torch prefers.
-    """
-    return default_variable("TORCH_NCCL_TRACE_BUFFER_SIZE", str(_COLLECTIVES_KEPT))
+    """Make the first process group within this block, which is when torch reads the recorder's size."""
+    if "TORCH_NCCL_TRACE_BUFFER_SIZE" in os.environ:  # the variable's older name, which the newer would override
+        return nullcontext()
+    return default_variable("TORCH_FR_BUFFER_SIZE", str(_COLLECTIVES_KEPT))
 
 
 def write(folder: Path, rank: int) -> None:

@@ -128,7 +128,7 @@ def _join_process_groups(place: Place, store: dist.Store, device: torch.device) 
     # The ranks on a node share its cores. Under srun each has an affinity mask of its own, and under torchrun all
     # have the same one. So the ranks count, in the store, how many are on each node and how many have each mask.
     node_key = f"ranks on/{place.node}"
-    mask_key = f"{node_key}/{digest(resources.allowed_cores())}"
+    mask_key = f"{node_key}/{digest(sorted(resources.allowed_cores()))}"
     store.add(node_key, 1)
     store.add(mask_key, 1)
 

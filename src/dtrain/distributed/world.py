@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from dtrain.runtime import resources
+from dtrain.runtime.progress import note_progress
 
 T = TypeVar("T")
 
@@ -83,6 +84,7 @@ class World:
 
         def wait() -> list[int]:
             transfer.wait()
+            note_progress()  # every rank has come this far
             return tensor.tolist()
 
         return wait

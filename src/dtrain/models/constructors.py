@@ -6,9 +6,11 @@ In every function `outputs` is the width of the last layer, and `shape` is one i
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
+import torch
 import torchvision
 from torch import Tensor, nn
 
@@ -18,6 +20,7 @@ from dtrain.models.head_and_stem import adapt_stem
 from dtrain.models.resnet9 import ResNet9
 from dtrain.runtime import user_code
 from dtrain.runtime.logs import log
+from dtrain.runtime.progress import watching_files
 
 
 def torchvision_model(name: str, config: ModelConfig, outputs: int, shape: tuple[int, int, int]) -> nn.Module:
@@ -44,7 +47,7 @@ def download_torchvision_state(name: str, variant: str) -> dict[str, Tensor]:
 
     torchvision loads weights only into a model with the original head, so they are taken out of such a model.
     """
-    with _explain_failed_download(name):
+    with _explain_failed_download(name), _watching_downloads():
         original = torchvision.models.get_model(name, weights=variant)
     return original.state_dict()
 
@@ -71,7 +74,7 @@ def timm_model(
         keywords["drop_path_rate"] = config.drop_path
     keywords.update(config.model_args)
 
-    with _explain_failed_download(name):
+    with _explain_failed_download(name), _watching_downloads(from_hub=pretrained):
         model = _construct(timm.create_model, f"timm/{name}", **keywords)
         # Only the built model tells whether its class has this keyword, which others ignore or refuse.
         if takes_other_sizes and hasattr(model, "dynamic_img_size") and "dynamic_img_size" not in keywords:
@@ -114,6 +117,17 @@ def _construct(constructor: Callable[..., Any], name: str, /, **keywords: Any) -
         raise UserError(
             f"--model {name}: {error}. It is called with {', '.join(keywords)}; see --model-args."
         ) from None
+
+
+@contextmanager
+def _watching_downloads(from_hub: bool = False) -> Iterator[None]:
+    """Count it as progress while weights arrive in torch's cache, and with `from_hub` in Hugging Face's too."""
+    with ExitStack() as watchers:
+        watchers.enter_context(watching_files(Path(torch.hub.get_dir()), "checkpoints/*"))
+        if from_hub:
+            hub_cache = require("huggingface_hub.constants", "A download of timm's weights").HF_HUB_CACHE
+            watchers.enter_context(watching_files(Path(hub_cache), "models--*/blobs/*"))
+        yield
 
 
 @contextmanager

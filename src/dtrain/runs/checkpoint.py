@@ -24,6 +24,7 @@ import torch
 from dtrain.errors import UserError
 from dtrain.runs import pickling
 from dtrain.runtime.files import atomic, remove_unfinished
+from dtrain.runtime.progress import note_progress
 
 FORMAT = 2  # stored in every checkpoint, so that an older dtrain can tell that it cannot read one
 State = dict[str, Any]
@@ -339,6 +340,7 @@ class Checkpoints:
                 f"Cannot write {path}: {reason}. The previous checkpoint is intact. "
                 "Free some space, then run the same command to continue from it."
             ) from error
+        note_progress()
         if name == "last.pt":
             self._last_step = step
             self._delete_oldest()

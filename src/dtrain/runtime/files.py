@@ -129,7 +129,7 @@ def _wait_for_holder(file: BinaryIO, path: Path) -> None:
     while True:
         holder = os.pread(file.fileno(), 300, 0).decode(errors="replace") or "another process"
         # Loader threads and workers wait for each other's downloads all the time.
-        if holder != _own_name() and multiprocessing.parent_process() is None:
+        if holder != _own_name() and not multiprocessing.current_process().daemon:
             _say_once(f"Waiting for {holder}, which is working in {path.parent}.")
         with waiting_for(f"{holder}, which holds the lock {path}"):
             if _lock_within(file, _QUIET_WAIT_SECONDS):

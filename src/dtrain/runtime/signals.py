@@ -38,6 +38,7 @@ class StopFlag:
 
     def __init__(self) -> None:
         self.signal_number = 0
+        self.request_to_leave: signal.Signals | None = None
         self.raises_next = False
         self._first_ctrl_c: float | None = None
 
@@ -49,6 +50,8 @@ class StopFlag:
         if not self.signal_number:
             self.signal_number = number
         _stop_requested.value = True
+        if number in (signal.SIGTERM, signal.SIGINT):
+            self.request_to_leave = signal.Signals(number)
         if number != signal.SIGINT:
             return
         if self._first_ctrl_c is None:
@@ -134,11 +137,9 @@ def _say_stopping() -> None:
 
 
 def request_to_leave() -> signal.Signals | None:
-    """SIGTERM or SIGINT, if this process was stopped by one. The other stop signals only warn of a time limit."""
+    """SIGTERM or SIGINT, if this process has received one. The other stop signals only warn of a time limit."""
     flag = _active_flag
-    if flag is not None and flag.signal_number in (signal.SIGTERM, signal.SIGINT):
-        return signal.Signals(flag.signal_number)
-    return None
+    return flag.request_to_leave if flag else None
 
 
 def raise_in_main_thread(request: signal.Signals) -> None:

@@ -19,6 +19,7 @@ from dtrain.data.sources.named.mnist import read_mnist
 from dtrain.errors import UserError
 from dtrain.runtime.files import is_disk_full, locked
 from dtrain.runtime.logs import log
+from dtrain.runtime.progress import watching_files
 
 # For each split: uint8 pixels [N, H, W, C], labels [N], and the class names.
 Arrays = dict[str, tuple[np.ndarray, np.ndarray, list[str]]]
@@ -118,7 +119,8 @@ def _download_and_read(name: str, root: Path) -> Arrays:
             (root / _DOWNLOADING).touch()
             log.info(f"Fetching {name} into {root}")
             try:
-                dataset.torchvision_class(root, download=True)
+                with watching_files(root, "**/*"):
+                    dataset.torchvision_class(root, download=True)
             finally:
                 (root / _DOWNLOADING).unlink()
         return dataset.read(dataset.torchvision_class, root)

@@ -1,0 +1,180 @@
+"""Every wait shows progress or ends within --hang-timeout, from the rendezvous to the last barrier."""
+
+import pickle
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.jobs import job
+from support.runs import NETS, command, cue, summary, tiny_flags, train, wait_until
+
+pytestmark = pytest.mark.processes
+
+TIMEOUT = 5
+NO_PROGRESS = f"made no progress for {TIMEOUT} s"
+
+
+def model_that(*lines):
+    """A `--model` that runs these lines before it is built. `rank` is defined for them."""
+    body = "".join(f"    {line}\n" for line in lines)
+    Path("slow.py").write_text(
+        "import os, pathlib, signal, time, torch\n"
+        "from dtrain.runtime.files import locked\n"
+        "from dtrain.runtime.progress import note_progress\n"
+        "def model(num_classes):\n"
+        "    rank = int(os.environ.get('RANK', 0))\n"
+        f"{body}"
+        "    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 32 * 32, num_classes))\n"
+    )
+    return "slow.py:model"
+
+
+def short_run(**settings):
+    return tiny_flags(**{"steps": 2, "hang_timeout": TIMEOUT} | settings)
+
+
+def test_a_rank_that_never_starts_is_named():
+    with job(3, *short_run(), ranks=[0, 2]) as started:
+        assert started.statuses() == [1, 1]
+    assert started.said().count(f"rank 1 {NO_PROGRESS}") == 1
+    assert "has not started" in started.said()
+
+
+def test_a_rank_that_finds_no_store_says_where_it_looked():
+    with job(2, *short_run(), ranks=[1]) as started:
+        assert started.statuses() == [1]
+    assert f"rank 1 {NO_PROGRESS}" in started.said()
+    assert "waiting for the store at 127.0.0.1:" in started.said()
+
+
+def test_a_rank_that_hangs_before_training_is_named_with_its_stack():
+    model = model_that("if rank == 1: time.sleep(601)")
+    with job(3, *short_run(model=model)) as started:
+        assert started.statuses() == [1, 1, 1]
+    assert started.said().count(f"rank 1 {NO_PROGRESS}") == 1
+    assert "time.sleep(601)" in started.said()
+
+
+def test_a_rank_ends_by_itself_when_the_stores_host_is_frozen():
+    model = model_that("if rank == 0: os.kill(os.getpid(), signal.SIGSTOP)")
+    with job(2, *short_run(model=model)) as started:
+        wait_until(lambda: f"rank 1 {NO_PROGRESS}" in started.said())
+        started.signal(0, signal.SIGKILL)
+        assert started.statuses() == [-signal.SIGKILL, 1]
+    assert "no contact with the other ranks" in started.said()
+
+
+def test_a_hang_while_leaving_the_process_group_ends():
+    model = model_that("if rank == 1: torch.distributed.destroy_process_group = lambda: time.sleep(602)")
+    with job(2, *short_run(model=model)) as started:
+        assert started.statuses() == [0, 1]
+    assert "time.sleep(602)" in started.said()
+    assert summary()["status"] == "finished"
+
+
+def test_ranks_wait_for_as_long_as_another_ranks_worker_makes_progress():
+    model = model_that(
+        "if rank == 1:",
+        "    if os.fork() == 0:",
+        f"        for _ in range({20 * TIMEOUT}): time.sleep(0.1); note_progress()",
+        "        os._exit(0)",
+        "    os.wait()",
+    )
+    with job(2, *short_run(model=model)) as started:
+        assert started.statuses() == [0, 0], started.said()
+
+
+def test_compiling_is_progress():
+    busy = f"import time\\nend = time.monotonic() + {2 * TIMEOUT}\\nwhile time.monotonic() < end: pass"
+    backend = f"lambda graph, inputs: subprocess.run([sys.executable, '-c', '{busy}']) and graph"
+    model = model_that(
+        "import subprocess, sys",
+        f"if rank == 1: torch.compile(lambda x: x + 1, backend={backend})(torch.ones(1))",
+    )
+    with job(2, *short_run(model=model)) as started:
+        assert started.statuses() == [0, 0], started.said()
+
+
+@pytest.mark.parametrize("words", [["eval", "run"], ["predict", "run", "--split", "val"], ["doctor"]], ids=" ".join)
+def test_the_other_commands_end_a_hang_too(words, monkeypatch):
+    if words == ["doctor"]:
+        words = ["doctor", "--only", "speed", *tiny_flags(model=model_that("if rank == 1: time.sleep(600)"))]
+    else:
+        train(steps=1)
+        cue(monkeypatch, ["eval", 1, "hang"])
+    with job(2, *words, "--hang-timeout", TIMEOUT) as started:
+        assert started.statuses() == [1, 1]
+    assert f"rank 1 {NO_PROGRESS}" in started.said()
+    assert "time.sleep(600)" in started.said()
+
+
+def test_a_hang_leaves_each_ranks_flight_record_in_the_runs_folder(monkeypatch):
+    cue(monkeypatch, [1, 1, "hang"])
+    with job(2, *short_run(model=f"{NETS}:Tiny")) as started:
+        assert started.statuses() == [1, 1]
+    (folder,) = Path("run/hangs").iterdir()
+    waiting, stuck = (pickle.loads((folder / f"gloo_rank_{rank}").read_bytes())["entries"] for rank in (0, 1))
+    assert len(waiting) > len(stuck) > 0
+    assert waiting[-1]["profiling_name"] == "gloo:all_reduce"
+    assert folder.name in summary()["error"]
+
+
+@pytest.fixture
+def hold_lock():
+    """A function that has another process hold `cache.lock` while it runs a line of Python. It returns that process."""
+    holders = []
+
+    def hold(line):
+        program = (
+            "import os, pathlib, time\n"
+            "from dtrain.runtime.files import locked\n"
+            "from dtrain.runtime.progress import note_progress\n"
+            f"with locked(pathlib.Path('cache.lock')):\n    print(flush=True)\n    {line}\n"
+        )
+        holders.append(subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE))
+        holders[-1].stdout.readline()
+        return holders[-1]
+
+    yield hold
+    for holder in holders:
+        holder.kill()
+        holder.communicate()
+
+
+TAKE_LOCK = "with locked(pathlib.Path('cache.lock')): pass"
+
+
+def test_a_wait_for_a_lock_lasts_while_its_holder_gets_on_and_then_names_it(hold_lock):
+    holder = hold_lock("while True: time.sleep(0.1); note_progress()")
+    with job(1, *short_run(model=model_that(TAKE_LOCK))) as started:
+        wait_until(lambda: f"Waiting for process {holder.pid} " in started.said())
+        with pytest.raises(subprocess.TimeoutExpired):
+            holder.wait(1.5 * TIMEOUT)
+        assert NO_PROGRESS not in started.said()
+        holder.send_signal(signal.SIGSTOP)
+        assert started.statuses() == [1]
+    assert f"It is waiting for process {holder.pid} " in started.said()
+
+
+@pytest.mark.parametrize("request_", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
+def test_a_wait_for_a_lock_obeys_a_signal(hold_lock, request_):
+    hold_lock("time.sleep(600)")
+    with job(2, *short_run(model=model_that(TAKE_LOCK), hang_timeout=0)) as started:
+        wait_until(lambda: "Waiting for process" in started.said())
+        started.signal(0, request_)
+        started.signal(1, request_)
+        assert started.statuses() == [128 + request_] * 2
+    assert started.said().count(f"Stopped by {request_.name}") == 1
+
+
+def test_ctrl_c_in_a_long_start_up_raises_in_the_users_own_program():
+    model = model_that("os.kill(os.getpid(), signal.SIGINT)", "time.sleep(600)")
+    program = (
+        "import dtrain\n"
+        f"try: dtrain.train(dtrain.Config(model='{model}', device='cpu'))\n"
+        "except KeyboardInterrupt: print('the program caught it')\n"
+    )
+    done = subprocess.run(command(0, program, target=["-c"]), capture_output=True, text=True, timeout=240)
+    assert "the program caught it" in done.stdout

@@ -1,0 +1,96 @@
+"""Jobs whose ranks start at once, because they are forked from a server that has imported torch.
+
+There is no launcher: rank 0 hosts the store, and nobody passes a signal on or kills the ranks that are left.
+"""
+
+import ctypes
+import multiprocessing
+import os
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from support.markers import require_processes_marker
+from support.runs import free_port
+
+
+class Job:
+    """`ranks` has each started rank's process, by the rank's number."""
+
+    def __init__(self, ranks, log):
+        self.ranks = ranks
+        self._log = log
+
+    def said(self):
+        """Everything that the ranks have printed so far."""
+        return self._log.read_text()
+
+    def statuses(self):
+        """Wait for the ranks to end, and return the exit status of each."""
+        for process in self.ranks.values():
+            process.join(240)
+        return [process.exitcode for process in self.ranks.values()]
+
+    def signal(self, rank, number):
+        os.kill(self.ranks[rank].pid, number)
+
+
+@contextmanager
+def job(size, *words, ranks=None, env=None, set_up=None):
+    """Start a job of `size` ranks that runs `dtrain WORDS`, and yield its `Job`. It is killed after the block.
+
+    Args:
+        size: The job's number of ranks.
+        words: dtrain's command line.
+        ranks: Those to start, if not all.
+        env: More variables. A value of None removes one.
+        set_up: For each rank, a picklable function that it calls first.
+    """
+    require_processes_marker()
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torchvision", "tensorboard.backend.event_processing.plugin_event_accumulator"])
+    log = Path("said").absolute()
+    log.write_text("")
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)}
+    processes = {}
+    try:
+        for rank in ranks or range(size):
+            variables = os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} | (env or {})
+            processes[rank] = context.Process(target=_be_rank, args=(words, variables, log, (set_up or {}).get(rank)))
+            processes[rank].start()
+        yield Job(processes, log)
+    finally:
+        for process in processes.values():
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
+            process.join()
+
+
+def _be_rank(words, variables, log, set_up):
+    os.setpgid(0, 0)
+    os.environ.clear()
+    os.environ.update({name: value for name, value in variables.items() if value is not None})
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(descriptor, stream.fileno())
+    if set_up:
+        set_up()
+    sys.argv = ["dtrain", *map(str, words)]
+    runpy.run_module("dtrain", run_name="__main__")
+
+
+def move_to_node(namespace, name, hosts_file):
+    """Make this process one on another node: in a network namespace, with its own host name and /etc/hosts."""
+    new_mounts, new_host_name, new_network = 0x20000, 0x4000000, 0x40000000  # CLONE_NEWNS, _NEWUTS and _NEWNET
+    libc = ctypes.CDLL(None, use_errno=True)
+    with open(f"/run/netns/{namespace}") as file:
+        if libc.setns(file.fileno(), new_network) or libc.unshare(new_mounts | new_host_name):
+            raise OSError(ctypes.get_errno(), "cannot enter the namespaces")
+    subprocess.run(["mount", "--make-rprivate", "/"], check=True)  # so that only this process sees the next mount
+    subprocess.run(["mount", "--bind", hosts_file, "/etc/hosts"], check=True)
+    socket.sethostname(name)
