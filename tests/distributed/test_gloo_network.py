@@ -19,7 +19,11 @@ def run_on_two_nodes(network, *words, interface=None):
     for number, host in enumerate(known, 1):
         Path(f"hosts-{host}").write_text(f"127.0.0.1 localhost\n{known[host]}")
         # Another interface, which leads nowhere.
-        for line in ("link add aside type veth peer name end", f"addr add 10.88.{number}.1/24 dev aside", "link set aside up"):
+        for line in (
+            "link add aside type veth peer name end",
+            f"addr add 10.88.{number}.1/24 dev aside",
+            "link set aside up",
+        ):
             subprocess.run([*network(host), "ip", *line.split()], check=True)
         move_to[host] = partial(move_to_node, network(host)[-1], f"node-{host}", f"hosts-{host}")
     env = {"MASTER_ADDR": "node-a", "GLOO_SOCKET_IFNAME": interface}

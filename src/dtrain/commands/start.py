@@ -62,7 +62,8 @@ class Start:
         """Take up the folder's newest checkpoint, or `--resume-from`. Returns the summary of a run that is finished."""
         config, progress = self._plan.config, self.progress
         earlier = self.folder.summary()
-        if config.fresh and not provenance.is_automatic_restart(self._description, earlier.get("starts", [])):
+        is_restart = provenance.is_automatic_restart(self._description, earlier.get("starts", []))
+        if config.fresh and not self._world.any(is_restart):
             self.folder.move_aside()
             earlier = {}
         self._earlier_starts = earlier.get("starts", [])

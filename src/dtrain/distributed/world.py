@@ -5,7 +5,8 @@ rank skips it, the others wait for ever. Each method of `World` is a collective.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+import pickle
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ import torch.distributed as dist
 from dtrain.runtime import resources
 from dtrain.runtime.progress import note_progress
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 
@@ -37,7 +39,10 @@ class World:
         return math.ceil(self.size / self.local_size)
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's value, in the order of the ranks, on every rank."""
+        """Every rank's value, in the order of the ranks, on every rank.
+
+        The job's traffic grows with the square of its size, unless the values are shares of a fixed whole.
+        """
         if self.control is None:
             return [value]
         values: list[Any] = [None] * self.size
@@ -48,9 +53,43 @@ class World:
         """Every rank's value, in the order of the ranks, on rank 0. The other ranks get an empty list."""
         if self.control is None:
             return [value]
-        values: list[Any] | None = [None] * self.size if self.rank == 0 else None
-        dist.gather_object(value, values, dst=0, group=self.control)
-        return values or []
+        # Not `gather_object`, which first sends every rank the size of every rank's value.
+        data = pickle.dumps(value)
+        (longest,) = self.all_reduce_max(len(data))
+        padded = torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8)  # pickle ignores the padding
+        return [pickle.loads(row.numpy().tobytes()) for row in self._gather_tensor(padded, destination=0)]
+
+    def _gather_tensor(self, own: torch.Tensor, destination: int) -> list[torch.Tensor]:
+        rows = [torch.empty_like(own) for _ in range(self.size)] if self.rank == destination else None
+        dist.gather(own, rows, dst=destination, group=self.control)
+        return rows or []
+
+    def merge(self, own: Mapping[K, T]) -> dict[K, T]:
+        """The entries of all ranks' mappings, on every rank. It suits rare findings: most ranks should have none."""
+        if not self.any(bool(own)):
+            return {}
+        return self.broadcast({key: value for of_rank in self.gather(own) for key, value in of_rank.items()})
+
+    def deliver(self, load: Callable[[], T], source: int, is_wanted: bool) -> T | None:
+        """What `load` returns on the rank `source`, on each rank that wants it. The others get None.
+
+        `load` is called only on `source`, and only if some rank wants its result.
+        """
+        if self.control is None:
+            return load() if is_wanted else None
+        if not self.any(is_wanted):
+            return None
+        wishes = self._gather_tensor(torch.tensor([is_wanted], dtype=torch.uint8), destination=source)
+        box: list[Any] = [None]
+        if self.rank == source:
+            box = [load()]
+            for rank, wish in enumerate(wishes):
+                if wish and rank != source:
+                    dist.send_object_list(box, dst=rank, group=self.control)
+                    note_progress()
+        elif is_wanted:
+            dist.recv_object_list(box, src=source, group=self.control)
+        return box[0] if is_wanted else None
 
     def broadcast(self, value: T, source: int = 0) -> T:
         """The value of the rank `source`, on every rank."""
@@ -60,8 +99,18 @@ class World:
         return box[0]
 
     def all_reduce_max(self, *numbers: int) -> list[int]:
-        """The maximum of each number over the ranks. For a flag, that tells whether any rank has set it."""
+        """The maximum of each number over the ranks."""
         return self.start_all_reduce_max(*numbers)()
+
+    def any(self, flag: bool) -> bool:
+        """Whether any rank has set the flag."""
+        return self.all_reduce_max(flag) == [1]
+
+    def argmax(self, number: int) -> tuple[int, int]:
+        """The first rank that has the highest number, and that number."""
+        (highest,) = self.all_reduce_max(number)
+        (negated_rank,) = self.all_reduce_max(-self.rank if number == highest else -self.size)
+        return -negated_rank, highest
 
     def start_all_reduce_max(self, *numbers: int) -> Callable[[], list[int]]:
         """`all_reduce_max` in the background. It returns a function that waits for the result."""

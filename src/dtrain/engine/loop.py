@@ -86,7 +86,7 @@ class Loop:
         flags = self.coordinator.receive_flags(began_at)
         self._apply_flags(flags)
         if flags.has_bad_samples:
-            self.progress.bad_samples.add_from("train", self.world.all_gather(batch.bad))
+            self.progress.bad_samples.add_from("train", [self.world.merge(batch.bad)])
         if self._report_is_due():
             self._stop_if_diverged()  # this waits for the device, so the window's time covers all its work
 

@@ -65,7 +65,7 @@ def run_model(
             with torch.no_grad(), autocast(world.device, dtype):
                 logits, _ = logits_of(model(batch.images))
             yield batch, task.outputs_from(logits)
-    bad_samples.add_from(split, world.all_gather(unreadable))
+    bad_samples.add_from(split, [world.merge(unreadable)])
 
 
 def score(batches: Iterable[tuple[Batch, Tensor]], metrics: Metrics, split_size: int, world: World) -> dict[str, float]:

@@ -38,10 +38,10 @@ class Damaged(UserError):
 
 
 class Saved(NamedTuple):
-    """A verified checkpoint as the bytes of its file, which is the form in which ranks send it to each other."""
+    """A checkpoint file that has been verified."""
 
     step: int
-    data: bytes
+    path: Path
 
 
 def parse(data: bytes, name: object) -> State:
@@ -224,6 +224,11 @@ class Checkpoints:
         remove_unfinished(folder)
 
     @property
+    def last_step(self) -> int | None:
+        """The step in `last.pt`, once `newest` has looked."""
+        return self._last_step
+
+    @property
     def has_last(self) -> bool:
         """Whether a whole `last.pt` is known to be on disk."""
         return self._last_step is not None
@@ -244,7 +249,7 @@ class Checkpoints:
                 f"Cannot read {path}: {error.strerror}. It is left as it is. Run the same command once it can be read."
             ) from None
         try:
-            return Saved(parse(data, path)["step"], data)
+            return Saved(parse(data, path)["step"], path)
         except Damaged as error:
             self.damage.append(str(error))
             self._set_aside(path)
@@ -280,11 +285,9 @@ class Checkpoints:
                 newest = self.valid(path.name) or newest
         return newest
 
-    def adopt(self, saved: Saved, name: str) -> None:
-        """Store, as the file `name`, a checkpoint that came from another file or another node."""
-        if name == "last.pt" and saved.step == self._last_step:
-            return
-        self._write(name, saved.step, lambda file: file.write(saved.data))
+    def adopt(self, name: str, step: int, data: bytes) -> None:
+        """Store, as the file `name`, the bytes of a checkpoint that came from another file or another node."""
+        self._write(name, step, lambda file: file.write(data))
 
     def save(self, state: State, best: bool, milestone: bool) -> None:
         """Start to write `state` as `last.pt`, and also as `best.pt` or a milestone if asked.

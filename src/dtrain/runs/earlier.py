@@ -10,7 +10,7 @@ from dtrain.config import Config
 from dtrain.config.recipes import read_toml
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
-from dtrain.runs import checkpoint, run_files
+from dtrain.runs import checkpoint, provenance, run_files
 from dtrain.runs.checkpoint import State
 from dtrain.runs.header import format_of, header_of
 from dtrain.runs.identity import LENGTH, fixed_settings
@@ -25,17 +25,21 @@ _REWRITTEN_WHEN_STORED = {"mean", "std", "model_args", "num_classes", "pretraine
 class EarlierRun(NamedTuple):
     folder: Path
     header: State  # its newest checkpoint, without the tensors
-    summary: dict[str, Any]
+    summary: dict[str, Any]  # without `starts`, which is long in a large job
+    is_restarting: bool  # whether this start is a launcher's automatic restart of that run
 
     @property
     def format(self) -> int:
         return format_of(self.header)
 
 
-def find_earlier_runs(config: Config, world: World, places: Sequence[Path] | None = None) -> list[EarlierRun]:
+def find_earlier_runs(
+    config: Config, world: World, places: Sequence[Path] | None = None, start: dict[str, Any] | None = None
+) -> list[EarlierRun]:
     """Every rank must call this. It returns the run in `--out`, or else those with these settings.
 
     They are sought in the folders `places`, or by default in `runs/`. Each node looks, as disks need not be shared.
+    `start` is this start's description, if it is one.
     """
     found = []
     if world.local_rank == 0:
@@ -43,11 +47,15 @@ def find_earlier_runs(config: Config, world: World, places: Sequence[Path] | Non
         for folder in folders:
             state = checkpoint.peek(folder)
             if state:
-                found.append(EarlierRun(folder, header_of(state), run_files.read_summary(folder)))
+                summary = run_files.read_summary(folder)
+                starts = summary.pop("starts", [])
+                is_restarting = start is not None and provenance.is_automatic_restart(start, starts)
+                found.append(EarlierRun(folder, header_of(state), summary, is_restarting))
     newest: dict[Path, EarlierRun] = {}
     everyones = [run for of_rank in world.gather(found) for run in of_rank]
+    restarting = {run.folder for run in everyones if run.is_restarting}
     for run in sorted(everyones, key=lambda run: run.header["step"]):
-        newest[run.folder] = run
+        newest[run.folder] = run._replace(is_restarting=run.folder in restarting)
     return world.broadcast([newest[folder] for folder in sorted(newest)])
 
 

@@ -10,8 +10,8 @@ a restart rank 0 may be on another node, whose disk would otherwise be empty. A 
 
 **When the run continues, only keepers read.** If each rank loaded `last.pt` itself, some might find no file, or
 an older one, and the ranks would go on from different steps. Instead the keepers say which step they have, and
-the one with the newest broadcasts the file's bytes. A checkpoint holds no state for each rank, so any number of
-ranks can continue from it.
+the one with the newest broadcasts its tensors. Files go only to the keepers that lack them. A checkpoint holds no
+state for each rank, so any number of ranks can continue from it.
 
 A *collective* is a call that every rank must make, in the same order, or the others wait for it until they time
 out. The methods that are collectives say so.
@@ -21,8 +21,9 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from dtrain.distributed.state_transfer import broadcast_state
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.runs import checkpoint, ownership, run_files
@@ -33,6 +34,14 @@ from dtrain.runtime.logs import log
 _LOCK_WAIT_SECONDS = 5  # the ranks of a launcher that was just killed take a moment to exit
 _LOCK_RETRY_SECONDS = 0.2
 _NO_CHECKPOINT = -1  # the step that a rank reports when it has none
+
+
+class _Newest(NamedTuple):
+    """Where the job's newest copy of a checkpoint is."""
+
+    rank: int
+    step: int
+    own_path: Path  # this rank's file, which counts only on `rank`
 
 
 class RunFolder:
@@ -75,8 +84,8 @@ class RunFolder:
     def summary(self) -> dict[str, Any]:
         """Every rank must call this. It returns the run's `summary.json`, or {} for a new run.
 
-        If a crash has emptied that file, the result still has `starts`. A node that missed some of the run's starts
-        has an outdated copy, so the one with the most starts is taken.
+        A node that missed some of the run's starts has an outdated copy, so the one with the most starts is taken.
+        Only keepers get the list `starts`, which is long in a large job. They get it even if a crash emptied the file.
         """
         own = {}
         if self.kept_here:
@@ -84,8 +93,13 @@ class RunFolder:
             starts = run_files.read_history(self.path).get("starts", [])
             if len(starts) > len(own.get("starts", ())):
                 own["starts"] = starts
-        summaries = self._world.all_gather(own)
-        return max(summaries, key=lambda summary: len(summary.get("starts", ())))
+
+        own_starts = own.pop("starts", [])
+        source, most_starts = self._world.argmax(len(own_starts))
+        summary = self._world.broadcast(own, source)
+        is_outdated = self.kept_here and len(own_starts) < most_starts
+        starts = self._world.deliver(lambda: own_starts, source, is_wanted=is_outdated) or own_starts
+        return summary | {"starts": starts} if starts else summary
 
     def move_aside(self) -> None:
         """On a keeper, move an earlier run's files to the folder `NAME.old-N` beside this one (`--fresh`).
@@ -121,23 +135,27 @@ class RunFolder:
             self._checkpoints = Checkpoints(self.path / "checkpoints", self._keep_last)
             own_newest = self._checkpoints.newest()
 
-        newest = self._broadcast_newest(own_newest)
-        if newest and self._checkpoints:
-            self._checkpoints.adopt(newest, "last.pt")
-        self._broadcast_best()
+        newest = self._find_newest(own_newest)
+        self._share_best()
         self._report_damage(newest)
-
         if newest is None:
             return None
-        return checkpoint.parse(newest.data, self.path)
+
+        state = checkpoint.read(newest.own_path) if self._world.rank == newest.rank else None
+        self._share_file(newest, "last.pt", own_step=self._checkpoints.last_step if self._checkpoints else None)
+        return broadcast_state(state, newest.rank, self._world)
 
     def best(self) -> State | None:
-        """Every rank must call this. It returns the checkpoint that validated best, or None if there is none."""
+        """Every rank must call this. It returns the checkpoint that validated best, without the optimizer, or None."""
         self.wait()
-        best = self._broadcast_best()
+        best = self._share_best()
         if best is None:
             return None
-        return checkpoint.parse(best.data, self.path)
+        state = None
+        if self._world.rank == best.rank:
+            state = checkpoint.read(best.own_path)
+            state.pop("optimizer", None)
+        return broadcast_state(state, best.rank, self._world)
 
     def save(self, state: State, best: bool, milestone: bool) -> None:
         """On a keeper, start to write `state` in the background. No rank waits for another here.
@@ -209,41 +227,48 @@ class RunFolder:
     def _refuse_if_checkpoints_are_gone(self) -> None:
         """Every rank must call this. Training from step 0 would replace the curves and results of an archived run."""
         has_files = self.kept_here and bool(checkpoint.files_in(self.path))
-        if any(self._world.all_gather(has_files)):
+        if self._world.any(has_files):
             return
-        if any(self._world.all_gather(self.kept_here and _has_saved(self.path))):
+        if self._world.any(self.kept_here and _has_saved(self.path)):
             raise UserError(
                 f"{self.path} holds a run whose checkpoints are gone, and training there would overwrite its results. "
                 f"Put them back in {self.path / 'checkpoints'} to continue it; or choose another --out; or add "
                 "--fresh to move it aside and start again."
             )
 
-    def _broadcast_newest(self, own: Saved | None) -> Saved | None:
-        """Every rank must call this, with its checkpoint or None. All get back the one with the highest step."""
-        steps = self._world.all_gather(own.step if own else _NO_CHECKPOINT)
-        rank_with_newest = steps.index(max(steps))
-        return self._world.broadcast(own, rank_with_newest)
+    def _find_newest(self, own: Saved | None) -> _Newest | None:
+        """Every rank must call this, with its checkpoint or None. All learn which has the highest step."""
+        rank, step = self._world.argmax(own.step if own else _NO_CHECKPOINT)
+        if step == _NO_CHECKPOINT:
+            return None
+        return _Newest(rank, step, own_path=own.path if own else self.path)
 
-    def _broadcast_best(self) -> Saved | None:
-        """Every rank must call this. All get the latest `best.pt` on any node, and keepers that lack it store it."""
+    def _share_best(self) -> _Newest | None:
+        """Every rank must call this. All learn where the latest `best.pt` is, and keepers that lack it store it."""
         own = self._checkpoints.valid("best.pt") if self._checkpoints else None
-        best = self._broadcast_newest(own)  # best.pt is only ever replaced by a better one, so the latest is best
-        if best and self._checkpoints and (own is None or own.step != best.step):
-            self._checkpoints.adopt(best, "best.pt")
+        best = self._find_newest(own)  # best.pt is only ever replaced by a better one, so the latest is best
+        if best:
+            self._share_file(best, "best.pt", own_step=own.step if own else None)
         return best
 
-    def _report_damage(self, newest: Saved | None) -> None:
+    def _share_file(self, newest: _Newest, name: str, own_step: int | None) -> None:
+        """Every rank must call this. Each keeper whose file `name` is at another step replaces it with `newest`."""
+        is_wanted = self.kept_here and own_step != newest.step
+        data = self._world.deliver(newest.own_path.read_bytes, newest.rank, is_wanted)
+        if data and self._checkpoints:
+            self._checkpoints.adopt(name, newest.step, data)
+
+    def _report_damage(self, newest: _Newest | None) -> None:
         """Every rank must call this. It warns of each node's damaged files, and refuses if no others are left."""
         own_damage = self._checkpoints.damage if self._checkpoints else []
         outcome = f"It is set aside; falling back to step {newest.step}." if newest else "It is set aside."
-        for messages in self._world.all_gather(own_damage):
-            for message in messages:
-                log.warning(f"{message}. {outcome}")
+        for message in self._world.merge(dict.fromkeys(own_damage)):
+            log.warning(f"{message}. {outcome}")
 
         if newest is None:
             # Files that an earlier start set aside count too, or the next attempt would silently train from step 0.
             damaged_here = any((self.path / "checkpoints").glob("*.damaged"))
-            if any(self._world.all_gather(damaged_here)):
+            if self._world.any(damaged_here):
                 raise UserError(
                     f"Every checkpoint in {self.path} is damaged. Restore one, or start again with --fresh."
                 )

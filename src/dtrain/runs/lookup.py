@@ -14,7 +14,7 @@ from dtrain.config.values import flag
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.models.weights import Weights
-from dtrain.runs import identity, parents, provenance, trained, trained_on
+from dtrain.runs import identity, parents, trained, trained_on
 from dtrain.runs.comparison import Run
 from dtrain.runs.dataset import open_for_training
 from dtrain.runs.earlier import DEFAULT_ROOT, EarlierRun, find_earlier_runs
@@ -46,8 +46,8 @@ def look_up(
     """
     given = with_absolute_paths(given)
     missing_parents = parents.find_missing(given, world)
-    earlier_runs = find_earlier_runs(given, world, places)
-    continuable = [run for run in earlier_runs if not _is_to_be_replaced(run, given, start)]
+    earlier_runs = find_earlier_runs(given, world, places, start)
+    continuable = [run for run in earlier_runs if run.is_restarting or not given.fresh]
     if not given.out and any(run.format == 1 for run in continuable):
         continuable = world.broadcast(_with_this_data(continuable, given, objects) if world.rank == 0 else [])
 
@@ -79,11 +79,6 @@ def _folder_of_new_run(run: Run, earlier_runs: list[EarlierRun], world: World) -
     if is_taken and not run.plan.config.out:  # by a run with the same identity, but other images under the same names
         return world.broadcast(_default_folder(run.plan, run.identity.values | {"images": run.image_digests}))
     return run.folder
-
-
-def _is_to_be_replaced(run: EarlierRun, config: Config, start: dict[str, Any] | None) -> bool:
-    is_restart = start is not None and provenance.is_automatic_restart(start, run.summary.get("starts", []))
-    return config.fresh and not is_restart
 
 
 def _with_this_data(runs: list[EarlierRun], given: Config, objects: Objects) -> list[EarlierRun]:

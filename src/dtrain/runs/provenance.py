@@ -29,16 +29,19 @@ _FIRST_RELEASE = "0.1.0"  # its checkpoints do not name their version
 
 
 def describe_start(world: World) -> dict[str, Any]:
-    """Every rank must call this. It returns the record of this start, in which only rank 0 has the git commit."""
-    of_ranks = world.all_gather((socket.gethostname(), _device_name(world.device), _torchrun_id()))
-    hosts, devices, launchers = zip(*of_ranks, strict=True)
+    """Every rank must call this. It returns the record of this start.
+
+    Only rank 0's has the git commit, and every host and launcher. The other ranks list just their own.
+    """
+    own = (socket.gethostname(), _device_name(world.device), _torchrun_id())
+    hosts, devices, launchers = zip(*world.gather(own) or [own], strict=True)
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": shlex.join(redact(word) for word in sys.orig_argv),
         "git_commit": _git_commit() if world.rank == 0 else None,
         "versions": _versions(),
         "hosts": sorted(set(hosts)),
-        "devices": sorted(set(devices)),
+        "devices": world.broadcast(sorted(set(devices))),
         "world_size": world.size,
         "threads": torch.get_num_threads(),
         "job": slurm_job(),
@@ -48,6 +51,8 @@ def describe_start(world: World) -> dict[str, Any]:
 
 def is_automatic_restart(start: Mapping[str, Any], earlier: Sequence[Mapping[str, Any]]) -> bool:
     """Whether torchrun or SLURM, and not the user, gave this command again. `--fresh` must not act twice.
+
+    A rank may know only its own launcher, so the answer for the job is whether any rank says so.
 
     Args:
         start: What `describe_start` returned.

@@ -82,7 +82,7 @@ class BadSamples:
         if not places:
             return
         own = {place: _try(splits[place.split], place.sample, config) for place in places[world.rank :: world.size]}
-        outcomes = {place: image for of_rank in world.all_gather(own) for place, image in of_rank.items()}
+        outcomes = world.merge(own)
         for place in places:
             image = outcomes[place]
             if image is None:
