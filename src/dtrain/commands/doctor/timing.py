@@ -22,6 +22,7 @@ from dtrain.engine.trainer import Trainer
 from dtrain.errors import BadImage
 from dtrain.runs.plan import Plan
 from dtrain.runtime.logs import log
+from dtrain.runtime.progress import note_progress
 
 _SECONDS = 2.0  # for each stage that works on whole batches
 _FEWEST_CALLS = 3
@@ -102,6 +103,7 @@ def _seconds_per_call(work: Callable[[int], object], world: World, warm_up: int)
     while calls < _FEWEST_CALLS or elapsed < _SECONDS:
         work(warm_up + calls)
         calls += 1
+        note_progress()
         if world.device.type == "cuda":
             torch.cuda.synchronize()
         # `work` may be a collective, so the ranks must agree on when to stop.

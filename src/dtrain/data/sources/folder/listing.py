@@ -14,6 +14,7 @@ from dtrain.data.sources.spelling import nfc
 from dtrain.data.sources.strings import Strings
 from dtrain.errors import UserError
 from dtrain.runtime.logs import track
+from dtrain.runtime.progress import note_progress
 
 _SYSTEM_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 
@@ -180,6 +181,7 @@ class _Walk:
 
 
 def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
+    note_progress()
     try:
         with os.scandir(folder) as entries:
             return sorted(entries, key=lambda entry: (nfc(entry.name), entry.name))

@@ -5,6 +5,7 @@ import posixpath
 
 from dtrain.data.sources.image_files import EXTENSIONS, is_image_name
 from dtrain.data.sources.spelling import nfc
+from dtrain.runtime.progress import note_progress
 
 _MAX_PATH_LENGTH = 4096
 
@@ -76,6 +77,7 @@ class Finder:
 
     def _names_in(self, folder: str) -> set[str]:
         if folder not in self._names_by_folder:
+            note_progress()
             try:
                 self._names_by_folder[folder] = set(os.listdir(os.path.join(self.root, folder)))
             except (OSError, ValueError):
