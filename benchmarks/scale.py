@@ -1,6 +1,5 @@
 """Costs that must stay small as things grow: planning, indexing, workers' memory, and saving."""
 
-import io
 import json
 import os
 import shutil
@@ -8,7 +7,6 @@ import signal
 import statistics
 import subprocess
 import sys
-import tarfile
 import time
 import tracemalloc
 from pathlib import Path
@@ -62,28 +60,6 @@ def planning(work, count):
         sampler.local_batch(sampler.steps * 79 // 10)
 
     return f"open an index of {count:,} samples, plan an epoch and seek", cost(seek)
-
-
-def opening_shards(work):
-    """With an empty cache, so that each shard is scanned and its table is written. CPU time suits a busy machine."""
-    times = {}
-    for count in (250, 1000, 2500):
-        folder = work / f"shards-{count}"
-        shutil.rmtree(folder, ignore_errors=True)
-        (folder / "shards").mkdir(parents=True)
-        for number in range(count):
-            with tarfile.open(folder / f"shards/{number:05}.tar", "w") as archive:
-                for extension in ("jpg", "cls"):  # the image is never read
-                    member = tarfile.TarInfo(f"{number}.{extension}")
-                    member.size = 1
-                    archive.addfile(member, io.BytesIO(b"0"))
-        began = time.process_time()
-        open_source(str(folder / "shards"), "--data", dtrain.Config(cache_dir=str(folder / "cache")), World())
-        times[count] = time.process_time() - began
-    return (
-        "open 250, 1,000 and 2,500 shards without an index, in CPU time",
-        ", ".join(f"{elapsed:.2f} s" for elapsed in times.values()) + f" ({times[2500] / times[250]:.1f} times)",
-    )
 
 
 def many_files(photos, folder, count):
@@ -172,7 +148,6 @@ def measure(data, work, rounds):
     return [
         planning(work, 1_300_000),
         planning(work, 100_000_000),
-        opening_shards(work),
         *indexing(data, work),
         saving(work, rounds),
         stopping(work),

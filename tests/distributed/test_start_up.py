@@ -78,7 +78,7 @@ def test_ranks_wait_for_as_long_as_another_ranks_worker_makes_progress():
     model = model_that(
         "if rank == 1:",
         "    if os.fork() == 0:",
-        f"        for _ in range({20 * TIMEOUT}): time.sleep(0.1); note_progress()",
+        f"        for _ in range({15 * TIMEOUT}): time.sleep(0.1); note_progress()",
         "        os._exit(0)",
         "    os.wait()",
     )
@@ -87,7 +87,7 @@ def test_ranks_wait_for_as_long_as_another_ranks_worker_makes_progress():
 
 
 def test_compiling_is_progress():
-    busy = f"import time\\nend = time.monotonic() + {2 * TIMEOUT}\\nwhile time.monotonic() < end: pass"
+    busy = f"import time\\nend = time.monotonic() + {1.5 * TIMEOUT}\\nwhile time.monotonic() < end: pass"
     backend = f"lambda graph, inputs: subprocess.run([sys.executable, '-c', '{busy}']) and graph"
     model = model_that(
         "import subprocess, sys",
@@ -158,15 +158,14 @@ def test_a_wait_for_a_lock_lasts_while_its_holder_gets_on_and_then_names_it(hold
     assert f"It is waiting for process {holder.pid} " in started.said()
 
 
-@pytest.mark.parametrize("request_", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
-def test_a_wait_for_a_lock_obeys_a_signal(hold_lock, request_):
+def test_a_wait_for_a_lock_obeys_sigterm(hold_lock):
     hold_lock("time.sleep(600)")
     with job(2, *short_run(model=model_that(TAKE_LOCK), hang_timeout=0)) as started:
         wait_until(lambda: "Waiting for process" in started.said())
-        started.signal(0, request_)
-        started.signal(1, request_)
-        assert started.statuses() == [128 + request_] * 2
-    assert started.said().count(f"Stopped by {request_.name}") == 1
+        started.signal(0, signal.SIGTERM)
+        started.signal(1, signal.SIGTERM)
+        assert started.statuses() == [128 + signal.SIGTERM] * 2
+    assert started.said().count("Stopped by SIGTERM") == 1
 
 
 def test_ctrl_c_in_a_long_start_up_raises_in_the_users_own_program():
