@@ -6,8 +6,8 @@ Each job continues a run that has had 200 starts on as many ranks, from a manife
 few steps, and then rank 1 hangs.
 
 Ranks 0 and 1 are real processes on one node, which run `dtrain.train` and believe in the whole job. In a collective,
-rank 1's message stands for that of every later rank. Those ranks are threads, which meet the real ones at a real store
-and answer in the hang, with dtrain's own code.
+rank 1's message stands for that of every later rank. A third process plays those ranks at the real store, where they
+join and answer in the hang with dtrain's own code.
 
 Only calls from Python are counted. That leaves out the gradients, and what gloo and NCCL do to connect the ranks.
 """
@@ -17,7 +17,6 @@ import io
 import json
 import multiprocessing
 import os
-import resource
 import socket
 import sys
 import tarfile
@@ -25,6 +24,7 @@ import tempfile
 import threading
 import time
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -184,16 +184,28 @@ def be_real_rank(rank, size, batch_size):
 
 
 def be_other_ranks(size):
-    def be_rank(rank):
+    """Play ranks 2 and up, a few at a time, over one connection for each thread."""
+    connections = threading.local()
+
+    def open_store(original, place):
+        if not hasattr(connections, "store"):
+            connections.store = original(place)
+        return connections.store
+
+    def join(rank):
         store = rendezvous.connect(rendezvous.Place(rank=rank, size=size), when_connected=lambda store: None)
         with gloo_network.connecting(store, rank, size):
-            pass
-        store.wait(["alarm"])
-        waiting = hang_report.Whereabouts(waits_for_ranks=True, text="")
-        hang_report.answer(store, rank, hang_report.declare(store, rank, run_folder=None), waiting)
+            return store
 
+    wrap(rendezvous, "_open_store", open_store)
+    wrap(gloo_network, "_host_of", lambda original, store: None)  # or each would wait for all the rest to join
+    with ThreadPoolExecutor(16) as pool:
+        store, *_ = pool.map(join, range(2, size))
+
+    store.wait(["alarm"])
+    waiting = hang_report.Whereabouts(waits_for_ranks=True, text="")
     for rank in range(2, size):
-        threading.Thread(target=be_rank, args=(rank,)).start()
+        hang_report.answer(store, rank, hang_report.declare(store, rank, run_folder=None), waiting)
 
 
 def in_processes(*jobs):
@@ -242,7 +254,7 @@ def count_in_job(size, batch_size):
     real_ranks = [partial(be_real_rank, rank, size, batch_size) for rank in (0, 1)]
     said = in_processes(*real_ranks, partial(be_other_ranks, size))
     if "error: rank 1 made no progress" not in said:
-        sys.exit(f"The job of {size} ranks did not end by naming rank 1:\n{said}")
+        sys.exit(f"The job of {size} ranks did not end by naming rank 1:\n{said[-4000:]}")
     counts = [defaultdict(dict, json.loads(Path(f"{rank}.json").read_text())) for rank in (0, 1)]
     for of_rank in counts:
         of_rank["step"] = {measure: total / STEPS for measure, total in of_rank["step"].items()}
@@ -296,8 +308,6 @@ def main():
     parser.add_argument("--ranks", type=int, nargs="*", default=[8, 128, 1024], help="the jobs' sizes")
     parser.add_argument("--shards", type=int, nargs="*", default=[250, 2500], help="how many shards to open")
     arguments = parser.parse_args()
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each rank has a connection to the store
     with tempfile.TemporaryDirectory() as work:
         os.chdir(work)
         if arguments.ranks:

@@ -23,7 +23,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from dtrain.distributed import flight_record
-from dtrain.runtime.progress import current_waits
+from dtrain.runtime.progress import current_waits, note_progress
 
 _FRAMES_SHOWN = 12
 _SECONDS_TO_RECORD = 2.0
@@ -95,10 +95,8 @@ def _record(folder: Path, rank: int) -> None:
 
 
 def find_suspects(store: dist.Store, size: int) -> Suspects:
-    """The reporter calls this after its own `answer`. It waits a few seconds for those of the other ranks."""
-    deadline = time.monotonic() + _SECONDS_TO_ANSWER
-    while store.add("answered", 0) < size and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
+    """The reporter calls this after its own `answer`. It waits for those of the other ranks."""
+    _wait_for_answers(store, size)
     answers = [_Answer(*json.loads(line)) for line in store.get("answers").splitlines()]
 
     silent = sorted(set(range(size)) - {one.rank for one in answers})
@@ -115,6 +113,18 @@ def find_suspects(store: dist.Store, size: int) -> Suspects:
     stands_out = len(ranks) < size or size == 1
     node = _node_of(store, ranks[0]) if stands_out else ""
     return Suspects(ranks, store.get(f"stack/{ranks[0]}").decode(), node)
+
+
+def _wait_for_answers(store: dist.Store, size: int) -> None:
+    """Wait for as long as answers come. A fixed time would blame the last ranks of a large job."""
+    answered = 0
+    deadline = time.monotonic() + _SECONDS_TO_ANSWER
+    while answered < size and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+        answered_before, answered = answered, store.add("answered", 0)
+        if answered > answered_before:
+            deadline = time.monotonic() + _SECONDS_TO_ANSWER
+            note_progress()  # or this rank's own watchdog might end it before it has reported
 
 
 def _node_of(store: dist.Store, rank: int) -> str:
