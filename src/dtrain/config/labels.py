@@ -1,0 +1,23 @@
+"""What the tasks and the sources, which know nothing of each other, both need to know of labels."""
+
+from typing import Any, Literal
+
+from dtrain.config.conversion import convert
+
+# What a task takes as a sample's label, and so what a source must read:
+#   class      one class, as its number
+#   numbers    a number, or a vector of numbers
+#   tags       a vector with a value for each class: 1 if it is present, 0 if it is absent, or UNKNOWN
+LabelForm = Literal["class", "numbers", "tags"]
+UNKNOWN = -1
+
+
+def fields(value: Any) -> str | tuple[str, ...] | None:
+    """Parse `--label-field`: one name as text, and several as a tuple. A comma may be part of a name."""
+    names = convert(tuple[str, ...], value)
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"names {name!r} twice")
+    if len(names) > 1:
+        return names
+    return names[0] if names else None

@@ -1,0 +1,86 @@
+"""Putting the values of vector labels in the order of the head's outputs.
+
+As a class is, each value is matched to an output by its name. A validation set may so have its columns in another
+order, or lack a tag. Vectors whose values have no names are taken as they are.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from dtrain.config import DataConfig
+from dtrain.config.labels import UNKNOWN
+from dtrain.data.sources.base import Sample, Source
+from dtrain.data.sources.class_list import ClassList, class_list_of
+from dtrain.data.sources.spelling import numeral
+from dtrain.data.sources.view import View
+from dtrain.errors import UserError, abbreviate, did_you_mean
+from dtrain.runtime.logs import log
+from dtrain.runtime.seeding import digest
+
+
+def in_order_of(outputs: Sequence[str], source: Source, config: DataConfig) -> Source:
+    """`source`, whose labels are vectors, with a value for each of `outputs`. That is empty if they have no names."""
+    if source.classes is None or not outputs or list(source.classes) == list(outputs):
+        return source
+    places = _places(source, outputs, class_list_of(config) or ClassList(outputs))
+    missing = abbreviate(repr(outputs[place]) for place in sorted(set(range(len(outputs))) - set(places)))
+    if missing and source.label_form != "tags":
+        raise UserError(f"{source.name} has no column for {missing}. Name every target with --label-field.")
+    if missing and not source.lists_tags:
+        log.warning(f"{source.name} has no column for {missing}, so those tags count as unknown.")
+    return _Reordered(source, outputs, places, filler=0 if source.lists_tags else UNKNOWN)
+
+
+def _places(source: Source, outputs: Sequence[str], listed: ClassList) -> list[int]:
+    """The output of each of the source's values. A tag that is a bare number may stand for a class of `listed`."""
+    place_of_name = {name: place for place, name in enumerate(outputs)}
+    names = list(source.classes or ())
+    if source.lists_tags and all(numeral(name) is not None for name in names):
+        name_of_number = {number: name for name, number in listed.label_of_each_name().items() if name in place_of_name}
+        names = [name_of_number.get(int(name), name) for name in names]
+
+    unknown = [name for name in names if name not in place_of_name]
+    if unknown:
+        cure = "Name the right columns with --label-field."
+        if source.lists_tags:
+            cure = "Correct them, or --label-separator; or train with every tag listed in --classes FILE."
+        raise UserError(
+            f"{source.name} has labels that the model has no output for: {abbreviate(map(repr, unknown))}."
+            f"{did_you_mean(unknown[0], outputs)} The outputs are {abbreviate(outputs)}. {cure}"
+        )
+    if len(set(names)) < len(names):
+        raise UserError(f"{source.name} writes one tag in two ways, as in 7 and 07. Spell them alike.")
+    return [place_of_name[name] for name in names]
+
+
+class _Reordered(View):
+    """`base` with the values of each label at `places`, and with `filler` for the other `outputs`."""
+
+    def __init__(self, base: Source, outputs: Sequence[str], places: list[int], filler: int) -> None:
+        super().__init__(base)
+        self.classes = outputs
+        self._width = len(outputs)
+        self._places = np.array(places, np.int64)
+        self._filler = filler
+
+    def _reordered(self, labels: np.ndarray) -> np.ndarray:
+        result = np.full((*labels.shape[:-1], self._width), self._filler, labels.dtype)
+        result[..., self._places] = labels
+        return result
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        return self._reordered(self._base.labels)
+
+    def label_shape(self) -> tuple[int, ...]:
+        return (self._width,)
+
+    def read(self, index: int) -> Sample:
+        images, label = self._base.read(index)
+        return images, self._reordered(label)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self._base.fingerprint, self._places, self._width, self._filler)

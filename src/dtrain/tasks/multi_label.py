@@ -1,0 +1,183 @@
+"""Any number of classes for each sample. A class that a sample has is called one of its *tags*."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dtrain.config import DataConfig, OptimConfig
+from dtrain.config.labels import UNKNOWN
+from dtrain.errors import UserError, abbreviate
+from dtrain.tasks import tag_reports
+from dtrain.tasks.base import Analysis, LabelledData, Losses, Task, significant_digits
+from dtrain.tasks.class_weights import ClassWeights, given_weights
+from dtrain.tasks.metrics.base import Metric
+from dtrain.tasks.metrics.of_tags import SCORES, TagScores
+
+_MOST_CLASSES_SHOWN = 10
+_TAG_SEPARATOR = "|"  # in the tables that dtrain writes
+
+
+class MultiLabel(Task):
+    """Labels are float32 [N, classes]: 1 if a sample has the class, 0 if it has not, and -1 if that is unknown.
+
+    Outputs are logits, [N, classes]. Targets are the labels, or under Mixup and CutMix values from 0 to 1, and -1.
+    A prediction is a sample's logits.
+    """
+
+    name = "multi-label"
+    label_form = "tags"
+    label_dtype = torch.float32
+    loss_names = ("bce",)
+    default_best_by = "average_precision"
+    metric_names = tuple(SCORES)
+
+    def __init__(self, num_outputs: int, class_names: Sequence[str] = ()) -> None:
+        super().__init__(num_outputs, class_names or [str(number) for number in range(num_outputs)])
+
+    @classmethod
+    def suits(cls, config: DataConfig, data: LabelledData) -> bool:
+        return data.label_form == "tags"
+
+    @classmethod
+    def for_data(cls, config: DataConfig, data: LabelledData, class_list: Sequence[str]) -> Self:
+        shape = data.label_shape()
+        if not shape:
+            raise UserError(
+                f"--task multi-label: {data.name} has a single label for each image. Give a manifest or shards that "
+                "list each image's tags, or a dataset whose labels are vectors; or leave out --task."
+            )
+        are_class_numbers = data.lists_tags and all(tag.isdecimal() for tag in data.classes or ())
+        if config.num_classes and are_class_numbers and list(class_list) == data.classes:
+            return cls(config.num_classes)
+        num_outputs = len(class_list) or shape[0]
+        if config.num_classes not in (None, num_outputs):
+            raise UserError(
+                f"The head has {config.num_classes} outputs, but {data.name} has {num_outputs} classes. Leave out "
+                "--num-classes, or name every output in --classes FILE."
+            )
+        return cls(num_outputs, class_list)
+
+    def describe(self) -> str:
+        return f"multi-label, {self.num_outputs:,} classes"
+
+    def find_bad_label(self, labels: np.ndarray) -> tuple[int, str] | None:
+        if len(labels) and labels.shape[1:] != (self.num_outputs,):
+            return 0, (
+                f"has a label of {labels[0].size} value(s), but the head has {self.num_outputs} classes. "
+                "Give each label a value for every class, or correct --classes."
+            )
+        is_bad = (labels != 1) & (labels != 0) & (labels != UNKNOWN)
+        if not is_bad.any():
+            return None
+        row, number = np.argwhere(is_bad)[0].tolist()
+        return row, (
+            f"has the value {labels[row, number]:g} for the class {self.class_names[number]!r}. A tag is 1 if present, "
+            "0 if absent, and -1 if unknown. For float targets give --task regression."
+        )
+
+    def strata(self, labels: np.ndarray) -> np.ndarray:
+        """Each sample's rarest tag, so that even a rare one is held out in proportion. No tag is a group too."""
+        is_positive = labels == 1
+        strata = np.full(len(labels), self.num_outputs, np.int64)
+        for number in np.argsort(-is_positive.sum(0), kind="stable"):  # a rarer tag overwrites a commoner one
+            strata[is_positive[:, number]] = number
+        return strata
+
+    def mixed_targets(self, labels: Tensor, partners: Tensor, own_share: Tensor) -> Tensor:
+        """A class is unknown in a blend if it is unknown in an image that has a share in it."""
+        share = own_share[:, None]
+        is_unknown = ((labels == UNKNOWN) & (share > 0)) | ((partners == UNKNOWN) & (share < 1))
+        blend = super().mixed_targets(labels.clamp(min=0), partners.clamp(min=0), own_share)
+        return blend.masked_fill(is_unknown, UNKNOWN)
+
+    def example_labels(self, count: int) -> Tensor:
+        return ((torch.arange(count)[:, None] // 2 + torch.arange(self.num_outputs)) % 2).float()
+
+    def readable_label(self, label: Any) -> str:
+        """Such as `haze|road?`, where road is unknown."""
+        pairs = zip(self.class_names, label, strict=True)
+        return _TAG_SEPARATOR.join(f"{name}?" if value == UNKNOWN else name for name, value in pairs if value)
+
+    def summarize_labels(self, labels: np.ndarray | None) -> str:
+        if labels is None:
+            return f"tags: {abbreviate(self.class_names, most=_MOST_CLASSES_SHOWN)}"
+        counts = (labels == 1).sum(0)
+        names = [f"{name} ({count:,})" for name, count in zip(self.class_names, counts.tolist(), strict=True)]
+        line = f"tags: {abbreviate(names, most=_MOST_CLASSES_SHOWN)}; {counts.sum() / len(labels):.2f} an image"
+        unknown = np.count_nonzero(labels == UNKNOWN)
+        if unknown:
+            line += f"; {unknown:,} of {labels.size:,} values are unknown"
+        return line
+
+    def describe_labels(self, labels: Mapping[str, np.ndarray]) -> list[str]:
+        return tag_reports.count_table(labels, self.class_names)
+
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        return outputs.double().sigmoid()
+
+    def losses(self, name: str, config: OptimConfig, train_data: LabelledData | None) -> Losses:
+        """The loss of evaluation is never weighted or smoothed, so that runs with different recipes compare."""
+        if train_data is None:
+            return Losses(train=_masked_bce, evaluation=_masked_bce)
+        weights = ClassWeights(given_weights(config, self.num_outputs))
+        positive_weights = ClassWeights(_negatives_per_positive(train_data.labels) if config.balance_loss else None)
+        train = partial(_training_loss, weights=weights, positive_weights=positive_weights, config=config)
+        return Losses(train=train, evaluation=_masked_bce)
+
+    def default_metrics(self, topk: Sequence[int]) -> list[Metric]:
+        return [TagScores(["average_precision"], self.class_names)]
+
+    def named_metrics(self, names: Sequence[str]) -> list[Metric]:
+        return [TagScores(names, self.class_names)]
+
+    def predictions(self, outputs: Tensor, top: int) -> list[np.ndarray]:
+        return list(outputs.to("cpu", copy=True).numpy())
+
+    def prediction_record(self, prediction: np.ndarray) -> dict[str, Any]:
+        """The tags whose probability is over a half, and every class's probability."""
+        chances = self.probabilities(torch.from_numpy(prediction)).tolist()
+        return {
+            "tags": [self.class_names[number] for number in np.flatnonzero(prediction > 0)],
+            "probabilities": dict(zip(self.class_names, map(significant_digits, chances), strict=True)),
+        }
+
+    def prediction_row(self, prediction: np.ndarray) -> dict[str, Any]:
+        record = self.prediction_record(prediction)
+        chances = {f"probability_{name}": chance for name, chance in record["probabilities"].items()}
+        return {"tags": _TAG_SEPARATOR.join(record["tags"]), **chances}
+
+    def analyse(self, keys: Sequence[str], labels: np.ndarray, predictions: Sequence[np.ndarray]) -> Analysis:
+        return tag_reports.analyse(keys, labels, np.stack(predictions), self.class_names)
+
+
+def _negatives_per_positive(labels: np.ndarray) -> Tensor:
+    """torch's `pos_weight`, with which a class's positives weigh as much as its negatives. 1 if it lacks either."""
+    positives, negatives = (labels == 1).sum(0), (labels == 0).sum(0)
+    has_both = (positives > 0) & (negatives > 0)
+    return torch.from_numpy(np.where(has_both, negatives / np.maximum(positives, 1), 1)).float()
+
+
+def _masked_bce(outputs: Tensor, targets: Tensor) -> Tensor:
+    return F.binary_cross_entropy_with_logits(outputs, targets.clamp(min=0), weight=(targets != UNKNOWN).float())
+
+
+def _training_loss(
+    outputs: Tensor, targets: Tensor, weights: ClassWeights, positive_weights: ClassWeights, config: OptimConfig
+) -> Tensor:
+    """An unknown value gets the weight 0, and still counts in the mean's divisor.
+
+    Dividing by the number of known values would weigh a sample by which others share its rank and its micro-batch.
+    """
+    weight = (targets != UNKNOWN).float()
+    class_weights = weights.beside(outputs)
+    if class_weights is not None:
+        weight = weight * class_weights
+    targets = targets.clamp(min=0) * (1 - config.label_smoothing) + config.label_smoothing / 2
+    if config.bce_threshold is not None:
+        targets = (targets > config.bce_threshold).float()
+    return F.binary_cross_entropy_with_logits(outputs, targets, weight, pos_weight=positive_weights.beside(outputs))
