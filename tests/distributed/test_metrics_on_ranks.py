@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 import scipy.stats
+import torch
 from sklearn import metrics as sk
 from support import known_outputs
-from support.expected_scores import expected_of_classes, expected_of_values
-from support.runs import NETS, run
+from support.expected_scores import expected_of_classes, expected_of_tags, expected_of_values
+from support.runs import NETS, metrics, run
 
+import dtrain
 from dtrain.data.sampling.sampler import split_evenly
 
 pytestmark = [pytest.mark.processes, pytest.mark.filterwarnings("ignore:y_pred contains classes not in y_true")]
@@ -61,6 +63,41 @@ def test_the_metrics_of_values_equal_scikit_learns_on_any_scale(launch, split):
         outputs, targets = (tensor[SPLITS[split]] for tensor in known_outputs.regression(scale))
         expected = expected_of_values(outputs, targets)
         assert scores_of(launch, f"values-{scale:g}", split, expected) == pytest.approx(expected, rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_the_metrics_of_tags_equal_scikit_learns_on_the_known_labels(launch, split):
+    logits, labels = (tensor[SPLITS[split]] for tensor in known_outputs.tags())
+    expected = expected_of_tags(logits, labels)
+    expected["hamming"] = sk.hamming_loss(labels[labels != -1], logits[labels != -1] > 0)
+    for batch_size in (1, 10):
+        assert scores_of(launch, f"tags-{batch_size}", split, expected) == pytest.approx(expected, rel=1e-6)
+
+
+def test_the_training_loss_of_tags_is_that_of_the_whole_batch(launch):
+    logits, labels = known_outputs.tags()
+    seen = torch.cat([images[:, 0, 0, 0] for images, _ in first_batches(labels)]).long()
+    expected = expected_of_tags(logits[seen], labels[seen])["loss"]
+    assert metrics(launch / "tags-10")[0]["train/loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def first_batches(labels):
+    data = known_outputs.Numbered(range(len(labels)), labels)
+    loader = dtrain.Loader(data, 14, task="multi-label", augment="none", dtype=torch.uint8, device="cpu", workers=0)
+    return list(loader)[:2]
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_the_metrics_of_several_targets_equal_scikit_learns(launch, split):
+    outputs, targets = (tensor[SPLITS[split]] for tensor in known_outputs.regression(1, width=[3]))
+    expected = expected_of_values(outputs, targets)
+    assert scores_of(launch, "vectors", split, expected) == pytest.approx(expected, rel=1e-6)
+
+
+def test_the_tags_that_a_split_lacks_are_named(launch):
+    log = (launch / "tags-10" / "log.txt").read_text()
+    assert log.count("has no positive sample of dog, so average_precision") == 1
+    assert log.count("has no positive or no negative sample of dog, fox, so auroc") == 1
 
 
 def test_the_classes_that_a_split_lacks_are_named(launch):

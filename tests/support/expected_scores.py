@@ -28,6 +28,29 @@ def expected_of_classes(logits, labels):
     return {"count": len(labels), "loss": sk.log_loss(labels, probabilities, labels=every_class), **in_percent}
 
 
+def expected_of_each_tag(logits, labels):
+    """For each score, its value for each class on which it is defined, over the samples for which that is known."""
+    scores = {"average_precision": {}, "auroc": {}, "precision": {}, "recall": {}, "f1": {}}
+    for number, (column, truth) in enumerate(zip(logits.T, labels.T, strict=True)):
+        column, truth = column[truth != -1], truth[truth != -1]
+        if truth.any():
+            scores["average_precision"][number] = 100 * sk.average_precision_score(truth, column)
+            scores["precision"][number] = 100 * sk.precision_score(truth, column > 0, zero_division=0)
+            scores["recall"][number] = 100 * sk.recall_score(truth, column > 0)
+            scores["f1"][number] = 100 * sk.f1_score(truth, column > 0)
+        if truth.any() and not truth.all():
+            scores["auroc"][number] = 100 * sk.roc_auc_score(truth, column)
+    return scores
+
+
+def expected_of_tags(logits, labels):
+    """Every built-in score of a multi-label run."""
+    logits, labels = logits.double().numpy(), labels.numpy()
+    means = {key: np.mean(list(values.values())) for key, values in expected_of_each_tag(logits, labels).items()}
+    losses = np.logaddexp(0, np.where(labels == 1, -logits, logits))
+    return {"count": len(labels), "loss": losses[labels != -1].sum() / labels.size, **means}
+
+
 def calibration_error(confidences, is_correct):
     """Over 15 equal bins of confidence: the gap between a bin's confidence and its accuracy, weighted by its size."""
     bins = np.array([min(14, math.floor(15 * confidence)) for confidence in confidences])

@@ -12,6 +12,7 @@ import dtrain
 
 CLASSES = ["ant", "bee", "cat", "dog", "eel", "fox"]
 OF_CLASSES = ["balanced-accuracy", "precision", "recall", "f1", "auroc", "average-precision", "ece"]
+OF_TAGS = ["auroc", "precision", "recall", "f1"]
 OF_VALUES = ["rmse", "r2"]
 
 
@@ -51,11 +52,22 @@ def classification(count=53, seed=0):
     return logits, labels
 
 
-def regression(scale, count=53, seed=0):
-    """Outputs and targets of about the size `scale`."""
+def tags(count=53, seed=0):
+    """Logits and labels, a fifth of them unknown. No sample has a dog, and none lacks a fox. Many logits are tied."""
     generator = torch.Generator().manual_seed(seed)
-    targets = 3 + torch.randn(count, generator=generator)
-    outputs = targets + 0.5 * torch.randn(count, generator=generator)
+    labels = (torch.rand(count, len(CLASSES), generator=generator) < torch.tensor([0.5, 0.3, 0.1, 0, 0.8, 1])).long()
+    logits = (2 * torch.randn(labels.shape, generator=generator) + 2 * labels - 1).round()
+    logits[:, 0] = 30 + logits[:, 0]  # a float32 sigmoid would round all of these to 1
+    labels[torch.rand(labels.shape, generator=generator) < 0.2] = -1
+    labels[:2, :2] = torch.tensor([[1, 0], [0, 1]])
+    return logits, labels
+
+
+def regression(scale, count=53, seed=0, width=()):
+    """Outputs and targets of about the size `scale`, shaped [count, *width]."""
+    generator = torch.Generator().manual_seed(seed)
+    targets = 3 + torch.randn(count, *width, generator=generator)
+    outputs = targets + 0.5 * torch.randn(count, *width, generator=generator)
     return outputs * scale, targets * scale
 
 

@@ -59,6 +59,18 @@ for size, scale in zip(EVAL_BATCH_SIZES, (1, 1e-8, 1e6), strict=True):
         eval_batch_size=size,
         out=f"values-{scale:g}",
     )
+for size in (1, 10):
+    results[f"tags-{size}"] = known_outputs.train_on(
+        *known_outputs.tags(),
+        parts={"metric": {"hamming": classification.MultilabelHammingDistance(6, average="micro", ignore_index=-1)}},
+        task="multi-label",
+        metric=known_outputs.OF_TAGS,
+        eval_batch_size=size,
+        out=f"tags-{size}",
+    )
+results["vectors"] = known_outputs.train_on(
+    *known_outputs.regression(1, width=[3]), metric=known_outputs.OF_VALUES, loss="mse", out="vectors"
+)
 scores = {name: {"val": result.val, "test": result.test} for name, result in results.items()}
 Path(f"scores-{dist.get_rank()}.json").write_text(json.dumps(scores))
 dist.barrier()

@@ -34,10 +34,6 @@ class Vectors(Task):
     default_best_by = "distance"
 
     @classmethod
-    def suits(cls, config, data):
-        return data.labels.ndim == 2 and data.labels.dtype.kind == "f"
-
-    @classmethod
     def for_data(cls, config, data, class_list):
         return cls(num_outputs=data.labels.shape[1])
 
@@ -57,7 +53,14 @@ class Vectors(Task):
         return outputs.tolist()
 '''
 COLOURS = np.random.default_rng(0).integers(0, 256, (120, 3), np.uint8)
-SETTINGS = {"data": "colours", "val_fraction": 0.2, "max_samples": None, "augment": "none", "image_size": 16}
+SETTINGS = {
+    "data": "colours",
+    "task": "vectors",
+    "val_fraction": 0.2,
+    "max_samples": None,
+    "augment": "none",
+    "image_size": 16,
+}
 
 
 class Colours(Source):

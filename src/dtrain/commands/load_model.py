@@ -55,7 +55,7 @@ class Trained(NamedTuple):
     Attributes:
         model: On the CPU and in evaluation mode. It keeps the run's `--eval-flip`.
         transform: Turns a Pillow image, a path, bytes, an array or a tensor into the model's input, [C, H, W].
-        classes: The name of each output. It is empty in regression.
+        classes: The name of each output. It is empty in regression with one target, or with unnamed ones.
     """
 
     model: nn.Module

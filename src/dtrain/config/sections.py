@@ -7,7 +7,7 @@ A default is part of the stored format: a run's identity lists only what differs
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dtrain.config import own_code, values
+from dtrain.config import labels, own_code, values
 from dtrain.config.values import Size, setting
 
 
@@ -52,7 +52,7 @@ class DataConfig:
     )
     task: str | None = setting(
         None,
-        "what a label means: classification or regression (regression if the labels are floats)",
+        "what a label means: classification, multi-label or regression (regression if the labels are floats)",
         parse=own_code.word,
     )
     channels: int | None = setting(
@@ -67,7 +67,17 @@ class DataConfig:
         None, "the folder that a manifest's paths are relative to (the manifest's own)", metavar="DIR"
     )
     image_field: tuple[str, ...] = setting((), "a manifest's image columns, or a shard's image fields")
-    label_field: str | None = setting(None, "a manifest's label column; for shards, a field or json.KEY")
+    label_field: str | tuple[str, ...] | None = setting(
+        None,
+        "a manifest's label column, or one for each class or target; for shards, a field or json.KEY",
+        parse=labels.fields,
+    )
+    label_separator: str | None = setting(
+        None, "what separates the tags in a cell (whichever of | ; , the cells hold, otherwise spaces)", metavar="TEXT"
+    )
+    blank_labels: Literal["negative", "unknown"] | None = setting(
+        None, "what a blank means in a column for one tag (a blank is refused)"
+    )
     split_field: str | None = setting(None, "the column of a manifest that gives the split of a row, or `ignore`")
     max_samples: int | None = setting(None, "use only this many samples of each split, chosen by --seed", low=1)
     balance_subset: bool = setting(False, "make --max-samples take equally many samples of each class")
@@ -90,6 +100,9 @@ class DataConfig:
     )
     data_format: int = _operational(
         2, "whose rules read the data: 1 for a run of dtrain 0.1.0. It has no flag", low=1, high=2
+    )
+    label_form: labels.LabelForm | None = _operational(
+        None, "what the task that --task names takes as a label, for the sources to read. It has no flag"
     )
     classes_text: str | None = _operational(
         None, "what the --classes file held when a run read it, to be used in the file's place. It has no flag"
@@ -263,7 +276,8 @@ class OptimConfig:
     lr_step_epochs: int = setting(30, "the epochs between two drops of the step schedule", low=1)
     lr_step_gamma: float = setting(0.1, "what each drop of the step schedule multiplies the rate by", low=0, high=1)
     loss: str | None = setting(
-        None, "cross-entropy, bce, huber, l1, mse or file.py:function (cross-entropy; huber for regression)"
+        None,
+        "cross-entropy, bce, huber, l1, mse or file.py:function (cross-entropy; bce for multi-label; huber for regression)",
     )
     train_step: str | None = _code("your own loss of a micro-batch, given the model and the batch")
     label_smoothing: float = setting(0.0, "the share of each target that is spread over all classes", low=0, high=1)
@@ -271,7 +285,9 @@ class OptimConfig:
         None, "with --loss bce, targets above this become 1, and the others 0", low=0, high=1
     )
     class_weights: tuple[float, ...] = setting((), "the loss's weight for each class", low=0)
-    balance_loss: bool = setting(False, "weight each class by the inverse of its frequency")
+    balance_loss: bool = setting(
+        False, "weight each class by the inverse of its frequency; multi-label: its positives up to its negatives"
+    )
     clip_grad: float | None = setting(None, "scale the gradient down to at most this norm", low=1e-12)
     ema: float = setting(0.0, "the decay of a moving average of the weights, such as 0.999; 0 is off", low=0, high=1)
     ema_every: int = setting(1, "the steps between two updates of the moving average", low=1)
@@ -289,7 +305,7 @@ class RunConfig:
     val_every: int | None = setting(None, "validate every N steps, in place of every epoch", low=1)
     best_by: str | None = setting(
         None,
-        "the score that picks best.pt, such as f1 or loss (top1; mae in regression)",
+        "the score that picks best.pt, such as f1 or loss (top1; multi-label: average_precision; regression: mae)",
         parse=own_code.score_key,
         metavar="KEY",
     )

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from dtrain.config import DataConfig
-from dtrain.config.labels import UNKNOWN
+from dtrain.config.labels import UNKNOWN, LabelForm
 from dtrain.data.sources.base import Sample, Source
 from dtrain.data.sources.class_list import ClassList, class_list_of
 from dtrain.data.sources.spelling import numeral
@@ -20,13 +20,16 @@ from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import digest
 
 
-def in_order_of(outputs: Sequence[str], source: Source, config: DataConfig) -> Source:
+def in_order_of(outputs: Sequence[str], source: Source, form: LabelForm, config: DataConfig) -> Source:
     """`source`, whose labels are vectors, with a value for each of `outputs`. That is empty if they have no names."""
     if source.classes is None or not outputs or list(source.classes) == list(outputs):
         return source
+    (width,) = source.label_shape()
+    if width != len(source.classes):
+        raise UserError(f"{source.name} has {len(source.classes)} classes, but {width} values in a label. Correct one.")
     places = _places(source, outputs, class_list_of(config) or ClassList(outputs))
     missing = abbreviate(repr(outputs[place]) for place in sorted(set(range(len(outputs))) - set(places)))
-    if missing and source.label_form != "tags":
+    if missing and form != "tags":
         raise UserError(f"{source.name} has no column for {missing}. Name every target with --label-field.")
     if missing and not source.lists_tags:
         log.warning(f"{source.name} has no column for {missing}, so those tags count as unknown.")

@@ -36,7 +36,7 @@ def noise_batch(plan: Plan, count: int, step: int, device: torch.device) -> Trai
     images = _noise(count, plan.config.channels, size_at(plan.config, step, plan.total_steps), device)
     labels = plan.task.example_labels(count).to(device)
     is_mixed = plan.config.mixup or plan.config.cutmix
-    targets = plan.task.mixable_targets(labels) if is_mixed else labels
+    targets = plan.task.mixed_targets(labels, labels, torch.ones(count, device=device)) if is_mixed else labels
     source = plan.dataset.splits["train"]
     indices = np.arange(count) % min(len(source), _TRIAL_SAMPLES)
     return TrainBatch(images, labels, targets, step, indices, source.key)

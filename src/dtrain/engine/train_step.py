@@ -24,7 +24,7 @@ class TrainBatch:
 
     Attributes:
         images: float32 [N, C, H, W], augmented, normalised and mixed.
-        labels: Each sample's own label, before mixing: int64 [N] for classes, float32 [N] in regression.
+        labels: Each sample's own label, before mixing: int64 [N] for classes, float32 [N] or [N, K] otherwise.
         targets: What the loss should compare with. They are the labels, or under Mixup and CutMix their blend,
             which for classes is float32 [N, classes]. `torch.nn.functional.cross_entropy` takes both forms.
         step: The optimizer steps done before this one, so the first is 0.

@@ -125,9 +125,7 @@ class Trainer:
     def _train_batch(self, batch: Batch, step: int) -> TrainBatch:
         targets = batch.labels
         if batch.mix is not None:
-            own = self._plan.task.mixable_targets(batch.labels)
-            own_share = batch.mix.weight.view(-1, *[1] * (own.ndim - 1))
-            targets = mixing.neighbours(own).lerp_(own, own_share)
+            targets = self._plan.task.mixed_targets(batch.labels, mixing.neighbours(batch.labels), batch.mix.weight)
         key_of = self._plan.dataset.splits["train"].key
         return TrainBatch(batch.images, batch.labels, targets, step, batch.indices, key_of)
 

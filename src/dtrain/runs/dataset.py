@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
 from dtrain.config import DataConfig
-from dtrain.data import format1
+from dtrain.data import format1, vector_columns
 from dtrain.data.class_checks import Doubt, combined_labels, find_doubt
 from dtrain.data.class_numbers import ClassNumbering
 from dtrain.data.sampling import selection
@@ -16,7 +14,7 @@ from dtrain.data.splits import Splits, open_splits, pick
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
-from dtrain.tasks import Task, choose_task
+from dtrain.tasks import Task, choose_task, task_named
 
 
 @dataclass(frozen=True)
@@ -55,17 +53,19 @@ def open_dataset(
 
 
 def _open(config: DataConfig, world: World, data: Any, head_classes: Sequence[str] | None) -> Dataset:
+    if config.task:
+        config = replace(config, label_form=task_named(config.task).label_form)
     splits = open_splits(config, world, data)
     train = pick(splits, "train")
     numbering = ClassNumbering(config, train, head_classes)
     class_list = numbering.classes
     task = choose_task(config, train).for_data(config, train, class_list or ())
 
-    if _has_class_labels(task):
+    if task.label_form == "class":
         splits = numbering.apply(splits)
         _warn_if_multi_label(train, class_list or ())
     else:
-        splits = {name: numbering.by_name(source) for name, source in splits.items()}  # folders named for values
+        splits = {name: _matched_to_outputs(source, task, numbering, config) for name, source in splits.items()}
     for source in splits.values():
         _check_labels(source, task)
     if config.val_fraction and "val" in splits and "train" in splits:
@@ -110,12 +110,14 @@ def _by_role(splits: Splits) -> Splits:
     return splits
 
 
-def _has_class_labels(task: Task) -> bool:
-    return task.label_dtype == torch.int64
+def _matched_to_outputs(source: Source, task: Task, numbering: ClassNumbering, config: DataConfig) -> Source:
+    if source.classes is not None and source.label_shape():
+        return vector_columns.in_order_of(task.class_names, source, task.label_form, config)
+    return numbering.by_name(source)  # folders named for values
 
 
 def _doubt_about_classes(dataset: Dataset, config: DataConfig) -> Doubt | None:
-    if not _has_class_labels(dataset.task):
+    if dataset.task.label_form != "class":
         return None
     return find_doubt(pick(dataset.whole_splits, "train"), dataset.task.class_names, config)
 
@@ -125,7 +127,8 @@ def _warn_if_multi_label(train: Source, classes: Sequence[str]) -> None:
     if combined:
         log.warning(
             f"The labels of {train.name} look multi-label: {abbreviate(map(repr, combined), 3)}. "
-            f"Each combination is one class of its own, which makes {len(classes):,} classes."
+            f"Each combination is one class of its own, which makes {len(classes):,} classes. "
+            "--task multi-label reads them as tags."
         )
 
 

@@ -22,7 +22,16 @@ from dtrain.runs import trained
 from dtrain.runs.checkpoint import State
 
 # These describe the run's own data, and would be wrong for any other.
-WAY_OF_READING = ("val_fraction", "max_samples", "data_root", "image_field", "label_field", "split_field")
+WAY_OF_READING = (
+    "val_fraction",
+    "max_samples",
+    "data_root",
+    "image_field",
+    "label_field",
+    "label_separator",
+    "blank_labels",
+    "split_field",
+)
 _OF_THE_DATA = ("val_data", "test_data", *WAY_OF_READING)
 _OF_THE_MACHINE = ("workers", "threads", "device", "cache", "cache_dir", "cache_size")
 

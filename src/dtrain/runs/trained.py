@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -92,4 +92,4 @@ def rebuild(config: ResolvedConfig, weights: Weights, num_outputs: int, given: n
 def open_run(run: str | os.PathLike[str], ema: bool, **overrides: Any) -> tuple[ResolvedConfig, Weights, int]:
     """A run's config with `overrides` on top, its weights, and the size of its head."""
     weights = run_weights(run, ema)
-    return ResolvedConfig(**{**weights.settings, **overrides}), weights, weights.outputs or 1
+    return ResolvedConfig(**{**weights.settings, **overrides}), weights, cast(int, weights.outputs)

@@ -18,6 +18,7 @@ from PIL import Image
 from torch import Tensor
 
 from dtrain.config import DataConfig, OptimConfig
+from dtrain.config.labels import LabelForm
 from dtrain.errors import UserError, did_you_mean
 from dtrain.tasks.metrics.base import Metric
 
@@ -32,6 +33,11 @@ class LabelledData(Protocol):
     name: str
     classes: Sequence[str] | None  # None if the labels are bare numbers
     labels: Any  # an array with a row for each sample; the first use may read the whole data set
+    label_form: LabelForm | None  # what the labels are known to be, where they are vectors
+    lists_tags: bool  # whether each sample listed its tags, rather than giving a value for every class
+
+    def label_shape(self) -> tuple[int, ...]:
+        """() if a label is one number, and (K,) if it is a vector."""
 
 
 class Losses(NamedTuple):
@@ -59,6 +65,7 @@ class Task(ABC):
     label_dtype: ClassVar[torch.dtype]  # of a batch's labels
     loss_names: ClassVar[tuple[str, ...]]  # what `--loss` takes; the first is the default
     default_best_by: ClassVar[str]  # the score that picks best.pt
+    label_form: ClassVar[LabelForm] = "numbers"  # what the sources must read as a label
     metric_names: ClassVar[tuple[str, ...]] = ()  # what `--metric` takes
 
     def __init__(self, num_outputs: int, class_names: Sequence[str] = ()) -> None:
@@ -95,9 +102,12 @@ class Task(ABC):
         """A group number for each sample. `--val-fraction` holds out the same part of every group."""
         return np.zeros(len(labels), np.int64)
 
-    def mixable_targets(self, labels: Tensor) -> Tensor:
-        """The labels as float32 values whose weighted average is a valid target."""
-        return labels
+    def mixed_targets(self, labels: Tensor, partners: Tensor, own_share: Tensor) -> Tensor:
+        """The float32 targets of samples that are mixed with others, whose labels are `partners`.
+
+        `own_share`, [N], is the weight of each sample's own label.
+        """
+        return partners.lerp(labels, own_share.view(-1, *[1] * (labels.ndim - 1)))
 
     @abstractmethod
     def example_labels(self, count: int) -> Tensor:

@@ -13,6 +13,7 @@ from dtrain.config import DataConfig, OptimConfig
 from dtrain.errors import UserError, abbreviate
 from dtrain.tasks import class_reports
 from dtrain.tasks.base import Analysis, LabelledData, Losses, Task, significant_digits
+from dtrain.tasks.class_weights import ClassWeights, given_weights
 from dtrain.tasks.metrics.accuracy import TopK
 from dtrain.tasks.metrics.base import Metric
 
@@ -34,6 +35,7 @@ class Classification(Task):
     """
 
     name = "classification"
+    label_form = "class"
     label_dtype = torch.int64
     loss_names = ("cross-entropy", "bce")
     default_best_by = "top1"
@@ -45,6 +47,8 @@ class Classification(Task):
 
     @classmethod
     def suits(cls, config: DataConfig, data: LabelledData) -> bool:
+        if data.label_form:
+            return False
         if data.classes or config.classes or config.num_classes:
             return True
         return data.labels.ndim == 1 and data.labels.dtype.kind != "f"
@@ -94,8 +98,10 @@ class Classification(Task):
     def strata(self, labels: np.ndarray) -> np.ndarray:
         return labels.astype(np.int64)
 
-    def mixable_targets(self, labels: Tensor) -> Tensor:
-        return _one_hot(labels, self.num_outputs)
+    def mixed_targets(self, labels: Tensor, partners: Tensor, own_share: Tensor) -> Tensor:
+        return super().mixed_targets(
+            _one_hot(labels, self.num_outputs), _one_hot(partners, self.num_outputs), own_share
+        )
 
     def example_labels(self, count: int) -> Tensor:
         return torch.arange(count) // 2 % self.num_outputs  # in pairs, for losses that compare samples of a class
@@ -119,7 +125,7 @@ class Classification(Task):
 
     def losses(self, name: str, config: OptimConfig, train_data: LabelledData | None) -> Losses:
         """The loss of evaluation is always plain cross-entropy, so that runs with different recipes compare."""
-        weights = _ClassWeights(self._class_weights(config, train_data) if train_data else None)
+        weights = ClassWeights(self._class_weights(config, train_data) if train_data else None)
         function = _binary_cross_entropy if name == "bce" else _cross_entropy
         return Losses(train=partial(function, weights=weights, config=config), evaluation=F.cross_entropy)
 
@@ -128,13 +134,7 @@ class Classification(Task):
             counts = np.bincount(data.labels.astype(np.int64), minlength=self.num_outputs)
             mean_count = counts.sum() / np.count_nonzero(counts)  # makes the training set's mean weight 1
             return torch.from_numpy(mean_count / np.maximum(counts, 1)).float()
-        if not config.class_weights:
-            return None
-        if len(config.class_weights) != self.num_outputs:
-            raise UserError(
-                f"--class-weights has {len(config.class_weights)} values for {self.num_outputs} classes. Give one each."
-            )
-        return torch.tensor(config.class_weights)
+        return given_weights(config, self.num_outputs)
 
     def default_metrics(self, topk: Sequence[int]) -> list[Metric]:
         return [TopK(sorted({1, 5, *topk}))]
@@ -171,19 +171,7 @@ class Classification(Task):
         return class_reports.analyse(keys, labels, guesses, confidences, self.class_names)
 
 
-class _ClassWeights:
-    """A loss's weight for each class, or None. It moves to the outputs' device at its first use."""
-
-    def __init__(self, weights: Tensor | None) -> None:
-        self._weights = weights
-
-    def beside(self, outputs: Tensor) -> Tensor | None:
-        if self._weights is not None and self._weights.device != outputs.device:
-            self._weights = self._weights.to(outputs.device)
-        return self._weights
-
-
-def _cross_entropy(outputs: Tensor, targets: Tensor, weights: _ClassWeights, config: OptimConfig) -> Tensor:
+def _cross_entropy(outputs: Tensor, targets: Tensor, weights: ClassWeights, config: OptimConfig) -> Tensor:
     total = F.cross_entropy(
         outputs, targets, weights.beside(outputs), reduction="sum", label_smoothing=config.label_smoothing
     )
@@ -191,7 +179,7 @@ def _cross_entropy(outputs: Tensor, targets: Tensor, weights: _ClassWeights, con
     return total / len(outputs)
 
 
-def _binary_cross_entropy(outputs: Tensor, targets: Tensor, weights: _ClassWeights, config: OptimConfig) -> Tensor:
+def _binary_cross_entropy(outputs: Tensor, targets: Tensor, weights: ClassWeights, config: OptimConfig) -> Tensor:
     num_classes = outputs.shape[1]
     if targets.ndim == 1:
         targets = _one_hot(targets, num_classes)

@@ -1,22 +1,26 @@
-"""One float target for each sample."""
+"""One float target for each sample, or several."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dtrain.config import DataConfig, OptimConfig
-from dtrain.errors import UserError
-from dtrain.tasks.base import LabelledData, Loss, Losses, Task, significant_digits
+from dtrain.config.labels import UNKNOWN
+from dtrain.errors import UserError, abbreviate
+from dtrain.tasks.base import Analysis, LabelledData, Loss, Losses, Task, significant_digits
 from dtrain.tasks.metrics.base import Metric, SampleMean
 
 _LOSSES: dict[str, Loss] = {"huber": F.huber_loss, "l1": F.l1_loss, "mse": F.mse_loss}
+_MOST_TARGETS_SHOWN = 10
 
 
 class Regression(Task):
-    """Labels, targets and outputs are all float32 [N]."""
+    """Labels, targets and outputs are all float32 [N], or [N, K] with K targets. `class_names` then names those."""
 
     name = "regression"
     label_dtype = torch.float32
@@ -24,27 +28,66 @@ class Regression(Task):
     default_best_by = "mae"
     metric_names = ("rmse", "r2")
 
+    def __init__(self, num_outputs: int, class_names: Sequence[str] = ()) -> None:
+        super().__init__(num_outputs, class_names)
+        self._label_shape = (num_outputs,) if num_outputs > 1 else ()
+        self._target_names = self.class_names or [str(number) for number in range(num_outputs)]
+
     @classmethod
     def suits(cls, config: DataConfig, data: LabelledData) -> bool:
+        if data.label_form:
+            return data.label_form == "numbers"
         if data.classes or config.classes or config.num_classes:
             return False
-        return data.labels.ndim == 1 and data.labels.dtype.kind == "f"
+        if data.labels.ndim == 2:  # a vector of zeros and ones could be tags or a class too
+            return not np.isin(data.labels, (1, 0, UNKNOWN)).all()
+        return bool(data.labels.dtype.kind == "f")
 
     @classmethod
     def for_data(cls, config: DataConfig, data: LabelledData, class_list: Sequence[str]) -> Self:
+        shape = data.label_shape()
+        if shape:
+            return cls(len(class_list) or shape[0], class_list)
         if data.classes:
             raise UserError(f"--task regression needs numbers as labels, but {data.name} has named classes.")
         return cls(num_outputs=1)
 
-    def example_labels(self, count: int) -> Tensor:
-        return torch.linspace(0.5, 1.5, count)
+    def describe(self) -> str:
+        return f"regression, {self.num_outputs:,} targets" if self._label_shape else "regression"
 
-    def readable_label(self, label: Any) -> float:
-        return round(label, 6) if abs(label) >= 0.1 else significant_digits(label)
+    def find_bad_label(self, labels: np.ndarray) -> tuple[int, str] | None:
+        if len(labels) and labels.shape[1:] != self._label_shape:
+            return 0, (
+                f"has a label of {labels[0].size} value(s), but the model has {self.num_outputs} output(s). "
+                "Give every split the same targets, with --label-field."
+            )
+        return None
+
+    def example_labels(self, count: int) -> Tensor:
+        return torch.linspace(0.5, 1.5, count * self.num_outputs).view(count, *self._label_shape)
+
+    def readable_label(self, label: Any) -> float | str:
+        if self._label_shape:
+            return " ".join(str(_readable(value)) for value in label)
+        return _readable(label)
+
+    def summarize_labels(self, labels: np.ndarray | None) -> str:
+        if labels is None or not self._label_shape:
+            return super().summarize_labels(labels)
+        ranges = [
+            f"{name} ({values.min():g} to {values.max():g})"
+            for name, values in zip(self._target_names, labels.T, strict=True)
+        ]
+        return f"targets: {abbreviate(ranges, most=_MOST_TARGETS_SHOWN)}"
+
+    def describe_labels(self, labels: Mapping[str, np.ndarray]) -> list[str]:
+        if not self._label_shape:
+            return super().describe_labels(labels)
+        return [f"{split} {self.summarize_labels(values)}" for split, values in labels.items()]
 
     def outputs_from(self, logits: Tensor) -> Tensor:
         # Against [N] targets, [N, 1] outputs would broadcast to [N, N] and give a plausible, wrong loss.
-        return logits.float().reshape(len(logits))
+        return logits.float().reshape(len(logits), *self._label_shape)
 
     def losses(self, name: str, config: OptimConfig, train_data: LabelledData | None) -> Losses:
         return Losses(train=_LOSSES[name], evaluation=_LOSSES[name])
@@ -55,7 +98,34 @@ class Regression(Task):
     def named_metrics(self, names: Sequence[str]) -> list[Metric]:
         from dtrain.tasks.metrics.of_values import build  # imports torchmetrics, which takes seconds
 
-        return build(names)
+        return build(names, self.num_outputs)
 
-    def predictions(self, outputs: Tensor, top: int) -> list[float]:
+    def predictions(self, outputs: Tensor, top: int) -> list[Any]:
+        if self._label_shape:
+            return [[significant_digits(value) for value in row] for row in outputs.tolist()]
         return [significant_digits(value) for value in outputs.tolist()]
+
+    def prediction_record(self, prediction: Any) -> dict[str, Any]:
+        if self._label_shape:
+            return {"values": dict(zip(self._target_names, prediction, strict=True))}
+        return {"value": prediction}
+
+    def prediction_row(self, prediction: Any) -> dict[str, Any]:
+        if self._label_shape:
+            return {f"value_{name}": value for name, value in zip(self._target_names, prediction, strict=True)}
+        return {"value": prediction}
+
+    def analyse(self, keys: Sequence[str], labels: np.ndarray, predictions: Sequence[Any]) -> Analysis:
+        """With several targets, each one's own errors: their average says little if their units differ."""
+        if not self._label_shape:
+            return Analysis()
+        rows: list[Sequence[Any]] = [("target", "mae", "rmse", "r2")]
+        for name, targets, errors in zip(self._target_names, labels.T, (predictions - labels).T, strict=True):
+            squared_error = np.square(errors).mean()
+            r2 = 1 - squared_error / targets.var() if np.ptp(targets) else math.nan
+            rows.append((name, *map(significant_digits, (abs(errors).mean(), math.sqrt(squared_error), r2))))
+        return Analysis(tables={"per_target": rows})
+
+
+def _readable(value: float) -> float:
+    return round(value, 6) if abs(value) >= 0.1 else significant_digits(value)

@@ -37,7 +37,7 @@ class _Row(NamedTuple):
     """What is noted of one readable sample."""
 
     position: int  # its index in its split
-    label: float
+    label: float | np.ndarray
     height: int
     width: int
     digest: bytes  # of its stored bytes, so only exact copies have the same one

@@ -51,7 +51,7 @@ def pack(config: Config, packing: PackConfig, out_dir: str) -> None:
     config = replace(config, pixel_range=config.pixel_range or train.defaults.get("pixel_range"))
     if packing.max_side or packing.quality or train.runs_user_code:  # otherwise the files are packed as they are
         warn_of_lost_pixels(train, config, is_range_given=False)
-    encoder = SampleEncoder(config, packing, dataset.task.label_dtype)
+    encoder = SampleEncoder(config, packing, dataset.task.label_form, train.label_shape())
     packer = Packer(dataset.splits, encoder, work=out / index.UNFINISHED)
     header = index_files.header(dataset, config, packing)
     stamp = _stamp(packer, header)

@@ -39,14 +39,18 @@ def header(dataset: Dataset, config: Config, packing: PackConfig) -> dict[str, A
     channels_of_images = [channels for _, _, channels in probe(train)[0]]
     if channels_of_images == [1]:
         settings["channels"] = 1
-    return {
+    fields = {
         "kind": index.KIND,
-        "format": index.FORMAT,
+        "format": 1,  # which every release reads
         "packed_from": recipe,
         "classes": dataset.task.class_names,
         "image_field": image_fields(train),
         "settings": settings,
     }
+    if train.label_shape():
+        vectors = {"form": dataset.task.label_form, "width": dataset.task.num_outputs}
+        fields |= {"format": index.FORMAT, "vectors": vectors}
+    return fields
 
 
 def write_tables(out: Path, packer: Packer, plans: list[ShardPlan]) -> dict[str, Any]:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import simplejpeg
-import torch
 
 from dtrain.config import Config
+from dtrain.config.labels import LabelForm
 from dtrain.config.packing import PackConfig
 from dtrain.data.image_defaults import probe
 from dtrain.data.sources.base import Source
@@ -29,16 +29,23 @@ class SampleEncoder:
     Attributes:
         config: The data's settings.
         packing: Whether images are shrunk or encoded again.
-        label_dtype: The task's, which decides how a label is written.
+        label_form: The task's, which decides how a label is written.
+        label_shape: () if a label is one number, and (K,) if it is a vector.
     """
 
     config: Config
     packing: PackConfig
-    label_dtype: torch.dtype
+    label_form: LabelForm
+    label_shape: tuple[int, ...]
+
+    @property
+    def label_type(self) -> str:
+        """The labels' NumPy type."""
+        return {"class": "<i8", "numbers": "<f8", "tags": "i1"}[self.label_form]
 
     def settings(self) -> tuple[Any, ...]:
         """What shows in a sample's bytes, besides the source and `packing`."""
-        return self.config.channels, self.label_dtype
+        return self.config.channels, self.label_form
 
     def encode(self, source: Source, index: int) -> dict[str, Any]:
         """Return the sample's `__key__`, and the bytes of each of its fields, such as `jpg` and `cls`.
@@ -57,9 +64,9 @@ class SampleEncoder:
         return fields | self._label_field(label)
 
     def _label_field(self, label: Any) -> dict[str, bytes]:
-        if self.label_dtype == torch.int64:
+        if self.label_form == "class":
             return {"cls": str(int(label)).encode()}
-        return {"json": json.dumps({"label": np.asarray(label, np.float64).tolist()}).encode()}
+        return {"json": json.dumps({"label": np.asarray(label, self.label_type).tolist()}).encode()}
 
     def _image_file(self, image: Stored, channels: int) -> tuple[str, bytes]:
         """An extension and a file's bytes. An image that is a file already stays as it is, unless a flag says not.

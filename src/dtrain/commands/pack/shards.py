@@ -16,7 +16,6 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import torch
 import webdataset
 
 from dtrain.commands.pack.samples import SampleEncoder, image_fields
@@ -24,6 +23,7 @@ from dtrain.data.loading.workers import become_worker
 from dtrain.data.sampling.sampler import split_evenly
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.shards import tar
+from dtrain.data.sources.vector_labels import LabelReading
 from dtrain.errors import BadImage
 from dtrain.runtime import resources
 from dtrain.runtime.files import atomic
@@ -86,7 +86,7 @@ class Packer:
         with atomic(path) as file:
             unreadable = self._write_tar(plan, file)
         with path.open("rb") as file:
-            table = tar.scan(file.fileno(), plan.name, tar.Fields(image_fields(self.sources[plan.split])))
+            table = tar.scan(file.fileno(), plan.name, self._fields(plan))
             checksum = hashlib.file_digest(file, "sha256").hexdigest()
         entry = {"name": plan.name, "count": len(table.keys), "size": path.stat().st_size, "sha256": checksum}
         with atomic(self.receipt_path(plan)) as file:
@@ -107,6 +107,12 @@ class Packer:
         with np.load(self.receipt_path(plan)) as arrays:
             entry, unreadable = json.loads(str(arrays["notes"]))
             return Receipt(entry, arrays["rows"], unreadable)
+
+    def _fields(self, plan: ShardPlan) -> tar.Fields:
+        """Those by which a run reads the shard."""
+        form = self.encoder.label_form
+        classes = {str(number): number for number in range(math.prod(self.encoder.label_shape))}
+        return tar.Fields(image_fields(self.sources[plan.split]), classes=classes, reading=LabelReading(form))
 
     def _indices(self, split: str, places: range) -> list[int]:
         """The samples at these places of the split's shuffled order."""
@@ -147,11 +153,15 @@ class Packer:
         return unreadable
 
     def _rows(self, table: tar.Table) -> np.ndarray:
-        label_type = "<i8" if self.encoder.label_dtype == torch.int64 else "<f8"
+        label_shape = self.encoder.label_shape
         images_shape = (table.spans.shape[1],)
-        columns = [("label", label_type), ("offset", "<i8", images_shape), ("size", "<i8", images_shape)]
+        columns = [
+            ("label", self.encoder.label_type, label_shape),
+            ("offset", "<i8", images_shape),
+            ("size", "<i8", images_shape),
+        ]
         rows = np.zeros(len(table.keys), columns)
-        rows["label"] = table.labels
+        rows["label"] = table.labels.reshape(len(rows), *label_shape)
         rows["offset"] = table.spans[..., 0]
         rows["size"] = table.spans[..., 1]
         return rows

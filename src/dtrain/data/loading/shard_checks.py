@@ -54,4 +54,5 @@ def _is_sorted_by_class(source: Source, shards: ShardSet) -> bool:
         labels = source.labels[:count]
     else:
         labels = np.array([source.read(index)[1] for index in range(count)])
-    return count >= 4 and bool(np.mean(labels[1:] == labels[:-1]) > 0.85)
+    labels = labels.reshape(count, -1)
+    return count >= 4 and bool((labels[1:] == labels[:-1]).all(1).mean() > 0.85)

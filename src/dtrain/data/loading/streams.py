@@ -164,7 +164,9 @@ def _order(source: Source, config: BatchConfig, seed: int) -> order.Order:
     chosen: order.Order
     if config.balance_classes:
         if source.labels.ndim > 1 or (source.labels % 1).any():
-            raise UserError("--balance-classes needs classes, but the labels are floats. Leave it out.")
+            raise UserError(
+                "--balance-classes needs classes, one for each sample. Leave it out; for tags, give --balance-loss."
+            )
         chosen = order.ClassBalanced(source.labels, distinct, seed)
     elif config.shuffle == "lanes":
         if source.shards is None:

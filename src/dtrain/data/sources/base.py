@@ -1,13 +1,16 @@
 """`Source`, the base class of everything that dtrain reads samples from."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from dtrain.config.labels import LabelForm
 from dtrain.data.sources.shard_set import ShardSet
 from dtrain.data.transforms.decode import Stored
 from dtrain.errors import BadImage, UserError
+from dtrain.runtime.seeding import preserve_global_rng
 
 # A sample's images, still as they are stored, and its label. There is one image, unless several are stacked as
 # channels. The label is a row of `Source.labels`: a number where those are [N], a vector where they are [N, K].
@@ -42,10 +45,12 @@ class Source:
 
     Attributes:
         name: What messages call this source.
-        labels: An array with a row for each sample: int64 class numbers, or float64 targets.
+        labels: An array with a row for each sample: int64 class numbers, int8 tags, or float64 targets.
         labels_at_hand: False if `labels` is a property that has to read the whole dataset. dtrain then asks for it
             only where it must, and the subclass defines `__len__`.
-        classes: The name of each class number, or None if the labels are bare numbers.
+        classes: The name of each class number, or of each value of a vector. None if they have no names.
+        label_form: What the labels are known to be, where they are vectors. The task then needs no `--task`.
+        lists_tags: Whether each sample listed its tags, so that a class which `classes` lacks is absent from all.
         wrapped_classes: Where `classes` is None, those of the dataset that this one is a part of, if it has any.
         defaults: Settings that suit this dataset, such as its `mean` and `std`. The user's own override them.
         shards: How the samples are grouped into shards, or None if any sample is as cheap to read as any other.
@@ -56,6 +61,8 @@ class Source:
     labels: Any  # an array; subclasses make it an attribute or a cached property
     labels_at_hand = True
     classes: Sequence[str] | None = None
+    label_form: LabelForm | None = None
+    lists_tags = False
     wrapped_classes: Sequence[str] | None = None
     defaults: dict[str, Any] = {}  # noqa: RUF012 - replaced, never changed in place
     shards: ShardSet | None = None
@@ -71,6 +78,16 @@ class Source:
             BadImage: This one sample cannot be read. It counts against `--max-bad-samples`.
         """
         raise NotImplementedError
+
+    def label_shape(self) -> tuple[int, ...]:
+        """() if a label is one number, and (K,) if it is a vector. This never reads the whole dataset."""
+        if self.labels_at_hand:
+            return tuple(self.labels.shape[1:])
+        with preserve_global_rng():
+            for index in range(len(self)):
+                with suppress(BadImage):
+                    return np.shape(self.read(index)[1])
+        return ()
 
     @property
     def fingerprint(self) -> str:

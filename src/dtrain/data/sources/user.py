@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from dtrain.config import DataConfig
 from dtrain.data import format1
-from dtrain.data.sources import user_content
+from dtrain.data.sources import user_content, vector_labels
 from dtrain.data.sources.base import WHOLE, Sample, Source
 from dtrain.data.sources.image_files import read_file
 from dtrain.data.sources.spelling import SPLITS, nfc, split_name
@@ -84,8 +84,8 @@ def _is_tuple_of_datasets(given: Any) -> bool:
 class UserDataset(Source):
     """A dataset whose items are `(image, label)`, or mappings with the keys "image" and "label".
 
-    Its attributes `classes` and `targets` are used if it has them, as torchvision's datasets do. Without `targets`,
-    asking for `labels` reads every item.
+    A label is a number or a vector, as a list, an array or a tensor. The dataset's attributes `classes` and `targets`
+    are used if it has them, as torchvision's datasets do. Without `targets`, asking for `labels` reads every item.
     """
 
     runs_user_code = True
@@ -103,7 +103,10 @@ class UserDataset(Source):
         if classes is not None:
             self.classes = [nfc(str(class_name)) for class_name in classes]
         self.wrapped_classes = _classes_inside(dataset)
-        self._targets = _targets_of(dataset)
+        self._as_tags = config.label_form == "tags"
+        self._wants_one_class = vector_labels.wants_one_class(config.label_form, self.classes, config)
+        self._label_shape: tuple[int, ...] | None = None  # that of the first label that was read
+        self._targets = _targets_of(dataset, self._as_tags)
         self.labels_at_hand = self._targets is not None
 
     def __len__(self) -> int:
@@ -138,22 +141,41 @@ class UserDataset(Source):
             self._has_noted_reading = True
             say(text)
 
-    def _image_and_label(self, index: int) -> tuple[Any, float]:
+    def _image_and_label(self, index: int) -> tuple[Any, Any]:
         albumentations.seed_like_global_rng(self._own_generators)
         item = self._dataset[index]
         if isinstance(item, Mapping) and {"image", "label"} <= item.keys():
             item = item["image"], item["label"]
         if isinstance(item, tuple | list) and len(item) == 2:
-            image, label = item[0], _as_number(item[1])
+            image, label = item[0], _as_label(item[1], self._as_tags)
             if label is not None:
-                return image, label
-        raise UserError(f"{self.describe(index)} is {item!r:.100}. A sample must be (image, number).")
+                return image, self._checked(label, index)
+        raise UserError(
+            f"{self.describe(index)} is {item!r:.100}. A sample must be (image, number) or (image, vector of numbers)."
+        )
+
+    def _checked(self, label: Any, index: int) -> Any:
+        shape = np.shape(label)
+        if self._label_shape is None:
+            self._label_shape = shape
+        if shape != self._label_shape:
+            raise UserError(
+                f"{self.describe(index)} has a label shaped {list(shape)}, and another is {list(self._label_shape)}. "
+                "All must be alike. For tags, give a 1 or a 0 for every class."
+            )
+        if shape and self._wants_one_class:
+            return vector_labels.as_classes(label[None], self._config.label_form, lambda _: self.describe(index)).item()
+        return label
 
     @cached_property
     def labels(self) -> np.ndarray:
         labels = self._targets
         if labels is None:
             labels = self._read_every_label()
+        if labels.ndim == 2 and self._wants_one_class:
+            return vector_labels.as_classes(labels, self._config.label_form, self.describe)
+        if self._as_tags and vector_labels.are_marks(labels).all():
+            return labels.astype(np.int8)
         return labels.astype(np.float64 if labels.dtype.kind == "f" else np.int64)
 
     def _read_every_label(self) -> np.ndarray:
@@ -185,24 +207,34 @@ def _classes_inside(dataset: Any) -> list[str] | None:
     return [nfc(str(class_name)) for class_name in classes]
 
 
-def _targets_of(dataset: Any) -> np.ndarray | None:
-    """The dataset's `targets`, if they are numbers and are the labels that its items have."""
+def _targets_of(dataset: Any, as_tags: bool) -> np.ndarray | None:
+    """The dataset's `targets`, [N] or [N, K], if they are numbers and are the labels that its items have."""
     targets = getattr(dataset, "targets", None)
-    if type(dataset) is TensorDataset and len(dataset.tensors) == 2 and dataset.tensors[1].numel() == len(dataset):
-        targets = dataset.tensors[1].flatten().tolist()
+    if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
+        targets = dataset.tensors[1].tolist()
     if targets is None or len(targets) != len(dataset) or getattr(dataset, "target_transform", None):
         return None
-    targets = np.asarray(targets)
-    if targets.dtype.kind not in "iuf":  # signed, unsigned or float
+    try:
+        targets = np.asarray(targets)
+    except ValueError:  # lists of different lengths
         return None
-    return targets
+    if targets.size == len(dataset) and not as_tags:
+        targets = targets.flatten()
+    kinds = "iuf" if targets.ndim == 1 else "iufb"  # signed, unsigned, float or bool
+    return targets if targets.dtype.kind in kinds and targets.ndim <= 2 else None
 
 
-def _as_number(label: Any) -> float | None:
-    """`label` as a Python number, or None if it is not one number."""
+def _as_label(label: Any, as_tags: bool) -> float | np.ndarray | None:
+    """`label` as a Python number or as float64 [K], or None if it is neither. Only tags can be a vector of one."""
     if isinstance(label, torch.Tensor):
         label = label.tolist()
-    if np.size(label) != 1:
+    try:
+        values = np.asarray(label)
+    except ValueError:
         return None
-    number = np.asarray(label).item()
+    if values.dtype.kind in "iufb" and values.ndim == 1 and (values.size > 1 or as_tags):
+        return values.astype(np.float64)
+    if values.size != 1:
+        return None
+    number = values.item()
     return number if isinstance(number, int | float) else None

@@ -14,7 +14,7 @@ import ast
 import math
 import re
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -128,21 +128,32 @@ def as_list(label: Written) -> Written:
     return tuple(item.strip() for item in inside.split("," if "," in inside else None))
 
 
-def one_hot_classes(rows: np.ndarray, places: Sequence[str]) -> np.ndarray:
-    """int64 [N]: where the one 1 stands in each of `rows`, [N, K]."""
-    is_right = is_one_hot(rows)
-    if not is_right.all():
-        row = int(is_right.argmin())
+def wants_one_class(form: LabelForm | None, classes: Sequence[str] | None, config: DataConfig) -> bool:
+    """Whether a source's labels are to be classes. Without `--task`, they are if anything names or counts classes."""
+    if form:
+        return form == "class"
+    return bool(classes or config.classes or config.num_classes)
+
+
+def as_classes(rows: np.ndarray, form: LabelForm | None, place_of: Callable[[int], str]) -> np.ndarray:
+    """One-hot vectors, [N, K], as class numbers, int64 [N].
+
+    They could be tags as well, so the `form` must be "class". `place_of` says where a row stands.
+    """
+    is_one_hot = ((rows == 1).sum(1) == 1) & ((rows != 0).sum(1) == 1)
+    if form == "class" and is_one_hot.all():
+        return rows.argmax(1).astype(np.int64)
+    row = int(is_one_hot.argmin())
+    problem = f"{place_of(row)}: the label is the vector [{abbreviate((f'{value:g}' for value in rows[row]), 20)}]"
+    if form == "class":
         raise UserError(
-            f"{places[row]}: the label {abbreviate((f'{value:g}' for value in rows[row]), 20)} is not one-hot, so it "
-            "names no one class. Correct it; or, if an image can have several classes, give --task multi-label."
+            f"{problem}, which is not one-hot. Correct it; or, if an image can have several classes, give "
+            "--task multi-label."
         )
-    return rows.argmax(1).astype(np.int64)
-
-
-def is_one_hot(rows: np.ndarray) -> np.ndarray:
-    """For each of `rows`, [N, K], whether it is a single 1 among zeros."""
-    return ((rows == 1).sum(1) == 1) & ((rows != 0).sum(1) == 1)
+    raise UserError(
+        f"{problem}. Say what it means: --task multi-label for tags, --task classification for a one-hot class, "
+        "or --task regression for targets."
+    )
 
 
 def check_size(samples: int, classes: int, place: str) -> None:
@@ -162,12 +173,12 @@ def _number(cell: str) -> float | None:
 
 def _value_of(cell: str, where: str, reading: LabelReading) -> float:
     if cell.casefold() in _BLANKS:
-        if reading.blank:
+        if reading.blank and reading.form in ("tags", "class"):
             return UNKNOWN if reading.blank == "unknown" else 0
-        cure = "Fill it in, or remove the row."
-        if reading.form != "numbers":
-            cure = "Say what a blank means, with --blank-labels negative or --blank-labels unknown."
-        raise UserError(f"{where} is blank. {cure}")
+        cure = "--blank-labels negative or --blank-labels unknown"
+        if reading.form in ("tags", "class"):
+            raise UserError(f"{where} is blank. Say what a blank means, with {cure}.")
+        raise UserError(f"{where} is blank. Fill it in. If these are tags, give --task multi-label, with {cure}.")
     number = _number(cell)
     if reading.form == "tags" and number not in (1, 0, UNKNOWN):
         raise UserError(f"{where} holds {cell[:80]!r}. A tag is 1 if present, 0 if absent, and -1 if unknown.")

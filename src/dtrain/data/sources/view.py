@@ -24,6 +24,8 @@ class View(Source):
         self._label_map = label_map
         self.name = base.name
         self.classes = base.classes
+        self.label_form = base.label_form
+        self.lists_tags = base.lists_tags
         self.defaults = base.defaults
         self.labels_at_hand = base.labels_at_hand
         self.runs_user_code = base.runs_user_code

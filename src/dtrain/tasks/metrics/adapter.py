@@ -33,6 +33,7 @@ class TorchMetric(Metric):
         self._name = name
         self._metric: Any = copy.deepcopy(metric).cpu()
         self._prepare = prepare
+        self._takes_whole_labels = any(type(part).__name__.startswith("Multilabel") for part in metric.modules())
         self._parts = [part for part in self._metric.modules() if isinstance(part, torchmetrics.Metric)]
         for part in self._parts:
             part.distributed_available_fn = lambda: False
@@ -44,7 +45,8 @@ class TorchMetric(Metric):
         self._has_samples = False
 
     def update(self, outputs: Tensor, labels: Tensor) -> None:
-        self._metric.update(self._prepare(outputs.cpu()), labels.cpu())
+        labels = labels.cpu().long() if self._takes_whole_labels else labels.cpu()
+        self._metric.update(self._prepare(outputs.cpu()), labels)
         self._has_samples = True
 
     def compute(self, world: World) -> dict[str, float]:

@@ -3,15 +3,18 @@
 A manifest is read in four stages:
 
 1. text_table.py or json_table.py turns its text into a `Table` of cells.
-2. columns.py decides which columns hold the images, the label and the split (with split_columns.py).
+2. columns.py decides which columns hold the images, the label and the split (with split_columns.py and
+   label_columns.py).
 3. samples.py checks each row, and finds its files on the disk.
-4. labels.py decides whether the labels are class names, class numbers or float targets.
+4. labels.py decides whether the labels are class names, class numbers or float targets. vectors.py reads
+   those of several values.
 """
 
 import itertools
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import cast
 
 from dtrain.config import DataConfig
 from dtrain.config.text_files import read_text
@@ -28,6 +31,7 @@ from dtrain.data.sources.manifest.paths import Finder
 from dtrain.data.sources.manifest.samples import SampleList
 from dtrain.data.sources.manifest.table import HEAD_ROWS, Table
 from dtrain.data.sources.manifest.text_table import read_text_table
+from dtrain.data.sources.manifest.vectors import are_vectors, sources_with_vectors
 from dtrain.data.sources.spelling import numeral
 from dtrain.data.sources.strings import Strings
 from dtrain.errors import UserError, abbreviate
@@ -51,18 +55,28 @@ def open_manifest(path: Path, config: DataConfig, labelled: bool = True, by_spli
     root = os.path.expanduser(config.data_root or path.parent)
     samples = _read_samples(path, root, config, labelled, by_split)
 
-    class_names = _class_names(config, samples.label_places)
-    numbers = read_labels(samples.label_places, class_names, config.task == "regression", str(path))
-    if numbers and are_whole(numbers) and not config.task and any("." in cell for cell in numbers):
+    read = sources_with_vectors if are_vectors(samples, config.label_form) else _sources_with_single_labels
+    sources = read(samples, root, config, str(path))
+    for split, source in sources.items():
+        source.name = str(path) if split == WHOLE else f"{path} ({split})"
+    return sources
+
+
+def _sources_with_single_labels(samples: SampleList, root: str, config: DataConfig, path: str) -> dict[str, Source]:
+    places = {label: place for label, place in samples.label_places.items() if isinstance(label, str)}
+    for label, place in samples.label_places.items():
+        if label not in places:
+            raise UserError(f"{path}, {place}: the label has {len(label)} values, and the first has one. Correct it.")
+    numbers = read_labels(places, _class_names(config, places), config.label_form == "numbers", path)
+    if numbers and are_whole(numbers) and not config.label_form and any("." in cell for cell in numbers):
         log.info(
             f"{path}: the labels are whole numbers, so they are taken as classes. --task regression makes them targets."
         )
 
     sources: dict[str, Source] = {}
     for split in samples.splits():
-        labels, classes = label_array(samples.label_cells(split), numbers)
+        labels, classes = label_array(cast(Collection[str], samples.labels(split)), numbers)
         sources[split] = ImageFiles(root, samples.paths(split), labels, classes)
-        sources[split].name = str(path) if split == WHOLE else f"{path} ({split})"
     return sources
 
 
@@ -85,7 +99,7 @@ def _read_table(path: Path, config: DataConfig, finder: Finder, late_columns: La
         raise UserError(f"{path} is no manifest that dtrain reads. Unpack an archive; save a table as CSV.")
     text = read_text(path, MAX_BYTES, "manifest")
     if is_json(text, name):
-        return read_json_table(text, name, late_columns.note)
+        return read_json_table(text, name, late_columns.note, as_tags=config.label_form == "tags")
     return read_text_table(text, name, config, finder)
 
 
@@ -105,7 +119,7 @@ def _read_samples(path: Path, root: str, config: DataConfig, labelled: bool, by_
     log.info(f"{path}: {columns.description}")
 
     # A missing file counts against the budget of bad samples, where there is one.
-    samples = SampleList(str(path), finder, columns, allow_missing=bool(config.max_bad_samples))
+    samples = SampleList(str(path), finder, columns, allow_missing=bool(config.max_bad_samples), form=config.label_form)
     for place, cells in itertools.chain(head, late_columns.watching(table.rows, first_rows)):
         samples.add_row(place, cells)
     return samples

@@ -11,7 +11,7 @@ These all hold the same sample:
     {"cat": ["a.jpg"]}                              an object keyed by class
     {"path": ["a.jpg"], "label": ["cat"]}           an object of columns, as pandas writes
 
-COCO's layout, in which `annotations` give the `images` their `categories`, is read if each image has one category.
+COCO's layout, in which `annotations` give the `images` their `categories`, is read too.
 """
 
 import itertools
@@ -27,6 +27,7 @@ from dtrain.data.sources.manifest.table import (
     LABEL_TITLES,
     MAX_COLUMNS,
     PATH_TITLES,
+    ListCell,
     Table,
     clean_cell,
     column_key,
@@ -47,12 +48,13 @@ def is_json(text: str, name: str) -> bool:
     return bool(_JSON_START.match(text)) or name.lower().endswith((".json", ".jsonl", ".ndjson"))
 
 
-def read_json_table(text: str, name: str, on_late_key: Callable[[str, str], None]) -> Table:
+def read_json_table(text: str, name: str, on_late_key: Callable[[str, str], None], as_tags: bool = False) -> Table:
     """The table in `text`, whose columns are the keys of its first records. `name` is its path, for messages.
 
     A key that only later records have is no column. `on_late_key` gets it, with the record's place.
+    With `as_tags`, an image of COCO's layout may have any number of categories.
     """
-    records = ((place, _cells_of(record)) for place, record in _records(text, name))
+    records = ((place, _cells_of(record)) for place, record in _records(text, name, as_tags))
     head = list(itertools.islice(records, HEAD_ROWS))
     header = list(dict.fromkeys(key for _, cells in head for key in cells))
     if len(header) > MAX_COLUMNS:
@@ -68,7 +70,7 @@ def read_json_table(text: str, name: str, on_late_key: Callable[[str, str], None
     return Table(header, rows())
 
 
-def _records(text: str, name: str) -> Iterator[Record]:
+def _records(text: str, name: str, as_tags: bool) -> Iterator[Record]:
     values = _parse_values(text, name)
     if len(values) != 1:
         return iter(values)
@@ -76,7 +78,7 @@ def _records(text: str, name: str) -> Iterator[Record]:
     is_one_record = isinstance(only, dict) and any(_is_image_name(value) for value in only.values())
     if is_one_record:
         return iter(values)
-    return _records_in(only, name, added_fields={})
+    return _records_in(only, name, as_tags, added_fields={})
 
 
 def _parse_values(text: str, name: str) -> list[Record]:
@@ -112,7 +114,7 @@ def _parse_values(text: str, name: str) -> list[Record]:
     return values
 
 
-def _records_in(document: Any, name: str, added_fields: dict[str, str]) -> Iterator[Record]:
+def _records_in(document: Any, name: str, as_tags: bool, added_fields: dict[str, str]) -> Iterator[Record]:
     """The records in a list or an object, each with `added_fields`: the split, where the document is keyed by it."""
     if isinstance(document, list):
         for number, record in enumerate(document, 1):
@@ -122,25 +124,25 @@ def _records_in(document: Any, name: str, added_fields: dict[str, str]) -> Itera
         return
     if not added_fields and _is_keyed_by_split(document):
         for split, part in document.items():
-            yield from _records_in(part, name, {"split": split})
+            yield from _records_in(part, name, as_tags, {"split": split})
         return
     if not any(is_image_name(key.strip()) for key in document):
-        records = _records_of_other_layouts(document, name)
+        records = _records_of_other_layouts(document, name, as_tags)
         if records is not None:
-            yield from _records_in(records, name, added_fields)
+            yield from _records_in(records, name, as_tags, added_fields)
             return
     for path, value in document.items():
         fields = value if isinstance(value, dict) else {"label": value}
         yield f"key {path[:200]!r}", fields | {"path": path} | added_fields
 
 
-def _records_of_other_layouts(document: dict[str, Any], name: str) -> list[Any] | None:
+def _records_of_other_layouts(document: dict[str, Any], name: str, as_tags: bool) -> list[Any] | None:
     """The records of an object whose keys are not image files. None if its keys are the images' ids."""
     lists = [key for key, value in document.items() if _is_list_of_records(value)]
     if len(lists) == 1 and not _is_keyed_by_column(document):
         return document[lists[0]]
     if {"images", "annotations"} <= set(lists):
-        return _coco_records(document, name)
+        return _coco_records(document, name, as_tags)
     if _is_keyed_by_column(document):
         columns = {key: _by_row(cells) for key, cells in document.items()}
         rows = next(iter(columns.values()))
@@ -155,7 +157,7 @@ def _records_of_other_layouts(document: dict[str, Any], name: str) -> list[Any] 
     return None
 
 
-def _coco_records(document: dict[str, Any], name: str) -> list[dict[str, Any]]:
+def _coco_records(document: dict[str, Any], name: str, as_tags: bool) -> list[dict[str, Any]]:
     """A record for each of the `images`, whose label is the name of its annotations' category, or else its id."""
     try:
         categories = document.get("categories") or []
@@ -171,6 +173,8 @@ def _coco_records(document: dict[str, Any], name: str) -> list[dict[str, Any]]:
             f"{name} has images and annotations in a layout that dtrain does not read. It reads COCO's, in which an "
             "image has an id and a file_name, and an annotation has an image_id and a category_id."
         ) from None
+    if as_tags:
+        return [{"path": path, "label": [category_names.get(one, one) for one in found]} for path, found in images]
     records = []
     for path, found in images:
         if not found:
@@ -178,7 +182,7 @@ def _coco_records(document: dict[str, Any], name: str) -> list[dict[str, Any]]:
         if len(found) > 1:
             raise UserError(
                 f"{name}: the annotations look multi-label, or are for detection: the image {path!r:.200} has "
-                f"{len(found)} categories, and can have one class."
+                f"{len(found)} categories. To take them as its tags, give --task multi-label."
             )
         (category,) = found
         records.append({"path": path, "label": category_names.get(category, category)})
@@ -225,7 +229,8 @@ def _as_object(record: Any) -> dict[str, Any]:
 def _cells_of(record: Any) -> dict[str, str]:
     """A record's cells by column.
 
-    A list of images becomes a column for each, and a list of labels one cell, `a|b`. Other nested values are empty.
+    A list of images becomes a column for each, and a list of labels one cell, `a|b`. Other nested values are empty,
+    though a list keeps its items for `--label-field` to name.
     """
     cells = {}
     for key, value in _as_object(record).items():
@@ -235,8 +240,12 @@ def _cells_of(record: Any) -> dict[str, str]:
         elif isinstance(value, list) and value and all(_is_image_name(item) for item in value):
             for number, path in enumerate(value, 1):
                 cells[f"{column}{number}"] = clean_cell(path)
-        elif isinstance(value, list) and column in LABEL_TITLES:
-            cells[column] = "|".join(clean_cell(str(item)) for item in value if isinstance(item, str | int | float))
+        elif isinstance(value, list):
+            items = ["" if item is None else clean_cell(str(item)) for item in value]
+            plain = [text for item, text in zip(value, items, strict=True) if isinstance(item, str | int | float)]
+            text = "|".join(plain) if column in LABEL_TITLES else ""
+            is_flat = not any(isinstance(item, list | dict) for item in value)
+            cells[column] = ListCell.of(text, items) if is_flat else text
         else:
             cells[column] = ""
     return cells

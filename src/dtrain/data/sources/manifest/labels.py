@@ -5,27 +5,26 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from dtrain.data.sources.spelling import lookalikes
+from dtrain.data.sources.spelling import MISSING_VALUES, lookalikes
 from dtrain.errors import UserError
 
 # A plain number: `7`, `-0.5`, `1e-3`.
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 # A number as a spreadsheet may show it: `1,234.5`, `$12`, `(3)`, `45%`. The escapes are a minus, a euro and a pound.
 _FORMATTED_NUMBER = re.compile(r"[-+\u2212'($\u20ac\u00a3\s]*\d[\d.,'\s]*[%)\u20ac$-]?")
-_MISSING_VALUES = {"nan", "n/a", "#n/a", "null", "-", "?", "#ref!", "#value!", "#name?", "#div/0!", "inf", "-inf"}
 _SEVERAL_NUMBERS = re.compile(r"[0-9]+([\s|;]+[0-9]+)+")  # `16 0`, `3|7`
 _EXACT_FLOAT_LIMIT = 2**53  # from here on, two whole numbers can be the same float64
 
 
 def read_labels(
-    places: Mapping[str, str], classes: Sequence[str] | None, regression: bool, name: str
+    places: Mapping[str, str], classes: Sequence[str] | None, must_be_numbers: bool, name: str
 ) -> dict[str, float] | None:
     """Decide whether the labels are numbers or names.
 
     Args:
         places: Each distinct label cell, and where it first stands.
         classes: Names from `--classes`. If they include every cell, the cells are names whatever they look like.
-        regression: Whether the cells have to be numbers.
+        must_be_numbers: Whether the cells have to be numbers.
         name: The manifest's path, for messages.
 
     Returns:
@@ -39,11 +38,11 @@ def read_labels(
         return _as_numbers(places, name)
 
     several = [cell for cell in words if _SEVERAL_NUMBERS.fullmatch(cell)]
-    odd = _odd_label(places, words, regression)
-    if odd is not None and several and not regression:
+    odd = _odd_label(places, words, must_be_numbers)
+    if odd is not None and several and not must_be_numbers:
         raise UserError(
-            f"{name}, {places[several[0]]}: the labels look multi-label, as in {several[0][:80]!r}, and an image can "
-            "have one class. Give each row one label, and write numbers as 1234.5."
+            f"{name}, {places[several[0]]}: the labels look multi-label, as in {several[0][:80]!r}. If they are, "
+            "give --task multi-label. If not, write numbers as 1234.5."
         )
     if odd is not None:
         raise UserError(
@@ -72,7 +71,7 @@ def label_array(cells: Collection[str], numbers: Mapping[str, float] | None) -> 
 
 def _refuse_missing_values(places: Mapping[str, str], name: str) -> None:
     for cell, place in places.items():
-        if cell.casefold() in _MISSING_VALUES:
+        if cell.casefold() in MISSING_VALUES:
             raise UserError(
                 f"{name}, {place}: the label {cell!r} marks a missing value. Fill it in, or remove the row."
             )
@@ -88,18 +87,18 @@ def _as_numbers(places: Mapping[str, str], name: str) -> dict[str, float]:
     return numbers
 
 
-def _odd_label(cells: Collection[str], words: list[str], regression: bool) -> str | None:
+def _odd_label(cells: Collection[str], words: list[str], must_be_numbers: bool) -> str | None:
     """The cell that best shows why `cells` are neither all numbers nor all names. None if they are all names.
 
     `words` are those of `cells` that are not plain numbers. There is at least one.
     """
     formatted_numbers = [cell for cell in words if _FORMATTED_NUMBER.fullmatch(cell)]
     are_names = len(words) == len(cells) and len(formatted_numbers) < len(words)
-    if are_names and not regression:
+    if are_names and not must_be_numbers:
         return None
     if formatted_numbers:
         return min(formatted_numbers, key=len)
-    if regression or len(words) <= len(cells) / 2:
+    if must_be_numbers or len(words) <= len(cells) / 2:
         return min(words, key=len)
     return next(cell for cell in cells if _NUMBER.fullmatch(cell))
 

@@ -1,15 +1,17 @@
 """From a manifest's rows to its samples: each row is checked, and its files are found."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Collection
 
+from dtrain.config.labels import LabelForm
 from dtrain.data.sources.base import WHOLE
 from dtrain.data.sources.manifest.columns import Columns
 from dtrain.data.sources.manifest.paths import Finder
 from dtrain.data.sources.manifest.split_columns import split_of_row
+from dtrain.data.sources.manifest.table import ListCell
 from dtrain.data.sources.spelling import nfc
 from dtrain.data.sources.strings import Strings
+from dtrain.data.sources.vector_labels import Written
 from dtrain.errors import UserError
 
 
@@ -21,25 +23,30 @@ class SampleList:
         finder: Finds the files that the rows name.
         columns: Which cells of a row hold what.
         allow_missing: Whether to keep a row whose file does not exist.
+        form: What the task takes as a label, if `--task` says.
 
     Attributes:
-        label_places: Each distinct label cell, and where it first stands, such as "line 7".
+        label_places: Each distinct label as it is written, and where it first stands, such as "line 7".
+        label_titles: The titles of the label's columns.
     """
 
-    def __init__(self, name: str, finder: Finder, columns: Columns, *, allow_missing: bool) -> None:
+    def __init__(
+        self, name: str, finder: Finder, columns: Columns, *, allow_missing: bool, form: LabelForm | None
+    ) -> None:
         self._name = name
         self._columns = columns
         self._allow_missing = allow_missing
         self._finder = finder
         self._required = [*columns.images, *(split.column for split in columns.splits)]
-        if columns.label is not None:
-            self._required.append(columns.label)
+        self._form = form
+        self.label_titles = [nfc(columns.names[column]) for column in columns.labels]
         # For each column that rivals the label's, the cell that goes with each label, and the label with each cell.
         self._pairings: dict[int, tuple[dict[str, str], dict[str, str]]] = {rival: ({}, {}) for rival in columns.rivals}
         # For each split, a sample's files joined by NUL, and its label. The keys are strings rather than tuples,
         # because the garbage collector would walk a million tuples again and again.
-        self._samples: dict[str, dict[str, str]] = defaultdict(dict)
-        self.label_places: dict[str, str] = {}
+        self._samples: dict[str, dict[str, Written]] = defaultdict(dict)
+        self.label_places: dict[Written, str] = {}
+        self._distinct: dict[Written, Written] = {}  # so that equal labels are one object, and not one for each row
 
     def add_row(self, place: str, cells: list[str]) -> None:
         """Add the sample in the row `cells`, or raise a `UserError` that names its `place`."""
@@ -50,18 +57,15 @@ class SampleList:
         for listed in self._samples.values():
             if joined_files in listed:
                 raise self._error(place, f"{files[0]} is listed a second time. Keep one row.")
-        label = "0"
-        if self._columns.label is not None:
-            label = sys.intern(nfc(cells[self._columns.label]))  # one string for each class, not for each row
-            self._check_rivals(place, cells, self._columns.label)
-        self._samples[split][joined_files] = label
+        label = self._label_of(place, cells)
+        self._samples[split][joined_files] = self._distinct.setdefault(label, label)
         self.label_places.setdefault(label, place)
 
     def splits(self) -> list[str]:
         """The splits that have samples."""
         return sorted(self._samples)
 
-    def label_cells(self, split: str) -> Collection[str]:
+    def labels(self, split: str) -> Collection[Written]:
         """Each sample's label, as it is written."""
         return self._samples[split].values()
 
@@ -79,8 +83,27 @@ class SampleList:
                 place, f"{len(cells)} cells where {len(names)} are expected. Quote cells that hold a separator."
             )
         for column in self._required:
-            if column >= len(cells) or not cells[column]:
+            if not _cell(cells, column):
                 raise self._error(place, f"column {names[column]!r} is empty. Fill it in, or remove the row.")
+
+    def _label_of(self, place: str, cells: list[str]) -> Written:
+        columns = self._columns.labels
+        if not columns:
+            return "0"
+        if len(columns) > 1:
+            return tuple(_cell(cells, column) for column in columns)
+        cell = _cell(cells, columns[0])
+        label: Written = nfc(str(cell))
+        if isinstance(cell, ListCell) and (self._form == "tags" or (self._form == "numbers" and len(cell.items) > 1)):
+            label = cell.items
+        elif not cell and self._form != "tags":
+            raise self._error(
+                place,
+                f"column {self.label_titles[0]!r} is empty. Fill it in, or remove the row. If it lists tags, give "
+                "--task multi-label.",
+            )
+        self._check_rivals(place, cells, columns[0])
+        return label
 
     def _split_of(self, place: str, cells: list[str]) -> str:
         if not self._columns.splits:
@@ -92,9 +115,9 @@ class SampleList:
 
     def _check_rivals(self, place: str, cells: list[str], label_column: int) -> None:
         """Two likely label columns are one reading only while they agree, as `class_id` and `class_name` do."""
-        label = cells[label_column]
+        label = _cell(cells, label_column)
         for column, (cell_of_label, label_of_cell) in self._pairings.items():
-            cell = cells[column] if column < len(cells) else ""
+            cell = _cell(cells, column)
             if cell_of_label.setdefault(label, cell) != cell or label_of_cell.setdefault(cell, label) != label:
                 first, second = self._columns.names[label_column], self._columns.names[column]
                 raise self._error(
@@ -116,3 +139,8 @@ class SampleList:
 
     def _error(self, place: str, problem: str) -> UserError:
         return UserError(f"{self._name}, {place}: {problem}")
+
+
+def _cell(cells: list[str], column: int) -> str:
+    """A row may leave out its last cells if they are empty."""
+    return cells[column] if column < len(cells) else ""

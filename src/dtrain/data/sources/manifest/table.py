@@ -27,6 +27,18 @@ _DELETE_INVISIBLE = str.maketrans("", "", "\ufeff\u200b\u2060")
 Row = tuple[str, list[str]]  # where it is, such as "line 7", and its cells
 
 
+class ListCell(str):
+    """The text of a cell that a JSON list filled. For tags and vectors, it also keeps the list's `items` apart."""
+
+    items: tuple[str, ...]
+
+    @classmethod
+    def of(cls, text: str, items: Sequence[str]) -> "ListCell":
+        cell = cls(text)
+        cell.items = tuple(items)
+        return cell
+
+
 class Table(NamedTuple):
     """A manifest's cells. The rows are parsed as they are asked for, and can be gone through once.
 

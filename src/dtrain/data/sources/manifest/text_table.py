@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from dtrain.config import DataConfig
+from dtrain.config.own_code import as_tuple
 from dtrain.data import format1
 from dtrain.data.sources.image_files import is_image_name
 from dtrain.data.sources.manifest.paths import Finder
@@ -79,7 +80,7 @@ def _header_and_start(
 
 
 def _named_titles(config: DataConfig) -> set[str]:
-    fields = [*config.image_field, config.label_field, config.split_field]
+    fields = [*config.image_field, *as_tuple(config.label_field), config.split_field]
     return {column_key(field) for field in fields if field and not field.isdecimal()} - {NO_COLUMN}
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from dtrain.config import DataConfig
+from dtrain.config.labels import LabelForm
 from dtrain.data.sources import vector_labels
 from dtrain.data.sources.base import Source
 from dtrain.data.sources.class_list import class_list_of
@@ -13,26 +14,36 @@ from dtrain.errors import UserError
 from dtrain.runtime.logs import log
 
 
+def are_vectors(samples: SampleList, form: LabelForm | None) -> bool:
+    """Whether the labels of `samples` are for `sources_with_vectors`. The others are one class or one number."""
+    if not samples.label_titles:
+        return False
+    if len(samples.label_titles) > 1 or form == "tags":
+        return True
+    first = vector_labels.as_list(next(iter(samples.label_places)))
+    return form == "numbers" and isinstance(first, tuple) and len(first) > 1
+
+
 def sources_with_vectors(samples: SampleList, root: str, config: DataConfig, name: str) -> dict[str, Source]:
     """A source for each split of `samples`. `name` is the manifest's path."""
-    places = {label: f"{name}, {place}" for label, place in samples.vector_places.items()}
+    places = {label: f"{name}, {place}" for label, place in samples.label_places.items()}
     vectors = _read(places, samples.label_titles, config)
     log.info(f"{name}: the labels are read as {vectors.how}.")
     if not vectors.rows.size:
         raise UserError(f"{name}: no image has a tag. Name the column of tags with --label-field.")
     labels, form = vectors.rows, config.label_form
-    if form == "class":
-        labels = vector_labels.one_hot_classes(labels, list(places.values()))
-    elif form is None and not vector_labels.are_marks(labels).all():
+    if form is None and not vector_labels.are_marks(labels).all():
         form = "numbers"
+    if form in ("class", None):
+        labels = vector_labels.as_classes(labels, form, list(places.values()).__getitem__)
 
     row_of = {label: row for row, label in enumerate(places)}
     sources: dict[str, Source] = {}
     for split in samples.splits():
-        rows = np.array([row_of[label] for label in samples.label_cells(split)])
+        rows = np.array([row_of[label] for label in samples.labels(split)])
         vector_labels.check_size(len(rows), vectors.rows.shape[1], name)
         sources[split] = ImageFiles(root, samples.paths(split), labels[rows], vectors.names)
-        sources[split].label_form = form
+        sources[split].label_form = None if form == "class" else form
         sources[split].lists_tags = vectors.lists_tags
     return sources
 

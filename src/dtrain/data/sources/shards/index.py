@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dtrain.config import Config
+from dtrain.config.labels import LabelForm
 from dtrain.config.text_files import decode_text
-from dtrain.config.values import checked
+from dtrain.config.values import checked, convert
 from dtrain.data.sources.base import WHOLE
 from dtrain.data.sources.shards import locations, patterns
 from dtrain.data.sources.spelling import nfc, split_name
@@ -15,7 +16,7 @@ from dtrain.errors import UserError
 
 # What marks dtrain's own index, and the newest format of it that can be read.
 KIND = "dtrain-shards"
-FORMAT = 1
+FORMAT = 2  # which added labels that are vectors. Other shards are still written as format 1.
 
 NAMES = ("index.json", "_info.json", "shardindex.json", "sizes.json")  # looked for beside the shards, in this order
 EXTENSIONS = (".json", ".txt")
@@ -25,6 +26,7 @@ CARRIED_SETTINGS = ("mean", "std", "flip", "channels", "pixel_range")  # that dt
 MAX_BYTES = 64_000_000
 MAX_SAMPLES_PER_SHARD = 3_000_000
 _MAX_SHARD_BYTES = 2**50
+_MAX_LABEL_WIDTH = 1_000_000
 _SHA256 = re.compile("[0-9a-f]{64}")  # as `sha256sum` prints it
 
 
@@ -54,6 +56,8 @@ class Index:
     Attributes:
         splits: Each split's shards, in order. Data without splits has the one key `WHOLE`.
         classes: The name of each class number.
+        label_form: What the labels are, if they are vectors. `classes` then names their values, if it is given.
+        label_width: The values of each such vector.
         image_field: The fields that hold a sample's images, where there are several.
         settings: Defaults that suit the dataset.
         tables: For each split, the location of a `.npy` file that has every sample's label.
@@ -61,6 +65,8 @@ class Index:
 
     splits: dict[str, list[Shard]]
     classes: list[str] | None = None
+    label_form: LabelForm | None = None
+    label_width: int = 1
     image_field: tuple[str, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
     tables: dict[str, str] = field(default_factory=dict)
@@ -125,8 +131,12 @@ def _from_dtrain(document: dict[str, Any], location: str) -> Index:
     }
     classes = [nfc(name) for name in document.get("classes") or ()]
     settings = {name: value for name, value in document.get("settings", {}).items() if name in CARRIED_SETTINGS}
+    vectors = document.get("vectors", {})
+    _check_whole_number("the width of a label", vectors.get("width"), most=_MAX_LABEL_WIDTH)
     return Index(
         splits=splits,
+        label_form=convert(LabelForm, vectors["form"]) if vectors else None,
+        label_width=vectors.get("width") or 1,
         classes=classes or None,
         image_field=tuple(nfc(name) for name in document.get("image_field", ())),
         settings=checked(settings, Config, location),

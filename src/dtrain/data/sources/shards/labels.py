@@ -1,6 +1,7 @@
 """All of a split's labels at once: from the table that `dtrain pack` wrote, or from a scan of every shard."""
 
 import io
+import math
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -25,7 +26,7 @@ class Scan(NamedTuple):
 
     Attributes:
         counts: int64 [shards], the number of samples in each.
-        labels: [samples], int64 if all are whole numbers and otherwise float64.
+        labels: [samples], int64 if all are whole numbers and otherwise float64. Vectors are [samples, K].
         digests: Each shard's `Table.content_digest`.
     """
 
@@ -34,15 +35,16 @@ class Scan(NamedTuple):
     digests: list[str]
 
 
-def read_label_table(location: str, count: int, timeout: float) -> np.ndarray | None:
-    """The `count` labels in the `.npy` table at `location`, or None if there is no such file."""
+def read_label_table(location: str, shape: tuple[int, ...], timeout: float) -> np.ndarray | None:
+    """The labels in the `.npy` table at `location`, which must have this `shape`; or None if there is no such file."""
+    most_bytes = _MAX_HEADER_BYTES + _MAX_ROW_BYTES * shape[0] + 8 * math.prod(shape)
     try:
-        data = transfer.read_whole(location, _MAX_HEADER_BYTES + _MAX_ROW_BYTES * count, timeout)
+        data = transfer.read_whole(location, most_bytes, timeout)
     except transfer.Missing:
         return None
     with suppress(Exception):  # numpy raises many kinds on a damaged header
         labels = np.load(io.BytesIO(data), allow_pickle=False)["label"]
-        if labels.shape == (count,) and labels.dtype in (np.int64, np.float64):
+        if labels.shape == shape and labels.dtype in (np.int8, np.int64, np.float64):
             return labels.copy()
     raise UserError(f"{location} is damaged, or belongs to other shards. Restore it, or delete it.")
 
@@ -58,7 +60,7 @@ def scan_shards(files: ShardFiles, source_name: str, world: World, cache_dir: st
     else:
         _announce_scan(files, source_name)
         counts, labels, digests = _scan_together(files, world)
-    if not (labels % 1).any():
+    if labels.ndim == 1 and not (labels % 1).any():
         labels = labels.astype(np.int64)
     if kept is None and world.local_rank == 0:
         with suppress(OSError), atomic(entry, durable=False) as file:  # the run can do without the cache
@@ -99,9 +101,23 @@ def _scan_together(files: ShardFiles, world: World) -> Scan:
     own_labels, own_digests = [], []
     for number in track(numbers, len(numbers), "Scanning shards"):
         table = files.table(number)
-        own_labels.append(table.labels.tobytes())
+        own_labels.append(_as_npy(table.labels))
         own_digests.append(table.content_digest().encode())
-    labels_by_shard = [np.frombuffer(labels, np.float64) for labels in all_gather_by_shard(own_labels, count, world)]
+    labels_by_shard = [np.load(io.BytesIO(labels)) for labels in all_gather_by_shard(own_labels, count, world)]
     digests = [digest.decode() for digest in all_gather_by_shard(own_digests, count, world)]
     counts = np.array([len(labels) for labels in labels_by_shard], np.int64)
-    return Scan(counts, np.concatenate(labels_by_shard), digests)
+    filled = np.flatnonzero(counts).tolist() or [0]
+    for number in filled:
+        first, other = labels_by_shard[filled[0]], labels_by_shard[number]
+        if other.shape[1:] != first.shape[1:]:
+            raise UserError(
+                f"A label has {first[0].size} value(s) in {files.name(filled[0])}, and {other[0].size} in "
+                f"{files.name(number)}. Write all shards' labels alike."
+            )
+    return Scan(counts, np.concatenate([labels_by_shard[number] for number in filled]), digests)
+
+
+def _as_npy(array: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    np.save(file, array)
+    return file.getvalue()

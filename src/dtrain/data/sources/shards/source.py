@@ -8,6 +8,7 @@ import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.data import format1
+from dtrain.data.sources import vector_labels
 from dtrain.data.sources.base import Sample, Source
 from dtrain.data.sources.class_list import class_list_of
 from dtrain.data.sources.shard_set import ShardSet
@@ -19,6 +20,7 @@ from dtrain.data.sources.shards.index import Index
 from dtrain.data.sources.shards.labels import Scan, forget_scan, read_label_table, scan_shards
 from dtrain.data.sources.shards.measuring import current_checksums, measure_shards
 from dtrain.data.sources.shards.store import Store
+from dtrain.data.sources.vector_labels import LabelReading
 from dtrain.distributed.world import World
 from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import digest
@@ -47,18 +49,23 @@ class Shards(Source):
 
     def __init__(self, name: str, index: Index, split: str, config: DataConfig, world: World, labelled: bool) -> None:
         self.name = name
-        self.classes = index.classes
+        self.label_form = None if config.label_field else index.label_form
+        self._wanted_form = config.label_form or self.label_form
+        self._fields = _fields(index, config, labelled, as_tags=self._wanted_form == "tags")
+        self.classes = _class_names(index, config, self._fields)
+        self._wants_one_class = vector_labels.wants_one_class(self._wanted_form, self.classes, config)
         self.defaults = index.settings
         self._world = world
         self._cache_dir = config.cache_dir
         self._timeout = config.fetch_timeout
         self._index_table = index.tables.get(split)
         # The index's table has the labels that were packed, which need not be the field that the user asks for.
-        self._label_table = None if config.label_field else self._index_table
+        is_read_as_packed = not config.label_field and (index.label_form or self._wanted_form != "tags")
+        self._label_table = self._index_table if is_read_as_packed else None
+        self._packed_label_shape = (index.label_width,) if index.label_form else ()
 
         measured = measure_shards(index.splits[split], name, config, world)
         shards = measured.shards
-        self._fields = _fields(index, config, labelled)
         store = Store(config.cache_dir, config.cache_size)
         self._files = ShardFiles(measured, Tars(self._fields), store, config.fetch_timeout)
         self._files.on_change = partial(forget_scan, self._files, config.cache_dir)
@@ -81,7 +88,15 @@ class Shards(Source):
 
     def read(self, index: int) -> Sample:
         number, table, row = self._locate(index)
-        return self._files.read_images(number, row), table.labels[row]
+        label = table.labels[row]
+        if label.ndim and self._wants_one_class:
+            (label,) = vector_labels.as_classes(label[None], self._wanted_form, lambda _: self.describe(index))
+        return self._files.read_images(number, row), label
+
+    def label_shape(self) -> tuple[int, ...]:
+        if self._label_table and not self._wants_one_class:
+            return self._packed_label_shape
+        return super().label_shape()
 
     def key(self, index: int) -> str:
         _, table, row = self._locate(index)
@@ -107,11 +122,14 @@ class Shards(Source):
 
     @cached_property
     def labels(self) -> np.ndarray:
+        labels = None
         if self._label_table:
-            labels = read_label_table(self._label_table, len(self), self._timeout)
-            if labels is not None:
-                return labels
-        return self._scan.labels
+            labels = read_label_table(self._label_table, (len(self), *self._packed_label_shape), self._timeout)
+        if labels is None:
+            labels = self._scan.labels
+        if labels.ndim == 2 and self._wants_one_class:
+            return vector_labels.as_classes(labels, self._wanted_form, self.describe)
+        return labels
 
     def _label_table_is_cheap(self) -> bool:
         if not self._label_table:
@@ -160,16 +178,33 @@ class Shards(Source):
         return self._files.stamp()
 
 
-def _fields(index: Index, config: DataConfig, labelled: bool) -> tar.Fields:
+def _fields(index: Index, config: DataConfig, labelled: bool, as_tags: bool) -> tar.Fields:
     listed = class_list_of(config)
+    names = index.classes or (listed.names if listed else ())
+    if as_tags and not names:
+        names = [str(number) for number in range(config.num_classes or 0)]
+    classes = {name: number for number, name in enumerate(names)}
     if listed and not index.classes and format1.rules(config).numbers_are_matched_by_name:
         classes = listed.label_of_each_name()
-    else:
-        names = index.classes or (listed.names if listed else ())
-        classes = {name: number for number, name in enumerate(names)}
+
+    # Only tags change what a scan finds. Other forms share their tables in the cache, with or without --task.
+    reading = LabelReading()
+    if as_tags:
+        reading = LabelReading.of(config)._replace(form="tags")
+        classes = {name: classes[name] for name in names}  # one for each value of a label, in their order
     return tar.Fields(
         images=config.image_field or index.image_field,
         label=config.label_field,
         labelled=labelled,
         classes=classes,
+        reading=reading,
     )
+
+
+def _class_names(index: Index, config: DataConfig, fields: tar.Fields) -> list[str] | None:
+    """The name of each class number, or of each value of a vector."""
+    if isinstance(fields.label, tuple):
+        return [name.removeprefix("json.") for name in fields.label]
+    if fields.reading.form == "tags" and config.classes:
+        return list(fields.classes)
+    return index.classes

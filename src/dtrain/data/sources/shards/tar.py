@@ -1,15 +1,18 @@
 """The samples of one tar file.
 
 In a WebDataset shard, the members `dogs/001.jpg` and `dogs/001.cls` are the *fields* `jpg` and `cls` of the sample
-whose *key* is `dogs/001`. tar_headers.py finds the members, and tar_fields.py picks out the images and the label.
+whose *key* is `dogs/001`. tar_headers.py finds the members, tar_fields.py picks out the images and the label,
+and tar_labels.py makes an array of the labels.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from dtrain.data.sources.shards.tar_fields import Fields, Members, image_spans, label_origin, read_label
+from dtrain.config.own_code import as_tuple
+from dtrain.data.sources.shards.tar_fields import Fields, Members, image_spans, label_origin
 from dtrain.data.sources.shards.tar_headers import Damage, list_files
+from dtrain.data.sources.shards.tar_labels import read_labels
 from dtrain.data.sources.strings import Strings
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.seeding import digest
@@ -26,7 +29,7 @@ class Table(NamedTuple):
     Attributes:
         keys: Each sample's key.
         spans: int64 [samples, images, 2], each image's offset in the file and its size.
-        labels: float64 [samples]. All are 0 if labels were not asked for.
+        labels: [samples], or [samples, K] if a label is a vector. All are 0 if labels were not asked for.
     """
 
     keys: Strings
@@ -48,7 +51,7 @@ def scan(descriptor: int, name: str, fields: Fields, size: int | None = None) ->
         size: The tar file's bytes, where the open file goes on after it.
     """
     try:
-        return _table(descriptor, fields, size)
+        return _table(descriptor, name, fields, size)
     except Damage as error:
         raise UserError(f"The shard {name} is unusable: {error}. Replace it, or pack it again.") from None
 
@@ -60,30 +63,31 @@ def describe_fields(descriptor: int, key: str, fields: Fields, size: int | None 
     field_of_span = {span: field for field, span in members.items()}
     images = [field_of_span[span] for span in spans]
     parts = [f"images from {', '.join(images)}"]
-    label = label_origin(descriptor, members, fields.label) if fields.labelled else None
-    if label:
-        parts.append(f"labels from {label}")
-    unread = [field for field in members if field not in images and not f"{label}.".startswith(f"{field}.")]
+    labels = []
+    if fields.labelled:
+        labels = [str(label_origin(descriptor, members, wanted)) for wanted in as_tuple(fields.label) or [None]]
+        parts.append(f"labels from {abbreviate(labels, 20)}")
+    with_labels = [field for field in members for label in labels if f"{label}.".startswith(f"{field}.")]
+    unread = [field for field in members if field not in images and field not in with_labels]
     if unread:
         parts.append(f"left out {abbreviate(unread)}")
     return "; ".join(parts)
 
 
-def _table(descriptor: int, fields: Fields, size: int | None) -> Table:
-    keys = []
+def _table(descriptor: int, name: str, fields: Fields, size: int | None) -> Table:
+    samples = {}
     spans = []
-    labels = []
     for key, members in _members_by_key(descriptor, size).items():
         images = image_spans(key, members, fields.images)
         if not images:
             if key.rpartition("/")[2].lower() in _NOT_SAMPLES:
                 continue
             raise Damage(f"the sample {key} has no image, only {abbreviate(members)}. --image-field names the field")
-        keys.append(key)
+        samples[key] = members
         spans.append(images)
-        labels.append(read_label(descriptor, key, members, fields) if fields.labelled else 0)
-    shape = (len(keys), max(1, len(fields.images)), 2)
-    return Table(Strings.of(keys), np.array(spans, np.int64).reshape(shape), np.array(labels, np.float64))
+    labels = read_labels(descriptor, samples, fields, name)
+    shape = (len(samples), max(1, len(fields.images)), 2)
+    return Table(Strings.of(samples), np.array(spans, np.int64).reshape(shape), labels)
 
 
 def _members_by_key(descriptor: int, size: int | None) -> dict[str, Members]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from dtrain.data.sources.image_files import EXTENSIONS
 from dtrain.data.sources.shards.tar_headers import MAX_FIELD_BYTES, Damage, Span
 from dtrain.data.sources.spelling import nfc
+from dtrain.data.sources.vector_labels import LabelReading
 from dtrain.errors import abbreviate
 
 # Where a label is looked for if the user has not said, in this order.
@@ -25,14 +26,17 @@ class Fields(NamedTuple):
     Attributes:
         images: The fields that hold its images. If there are none, its one image is found by its extension.
         label: The field that holds its label, or `json.KEY` for a key in one. If None, the usual ones are tried.
+            Several give a value each.
         labelled: False if no label is read.
         classes: The number of each class, for labels that are names.
+        reading: How labels of several values are read.
     """
 
     images: Sequence[str] = ()
-    label: str | None = None
+    label: str | tuple[str, ...] | None = None
     labelled: bool = True
     classes: Mapping[str, int] = {}
+    reading: LabelReading = LabelReading()
 
 
 def image_spans(key: str, members: Members, wanted: Sequence[str]) -> list[Span]:
@@ -60,33 +64,45 @@ def _named_images(members: Members, wanted: Sequence[str]) -> list[Span]:
     return spans
 
 
-def read_label(descriptor: int, key: str, members: Members, fields: Fields) -> float:
-    """Read the sample's label from the tar file `descriptor`, as a class number or a float target."""
-    field = _label_field(members, fields.label)
+def label_value(descriptor: int, key: str, members: Members, wanted: str | None, may_be_null: bool = False) -> Any:
+    """The sample's label as the tar file `descriptor` holds it: text, or a JSON value."""
+    field = _label_field(members, wanted)
     if field is None:
         raise Damage(f"the sample {key} has no label, only {abbreviate(members)}. --label-field names the field")
     offset, size = members[field]
     if size > MAX_FIELD_BYTES:
         raise Damage(f"{key}.{field} is over the limit of {MAX_FIELD_BYTES:,} bytes for a label")
     text = os.pread(descriptor, size, offset).decode("utf-8-sig", errors="replace").strip()
+    if not field.endswith("json"):
+        return text
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        raise Damage(f"the label of the sample {key} is {text!r:.40}, which is not valid JSON") from None
+    if isinstance(value, dict):
+        return _label_in_object(value, key, field, wanted, may_be_null)
+    return value
 
-    value: Any = text
+
+def single_label(value: Any, key: str, classes: Mapping[str, int]) -> float:
+    """What `label_value` returned for the sample `key`, as a class number or a float target."""
     number = None
-    with suppress(ValueError, OverflowError, RecursionError):  # it is no JSON, or no number
-        if field.endswith("json"):
-            value = json.loads(text)
-            if isinstance(value, dict):
-                value = _label_in_object(value, key, field, fields.label)
-        number = _as_number(value, fields.classes)
-    if number is None and isinstance(value, list) and len(value) > 1:
-        raise Damage(f"the labels look multi-label or one-hot: that of the sample {key} is {value!r:.40}")
+    with suppress(ValueError, OverflowError):  # it is no number
+        number = _as_number(value, classes)
+    if number is None and isinstance(value, list):
+        raise Damage(
+            f"the labels look multi-label: that of the sample {key} is {value!r:.40}. --task multi-label reads those"
+        )
     if number is None:
-        raise Damage(f"the label of the sample {key} is {value!r:.40}, which is neither a number nor in --classes")
+        raise Damage(
+            f"the label of the sample {key} is {value!r:.40}, which is neither a number nor in --classes "
+            "(--task multi-label reads several tags)"
+        )
     return number
 
 
 def label_origin(descriptor: int, members: Members, wanted: str | None) -> str | None:
-    """Where `read_label` finds this sample's label, as `--label-field` would name it: `cls`, or `json.target`."""
+    """Where `label_value` finds this sample's label, as `--label-field` would name it: `cls`, or `json.target`."""
     field = _label_field(members, wanted)
     if field is None or not field.endswith("json"):
         return field
@@ -106,12 +122,12 @@ def _label_field(members: Members, wanted: str | None) -> str | None:
     return _first_present([wanted.lower(), wanted.partition(".")[0].lower(), "json"], members)
 
 
-def _label_in_object(document: dict[str, Any], key: str, field: str, wanted: str | None) -> Any:
+def _label_in_object(document: dict[str, Any], key: str, field: str, wanted: str | None, may_be_null: bool) -> Any:
     names: Sequence[str] = _JSON_KEYS
     if wanted is not None and wanted != field:
         names = [wanted.removeprefix(f"{field}.")]
     name = _first_present(names, document)
-    if name is None or document[name] is None:
+    if name is None or (document[name] is None and not may_be_null):
         raise Damage(f"the sample {key} has no label in its {field}. Name it: --label-field json.KEY")
     return document[name]
 

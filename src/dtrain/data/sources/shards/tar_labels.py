@@ -1,4 +1,4 @@
-"""A shard's labels where each has several values: tags, a one-hot class, or several targets.
+"""A shard's labels as an array: a number for each sample, or a vector.
 
 A shard is scanned by itself, so the tags that its samples list must be known beforehand, from `--classes`.
 """
@@ -9,31 +9,37 @@ from typing import Any
 import numpy as np
 
 from dtrain.data.sources import vector_labels
-from dtrain.data.sources.shards.tar_fields import Fields, Members, label_value
+from dtrain.data.sources.shards.tar_fields import Fields, Members, label_value, single_label
 from dtrain.data.sources.shards.tar_headers import Damage
 from dtrain.data.sources.spelling import numeral
 from dtrain.data.sources.vector_labels import Written
 from dtrain.errors import UserError, abbreviate
 
 
-def holds_vector(descriptor: int, key: str, members: Members, fields: Fields) -> bool:
-    """Whether this sample's label, and so those of its whole shard, are for `read_vectors`."""
-    if isinstance(fields.label, tuple) or fields.reading.form == "tags":
-        return True
-    value = label_value(descriptor, key, members, fields.label)
-    if not isinstance(value, list) or not all(isinstance(item, int | float) for item in value):
-        return False
-    # Without --task, a vector beside named classes is refused as a single label is read, with the flags to choose from.
-    return len(value) > 1 and (fields.reading.form is not None or not fields.classes)
+def read_labels(descriptor: int, samples: dict[str, Members], fields: Fields, shard: str) -> np.ndarray:
+    """The labels of `samples`, by their keys: float64 [N]; or for vectors float64 [N, K], and for tags int8 [N, K]."""
+    if not fields.labelled or not samples:
+        return np.zeros(len(samples))
+    if isinstance(fields.label, tuple):
+        values: dict[str, Any] = {
+            key: [label_value(descriptor, key, members, name, may_be_null=True) for name in fields.label]
+            for key, members in samples.items()
+        }
+    else:
+        values = {key: label_value(descriptor, key, members, fields.label) for key, members in samples.items()}
+        if fields.reading.form != "tags" and not _is_vector(next(iter(values.values()))):
+            return np.array([single_label(value, key, fields.classes) for key, value in values.items()], np.float64)
+    return _vectors({key: _written(value, key) for key, value in values.items()}, fields, shard)
 
 
-def read_vectors(descriptor: int, samples: dict[str, Members], fields: Fields, shard: str) -> np.ndarray:
-    """The labels of `samples`, by their keys: int8 [N, K] of tags, float64 [N, K], or float64 [N] of classes."""
-    written = [_written(descriptor, key, members, fields) for key, members in samples.items()]
+def _is_vector(value: Any) -> bool:
+    return isinstance(value, list) and len(value) > 1 and all(isinstance(item, int | float) for item in value)
+
+
+def _vectors(written: dict[str, Written], fields: Fields, shard: str) -> np.ndarray:
     places: dict[Written, str] = {}
-    for key, label in zip(samples, written, strict=True):
+    for key, label in written.items():
         places.setdefault(label, f"{key} in {shard}")
-
     if isinstance(fields.label, tuple):
         vectors = vector_labels.read_columns(places, fields.label, fields.reading)
     else:
@@ -41,16 +47,11 @@ def read_vectors(descriptor: int, samples: dict[str, Members], fields: Fields, s
     rows = vectors.rows
     if vectors.lists_tags:
         rows = _by_class_list(rows, vectors.names or (), fields, shard)
-    elif fields.reading.form == "class":
-        rows = vector_labels.one_hot_classes(rows, list(places.values())).astype(np.float64)
     row_of = {label: row for row, label in enumerate(places)}
-    return rows[[row_of[label] for label in written]]
+    return rows[[row_of[label] for label in written.values()]]
 
 
-def _written(descriptor: int, key: str, members: Members, fields: Fields) -> Written:
-    if isinstance(fields.label, tuple):
-        return tuple(_text(label_value(descriptor, key, members, name, may_be_null=True)) for name in fields.label)
-    value = label_value(descriptor, key, members, fields.label)
+def _written(value: Any, key: str) -> Written:
     items = value if isinstance(value, list) else [value]
     if any(isinstance(item, list | dict) for item in items):
         raise Damage(f"the label of the sample {key} is {value!r:.40}, which is no flat list")
