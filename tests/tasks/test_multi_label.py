@@ -65,17 +65,17 @@ def training_loss(labels, **settings):
     return MultiLabel(labels.shape[1]).losses("bce", dtrain.Config(**settings), data).train
 
 
-def test_the_loss_weighs_smooths_and_leaves_out_as_written_by_hand():
+@pytest.mark.parametrize(("balanced", "weights"), [(True, ()), (False, (1, 2, 3, 4, 5, 6))])
+def test_the_loss_weighs_smooths_and_leaves_out_as_written_by_hand(balanced, weights):
     logits, labels = known_outputs.tags()
-    weights = [1, 2, 3, 4, 5, 6]
     total = 0
-    for column, truth, weight in zip(logits.T.double(), labels.T, weights, strict=True):
+    for column, truth, weight in zip(logits.T.double(), labels.T, weights or [1] * 6, strict=True):
         positives, negatives = (truth == 1).sum(), (truth == 0).sum()
-        boost = negatives / positives if positives and negatives else 1
+        boost = negatives / positives if balanced and positives and negatives else 1
         target = torch.where(truth == 1, 0.95, 0.05)
         cells = boost * target * (1 + (-column).exp()).log() + (1 - target) * (1 + column.exp()).log()
         total += weight * cells[truth != -1].sum()
-    loss = training_loss(labels, balance_loss=True, label_smoothing=0.1, class_weights=weights)
+    loss = training_loss(labels, balance_loss=balanced, label_smoothing=0.1, class_weights=weights)
     assert loss(logits, labels.float()).item() == pytest.approx(total.item() / labels.numel(), rel=1e-5)
 
 

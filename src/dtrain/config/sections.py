@@ -277,7 +277,7 @@ class OptimConfig:
     lr_step_gamma: float = setting(0.1, "what each drop of the step schedule multiplies the rate by", low=0, high=1)
     loss: str | None = setting(
         None,
-        "cross-entropy, bce, huber, l1, mse or file.py:function (cross-entropy; bce for multi-label; huber for regression)",
+        "cross-entropy, bce, huber, l1, mse or file.py:function (cross-entropy; bce for tags; huber for regression)",
     )
     train_step: str | None = _code("your own loss of a micro-batch, given the model and the batch")
     label_smoothing: float = setting(0.0, "the share of each target that is spread over all classes", low=0, high=1)
