@@ -176,7 +176,7 @@ def test_a_coordinate_is_not_the_label():
 def test_a_column_for_each_class_is_refused_without_advice_to_name_one(dog, message):
     with pytest.raises(UserError, match=message) as refusal:
         read(f"path,cat,dog\ni/a 1.jpg,1,{dog}\ni/b.png,0,1\n")
-    assert "--label-field" not in str(refusal.value)
+    assert "--label-field cat dog." in str(refusal.value)
 
 
 @pytest.mark.parametrize("settings", [{}, {"image_field": "scan_code"}, {"image_field": "1", "label_field": "2"}])

@@ -190,7 +190,7 @@ def test_a_header_that_claims_a_huge_size_allocates_nothing():
         ({"shardlist": [{"url": "pipe:touch sprung", "nsamples": 1}]}, "belongs in --data"),
         ({"shardlist": [{"url": "a.tar", "nsamples": -1}]}, "count of a.tar"),
         ({"splits": {"train": {"filenames": "s-{0..99999999999}.tar"}}}, "the limit"),
-        ({"kind": "dtrain-shards", "format": 2}, "Upgrade dtrain"),
+        ({"kind": "dtrain-shards", "format": 99}, "Upgrade dtrain"),
     ],
 )
 def test_a_bad_index_is_refused(index, message):
