@@ -90,7 +90,12 @@ def evaluate(parser: Parser, words: Words) -> int:
 def predict(parser: Parser, words: Words) -> int:
     """Write the likeliest classes of each image in --data, in order."""
     _add_trained_run_flags(parser, required=False)
-    parser.add_argument("--out", metavar="FILE", default=None, help="a .csv or .jsonl file (stdout)")
+    parser.add_argument(
+        "--out", metavar="FILE", default=None, help="a .csv or .jsonl file; for embeddings also .npz (stdout)"
+    )
+    parser.add_argument(
+        "--embeddings", action="store_true", default=False, help="write the features that the model's head takes in"
+    )
     parser.add_argument(
         "--format", choices=("csv", "jsonl"), default=None, help="the kind of file (by --out's name, otherwise csv)"
     )
@@ -110,11 +115,12 @@ def export(parser: Parser, words: Words) -> int:
     """Write a run's model with its class names and preprocessing, and check the file's outputs."""
     _add_trained_run_flags(parser, required=True)
     parser.add_argument(
-        "--format", choices=("safetensors", "torch", "onnx"), default=None, help="the kind of file (by --out's name)"
+        "--format",
+        choices=("safetensors", "torch", "onnx", "hub"),
+        default=None,
+        help="the kind of file (by --out's name); hub is a folder that timm or transformers loads",
     )
-    parser.add_argument(
-        "--out", metavar="FILE", default=None, help="the file to write (RUN/export/model.safetensors, .pt2 or .onnx)"
-    )
+    parser.add_argument("--out", metavar="PATH", default=None, help="the file or folder to write (in RUN/export/)")
     parser.add_settings(SECTIONS, {"model", "eval_flip"})
     given = parser.read(words)
     prepare_process()

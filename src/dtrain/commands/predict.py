@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from dtrain.commands import embedding_files
 from dtrain.config import Config
 from dtrain.data.loading import streams
 from dtrain.data.loading.bad_samples import BadSamples
@@ -20,6 +21,7 @@ from dtrain.distributed.launch import launch
 from dtrain.distributed.world import World
 from dtrain.engine import validation
 from dtrain.errors import UserError
+from dtrain.models.embeddings import Embedder
 from dtrain.models.weights import Weights
 from dtrain.runs import inference_setup
 from dtrain.runs.inference_setup import TrainedWeights
@@ -32,14 +34,26 @@ from dtrain.runtime.tables import to_csv, to_json
 from dtrain.tasks import Task, task_named
 
 
-def predict(run: str | None, ema: bool, out: str | None, format: str | None, split: str | None, **flags: Any) -> None:
+def predict(
+    run: str | None,
+    ema: bool,
+    out: str | None,
+    format: str | None,
+    split: str | None,
+    embeddings: bool = False,
+    **flags: Any,
+) -> None:
     """Every rank must call this. Rank 0 writes to the file `out`, or else to stdout."""
     with launch(Config(**flags)) as (world, _), ExitStack() as cleanup:
         configure_logging(world.rank)
         if "data" not in flags and split is None:
             raise UserError("Give --data: the folder, manifest or shards to label. Or name the run's own --split.")
+        embedding_files.check_out(out, embeddings)
         trained = inference_setup.open_weights(run, ema, flags)
-        weights, task = trained.weights, _task_of(trained.weights, trained.config)
+        weights = trained.weights
+        # Embeddings need no head, so a backbone, or a file that does not describe its head, gets a stand-in.
+        new_head = embeddings and not weights.outputs
+        task = task_named("classification")(2, []) if new_head else _task_of(weights, trained.config)
         if out:
             _refuse_to_replace_input(out, trained)
         own_split = find_own_split(trained, split, world) if _may_be_own(split, trained) else None
@@ -48,7 +62,9 @@ def predict(run: str | None, ema: bool, out: str | None, format: str | None, spl
         else:
             given, source = trained.config, _open_unlabelled(trained.config, split, world)
         config = resolve(given, source, task, weights)
-        model = inference_setup.model_on_device(config, weights, task.num_outputs, world)
+        model = inference_setup.model_on_device(config, weights, task.num_outputs, world, new_head)
+        if embeddings:
+            model = Embedder(model, task.num_outputs)
 
         file = sys.stdout.buffer
         if out and world.rank == 0:  # opened now, so that a path which cannot be written costs no time
@@ -57,15 +73,24 @@ def predict(run: str | None, ema: bool, out: str | None, format: str | None, spl
         cleanup.enter_context(closing(stream))
         dtype = autocast_dtype(config.precision, world.device)
         bad_samples = BadSamples(config.max_bad_samples)
-        batches = validation.run_model(model, stream, task, world, dtype=dtype, bad_samples=bad_samples)
+        batches = validation.run_model(
+            model, stream, None if embeddings else task, world, dtype=dtype, bad_samples=bad_samples
+        )
         keyed: list[tuple[str, Any]] = []
         for batch, outputs in track(batches, stream.sampler.steps, "Predicting"):
             keys = map(source.key, batch.indices.tolist())
-            keyed += zip(keys, task.predictions(outputs, max(config.topk)), strict=True)
+            results = outputs.cpu().numpy() if embeddings else task.predictions(outputs, max(config.topk))
+            keyed += zip(keys, results, strict=True)
 
         everyones = [pair for of_rank in world.gather(keyed) for pair in of_rank]  # their ranges follow one another
         if world.rank == 0:
-            _write(file, everyones, task, format or _format_by_name(out))
+            if not everyones:
+                raise UserError("No image of the data is readable. Run `dtrain doctor` on it.")
+            if embeddings:
+                embedding_files.write(file, everyones, format or _format_by_name(out))
+            else:
+                _write(file, everyones, task, format or _format_by_name(out))
+            file.flush()
     if out:
         log.info(f"Wrote {out}")
 
@@ -103,12 +128,13 @@ def _task_of(weights: Weights, config: Config) -> Task:
 
 
 def _format_by_name(out: str | None) -> str:
-    return "jsonl" if out and out.lower().endswith((".jsonl", ".ndjson", ".json")) else "csv"
+    name = (out or "").lower()
+    if name.endswith(".npz"):
+        return "npz"
+    return "jsonl" if name.endswith((".jsonl", ".ndjson", ".json")) else "csv"
 
 
 def _write(file: BinaryIO, keyed: list[tuple[str, Any]], task: Task, format: str) -> None:
-    if not keyed:
-        raise UserError("No image of the data is readable. Run `dtrain doctor` on it.")
     if format == "jsonl":
         for key, prediction in keyed:
             file.write(to_json({"key": key} | task.prediction_record(prediction)).encode() + b"\n")
@@ -116,4 +142,3 @@ def _write(file: BinaryIO, keyed: list[tuple[str, Any]], task: Task, format: str
         _, first = keyed[0]
         file.write(to_csv([["key", *task.prediction_row(first)]]))
         file.write(to_csv([key, *task.prediction_row(prediction).values()] for key, prediction in keyed))
-    file.flush()

@@ -241,6 +241,7 @@ class Start:
             "classes": plan.task.class_names,
             "class_list": list(plan.dataset.class_list or ()),
             "outputs": plan.task.num_outputs,
+            "hub_config": getattr(plan.model, "hub_config", None),
             "steps_per_epoch": plan.steps_per_epoch,
             **self._identity_header,
             "numerics": self._numerics,

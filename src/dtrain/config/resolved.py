@@ -16,7 +16,7 @@ class ResolvedImageConfig(ImageConfig):
     augment: Literal["resized-crop", "padded-crop", "none"]
     flip: bool
     crop_pct: float
-    crop_mode: Literal["center", "squash", "border"]
+    crop_mode: Literal["center", "center-floor", "squash", "border"]
     interpolation: Literal["bilinear", "bicubic", "nearest"]
     mean: tuple[float, ...]  # a value for each input channel
     std: tuple[float, ...]

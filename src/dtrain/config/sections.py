@@ -179,8 +179,10 @@ class ImageConfig:
         low=0.1,
         high=2,
     )
-    crop_mode: Literal["center", "squash", "border"] | None = setting(
-        None, "how evaluation fits an image to the input: by cropping, stretching or padding it"
+    crop_mode: Literal["center", "center-floor", "squash", "border"] | None = setting(
+        None,
+        "how evaluation fits an image to the input: by cropping, stretching or padding it. center-floor "
+        "rounds the crop's offset down, as transformers does",
     )
     interpolation: Literal["bilinear", "bicubic", "nearest"] | None = setting(
         None, "the resize filter (that of the pretrained weights, otherwise bilinear)", common=True
@@ -219,7 +221,8 @@ class ModelConfig:
 
     model: str | None = setting(
         None,
-        "a torchvision name, resnet9, timm/NAME or file.py:function (resnet9 for small images, otherwise resnet18)",
+        "a torchvision name, resnet9, timm/NAME, hf/OWNER/NAME, a model's folder or file.py:function (resnet9 for "
+        "small images, otherwise resnet18)",
         common=True,
     )
     model_args: dict[str, Any] = setting(
@@ -245,7 +248,7 @@ class OptimConfig:
     epochs: int = setting(10, "the run's length in epochs", common=True, low=1)
     steps: int | None = setting(None, "the run's length in optimizer steps, in place of --epochs", common=True, low=1)
     steps_per_epoch: int | None = setting(None, "end each epoch after this many steps", low=1)
-    optimizer: str = setting("sgd", "sgd, adamw, lamb, muon or file.py:function", common=True)
+    optimizer: str = setting("sgd", "sgd, adamw, lamb, muon, timm/NAME or file.py:function", common=True)
     lr: float | None = setting(None, "the peak learning rate (0.1 for sgd, otherwise 0.001)", common=True, low=0)
     lr_batch_size: int | None = setting(
         None, "the batch size that --lr is meant for; the rate is scaled to --batch-size", low=1
@@ -349,6 +352,7 @@ class SpeedConfig:
         "auto", "auto is bf16 where the device has it, otherwise fp16 on CUDA and fp32 on the CPU", common=True
     )
     compile: bool = _operational(False, "compile the train step with torch.compile", common=True)
+    grad_checkpointing: bool = _operational(False, "save memory by computing each block again in the backward pass")
     threads: int | None = _operational(None, "torch's threads for each rank (chosen from the rank's cores)", low=1)
     deterministic: bool = _operational(False, "use deterministic kernels, which a bit-identical resume on CUDA needs")
     bucket_mb: int = _operational(25, "how many MB of gradients DDP all-reduces at a time", low=1)

@@ -16,6 +16,7 @@ from dtrain.engine.ddp import DistributedStep, StepModule
 from dtrain.engine.probe import noise_batch, probe
 from dtrain.engine.train_step import StepOutput, TrainBatch, default_train_step
 from dtrain.errors import UserError
+from dtrain.models.checkpointing import add_checkpointing
 from dtrain.models.modes import set_training
 from dtrain.optim import branching
 from dtrain.optim.buffers import BufferGuard
@@ -53,6 +54,8 @@ class Trainer:
         self._world = world
 
         self.set_training()
+        if config.grad_checkpointing:
+            add_checkpointing(self.model)
         self._local_batch_size = len(check_batch_split(plan, world.size)[world.rank])
         module = StepModule(self.model, plan.parts.train_step or default_train_step(plan.task, plan.loss))
         self._seed(-1)

@@ -30,7 +30,7 @@ class Interrupted(Exception):
 def run_model(
     model: nn.Module,
     stream: Prefetcher,
-    task: Task,
+    task: Task | None,
     world: World,
     *,
     dtype: torch.dtype,
@@ -43,7 +43,7 @@ def run_model(
     Args:
         model: The bare model, with the same weights and buffers on every rank.
         stream: This rank's part of the split.
-        task: Gives the outputs their shape.
+        task: Gives the outputs their shape. With None they stay as the model returned them.
         world: The ranks.
         dtype: The precision of the forward pass.
         bad_samples: Takes the unreadable images that any rank met.
@@ -64,7 +64,7 @@ def run_model(
         if len(batch.labels):
             with torch.no_grad(), autocast(world.device, dtype):
                 logits, _ = logits_of(model(batch.images))
-            yield batch, task.outputs_from(logits)
+            yield batch, task.outputs_from(logits) if task else logits
     bad_samples.add_from(split, [world.merge(unreadable)])
 
 

@@ -1,21 +1,24 @@
 """Building the model that `--model` names, with its pretrained weights loaded.
 
-`--model` takes four kinds of name: a torchvision model (`resnet50`), dtrain's own `resnet9`, a timm model
-(`timm/convnext_tiny`) or a function in a user's file (`net.py:make`). `constructors` has a function for each
-kind, and `build_model` applies the settings that they share.
+`--model` takes five kinds of name: a torchvision model (`resnet50`), dtrain's own `resnet9`, a timm model
+(`timm/convnext_tiny`), a function in a user's file (`net.py:make`), or a repository on the Hugging Face hub or on disk
+(`hf/facebook/dinov2-small`). `constructors` has a function for each of the first four, and `hub` builds the last.
+`build_model` applies the settings that they share.
 """
 
+import importlib.util
 from dataclasses import replace
 
 import torchvision
 from torch import nn
 
 from dtrain.config import ResolvedConfig
-from dtrain.config.values import height_width
-from dtrain.errors import UserError, did_you_mean
-from dtrain.models import constructors
+from dtrain.errors import UserError, did_you_mean, require
+from dtrain.models import constructors, hub
+from dtrain.models.checkpointing import remove_checkpointing
 from dtrain.models.drop_path import add_drop_path, remove_drop_path
 from dtrain.models.head_and_stem import head_names
+from dtrain.models.hub import names
 from dtrain.models.loading import load_what_fits
 from dtrain.models.outputs import set_eval_flip
 from dtrain.models.weights import Weights, check_timm_name
@@ -24,15 +27,24 @@ from dtrain.runtime import user_code
 
 def check_name(name: str) -> None:
     """Refuse a `--model` that names nothing. It builds no model, so a typo is found before the data is scanned."""
+    if names.is_repository(name) or user_code.split_reference(name):  # a trained run may have outlived its repository
+        return
+    meant = names.with_missing_prefix(name)
+    if meant:
+        raise UserError(f"--model {name} is unknown. Did you mean {meant}?")
     if name.startswith("timm/"):
         check_timm_name(name.removeprefix("timm/"))
         return
     known = ["resnet9", *torchvision.models.list_models(torchvision.models)]
-    if name not in known and not user_code.split_reference(name):
-        raise UserError(
-            f"--model {name} is unknown.{did_you_mean(name, known)} "
-            "It takes a torchvision name, resnet9, timm/NAME or file.py:function."
-        )
+    if name in known:
+        return
+    hint = did_you_mean(name, known)
+    if importlib.util.find_spec("timm") and require("timm", "--model").is_model(name):
+        hint = f" Did you mean timm/{name}?"
+    raise UserError(
+        f"--model {name} is unknown.{hint} "
+        "It takes a torchvision name, resnet9, timm/NAME, hf/OWNER/NAME, a model's folder or file.py:function."
+    )
 
 
 def build_model(
@@ -57,22 +69,22 @@ def build_model(
         given: A model that the user built. It takes the place of `config.model`, and is changed in place.
     """
     name = config.model or ""
-    is_timm = name.startswith("timm/")
+    is_timm, is_repository = name.startswith("timm/"), names.is_repository(name)
     needs_download = weights is not None and weights.state is None
+    if weights is not None and weights.outputs == 0 and not new_head:
+        raise UserError(
+            f"{weights.name} is a backbone, without a head. Fine-tune it with `dtrain train --pretrained`, or take "
+            "its features with `dtrain predict --embeddings`."
+        )
 
     if given is not None:
         model = given
         remove_drop_path(model)
+        remove_checkpointing(model)
+    elif is_repository:
+        model, weights = hub.build(config, outputs, shape, weights, new_head)
     elif is_timm:
-        sizes = {height_width(size) for size in (config.start_image_size, config.eval_image_size) if size}
-        model = constructors.timm_model(
-            name.removeprefix("timm/"),
-            config,
-            outputs,
-            shape,
-            pretrained=needs_download,
-            takes_other_sizes=bool(sizes - {shape[1:]}),
-        )
+        model = constructors.timm_model(name.removeprefix("timm/"), config, outputs, shape, pretrained=needs_download)
     elif user_code.split_reference(name):
         model = constructors.users_model(name, config, outputs, channels=shape[0])
     elif name == "resnet9":
@@ -86,7 +98,7 @@ def build_model(
         renewed = head_names(model, outputs) if new_head else set()
         # A run of dtrain 0.1.0 may have started without its position embedding, and its checkpoint replaces it anyway.
         load_what_fits(model, weights, renewed, shape[1:], needs_positions=config.data_format != 1)
-    if config.drop_path and not is_timm:  # timm's constructors take the rate themselves
+    if config.drop_path and not (is_timm or is_repository):  # those constructors take the rate themselves
         add_drop_path(model, config.drop_path)
     set_eval_flip(model, config.eval_flip)
     return model

@@ -14,7 +14,8 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from dtrain.config import ModelConfig
+from dtrain.config import ModelConfig, ResolvedConfig
+from dtrain.config.values import height_width
 from dtrain.errors import UserError, require
 from dtrain.models.head_and_stem import adapt_stem
 from dtrain.models.resnet9 import ResNet9
@@ -54,15 +55,16 @@ def download_torchvision_state(name: str, variant: str) -> dict[str, Tensor]:
 
 def timm_model(
     name: str,
-    config: ModelConfig,
+    config: ResolvedConfig,
     outputs: int,
     shape: tuple[int, int, int],
     pretrained: bool,
-    takes_other_sizes: bool = False,
+    source: dict[str, Any] | None = None,
 ) -> nn.Module:
     """The timm model `name`. With `pretrained`, timm downloads its weights and fits them to the head and channels.
 
-    With `takes_other_sizes`, a ViT is built to resample its position embedding for each size of image that it gets.
+    If the run has images of several sizes, a ViT is built to resample its position embedding for each. `source` is a
+    `pretrained_cfg` that holds weights to take in place of the download.
     """
     timm = require("timm", f"--model timm/{name}")
     channels, height, width = shape
@@ -72,7 +74,12 @@ def timm_model(
         keywords["img_size"] = (height, width)
     if config.drop_path:
         keywords["drop_path_rate"] = config.drop_path
+    if source:
+        keywords["pretrained_cfg"] = source
     keywords.update(config.model_args)
+    takes_other_sizes = any(
+        size and height_width(size) != (height, width) for size in (config.start_image_size, config.eval_image_size)
+    )
 
     with _explain_failed_download(name), _watching_downloads(from_hub=pretrained):
         model = _construct(timm.create_model, f"timm/{name}", **keywords)
@@ -80,6 +87,7 @@ def timm_model(
         if takes_other_sizes and hasattr(model, "dynamic_img_size") and "dynamic_img_size" not in keywords:
             log.info(f"The position embedding is for {height}x{width} images, and is resampled for other sizes.")
             model = _construct(timm.create_model, f"timm/{name}", dynamic_img_size=True, **keywords)
+    model.pretrained_cfg.pop("state_dict", None)  # or the model would keep a second copy of its weights
     return model
 
 

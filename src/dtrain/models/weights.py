@@ -17,7 +17,7 @@ class Weights:
     Attributes:
         name: A file's path, a torchvision variant such as `IMAGENET1K_V2`, or a timm model's name.
         preprocessing: The settings that their input needs, such as `image_size`, `mean` and `std`.
-        outputs: The width of their head, if it is known.
+        outputs: The width of their head, if it is known. It is 0 for a backbone that is published without one.
         classes: The names of those outputs. Runs and exports have them, and some files from the hub.
         state: The tensors, or None for published weights that torchvision or timm has yet to download.
         settings: The config of the dtrain run that made them, if one did.
@@ -26,6 +26,7 @@ class Weights:
         test_preprocessing: The `image_size` and `crop_pct` of their published accuracy, if timm has such settings.
         made_with: The `model`, `model_args`, `task` and `eval_flip` that a weights file states, as far as it does.
         published_outputs: For a file, the width of the head that its architecture is published with.
+        hub_config: For a run or an export of a model from a repository, the JSON that describes its architecture.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Weights:
     test_preprocessing: Mapping[str, Any] = field(default_factory=dict)
     made_with: Mapping[str, Any] = field(default_factory=dict)
     published_outputs: int | None = None
+    hub_config: str | None = None
 
 
 def published(model: str, variant: bool | str) -> Weights:

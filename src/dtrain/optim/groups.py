@@ -14,9 +14,12 @@ from dtrain.errors import UserError, require
 # A transformer's learned positions and tokens: `pos_embed`, `encoder.pos_embedding`, `cls_token`, and Swin's
 # `relative_position_bias_table`.
 _EMBEDDING = re.compile(r"(pos_embed|pos_embedding|_token|position_bias_table)$")
+_EMBEDDING_OF_TRANSFORMERS = re.compile(r"transformers_model\..*(position_embeddings?|_tokens)(\.weight)?$")
 # A name up to its first index, which is its block: `layer2.0.` in `layer2.0.conv1.weight`, `layers.layer_3.` in
 # `layers.layer_3.mlp.0.bias`, and `4.` in a plain Sequential's `4.weight`.
 _NUMBERED_BLOCK = re.compile(r".*?[._]\d+\.|\d+\.")
+# transformers numbers the stages of a ResNet or a Swin, and then the blocks in each.
+_BLOCK_OF_A_STAGE = re.compile(r"transformers_model\.\D*\d+\.(layers|blocks)\.\d+\.")
 
 
 def parameter_groups(model: nn.Module, config: OptimConfig, head: set[str]) -> list[dict[str, Any]]:
@@ -77,7 +80,7 @@ def _is_norm_or_embedding(name: str, parameter: nn.Parameter, head: set[str]) ->
     is_vector = parameter.squeeze().ndim <= 1
     if is_vector and name not in head:
         return True
-    return _EMBEDDING.search(name) is not None
+    return bool(_EMBEDDING.search(name) or _EMBEDDING_OF_TRANSFORMERS.match(name))
 
 
 def _layer_depths(model: nn.Module) -> dict[str, int]:
@@ -95,7 +98,7 @@ def _layer_depths(model: nn.Module) -> dict[str, int]:
     depths = {}
     past_stem = False
     for name, _ in model.named_parameters():
-        block = _NUMBERED_BLOCK.match(name)
+        block = _BLOCK_OF_A_STAGE.match(name) or _NUMBERED_BLOCK.match(name)
         if block:
             layer = block.group()
             past_stem = True

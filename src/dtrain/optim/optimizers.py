@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from dtrain.config import OptimConfig
 from dtrain.errors import UserError, did_you_mean
+from dtrain.optim import from_timm
 from dtrain.optim.groups import hidden_weights, parameter_groups
 from dtrain.optim.lamb import Lamb
 from dtrain.optim.muon import Muon
@@ -18,12 +19,18 @@ NAMES = ("sgd", "adamw", "lamb", "muon")
 
 
 def check_name(name: str) -> None:
-    """Refuse an `--optimizer` that is neither built in nor a function in a file."""
-    if name not in NAMES and not user_code.split_reference(name):
+    """Refuse an `--optimizer` that is neither built in, nor timm's, nor a function in a file."""
+    if _is_timms(name):
+        from_timm.check_name(name)
+    elif name not in NAMES and not user_code.split_reference(name):
         raise UserError(
             f"--optimizer {name} is unknown.{did_you_mean(name.lower(), NAMES)} "
-            f"It takes {', '.join(NAMES)} or file.py:function."
+            f"It takes {', '.join(NAMES)}, timm/NAME or file.py:function."
         )
+
+
+def _is_timms(name: str) -> bool:
+    return name.startswith(from_timm.PREFIX) and not user_code.split_reference(name)
 
 
 def build_optimizer(
@@ -46,6 +53,8 @@ def build_optimizer(
         return given
     groups = parameter_groups(model, config, head)
 
+    if given is None and _is_timms(config.optimizer):
+        return from_timm.build(groups, config, lr)
     if given is not None or config.optimizer not in NAMES:
         factory = given or user_code.load(config.optimizer, "--optimizer")
         optimizer = _call_users_factory(factory, model, groups, lr)

@@ -24,7 +24,7 @@ class SkippingOptimizer(Optimizer):
 
 
 def step_if_finite(optimizer: Optimizer, is_finite: Tensor) -> None:
-    """Take a step, unless the boolean scalar `is_finite` is false. Only a user's own optimizer may wait for that."""
+    """Take a step, unless the boolean scalar `is_finite` is false. timm's and users' optimizers wait for that."""
     if isinstance(optimizer, SkippingOptimizer) or optimizer.defaults.get("fused"):
         optimizer.found_inf = (~is_finite).float()  # type: ignore[attr-defined]
         optimizer.step()

@@ -86,9 +86,11 @@ def _settings_that_carry_over(weights: Weights, flags: dict[str, Any]) -> dict[s
     return stored
 
 
-def model_on_device(config: ResolvedConfig, weights: Weights, num_outputs: int, world: World) -> nn.Module:
+def model_on_device(
+    config: ResolvedConfig, weights: Weights, num_outputs: int, world: World, new_head: bool = False
+) -> nn.Module:
     """The trained model, in evaluation mode, and tried on one blank image."""
-    model = trained.rebuild(replace(config, drop_path=0), weights, num_outputs)
+    model = trained.rebuild(replace(config, drop_path=0), weights, num_outputs, new_head=new_head)
     to_device(model, world.device)
     with torch.no_grad():
         check_model(model, config.model, torch.zeros(1, *config.eval_input_shape, device=world.device), num_outputs)

@@ -24,7 +24,7 @@ from dtrain.data.transforms import opencv
 from dtrain.distributed.world import World
 from dtrain.runtime.slurm_job import slurm_job
 
-_LIBRARIES = ("dtrain", "torch", "torchvision", "numpy", "pillow", "simplejpeg", "timm")
+_LIBRARIES = ("dtrain", "torch", "torchvision", "numpy", "pillow", "simplejpeg", "timm", "transformers")
 _FIRST_RELEASE = "0.1.0"  # its checkpoints do not name their version
 
 

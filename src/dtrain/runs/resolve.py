@@ -9,6 +9,7 @@ from dtrain.config.values import height_width
 from dtrain.data import sources
 from dtrain.data.image_defaults import SMALL_SIDE, decide_image_settings
 from dtrain.data.sources.base import Source
+from dtrain.models.hub import names
 from dtrain.models.weights import Weights
 from dtrain.runtime import user_code
 from dtrain.tasks import Task
@@ -53,6 +54,8 @@ def with_absolute_paths(config: Config) -> Config:
     for name in ("data", "val_data", "test_data"):
         if getattr(config, name):
             changes[name] = sources.absolute(getattr(config, name))
+    if config.model and names.folder_of(config.model):
+        changes["model"] = names.absolute(config.model)
     if config.resume_from:  # even if it is gone: a branch outlives the checkpoint that it came from
         changes["resume_from"] = os.path.abspath(os.path.expanduser(config.resume_from))
     for name in ("classes", "data_root", "pretrained"):

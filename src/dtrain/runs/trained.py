@@ -1,6 +1,7 @@
 """Opening what a run left, a weights file or published weights."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -8,8 +9,10 @@ from torch import nn
 
 from dtrain import models
 from dtrain.config import Config, ResolvedConfig
-from dtrain.config.python_objects import refuse_placeholders
+from dtrain.config.python_objects import is_placeholder, refuse_placeholders
 from dtrain.errors import UserError
+from dtrain.models import hub
+from dtrain.models.hub.names import is_repository
 from dtrain.models.weights import Weights, published
 from dtrain.runs import checkpoint, weights_file
 from dtrain.runs.header import header_of
@@ -59,6 +62,7 @@ def _weights_in(data: bytes, path: Path, ema: bool = True) -> Weights:
         settings=settings,
         header=header_of(state),
         digest=digest(data),
+        hub_config=state.get("hub_config"),
     )
 
 
@@ -67,7 +71,7 @@ def find_weights(config: Config) -> Weights | None:
     if not config.pretrained:
         return None
     if config.pretrained is True or not os.path.exists(os.path.expanduser(config.pretrained)):
-        return published(config.model or "resnet18", config.pretrained)
+        return _published(config)
     path = weights_file.in_hub_folder(Path(config.pretrained).expanduser())
     path = path or checkpoint_in(config.pretrained, "best.pt", "last.pt")
     data, contents = weights_file.load(path)
@@ -76,17 +80,31 @@ def find_weights(config: Config) -> Weights | None:
     return weights_file.describe(path, data, contents, config)
 
 
+def _published(config: Config) -> Weights:
+    model = config.model or "resnet18"
+    if not is_placeholder(model):
+        models.check_name(model)
+    if not is_repository(model):
+        return published(model, config.pretrained)
+    if config.pretrained is not True:
+        raise UserError(f"--pretrained {config.pretrained}: no such file or run. For the model's own, give no value.")
+    weights = hub.published(model)
+    return replace(weights, classes=None) if config.classes else weights  # the user's names for them win
+
+
 def check_can_be_built(config: ResolvedConfig) -> None:
     """Refuse a model that its name is not enough to build."""
     refuse_placeholders(config, ["model"], "Pass it again, or give {flag} file.py:function.")
     models.check_name(config.model)
 
 
-def rebuild(config: ResolvedConfig, weights: Weights, num_outputs: int, given: nn.Module | None = None) -> nn.Module:
-    """The model with all of `weights` loaded, on the CPU and in evaluation mode."""
+def rebuild(
+    config: ResolvedConfig, weights: Weights, num_outputs: int, given: nn.Module | None = None, new_head: bool = False
+) -> nn.Module:
+    """The model on the CPU and in evaluation mode, with all of `weights` loaded, or with `new_head` all but a head."""
     if given is None:
         check_can_be_built(config)
-    return models.build_model(config, num_outputs, config.input_shape, weights, given=given).eval()
+    return models.build_model(config, num_outputs, config.input_shape, weights, new_head, given).eval()
 
 
 def open_run(run: str | os.PathLike[str], ema: bool, **overrides: Any) -> tuple[ResolvedConfig, Weights, int]:

@@ -15,6 +15,8 @@ from dtrain.config.python_objects import is_placeholder
 from dtrain.config.values import flag, size
 from dtrain.data import format1
 from dtrain.errors import UserError, abbreviate
+from dtrain.models import hub
+from dtrain.models.hub.names import is_repository
 from dtrain.models.prefixes import is_moving_average
 from dtrain.models.weights import Weights, from_timm_cfg, of_architecture
 from dtrain.runs import pickling
@@ -170,7 +172,14 @@ def _from_export(path: Path, data: bytes) -> Weights | None:
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"The description in {path} is damaged ({error!r}). Export the run again.") from None
     outputs = about.get("outputs", len(classes) or 1)  # dtrain 0.1.0 stored only the classes
-    return Weights("its own description", preprocessing, outputs=outputs, classes=classes, made_with=made_with)
+    return Weights(
+        "its own description",
+        preprocessing,
+        outputs=outputs,
+        classes=classes,
+        made_with=made_with,
+        hub_config=about.get("hub_config"),
+    )
 
 
 def _from_hub_config(path: Path, config: Config) -> Weights | None:
@@ -182,6 +191,11 @@ def _from_hub_config(path: Path, config: Config) -> Weights | None:
         described = from_timm_cfg(str(config_file), about.get("pretrained_cfg", about))
     except (OSError, ValueError, KeyError, TypeError):
         if config_file.exists() and path.name in _HUB_FILES:
+            if b'"model_type"' in config_file.read_bytes() and (not config.model or is_repository(config.model)):
+                raise UserError(
+                    f"{path.parent} holds a model of transformers'. Give --model {path.parent.absolute()}, and "
+                    "--pretrained without a value."
+                ) from None
             log.warning(f"{config_file} is not in timm's form, so nothing is taken from it.")
         return None
     named_architecture = (config.model or "").removeprefix("timm/").partition(".")[0]
@@ -204,8 +218,8 @@ def _from_hub_config(path: Path, config: Config) -> Weights | None:
 
 def _from_architecture(data: bytes, config: Config) -> Weights | None:
     model = config.model or "resnet18"
-    like = of_architecture(model, hashlib.sha256(data).hexdigest())
+    like = hub.describe(model) if is_repository(model) else of_architecture(model, hashlib.sha256(data).hexdigest())
     if like is None:
         return None
-    name = f"the published {model}" if model.startswith("timm/") else f"the published {model} ({like.name})"
-    return replace(like, name=name, outputs=None, published_outputs=like.outputs)
+    name = f"the published {model}" if "/" in model else f"the published {model} ({like.name})"
+    return replace(like, name=name, outputs=None, classes=None, published_outputs=like.outputs)

@@ -129,7 +129,7 @@ def fit(pixels: np.ndarray, size: Size, crop_pct: float, mode: str, interpolatio
         size: The result's size.
         crop_pct: `size` as a fraction of the size that the image is first resized to.
         mode: Which sides are brought to that size: the short one ("center"), the long one ("border") or both
-            ("squash").
+            ("squash"). "center-floor" is "center" with the crop's offset rounded down, as in transformers.
         interpolation: "bilinear", "bicubic" or "nearest".
         fill: uint8 [C], the colour of what the image does not cover.
     """
@@ -138,6 +138,8 @@ def fit(pixels: np.ndarray, size: Size, crop_pct: float, mode: str, interpolatio
     new_height, new_width = _resized_size(height, width, (goal_height, goal_width), mode)
     kept_height, kept_width = min(new_height, size[0]), min(new_width, size[1])
     top, left = round((new_height - kept_height) / 2), round((new_width - kept_width) / 2)
+    if mode == "center-floor":
+        top, left = (new_height - kept_height) // 2, (new_width - kept_width) // 2
 
     if new_height * new_width > _SLIVER_RATIO * goal_height * goal_width:
         # Resizing all of a sliver could take gigabytes, so only the part to keep is resized.
@@ -158,10 +160,11 @@ def _resized_size(height: int, width: int, goal: Size, mode: str) -> Size:
     goal_height, goal_width = goal
     if mode == "squash":
         return goal
-    if mode == "center" and goal_height == goal_width:  # torchvision's Resize rounds down; timm's others do not
+    is_centred = mode in ("center", "center-floor")
+    if is_centred and goal_height == goal_width:  # torchvision's Resize rounds down; timm's others do not
         short_side = min(height, width)
         return goal_height * height // short_side, goal_width * width // short_side
-    if mode == "center":
+    if is_centred:
         ratio = min(height / goal_height, width / goal_width)
     else:
         ratio = max(height / goal_height, width / goal_width)

@@ -1,0 +1,113 @@
+"""Repositories in timm's form, whose `config.json` names one of timm's architectures."""
+
+from dataclasses import replace
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from dtrain.config import ResolvedConfig
+from dtrain.errors import UserError, require
+from dtrain.models import constructors
+from dtrain.models.hub.repository import Repository, unreadable_weights
+from dtrain.models.weights import Weights, from_timm_cfg
+
+# Keywords that dtrain sets for each run.
+_FROM_THE_RUN = ("num_classes", "in_chans", "img_size")
+# Keywords of `timm.create_model` itself. With them a config could have timm read any other file.
+_OF_THE_FACTORY = ("model_name", "pretrained", "checkpoint_path", "cache_dir")
+# What timm needs to know of weights to fit them to another head, other channels or another size.
+_FOR_LOADING = ("input_size", "first_conv", "classifier", "label_offset")
+
+
+def architecture_only(hub_config: dict[str, Any]) -> dict[str, Any]:
+    """The part of a `config.json` that says what to build."""
+    model_args = hub_config.get("model_args") or {}
+    if not isinstance(model_args, dict):
+        raise UserError("`model_args` in the model's config.json must be an object. Download the model again.")
+    return {
+        "architecture": hub_config["architecture"],
+        "model_args": {
+            name: value
+            for name, value in model_args.items()
+            if name not in _FROM_THE_RUN and not name.startswith(_OF_THE_FACTORY)
+        },
+    }
+
+
+def describe(repository: Repository) -> Weights:
+    """The preprocessing and the classes that the repository states."""
+    about = repository.config
+    try:
+        pretrained_cfg = _pretrained_cfg(repository)
+        described = from_timm_cfg(repository.name, pretrained_cfg)
+        outputs = int(pretrained_cfg["num_classes"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{repository.folder / 'config.json'} is not in timm's form ({error!r}).") from None
+    names = about.get("label_names", pretrained_cfg.get("label_names"))
+    classes = [str(name) for name in names] if isinstance(names, list) and len(names) == outputs else None
+    return replace(described, outputs=outputs, classes=classes)
+
+
+def build(
+    hub_config: dict[str, Any],
+    config: ResolvedConfig,
+    outputs: int,
+    shape: tuple[int, int, int],
+    weights: Weights | None,
+    new_head: bool,
+) -> tuple[nn.Module, Weights | None]:
+    """The model, and the weights that are still to be loaded. timm itself fits the repository's own weights."""
+    architecture = _checked_architecture(hub_config, config.model)
+    config = replace(config, model_args=hub_config["model_args"] | config.model_args)
+    if weights is None or weights.state is not None:
+        return constructors.timm_model(architecture, config, outputs, shape, pretrained=False), weights
+
+    repository = Repository(config.model)
+    stated = _pretrained_cfg(repository)
+    source = {name: stated[name] for name in _FOR_LOADING if name in stated}
+    source["num_classes"] = 0 if new_head else outputs  # timm drops the head of weights for another number of classes
+    source["state_dict"] = _read_state(repository)
+    try:
+        model = constructors.timm_model(architecture, config, outputs, shape, pretrained=True, source=source)
+    except RuntimeError as error:
+        raise unreadable_weights(repository, error) from error
+    return model, None
+
+
+def _checked_architecture(hub_config: dict[str, Any], name: str) -> str:
+    architecture = hub_config["architecture"].partition(".")[0]
+    if not require("timm", f"--model {name}").is_model(architecture):
+        raise UserError(
+            f"--model {name} is a {architecture}, which this timm does not have, and dtrain runs no code from a "
+            "model's repository. Try `pip install --upgrade timm`."
+        )
+    return architecture
+
+
+def _pretrained_cfg(repository: Repository) -> dict[str, Any]:
+    """The repository's `pretrained_cfg`, over timm's defaults for the architecture. Old configs are flat."""
+    about = repository.config
+    architecture = _checked_architecture(about, repository.name)
+    registered = require("timm", f"--model {repository.name}").get_pretrained_cfg(architecture)
+    defaults = registered.to_dict() if registered else {}
+    for of_other_weights in ("test_input_size", "test_crop_pct", "label_offset"):
+        defaults.pop(of_other_weights, None)
+    stated = {**defaults, **about.get("pretrained_cfg", about)}
+    if "num_classes" in about:
+        stated["num_classes"] = about["num_classes"]
+    return stated
+
+
+def _read_state(repository: Repository) -> dict[str, Tensor]:
+    state: dict[str, Tensor] = {}
+    for path in repository.weights_files():
+        try:
+            if path.suffix == ".safetensors":
+                state |= safetensors.torch.load_file(path)
+            else:
+                state |= torch.load(path, map_location="cpu", weights_only=True)
+        except Exception as error:
+            raise unreadable_weights(repository, error) from None
+    return state

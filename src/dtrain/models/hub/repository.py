@@ -1,0 +1,131 @@
+"""The files of a model's repository, in a local folder or in the hub's cache."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dtrain.config.text_files import read_text
+from dtrain.errors import UserError, require
+from dtrain.models.hub import names
+from dtrain.runtime.seeding import digest
+
+_MAX_JSON_BYTES = 20_000_000  # a config names every class
+# In order of preference. An index lists the files of weights that are split into several.
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+class Repository:
+    """What `--model name` points to.
+
+    The hub is asked only for files that its cache lacks. So a job on a node without a network finds what `dtrain
+    submit` fetched, and a run that is continued is not surprised by a newer upload. All files are of one commit.
+
+    Attributes:
+        name: The value of `--model`.
+        folder: Where the files are, or will be once they are fetched.
+        config: The contents of `config.json`.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        folder = names.folder_of(name)
+        self._is_local = folder is not None
+        if folder is None:
+            config_file = self._download("config.json", revision=names.hub_id(name)[1])
+            if config_file is None:
+                raise UserError(f"--model {name} has no config.json, so neither timm nor transformers can build it.")
+            folder = config_file.parent
+        elif folder.is_file():
+            raise UserError(f"--model {name} is a file. Give a model's folder, or give a weights file to --pretrained.")
+        elif (folder / "checkpoints").is_dir():
+            raise UserError(f"--model {name} is a run's folder. Give it to --pretrained.")
+        elif not (folder / "config.json").is_file():
+            raise UserError(f"--model {name}: there is no {folder / 'config.json'}. Check the path.")
+        self.folder = folder
+        self.config = read_json(folder / "config.json")
+
+    def file(self, file_name: str) -> Path | None:
+        """The path of one file, which is fetched if need be; or None if the repository has no such file."""
+        path = self.folder / file_name
+        if path.is_file():
+            return path
+        if self._is_local:
+            return None
+        return self._download(file_name, revision=self.folder.name)  # the cache names a folder after its commit
+
+    def weights_files(self) -> list[Path]:
+        """The file of the weights, or all of them if there are several."""
+        at_hand = [name for name in _WEIGHTS if (self.folder / name).is_file()]
+        found = next(filter(None, map(self.file, at_hand or _WEIGHTS)), None)
+        if found is None:
+            raise UserError(f"--model {self.name} has no weights: neither model.safetensors nor pytorch_model.bin.")
+        if found.suffix != ".json":
+            return [found]
+
+        weight_map = read_json(found).get("weight_map")
+        if not isinstance(weight_map, dict) or not weight_map:
+            raise UserError(f"{found} lists no files. Download the model again.")
+        files = []
+        for file_name in sorted(set(map(str, weight_map.values()))):
+            path = self.file(file_name) if re.fullmatch(r"\w[\w.-]*", file_name) else None
+            if path is None:
+                raise UserError(f"{found} lists {file_name}, which is not beside it. Download the model again.")
+            files.append(path)
+        return files
+
+    def _download(self, file_name: str, revision: str | None) -> Path | None:
+        hub = require("huggingface_hub", f"--model {self.name}")
+        errors = require("huggingface_hub.errors", f"--model {self.name}")
+        repository, _ = names.hub_id(self.name)
+        cached = hub.try_to_load_from_cache(repository, file_name, revision=revision)
+        if isinstance(cached, str):
+            return Path(cached)
+        if cached is not None:  # the cache has noted that there is no such file
+            return None
+        try:
+            return Path(hub.hf_hub_download(repository, file_name, revision=revision))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
+            raise UserError(
+                f"--model {self.name}: the hub has no such model or revision, or it is private or gated. Check the "
+                "name. If the model is gated, accept its terms on its page, and run `hf auth login`."
+            ) from None
+        except Exception as error:  # the hub's client also lets the errors of its HTTP library through
+            raise UserError(
+                f"--model {self.name}: {file_name} is not in the hub's cache, and cannot be fetched "
+                f"({type(error).__name__}). Check the name and the network. For a machine without one, first run "
+                f"`hf download {repository}` on another that shares its $HF_HOME."
+            ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in the file `path`."""
+    text = read_text(path, _MAX_JSON_BYTES, "model's config")
+    try:
+        contents = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Download the model again.") from None
+    if not isinstance(contents, dict):
+        raise UserError(f"{path} does not hold a JSON object. Download the model again.")
+    return contents
+
+
+def file_digest(files: Sequence[Path]) -> str:
+    """One digest of the files' contents, wherever they lie."""
+    hashes = []
+    for path in files:
+        with path.open("rb") as file:
+            hashes.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return digest(*hashes)
+
+
+def unreadable_weights(repository: Repository, error: Exception) -> UserError:
+    """The message for a failure of safetensors or torch, which raise nearly anything on a damaged file."""
+    return UserError(
+        f"The weights in {repository.folder} are damaged, do not fit its config.json, or hold objects that dtrain "
+        f"will not unpickle ({type(error).__name__}: {str(error)[:150].strip()}). Download the model again."
+    )

@@ -1,0 +1,143 @@
+"""`export --format hub`. Each export is loaded by running the example in its own card."""
+
+import json
+import re
+import shutil
+from contextlib import chdir
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import transformers
+from support import runs
+from support.hub_models import save_timm, save_transformers
+from support.images import write_folder
+
+import dtrain
+from dtrain.cli import main
+from dtrain.commands.export.card import _public
+from dtrain.errors import UserError
+
+CLASSES = ["<img src=x>", "a`b | [c](d)", "\u732b"]
+SHORT = {"steps": 2, "batch_size": 8, "workers": 0, "lr": 0.01, "max_samples": None}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    root = tmp_path_factory.mktemp("private") / "animals"
+    for seed, split in enumerate(("train", "val", "test")):
+        write_folder(root / split, 3, CLASSES, seed=seed)
+    return root
+
+
+def example_in(folder):
+    return re.search(r"```python\n(.*?)```", Path(folder, "README.md").read_text(), re.DOTALL)[1]
+
+
+def dtrains_probabilities(run, image):
+    model, transform, _ = dtrain.load_model(run)
+    return model(transform(image)[None]).softmax(1)[0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("timm", {"image_size": 48, "eval_image_size": 64, "eval_flip": True}),
+        ("timm", {"channels": 1}),
+        ("vit", {"image_size": 48, "eval_flip": True}),
+        ("dinov2", {}),
+        ("resnet", {"ema": 0.9}),
+        ("torchvision", {"model": "resnet18", "pretrained": False, "image_size": 32}),
+    ],
+)
+def test_the_cards_example_gives_dtrains_probabilities(kind, settings, data):
+    if kind != "torchvision":
+        save_timm("model") if kind == "timm" else save_transformers(kind, "model")
+    runs.train(**SHORT | {"model": "model", "pretrained": True, "data": str(data)} | settings)
+    main.run(["export", "run", "--format", "hub", "--out", "hub"])
+    image = shutil.copy(min(data.glob("val/*/*")), "hub/image.jpg")
+    found = {}
+    with chdir("hub"):
+        exec(example_in("."), found)
+    assert [found["classes"][index] for index in range(3)] == CLASSES
+    assert found["probabilities"].tolist() == pytest.approx(dtrains_probabilities("run", image), abs=2e-3)
+    if kind == "vit":  # a pipeline does not resample the positions
+        assert len(transformers.pipeline("image-classification", "hub", device="cpu")(image)) == 3
+
+
+def test_the_card_has_the_results_and_nothing_private(data, tmp_path):
+    save_transformers("dinov2", "model")
+    Path("mine.py").write_text("def loss(outputs, targets):\n    return outputs.square().mean()\n")
+    result = runs.train(**SHORT, model="model", pretrained=True, data=str(data), loss="mine.py:loss", ema=0.9)
+    main.run(["export", "run", "--format", "hub"])
+    folder = Path("run/export/hub")
+    for path in folder.iterdir():
+        assert str(tmp_path.parent).encode() not in path.read_bytes()
+    card = huggingface_hub.ModelCard.load(folder / "README.md")
+    assert card.data.library_name == "transformers"
+    assert f"| validation | `loss` | {result.best['loss']:.6g} |" in card.text
+    assert f"| test | `loss` | {result.test['loss']:.6g} |" in card.text
+    assert "| `--loss` | `mine.py:loss` |" in card.text
+    assert "`<img src=x>`, `` a`b | [c](d) ``, `\u732b`" in card.text
+
+    main.run(["export", "run", "--format", "hub", "--no-ema"])  # the scores were of the moving average
+    assert "no held-out scores" in (folder / "README.md").read_text()
+
+
+@pytest.mark.parametrize("place", ["https://me:pw@host/a.tar?sig=1", "pipe:curl -H 'X: pw' host/a.tar", "/pw/a::/pw/b"])
+def test_the_card_shows_no_address(place):
+    assert "pw" not in _public(place)
+
+
+def test_a_model_that_neither_library_builds_is_pointed_to_other_formats(data):
+    save_transformers("dinov3", "model")
+    for model in ("resnet9", "model"):
+        runs.train(**SHORT, model=model, data=str(data), image_size=16, fresh=True)
+        with pytest.raises(UserError, match="--format onnx"):
+            main.run(["export", "run", "--format", "hub", "--out", "hub"])
+        assert not Path("hub").exists()
+
+
+def test_an_export_replaces_nobody_elses_files(data):
+    save_timm("model")
+    runs.train(**SHORT, model="model", pretrained=True, data=str(data))
+    Path("README.md").write_text("mine")
+    for out in (".", "model"):
+        with pytest.raises(UserError, match="dtrain did not write"):
+            main.run(["export", "run", "--format", "hub", "--out", out])
+    assert Path("README.md").read_text() == "mine"
+
+
+WITHOUT_DTRAIN = """
+import json, os, sys
+sys.modules["dtrain"] = None
+results = []
+for folder, example in json.loads(sys.argv[1]).items():
+    os.chdir(folder)
+    found = {}
+    exec(example, found)
+    results.append({found["classes"][index]: value for index, value in enumerate(found["probabilities"].tolist())})
+print(json.dumps(results))
+"""
+
+
+@pytest.mark.processes
+def test_published_models_are_fine_tuned_and_load_without_dtrain(data, shared, need):
+    image = min(shared.glob("photos/*/*"))
+    examples, expected = {}, []
+    for repository, model in [("timm/resnet18.a1_in1k", "timm/hf-hub:{}"), ("facebook/dinov2-small", "hf/{}")]:
+        try:
+            huggingface_hub.hf_hub_download(repository, "model.safetensors")
+        except OSError:
+            need(False, f"needs {repository} from the Hugging Face hub")
+        run = Path(repository).absolute()
+        settings = {"pretrained": True, "image_size": 56, "backbone_lr_scale": 0.01, "out": str(run)}
+        runs.train(**SHORT | settings, model=model.format(repository), data=str(data))
+        main.run(["export", str(run), "--format", "hub"])
+        shutil.copy(image, run / "export/hub/image.jpg")
+        assert huggingface_hub.ModelCard.load(run / "export/hub/README.md").data.base_model == repository
+        examples[str(run / "export/hub")] = example_in(run / "export/hub")
+        expected.append(pytest.approx(dict(zip(CLASSES, dtrains_probabilities(run, image), strict=True)), abs=2e-3))
+    printed = runs.run(0, json.dumps(examples), target=["-c", WITHOUT_DTRAIN]).stdout
+    print(printed, expected)
+    assert json.loads(printed.splitlines()[-1]) == expected
