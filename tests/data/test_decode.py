@@ -148,7 +148,7 @@ def test_a_cut_jpeg_is_unreadable_even_if_the_crop_lies_above_the_cut():
 
 def test_too_many_pixels_are_refused_from_the_header():
     small = encoded(flat("RGB", RED), "JPEG")
-    at = jpeg.parse(small).height_offset
+    at = jpeg.parse(small).layout.size_offset
     header = b"IHDR" + struct.pack(">IIBBBBB", 60000, 60000, 8, 2, 0, 0, 0)
     png = encoded(flat("RGB", RED))
     for data in (

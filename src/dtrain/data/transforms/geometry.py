@@ -66,9 +66,7 @@ def resized_crop(picture: Picture, box: Box, size: Size, interpolation: str) -> 
         reduction = picture.reduction(box, size)
         if reduction > 1:
             return as_tensor(_reduced_resized_crop(picture, box, size, interpolation, reduction))
-        stored = picture.stored_box(box)
-        pixels = picture.decode(rows=stored.top + stored.height, temporary=True)
-        pixels = picture.upright(_crop(pixels, stored))
+        pixels = picture.upright(picture.decode_box(picture.stored_box(box)))
     else:
         pixels = _crop(picture, box)
     # torch's vectorised uint8 kernel wants one dense, channels-last block.
@@ -80,12 +78,15 @@ def resized_crop(picture: Picture, box: Box, size: Size, interpolation: str) -> 
 
 def _reduced_resized_crop(picture: Jpeg, box: Box, size: Size, interpolation: str, reduction: int) -> np.ndarray:
     """The same for a large JPEG, which is decoded at 1 / `reduction` of its size. Return uint8 [*size, 3]."""
-    top, left, height, width = picture.stored_box(box)
+    top, left, height, width = (side / reduction for side in picture.stored_box(box))
     stored_size = size[::-1] if picture.is_transposed else size
-    filter_reach = 2 * height // stored_size[0]  # the rows below the box that resampling reads
-    pixels = picture.decode(top + height + filter_reach, reduction, temporary=True)
+    # Resampling reads two output pixels beyond the box, at most.
+    reach_y, reach_x = 2 * height / stored_size[0] + 1, 2 * width / stored_size[1] + 1
+    y, x = max(0, int(top - reach_y)), max(0, int(left - reach_x))
+    window = Box(y, x, math.ceil(top + height + reach_y) - y, math.ceil(left + width + reach_x) - x)
+    pixels = picture.decode_box(window, reduction)
     # The box does not fall on the reduced grid, and only Pillow resamples a fractional one.
-    corners = (left / reduction, top / reduction, (left + width) / reduction, (top + height) / reduction)
+    corners = (left - x, top - y, left + width - x, top + height - y)
     return picture.upright(pillow_resize(pixels, stored_size, interpolation, corners))
 
 

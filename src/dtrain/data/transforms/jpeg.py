@@ -1,7 +1,8 @@
 """JPEG through libjpeg-turbo, decoding no more of the file than a crop needs.
 
-`parse` reads only the header, so that a crop can be chosen before any pixel is decoded. `Jpeg.decode` then
-stops below the crop's last row, and decodes a large photo at a half, a quarter or an eighth of its size.
+`parse` reads only the header, so that a crop can be chosen before any pixel is decoded. `Jpeg.decode_box` then
+stops below the crop's last row, and decodes a large photo at a half, a quarter or an eighth of its size. If the file
+has restart markers, it also skips what lies above the crop and beside it, with the help of `jpeg_regions`.
 
 A camera that is held on its side writes the pixels on their side too, and notes the turn in the EXIF
 *orientation*. Here *stored* means as the file holds the image, and *upright* means as a viewer shows it.
@@ -15,14 +16,17 @@ from typing import NamedTuple
 import numpy as np
 import simplejpeg
 
-from dtrain.data.transforms.jpeg_damage import is_loss
+from dtrain.data.transforms import jpeg_regions
+from dtrain.data.transforms.jpeg_damage import find_loss, is_loss
+from dtrain.data.transforms.jpeg_regions import Box as Box
+from dtrain.data.transforms.jpeg_regions import INDEX_SEGMENT, INDEX_SIGNATURE, Layout
 from dtrain.data.transforms.pixel_limit import open_with_pillow
 from dtrain.errors import BadImage
 
 # From this many pixels on, a crop is decoded at a reduced scale. Part of the stored format.
 LARGE_PIXELS = 1_000_000
 _OVERSAMPLING = 1.4  # decoded pixels left per output pixel, which keeps the result within 40 dB
-_BLOCK_ROWS = 16  # the decoder works on this many rows at a time, at most
+_PIXELS_WORTH_A_CUT = 8000  # cutting out a region takes about as long as decoding this many
 _MAX_SCRATCH_BYTES = 2**26  # a thread keeps no larger buffer between images
 
 # The EXIF orientations that call for each step towards an upright image, in the order of the steps.
@@ -38,19 +42,20 @@ _END_OF_IMAGE = b"\xff\xd9"
 _START_OF_SCAN = 0xDA
 _PROGRESSIVE_FRAME = 0xC2
 _FRAMES = (0xC0, 0xC1, _PROGRESSIVE_FRAME)
+_RESTART_INTERVAL = 0xDD
 _EXIF_SEGMENT = 0xE1
 
-# The chroma subsamplings that the TurboJPEG interface accepts, a byte for each component: grey, then colour.
-_SAMPLINGS = {b"\x11", b"\x22"} | {bytes([luma, 0x11, 0x11]) for luma in (0x11, 0x12, 0x21, 0x22, 0x41)}
-
-
-class Box(NamedTuple):
-    """A rectangle in an image, in pixels."""
-
-    top: int
-    left: int
-    height: int
-    width: int
+# The chroma subsamplings that the TurboJPEG interface accepts, a byte for each component, and the height and width
+# of the units (MCUs) that each is coded in.
+_MCU_SIZES = {
+    b"\x11": (8, 8),  # grey
+    b"\x22": (8, 8),  # grey too
+    b"\x11\x11\x11": (8, 8),  # 4:4:4
+    b"\x21\x11\x11": (8, 16),  # 4:2:2
+    b"\x12\x11\x11": (16, 8),  # 4:4:0
+    b"\x22\x11\x11": (16, 16),  # 4:2:0
+    b"\x41\x11\x11": (8, 32),  # 4:1:1
+}
 
 
 class Jpeg(NamedTuple):
@@ -59,7 +64,8 @@ class Jpeg(NamedTuple):
     data: bytes
     stored_height: int
     stored_width: int
-    height_offset: int  # where in `data` the height is written; 0 if the file is progressive
+    layout: Layout
+    is_progressive: bool
     orientation: int  # from 1 to 8
     losses: list[str]  # `decode` adds the decoder's words here if it notices that some of the picture is missing
 
@@ -122,22 +128,51 @@ class Jpeg(NamedTuple):
             temporary: Decode into a buffer that this thread's next temporary decode overwrites. That saves
                 the page faults of fresh memory, for a caller that copies what it needs at once.
         """
-        data, height = self._cut_below(rows or self.stored_height)
-        min_height, min_width = 0, 0
-        if reduction > 1:
-            min_height, min_width = math.ceil(height / reduction), math.ceil(self.stored_width / reduction)
-        buffer = _scratch.at_least(height * self.stored_width * 3) if temporary else None
+        data, height = self._cut_below(rows or self.stored_height, reduction)
         # Being strict costs nothing, and shows damage. But the rest of a cut file would always be complained of.
-        is_whole = data is self.data
-        for strict in (True, False) if is_whole else (False,):
+        pixels = self._decode_file(data, (height, self.stored_width), reduction, temporary, strict=data is self.data)
+        return self._decode_with_pillow(reduction) if pixels is None else pixels
+
+    def decode_box(self, box: Box, reduction: int = 1) -> np.ndarray:
+        """Return `box.of(self.decode(reduction=reduction))` as a temporary decode, skipping all that it can.
+
+        So `box` is of the stored pixels after their reduction. It may reach beyond their bottom and their right edge.
+        """
+        top, left, height, width = (side * reduction for side in box)
+        if self.layout.interval:
+            region = self.layout.tiles_under(self.layout.needed_for(Box(top, left, height, width), reduction))
+            if region.height * region.width + _PIXELS_WORTH_A_CUT < (top + height) * self.stored_width:
+                pixels = self._decode_region(region, reduction)
+                if pixels is not None:
+                    within = Box((top - region.top) // reduction, (left - region.left) // reduction, *box[2:])
+                    return within.of(pixels)
+        return box.of(self.decode(top + height, reduction, temporary=True))
+
+    def _decode_region(self, region: Box, reduction: int) -> np.ndarray | None:
+        """Decode some whole tiles alone. Return None if something is wrong with the file."""
+        file = jpeg_regions.cut(self.data, self.layout, region)
+        if file is not None:
+            return self._decode_file(file, (region.height, region.width), reduction, temporary=True, strict=True)
+        loss = find_loss(self.data)  # a marker is missing or wrong
+        if loss:
+            self.losses.append(loss)
+        return None
+
+    def _decode_file(
+        self, data: bytes | bytearray, size: tuple[int, int], reduction: int, temporary: bool, strict: bool
+    ) -> np.ndarray | None:
+        """Decode this file or a cut of it, whose header claims `size`. Return None if TurboJPEG refuses it."""
+        height, width = math.ceil(size[0] / reduction), math.ceil(size[1] / reduction)
+        buffer = _scratch.at_least(height * width * 3) if temporary else None
+        if reduction == 1:
+            height, width = 0, 0  # otherwise a tiny image may be decoded at a scale that rounds up to its size
+        for is_strict in (True, False) if strict else (False,):
             try:
-                return simplejpeg.decode_jpeg(
-                    data, min_height=min_height, min_width=min_width, buffer=buffer, strict=strict
-                )
+                return simplejpeg.decode_jpeg(data, min_height=height, min_width=width, buffer=buffer, strict=is_strict)
             except ValueError as error:
                 if is_loss(str(error)):
                     self.losses.append(str(error))
-        return self._decode_with_pillow(reduction)
+        return None
 
     def _decode_with_pillow(self, reduction: int) -> np.ndarray:
         """TurboJPEG refuses a file if libjpeg has any warning about its header, such as an unknown JFIF version."""
@@ -149,16 +184,19 @@ class Jpeg(NamedTuple):
         except (OSError, ValueError, SyntaxError) as error:
             raise BadImage(str(error)) from None
 
-    def _cut_below(self, rows: int) -> tuple[bytes, int]:
+    def _cut_below(self, rows: int, reduction: int) -> tuple[bytes, int]:
         """Return the file with a header that claims little more than `rows` rows, and the height that it claims.
 
         Entropy decoding is most of the work and runs from top to bottom, so this saves the rest of it. A
         progressive file passes over the whole image several times, and cannot be cut.
         """
-        height = (rows // _BLOCK_ROWS + 2) * _BLOCK_ROWS  # the spare block keeps chroma upsampling exact
-        if not self.height_offset or height >= self.stored_height:
+        if self.is_progressive:
             return self.data, self.stored_height
-        view, at = memoryview(self.data), self.height_offset
+        height = self.layout.needed_for(Box(0, 0, rows, self.stored_width), reduction).height
+        height = math.ceil(height / self.layout.mcu_height) * self.layout.mcu_height
+        if height >= self.stored_height:
+            return self.data, self.stored_height
+        view, at = memoryview(self.data), self.layout.size_offset
         return b"".join((view[:at], height.to_bytes(2), view[at + 2 :])), height
 
 
@@ -185,6 +223,9 @@ def parse(data: bytes) -> Jpeg | None:
     if not data.startswith(_START_OF_IMAGE):
         return None
     frame = None
+    is_progressive = False
+    interval = 0
+    index = range(0)
     orientation = _UPRIGHT
     start = len(_START_OF_IMAGE)
     while start + 10 <= len(data) and data[start] == 0xFF:
@@ -194,14 +235,22 @@ def parse(data: bytes) -> Jpeg | None:
             # Without its end marker the file was cut short, which a partial decode would not notice.
             if frame is None or data.rfind(_END_OF_IMAGE, end) < 0:
                 return None
-            return Jpeg(data, *frame, orientation, losses=[])
+            height, width, sampling, size_offset = frame
+            if is_progressive or data[start + 4] != len(sampling):  # it has several scans
+                interval = 0
+            layout = Layout(height, width, *_MCU_SIZES[sampling], interval, size_offset, end, index)
+            return Jpeg(data, height, width, layout, is_progressive, orientation, losses=[])
         if marker in _FRAMES:
             bits, height, width, components = struct.unpack_from(">BHHB", data, start + 4)
             sampling = data[start + 11 : end : 3]
-            if bits != 8 or components not in (1, 3) or height == 0 or width == 0 or sampling not in _SAMPLINGS:
+            if bits != 8 or components != len(sampling) or height == 0 or width == 0 or sampling not in _MCU_SIZES:
                 return None
-            height_offset = 0 if marker == _PROGRESSIVE_FRAME else start + 5
-            frame = (height, width, height_offset)
+            frame = (height, width, sampling, start + 5)
+            is_progressive = marker == _PROGRESSIVE_FRAME
+        elif marker == _RESTART_INTERVAL:
+            interval = int.from_bytes(data[start + 4 : start + 6])
+        elif marker == INDEX_SEGMENT and data.startswith(INDEX_SIGNATURE, start + 4):
+            index = range(start + 4 + len(INDEX_SIGNATURE), end)
         elif marker == _EXIF_SEGMENT and data.startswith(b"Exif\0\0", start + 4):
             orientation = _read_orientation(data[start + 10 : end])
         start = end

@@ -1,0 +1,95 @@
+"""Making *seekable* JPEGs: ordinary ones, with the restart markers that let `jpeg_regions` cut out a crop.
+
+Pillow writes the markers as it encodes. Adding them to a file without loss takes `jpegtran`, a program that comes
+with libjpeg-turbo, and that codes the file's own coefficients anew.
+"""
+
+import io
+import math
+import shutil
+import subprocess
+
+import numpy as np
+
+from dtrain.data.transforms import jpeg
+from dtrain.data.transforms.decode import to_pillow
+from dtrain.data.transforms.jpeg_regions import with_index
+from dtrain.data.transforms.pixel_limit import MAX_PIXELS
+from dtrain.errors import BadImage
+
+HOW_TO_INSTALL = "`apt install libjpeg-turbo-progs` or `conda install -c conda-forge libjpeg-turbo`"
+FEWEST_PIXELS = 200 * 200  # a smaller image decodes so quickly that markers would only add to its size
+
+# Narrow tiles fit a crop closely, but each adds about 6 bytes to the file.
+_TILE_WIDTH = 32
+_MOST_TILES_IN_ROW = 48
+
+
+def has_jpegtran() -> bool:
+    return shutil.which("jpegtran") is not None
+
+
+def encode(pixels: np.ndarray, quality: int) -> bytes:
+    """Return uint8 [H, W, 1 or 3] as a JPEG with 4:2:0 subsampling, which is seekable unless it is small."""
+    height, width, channels = pixels.shape
+    interval = 0
+    if height * width >= FEWEST_PIXELS:
+        interval = _interval_for(width, mcu_width=8 if channels == 1 else 16)
+    file = io.BytesIO()
+    to_pillow(pixels).save(file, "JPEG", quality=quality, subsampling="4:2:0", restart_marker_blocks=interval)
+    return _indexed(file.getvalue())
+
+
+def would_gain(data: bytes) -> bool:
+    """Whether this is a JPEG whose crops would decode faster after `rewrite`."""
+    picture = jpeg.parse(data)
+    if picture is None or not FEWEST_PIXELS <= picture.stored_height * picture.stored_width <= MAX_PIXELS:
+        return False
+    layout = picture.layout
+    return not layout.index or layout.interval != _interval_for(layout.width, layout.mcu_width)
+
+
+def rewrite(data: bytes) -> bytes:
+    """Return a file as a seekable JPEG with the same pixels and metadata. It needs `jpegtran`.
+
+    Any file that this does not suit is returned as it is: one in another format, a small one, or a damaged one, which
+    must stay damaged for the loader and the doctor to name it.
+    """
+    original = jpeg.parse(data)
+    if original is None or not would_gain(data):
+        return data
+    interval = _interval_for(original.stored_width, original.layout.mcu_width)
+    command = ["jpegtran", "-copy", "all", "-optimize", "-restart", f"{interval}B"]
+    result = subprocess.run(command, input=data, capture_output=True, check=False)
+    if result.returncode != 0:  # it is 2 after any warning
+        return data
+    rewritten = _indexed(result.stdout)
+    return rewritten if _has_same_pixels(original, jpeg.parse(rewritten)) else data
+
+
+def _interval_for(width: int, mcu_width: int) -> int:
+    """Return the MCUs from one marker to the next: the divisor of a row whose tiles are nearest the ideal width."""
+    mcus_in_row = math.ceil(width / mcu_width)
+    ideal = max(_TILE_WIDTH, width / _MOST_TILES_IN_ROW) / mcu_width
+    divisors = [number for number in range(1, mcus_in_row + 1) if mcus_in_row % number == 0]
+    return min(divisors, key=lambda number: max(number / ideal, ideal / number))
+
+
+def _indexed(data: bytes) -> bytes:
+    picture = jpeg.parse(data)
+    if picture is None or not picture.layout.interval:
+        return data
+    return with_index(data, picture.layout)
+
+
+def _has_same_pixels(original: jpeg.Jpeg, rewritten: jpeg.Jpeg | None) -> bool:
+    """A cache must not change a batch, so this is checked for each file, whatever release `jpegtran` is of.
+
+    A progressive file that lacks its last scans fails it, because the decoder smooths those and no others.
+    """
+    if rewritten is None or rewritten.orientation != original.orientation:
+        return False
+    try:
+        return np.array_equal(original.decode(), rewritten.decode(temporary=True)) and not original.losses
+    except BadImage:
+        return False
