@@ -18,8 +18,8 @@ import simplejpeg
 
 from dtrain.data.transforms import jpeg_regions
 from dtrain.data.transforms.jpeg_damage import find_loss, is_loss
-from dtrain.data.transforms.jpeg_regions import Box as Box
 from dtrain.data.transforms.jpeg_regions import INDEX_SEGMENT, INDEX_SIGNATURE, Layout
+from dtrain.data.transforms.jpeg_regions import Box as Box
 from dtrain.data.transforms.pixel_limit import open_with_pillow
 from dtrain.errors import BadImage
 
