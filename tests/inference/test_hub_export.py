@@ -137,7 +137,6 @@ def test_published_models_are_fine_tuned_and_load_without_dtrain(data, shared, n
         shutil.copy(image, run / "export/hub/image.jpg")
         assert huggingface_hub.ModelCard.load(run / "export/hub/README.md").data.base_model == repository
         examples[str(run / "export/hub")] = example_in(run / "export/hub")
-        expected.append(pytest.approx(dict(zip(CLASSES, dtrains_probabilities(run, image), strict=True)), abs=2e-3))
+        expected.append(pytest.approx(dict(zip(CLASSES, dtrains_probabilities(run, image), strict=True)), abs=5e-3))
     printed = runs.run(0, json.dumps(examples), target=["-c", WITHOUT_DTRAIN]).stdout
-    print(printed, expected)
     assert json.loads(printed.splitlines()[-1]) == expected

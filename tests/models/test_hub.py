@@ -95,6 +95,18 @@ def test_a_frozen_backbone_gets_a_new_head_and_the_run_outlives_the_repository(k
     assert child.status == "finished"
 
 
+def test_a_run_continues_without_its_repository_and_no_new_one_starts(photos):
+    save_transformers("dinov2", "model")
+    settings = SHORT | {"model": "./model", "data": str(photos), "schedule": "constant"}
+    runs.train(**settings | {"steps": 4}, out="unbroken")
+    runs.train(**settings)
+    shutil.rmtree("model")
+    assert runs.train(**settings | {"steps": 4}).steps_now == 2
+    torch.testing.assert_close(runs.saved()["model"], runs.saved("unbroken")["model"], rtol=0, atol=0)
+    with pytest.raises(UserError, match=r"there is no .*config\.json"):
+        runs.train(**settings, fresh=True)
+
+
 @pytest.mark.parametrize("kind", ["timm", "vit"])
 def test_other_sizes_and_channels_train(kind, photos):
     save_timm("model") if kind == "timm" else save_transformers(kind, "model")

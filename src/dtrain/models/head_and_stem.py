@@ -9,7 +9,8 @@ import math
 from torch import Tensor, nn
 
 # Models with several heads name the others so: GoogLeNet's `aux1.fc2`, Inception's `AuxLogits.fc`, DeiT's `head_dist`.
-_HEAD_PREFIXES = ("aux", "head")
+# In transformers, the two of a distilled DeiT or LeViT are `cls_classifier` or `classifier`, and a later one.
+_HEAD_PREFIXES = ("aux", "head", "transformers_model.cls_classifier", "transformers_model.classifier")
 
 
 def stem_of(model: nn.Module) -> tuple[str, nn.Conv2d] | None:

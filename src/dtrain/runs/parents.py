@@ -1,6 +1,7 @@
 """The runs that a run starts from, through `--pretrained` or `--resume-from`.
 
-A parent may go on training, or delete old checkpoints, long after its child has taken what it needed.
+A parent may go on training, or delete old checkpoints, long after its child has taken what it needed. Likewise a
+published model may be out of reach when a run that started from it is continued.
 """
 
 import os
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 from dtrain.config import Config
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
+from dtrain.models import hub
+from dtrain.models.hub.names import is_repository
 from dtrain.runs import trained_on, weights_file
 from dtrain.runs.header import read_header
 from dtrain.runs.identity import run_id
@@ -35,6 +38,8 @@ def find_missing(config: Config, world: World) -> frozenset[str]:
 
 def _has_no_checkpoint(config: Config, setting: str) -> bool:
     value = getattr(config, setting)
+    if value is True and config.model and is_repository(config.model):
+        return not hub.has_weights(config.model)
     if not isinstance(value, str) or _is_hub_folder(value):
         return False
     try:
@@ -50,6 +55,8 @@ def _is_hub_folder(value: str) -> bool:
 
 def names_same_path(config: Config, setting: str, earlier_settings: dict[str, Any]) -> bool:
     value = getattr(config, setting)
+    if value is True and config.model and is_repository(config.model):
+        return earlier_settings.get(setting) is True and earlier_settings.get("model") == config.model
     return isinstance(value, str) and os.path.abspath(os.path.expanduser(value)) == earlier_settings.get(setting)
 
 

@@ -33,6 +33,15 @@ def published(name: str) -> Weights:
     return replace(describe(name), digest=file_digest(Repository(name).weights_files()))
 
 
+def has_weights(name: str) -> bool:
+    """Whether the weights of the repository `name` are at hand, or can be fetched."""
+    try:
+        Repository(name).weights_files()
+    except UserError:
+        return False
+    return True
+
+
 def build(
     config: ResolvedConfig, outputs: int, shape: tuple[int, int, int], weights: Weights | None, new_head: bool
 ) -> tuple[nn.Module, Weights | None]:

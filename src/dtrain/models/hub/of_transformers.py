@@ -63,7 +63,8 @@ class TransformersModel(nn.Module):
 
 def size_keywords(transformers_model: nn.Module) -> dict[str, bool]:
     """What a vision transformer must be called with to take any size of image, and not only its pretraining's."""
-    if "interpolate_pos_encoding" in inspect.signature(transformers_model.forward).parameters:
+    takes_images = getattr(transformers_model, "vision_model", transformers_model)  # CLIP passes keywords on to it
+    if "interpolate_pos_encoding" in inspect.signature(takes_images.forward).parameters:
         return {"interpolate_pos_encoding": True}
     return {}
 
