@@ -1,6 +1,7 @@
 """Calling `dtrain.train` again in one process, with the same objects, as in a notebook."""
 
 import signal
+import threading
 
 import pytest
 import torch
@@ -110,3 +111,12 @@ def test_only_other_initial_weights_get_a_warning(logged):
     torch.manual_seed(1)
     train({"model": nets.plain(num_classes=10)}, steps=2)
     assert "other weights than this run began with" in logged()
+
+
+def test_no_thread_of_a_run_outlives_it():
+    before = set(threading.enumerate())
+    with pytest.raises(ZeroDivisionError) as caught:  # its traceback keeps the run's objects alive, as a notebook does
+        train({"callbacks": [crash]}, workers=2)
+    for thread in set(threading.enumerate()) - before:
+        thread.join(timeout=30)
+        assert not thread.is_alive(), (thread.name, caught.type)

@@ -27,7 +27,7 @@ _PROBES, _MOST_TRIES = 8, 100
 Shapes = list[list[tuple[int, ...]]]  # for each sample, the [H, W, C] of each of its images
 
 
-def probe(source: Source, config: DataConfig | None = None) -> Shapes:
+def first_shapes(source: Source, config: DataConfig | None = None) -> Shapes:
     """The shapes of the first few readable samples. Without `config`, a `.npy` file's axes are as it has them."""
     shapes: Shapes = []
     errors = []
@@ -73,7 +73,7 @@ def decide_image_settings(config: Config, source: Source, of_weights: Mapping[st
 
     The user's own value wins, then the preprocessing `of_weights`, then the data set's own defaults.
     """
-    shapes = probe(source, config)
+    shapes = first_shapes(source, config)
     small_size = _small_size(shapes)
     defaults = _defaults(config, source, of_weights, small_size)
 

@@ -78,10 +78,15 @@ def default_train_step(task: Task, loss_function: Loss) -> TrainStep:
                 return {"loss": loss, "logits": logits}
             weight = auxiliary_weight(len(auxiliary))
             extra = torch.stack([weight * loss_function(task.outputs_from(x), batch.targets) for x in auxiliary]).sum()
-        # This adds the auxiliary heads' gradient but not their value, so train/loss compares with val/loss.
-        return {"loss": loss + (extra - extra.detach()), "logits": logits, "auxiliary_loss": extra}
+        # The heads are trained, but train/loss leaves them out so that it compares with val/loss.
+        return {"loss": loss + _gradient_only(extra), "logits": logits, "auxiliary_loss": extra}
 
     return train_step
+
+
+def _gradient_only(term: Tensor) -> Tensor:
+    """A tensor with the value 0 and the gradient of `term`. In a sum, it changes the backward pass alone."""
+    return term - term.detach()
 
 
 class StepOutput(NamedTuple):

@@ -114,8 +114,10 @@ class Trainer:
                 # The loss is a mean over these rows, and DDP divides by the number of ranks. With this weight each
                 # sample counts 1 / batch_size, even if ranks or micro-batches differ in size.
                 weight = len(rows) * self._world.size / self._config.batch_size
-                # 0 * inf is NaN, so a non-finite loss always reaches the other ranks through the gradients.
-                self._scaler.scale(output.loss).backward(weight + 0 * output.loss.detach())
+                # An infinite loss can have finite gradients. This makes them NaN, so that every rank learns of it from
+                # the all-reduce and skips the step. An `if` would make the host wait for the GPU.
+                nan_unless_finite = 0 * output.loss.detach()
+                self._scaler.scale(output.loss).backward(gradient=weight + nan_unless_finite)
             done.append((micro_batch, output))
         return done
 

@@ -255,6 +255,10 @@ class Checkpoints:
             self._set_aside(path)
             return None
 
+    def close(self) -> None:
+        """End the writing thread, once it has done its work."""
+        self._writer.shutdown()
+
     def _set_aside(self, path: Path) -> None:
         aside = path.with_suffix(".damaged")
         number = 1

@@ -8,10 +8,10 @@ no communication: every rank calls `save`, and on most of them it does nothing.
 a restart rank 0 may be on another node, whose disk would otherwise be empty. A rank that writes is called a
 *keeper* here. On one machine, or with a shared file system, rank 0 is the only keeper.
 
-**When the run continues, only keepers read.** If each rank loaded `last.pt` itself, some might find no file, or
-an older one, and the ranks would go on from different steps. Instead the keepers say which step they have, and
-the one with the newest broadcasts its tensors. Files go only to the keepers that lack them. A checkpoint holds no
-state for each rank, so any number of ranks can continue from it.
+**When the run continues, one keeper's copy counts.** If each rank loaded `last.pt` itself, some might find no file,
+or an older one, and the ranks would go on from different steps. Instead the keepers say which step they have, and the
+one with the newest broadcasts its tensors. Files go only to the keepers that lack them. A checkpoint holds no state
+for each rank, so any number of ranks can continue from it.
 
 A *collective* is a call that every rank must make, in the same order, or the others wait for it until they time
 out. The methods that are collectives say so.
@@ -62,7 +62,7 @@ class RunFolder:
         self._keep_last = keep_last
         self._lock: int | None = None  # the descriptor of the lock file, on a keeper
         self._checkpoints: Checkpoints | None = None  # set by `restore`, on a keeper
-        self._is_training = False
+        self._is_training = False  # a start that is refused, or finds the run finished, must not note a save
         self._has_noted_a_save = False
 
         # Rank 0 writes a random token in the lock file, and only then tells it to the others. A node that finds
@@ -184,6 +184,8 @@ class RunFolder:
         try:
             self.wait()
         finally:
+            if self._checkpoints:
+                self._checkpoints.close()
             if self._lock is not None:
                 os.close(self._lock)
 

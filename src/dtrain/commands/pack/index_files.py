@@ -11,7 +11,7 @@ from dtrain.commands.pack.samples import image_fields
 from dtrain.commands.pack.shards import Packer, ShardPlan
 from dtrain.config import Config
 from dtrain.config.packing import PackConfig
-from dtrain.data.image_defaults import probe
+from dtrain.data.image_defaults import first_shapes
 from dtrain.data.loading.bad_samples import BadSamples
 from dtrain.data.sources.shards import index
 from dtrain.data.splits import pick
@@ -36,7 +36,7 @@ def header(dataset: Dataset, config: Config, packing: PackConfig) -> dict[str, A
     if config.pixel_range:
         recipe = digest(recipe, config.pixel_range)
         settings["pixel_range"] = config.pixel_range
-    channels_of_images = [channels for _, _, channels in probe(train)[0]]
+    channels_of_images = [channels for _, _, channels in first_shapes(train)[0]]
     if channels_of_images == [1]:
         settings["channels"] = 1
     fields = {

@@ -12,7 +12,7 @@ import simplejpeg
 from dtrain.config import Config
 from dtrain.config.labels import LabelForm
 from dtrain.config.packing import PackConfig
-from dtrain.data.image_defaults import probe
+from dtrain.data.image_defaults import first_shapes
 from dtrain.data.sources.base import Source
 from dtrain.data.transforms.decode import Stored, decode, file_ending, to_pillow
 from dtrain.data.transforms.geometry import shrink
@@ -93,7 +93,7 @@ class SampleEncoder:
 
 def image_fields(source: Source) -> list[str]:
     """The fields that hold a packed sample's images, "0", "1" and so on; or [] if it has only one."""
-    count = len(probe(source)[0])
+    count = len(first_shapes(source)[0])
     if count == 1:
         return []
     return [str(position) for position in range(count)]

@@ -15,7 +15,7 @@ from typing import BinaryIO
 import numpy as np
 
 from dtrain.config import DataConfig
-from dtrain.data.image_defaults import SMALL_SIDE, probe
+from dtrain.data.image_defaults import SMALL_SIDE, first_shapes
 from dtrain.data.loading.cache_file import FORMAT, Cached, CacheWriter, is_whole
 from dtrain.data.sources.base import Sample, Source
 from dtrain.data.sources.shard_set import fetcher_of
@@ -91,14 +91,14 @@ def _is_worth_caching(source: Source, config: DataConfig) -> bool:
     if source.pixels is not None or fetcher_of(source.shards) or source.runs_user_code:
         return False
     largest_sample = 0
-    for shapes in probe(source):
+    for shapes in first_shapes(source):
         if any(max(height, width) > SMALL_SIDE for height, width, _ in shapes):
             return False
         largest_sample = max(largest_sample, sum(math.prod(shape) for shape in shapes))
     room = min(_MAX_AUTO_BYTES, resources.free_memory() / 4)
     if len(source) * largest_sample >= room:
         return False
-    # The probe saw only the first few samples. The estimate looks all over the source.
+    # Those were only the first few samples. The estimate looks all over the source.
     builder = _Builder(source, decoded=True, channels=config.channels, max_side=None, pixel_range=config.pixel_range)
     return builder.estimate_bytes() < room
 
@@ -198,7 +198,7 @@ class _Builder:
             raise self._too_large(expected, room, place)
         log.info(f"Caching {self._source.name} in {place}: about {format_bytes(expected)}")
 
-        writer = CacheWriter(file, samples=count, images_per_sample=len(probe(self._source)[0]))
+        writer = CacheWriter(file, samples=count, images_per_sample=len(first_shapes(self._source)[0]))
         # With tiny images the time goes to Python, and threads would only contend for the GIL.
         is_tiny = expected / count < 3 * SMALL_SIDE**2
         chunk_starts = range(0, count, _CHUNK)

@@ -88,7 +88,7 @@ def _class_names(config: DataConfig, cells: Collection[str]) -> Sequence[str] | 
     numerals = [numeral(name) for name in listed.names if numeral(name) is not None]
     is_each_number_one_name = len(set(numerals)) == len(numerals)  # not so with the classes 1 and 01
     are_numbers = all(numeral(cell) is not None for cell in cells)
-    if are_numbers and is_each_number_one_name and not format1.applies(config):
+    if are_numbers and is_each_number_one_name and format1.rules(config).numbers_are_matched_by_name:
         return None
     return listed.as_spelled_in(cells).names
 
@@ -105,7 +105,7 @@ def _read_table(path: Path, config: DataConfig, finder: Finder, late_columns: La
 
 def _read_samples(path: Path, root: str, config: DataConfig, labelled: bool, by_split: bool) -> SampleList:
     """Choose the columns from the first rows, then take a sample from every row."""
-    finder = Finder(root, slash_may_be_root=not format1.applies(config))
+    finder = Finder(root, slash_may_be_root=format1.rules(config).leading_slash_may_be_the_root)
     late_columns = LateColumns(str(path), config, by_split)
     table = _read_table(path, config, finder, late_columns)
     head = list(itertools.islice(table.rows, HEAD_ROWS))

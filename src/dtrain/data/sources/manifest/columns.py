@@ -77,7 +77,7 @@ def find_columns(head: Head, config: DataConfig, finder: Finder, *, labelled: bo
 
     taken = {*images, *labels, *(split.column for split in splits)}
     left_out = [column for column in head.filled if column not in taken]
-    if by_split and not splits and not config.split_field and not format1.applies(config):
+    if by_split and not splits and not config.split_field and format1.rules(config).true_or_false_columns_give_splits:
         split_columns.warn_of_ignored_splits(head, left_out)
 
     parts = [f"the images are in column {head.listed(images)} ({image_reason})"]
@@ -130,7 +130,7 @@ def _titled_label_columns(head: Head, config: DataConfig, unused: list[int], lab
     titled = head.titled(titles, unused)
     has_coordinates = bool(head.titled(["x"], unused))
     likely = [column for column in titled if head.keys[column] != "y" or not has_coordinates]
-    if format1.applies(config) and titled:
+    if titled and not format1.rules(config).label_columns_are_compared:
         if labelled and likely != titled[:1]:
             format1.warn(
                 f"{head.manifest}: of several likely columns, {head.listed(titled[:1])} is taken as the label."
