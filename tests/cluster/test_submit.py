@@ -42,6 +42,12 @@ def test_mistakes_are_refused_before_queueing(words, message):
         submit("--dry-run", *words)
 
 
+def test_sync_bn_is_tried_as_it_will_run_on_the_gpus():
+    assert submit("--dry-run", "--nodes", "24", sync_bn=True, device="auto") == 0  # one sample a rank is enough
+    with pytest.raises(UserError, match="equally many micro-batches"):
+        submit("--dry-run", "--nodes", "13", sync_bn=True, device="auto", micro_batch_size=1)
+
+
 def test_a_path_that_slurm_would_rewrite_and_a_missing_sbatch_are_named(monkeypatch):
     with pytest.raises(UserError, match=r"--out .*50%j"):
         submit("--dry-run", out="50%j")

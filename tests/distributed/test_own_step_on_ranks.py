@@ -69,3 +69,10 @@ def test_only_rank_0_calls_back(launch):
 def test_a_callback_that_runs_the_model_does_not_change_the_run(launch):
     assert_same_run(launch / "watched", launch / "alone")
     assert_same_run(launch / "even-steps-watched", launch / "even-steps")
+
+
+def test_synchronized_norms_meet_in_every_micro_batch_of_uneven_parts(launch):
+    assert summary(launch / "synchronized")["status"] == "finished"
+    for rank in range(3):
+        samples = (launch / f"samples-in-norm-{rank}.txt").read_text().split()
+        assert samples[-6:] == ["6", "6", "7"] * 2  # 2 from each rank, and the odd one of 19 at the end of a step

@@ -2,12 +2,14 @@
 
 import os
 from pathlib import Path
+from unittest import mock
 
 import nets
 import own_steps
 import torch
 import torch.distributed as dist
 from own_steps import losses, train_with, with_penalty, with_penalty_in_even_steps
+from torch.nn.parallel import DistributedDataParallel
 
 import dtrain
 
@@ -53,7 +55,28 @@ def use_every_parameter(report):
     losses(report.model, torch.randn(4, 3, 32, 32), torch.arange(4))["loss"].backward()
 
 
+class CountsSamples(torch.nn.SyncBatchNorm):
+    """Like the real one on GPUs, it communicates in every forward pass. It notes how many samples all ranks had."""
+
+    def forward(self, images):
+        if self.training:
+            samples = torch.tensor(len(images))
+            dist.all_reduce(samples)
+            with Path(f"samples-in-norm-{RANK}.txt").open("a") as file:
+                file.write(f"{int(samples)}\n")
+        return images
+
+
+def train_with_a_synchronized_norm():
+    """The ranks have 6, 6 and 7 samples, which left to themselves they would cut into 2, 2 and 3 micro-batches."""
+    model = torch.nn.Sequential(CountsSamples(3, affine=False, track_running_stats=False), own_steps.new_model())
+    config = dtrain.Config(**own_steps.SETTINGS | {"micro_batch_size": 3, "steps": 2, "out": "synchronized"})
+    with mock.patch.object(DistributedDataParallel, "_passing_sync_batchnorm_handle"):  # which insists on a GPU
+        dtrain.train(config, model=model)
+
+
 dist.init_process_group("gloo")
+train_with_a_synchronized_norm()
 train_with(with_penalty, out="whole")
 train_with(with_penalty, out="pieces", micro_batch_size=4)
 with torch.compiler.set_stance(force_backend="aot_eager"):  # it traces as ever, but builds no C++ kernels

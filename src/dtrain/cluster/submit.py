@@ -22,9 +22,10 @@ from dtrain.config import Config
 from dtrain.config.slurm import SlurmConfig
 from dtrain.data.sources.shards import asking_once
 from dtrain.distributed.world import World
-from dtrain.engine.batch_split import check_batch_split
+from dtrain.engine.batch_split import micro_batch_rows
 from dtrain.engine.trainer import Trainer
 from dtrain.errors import UserError
+from dtrain.models.sync_batch_norm import synchronize_batch_norms
 from dtrain.runs import checkpoint, run_files
 from dtrain.runs.comparison import Run
 from dtrain.runs.earlier import DEFAULT_ROOT
@@ -109,8 +110,9 @@ def _try_out(config: Config, ranks: int, preface: str = "", places: list[Path] |
         raise UserError(f"{preface}{error}. Name such files by absolute paths.") from error
     on_this_cpu = replace(run.plan.config, compile=False, precision="fp32", micro_batch_size=None)
     Trainer(replace(run.plan, config=on_this_cpu), World())
-    if not config.sync_bn:  # with it, a single sample on a rank is enough, but only CUDA has it
-        check_batch_split(run.plan, ranks)
+    if config.sync_bn and config.device != "cpu":  # as the job will on its GPUs
+        synchronize_batch_norms(run.plan.model)
+    micro_batch_rows(run.plan, ranks, rank=0)  # it refuses a batch that these ranks cannot split
     return run
 
 

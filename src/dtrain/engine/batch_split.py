@@ -4,6 +4,7 @@ from dtrain.data.sampling.sampler import micro_batches, split_evenly
 from dtrain.data.transforms import mixing
 from dtrain.errors import UserError
 from dtrain.models.modes import uses_batch_statistics
+from dtrain.models.sync_batch_norm import communicates_in_forward
 from dtrain.runs.plan import Plan
 
 
@@ -40,3 +41,27 @@ def check_batch_split(plan: Plan, world_size: int) -> list[range]:
             "Raise it."
         )
     return split_evenly(batch_size, world_size, group_size)
+
+
+def micro_batch_rows(plan: Plan, world_size: int, rank: int) -> list[range]:
+    """The rows of each micro-batch within the part of a global batch that `rank` has. It refuses a bad split.
+
+    Ranks with parts of different sizes may need different numbers of micro-batches. `SyncBatchNorm` communicates in
+    every forward pass, so a rank with one more would wait for ever. With it, all take as many as the largest part.
+    """
+    config = plan.config
+    group_size = mixing.group_size(config)
+    local_sizes = [len(rows) for rows in check_batch_split(plan, world_size)]
+    if not communicates_in_forward(plan.model):
+        return micro_batches(local_sizes[rank], config.micro_batch_size, group_size)
+
+    count = len(micro_batches(max(local_sizes), config.micro_batch_size, group_size))
+    fewest_samples = 2 if uses_batch_statistics(plan.model) else 1
+    if any(len(rows) < fewest_samples for size in set(local_sizes) for rows in split_evenly(size, count, group_size)):
+        raise UserError(
+            f"Synchronized batch norm needs equally many micro-batches on each rank, but --micro-batch-size "
+            f"{config.micro_batch_size} makes {count} of the largest part of the batch, and the smallest part has only "
+            f"{min(local_sizes)} sample(s). Raise --micro-batch-size, or make --batch-size a multiple of "
+            f"{world_size * group_size}."
+        )
+    return split_evenly(local_sizes[rank], count, group_size)

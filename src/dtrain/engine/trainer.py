@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from dtrain.data.loading.prefetch import Batch
-from dtrain.data.sampling.sampler import micro_batches
 from dtrain.data.transforms import mixing
 from dtrain.distributed.devices import autocast, autocast_dtype
 from dtrain.distributed.world import World
-from dtrain.engine.batch_split import check_batch_split
+from dtrain.engine.batch_split import micro_batch_rows
 from dtrain.engine.ddp import DistributedStep, StepModule
 from dtrain.engine.probe import noise_batch, probe
 from dtrain.engine.train_step import StepOutput, TrainBatch, default_train_step
@@ -56,7 +55,7 @@ class Trainer:
         self.set_training()
         if config.grad_checkpointing:
             add_checkpointing(self.model)
-        self._local_batch_size = len(check_batch_split(plan, world.size)[world.rank])
+        self._micro_batch_rows = micro_batch_rows(plan, world.size, world.rank)
         module = StepModule(self.model, plan.parts.train_step or default_train_step(plan.task, plan.loss))
         self._seed(-1)
         self.findings = probe(plan, module, world.device, self.dtype)
@@ -101,11 +100,10 @@ class Trainer:
         self, batch: TrainBatch, before_backward: Callable[[], None] = lambda: None
     ) -> list[tuple[TrainBatch, StepOutput]]:
         """Leave in each parameter's `.grad` the gradient of the mean loss over the *global* batch."""
-        pieces = micro_batches(len(batch.labels), self._config.micro_batch_size, mixing.group_size(self._config))
         done = []
-        for rows in pieces:
+        for rows in self._micro_batch_rows:
             micro_batch = batch.rows(rows)
-            is_last = rows == pieces[-1]
+            is_last = rows == self._micro_batch_rows[-1]
             with self._distributed_step.micro_batch(is_last):
                 with autocast(self._world.device, self.dtype):
                     output = self._distributed_step(micro_batch)
@@ -166,7 +164,8 @@ class Trainer:
         if self._world.size == 1:
             return
         self._buffers.remember()
-        self._forward_and_backward(noise_batch(self._plan, self._local_batch_size, step, self._world.device))
+        local_batch_size = self._micro_batch_rows[-1].stop
+        self._forward_and_backward(noise_batch(self._plan, local_batch_size, step, self._world.device))
         self.model.zero_grad()
         self._buffers.restore_unless(torch.tensor(False, device=self._world.device))
 

@@ -11,7 +11,8 @@ from dtrain.data.pixel_checks import refuse_lost_pixels
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.models.head_and_stem import head_names
-from dtrain.models.modes import to_device
+from dtrain.models.modes import set_training, to_device
+from dtrain.models.sync_batch_norm import synchronize_batch_norms
 from dtrain.models.weights import Weights
 from dtrain.optim import optimizers
 from dtrain.optim.schedule import Schedule, peak_lr
@@ -131,7 +132,8 @@ def _build_model(
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in head)
     if config.sync_bn and world.device.type == "cuda":
-        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        set_training(model, config.freeze_backbone)  # which shows the norms that are frozen
+        synchronize_batch_norms(model)
     elif config.sync_bn and world.size > 1:
         log.warning("--sync-bn needs CUDA. On the CPU each rank keeps its own batch statistics.")
     to_device(model, world.device)
