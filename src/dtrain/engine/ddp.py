@@ -9,7 +9,7 @@ as its last gradient is ready.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from dtrain.config import SpeedConfig
 from dtrain.distributed.world import World
+from dtrain.engine.compiling import CompiledStep
 from dtrain.engine.train_step import StepOutput, TrainBatch, TrainStep, checked_output
 from dtrain.errors import UserError
 
@@ -66,28 +67,29 @@ class DistributedStep:
             )
             if config.compress_gradients:
                 self._ddp.register_comm_hook(None, _all_reduce_in_bf16)
-        self._forward: Any = self._ddp or module
+        self._eager = self._ddp or module
+        self._compiled = None
         if config.compile:  # around DDP, so that the compiler can cut its graph where the buckets end
-            self._forward = torch.compile(self._forward)
+            self._compiled = CompiledStep(self._eager)
 
     def __call__(self, batch: TrainBatch) -> StepOutput:
-        return self._forward(batch)
+        return (self._compiled or self._eager)(batch)
 
     @contextmanager
-    def micro_batch(self, is_last: bool) -> Iterator[None]:
+    def micro_batch(self, batch: TrainBatch, is_last: bool) -> Iterator[None]:
         """Put one micro-batch's forward and backward pass inside this.
 
         Until the last one, `no_sync` lets gradients add up on each rank without any traffic. Only the last backward
         pass all-reduces their sum, so ranks need not even have the same number of micro-batches.
         """
-        if self._ddp is None:
+        with ExitStack() as stack:
+            if self._compiled:
+                stack.enter_context(self._compiled.watched(batch.images.shape[2:]))
+            if self._ddp and not is_last:
+                stack.enter_context(self._ddp.no_sync())
             yield
-        elif is_last:
-            yield
+        if self._ddp and is_last:
             self._check_all_reduced(self._ddp)
-        else:
-            with self._ddp.no_sync():
-                yield
 
     @staticmethod
     def _check_all_reduced(ddp: DistributedDataParallel) -> None:

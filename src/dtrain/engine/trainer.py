@@ -104,7 +104,7 @@ class Trainer:
         for rows in self._micro_batch_rows:
             micro_batch = batch.rows(rows)
             is_last = rows == self._micro_batch_rows[-1]
-            with self._distributed_step.micro_batch(is_last):
+            with self._distributed_step.micro_batch(micro_batch, is_last):
                 with autocast(self._world.device, self.dtype):
                     output = self._distributed_step(micro_batch)
                 if is_last:
