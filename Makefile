@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 RANKS ?= 2
 BENCH_VENV ?= .venv-benchmarks
 
-.PHONY: demo test test-fast lint docs benchmarks
+.PHONY: demo test test-fast test-gpu lint docs benchmarks
 
 demo: $(VENV)/.installed
 	$(BIN)/torchrun --nproc_per_node=$$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or $(RANKS))') -m dtrain
@@ -16,6 +16,10 @@ test: $(VENV)/.installed-dev
 # Without the tests that launch processes or take many seconds.
 test-fast: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 -m "not processes and not slow"
+
+# Everything that needs a GPU. Once the venv is installed it needs no network. Its report is runs/test-gpu/report.md.
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/python benchmarks/gpu.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

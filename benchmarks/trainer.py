@@ -61,12 +61,12 @@ def loop(batches, model, steps, tuned):
         optimizer.zero_grad()
 
 
-def with_dtrain(folder, size, batch, model, steps):
+def with_dtrain(folder, size, batch, model, steps, threads=None):
     with tempfile.TemporaryDirectory() as scratch:
-        dtrain.train(
-            dtrain.Config(data=folder, image_size=size, batch_size=batch, steps=steps, lr=0.01, out=scratch),
-            model=model,
+        config = dtrain.Config(
+            data=folder, image_size=size, batch_size=batch, steps=steps, lr=0.01, threads=threads, out=scratch
         )
+        dtrain.train(config, model=model)
 
 
 def contest(folder, name, size, batch, steps, rounds):

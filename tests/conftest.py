@@ -34,6 +34,8 @@ for name in list(os.environ):
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     markers.running_test = item
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 def need(present, reason):

@@ -69,7 +69,7 @@ def test_a_host_draws_the_same_numbers_with_and_without_a_run_in_between():
     assert draws_after(lambda: train(steps=2)) == draws_after(lambda: None)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_a_run_on_a_gpu_leaves_its_generator_and_cudnn_as_they_were():
     torch.cuda.manual_seed(3)
     expected = torch.rand(4, device="cuda")

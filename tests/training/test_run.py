@@ -377,7 +377,7 @@ def test_profile_writes_a_trace():
     )
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_on_a_gpu_batches_match_the_cpus_and_a_resume_is_bit_identical(photos, monkeypatch, precision):
     for data, settings in ((photos, {"image_size": 32}), ("shapes", {"augment": "padded-crop"})):
