@@ -108,7 +108,7 @@ class Muon(SkippingOptimizer):
                 state["step"] = torch.zeros((), device=parameter.device)
                 state["exp_avg"] = torch.zeros_like(parameter)
                 state["exp_avg_sq"] = torch.zeros_like(parameter)
-            state["step"] = state["step"].to(parameter.device)  # a checkpoint's comes back on the CPU
+            state["step"] = state["step"].to(parameter.device, non_blocking=True)  # a checkpoint's is on the CPU
         beta1, beta2 = group["betas"]
         adamw(
             parameters,
