@@ -124,8 +124,12 @@ class Loader:
         if transform is None:
             with preserve_global_rng():
                 transform = load_part(transform_setting, config)
-        make_stream = streams.train_stream if train else streams.eval_stream
-        self._stream = make_stream(source, config, world, dataset.task, transform=transform, dtype=dtype)
+        if train:
+            self._stream = streams.train_stream(source, config, world, dataset.task, transform=transform, dtype=dtype)
+        else:
+            self._stream = streams.eval_stream(
+                source, config, world, dataset.task, transform=transform, dtype=dtype, is_repeated=True
+            )
 
         self.classes = dataset.task.class_names
         self.sampler = self._stream.sampler

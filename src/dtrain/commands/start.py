@@ -187,7 +187,9 @@ class Start:
         if split not in plan.dataset.splits:
             return None
         source = plan.dataset.splits[split]
-        stream = streams.eval_stream(source, plan.config, self._world, plan.task, transform=plan.parts.eval_transform)
+        stream = streams.eval_stream(
+            source, plan.config, self._world, plan.task, transform=plan.parts.eval_transform, is_repeated=split == "val"
+        )
         self._cleanup.enter_context(closing(stream))
         if stream.sampler.steps and not fetcher_of(stream.source.shards):
             stream.loader.start(0)  # so that even the first validation begins at once

@@ -8,6 +8,7 @@ memory it may take). cgroups come in two versions with different files, and both
 import ctypes
 import math
 import os
+from itertools import zip_longest
 from pathlib import Path
 
 import psutil
@@ -37,12 +38,21 @@ def cores(sharing: int = 1, on_node: int = 1) -> int:
 
 def free_memory() -> int:
     """The bytes that this process can still allocate before the node or its cgroup runs out."""
-    used = psutil.Process().memory_info().rss
+    own = psutil.Process().memory_info().rss
     free = psutil.virtual_memory().available
-    for limit in _read_cgroups(_CGROUP_V2, "memory.max") + _read_cgroups("memory", "memory.limit_in_bytes"):
-        if limit.isdigit():  # "max" means no limit
-            free = min(free, int(limit) - used)
+    for controller, limit_file in ((_CGROUP_V2, "memory.max"), ("memory", "memory.limit_in_bytes")):
+        limits, statistics = _read_cgroups(controller, limit_file), _read_cgroups(controller, "memory.stat")
+        for limit, statistic in zip_longest(limits, statistics, fillvalue=""):
+            if limit.isdigit():  # "max" means no limit
+                free = min(free, int(limit) - max(own, _held_bytes(statistic)))
     return free
+
+
+def _held_bytes(statistics: str) -> int:
+    """What all the processes of a cgroup hold, by its `memory.stat`. Cached files give way, so they do not count."""
+    counters = dict(line.split() for line in statistics.splitlines())
+    names = ("total_rss", "total_shmem") if "total_rss" in counters else ("anon", "shmem")  # versions 1 and 2
+    return sum(int(counters.get(name, 0)) for name in names)
 
 
 def _cpu_quotas() -> list[float]:

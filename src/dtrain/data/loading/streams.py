@@ -11,7 +11,7 @@ import torch
 
 from dtrain.config import BatchConfig, ResolvedConfig, ResolvedImageConfig
 from dtrain.config.values import height_width
-from dtrain.data.loading import read_ahead, shard_checks
+from dtrain.data.loading import keeping, read_ahead, shard_checks
 from dtrain.data.loading.batch_loader import BatchLoader
 from dtrain.data.loading.cache import with_cache
 from dtrain.data.loading.prefetch import LabelRules, Prefetcher
@@ -89,8 +89,13 @@ def eval_stream(
     *,
     transform: Transform | None,
     dtype: torch.dtype = torch.float32,
+    is_repeated: bool = False,
 ) -> Prefetcher:
-    """This rank's part of a split, in order and without augmentation. The arguments are those of `train_stream`."""
+    """This rank's part of a split, in order and without augmentation.
+
+    `is_repeated` says that it will be read more than once, so that its batches are worth keeping. The other arguments
+    are those of `train_stream`.
+    """
     pipeline = Pipeline(config, config.seed, False, transform)
     _warn_of_doubtful_pixels(source, pipeline, config, world)
     source = with_cache(source, config, world)
@@ -102,7 +107,13 @@ def eval_stream(
     if config.micro_batch_size and not config.eval_batch_size:
         batch_size = min(batch_size, config.micro_batch_size * world.size)
     size = height_width(config.eval_image_size)
-    loader = BatchLoader(
+    bytes_of_rank = math.ceil(len(source) / world.size) * math.prod(size) * pipeline.channels
+    may_change = source.runs_user_code or transform is not None  # a user's code may give other pixels next time
+    may_keep = is_repeated and config.cache != "none" and not may_change
+    loader_class = BatchLoader
+    if may_keep and keeping.fits_easily(bytes_of_rank, world.local_size):
+        loader_class = keeping.KeepingLoader
+    loader = loader_class(
         source=source,
         sampler=EvalSampler(len(source), batch_size, world.rank, world.size, shard_sizes),
         pipeline=pipeline,

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
+from dtrain.data.transforms import resampling
 from dtrain.data.transforms.decode import Picture, to_pillow
 from dtrain.data.transforms.jpeg import Box, Jpeg
 
@@ -122,8 +123,8 @@ def fit(pixels: np.ndarray, size: Size, crop_pct: float, mode: str, interpolatio
     """Resize an image and keep its centre: the evaluation transform. Return uint8 [*size, C].
 
     With a size of 224, a `crop_pct` of 0.875 and the mode "center", the short side is resized to
-    224 / 0.875 = 256, and the central 224 x 224 pixels are kept. The work is done by Pillow, on whose pixels
-    published accuracies were measured.
+    224 / 0.875 = 256, and the central 224 x 224 pixels are kept. The pixels are Pillow's, on which published
+    accuracies were measured.
 
     Args:
         pixels: uint8 [H, W, C].
@@ -141,6 +142,7 @@ def fit(pixels: np.ndarray, size: Size, crop_pct: float, mode: str, interpolatio
     top, left = round((new_height - kept_height) / 2), round((new_width - kept_width) / 2)
     if mode == "center-floor":
         top, left = (new_height - kept_height) // 2, (new_width - kept_width) // 2
+    kept = Box(top, left, kept_height, kept_width)
 
     if new_height * new_width > _SLIVER_RATIO * goal_height * goal_width:
         # Resizing all of a sliver could take gigabytes, so only the part to keep is resized.
@@ -149,10 +151,12 @@ def fit(pixels: np.ndarray, size: Size, crop_pct: float, mode: str, interpolatio
         bottom = min(height, (top + kept_height) * y_scale)
         corners = (left * x_scale, top * y_scale, right, bottom)
         pixels = pillow_resize(pixels, (kept_height, kept_width), interpolation, corners)
+    elif (new_height, new_width) == (height, width):
+        pixels = _crop(pixels, kept)
+    elif resampling.suits(pixels, (new_height, new_width), interpolation):
+        pixels = resampling.resize_part(pixels, (new_height, new_width), kept, interpolation)
     else:
-        if (new_height, new_width) != (height, width):
-            pixels = pillow_resize(pixels, (new_height, new_width), interpolation)
-        pixels = _crop(pixels, Box(top, left, kept_height, kept_width))
+        pixels = _crop(pillow_resize(pixels, (new_height, new_width), interpolation), kept)
     return _pad_to(pixels, size, fill)
 
 
