@@ -14,6 +14,7 @@ from PIL import Image
 from sklearn import metrics as sk
 from support import known_outputs
 from support.expected_scores import expected_of_each_tag, expected_of_tags
+from support.images import write_tar
 from support.runs import NETS, assert_same_run, cue, saved, train
 
 import dtrain
@@ -161,6 +162,34 @@ def test_micro_batches_give_the_same_weights(colours):
     train(**TAGGED, steps=3, mixup=1, balance_loss=True, out="whole")
     train(**TAGGED, steps=3, mixup=1, balance_loss=True, micro_batch_size=10)
     torch.testing.assert_close(saved()["model"], saved("whole")["model"], rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("num_classes", [None, 12])
+def test_tags_that_are_numbers_keep_their_outputs_in_eval(colours, capsys, num_classes):
+    """Sorted as text, the tag 10 has the third output. Under --num-classes it has the eleventh."""
+    cells = [f"{number % 11} {number % 3}" for number in range(len(LABELS))]
+    Path("numbers.csv").write_text("\n".join(["path,tags", *(f"{n}.png,{cell}" for n, cell in enumerate(cells))]))
+    result = train(**TAGGED | {"data": "numbers.csv"}, num_classes=num_classes, steps=2)
+    assert dtrain.load_model("run").classes.index("10") == (10 if num_classes else 2)
+    capsys.readouterr()
+    main.run(["eval", "run", "--json"])
+    assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(result.best["loss"], rel=1e-5)
+
+    write_tar(Path("other.tar"), [("a.png", Path("0.png").read_bytes()), ("a.cls", b"10 2")])
+    Path("other.csv").write_text("path,tags\n0.png,10 2")
+    for data in ("other.tar", "other.csv"):
+        main.run(["eval", "run", "--data", data, "--out", "scored"])
+        assert set(rows_of("scored/predictions.csv")[0]["label"].split("|")) == {"10", "2"}
+
+
+def test_predict_takes_a_dataset_whose_labels_are_vectors(colours):
+    train(**TAGGED, steps=1)
+    Path("own.py").write_text(
+        "class Own(list):\n    classes = ['a', 'b']\n\ndef data():\n    return Own([('0.png', [1, 1])])\n"
+    )
+    main.run(["predict", "run", "--data", "own.py:data", "--out", "said.jsonl"])
+    said = json.loads(Path("said.jsonl").read_text())["probabilities"]
+    assert list(said.values()) == pytest.approx(outputs_of(["0.png"])[0].sigmoid(), abs=1e-5)
 
 
 def test_a_changed_label_makes_another_run(colours):

@@ -31,7 +31,7 @@ from dtrain.runs.scored_split import find_own_split
 from dtrain.runtime.files import output
 from dtrain.runtime.logs import configure_logging, log, track
 from dtrain.runtime.tables import to_csv, to_json
-from dtrain.tasks import Task, task_named
+from dtrain.tasks import Task, task_named, with_label_form
 
 
 def predict(
@@ -113,7 +113,7 @@ def _may_be_own(split: str | None, trained: TrainedWeights) -> bool:
 
 
 def _open_unlabelled(config: Config, split: str | None, world: World) -> Source:
-    splits = open_source(config.data, "--data", config, world, labelled=False, split=split)
+    splits = open_source(config.data, "--data", with_label_form(config), world, labelled=False, split=split)
     source = splits[choose_split(splits, split, config.data, preferred=("test", "val"))]
     return selection.subset(source, config.max_samples, config.seed, balanced=False)
 

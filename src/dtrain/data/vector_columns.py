@@ -20,6 +20,17 @@ from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import digest
 
 
+def numbered_tags(train: Source, config: DataConfig) -> list[str] | None:
+    """The outputs "0", "1", ..., if the tags are bare numbers and `--num-classes` counts them. Otherwise None."""
+    if config.num_classes and not config.classes and _lists_numbers(train):
+        return [str(number) for number in range(config.num_classes)]
+    return None
+
+
+def _lists_numbers(source: Source) -> bool:
+    return source.lists_tags and all(numeral(name) is not None for name in source.classes or ())
+
+
 def in_order_of(outputs: Sequence[str], source: Source, form: LabelForm, config: DataConfig) -> Source:
     """`source`, whose labels are vectors, with a value for each of `outputs`. That is empty if they have no names."""
     if source.classes is None or not outputs or list(source.classes) == list(outputs):
@@ -40,7 +51,7 @@ def _places(source: Source, outputs: Sequence[str], listed: ClassList) -> list[i
     """The output of each of the source's values. A tag that is a bare number may stand for a class of `listed`."""
     place_of_name = {name: place for place, name in enumerate(outputs)}
     names = list(source.classes or ())
-    if source.lists_tags and all(numeral(name) is not None for name in names):
+    if _lists_numbers(source):
         name_of_number = {number: name for name, number in listed.label_of_each_name().items() if name in place_of_name}
         names = [name_of_number.get(int(name), name) for name in names]
 

@@ -14,7 +14,7 @@ from dtrain.data.splits import Splits, open_splits, pick
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
-from dtrain.tasks import Task, choose_task, task_named
+from dtrain.tasks import Task, choose_task, with_label_form
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,17 @@ def open_dataset(
 
 
 def _open(config: DataConfig, world: World, data: Any, head_classes: Sequence[str] | None) -> Dataset:
-    if config.task:
-        config = replace(config, label_form=task_named(config.task).label_form)
+    config = with_label_form(config)
     splits = open_splits(config, world, data)
     train = pick(splits, "train")
     numbering = ClassNumbering(config, train, head_classes)
     class_list = numbering.classes
+    if not head_classes:
+        class_list = vector_columns.numbered_tags(train, config) or class_list
     task = choose_task(config, train).for_data(config, train, class_list or ())
 
+    if config.label_separator and task.label_form != "tags":
+        raise UserError("--label-separator splits a cell into tags. Give --task multi-label too, or leave it out.")
     if task.label_form == "class":
         splits = numbering.apply(splits)
         _warn_if_multi_label(train, class_list or ())

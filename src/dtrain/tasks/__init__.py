@@ -3,6 +3,7 @@
 The file is found by itself: nothing lists the tasks. See `base.py` for the questions that a task answers.
 """
 
+import dataclasses
 import functools
 import importlib
 import pkgutil
@@ -11,7 +12,7 @@ from dtrain.config import DataConfig
 from dtrain.errors import UserError, did_you_mean
 from dtrain.tasks.base import LabelledData, Task
 
-__all__ = ["Task", "choose_task", "task_named"]
+__all__ = ["Task", "choose_task", "task_named", "with_label_form"]
 
 
 @functools.cache
@@ -32,6 +33,13 @@ def task_named(name: str) -> type[Task]:
     if name not in tasks:
         raise UserError(f"--task: {name!r} is not one of {', '.join(tasks)}.{did_you_mean(name, tasks)}")
     return tasks[name]
+
+
+def with_label_form(config: DataConfig) -> DataConfig:
+    """`config`, for the sources: it also says what the task that `--task` names takes as a label."""
+    if not config.task:
+        return config
+    return dataclasses.replace(config, label_form=task_named(config.task).label_form)
 
 
 def choose_task(config: DataConfig, data: LabelledData) -> type[Task]:

@@ -34,7 +34,6 @@ class LabelledData(Protocol):
     classes: Sequence[str] | None  # None if the labels are bare numbers
     labels: Any  # an array with a row for each sample; the first use may read the whole data set
     label_form: LabelForm | None  # what the labels are known to be, where they are vectors
-    lists_tags: bool  # whether each sample listed its tags, rather than giving a value for every class
 
     def label_shape(self) -> tuple[int, ...]:
         """() if a label is one number, and (K,) if it is a vector."""

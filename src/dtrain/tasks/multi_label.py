@@ -51,9 +51,6 @@ class MultiLabel(Task):
                 f"--task multi-label: {data.name} has a single label for each image. Give a manifest or shards that "
                 "list each image's tags, or a dataset whose labels are vectors; or leave out --task."
             )
-        are_class_numbers = data.lists_tags and all(tag.isdecimal() for tag in data.classes or ())
-        if config.num_classes and are_class_numbers and list(class_list) == data.classes:
-            return cls(config.num_classes)
         num_outputs = len(class_list) or shape[0]
         if config.num_classes not in (None, num_outputs):
             raise UserError(
@@ -61,6 +58,9 @@ class MultiLabel(Task):
                 "--num-classes, or name every output in --classes FILE."
             )
         return cls(num_outputs, class_list)
+
+    def settings(self) -> dict[str, Any]:
+        return {"task": self.name}  # `--num-classes` stays as it was given, since it orders tags that are numbers
 
     def describe(self) -> str:
         return f"multi-label, {self.num_outputs:,} classes"

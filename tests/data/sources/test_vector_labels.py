@@ -205,6 +205,7 @@ def test_the_flags_that_a_refusal_offers_work(rows, expected):
         (lambda: columns(ROWS), {"label_field": NAMES}, "--task multi-label"),
         (lambda: columns([[0.5, ""], [1, 2]], "a,b"), {"label_field": ["a", "b"], "blank_labels": "unknown"}, "blank"),
         (lambda: table("label", ["a|b", "a;c"]), MULTI, "--label-separator"),
+        (lambda: table("label", ["a+b", "a"]), {"label_separator": "+"}, "--task multi-label too"),
         (lambda: table("label", ["haze", "Haze road"]), MULTI, "differ only by case"),
         (lambda: table("label", ["haze", "nan"]), MULTI, "missing value"),
         (lambda: table("label", ["", ""]), MULTI, "no image has a tag"),

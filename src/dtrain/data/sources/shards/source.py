@@ -53,6 +53,9 @@ class Shards(Source):
         self._wanted_form = config.label_form or self.label_form
         self._fields = _fields(index, config, labelled, as_tags=self._wanted_form == "tags")
         self.classes = _class_names(index, config, self._fields)
+        self.lists_tags = (
+            self._wanted_form == "tags" and not index.classes and not isinstance(config.label_field, tuple)
+        )
         self._wants_one_class = vector_labels.wants_one_class(self._wanted_form, self.classes, config)
         self.defaults = index.settings
         self._world = world
@@ -205,6 +208,6 @@ def _class_names(index: Index, config: DataConfig, fields: tar.Fields) -> list[s
     """The name of each class number, or of each value of a vector."""
     if isinstance(fields.label, tuple):
         return [name.removeprefix("json.") for name in fields.label]
-    if fields.reading.form == "tags" and config.classes:
+    if fields.reading.form == "tags" and fields.classes:
         return list(fields.classes)
     return index.classes
