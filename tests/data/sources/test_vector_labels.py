@@ -42,6 +42,12 @@ def columns(rows, header="haze,road,water", name="list.csv"):
     return table(header, [",".join(map(str, row)) for row in rows], name)
 
 
+def all_quoted(name):
+    lines = Path(name).read_text().splitlines()
+    Path(name).write_text("\n".join('"' + line.replace(",", '","') + '"' for line in lines))
+    return name
+
+
 def records(values, key="labels"):
     Path("list.jsonl").write_text("\n".join(json.dumps({"path": f"{n}.png", key: v}) for n, v in enumerate(values)))
     return "list.jsonl"
@@ -109,6 +115,7 @@ NAMED = {
         table("label", ["1 2", "", "10", "1 10"]),
         {"classes": class_list(["1 haze", "2 road", "10 water"])},
     ),
+    "all quoted": lambda: (all_quoted(table("tags", map(" ".join, TAGS))), {}),
     "coco": lambda: (coco(), {}),
     "columns": lambda: (columns(ROWS), {}),
     "named columns": lambda: (columns([[1, *row] for row in ROWS], "male,haze,road,water"), {"label_field": NAMES}),
@@ -201,7 +208,7 @@ def test_the_flags_that_a_refusal_offers_work(rows, expected):
     [
         (lambda: columns([[1, 0, 0], [1, "", 0]]), MULTI, "line 3: column 'road' is blank.*--blank-labels"),
         (lambda: columns([[1, 0, 2]]), MULTI | {"label_field": NAMES}, "line 2: column 'water' holds '2'"),
-        (lambda: columns([[1, 0, 57]], "haze,road,age"), MULTI, "--label-field haze road\\."),
+        (lambda: columns([[1, 0, 57]], "haze,road,age"), MULTI, "haze road. That leaves out 'age' .it holds '57'"),
         (lambda: columns(ROWS), {"label_field": NAMES}, "--task multi-label"),
         (lambda: columns([[0.5, ""], [1, 2]], "a,b"), {"label_field": ["a", "b"], "blank_labels": "unknown"}, "blank"),
         (lambda: table("label", ["a|b", "a;c"]), MULTI, "--label-separator"),

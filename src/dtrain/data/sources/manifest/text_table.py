@@ -19,6 +19,8 @@ _SEPARATORS = (",", ";", "\t", "|", None)  # None stands for spaces
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
 # The first MAX_LINE characters of a line that has so many.
 _OVERLONG_LINE = re.compile(rf"^[^\n]{{{MAX_LINE}}}", re.MULTILINE)
+# The `","` of a line whose cells are all quoted. Splitting at spaces would part it there too, and keep the comma.
+_BETWEEN_QUOTED_CELLS = re.compile(r'[^\s"]"[,;|]"')
 
 
 class _Fit(NamedTuple):
@@ -140,6 +142,8 @@ def _find_separator(text: str) -> str | None:
 
 
 def _fit(lines: list[str], separator: str | None) -> _Fit:
+    if separator is None:
+        lines = [line for line in lines if not _BETWEEN_QUOTED_CELLS.search(line)]
     try:
         # A line at a time, so that a stray quote spoils only its own.
         rows = [cells for line in lines for _, cells in split_rows([line], separator, name="")]
