@@ -14,7 +14,7 @@ from PIL import Image
 from sklearn import metrics as sk
 from support import known_outputs
 from support.expected_scores import expected_of_each_tag, expected_of_tags
-from support.images import write_tar
+from support.images import numbered, write_tar
 from support.runs import NETS, assert_same_run, cue, saved, train
 
 import dtrain
@@ -175,8 +175,9 @@ def test_tags_that_are_numbers_keep_their_outputs_in_eval(colours, capsys, num_c
     main.run(["eval", "run", "--json"])
     assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(result.best["loss"], rel=1e-5)
 
-    write_tar(Path("other.tar"), [("a.png", Path("0.png").read_bytes()), ("a.cls", b"10 2")])
-    Path("other.csv").write_text("path,tags\n0.png,10 2")
+    Path("new.png").write_bytes(numbered(1))
+    write_tar(Path("other.tar"), [("a.png", numbered(1)), ("a.cls", b"10 2")])
+    Path("other.csv").write_text("path,tags\nnew.png,10 2")
     for data in ("other.tar", "other.csv"):
         main.run(["eval", "run", "--data", data, "--out", "scored"])
         assert set(rows_of("scored/predictions.csv")[0]["label"].split("|")) == {"10", "2"}
