@@ -17,6 +17,7 @@ import io
 import json
 import multiprocessing
 import os
+import shutil
 import socket
 import sys
 import tarfile
@@ -239,7 +240,10 @@ def write_images(count):
     Path("images.csv").write_text(f"path,label\n{rows}")
 
 
-def give_run_a_long_past(size):
+def lay_out_run(size):
+    """Make the folder `run` a copy of `first-start` that has had many starts on `size` ranks."""
+    shutil.rmtree("run", ignore_errors=True)
+    shutil.copytree("first-start", "run")
     summary = json.loads(Path("run/summary.json").read_text())
     nodes = [f"gpu-node-{number:04}.cluster.example" for number in range(size // RANKS_ON_NODE)]
     summary["starts"] = [summary["starts"][0] | {"hosts": nodes, "world_size": size}] * EARLIER_STARTS
@@ -247,8 +251,8 @@ def give_run_a_long_past(size):
 
 
 def count_in_job(size, batch_size):
-    """The counts of ranks 0 and 1, as `counts[rank][phase][measure]`. The current folder has the images and the run."""
-    give_run_a_long_past(size)
+    """The counts of ranks 0 and 1, as `counts[rank][phase][measure]`."""
+    lay_out_run(size)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]), GLOO_SOCKET_IFNAME="lo")
     real_ranks = [partial(be_real_rank, rank, size, batch_size) for rank in (0, 1)]
@@ -268,6 +272,7 @@ def count_in_jobs(sizes):
     said = in_processes(partial(train, batch_size, steps=1))
     if not Path("run/checkpoints/last.pt").exists():
         sys.exit(f"The first start failed:\n{said}")
+    os.rename("run", "first-start")
     return {size: count_in_job(size, batch_size) for size in sizes}
 
 

@@ -158,14 +158,20 @@ def test_a_wait_for_a_lock_lasts_while_its_holder_gets_on_and_then_names_it(hold
     assert f"It is waiting for process {holder.pid} " in started.said()
 
 
-def test_a_wait_for_a_lock_obeys_sigterm(hold_lock):
+def test_a_wait_for_a_lock_obeys_sigterm_and_a_preempted_job_is_requeued(hold_lock):
     hold_lock("time.sleep(600)")
-    with job(2, *short_run(model=model_that(TAKE_LOCK), hang_timeout=0)) as started:
+    stand_in = Path("bin/scontrol").absolute()
+    stand_in.parent.mkdir()
+    stand_in.write_text('#!/bin/sh\necho "$@" >> asked\nprintf "JobId=41\\n PreemptTime=2026-01-01T00:00:00\\n"\n')
+    stand_in.chmod(0o755)
+    env = {"PATH": str(stand_in.parent), "SLURM_JOB_ID": "41"}
+    with job(2, *short_run(model=model_that(TAKE_LOCK), hang_timeout=0, requeue=True), env=env) as started:
         wait_until(lambda: "Waiting for process" in started.said())
         started.signal(0, signal.SIGTERM)
         started.signal(1, signal.SIGTERM)
         assert started.statuses() == [128 + signal.SIGTERM] * 2
     assert started.said().count("Stopped by SIGTERM") == 1
+    assert Path("asked").read_text().splitlines() == ["show job 41", "requeue 41"]
 
 
 def test_ctrl_c_in_a_long_start_up_raises_in_the_users_own_program():

@@ -4,13 +4,17 @@ A requeued job runs the same command again, and so continues from the checkpoint
 A job whose ranks hang or die is requeued from its batch script instead (`supervise.py`).
 """
 
+import os
+
 from dtrain.cluster import scheduler
 from dtrain.commands.train import Result, train_then
 from dtrain.config import Config
+from dtrain.distributed.rendezvous import place_from
 from dtrain.engine.stopping import TIME_BUDGET
 from dtrain.errors import UserError
 from dtrain.runs.parts import Objects
 from dtrain.runtime.logs import log
+from dtrain.runtime.signals import last_action
 from dtrain.runtime.slurm_job import slurm_job
 
 _OUT_OF_TIME = ("SIGUSR1", "SIGUSR2", TIME_BUDGET)  # SLURM sends one of the signals as its warning
@@ -33,20 +37,33 @@ def train_and_requeue(config: Config) -> Result:
         except UserError as refusal:  # raised among the ranks, it would mark a run that was saved as failed
             refusals.append(refusal)
 
-    result = train_then(config, Objects(), before_leaving=requeue)
+    def requeue_before_first_step() -> None:
+        if config.requeue and job and place_from(os.environ).rank == 0:
+            _requeue_if_preempted(job, scheduler.job_fields(job))
+
+    with last_action(requeue_before_first_step):
+        result = train_then(config, Objects(), before_leaving=requeue)
     if refusals:
         raise refusals[0]
     return result
 
 
+def _requeue_if_preempted(job: str, fields: dict[str, str]) -> bool:
+    """Returns whether the job with these `job_fields` was preempted."""
+    if fields.get("PreemptTime", "None") == "None":
+        return False
+    # A job that leaves within its grace time must ask for itself. A refusal is no error: SLURM may have been first.
+    log.info(f"Requeueing job {job}.")
+    scheduler.requeue(job)
+    return True
+
+
 def _requeue_unless_cancelled(job: str, result: Result) -> None:
     # Preemption, the time limit and `scancel` can all arrive as SIGTERM. Only SLURM knows which it was.
     fields = scheduler.job_fields(job)
-    if fields.get("PreemptTime", "None") != "None":
-        # A job that leaves within its grace time must ask for itself. A refusal is no error: SLURM may have been first.
-        log.info(f"Requeueing job {job}.")
-        scheduler.requeue(job)
-    elif result.stopped_by in _OUT_OF_TIME or fields.get("Reason") == "TimeLimit":
+    if _requeue_if_preempted(job, fields):
+        return
+    if result.stopped_by in _OUT_OF_TIME or fields.get("Reason") == "TimeLimit":
         if scheduler.is_cancelled(fields):  # between the warning and the end of the step
             return
         if not result.steps_now:  # the next start would end the same way, for ever
