@@ -70,9 +70,9 @@ class KeptVersions:
         The ranks and their workers thus ask about a shard once between them.
         """
         mark = self._folder / f"{self._path.name}-{number}.checked"  # it holds the time at which the check began
-        with using_cache(self._folder), locked(mark):
+        with using_cache(self._folder), locked(mark.with_suffix(".lock")):
             began = time.time_ns()
-            with suppress(ValueError):
+            with suppress(FileNotFoundError, ValueError):
                 if self._opened_at_ns <= int(mark.read_bytes()) <= began:
                     return
             check()
