@@ -29,7 +29,8 @@ _INFERENCE_SETTINGS = _DATA_SETTINGS | {
     "pretrained", "eval_flip", "loss", "topk", "metric", "device", "precision", "threads", "deterministic",
     "hang_timeout",
 }  # fmt: skip
-_PREDICT_SETTINGS = _INFERENCE_SETTINGS - {"loss", "metric", "val_data", "test_data", "val_fraction"}
+_FOLD_SETTINGS = {"folds", "fold", "fold_field", "group_field", "split_seed"}
+_PREDICT_SETTINGS = _INFERENCE_SETTINGS - _FOLD_SETTINGS - {"loss", "metric", "val_data", "test_data", "val_fraction"}
 # Packing keeps no decoded images, but it may download shards into the cache.
 _PACK_SETTINGS = {name for name in _DATA_SETTINGS - {"data"} if "cache" not in name} | {"cache_dir", "cache_size"}
 _REPLAY_SETTINGS = {"data", "data_root", "classes", "cache_dir", "cache_size", "workers", "transform"}

@@ -3,6 +3,7 @@
 from dtrain.config import DataConfig
 from dtrain.data.splits import Splits
 from dtrain.runs.dataset import Dataset
+from dtrain.runs.validation_split import describe_draw
 
 
 def describe_data(dataset: Dataset, config: DataConfig) -> list[str]:
@@ -21,6 +22,9 @@ def describe_data(dataset: Dataset, config: DataConfig) -> list[str]:
     fields = train.describe_fields()
     if fields:
         details.append(f"fields: {fields}")
+    if train.groups:
+        groups = [f"{len(source.groups.names):,} {split}" for split, source in splits.items() if source.groups]
+        details.append(f"groups by {train.groups.field!r}: {', '.join(groups)}")
     labels = task.summarize_labels(train.labels if train.labels_at_hand else None)
     if labels:
         details.append(labels)
@@ -31,6 +35,6 @@ def _origin(split: str, splits: Splits, config: DataConfig) -> str:
     source = splits[split]
     if split == "val" and source is splits.get("test"):
         return "the test set"
-    if split == "val" and config.val_fraction and not config.val_data and source.name == splits["train"].name:
-        return f"held out by --val-fraction {config.val_fraction:g}"
+    if split == "val" and config.draws_validation_set and not config.val_data and source.name == splits["train"].name:
+        return f"held out by {describe_draw(config)}"
     return source.name

@@ -63,6 +63,15 @@ class Config(DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, Run
             raise UserError("--nesterov needs a --momentum above 0.")
         if self.class_weights and self.balance_loss:
             raise UserError("Give either --class-weights or --balance-loss, not both.")
+        self._check_folds()
+
+    def _check_folds(self) -> None:
+        if self.folds and self.fold_field:
+            raise UserError("Give either --folds, for dtrain to make folds, or --fold-field, for the data's own.")
+        if self.folds and (self.fold is None or self.fold >= self.folds):
+            raise UserError(f"--folds {self.folds} needs a --fold from 0 to {self.folds - 1}: the one to validate on.")
+        if self.fold is not None and self.val_fraction:
+            raise UserError("--fold and --val-fraction each make the validation set. Give only one.")
 
 
 def _override(recipe: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -70,6 +79,8 @@ def _override(recipe: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     kept = without_outdated(recipe, given)
     if "epochs" in given:  # `steps` would win over it
         kept.pop("steps", None)
+    if "fold" in given:
+        kept.pop("val_fraction", None)
     if "warmup_epochs" in given:
         kept.pop("warmup_steps", None)
     if "model" in given and given["model"] != recipe.get("model"):

@@ -44,6 +44,17 @@ class DataConfig:
     val_fraction: float = setting(
         0.0, "if there is no validation set, hold out this part of each class as one", common=True, low=0, high=0.9
     )
+    folds: int | None = setting(
+        None, "cross-validation: divide the training data into this many folds", low=2, high=1000
+    )
+    fold: int | None = setting(None, "the fold that is the validation set, counted from 0", low=0)
+    fold_field: str | None = setting(None, "the column or field that gives each sample's fold, in place of --folds")
+    group_field: str | None = setting(
+        None, "the column or field, such as a patient's id, whose samples stay on one side of a split; or `ignore`"
+    )
+    split_seed: int | None = setting(
+        None, "the seed that draws the validation set (--seed for --val-fraction, and 0 for --folds)", low=0
+    )
     classes: str | None = _operational(
         None, "a file of the class names: one on each line, or JSON", common=True, metavar="FILE"
     )
@@ -108,6 +119,11 @@ class DataConfig:
         None, "what the --classes file held when a run read it, to be used in the file's place. It has no flag"
     )
     fetch_timeout: float = _time(30.0, "retry a download that is silent for this long")
+
+    @property
+    def draws_validation_set(self) -> bool:
+        """Whether the validation set is to be taken out of the training data."""
+        return bool(self.val_fraction) or self.fold is not None
 
 
 @dataclass(frozen=True, kw_only=True)

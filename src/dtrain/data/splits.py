@@ -1,15 +1,20 @@
 """Finding a run's training, validation and test sets."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dtrain.config import DataConfig
 from dtrain.data.sources import open_source
 from dtrain.data.sources.base import WHOLE, Source
+from dtrain.data.sources.categories import Categories, MissingGroups
+from dtrain.data.sources.manifest.table import NO_COLUMN
 from dtrain.data.sources.spelling import splits_named_in
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, abbreviate
+from dtrain.runtime.logs import log
 
 Splits = dict[str, Source]  # some of train, val and test; or WHOLE alone, for data without splits
 
@@ -17,16 +22,47 @@ Splits = dict[str, Source]  # some of train, val and test; or WHOLE alone, for d
 def open_splits(config: DataConfig, world: World, data: Any = None) -> Splits:
     """What `--data`, `--val-data` and `--test-data` name. `data` is a user's dataset in place of the first."""
     splits = open_source(config.data if data is None else data, "--data", config, world)
-    if WHOLE in splits and (config.val_data or config.test_data or config.val_fraction):
+    _check_groups(pick(splits, "train"), config)
+    if WHOLE in splits and (config.val_data or config.test_data or config.draws_validation_set):
         splits = {"train": splits[WHOLE]}
     if config.val_data:
-        splits["val"] = pick(open_source(config.val_data, "--val-data", config, world), "val", "test")
+        splits["val"] = pick(_open_held_out(config.val_data, "--val-data", config, world), "val", "test")
     if config.test_data:
-        splits["test"] = pick(open_source(config.test_data, "--test-data", config, world), "test", "val")
+        splits["test"] = pick(_open_held_out(config.test_data, "--test-data", config, world), "test", "val")
     for source in splits.values():
         if not len(source):
             raise UserError(f"{source.name} holds no samples. Check the path.")
     return splits
+
+
+def _open_held_out(given: str, flag: str, config: DataConfig, world: World) -> Splits:
+    """Data from elsewhere has no use for folds, and need not have the training data's groups."""
+    config = replace(config, folds=None, fold=None, fold_field=None)
+    try:
+        return open_source(given, flag, config, world)
+    except MissingGroups:
+        log.warning(f"{flag} has no {config.group_field!r}, so its samples are taken to be independent.")
+        return open_source(given, flag, replace(config, group_field=None), world)
+
+
+def _check_groups(source: Source, config: DataConfig) -> None:
+    if source.groups:
+        _warn_of_lookalikes(source.groups)
+    elif config.group_field not in (None, NO_COLUMN):
+        raise UserError(
+            f"--group-field {config.group_field}: {source.name} has no columns or fields. List its images in a "
+            "manifest: a CSV file with a path, a label and a group in each row."
+        )
+
+
+def _warn_of_lookalikes(groups: Categories) -> None:
+    """A patient who is spelled in two ways is two groups, which may fall on both sides of a split."""
+    plain = ["".join(name.casefold().split()).removesuffix(".0").lstrip("0") for name in groups.names]
+    counts = Counter(plain)
+    alike = sorted((key, name) for key, name in zip(plain, groups.names, strict=True) if counts[key] > 1)
+    if alike:
+        names = abbreviate((repr(name) for _, name in alike), 6)
+        log.warning(f"The groups {names} are taken as different ones. If they are not, spell them alike.")
 
 
 def pick(splits: Splits, *preferred: str) -> Source:

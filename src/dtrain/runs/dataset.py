@@ -13,6 +13,7 @@ from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.splits import Splits, open_splits, pick
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, abbreviate
+from dtrain.runs.validation_split import warn_of_flawed_splits, with_validation_set
 from dtrain.runtime.logs import log
 from dtrain.tasks import Task, choose_task, with_label_form
 
@@ -37,7 +38,7 @@ class Dataset:
 def open_dataset(
     config: DataConfig, world: World, data: Any = None, head_classes: Sequence[str] | None = None
 ) -> Dataset:
-    """Every rank must call this. It opens the splits, chooses the task, and applies `--val-fraction` and subsets.
+    """Every rank must call this. It opens the splits, chooses the task, and draws the validation set and subsets.
 
     Args:
         config: The settings that name the data.
@@ -71,13 +72,7 @@ def _open(config: DataConfig, world: World, data: Any, head_classes: Sequence[st
         splits = {name: _matched_to_outputs(source, task, numbering, config) for name, source in splits.items()}
     for source in splits.values():
         _check_labels(source, task)
-    if config.val_fraction and "val" in splits and "train" in splits:
-        log.info("--val-fraction is not used: the data has a validation set.")
-    elif config.val_fraction and "train" in splits:
-        strata = task.strata(splits["train"].labels)
-        if format1.applies(config):
-            strata = format1.strata(splits["train"].labels, strata)
-        splits["train"], splits["val"] = selection.hold_out(splits["train"], strata, config.val_fraction, config.seed)
+    splits = with_validation_set(splits, task, config)
     subsets = {
         name: selection.subset(source, config.max_samples, config.seed, config.balance_subset)
         for name, source in splits.items()
@@ -87,6 +82,8 @@ def _open(config: DataConfig, world: World, data: Any, head_classes: Sequence[st
 
 def open_for_training(config: DataConfig, world: World, data: Any = None) -> Dataset:
     """`open_dataset`, with a `train` split for certain, and with `val` standing for whatever picks the best weights."""
+    if config.fold_field and config.fold is None:
+        raise UserError(f"--fold-field {config.fold_field} needs --fold: the one to validate on.")
     dataset = _open(config, world, data, head_classes=None)
     splits = _by_role(dataset.splits)
     if "train" not in splits:
@@ -96,6 +93,7 @@ def open_for_training(config: DataConfig, world: World, data: Any = None) -> Dat
         log.warning(doubt.problem)
     elif doubt:
         format1.refuse_unless_stored(config, doubt.problem, doubt.cure)
+    warn_of_flawed_splits(splits, dataset.task, config)
     if "val" not in dataset.splits and "test" in splits:
         log.info("There is no validation set, so the test set picks the best weights. --val-fraction keeps it apart.")
     elif "val" not in splits:

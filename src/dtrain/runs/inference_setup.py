@@ -31,6 +31,11 @@ WAY_OF_READING = (
     "label_separator",
     "blank_labels",
     "split_field",
+    "folds",
+    "fold",
+    "fold_field",
+    "group_field",
+    "split_seed",
 )
 _OF_THE_DATA = ("val_data", "test_data", *WAY_OF_READING)
 _OF_THE_MACHINE = ("workers", "threads", "device", "cache", "cache_dir", "cache_size")
@@ -75,6 +80,8 @@ def _settings_that_carry_over(weights: Weights, flags: dict[str, Any]) -> dict[s
     dropped = set(_OF_THE_MACHINE)
     if "data" in flags:
         dropped.update(_OF_THE_DATA)
+    if "val_data" in flags:  # it takes the fold's place
+        dropped.update(("folds", "fold", "fold_field"))
     if not os.path.exists(weights.settings.get("classes", "")):  # the checkpoint has the names itself
         dropped.add("classes")
     stored = {name: value for name, value in weights.settings.items() if name not in dropped}

@@ -110,16 +110,17 @@ def _check_other_split(split: ScoredSplit, header: State, flags: dict[str, Any])
     """Refuse a changed copy of the run's own split. Returns whether the split is known to have been trained on."""
     config, dataset, name = split.config, split.dataset, split.name
     records = trained_on.records_in(header)
+    was_drawn = header["config"]["val_fraction"] or header["config"].get("fold") is not None
     if f"{name}_data" not in flags and trained_on.is_same_data(dataset, config, records[0]):
         if name in trained_on.HELD_OUT and not trained_on.is_recorded(dataset, name, records[0]["held_out"]):
             raise _changed(name, dataset, config)
-        if name == WHOLE and header["config"]["val_fraction"] and "val" in header["identity"]:
+        if name == WHOLE and was_drawn and "val" in header["identity"]:
             raise UserError(
                 f"{config.data} holds images that the run was trained on, but has changed, so its validation set "
                 "cannot be told from them. Undo the change; or give --data with other images; or score all of them "
                 "regardless, with --split train."
             )
-    if name == WHOLE and header["config"]["val_fraction"] and not records[0]["landmarks"]:
+    if name == WHOLE and was_drawn and not records[0]["landmarks"]:
         log.warning(
             f"This run has no record of its training images. If {config.data} is its data, moved and changed, "
             "most of it was trained on, and this is no held-out score."
@@ -131,9 +132,9 @@ def _check_other_split(split: ScoredSplit, header: State, flags: dict[str, Any])
 def _changed(name: str, dataset: Dataset, config: Config) -> UserError:
     if name == "val" and trained_on.is_drawn(dataset, config):
         return UserError(
-            "--val-fraction would now hold out other samples than it did for the run, and most of those were trained "
-            "on. The data's files or labels, --seed or --val-fraction differ from the run's. Undo that; or give "
-            "--val-data, with images that the run never saw."
+            f"{trained_on.drawing_flag(config)} would now hold out other samples than it did for the run, and most of "
+            f"those were trained on. The data's files or labels, {trained_on.drawing_flags(config, 'or')} differ from "
+            "the run's. Undo that; or give --val-data, with images that the run never saw."
         )
     return UserError(
         f"The {_DESCRIPTIONS[name]} is not the one that the run held out: its files or labels have changed. Undo "

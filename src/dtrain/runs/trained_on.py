@@ -81,9 +81,24 @@ def is_recorded(dataset: Dataset, split: str, digests: Iterable[str]) -> bool:
 
 
 def is_drawn(dataset: Dataset, config: DataConfig) -> bool:
-    """Whether the validation set was drawn by `--val-fraction`, from the same source as the training set."""
+    """Whether the validation set was drawn from the training set's source, by `--val-fraction` or `--fold`."""
     train, val = (dataset.whole_splits.get(name) for name in ("train", "val"))
-    return bool(config.val_fraction) and val is not None and train is not None and val.name == train.name
+    return config.draws_validation_set and val is not None and train is not None and val.name == train.name
+
+
+def drawing_flag(config: DataConfig) -> str:
+    return "--val-fraction" if config.fold is None else "--fold"
+
+
+def drawing_flags(config: DataConfig, conjunction: str) -> str:
+    """All the flags that decide which samples are drawn, for a message: "--seed and --val-fraction"."""
+    if config.fold is not None:
+        flags = ["--split-seed", "--folds"] if config.folds else ["--fold-field"]
+    else:
+        flags = ["--seed"] if config.split_seed is None else ["--split-seed"]
+    if config.group_field:
+        flags.insert(0, "--group-field")
+    return f"{', '.join(flags)} {conjunction} {drawing_flag(config)}"
 
 
 def check_held_out(dataset: Dataset, config: DataConfig, records: Iterable[Record], origin: str) -> None:
@@ -96,8 +111,9 @@ def check_held_out(dataset: Dataset, config: DataConfig, records: Iterable[Recor
             continue
         if "val" in new and is_drawn(dataset, config):
             raise UserError(
-                f"{origin} was trained on this data, and --val-fraction would now hold out samples that it has seen. "
-                "Use the data, --seed and --val-fraction of that run; or give --val-data, with images it never saw."
+                f"{origin} was trained on this data, and {drawing_flag(config)} would now hold out samples that it "
+                f"has seen. Use the data, {drawing_flags(config, 'and')} of that run; or give --val-data, with images "
+                "it never saw."
             )
         for name in new:
             if has_landmarks(dataset.splits[name], [record]):

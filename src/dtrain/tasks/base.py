@@ -98,8 +98,12 @@ class Task(ABC):
         return None
 
     def strata(self, labels: np.ndarray) -> np.ndarray:
-        """A group number for each sample. `--val-fraction` holds out the same part of every group."""
+        """A stratum's number for each sample. `--val-fraction` and `--folds` take the same part of every stratum."""
         return np.zeros(len(labels), np.int64)
+
+    def absent_classes(self, labels: np.ndarray) -> list[str]:
+        """The classes that none of these samples has."""
+        return []
 
     def mixed_targets(self, labels: Tensor, partners: Tensor, own_share: Tensor) -> Tensor:
         """The float32 targets of samples that are mixed with others, whose labels are `partners`.

@@ -98,6 +98,10 @@ class Classification(Task):
     def strata(self, labels: np.ndarray) -> np.ndarray:
         return labels.astype(np.int64)
 
+    def absent_classes(self, labels: np.ndarray) -> list[str]:
+        counts = np.bincount(labels.astype(np.int64), minlength=self.num_outputs)
+        return [self.class_names[number] for number in np.flatnonzero(counts == 0).tolist()]
+
     def mixed_targets(self, labels: Tensor, partners: Tensor, own_share: Tensor) -> Tensor:
         return super().mixed_targets(
             _one_hot(labels, self.num_outputs), _one_hot(partners, self.num_outputs), own_share

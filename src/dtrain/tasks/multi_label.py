@@ -81,12 +81,15 @@ class MultiLabel(Task):
         )
 
     def strata(self, labels: np.ndarray) -> np.ndarray:
-        """Each sample's rarest tag, so that even a rare one is held out in proportion. No tag is a group too."""
+        """Each sample's rarest tag, so that even a rare one is held out in proportion. No tag is a stratum too."""
         is_positive = labels == 1
         strata = np.full(len(labels), self.num_outputs, np.int64)
         for number in np.argsort(-is_positive.sum(0), kind="stable"):  # a rarer tag overwrites a commoner one
             strata[is_positive[:, number]] = number
         return strata
+
+    def absent_classes(self, labels: np.ndarray) -> list[str]:
+        return [self.class_names[number] for number in np.flatnonzero(~(labels == 1).any(0)).tolist()]
 
     def mixed_targets(self, labels: Tensor, partners: Tensor, own_share: Tensor) -> Tensor:
         """A class is unknown in a blend if it is unknown in an image that has a share in it."""

@@ -2,7 +2,7 @@
 
 The report gives each split's image sizes, mean and standard deviation, the labels, the unreadable files, the
 constant images, and the *leaks*: validation or test images that are also in the training split, and so inflate the
-results.
+results. With `--group-field`, a group that two splits share is a leak too.
 """
 
 import hashlib
@@ -23,9 +23,10 @@ from dtrain.data.splits import pick
 from dtrain.data.transforms.decode import Stored, decode
 from dtrain.data.transforms.jpeg_damage import find_loss
 from dtrain.distributed.world import World
-from dtrain.errors import BadImage
+from dtrain.errors import BadImage, abbreviate
 from dtrain.runs.dataset import open_dataset
 from dtrain.runs.trained import find_weights
+from dtrain.runs.validation_split import lacking_classes, shared_groups
 from dtrain.runtime.logs import log, track
 
 _SAMPLES_PER_CHUNK = 256  # what a thread reads at a time, and one tick of the progress bar
@@ -75,9 +76,11 @@ def take_census(config: Config, world: World) -> int:
     labels = {split: np.array([row.label for row in tally.rows]) for split, tally in tallies.items() if tally.rows}
     for line in dataset.task.describe_labels(labels):
         log.info(line)
+    for split, names in lacking_classes(labels, dataset.task).items():
+        log.info(f"Classes that the {split} set lacks: {abbreviate(names, _MOST_LISTED)}")
     unreadable_count = _list_unreadable(tallies)
     constant_count = _list_constant(sources, tallies)
-    leak_count = _list_leaks(sources, tallies)
+    leak_count = _list_leaks(sources, tallies) + _list_shared_groups(dataset.whole_splits)
     return unreadable_count + constant_count + leak_count
 
 
@@ -199,6 +202,17 @@ def _list_constant(sources: Mapping[str, Source], tallies: dict[str, _Tally]) ->
     names = [sources[split].describe(position) for split, position in constant[:_MOST_LISTED]]
     log.info("\n  ".join([f"Constant images, whose pixels are all the same: {len(constant)}", *names]))
     return len(constant)
+
+
+def _list_shared_groups(sources: dict[str, Source]) -> int:
+    """Log the groups that are in more than one split, and return how many there are."""
+    if not any(source.groups for source in sources.values()):
+        return 0
+    shared = shared_groups(sources)
+    count = len({name for names in shared.values() for name in names})
+    lines = [f"{first} and {second}: {abbreviate(names, _MOST_LISTED)}" for (first, second), names in shared.items()]
+    log.info("\n  ".join([f"Groups that are in more than one split: {count}", *lines]))
+    return count
 
 
 def _list_leaks(sources: Mapping[str, Source], tallies: dict[str, _Tally]) -> int:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from dtrain.commands.pack import groups
 from dtrain.commands.pack.samples import image_fields
-from dtrain.commands.pack.shards import Packer, ShardPlan
+from dtrain.commands.pack.shards import Packer, Receipt, ShardPlan
 from dtrain.config import Config
 from dtrain.config.packing import PackConfig
 from dtrain.data.image_defaults import first_shapes
@@ -36,6 +37,9 @@ def header(dataset: Dataset, config: Config, packing: PackConfig) -> dict[str, A
     if config.pixel_range:
         recipe = digest(recipe, config.pixel_range)
         settings["pixel_range"] = config.pixel_range
+    for source in dataset.splits.values():
+        for column in groups.carried(source):
+            recipe = digest(recipe, column.digest())
     channels_of_images = [channels for _, _, channels in first_shapes(train)[0]]
     if channels_of_images == [1]:
         settings["channels"] = 1
@@ -46,6 +50,7 @@ def header(dataset: Dataset, config: Config, packing: PackConfig) -> dict[str, A
         "classes": dataset.task.class_names,
         "image_field": image_fields(train),
         "settings": settings,
+        **({"group_field": train.groups.field} if train.groups else {}),
     }
     if train.label_shape():
         vectors = {"form": dataset.task.label_form, "width": dataset.task.num_outputs}
@@ -71,9 +76,20 @@ def write_tables(out: Path, packer: Packer, plans: list[ShardPlan]) -> dict[str,
             np.save(file, rows)
         entries = [receipt.entry for receipt in receipts]
         splits[split] = {"table": table_name, "shards": entries}
+        if groups.carried(packer.sources[split]):
+            indices = _packed_indices(packer, split, receipts)
+            splits[split]["fields"] = groups.write_fields_file(out, split, packer.sources[split], indices)
         size = sum(entry["size"] for entry in entries)
         log.info(f"{split}: {len(rows):,} samples in {len(entries)} shards, {format_bytes(size)}")
     return splits
+
+
+def _packed_indices(packer: Packer, split: str, receipts: list[Receipt]) -> list[int]:
+    """The samples of the split that are in the shards, in the shards' order."""
+    source = packer.sources[split]
+    indices = packer.indices(split, range(len(source)))
+    left_out = {name for receipt in receipts for name in receipt.unreadable}
+    return [index for index in indices if not left_out or source.describe(index) not in left_out]
 
 
 def write_index(out: Path, header: dict[str, Any], splits: dict[str, Any]) -> None:

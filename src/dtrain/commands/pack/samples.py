@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import simplejpeg
 
+from dtrain.commands.pack import groups
 from dtrain.config import Config
 from dtrain.config.labels import LabelForm
 from dtrain.config.packing import PackConfig
@@ -61,7 +62,7 @@ class SampleEncoder:
             extension, data = self._image_file(image, channels=(self.config.channels or 0) // len(images))
             field = f"{position}.{extension}" if len(images) > 1 else extension
             fields[field] = data
-        return fields | self._label_field(label)
+        return fields | self._label_field(label) | groups.sample_members(source, index)
 
     def _label_field(self, label: Any) -> dict[str, bytes]:
         if self.label_form == "class":

@@ -114,7 +114,7 @@ class Packer:
         classes = {str(number): number for number in range(math.prod(self.encoder.label_shape))}
         return tar.Fields(image_fields(self.sources[plan.split]), classes=classes, reading=LabelReading(form))
 
-    def _indices(self, split: str, places: range) -> list[int]:
+    def indices(self, split: str, places: range) -> list[int]:
         """The samples at these places of the split's shuffled order."""
         stream = key("pack", self.encoder.config.seed, split)
         return permute(np.array(places), len(self.sources[split]), stream).tolist()
@@ -131,7 +131,7 @@ class Packer:
         """Estimate what a sample takes in a shard, from the first few."""
         source = self.sources[split]
         sizes = []
-        for index in self._indices(split, range(min(len(source), _SAMPLES_TO_ESTIMATE))):
+        for index in self.indices(split, range(min(len(source), _SAMPLES_TO_ESTIMATE))):
             with suppress(BadImage):  # it is reported when its shard is written
                 fields = self.encoder.encode(source, index)
                 member_count = len(fields) - 1  # `__key__` is no member
@@ -143,7 +143,7 @@ class Packer:
         source = self.sources[plan.split]
         unreadable = {}
         with webdataset.TarWriter(file, encoder=False, mtime=0, format=tarfile.USTAR_FORMAT) as writer:
-            for index in self._indices(plan.split, plan.places):
+            for index in self.indices(plan.split, plan.places):
                 try:
                     writer.write(self.encoder.encode(source, index))
                 except BadImage as error:

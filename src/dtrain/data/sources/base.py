@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dtrain.config.labels import LabelForm
+from dtrain.data.sources.categories import Categories
 from dtrain.data.sources.shard_set import ShardSet
 from dtrain.data.transforms.decode import Stored
 from dtrain.errors import BadImage, UserError
@@ -52,6 +53,8 @@ class Source:
         label_form: What the labels are known to be, where they are vectors. The task then needs no `--task`.
         lists_tags: Whether each sample listed its tags, so that a class which `classes` lacks is absent from all.
         wrapped_classes: Where `classes` is None, those of the dataset that this one is a part of, if it has any.
+        groups: Each sample's group, if `--group-field` names a column or field that this source has.
+        folds: Likewise each sample's fold, by `--fold-field`.
         defaults: Settings that suit this dataset, such as its `mean` and `std`. The user's own override them.
         shards: How the samples are grouped into shards, or None if any sample is as cheap to read as any other.
         runs_user_code: Whether `read` calls the user's code, which may give another result each time.
@@ -64,6 +67,8 @@ class Source:
     label_form: LabelForm | None = None
     lists_tags = False
     wrapped_classes: Sequence[str] | None = None
+    groups: Categories | None = None
+    folds: Categories | None = None
     defaults: dict[str, Any] = {}  # noqa: RUF012 - replaced, never changed in place
     shards: ShardSet | None = None
     runs_user_code = False

@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from dtrain.data.sources.base import Sample, Source
+from dtrain.data.sources.categories import Categories
 from dtrain.runtime.seeding import digest
 
 
@@ -29,6 +30,8 @@ class View(Source):
         self.defaults = base.defaults
         self.labels_at_hand = base.labels_at_hand
         self.runs_user_code = base.runs_user_code
+        self.groups = _part_of(base.groups, indices)
+        self.folds = _part_of(base.folds, indices)
         self.shards = base.shards
         if indices is not None and base.shards:
             self.shards = base.shards.restricted_to(indices)
@@ -84,3 +87,9 @@ class View(Source):
 
     def stamp(self) -> str:
         return digest(self._base.stamp(), self.fingerprint)
+
+
+def _part_of(column: Categories | None, indices: np.ndarray | None) -> Categories | None:
+    if column is None or indices is None:
+        return column
+    return column.take(indices)

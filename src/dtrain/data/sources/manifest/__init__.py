@@ -59,6 +59,7 @@ def open_manifest(path: Path, config: DataConfig, labelled: bool = True, by_spli
     sources = read(samples, root, config, str(path))
     for split, source in sources.items():
         source.name = str(path) if split == WHOLE else f"{path} ({split})"
+        source.groups, source.folds = samples.groups_and_folds(split)
     return sources
 
 

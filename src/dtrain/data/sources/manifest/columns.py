@@ -5,13 +5,14 @@ from typing import NamedTuple
 from dtrain.config import DataConfig
 from dtrain.config.own_code import as_tuple
 from dtrain.data import format1
+from dtrain.data.sources.categories import MissingGroups
 from dtrain.data.sources.image_files import is_heif_name, is_image_name
 from dtrain.data.sources.manifest import split_columns
 from dtrain.data.sources.manifest.head import Head
 from dtrain.data.sources.manifest.label_columns import remaining_label_columns
 from dtrain.data.sources.manifest.paths import Finder
 from dtrain.data.sources.manifest.split_columns import SplitColumn
-from dtrain.data.sources.manifest.table import LABEL_TITLES, PATH_TITLES
+from dtrain.data.sources.manifest.table import LABEL_TITLES, NO_COLUMN, PATH_TITLES
 from dtrain.errors import UserError, abbreviate
 
 
@@ -23,6 +24,8 @@ class Columns(NamedTuple):
         labels: One column, or one for each class or target. Empty if labels are not wanted.
         rivals: Other columns whose titles call them the label. They must group the rows as the label does.
         splits: Empty if the manifest has no splits, or they are not wanted.
+        group: The column of `--group-field`, if it is wanted.
+        fold: Likewise that of `--fold-field`.
         names: Every column's title, or its number from 1 if there is no header.
         description: Which columns were taken and why, and which were left out, for the log.
     """
@@ -31,6 +34,8 @@ class Columns(NamedTuple):
     labels: list[int]
     rivals: list[int]
     splits: list[SplitColumn]
+    group: int | None
+    fold: int | None
     names: list[str]
     description: str
 
@@ -54,7 +59,8 @@ def find_columns(head: Head, config: DataConfig, finder: Finder, *, labelled: bo
         labels = [head.named_by_user(wanted, "--label-field", config) for wanted in as_tuple(config.label_field)]
         if len(set(labels)) < len(labels):
             raise UserError(f"--label-field names a column of {head.manifest} twice. Name each once.")
-    named = {*labels, *(split.column for split in splits)}
+    group, fold = _group_and_fold_columns(head, config) if labelled else (None, None)
+    named = {*labels, group, fold, *(split.column for split in splits)}
     images, image_reason = _image_columns(head, config, finder, [c for c in head.filled if c not in named])
     unused = [column for column in head.filled if column not in images and column not in named]
 
@@ -75,7 +81,7 @@ def find_columns(head: Head, config: DataConfig, finder: Finder, *, labelled: bo
         labels = remaining_label_columns(head, unused, config.label_form)
         label_reason = "the only column left" if len(labels) == 1 else "all that are left; --label-field chooses"
 
-    taken = {*images, *labels, *(split.column for split in splits)}
+    taken = {*images, *labels, group, fold, *(split.column for split in splits)}
     left_out = [column for column in head.filled if column not in taken]
     if by_split and not splits and not config.split_field and format1.rules(config).true_or_false_columns_give_splits:
         split_columns.warn_of_ignored_splits(head, left_out)
@@ -87,6 +93,9 @@ def find_columns(head: Head, config: DataConfig, finder: Finder, *, labelled: bo
         parts.append(f"the label is in column {head.listed(labels)} ({label_reason})")
     if splits:
         parts.append(f"the split is in column {split_columns.describe(head, splits)} ({split_reason})")
+    for role, column in (("group", group), ("fold", fold)):
+        if column is not None:
+            parts.append(f"the {role} is in column {head.listed([column])} (--{role}-field)")
     description = "; ".join(parts) + "."
     if left_out:
         description += f" Left out: {head.listed(left_out)}."
@@ -95,9 +104,24 @@ def find_columns(head: Head, config: DataConfig, finder: Finder, *, labelled: bo
         labels=labels,
         rivals=rivals,
         splits=splits,
+        group=group,
+        fold=fold,
         names=head.names,
         description=description,
     )
+
+
+def _group_and_fold_columns(head: Head, config: DataConfig) -> tuple[int | None, int | None]:
+    """These are never guessed."""
+    group = fold = None
+    if config.group_field and config.group_field != NO_COLUMN:
+        try:
+            group = head.named_by_user(config.group_field, "--group-field", config)
+        except UserError as error:
+            raise MissingGroups(str(error)) from None
+    if config.fold_field:
+        fold = head.named_by_user(config.fold_field, "--fold-field", config)
+    return group, fold
 
 
 def _image_columns(head: Head, config: DataConfig, finder: Finder, free: list[int]) -> tuple[list[int], str]:

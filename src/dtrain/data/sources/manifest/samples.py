@@ -1,10 +1,12 @@
 """From a manifest's rows to its samples: each row is checked, and its files are found."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Collection
 
 from dtrain.config.labels import LabelForm
 from dtrain.data.sources.base import WHOLE
+from dtrain.data.sources.categories import MAX_NAME_LENGTH, Categories
 from dtrain.data.sources.manifest.columns import Columns
 from dtrain.data.sources.manifest.paths import Finder
 from dtrain.data.sources.manifest.split_columns import split_of_row
@@ -40,6 +42,12 @@ class SampleList:
         self._required = [*columns.images, *(split.column for split in columns.splits)]
         self._form = form
         self.label_titles = [nfc(columns.names[column]) for column in columns.labels]
+        if columns.group is not None:
+            self._required.append(columns.group)
+        # For the group's column and the fold's, each split's cells.
+        self._kept_cells: dict[int, dict[str, list[str]]] = {
+            column: defaultdict(list) for column in (columns.group, columns.fold) if column is not None
+        }
         # For each column that rivals the label's, the cell that goes with each label, and the label with each cell.
         self._pairings: dict[int, tuple[dict[str, str], dict[str, str]]] = {rival: ({}, {}) for rival in columns.rivals}
         # For each split, a sample's files joined by NUL, and its label. The keys are strings rather than tuples,
@@ -52,6 +60,9 @@ class SampleList:
         """Add the sample in the row `cells`, or raise a `UserError` that names its `place`."""
         self._check_cells(place, cells)
         split = self._split_of(place, cells)
+        for column, kept in self._kept_cells.items():
+            cell = cells[column] if column < len(cells) else ""  # a test row needs no fold
+            kept[split].append(sys.intern(cell[:MAX_NAME_LENGTH]))
         files = [self._find_file(place, cells[column]) for column in self._columns.images]
         joined_files = "\0".join(files)
         for listed in self._samples.values():
@@ -60,6 +71,15 @@ class SampleList:
         label = self._label_of(place, cells)
         self._samples[split][joined_files] = self._distinct.setdefault(label, label)
         self.label_places.setdefault(label, place)
+
+    def groups_and_folds(self, split: str) -> tuple[Categories | None, Categories | None]:
+        """Each sample's group and its fold. Either is None unless a flag names its column."""
+        return self._categories(split, self._columns.group), self._categories(split, self._columns.fold)
+
+    def _categories(self, split: str, column: int | None) -> Categories | None:
+        if column is None:
+            return None
+        return Categories.of(self._columns.names[column], self._kept_cells[column][split])
 
     def splits(self) -> list[str]:
         """The splits that have samples."""

@@ -7,11 +7,12 @@ and modification time. For a copy in the cache, each read checks that the copy's
 
 import functools
 import io
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,11 +21,14 @@ from dtrain.data.sources.shards import locations, tar, transfer
 from dtrain.data.sources.shards.container import Container
 from dtrain.data.sources.shards.measuring import FEW_SHARDS, REQUEST_THREADS, Measured, is_current
 from dtrain.data.sources.shards.store import Opened, Store, Writer
+from dtrain.data.sources.shards.tar_fields import Members
 from dtrain.data.sources.shards.transfer import disk
 from dtrain.data.sources.strings import Strings
 from dtrain.errors import UserError
 from dtrain.runtime.files import CacheError
 from dtrain.runtime.seeding import digest
+
+T = TypeVar("T")
 
 _FORMAT = 2  # of the tables kept in the node's cache
 
@@ -132,6 +136,13 @@ class ShardFiles:
         key = self.table(number).keys[0]
         with self._reading(number) as opened:
             return tar.describe_fields(opened.descriptor, key, fields, opened.size)
+
+    def map_samples(self, number: int, read: Callable[[int, Members], T], most: int | None = None) -> list[T]:
+        """`read(descriptor, members)` of each sample in the shard, or of the first `most`."""
+        keys = itertools.islice(self.table(number).keys, most)
+        with self._reading(number) as opened:
+            members = tar.members_by_key(opened.descriptor, opened.size)
+            return [read(opened.descriptor, members[key]) for key in keys]
 
     @contextmanager
     def _reading(self, number: int) -> Iterator[Opened]:

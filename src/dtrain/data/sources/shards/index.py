@@ -61,6 +61,8 @@ class Index:
         image_field: The fields that hold a sample's images, where there are several.
         settings: Defaults that suit the dataset.
         tables: For each split, the location of a `.npy` file that has every sample's label.
+        field_files: For each split, the location of a JSON file that has every sample's group and fold.
+        group_field: The field that holds the groups, if the data was packed with any.
     """
 
     splits: dict[str, list[Shard]]
@@ -70,6 +72,8 @@ class Index:
     image_field: tuple[str, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
     tables: dict[str, str] = field(default_factory=dict)
+    field_files: dict[str, str] = field(default_factory=dict)
+    group_field: str | None = None
 
 
 class NotAnIndex(UserError):
@@ -124,11 +128,6 @@ def _from_dtrain(document: dict[str, Any], location: str) -> Index:
             _shard(location, shard["name"], count=shard["count"], size=shard["size"], sha256=shard.get("sha256"))
             for shard in entry["shards"]
         ]
-    tables = {
-        split: locations.beside(location, entry["table"])
-        for split, entry in document["splits"].items()
-        if "table" in entry
-    }
     classes = [nfc(name) for name in document.get("classes") or ()]
     settings = {name: value for name, value in document.get("settings", {}).items() if name in CARRIED_SETTINGS}
     vectors = document.get("vectors", {})
@@ -140,8 +139,15 @@ def _from_dtrain(document: dict[str, Any], location: str) -> Index:
         classes=classes or None,
         image_field=tuple(nfc(name) for name in document.get("image_field", ())),
         settings=checked(settings, Config, location),
-        tables=tables,
+        tables=_files_by_split(document, "table", location),
+        field_files=_files_by_split(document, "fields", location),
+        group_field=nfc(document.get("group_field", "")) or None,
     )
+
+
+def _files_by_split(document: dict[str, Any], key: str, location: str) -> dict[str, str]:
+    entries = document["splits"].items()
+    return {split: locations.beside(location, entry[key]) for split, entry in entries if key in entry}
 
 
 def _from_wids(document: dict[str, Any], location: str) -> Index:

@@ -9,10 +9,12 @@ import numpy as np
 from dtrain.config import DataConfig
 from dtrain.data import format1
 from dtrain.data.sources import vector_labels
-from dtrain.data.sources.base import Sample, Source
+from dtrain.data.sources.base import WHOLE, Sample, Source
+from dtrain.data.sources.categories import Categories
 from dtrain.data.sources.class_list import class_list_of
+from dtrain.data.sources.manifest.table import NO_COLUMN
 from dtrain.data.sources.shard_set import ShardSet
-from dtrain.data.sources.shards import locations, tar
+from dtrain.data.sources.shards import locations, tar, text_fields
 from dtrain.data.sources.shards.container import Tars
 from dtrain.data.sources.shards.fetcher import ShardFetcher
 from dtrain.data.sources.shards.files import ShardFiles
@@ -22,6 +24,7 @@ from dtrain.data.sources.shards.measuring import current_checksums, measure_shar
 from dtrain.data.sources.shards.store import Store
 from dtrain.data.sources.vector_labels import LabelReading
 from dtrain.distributed.world import World
+from dtrain.errors import UserError
 from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import digest
 
@@ -85,6 +88,31 @@ class Shards(Source):
 
         fetcher = ShardFetcher(name, self._files, self._counts) if any(self._files.needs_fetch) else None
         self.shards = ShardSet(self._counts, fetcher)
+
+        self._field_file = index.field_files.get(split)
+        group_field = _group_field(index, split, config)
+        if labelled and len(self) and group_field:
+            self.groups = self._read_groups(group_field)
+        if labelled and config.fold_field and split in ("train", WHOLE):
+            self.folds = self._packed(config.fold_field) or self._scanned(config.fold_field, "--fold-field")
+
+    def _read_groups(self, field: str) -> Categories:
+        groups = self._packed(field)
+        if groups is None:
+            text_fields.check_first_sample(self._files, self._locate(0)[0], field)
+            groups = self._scanned(field, "--group-field")
+        if groups.names[0] == "":
+            example = self.describe(int(np.argmin(groups.codes)))
+            raise UserError(f"--group-field {field}: the sample {example} has no group. Give it one.")
+        return groups
+
+    def _packed(self, field: str) -> Categories | None:
+        if not self._field_file:
+            return None
+        return text_fields.read_packed(self._field_file, field, len(self), self._timeout)
+
+    def _scanned(self, field: str, flag: str) -> Categories:
+        return Categories.of(field, text_fields.scan_field(self._files, field, flag, self._world, self._cache_dir))
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -179,6 +207,15 @@ class Shards(Source):
     def stamp(self) -> str:
         self._files.confirm(range(len(self._files.shards)))
         return self._files.stamp()
+
+
+def _group_field(index: Index, split: str, config: DataConfig) -> str | None:
+    """Data that was packed with groups keeps them, since a split that ignored them would leak."""
+    if config.group_field == NO_COLUMN:
+        return None
+    if index.group_field and split not in index.field_files:  # a test set from elsewhere, packed without groups
+        return None
+    return config.group_field or index.group_field
 
 
 def _fields(index: Index, config: DataConfig, labelled: bool, as_tags: bool) -> tar.Fields:

@@ -17,7 +17,7 @@ from dtrain.data.sources.strings import Strings
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.seeding import digest
 
-__all__ = ["Fields", "Table", "describe_fields", "scan"]
+__all__ = ["Fields", "Table", "describe_fields", "members_by_key", "scan"]
 
 # Files such as README.md and classes.txt, which describe a dataset and are not samples of it.
 _NOT_SAMPLES = {"readme", "license", "classes", "labels", "meta", "metadata", "info", "_info", "thumbs"}
@@ -58,7 +58,7 @@ def scan(descriptor: int, name: str, fields: Fields, size: int | None = None) ->
 
 def describe_fields(descriptor: int, key: str, fields: Fields, size: int | None = None) -> str:
     """Say which fields of the sample `key` are read and which are not. The shard must have passed `scan`."""
-    members = _members_by_key(descriptor, size)[key]
+    members = members_by_key(descriptor, size)[key]
     spans = image_spans(key, members, fields.images)
     field_of_span = {span: field for field, span in members.items()}
     images = [field_of_span[span] for span in spans]
@@ -77,7 +77,7 @@ def describe_fields(descriptor: int, key: str, fields: Fields, size: int | None 
 def _table(descriptor: int, name: str, fields: Fields, size: int | None) -> Table:
     samples = {}
     spans = []
-    for key, members in _members_by_key(descriptor, size).items():
+    for key, members in members_by_key(descriptor, size).items():
         images = image_spans(key, members, fields.images)
         if not images:
             if key.rpartition("/")[2].lower() in _NOT_SAMPLES:
@@ -90,7 +90,7 @@ def _table(descriptor: int, name: str, fields: Fields, size: int | None) -> Tabl
     return Table(Strings.of(samples), np.array(spans, np.int64).reshape(shape), labels)
 
 
-def _members_by_key(descriptor: int, size: int | None) -> dict[str, Members]:
+def members_by_key(descriptor: int, size: int | None) -> dict[str, Members]:
     """A sample's members need not be neighbours: plain `tar cf` does not keep them together."""
     samples: dict[str, Members] = {}
     for path, span in list_files(descriptor, size):

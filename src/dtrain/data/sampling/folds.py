@@ -1,0 +1,95 @@
+"""Dividing samples into parts, for `--folds` and for `--val-fraction` with groups. It is part of the stored format.
+
+A *group* is a set of samples that must stay together, such as one patient's. A *stratum* is a set of samples, such as
+a class, of which each part should get its fair share.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from dtrain.data.sources.categories import Categories
+from dtrain.runtime.seeding import digest, key, permute
+
+
+def deal_samples(strata: np.ndarray, folds: int, seed: int) -> np.ndarray:
+    """Each sample's fold. The folds' sizes differ by one at most, and so do their counts of each stratum."""
+    shuffled = permute(np.arange(len(strata)), len(strata), key("folds", seed))
+    by_stratum = shuffled[np.argsort(strata[shuffled], kind="stable")]
+    fold_of_sample = np.empty(len(strata), np.int64)
+    fold_of_sample[by_stratum] = np.arange(len(strata)) % folds
+    return fold_of_sample
+
+
+def deal_groups(strata: np.ndarray, groups: Categories, shares: Sequence[float], seed: int) -> np.ndarray:
+    """Each sample's part. No group is parted, and no part stays empty if there are enough groups.
+
+    The groups that are hardest to balance go first: large ones, and those that hold much of a rare stratum. Each joins
+    the part that is furthest behind in that group's strata, among the parts that still have room. The result depends
+    on the groups' names and contents, and not on the order of the samples, so packing the data leaves it alone.
+
+    Args:
+        strata: int [samples].
+        groups: Each sample's group.
+        shares: The fraction of the samples that each part should get.
+        seed: Varies the order of the groups.
+    """
+    contents = _contents_of_groups(strata, groups)
+    group_sizes = np.bincount(groups.codes).tolist()
+
+    def difficulty(group: int) -> float:
+        jitter = 1 + int(digest("folds", seed, groups.names[group])[:13], 16) / 16**13  # from 1 to 2
+        return jitter * math.fsum(portion * portion for portion in contents[group].values())
+
+    parts = [_Part(share, len(strata)) for share in shares]
+    part_of_group = np.empty(len(contents), np.int64)
+    for dealt, group in enumerate(sorted(range(len(contents)), key=difficulty, reverse=True)):
+        content, size = contents[group], group_sizes[group]
+        empty = [part for part in parts if not part.size]
+        if len(empty) == len(contents) - dealt:
+            candidates = empty
+        else:
+            candidates = [part for part in parts if part.has_room(size)] or parts
+        chosen = min(candidates, key=lambda part: part.cost(content))
+        chosen.add(content, size)
+        part_of_group[group] = parts.index(chosen)
+    return part_of_group[groups.codes]
+
+
+def _contents_of_groups(strata: np.ndarray, groups: Categories) -> list[dict[int, float]]:
+    """For each group, the strata that it has samples of, each with the fraction of that stratum that they make up."""
+    _, stratum_of_sample, stratum_sizes = np.unique(strata, return_inverse=True, return_counts=True)
+    pairs, counts = np.unique(groups.codes * len(stratum_sizes) + stratum_of_sample, return_counts=True)
+    group_of_pair, stratum_of_pair = np.divmod(pairs, len(stratum_sizes))
+    portions = counts / stratum_sizes[stratum_of_pair]
+    contents: list[dict[int, float]] = [{} for _ in groups.names]
+    for group, stratum, portion in zip(
+        group_of_pair.tolist(), stratum_of_pair.tolist(), portions.tolist(), strict=True
+    ):
+        contents[group][stratum] = portion
+    return contents
+
+
+class _Part:
+    """One part as it fills. Its sums are Python's own, which unlike a BLAS round alike on every machine."""
+
+    def __init__(self, share: float, all_samples: int) -> None:
+        self.size = 0
+        self._share = share
+        self._fair_size = share * all_samples
+        self._held: dict[int, float] = {}  # the fraction of each stratum
+
+    def has_room(self, group_size: int) -> bool:
+        """Whether such a group would bring the part nearer to its fair size."""
+        return self.size + group_size / 2 <= self._fair_size
+
+    def cost(self, content: dict[int, float]) -> tuple[float, float]:
+        """How much a group would add to the squared error of the strata's shares. The emptier part wins a tie."""
+        growth = math.fsum(portion * (2 * self._held.get(stratum, 0) + portion) for stratum, portion in content.items())
+        return growth / self._share, self.size / self._share
+
+    def add(self, content: dict[int, float], group_size: int) -> None:
+        self.size += group_size
+        for stratum, portion in content.items():
+            self._held[stratum] = self._held.get(stratum, 0) + portion

@@ -1,0 +1,142 @@
+"""Taking the validation set out of the training data, by `--val-fraction` or by `--fold`."""
+
+from collections import Counter
+from collections.abc import Mapping
+from itertools import combinations
+
+import numpy as np
+
+from dtrain.config import DataConfig
+from dtrain.data import format1
+from dtrain.data.sampling import folds, selection
+from dtrain.data.sources.base import Source
+from dtrain.data.sources.categories import Categories
+from dtrain.data.sources.spelling import numeral
+from dtrain.data.sources.view import View
+from dtrain.data.splits import Splits
+from dtrain.errors import UserError, abbreviate
+from dtrain.runtime.logs import log
+from dtrain.tasks import Task
+
+
+def with_validation_set(splits: Splits, task: Task, config: DataConfig) -> Splits:
+    """Every rank must call this. It returns `splits`, with `train` divided into `train` and `val` if a flag asks."""
+    if not config.draws_validation_set or "train" not in splits:
+        return splits
+    if config.fold is not None and not (config.folds or config.fold_field):
+        raise UserError("--fold needs --folds K, or --fold-field with the column that gives each sample's fold.")
+    if "val" in splits and config.fold is not None:
+        raise UserError(
+            f"--fold {config.fold}: the data has a validation set already, so every fold would be scored on that one. "
+            "Name the training set alone with --data, and the other with --test-data; or give a manifest "
+            "--split-field ignore."
+        )
+    if "val" in splits:
+        log.info("--val-fraction is not used: the data has a validation set.")
+        return splits
+    train, val = _divide(splits["train"], task, config)
+    return splits | {"train": train, "val": val}
+
+
+def _divide(source: Source, task: Task, config: DataConfig) -> tuple[Source, Source]:
+    if config.fold_field:
+        return _views(source, _is_in_given_fold(source, config))
+    strata = task.strata(source.labels)
+    if config.folds:
+        # A fold is the same whatever --seed is, so that runs with several seeds can be compared sample by sample.
+        fold_of_sample = _deal(source, strata, config.folds, config.split_seed or 0)
+        return _views(source, fold_of_sample == config.fold)
+
+    seed = config.seed if config.split_seed is None else config.split_seed
+    if source.groups:
+        _check_enough_groups(source, source.groups, 2, "--val-fraction")
+        shares = (1 - config.val_fraction, config.val_fraction)
+        return _views(source, folds.deal_groups(strata, source.groups, shares, seed) == 1)
+    if format1.applies(config):
+        strata = format1.strata(source.labels, strata)
+    return selection.hold_out(source, strata, config.val_fraction, seed)
+
+
+def _deal(source: Source, strata: np.ndarray, count: int, seed: int) -> np.ndarray:
+    if source.groups:
+        _check_enough_groups(source, source.groups, count, f"--folds {count}")
+        return folds.deal_groups(strata, source.groups, [1 / count] * count, seed)
+    if len(source) < count:
+        raise UserError(f"--folds {count}: {source.name} has only {len(source)} samples. Ask for fewer folds.")
+    return folds.deal_samples(strata, count, seed)
+
+
+def _check_enough_groups(source: Source, groups: Categories, needed: int, flag: str) -> None:
+    if len(groups.names) < needed:
+        raise UserError(
+            f"{flag} needs at least {needed} groups, and {groups.field!r} of {source.name} has only "
+            f"{abbreviate(groups.names)}. Give another --group-field, or `--group-field ignore`."
+        )
+
+
+def _is_in_given_fold(source: Source, config: DataConfig) -> np.ndarray:
+    """Whether `--fold-field` puts each sample in the fold `--fold`. A sample of the fold -1 is never held out."""
+    given = source.folds
+    if given is None:
+        raise UserError(f"--fold-field {config.fold_field}: {source.name} has no columns or fields. Give --folds K.")
+    numbers = []
+    for name in given.names:
+        whole = name.removesuffix(".0")  # as pandas writes a column that has gaps
+        number = -1 if whole == "-1" else numeral(whole)
+        if number is None:
+            example = source.describe(int(np.argmax(given.codes == len(numbers))))
+            raise UserError(
+                f"--fold-field {config.fold_field}: the fold of {example} is {name[:80]!r}. Give each training sample "
+                "a whole number, or -1 if it is never to be held out."
+            )
+        numbers.append(number)
+    if config.fold not in numbers:
+        listed = abbreviate(sorted(set(numbers) - {-1}), 20) or "-1"
+        raise UserError(f"--fold {config.fold}: {given.field!r} of {source.name} has no such fold, only {listed}.")
+    if set(numbers) == {config.fold}:
+        raise UserError(f"--fold {config.fold} is all of {source.name}, and leaves nothing to train on.")
+    return np.array(numbers)[given.codes] == config.fold
+
+
+def _views(source: Source, is_held_out: np.ndarray) -> tuple[Source, Source]:
+    return View(source, np.flatnonzero(~is_held_out)), View(source, np.flatnonzero(is_held_out))
+
+
+def describe_draw(config: DataConfig) -> str:
+    """The flags that draw the validation set, such as "--folds 5 --fold 0"."""
+    if config.fold is None:
+        return f"--val-fraction {config.val_fraction:g}"
+    if config.fold_field:
+        return f"--fold-field {config.fold_field} --fold {config.fold}"
+    return f"--folds {config.folds} --fold {config.fold}"
+
+
+def shared_groups(splits: Splits) -> dict[tuple[str, str], list[str]]:
+    """For each pair of splits that have groups in common, those groups' names."""
+    names = {split: set(source.groups.names) for split, source in splits.items() if source.groups}
+    shared = {}
+    for first, second in combinations(sorted(names, key=lambda split: split != "train"), 2):
+        if splits[first] is not splits[second] and not names[first].isdisjoint(names[second]):
+            shared[first, second] = sorted(names[first] & names[second])
+    return shared
+
+
+def lacking_classes(labels: Mapping[str, np.ndarray], task: Task) -> dict[str, list[str]]:
+    """From the labels of each split, the classes that it has no sample of, but another split has."""
+    absent = {split: task.absent_classes(values) for split, values in labels.items()}
+    splits_without = Counter(name for names in absent.values() for name in names)
+    lacking = {split: [name for name in names if splits_without[name] < len(absent)] for split, names in absent.items()}
+    return {split: names for split, names in lacking.items() if names}
+
+
+def warn_of_flawed_splits(splits: Splits, task: Task, config: DataConfig) -> None:
+    """Warn of groups on both sides of a split, and of classes that folds or groups have left on one side."""
+    for (first, second), names in shared_groups(splits).items():
+        log.warning(
+            f"The {first} set and the {second} set share {len(names):,} group(s): {abbreviate(names)}. "
+            f"That inflates the {second} scores."
+        )
+    if config.fold is not None or (config.val_fraction and splits["train"].groups):
+        labels = {split: splits[split].labels for split in ("train", "val") if splits[split].labels_at_hand}
+        for split, names in lacking_classes(labels, task).items():
+            log.warning(f"The {split} set has no sample of {abbreviate(names)}.")
