@@ -62,7 +62,7 @@ def open_loader(data, batch_size, **settings):
 
 def time_steps(data, batch_size, step_seconds, steps):
     """Fetch a batch and sleep, `steps` times. Return the mean seconds of a step, by what they were spent on."""
-    plain = {"image_size": len(data.image), "augment": "none", "flip": False, "num_classes": 10}
+    plain = {"image_size": len(data.image), "augment": "none", "flip": False, "crop_pct": 1, "num_classes": 10}
     with open_loader(data, batch_size, workers=WORKERS, **plain) as loader:
         batches = iter(loader)
         for _ in range(WARM_UP_STEPS):
@@ -173,7 +173,7 @@ class FlagClock:
 
 
 class TimedTransfer:
-    """Adds the time of its `wait` to what is now the last of `seconds`."""
+    """Adds the time of its `wait` to its own entry of `seconds`, the latest when it is made."""
 
     def __init__(self, transfer, seconds):
         self._transfer = transfer
@@ -192,7 +192,7 @@ def measure_flags(_arguments):
     dist.all_reduce = clock = FlagClock()
     ranks = int(os.environ["WORLD_SIZE"])
     settings = {"image_size": 8, "num_classes": 10, "batch_size": 4 * ranks, "workers": 0, "cache": "none"}
-    dtrain.train(model=SleepingNet(), data=Blanks(8), steps=steps, device="cpu", out="run", **settings)
+    dtrain.train(dtrain.Config(steps=steps, device="cpu", out="run", **settings), model=SleepingNet(), data=Blanks(8))
     in_steps = clock.seconds[-steps + WARM_UP_STEPS :]  # there is one in each step, and a few before the first
     return {
         f"stop flags on {ranks} ranks: mean time of a step (ms)": 1000 * statistics.mean(in_steps),

@@ -45,7 +45,8 @@ COMPARISONS = {
 
 def ours(data, batch, **settings):
     options = {"workers": peers.WORKERS, "dtype": torch.uint8, "device": "cpu", "image_size": peers.SIZE} | settings
-    return peers.forever(dtrain.Loader(data, batch, **options))
+    # Three batches are read ahead, as DRAIN assumes. More would be rendered while the clock is not running.
+    return peers.forever(dtrain.Loader(data, batch, read_ahead=0, **options))
 
 
 def speed(batches):
