@@ -14,7 +14,7 @@ from dtrain.cluster.status import describe
 pytestmark = [pytest.mark.processes, pytest.mark.xdist_group("slurm")]
 
 # sbatch's options, and what the job's tasks run. Shell commands stand in for ranks, since srun reports on any task.
-DIES = "kill -KILL $$"
+DIES = "kill -KILL $BASHPID"  # torchrun would turn $$ into $
 DIES_ONCE = '[ -n "$SLURM_RESTART_COUNT" ] || kill -SEGV $$'
 TORCHRUN = "torchrun --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 --no-python"
 SHELL_JOBS = {
