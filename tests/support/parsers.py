@@ -13,6 +13,8 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
+from support import jpeg_crops
+
 from dtrain import Config
 from dtrain.data.sources.beton import Beton
 from dtrain.data.sources.manifest import open_manifest
@@ -130,6 +132,7 @@ PARSERS = {
     "tar": (parse_tar, [_tar(tarfile.GNU_FORMAT), _tar(tarfile.PAX_FORMAT)]),
     "index": (parse_index, [*(json.dumps(table).encode() for table in _INDEXES), _LIST_OF_SHARDS]),
     "manifest": (parse_manifest, [text.encode(encoding) for text in _MANIFESTS for encoding in ("utf-8", "utf-16")]),
+    "jpeg": (jpeg_crops.decode_crops, jpeg_crops.SEEDS),
     "beton": (parse_beton, [_beton()]),
 }
 
