@@ -2,6 +2,7 @@
 
 import io
 import subprocess
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from support.images import encoded, picture
 
 from dtrain.data.transforms import geometry, jpeg, jpeg_regions, seekable
 from dtrain.data.transforms.jpeg import Box
+from dtrain.errors import BadImage
 
 SAMPLINGS = ["444", "422", "420", "440", "411", "Gray"]
 
@@ -142,6 +144,23 @@ def test_damage_within_an_interval_is_noticed_under_the_crop():
     opened, box = jpeg.parse(damaged), Box(120, 0, 100, 320)
     assert np.array_equal(opened.decode_box(box), box.of(upright_by_pillow(damaged)))
     assert opened.losses
+
+
+@pytest.mark.parametrize("interval", [0, 2])
+def test_a_fatal_error_after_a_warning_does_not_give_the_last_images_pixels(interval):
+    file = photo(320, 320, restart_marker_blocks=interval)
+    scan = file.index(b"\xff\xda")
+    # The scan's header names Huffman tables that the file lacks, and ends in zeros, which libjpeg warns of first.
+    damaged = file[: scan + 6] + b"\xaa" + file[scan + 7 : scan + 11] + bytes(3) + file[scan + 14 :]
+    with pytest.raises(BadImage):
+        jpeg.parse(damaged).decode_box(Box(100, 100, 50, 50))
+
+
+def test_damage_that_looks_like_a_frame_header_gives_pixels_or_a_bad_image():
+    file = photo(320, 320, restart_marker_blocks=2)
+    with suppress(BadImage):
+        crop = jpeg.parse(file[:-900] + b"\xff\xc2\x00\x03" + file[-900:]).decode_box(Box(100, 100, 50, 50))
+        assert crop.shape == (50, 50, 3)
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "nearest"])

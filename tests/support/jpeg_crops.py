@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import numpy as np
 import simplejpeg
-from support.images import encoded, picture
 
 from dtrain.data.transforms import jpeg, jpeg_regions
 from dtrain.errors import BadImage
+from support.images import encoded, picture
 
 
 def _is_flawless(data):

@@ -13,13 +13,12 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-from support import jpeg_crops
-
 from dtrain import Config
 from dtrain.data.sources.beton import Beton
 from dtrain.data.sources.manifest import open_manifest
 from dtrain.data.sources.shards import index, tar
 from dtrain.errors import UserError
+from support import jpeg_crops
 
 CONFIGS = [Config(), Config(max_bad_samples=9), Config(image_field="2", label_field="1"), Config(task="regression")]
 

@@ -24,4 +24,5 @@ class PackConfig:
     quality: int | None = setting(
         None, "re-encode every image as JPEG of this quality (90 when shrinking)", low=1, high=100
     )
+    seekable: bool = setting(False, "add restart markers to JPEGs, without loss, so that a crop decodes alone")
     workers: int | None = setting(None, "the number of processes (one for each core)", low=1)

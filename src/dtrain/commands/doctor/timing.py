@@ -139,7 +139,10 @@ def _bottleneck(timings: _Timings, config: ResolvedConfig, local_batch_size: int
         return "reading. Try --cache encoded --cache-in disk, more --workers, or shards from `dtrain pack`"
     if waits_for_data:
         cores = math.ceil(local_batch_size * (timings.reading + timings.decoding) / timings.stepping)
-        return f"decoding. Give a rank {cores} cores and --workers, or try --cache decoded or `dtrain pack --max-side`"
+        return (
+            f"decoding. Give a rank {cores} cores and --workers, or try --cache decoded, "
+            "or `dtrain pack` with --seekable or --max-side"
+        )
     if timings.reducing is not None and timings.reducing > timings.stepping / 2:
         return "the all-reduce. Try --compress-gradients, a larger --batch-size, or another --bucket-mb"
 

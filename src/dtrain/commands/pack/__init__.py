@@ -20,6 +20,7 @@ from dtrain.data.pixel_checks import warn_of_lost_pixels
 from dtrain.data.sources.shard_set import fetcher_of
 from dtrain.data.sources.shards import index
 from dtrain.data.splits import pick
+from dtrain.data.transforms import seekable
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.runs.dataset import open_dataset
@@ -40,6 +41,11 @@ def pack(config: Config, packing: PackConfig, out_dir: str) -> None:
         packing: The shards' size, and how the images are encoded.
         out_dir: A new or empty folder. One that already holds this very pack is left as it is.
     """
+    if packing.seekable and not packing.quality and not seekable.has_jpegtran():
+        raise UserError(
+            f"--seekable needs jpegtran to rewrite JPEGs without loss. Install it with {seekable.HOW_TO_INSTALL}, "
+            "or give --quality to encode every image anew."
+        )
     out = Path(out_dir).expanduser()
     dataset = open_dataset(config, World())
     for source in dataset.splits.values():

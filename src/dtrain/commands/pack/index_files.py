@@ -1,7 +1,6 @@
 """The files that describe a pack: `index.json`, and a table of labels and offsets for each split."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +30,11 @@ def header(dataset: Dataset, config: Config, packing: PackConfig) -> dict[str, A
     `packed_from` is a hash of which samples are packed, and how. `settings` are the defaults of a run on the shards.
     """
     fingerprints = [source.fingerprint for source in dataset.splits.values()]
-    recipe = digest(*fingerprints, config.seed, *vars(replace(packing, workers=None)).values())
+    sizes = (packing.shard_samples, packing.shard_size)
+    # The None is in the hash of every stored pack.
+    recipe = digest(*fingerprints, config.seed, *sizes, packing.max_side, packing.quality, None)
+    if packing.seekable:
+        recipe = digest(recipe, "seekable")
     train = pick(dataset.splits, "train")
     settings = dict(train.defaults)
     if config.pixel_range:

@@ -15,6 +15,7 @@ from dtrain.config.labels import LabelForm
 from dtrain.config.packing import PackConfig
 from dtrain.data.image_defaults import first_shapes
 from dtrain.data.sources.base import Source
+from dtrain.data.transforms import seekable
 from dtrain.data.transforms.decode import Stored, decode, file_ending, to_pillow
 from dtrain.data.transforms.geometry import shrink
 from dtrain.runtime.seeding import key, seed_global_rng
@@ -29,7 +30,7 @@ class SampleEncoder:
 
     Attributes:
         config: The data's settings.
-        packing: Whether images are shrunk or encoded again.
+        packing: Whether images are shrunk, encoded again or made seekable.
         label_form: The task's, which decides how a label is written.
         label_shape: () if a label is one number, and (K,) if it is a vector.
     """
@@ -80,9 +81,10 @@ class SampleEncoder:
         was_shrunk = smaller is not pixels
         is_grey_or_rgb = pixels.shape[2] in (1, 3)
         if is_grey_or_rgb and (was_shrunk or self.packing.quality):
-            return "jpg", _as_jpeg(smaller, self.packing.quality or _DEFAULT_QUALITY)
+            encode = seekable.encode if self.packing.seekable else _as_jpeg
+            return "jpg", encode(smaller, self.packing.quality or _DEFAULT_QUALITY)
         if isinstance(image, bytes) and not was_shrunk:
-            return file_ending(image), image
+            return file_ending(image), seekable.rewrite(image) if self.packing.seekable else image
 
         file = io.BytesIO()
         if is_grey_or_rgb:

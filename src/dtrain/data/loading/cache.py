@@ -19,6 +19,7 @@ from dtrain.data.image_defaults import SMALL_SIDE, first_shapes
 from dtrain.data.loading.cache_file import FORMAT, Cached, CacheWriter, is_whole
 from dtrain.data.sources.base import Sample, Source
 from dtrain.data.sources.shard_set import fetcher_of
+from dtrain.data.transforms import seekable
 from dtrain.data.transforms.bit_depth import PixelRange
 from dtrain.data.transforms.decode import Stored, open_picture, pixels_of
 from dtrain.data.transforms.geometry import shrink
@@ -35,14 +36,17 @@ from dtrain.runtime.seeding import digest
 _MAX_AUTO_BYTES = 2e9  # `--cache auto` caches nothing larger
 _CHUNK = 256  # the samples loaded at a time
 _SAMPLES_TO_ESTIMATE = 64
+_SAMPLES_TO_LOOK_AT = 8
 _TABLE_ROW_BYTES = 40
+_SEEKABLE = "-seekable"  # ends the name of a cache of seekable JPEGs, which also serves those who need none
 _ENTRY_SALT = 1  # part of the names on disk: with another value, outdated files would not be found and deleted
 
 
-def with_cache(source: Source, config: DataConfig, world: World | None = None) -> Source:
+def with_cache(source: Source, config: DataConfig, world: World | None = None, *, for_crops: bool = False) -> Source:
     """Every rank of `world` must call this. Returns `source` read through the cache that `config` asks for, if any.
 
-    The cache is built if this node lacks it. `config.channels` must have been decided.
+    The cache is built if this node lacks it. `config.channels` must have been decided. `for_crops` says that
+    random crops will be taken, so that an encoded cache does well to make its JPEGs seekable.
     """
     wants_cache = _wants_cache(source, config)
     if config.cache == "none":
@@ -52,9 +56,11 @@ def with_cache(source: Source, config: DataConfig, world: World | None = None) -
     if not wants_cache:
         return source
     decoded = config.cache != "encoded"
+    makes_seekable = for_crops and not decoded and _can_make_seekable(source)
     builder = _Builder(
         source,
         decoded=decoded,
+        makes_seekable=makes_seekable,
         channels=config.channels,
         max_side=config.cache_max_side,
         pixel_range=config.pixel_range,
@@ -66,6 +72,8 @@ def with_cache(source: Source, config: DataConfig, world: World | None = None) -
     if decoded and config.pixel_range:
         entry = digest(entry, config.pixel_range)[:16]
     name = f"{entry}-{digest(FORMAT, stamp or source.stamp())[:16]}"
+    if makes_seekable:
+        name += _SEEKABLE
     with using_cache(folder), locked(folder / f"{entry}.lock"):
         if config.cache_in == "ram" and hasattr(os, "memfd_create"):
             descriptor = _open_in_ram(folder / f"{entry}.ram", name, builder)
@@ -84,6 +92,24 @@ def _wants_cache(source: Source, config: DataConfig) -> bool:
     if source.runs_user_code:
         raise UserError("--cache would freeze the randomness in your dataset. Leave it out, or `dtrain pack` it.")
     return True
+
+
+def _can_make_seekable(source: Source) -> bool:
+    """Whether jpegtran is installed. If it is not, say what the source would gain by it."""
+    if seekable.has_jpegtran():
+        return True
+    if fetcher_of(source.shards):  # a look at its files could fetch a shard that a finished cache makes needless
+        return False
+    for index in range(min(len(source), _SAMPLES_TO_LOOK_AT)):
+        with suppress(BadImage):
+            images, _ = source.read(index)
+            if any(seekable.would_gain(image) for image in images):
+                log.info(
+                    "With jpegtran, --cache encoded would decode only the crop of each JPEG, to the same pixels in "
+                    f"about a third less time. Install it with {seekable.HOW_TO_INSTALL}."
+                )
+                break
+    return False
 
 
 def _is_worth_caching(source: Source, config: DataConfig) -> bool:
@@ -128,7 +154,10 @@ def _open_in_ram(pointer: Path, name: str, builder: "_Builder") -> int:
 def _open_on_disk(path: Path, entry: str, builder: "_Builder") -> int:
     """Return a descriptor of the cache file `path`. If it is missing or cut, build it in place of `entry`'s others."""
     folder = path.parent
-    if not is_whole(path):
+    seekable_path = folder / (path.name + _SEEKABLE)
+    if is_whole(seekable_path):
+        path = seekable_path
+    elif not is_whole(path):
         outdated = list(folder.glob(f"{entry}-*"))
         unfinished = list(folder.glob(f".{entry}-*"))
         for stale in outdated + unfinished:
@@ -147,16 +176,24 @@ class _Builder:
         channels: The channels of a decoded sample, all its images together. None keeps their own.
         max_side: Decoded images are shrunk so that no side is longer. None keeps their size.
         pixel_range: The values of a 16-bit, 32-bit or float image that are decoded to 0 and 255.
+        makes_seekable: Whether JPEGs that stay encoded are rewritten, without loss, so that a crop decodes alone.
     """
 
     def __init__(
-        self, source: Source, decoded: bool, channels: int | None, max_side: int | None, pixel_range: PixelRange | None
+        self,
+        source: Source,
+        decoded: bool,
+        channels: int | None,
+        max_side: int | None,
+        pixel_range: PixelRange | None,
+        makes_seekable: bool = False,
     ) -> None:
         self._source = source
         self._decoded = decoded
         self._channels = channels
         self._max_side = max_side
         self._pixel_range = pixel_range
+        self._makes_seekable = makes_seekable
 
     def _load(self, index: int) -> Sample | None:
         """Return a sample as the cache stores it, or None if it is unreadable."""
@@ -166,6 +203,8 @@ class _Builder:
             if self._decoded:
                 channels = self._channels // len(images) if self._channels else None
                 images = tuple(self._decode(image, channels) for image in images)
+            if self._makes_seekable:
+                images = tuple(seekable.rewrite(image) if isinstance(image, bytes) else image for image in images)
         except BadImage:
             return None
         return images, label
@@ -196,11 +235,12 @@ class _Builder:
         expected = self.estimate_bytes()
         if expected > room:
             raise self._too_large(expected, room, place)
-        log.info(f"Caching {self._source.name} in {place}: about {format_bytes(expected)}")
+        how = ", with restart markers added to its JPEGs" if self._makes_seekable else ""
+        log.info(f"Caching {self._source.name} in {place}{how}: about {format_bytes(expected)}")
 
         writer = CacheWriter(file, samples=count, images_per_sample=len(first_shapes(self._source)[0]))
         # With tiny images the time goes to Python, and threads would only contend for the GIL.
-        is_tiny = expected / count < 3 * SMALL_SIDE**2
+        is_tiny = expected / count < 3 * SMALL_SIDE**2 and not self._makes_seekable
         chunk_starts = range(0, count, _CHUNK)
         with ThreadPoolExecutor(resources.cores()) as executor:
             for first in track(chunk_starts, len(chunk_starts), "Caching"):

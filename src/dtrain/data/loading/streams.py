@@ -27,7 +27,7 @@ from dtrain.distributed.world import World
 from dtrain.errors import UserError
 
 Transform = Callable[[Any], Any]
-_MOST_WORKERS = 16
+MOST_WORKERS = 16
 
 
 def train_stream(
@@ -61,7 +61,7 @@ def train_stream(
         )
     pipeline = Pipeline(config, config.seed, True, transform)
     _warn_of_doubtful_pixels(source, pipeline, config, world)
-    source = with_cache(source, config, world)
+    source = with_cache(source, config, world, for_crops=takes_resized_crops(config, transform))
     sampler = TrainSampler(_order(source, config, config.seed), world.rank, world.size, group_size, steps)
     sampler.stop = stop
     if source.shards:
@@ -79,6 +79,11 @@ def train_stream(
         **_worker_settings(config, world),
     )
     return Prefetcher(loader, world.device, dtype, label_rules)
+
+
+def takes_resized_crops(config: ResolvedConfig, transform: Transform | None) -> bool:
+    """Whether training takes random resized crops, and so needs only a part of each image."""
+    return config.augment == "resized-crop" and transform is None
 
 
 def eval_stream(
@@ -194,7 +199,7 @@ def _worker_settings(config: ResolvedConfig, world: World) -> dict[str, Any]:
     workers = config.workers
     if workers is None:
         spare_cores = world.cores - 1 if world.device.type == "cuda" else world.cores  # one launches the GPU's kernels
-        workers = max(1, min(_MOST_WORKERS, spare_cores))
+        workers = max(1, min(MOST_WORKERS, spare_cores))
     return {
         "workers": workers,
         "worker_type": config.worker_type,

@@ -27,6 +27,7 @@ from dtrain.errors import BadImage
 LARGE_PIXELS = 1_000_000
 _OVERSAMPLING = 1.4  # decoded pixels left per output pixel, which keeps the result within 40 dB
 _PIXELS_WORTH_A_CUT = 8000  # cutting out a region takes about as long as decoding this many
+_UNWRITTEN = bytes([3, 251, 129])  # an image that really ends in this colour only takes the slower path, by Pillow
 _MAX_SCRATCH_BYTES = 2**26  # a thread keeps no larger buffer between images
 
 # The EXIF orientations that call for each step towards an upright image, in the order of the steps.
@@ -163,15 +164,24 @@ class Jpeg(NamedTuple):
     ) -> np.ndarray | None:
         """Decode this file or a cut of it, whose header claims `size`. Return None if TurboJPEG refuses it."""
         height, width = math.ceil(size[0] / reduction), math.ceil(size[1] / reduction)
-        buffer = _scratch.at_least(height * width * 3) if temporary else None
+        length = height * width * 3
+        buffer = _scratch.at_least(length) if temporary else np.empty(length, np.uint8)
+        # A fatal error that follows a warning passes for a warning, and leaves the buffer as it was.
+        last_pixel = buffer.data[length - 3 : length]
+        last_pixel[:] = _UNWRITTEN
         if reduction == 1:
             height, width = 0, 0  # otherwise a tiny image may be decoded at a scale that rounds up to its size
         for is_strict in (True, False) if strict else (False,):
             try:
-                return simplejpeg.decode_jpeg(data, min_height=height, min_width=width, buffer=buffer, strict=is_strict)
+                pixels = simplejpeg.decode_jpeg(
+                    data, min_height=height, min_width=width, buffer=buffer, strict=is_strict
+                )
             except ValueError as error:
                 if is_loss(str(error)):
                     self.losses.append(str(error))
+            else:
+                if is_strict or last_pixel != _UNWRITTEN:
+                    return pixels
         return None
 
     def _decode_with_pillow(self, reduction: int) -> np.ndarray:
@@ -206,10 +216,10 @@ class _Scratch(threading.local):
     def __init__(self) -> None:
         self._buffer = np.empty(0, np.uint8)
 
-    def at_least(self, size: int) -> np.ndarray | None:
-        """Return the buffer, grown to `size` bytes if need be, or None if that is too much to keep."""
+    def at_least(self, size: int) -> np.ndarray:
+        """Return the buffer, grown to `size` bytes if need be, or a new one if that is too much to keep."""
         if size > _MAX_SCRATCH_BYTES:
-            return None
+            return np.empty(size, np.uint8)
         if size > len(self._buffer):
             self._buffer = np.empty(size, np.uint8)
         return self._buffer

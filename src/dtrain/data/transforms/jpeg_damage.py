@@ -90,9 +90,15 @@ def _contents(segments: list[_Segment], *markers: int) -> list[bytes]:
     return [segment.content for segment in segments if segment.marker in markers]
 
 
+def _frames(segments: list[_Segment], *markers: int) -> list[bytes]:
+    """The frame headers of these kinds, without any damage that only looks like one."""
+    frames = _contents(segments, *markers)
+    return [frame for frame in frames if len(frame) >= 9 and all(byte >> 4 and byte & 0x0F for byte in frame[7::3])]
+
+
 def _lacks_scans(segments: list[_Segment]) -> bool:
     """Whether a progressive file never gives the last bit of some coefficient of some colour component."""
-    frames = _contents(segments, _PROGRESSIVE_FRAME)
+    frames = _frames(segments, _PROGRESSIVE_FRAME)
     if not frames:
         return False
     finished: set[tuple[int, int]] = set()
@@ -108,7 +114,7 @@ def _lacks_scans(segments: list[_Segment]) -> bool:
 
 def _lacks_restart_intervals(segments: list[_Segment]) -> bool:
     """Whether a file with one scan has fewer restart intervals than its size calls for."""
-    frames = _contents(segments, *_SEQUENTIAL_FRAMES)
+    frames = _frames(segments, *_SEQUENTIAL_FRAMES)
     scans = [segment for segment in segments if segment.marker == _START_OF_SCAN]
     intervals = _contents(segments, _RESTART_INTERVAL)
     if not frames or len(scans) != 1 or not intervals or not any(intervals[0]):

@@ -12,7 +12,7 @@ import subprocess
 import numpy as np
 
 from dtrain.data.transforms import jpeg
-from dtrain.data.transforms.decode import to_pillow
+from dtrain.data.transforms.decode import Stored, to_pillow
 from dtrain.data.transforms.jpeg_regions import with_index
 from dtrain.data.transforms.pixel_limit import MAX_PIXELS
 from dtrain.errors import BadImage
@@ -40,9 +40,9 @@ def encode(pixels: np.ndarray, quality: int) -> bytes:
     return _indexed(file.getvalue())
 
 
-def would_gain(data: bytes) -> bool:
+def would_gain(image: Stored) -> bool:
     """Whether this is a JPEG whose crops would decode faster after `rewrite`."""
-    picture = jpeg.parse(data)
+    picture = jpeg.parse(image) if isinstance(image, bytes) else None
     if picture is None or not FEWEST_PIXELS <= picture.stored_height * picture.stored_width <= MAX_PIXELS:
         return False
     layout = picture.layout

@@ -1,0 +1,143 @@
+"""Seekable JPEGs in packs and caches, and the advice that leads to them."""
+
+import io
+import os
+import tarfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support.images import write_folder
+
+import dtrain
+from dtrain import Config
+from dtrain.cli.main import run
+from dtrain.data.loading.advice import best_flag
+from dtrain.data.loading.cache import with_cache
+from dtrain.data.sources.formats import open_source
+from dtrain.data.transforms import jpeg, seekable
+from dtrain.distributed.world import World
+from dtrain.errors import UserError
+from dtrain.runtime import resources
+
+
+@pytest.fixture(autouse=True)
+def folder(need):
+    """Six photos, of which one lies on its side."""
+    need(seekable.has_jpegtran(), "needs jpegtran")
+    path = write_folder(Path("d"), 2, size=(210, 290)) / "ant" / "000.jpg"
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.open(path).save(path, exif=exif)
+
+
+@pytest.fixture
+def without_jpegtran(monkeypatch):
+    return lambda: monkeypatch.setenv("PATH", "")
+
+
+def opened(data):
+    (source,) = open_source(data, "--data", Config(), World()).values()
+    return source
+
+
+def batch(data, **options):
+    options = {"image_size": 32, "augment": "resized-crop", "workers": 0, "dtype": torch.uint8} | options
+    return next(iter(dtrain.Loader(data, 6, **options)))[0]
+
+
+def is_seekable(data):
+    return bool(jpeg.parse(data).layout.index)
+
+
+def packed_files(folder):
+    with tarfile.open(f"{folder}/shard-000000.tar") as shard:
+        return [shard.extractfile(member).read() for member in shard if member.name.endswith(".jpg")]
+
+
+@pytest.mark.parametrize("place", ["ram", "disk"])
+def test_an_encoded_cache_makes_jpegs_seekable_and_keeps_the_batches(place, monkeypatch):
+    expected = batch("d", cache="none")
+    cuts, cut = [], jpeg.jpeg_regions.cut
+    monkeypatch.setattr(jpeg.jpeg_regions, "cut", lambda *args: cuts.append(args) or cut(*args))
+    assert batch("d", cache="encoded", cache_in=place).equal(expected)
+    assert cuts
+
+
+def test_a_cache_says_what_jpegtran_would_gain_and_is_replaced_once_it_is_there(monkeypatch, without_jpegtran, logged):
+    source, config = opened("d"), Config(cache="encoded", cache_in="disk", channels=3)
+    path = os.environ["PATH"]
+    without_jpegtran()
+    assert with_cache(source, config, for_crops=True).read(0)[0] == source.read(0)[0]
+    assert "libjpeg-turbo-progs" in logged()
+    monkeypatch.setenv("PATH", path)
+    for for_crops in (True, False):  # the second finds the first's file
+        cached = with_cache(source, config, for_crops=for_crops)
+        assert is_seekable(cached.read(0)[0][0])
+    assert len(list(Path("node-cache/images").glob("*-*"))) == 1
+
+
+def test_a_damaged_jpeg_is_still_named_through_an_encoded_cache(capsys):
+    path = Path("d/bee/001.jpg")
+    path.write_bytes(path.read_bytes()[:5000] + path.read_bytes()[9000:])
+    batch("d", cache="encoded", crop_scale=(1, 1), crop_ratio=(290 / 210, 290 / 210))
+    assert "bee/001.jpg has lost some of its picture" in "".join(capsys.readouterr())
+
+
+def test_a_seekable_pack_gives_a_plain_packs_batches_without_jpegtran(without_jpegtran):
+    assert run(["pack", "d", "plain"]) == 0
+    assert run(["pack", "d", "seekable", "--seekable"]) == 0
+    with pytest.raises(UserError, match="does not hold this data packed with these settings"):
+        run(["pack", "d", "plain", "--seekable"])
+    without_jpegtran()
+    assert batch("seekable").equal(batch("plain"))
+    for plain, rewritten in zip(packed_files("plain"), packed_files("seekable"), strict=True):
+        assert is_seekable(rewritten)
+        assert np.array_equal(Image.open(io.BytesIO(rewritten)), Image.open(io.BytesIO(plain)))
+
+
+def test_without_jpegtran_only_a_pack_that_encodes_anew_can_be_seekable(without_jpegtran):
+    without_jpegtran()
+    with pytest.raises(UserError, match="--seekable needs jpegtran"):
+        run(["pack", "d", "packed", "--seekable"])
+    assert run(["pack", "d", "packed", "--seekable", "--quality", "90"]) == 0
+    assert [is_seekable(file) for file in packed_files("packed")] == [True] * 6
+
+
+@pytest.mark.parametrize(
+    ("case", "cache", "words"),
+    [
+        ("fits", "auto", "`--cache decoded` should help most"),
+        ("too many", "auto", "`--cache encoded` decodes only each crop, and"),
+        ("too many", "encoded", None),
+        ("no jpegtran", "encoded", "once jpegtran is installed"),
+        ("slow disk", "none", "`--cache encoded` should help most"),
+        ("large", "auto", "`--cache-max-side 96` should help most"),
+        ("large", "encoded", "`--cache decoded --cache-max-side 96`"),
+        ("fits", "decoded", None),
+        ("few workers", "auto", "leaving out `--workers 1`"),
+    ],
+)
+def test_the_advice_names_the_flag_that_helps_most(case, cache, words, monkeypatch, without_jpegtran):
+    source = opened("d")
+    read, clock = source.read, [0.0]
+
+    def timed_read(index):
+        clock[0] += 10 if case == "slow disk" else 0
+        return read(index)
+
+    monkeypatch.setattr(source, "read", timed_read)
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(resources, "free_memory", lambda: 1e9 if case == "fits" else 1e6)
+    monkeypatch.setattr(jpeg, "LARGE_PIXELS", 50_000 if case == "large" else 10**6)
+    if case == "no jpegtran":
+        without_jpegtran()
+    config = Config(cache=cache, image_size=32, workers=1 if case == "few workers" else None)
+    advice = best_flag(source, config, cores=8, crops_at_random=True)
+    if words is None:
+        assert advice is None
+    else:
+        assert words in advice
