@@ -80,7 +80,7 @@ class DistributedStep:
         """Put one micro-batch's forward and backward pass inside this.
 
         Until the last one, `no_sync` lets gradients add up on each rank without any traffic. Only the last backward
-        pass all-reduces their sum, so ranks need not even have the same number of micro-batches.
+        pass all-reduces their sum, so DDP does not need the ranks to have equally many micro-batches.
         """
         with ExitStack() as stack:
             if self._compiled:
