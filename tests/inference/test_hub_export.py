@@ -65,6 +65,19 @@ def test_the_cards_example_gives_dtrains_probabilities(kind, settings, data):
         assert len(transformers.pipeline("image-classification", "hub", device="cpu")(image)) == 3
 
 
+def test_a_multi_label_export_gives_each_tag_its_own_probability(data):
+    save_transformers("vit", "model")
+    images = sorted(data.glob("train/*/*"))
+    tags = ["haze", "haze road", "road"] * 3
+    Path("tags.csv").write_text("path,tags\n" + "".join(f"{a},{b}\n" for a, b in zip(images, tags, strict=True)))
+    runs.train(**SHORT, model="model", pretrained=True, data="tags.csv", label_field="tags", task="multi-label")
+    main.run(["export", "run", "--format", "hub", "--out", "hub"])
+    model, transform, classes = dtrain.load_model("run")
+    expected = dict(zip(classes, model(transform(images[0])[None]).sigmoid()[0].tolist(), strict=True))
+    answers = transformers.pipeline("image-classification", "hub", device="cpu")(str(images[0]))
+    assert {answer["label"]: answer["score"] for answer in answers} == pytest.approx(expected, abs=2e-3)
+
+
 def test_the_card_has_the_results_and_nothing_private(data, tmp_path):
     save_transformers("dinov2", "model")
     Path("mine.py").write_text("def loss(outputs, targets):\n    return outputs.square().mean()\n")

@@ -162,6 +162,14 @@ def test_a_cut_file_is_named(kind, file, message, photos):
         predicted("model", photos)
 
 
+def test_a_config_that_an_editor_saved_with_a_byte_order_mark_is_read(photos):
+    save_transformers("resnet", "model")
+    clean = predicted("model", photos)
+    for path in Path("model").glob("*.json"):
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert predicted("model", photos) == clean
+
+
 def test_a_text_model_and_a_missing_library_are_explained(photos, monkeypatch):
     transformers.BertConfig().save_pretrained("model")
     with pytest.raises(UserError, match="no image classifier"):

@@ -1,5 +1,8 @@
 """Tiny models with random weights, saved by timm and transformers as they would be published."""
 
+import json
+from pathlib import Path
+
 import timm
 import torch
 import transformers
@@ -31,6 +34,11 @@ def save_transformers(kind, folder, **options):
     model = model_class(model_class.config_class(**settings, id2label=dict(enumerate(OLD_CLASSES))))
     model.save_pretrained(folder, **options)
     getattr(transformers, processor)(**preprocessing, image_mean=MEAN, image_std=STD).save_pretrained(folder)
+    if kind == "vit":  # as in Google's own repositories, the file does not name the processor's class
+        path = Path(folder, "preprocessor_config.json")
+        stated = json.loads(path.read_text())
+        del stated["image_processor_type"]
+        path.write_text(json.dumps(stated))
     return model.eval()
 
 

@@ -29,7 +29,8 @@ def add_checkpointing(model: nn.Module) -> None:
     if not blocks:
         raise UserError("--grad-checkpointing: this model has no blocks of layers to recompute. Leave the flag out.")
     for block in blocks:
-        block.forward = partial(_forward_in_segments if _is_plain_stack(block) else _forward_as_one, block)
+        forward: Callable[..., Any] = _forward_in_segments if _is_plain_stack(block) else _forward_as_one
+        block.forward = partial(forward, block)
 
 
 def remove_checkpointing(model: nn.Module) -> None:

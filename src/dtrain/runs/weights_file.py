@@ -16,6 +16,7 @@ from dtrain.config.values import flag, size
 from dtrain.data import format1
 from dtrain.errors import UserError, abbreviate
 from dtrain.models import hub
+from dtrain.models.hub import of_timm
 from dtrain.models.hub.names import is_repository
 from dtrain.models.prefixes import is_moving_average
 from dtrain.models.weights import Weights, from_timm_cfg, of_architecture
@@ -28,7 +29,6 @@ from dtrain.runtime.seeding import digest
 _USUAL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "module", "weights")
 _DEEPEST_NESTING = 3
 _HUB_FILES = ("model.safetensors", "pytorch_model.bin")
-_FROM_THE_DATA = ("num_classes", "in_chans", "img_size")  # timm's keywords that dtrain sets for each run
 
 StateDict = dict[str, Tensor]
 
@@ -206,7 +206,7 @@ def _from_hub_config(path: Path, config: Config) -> Weights | None:
     classes = about.get("label_names")
     if config.classes or not isinstance(classes, list) or len(classes) != outputs:
         classes = None
-    model_args = {name: value for name, value in about.get("model_args", {}).items() if name not in _FROM_THE_DATA}
+    model_args = of_timm.architecture_only(about)["model_args"]
     return replace(
         described,
         outputs=outputs,

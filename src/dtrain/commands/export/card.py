@@ -54,7 +54,7 @@ def model_card(
         _front_matter(config, library),
         MARK,
         f"# {_code(_public(config.model))}",
-        f"A model for image {config.task}, {origin} with dtrain. These are {kind} after {state['step']} steps.",
+        f"A model for image {config.task}, {origin} with dtrain. These are {kind} at step {state['step']}.",
         "## Use",
         _example(config, snippet),
         *caveats,

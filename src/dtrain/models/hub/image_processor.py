@@ -1,5 +1,6 @@
 """Translating between transformers' image processors and dtrain's image settings."""
 
+import re
 from typing import Any
 
 from dtrain.config import ResolvedConfig
@@ -19,11 +20,16 @@ def preprocessing_of(repository: Repository) -> dict[str, Any]:
     if path is None:
         log.warning(f"--model {repository.name} has no {FILE}, so it does not say what input it expects. {check}")
         return {}
-    read_json(path)  # for its plainer messages
+    stated = {name: value for name, value in read_json(path).items() if name != "auto_map"}
     transformers = require("transformers", f"--model {repository.name}")
     try:
-        # The file may leave out any setting, and the processor's class has the defaults.
-        processor = transformers.AutoImageProcessor.from_pretrained(repository.folder, trust_remote_code=False)
+        # The file may leave out any setting, and the processor's class has the defaults. Old files name it otherwise.
+        class_name = stated.get("image_processor_type") or stated.get("feature_extractor_type")
+        if class_name:
+            family = re.sub(r"(FeatureExtractor|ImageProcessor(Fast|Pil)?)$", "", class_name)
+            processor = getattr(transformers, f"{family}ImageProcessor").from_dict(stated)
+        else:  # the oldest do not name it at all, and then it follows from the model's type
+            processor = transformers.AutoImageProcessor.from_pretrained(repository.folder, trust_remote_code=False)
         return _geometry(processor) | _normalisation(processor)
     except (ValueError, TypeError, KeyError, AttributeError, OSError, ZeroDivisionError) as error:
         raise UserError(
