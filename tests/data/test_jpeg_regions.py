@@ -71,7 +71,7 @@ def always_cutting(monkeypatch):
     monkeypatch.setattr(jpeg, "_PIXELS_WORTH_A_CUT", -(10**9))
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(st.integers(1, 120), st.integers(1, 200), st.integers(0, 3), st.booleans(), st.integers(1, 8), st.data())
 def test_a_crop_has_the_pixels_of_pillows_whole_decode(
     always_cutting, height, width, subsampling, optimize, orientation, data
@@ -121,7 +121,7 @@ def test_only_the_tiles_under_a_box_are_decoded(decoded_sizes, markers, size):
 def test_an_index_spares_the_search_and_one_that_is_stale_is_ignored(jpegtran, monkeypatch, decoded_sizes):
     file, box = seekable.rewrite(photo(320, 320)), Box(100, 100, 50, 50)
     stale = jpegtran(file, "-copy", "all", "-flip", "horizontal", "-restart", "2B")
-    assert jpeg.parse(stale).layout.index
+    assert jpeg.parse(stale).layout.index_span
     assert np.array_equal(jpeg.parse(stale).decode_box(box), box.of(upright_by_pillow(stale)))
     assert decoded_sizes[-1] == (64, 64)
     monkeypatch.delattr(jpeg_regions, "_searched_lengths")

@@ -50,7 +50,7 @@ def batch(data, **options):
 
 
 def is_seekable(data):
-    return bool(jpeg.parse(data).layout.index)
+    return bool(jpeg.parse(data).layout.index_span)
 
 
 def packed_files(folder):

@@ -38,7 +38,7 @@ def decode_crops(data):
             crop = opened.decode_box(box, reduction)
             assert crop.shape == box.of(whole).shape
             # Damage that looks like a marker can derail a whole decode, where an index leads a crop past it.
-            if not opened.layout.index or _is_flawless(data):
+            if not opened.layout.index_span or _is_flawless(data):
                 assert np.array_equal(crop, box.of(whole))
 
 

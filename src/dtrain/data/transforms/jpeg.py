@@ -63,12 +63,18 @@ class Jpeg(NamedTuple):
     """A JPEG file whose header has been read, and whose pixels have not."""
 
     data: bytes
-    stored_height: int
-    stored_width: int
     layout: Layout
     is_progressive: bool
     orientation: int  # from 1 to 8
     losses: list[str]  # `decode` adds the decoder's words here if it notices that some of the picture is missing
+
+    @property
+    def stored_height(self) -> int:
+        return self.layout.height
+
+    @property
+    def stored_width(self) -> int:
+        return self.layout.width
 
     @property
     def is_transposed(self) -> bool:
@@ -249,7 +255,7 @@ def parse(data: bytes) -> Jpeg | None:
             if is_progressive or data[start + 4] != len(sampling):  # it has several scans
                 interval = 0
             layout = Layout(height, width, *_MCU_SIZES[sampling], interval, size_offset, end, index)
-            return Jpeg(data, height, width, layout, is_progressive, orientation, losses=[])
+            return Jpeg(data, layout, is_progressive, orientation, losses=[])
         if marker in _FRAMES:
             bits, height, width, components = struct.unpack_from(">BHHB", data, start + 4)
             sampling = data[start + 11 : end : 3]

@@ -58,7 +58,7 @@ class Layout(NamedTuple):
     interval: int  # the MCUs from one restart marker to the next; 0 if there are none, or if there are several scans
     size_offset: int  # where in the file the height is written, and then the width
     data_offset: int  # where the header ends
-    index: range  # where the index has its lengths; empty if there is none
+    index_span: range  # where the index has its lengths; empty if there is none
 
     @property
     def mcus_in_row(self) -> int:
@@ -116,7 +116,7 @@ def cut(data: bytes, layout: Layout, region: Box) -> bytearray | None:
     bottom = math.ceil((region.top + region.height) / layout.mcu_height)
     if region.width == layout.width:
         shape = (1, -1)
-        kept = np.s_[:, top * mcus_in_row // interval : math.ceil(bottom * mcus_in_row / interval)]
+        kept = np.s_[0:1, top * mcus_in_row // interval : math.ceil(bottom * mcus_in_row / interval)]
     else:
         tile_width = interval * layout.mcu_width
         shape = (-1, mcus_in_row // interval)
@@ -147,7 +147,7 @@ def with_index(data: bytes, layout: Layout) -> bytes:
 
 def _listed_lengths(data: bytes, layout: Layout) -> np.ndarray:
     """Return the bytes of each interval, with its marker, as the file's index has them. It is empty without one."""
-    return np.frombuffer(data, "<u2", len(layout.index) // 2, layout.index.start).astype(np.intp)
+    return np.frombuffer(data, "<u2", len(layout.index_span) // 2, layout.index_span.start).astype(np.intp)
 
 
 def _searched_lengths(data: bytes, layout: Layout) -> np.ndarray:

@@ -46,7 +46,7 @@ def would_gain(image: Stored) -> bool:
     if picture is None or not FEWEST_PIXELS <= picture.stored_height * picture.stored_width <= MAX_PIXELS:
         return False
     layout = picture.layout
-    return not layout.index or layout.interval != _interval_for(layout.width, layout.mcu_width)
+    return not layout.index_span or layout.interval != _interval_for(layout.width, layout.mcu_width)
 
 
 def rewrite(data: bytes) -> bytes:
