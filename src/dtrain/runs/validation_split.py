@@ -52,7 +52,7 @@ def _divide(source: Source, task: Task, config: DataConfig) -> tuple[Source, Sou
         _check_enough_groups(source, source.groups, 2, "--val-fraction")
         shares = (1 - config.val_fraction, config.val_fraction)
         return _views(source, folds.deal_groups(strata, source.groups, shares, seed) == 1)
-    if format1.applies(config):
+    if not format1.rules(config).task_chooses_strata:
         strata = format1.strata(source.labels, strata)
     return selection.hold_out(source, strata, config.val_fraction, seed)
 
