@@ -10,6 +10,7 @@ import pytest
 import safetensors
 import torch
 from PIL import Image
+from support.hub_data import write_from_folder
 from support.images import write_folder
 from support.runs import NETS, events, run, saved, summary, train
 
@@ -166,12 +167,16 @@ def reference(shared, need):
 
 @pytest.mark.processes
 @pytest.mark.parametrize("ranks", [0, 3, 7], ids=["a plain process", "3 ranks", "7 ranks"])
-def test_the_reference_evaluation_on_folders_and_shards(shared, reference, ranks):
+def test_the_reference_evaluation_on_folders_shards_and_parquet(shared, reference, ranks):
     folder = [str(shared / "photos"), "--classes", str(shared / "imagenet-classes.txt")]
     main.run(["pack", *folder[:1], "packed", *folder[1:], "--shard-samples", "60"])
-    lines = [json.dumps([*reference, "--data", *data]) for data in (folder, ["packed"])]
+    forms = [folder, ["packed"]]
+    for layout in ("old", "new"):
+        write_from_folder(shared / "photos", Path(layout), "validation", [140, 3, 107], layout)
+        forms.append([layout, *folder[1:]])
+    lines = [json.dumps([*reference, "--data", *data]) for data in forms]
     results = list(map(json.loads, run(ranks, *lines, target=[NETS.with_name("many_runs.py")]).stdout.splitlines()))
-    assert results == [{"count": 250, "top1": 80.0, "top5": 92.8, "loss": pytest.approx(0.7855, abs=1e-4)}] * 2
+    assert results == [{"count": 250, "top1": 80.0, "top5": 92.8, "loss": pytest.approx(0.7855, abs=1e-4)}] * 4
 
 
 @pytest.mark.slow

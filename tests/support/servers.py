@@ -2,6 +2,7 @@
 
 import gzip
 import hashlib
+import re
 import threading
 import time
 from collections import Counter
@@ -15,14 +16,15 @@ _STALL_SECONDS = 2
 class _Server(ThreadingHTTPServer):
     request_queue_size = 128  # many workers connect at once
 
-    def __init__(self, root, fault, authorization, prefix, etags, encode):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, root, fault, authorization, prefix, etags, encode, handler):
+        super().__init__(("127.0.0.1", 0), handler)
         self.root = root
         self.fault = fault
         self.authorization = authorization
         self.prefix = prefix
         self.etags = etags
         self.encode = encode
+        self.ranges = True
         self.headers = {}
         self.heads = Counter()
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -30,7 +32,7 @@ class _Server(ThreadingHTTPServer):
         self.sent = []
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         """Keep requests out of the tests' output."""
 
@@ -58,7 +60,14 @@ class _Handler(BaseHTTPRequestHandler):
             return
 
         body = self._body(name)
-        self._send_headers(body)
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if wanted and server.ranges:
+            first, size = int(wanted[1]), len(body)
+            body = body[first : int(wanted[2]) + 1]
+            part = f"bytes {first}-{first + len(body) - 1}/{size}"
+            self._send_status(206, {"Content-Length": str(len(body)), "Content-Range": part})
+        else:
+            self._send_headers(body)
         if fault in ("cut", "stall"):
             body = body[: len(body) // 2]
         elif fault == "corrupt":
@@ -101,7 +110,9 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serving(root, fault=lambda name, attempt: None, authorization=None, prefix="/", etags=False, encode=False):
+def serving(
+    root, fault=lambda name, attempt: None, authorization=None, prefix="/", etags=False, encode=False, handler=Handler
+):
     """Serve the files under `root` over HTTP.
 
     Args:
@@ -113,12 +124,14 @@ def serving(root, fault=lambda name, attempt: None, authorization=None, prefix="
         prefix: The start of a URL's path that stands for `root`.
         etags: Whether to send each file's checksum as its ETag.
         encode: Whether to compress every file, as `Content-Encoding: gzip`, whatever the client accepts.
+        handler: A subclass of `Handler`, for a server that does more.
 
     Yields:
         The server. `url` is its address, `gets` and `heads` count the requests for each file, and `sent` lists each
-        body's size. What is put in `headers` goes with every honest answer.
+        body's size. What is put in `headers` goes with every honest answer. Set `ranges` to False for
+        a server that sends whole files only.
     """
-    server = _Server(root, fault, authorization, prefix, etags, encode)
+    server = _Server(root, fault, authorization, prefix, etags, encode, handler)
     threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
     try:
         yield server

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dtrain.config import DataConfig
-from dtrain.data.sources import beton, folder, generated, manifest, named, shards, user
+from dtrain.data.sources import beton, folder, generated, manifest, named, parquet, shards, user
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.folder.layout import split_folders
 from dtrain.distributed.per_node import once_on_each_node
@@ -84,6 +84,14 @@ def _open_folder(request: Request) -> dict[str, Source]:
     return {split: open_path(path)[WHOLE] for split, path in folders.items()} or open_path(request.path)
 
 
+def _open_shards(request: Request) -> dict[str, Source]:
+    return shards.open_shards(request.text, request.config, request.world, request.labelled)
+
+
+def _open_parquet(request: Request) -> dict[str, Source]:
+    return parquet.open_parquet(request.text, request.config, request.world, request.labelled, request.split)
+
+
 def _open_manifest(request: Request) -> dict[str, Source]:
     by_split = request.labelled or request.split is not None
     return once_on_each_node(
@@ -114,9 +122,19 @@ FORMATS = [
         absolute=named.absolute,
     ),
     Format(
+        name="Parquet files",
+        recognises=parquet.names_parquet,
+        open=_open_parquet,
+    ),
+    Format(
+        name="repository on the Hugging Face hub",
+        recognises=shards.is_hub_folder,
+        open=lambda request: _open_parquet(request) or _open_shards(request),
+    ),
+    Format(
         name="WebDataset shards",
         recognises=shards.names_shards,
-        open=lambda request: shards.open_shards(request.text, request.config, request.world, request.labelled),
+        open=_open_shards,
     ),
     Format(
         name="FFCV file",
@@ -168,7 +186,7 @@ def absolute(given: str) -> str:
         if data_format.absolute and data_format.recognises(given):
             return data_format.absolute(given)
     # Patterns and lists of shards are paths too, though no file has their name.
-    if os.path.exists(os.path.expanduser(given)) or shards.names_shards(given):
+    if os.path.exists(os.path.expanduser(given)) or shards.names_shards(given) or parquet.names_parquet(given):
         return shards.absolute(given)
     return given
 

@@ -27,7 +27,7 @@ from dtrain.data.sources.manifest.head import Head
 from dtrain.data.sources.manifest.json_table import is_json, read_json_table
 from dtrain.data.sources.manifest.labels import are_whole, label_array, read_labels
 from dtrain.data.sources.manifest.late_columns import LateColumns
-from dtrain.data.sources.manifest.paths import Finder
+from dtrain.data.sources.manifest.paths import Finder, RowNumbers
 from dtrain.data.sources.manifest.samples import SampleList
 from dtrain.data.sources.manifest.table import HEAD_ROWS, Table
 from dtrain.data.sources.manifest.text_table import read_text_table
@@ -38,7 +38,7 @@ from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
 
 MAX_BYTES = 1_000_000_000
-_NOT_TEXT = (".zip", ".xlsx", ".xls", ".ods", ".parquet", ".gz", ".pkl", ".pt", ".npz", ".h5")
+_NOT_TEXT = (".zip", ".xlsx", ".xls", ".ods", ".gz", ".pkl", ".pt", ".npz", ".h5")
 
 
 def open_manifest(path: Path, config: DataConfig, labelled: bool = True, by_split: bool = True) -> dict[str, Source]:
@@ -52,13 +52,33 @@ def open_manifest(path: Path, config: DataConfig, labelled: bool = True, by_spli
     """
     if is_image_name(str(path)) and not labelled:
         return {WHOLE: ImageFiles.unlabelled(str(path.parent), Strings.of([path.name]))}
-    root = os.path.expanduser(config.data_root or path.parent)
-    samples = _read_samples(path, root, config, labelled, by_split)
+    late_columns = LateColumns(str(path), config, by_split)
+    finder = _finder(str(path), config)
+    table = _read_table(path, config, finder, late_columns)
+    samples = _read_samples(table, str(path), config, finder, late_columns, labelled=labelled, by_split=by_split)
+    return _as_sources(samples, str(path), finder.root, config)
 
+
+def open_table(
+    table: Table, name: str, path: str, config: DataConfig, *, labelled: bool, by_split: bool
+) -> dict[str, Source]:
+    """`open_manifest`, for a `table` that was read from the file at `path`, which messages call `name`."""
+    finder = RowNumbers("") if table.embedded else _finder(path, config)
+    late_columns = LateColumns(name, config, by_split)
+    samples = _read_samples(table, name, config, finder, late_columns, labelled=labelled, by_split=by_split)
+    return _as_sources(samples, name, finder.root, config)
+
+
+def _finder(path: str, config: DataConfig) -> Finder:
+    root = os.path.expanduser(config.data_root or Path(path).parent)
+    return Finder(root, slash_may_be_root=format1.rules(config).leading_slash_may_be_the_root)
+
+
+def _as_sources(samples: SampleList, name: str, root: str, config: DataConfig) -> dict[str, Source]:
     read = sources_with_vectors if are_vectors(samples, config.label_form) else _sources_with_single_labels
-    sources = read(samples, root, config, str(path))
+    sources = read(samples, root, config, name)
     for split, source in sources.items():
-        source.name = str(path) if split == WHOLE else f"{path} ({split})"
+        source.name = name if split == WHOLE else f"{name} ({split})"
         source.groups, source.folds = samples.groups_and_folds(split)
     return sources
 
@@ -104,23 +124,29 @@ def _read_table(path: Path, config: DataConfig, finder: Finder, late_columns: La
     return read_text_table(text, name, config, finder)
 
 
-def _read_samples(path: Path, root: str, config: DataConfig, labelled: bool, by_split: bool) -> SampleList:
+def _read_samples(
+    table: Table,
+    name: str,
+    config: DataConfig,
+    finder: Finder,
+    late_columns: LateColumns,
+    *,
+    labelled: bool,
+    by_split: bool,
+) -> SampleList:
     """Choose the columns from the first rows, then take a sample from every row."""
-    finder = Finder(root, slash_may_be_root=format1.rules(config).leading_slash_may_be_the_root)
-    late_columns = LateColumns(str(path), config, by_split)
-    table = _read_table(path, config, finder, late_columns)
     head = list(itertools.islice(table.rows, HEAD_ROWS))
     if not head:
-        raise UserError(f"{path} lists no images. It needs a row for each: a path, then a label.")
+        raise UserError(f"{name} lists no images. It needs a row for each: a path, then a label.")
     if table.skipped:
         titles = [f"{place} ({' '.join(cells).strip()[:60]!r})" for place, cells in table.skipped]
-        log.warning(f"{path}: skipped as titles or comments: {abbreviate(titles)}.")
-    first_rows = Head(table.header, [cells for _, cells in head], str(path))
+        log.warning(f"{name}: skipped as titles or comments: {abbreviate(titles)}.")
+    first_rows = Head(table.header, [cells for _, cells in head], name, table.embedded, table.declared_label)
     columns = find_columns(first_rows, config, finder, labelled=labelled, by_split=by_split)
-    log.info(f"{path}: {columns.description}")
+    log.info(f"{name}: {columns.description}")
 
     # A missing file counts against the budget of bad samples, where there is one.
-    samples = SampleList(str(path), finder, columns, allow_missing=bool(config.max_bad_samples), form=config.label_form)
+    samples = SampleList(name, finder, columns, allow_missing=bool(config.max_bad_samples), form=config.label_form)
     for place, cells in itertools.chain(head, late_columns.watching(table.rows, first_rows)):
         samples.add_row(place, cells)
     return samples

@@ -59,6 +59,8 @@ def find_columns(head: Head, config: DataConfig, finder: Finder, *, labelled: bo
         labels = [head.named_by_user(wanted, "--label-field", config) for wanted in as_tuple(config.label_field)]
         if len(set(labels)) < len(labels):
             raise UserError(f"--label-field names a column of {head.manifest} twice. Name each once.")
+    elif head.declared_label is not None:
+        labels, label_reason = [head.declared_label], "the file names its classes"
     group, fold = _group_and_fold_columns(head, config) if labelled else (None, None)
     named = {*labels, group, fold, *(split.column for split in splits)}
     images, image_reason = _image_columns(head, config, finder, [c for c in head.filled if c not in named])
@@ -126,6 +128,8 @@ def _group_and_fold_columns(head: Head, config: DataConfig) -> tuple[int | None,
 
 def _image_columns(head: Head, config: DataConfig, finder: Finder, free: list[int]) -> tuple[list[int], str]:
     """The columns of images, and how they were told."""
+    if head.embedded:
+        return list(head.embedded), "it holds their bytes"
     if config.image_field:
         return [head.named_by_user(wanted, "--image-field", config) for wanted in config.image_field], "--image-field"
     with_image_names = [column for column in free if head.mostly(is_image_name, column)]

@@ -17,6 +17,8 @@ class Head:
         header: The titles, if the manifest has any.
         rows: The first rows of data.
         manifest: The manifest's path, for messages.
+        embedded: As in `Table`.
+        declared_label: As in `Table`.
 
     Attributes:
         names: Every column's title, or its number from 1 if there is no header.
@@ -25,7 +27,16 @@ class Head:
         filled: The columns that have such cells.
     """
 
-    def __init__(self, header: list[str] | None, rows: list[list[str]], manifest: str) -> None:
+    def __init__(
+        self,
+        header: list[str] | None,
+        rows: list[list[str]],
+        manifest: str,
+        embedded: Sequence[int] = (),
+        declared_label: int | None = None,
+    ) -> None:
+        self.embedded = embedded
+        self.declared_label = declared_label
         self.manifest = manifest
         self.rows = rows
         self.names = header or [str(number) for number in range(1, len(rows[0]) + 1)]

@@ -95,5 +95,12 @@ class Finder:
         return self._loose_names_by_folder[folder]
 
 
+class RowNumbers(Finder):
+    """The finder for a table that holds its images. A cell of theirs is its row's number, and names no file."""
+
+    def find(self, written: str) -> str | None:
+        return written
+
+
 def _loose(name: str) -> str:
     return nfc(name).casefold()

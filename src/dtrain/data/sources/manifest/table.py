@@ -46,11 +46,15 @@ class Table(NamedTuple):
         header: The columns' titles, if there are any.
         rows: The rows of data.
         skipped: The captions and comments above the data.
+        embedded: In a table that holds its images, their columns. Such a cell is its row's number, and no path.
+        declared_label: The column that the file itself declares to be the label.
     """
 
     header: list[str] | None
     rows: Iterator[Row]
     skipped: Sequence[Row] = ()
+    embedded: Sequence[int] = ()
+    declared_label: int | None = None
 
 
 def column_key(title: str) -> str:

@@ -19,11 +19,12 @@ from dtrain.data.sources.shards.measuring import asking_once
 from dtrain.data.sources.shards.patterns import absolute, parts_of
 from dtrain.data.sources.shards.recognition import names_shards
 from dtrain.data.sources.shards.source import Shards
+from dtrain.data.sources.shards.transfer import is_hub_folder
 from dtrain.data.sources.spelling import SPLITS
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, abbreviate
 
-__all__ = ["absolute", "asking_once", "is_remote", "names_shards", "open_shards", "parts_of"]
+__all__ = ["absolute", "asking_once", "is_hub_folder", "is_remote", "names_shards", "open_shards", "parts_of"]
 
 
 def open_shards(text: str, config: DataConfig, world: World, labelled: bool) -> dict[str, Source]:

@@ -20,7 +20,8 @@ _COMMAND_SEPARATOR = re.compile(f"::(?={PIPE_PREFIX})")
 _LIST_SEPARATOR = re.compile(
     r"""
     ::(?![^\[]*\])                                       # but not within an IPv6 address's brackets
-    | (?:(?<=\.tar)|(?<=\.tgz)|(?<=\.tar\.gz)),(?![^{]*\})  # a comma after a whole file name, but not within braces
+    | (?:(?<=\.tar)|(?<=\.tgz)|(?<=\.tar\.gz)|(?<=\.parquet)),(?![^{]*\})
+      # a comma after a whole file name, but not within braces
     """,
     re.VERBOSE,
 )

@@ -71,7 +71,8 @@ def read_range(location: str, start: int, count: int, timeout: float) -> tuple[b
 
 def is_hub_folder(location: str) -> bool:
     """Whether `location` may be a dataset's repository on the hub, or a folder in one."""
-    return bool(_HUB_FOLDER.fullmatch(location))
+    is_file = re.search(r"\.(tar|tgz|gz|xz|bz2|json|txt|parquet)$|::", location)
+    return bool(_HUB_FOLDER.fullmatch(location)) and not is_file
 
 
 def hub_files(folder: str, timeout: float) -> list[HubFile]:

@@ -1,0 +1,283 @@
+import random
+import shutil
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import runs
+from support.hub_data import hub, write_from_folder, write_split
+from support.images import numbered
+from support.runs import assert_same_batches, global_batches, saved, train
+from support.servers import serving
+
+import dtrain
+from dtrain.cli.main import run
+from dtrain.data.sources import open_source
+from dtrain.distributed.world import World
+from dtrain.errors import UserError
+
+SETTINGS = {"max_samples": None, "batch_size": 12, "epochs": 2, "image_size": 24, "lanes": 2}
+BATCHES = {"batch_size": 12, "image_size": 16, "shuffle": "full"}
+
+
+def opened(data, labelled=True, **settings):
+    return open_source(str(data), "--data", dtrain.Config(**settings), World(), labelled=labelled)
+
+
+def images_of(source):
+    return [source.read(index)[0][0] for index in range(len(source))]
+
+
+def class_of_each(source):
+    return [source.classes[label] for label in source.labels]
+
+
+def files(count):
+    return [(f"{number}.png", numbered(number)) for number in range(count)]
+
+
+def write_table(path, options=None, **columns):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path, **(options or {}))
+    return path
+
+
+@pytest.fixture(scope="module", params=["new", "old"])
+def repository(request, photos, tmp_path_factory):
+    root = tmp_path_factory.mktemp("repository")
+    write_from_folder(photos / "train", root / "data", "train", [20, 1, 9, 18], request.param)
+    write_from_folder(photos / "val", root / "data", "validation", [11, 4], request.param)
+    write_split(root / "data", "test", files(5), [-1] * 5, ["a", "b"], [5], request.param)
+    (root / "README.md").write_text("# A dataset")
+    return root
+
+
+def test_a_repository_gives_the_batches_of_its_folder(repository, photos, logged):
+    assert_same_batches(global_batches(repository, world_size=3, **BATCHES), global_batches(photos, **BATCHES))
+    ours, theirs = opened(repository), opened(photos)
+    assert list(ours) == ["train", "val"]
+    assert "(test), which has no labels" in logged()
+    assert [ours["val"].key(index) for index in range(15)] == [theirs["val"].key(index) for index in range(15)]
+    assert images_of(opened(repository, labelled=False)["test"]) == [data for _, data in files(5)]
+
+
+def test_uncompressed_images_are_read_in_place_and_others_from_the_cache(repository):
+    first = sorted(repository.glob("data/train-*"))[0]
+    is_compressed = pq.read_metadata(first).row_group(0).column(0).compression != "UNCOMPRESSED"
+    assert is_compressed == ("0a1b" in first.name)
+    assert (opened(repository)["train"].shards.fetcher is not None) == is_compressed
+
+
+@settings(max_examples=40)
+@given(
+    seed=st.integers(0, 999),
+    count=st.integers(1, 60),
+    options=st.fixed_dictionaries(
+        {
+            "compression": st.sampled_from(["none", "none", "snappy", "zstd"]),
+            "use_dictionary": st.booleans(),
+            "row_group_size": st.integers(1, 70),
+            "data_page_size": st.sampled_from([64, 1 << 20]),
+            "dictionary_pagesize_limit": st.sampled_from([200, 1 << 20]),
+            "write_batch_size": st.sampled_from([1, 5, 1024]),
+            "data_page_version": st.sampled_from(["1.0", "2.0"]),
+        }
+    ),
+)
+def test_every_row_gives_its_own_bytes_however_the_file_was_written(tmp_path_factory, seed, count, options):
+    draw = random.Random(seed)
+    # Like JPEGs, these share a long start; and some are equal, or missing.
+    pool = [b"\xff\xd8" * 40 + draw.randbytes(draw.choice([0, 3, 3, 500])) for _ in range(count)] + [None]
+    left, right = ([pool[0], *draw.choices(pool, k=count - 1)] for _ in range(2))
+    path = tmp_path_factory.mktemp("any") / "a.parquet"
+    write_table(path, options, left=left, label=list(range(count)), right=[{"bytes": b, "path": "a"} for b in right])
+    source = opened(path, image_field=("right", "left"))["all"]
+    for index in range(count):
+        assert source.read(index) == ((right[index] or b"", left[index] or b""), index)
+
+
+def test_labels_are_found_as_in_a_manifest():
+    images = [data for _, data in files(4)]
+    write_table("named.parquet", img=images, kind=["dog", "cat", "dog", "cat"], split=["train", "val"] * 2)
+    splits = opened("named.parquet")
+    assert class_of_each(splits["train"]) == ["dog", "dog"]
+    assert images_of(splits["val"]) == images[1::2]
+    assert splits["val"].key(1) == "named.parquet:3"
+
+    write_table("ages.parquet", image=images, age=pa.array([0.1, 2, 3, 4], pa.float32()), site=list("abab"))
+    with pytest.raises(UserError, match="--label-field"):
+        opened("ages.parquet")
+    assert opened("ages.parquet", label_field="age")["all"].labels.tolist() == [0.1, 2, 3, 4]
+
+
+def test_the_stored_classes_keep_their_order_and_their_names(tmp_path, logged):
+    write_split(tmp_path / "set", "train", files(5), [3, -1, 0, 1, 3], ["crane", "null", "7", "Crane"], [2, 3])
+    source = opened("set")["train"]
+    assert source.classes == ["crane", "null", "7", "Crane"]
+    assert source.labels.tolist() == [3, 0, 1, 3]
+    assert images_of(source) == [numbered(number) for number in (0, 2, 3, 4)]
+    assert source.shards.sizes.tolist() == [1, 3]
+    assert "left out 1 of its 5 rows" in logged()
+
+
+def test_a_list_of_stored_classes_is_multi_label_and_two_such_columns_need_a_choice():
+    import datasets
+
+    names = datasets.ClassLabel(names=["road", "haze"])
+    images = [{"bytes": data, "path": None} for _, data in files(3)]
+    features = datasets.Features(image=datasets.Image(), tags=datasets.List(names))
+    datasets.Dataset.from_dict({"image": images, "tags": [[0, 1], [], [1]]}, features).to_parquet("tags.parquet")
+    source = opened("tags.parquet")["all"]
+    assert source.label_form == "tags"
+    assert dict(zip(source.classes, source.labels.T.tolist(), strict=True)) == {"haze": [1, 0, 1], "road": [1, 0, 0]}
+
+    features = datasets.Features(img=datasets.Image(), fine=names, coarse=names)
+    datasets.Dataset.from_dict({"img": images, "fine": [0, 1, 0], "coarse": [1] * 3}, features).to_parquet(
+        "two.parquet"
+    )
+    with pytest.raises(UserError, match=r"fine, coarse\. Choose with --label-field"):
+        opened("two.parquet")
+    assert class_of_each(opened("two.parquet", label_field="fine")["all"]) == ["road", "haze", "road"]
+
+
+@pytest.mark.parametrize("as_images", [False, True])
+def test_a_table_of_paths_is_a_manifest(photos, as_images):
+    paths = sorted(photos.glob("val/*/*"))
+    cells = [str(path.relative_to(photos)) for path in paths]
+    if as_images:
+        cells = pa.array([{"path": cell} for cell in cells], pa.struct({"bytes": pa.binary(), "path": pa.string()}))
+    write_table("paths.parquet", file=cells, label=[path.parent.name for path in paths])
+    source = opened("paths.parquet", data_root=str(photos))["all"]
+    assert images_of(source) == [path.read_bytes() for path in paths]
+    assert class_of_each(source) == [path.parent.name for path in paths]
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["train.parquet", "valid.parquet"], {"train": 1, "val": 1}),
+        (["default/partial-train/0000.parquet", "default/partial-train/0001.parquet"], {"train": 2}),
+        (["train/part-0.parquet", "test/part-0.parquet"], {"train": 1, "test": 1}),
+        (["data/train-00000-of-00001.parquet", "data/train_extra-00000-of-00001.parquet"], {"train": 1}),
+        (["a.parquet", "b.PARQUET", "._a.parquet"], {"all": 2}),
+        (["small/train.parquet", "large/train.parquet"], "several configs: large, small.* set/large"),
+        (["data/train-00001-of-00002.parquet"], "one of 2 files, but 1 are there"),
+        (["train.parquet", "more.parquet"], "more.parquet is named for no split"),
+        (["dev.parquet", "validation.parquet"], "could each be the val set"),
+    ],
+)
+def test_splits_and_configs_come_from_the_files_names(names, expected):
+    for name in names:
+        write_table(f"set/{name}", image=[numbered(0)], label=[0])
+    if isinstance(expected, str):
+        with pytest.raises(UserError, match=expected):
+            opened("set")
+    else:
+        assert {split: len(source) for split, source in opened("set").items()} == expected
+
+
+def test_a_folder_of_images_with_a_table_beside_them_is_still_that_folder(photos):
+    shutil.copytree(photos / "val", "set")
+    write_table("set/notes.parquet", note=["a"])
+    assert len(opened("set")["all"]) == 15
+
+
+def test_a_cut_or_damaged_file_is_named(repository):
+    whole = sorted(repository.glob("data/train-*"))[0].read_bytes()
+    for data in (b"", whole[:-1], whole[: len(whole) // 2], whole[:4] + bytes(300) + whole[304:], whole[1000:]):
+        Path("bad.parquet").write_bytes(data)
+        with pytest.raises(UserError, match=r"bad\.parquet"):
+            images_of(opened("bad.parquet")["all"])
+    Path("bad.parquet").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n")
+    with pytest.raises(UserError, match="git lfs pull"):
+        opened("bad.parquet")
+
+
+def test_any_changed_byte_gives_samples_or_a_message():
+    draw = random.Random(0)
+    for attempt in range(150):
+        options = {"compression": draw.choice(["none", "snappy"]), "row_group_size": 2}
+        images = [{"bytes": draw.randbytes(20), "path": str(number)} for number in range(4)]
+        path = Path(write_table(f"{attempt}.parquet", options, image=images, label=list("abab")))
+        data = bytearray(path.read_bytes())
+        data[draw.randrange(len(data))] = draw.randrange(256)
+        path.write_bytes(data)
+        try:
+            assert len(images_of(opened(path)["all"])) == 4
+        except UserError as error:
+            assert path.name in str(error)
+
+
+def test_corrected_labels_are_other_data_and_moved_files_are_not(repository, monkeypatch):
+    with hub(repository, monkeypatch):
+        assert opened("hf://datasets/a/b")["train"].fingerprint == opened(repository)["train"].fingerprint
+    fingerprints = set()
+    for labels in ([0, 1], [1, 0]):
+        write_table("a.parquet", image=[numbered(0), numbered(1)], label=labels)
+        fingerprints.add(opened("a.parquet")["all"].fingerprint)
+    assert len(fingerprints) == 2
+
+
+def test_opening_fetches_no_images_and_the_second_time_nothing(tmp_path, monkeypatch):
+    large = [(f"{number}.jpg", random.Random(number).randbytes(200_000)) for number in range(40)]
+    write_split(tmp_path / "set/plain_text", "train", large, [0, 1] * 20, ["a", "b"], [30, 10], "old")
+    write_split(tmp_path / "set/other", "train", files(2), [0, 1], ["a", "b"], [2])
+    with hub(tmp_path / "set", monkeypatch, revision="v2") as server:
+        with pytest.raises(UserError, match="several configs: other, plain_text"):
+            opened("hf://datasets/a/b@v2")
+        assert opened("hf://datasets/a/b@v2/plain_text")["train"].labels.tolist() == [0, 1] * 20
+        assert sum(server.sent) < 200_000
+        assert len(server.resolved) <= 3  # the hub limits these, but not the requests to where it redirects
+        server.sent.clear()
+        source = opened("hf://datasets/a/b@v2/plain_text")["train"]
+        assert not server.sent
+        assert images_of(source) == [data for _, data in large]
+        assert len(server.sent) == 2  # each file once, and not once for each row group or sample
+
+
+def test_tar_shards_in_a_repository_take_priority(repository, photos, tmp_path, monkeypatch):
+    run(["pack", str(photos / "val"), "both"])
+    shutil.copytree(repository / "data", "both/data")
+    with hub(tmp_path / "both", monkeypatch) as server:
+        for data in ("both", "hf://datasets/a/b"):
+            assert [len(source) for source in opened(data).values()] == [15]
+        assert not [name for name in server.gets if name.endswith(".parquet")]
+
+
+def test_a_server_without_ranges_is_explained(tmp_path):
+    write_table("set/a.parquet", image=[random.Random(0).randbytes(100_000)], label=[0])
+    with serving(tmp_path / "set") as server:
+        assert len(opened(f"{server.url}/a.parquet")["all"]) == 1
+        server.ranges = False
+        with pytest.raises(UserError, match="sends only whole files"):
+            opened(f"{server.url}/a.parquet")
+
+
+def test_pack_takes_parquet(repository, photos):
+    run(["pack", str(repository), "packed"])
+    packed, folder = opened("packed")["val"], opened(photos)["val"]
+    assert sorted(zip(images_of(packed), class_of_each(packed), strict=True)) == sorted(
+        zip(images_of(folder), class_of_each(folder), strict=True)
+    )
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("repository", ["old"], indirect=True)
+def test_a_killed_run_from_a_failing_hub_ends_as_one_from_disk(repository, monkeypatch):
+    settings = SETTINGS | {"shuffle": "lanes", "checkpoint_every": 1}
+    train(data=repository, out="from-disk", cache_dir="other", **settings)
+
+    def fault(name, attempt):
+        return ["drop", (429, {"Retry-After": "1"}), None, None, "cut", None][attempt] if attempt < 6 else None
+
+    with hub(repository, monkeypatch, fault=fault):
+        runs.cue(monkeypatch, [3, 0, "SIGKILL"])
+        runs.run(0, *runs.tiny_flags(data="hf://datasets/a/b", **settings), ok=False)
+        assert 0 < saved()["step"] < 4
+        runs.cue(monkeypatch)
+        train(data="hf://datasets/a/b", **settings)
+    torch.testing.assert_close(saved()["model"], saved("from-disk")["model"], rtol=0, atol=0)
