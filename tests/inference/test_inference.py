@@ -48,7 +48,8 @@ def rows_of(path):
 def test_eval_gives_the_runs_own_figures_and_shows_its_mistakes(trained, capsys):
     main.run(["eval", str(trained), "--json"])
     result, (paths, _, chances, labels) = json.loads(capsys.readouterr().out), by_hand(trained)
-    assert result | {"step": saved(trained, "best.pt")["step"]} == pytest.approx(summary(trained)["best"], abs=1e-5)
+    scores = {key: value for key, value in result.items() if not key.endswith(("_low", "_high"))}
+    assert scores | {"step": saved(trained, "best.pt")["step"]} == pytest.approx(summary(trained)["best"], abs=1e-5)
     assert result["loss"] == pytest.approx(-chances[range(21), labels].log().mean().item(), abs=1e-5)
     right, shown = chances.argmax(1) == labels, ["'=cmd()", *CLASSES[1:]]
     folder = trained / "eval/val"
@@ -57,7 +58,9 @@ def test_eval_gives_the_runs_own_figures_and_shows_its_mistakes(trained, capsys)
     ]
     assert sum(int(count) for true, guess, count in rows_of(folder / "confusion.csv") if true == guess) == right.sum()
     assert rows_of(folder / "mistakes.csv")[0][0].endswith(paths[(chances.amax(1) * ~right).argmax()].name)
-    assert set(events(folder).Tags()["tensors"]) == {"eval/per_class", "eval/confusion", "eval/mistakes"}
+    assert set(events(folder).Tags()["tensors"]) == {
+        f"eval/{name}" for name in ("per_class", "confusion", "mistakes", "roc", "precision_recall")
+    }
     main.run(["eval", str(trained), "--json", "--no-ema", "--out", "raw"])
     assert json.loads(capsys.readouterr().out)["loss"] != result["loss"]
 

@@ -270,6 +270,7 @@ def test_eval_measures_what_the_run_did_not(words, capsys):
     scores = json.loads(capsys.readouterr().out)
     ((images, labels),) = dtrain.Loader("shapes", 192, train=False, max_samples=192, device="cpu")
     expected = expected_of_classes(dtrain.load_model("run").model(images).detach(), labels)
+    scores = {key: value for key, value in scores.items() if not key.endswith(("_low", "_high"))}
     assert scores == pytest.approx({key: expected[key] for key in ("count", "loss", "top1", "top5", "f1", "auroc")})
 
 

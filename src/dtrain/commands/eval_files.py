@@ -15,7 +15,9 @@ from dtrain.runtime import pictures
 from dtrain.runtime.files import output
 from dtrain.runtime.logs import log
 from dtrain.runtime.tables import to_csv
-from dtrain.tasks import Task
+from dtrain.tasks import scored_samples
+from dtrain.tasks.scored_samples import ScoredSamples
+from dtrain.tasks.threshold_curves import draw_curves
 from dtrain.trackers.tensorboard import TensorBoard
 
 _EVENTS_SUFFIX = ".dtrain-eval"
@@ -30,8 +32,9 @@ class Scored(NamedTuple):
     prediction: Any
 
 
-def write_eval_files(folder: Path, samples: Sequence[Scored], task: Task, stream: Prefetcher) -> None:
+def write_eval_files(folder: Path, samples: Sequence[Scored], arrays: ScoredSamples, stream: Prefetcher) -> None:
     """It replaces what an earlier evaluation left in `folder`. `stream` can read the samples' images again."""
+    task = arrays.task
     indices, keys, labels, predictions = zip(*samples, strict=True)
     analysis = task.analyse(keys, np.array(labels), predictions)
 
@@ -47,13 +50,19 @@ def write_eval_files(folder: Path, samples: Sequence[Scored], task: Task, stream
         with output(folder / f"{name}.csv") as file:
             file.write(to_csv(table))
 
+    with output(folder / scored_samples.FILE_NAME) as file:
+        arrays.save(file)
+
     drawn = dict(analysis.pictures)
-    (folder / "mistakes.png").unlink(missing_ok=True)
+    for name in ("mistakes", "roc", "precision_recall"):  # which not every evaluation has
+        (folder / f"{name}.png").unlink(missing_ok=True)
+    if arrays.one_against_rest:
+        drawn |= draw_curves(arrays.one_against_rest, task.class_names)
     if analysis.mistakes:
         images = _read_images(stream, [indices[row] for row in analysis.mistakes])
         drawn["mistakes"] = pictures.grid(images, list(analysis.mistakes.values()))
     _write_pictures(folder, drawn)
-    log.info(f"Wrote {', '.join(f'{name}.csv' for name in tables)} in {folder}")
+    log.info(f"Wrote {', '.join(f'{name}.csv' for name in tables)} and {scored_samples.FILE_NAME} in {folder}")
 
 
 def _write_pictures(folder: Path, drawn: dict[str, Image.Image]) -> None:

@@ -7,15 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from dtrain.commands.eval_files import Scored, write_eval_files
+from dtrain.commands.eval_intervals import find_intervals, log_intervals
 from dtrain.config import Config, own_code
 from dtrain.config.python_objects import is_placeholder
 from dtrain.data.loading import streams
 from dtrain.data.loading.bad_samples import BadSamples
 from dtrain.data.loading.prefetch import Batch
-from dtrain.data.sources.base import WHOLE
+from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.spelling import SPLITS
 from dtrain.distributed.devices import autocast_dtype
 from dtrain.distributed.launch import launch
@@ -25,11 +27,16 @@ from dtrain.runs.parts import Objects
 from dtrain.runs.resolve import resolve
 from dtrain.runs.scored_split import ScoredSplit, find_own_split, open_other_split
 from dtrain.runtime.logs import configure_logging, log, track
+from dtrain.tasks import Task
+from dtrain.tasks.base import significant_digits
+from dtrain.tasks.metrics.collection import Metrics
+from dtrain.tasks.metrics.function import MAX_WHOLE_SPLIT_VALUES
+from dtrain.tasks.scored_samples import ScoredSamples
 from dtrain.trackers.console import format_scores
 
 
 class Evaluation(NamedTuple):
-    scores: dict[str, Any]  # with `bad_samples` if any were met, and `trained_on` if they are no held-out ones
+    scores: dict[str, Any]  # with their intervals, and the remarks `groups`, `bad_samples` and `trained_on` if due
     text: str  # the scores as one line
 
 
@@ -54,6 +61,7 @@ def evaluate_run(run: str | None, ema: bool, split: str | None, out: str | None,
         log.info(f"Evaluating {weights.name} on {source.name}")
         bad_samples = BadSamples(config.max_bad_samples)
         scored: list[Scored] = []
+        arrays_by_batch: list[ScoredSamples] = []
         stream = streams.eval_stream(source, config, world, task, transform=parts.load_part("eval_transform", config))
 
         def batches() -> Iterator[tuple[Batch, Tensor]]:
@@ -63,24 +71,49 @@ def evaluate_run(run: str | None, ema: bool, split: str | None, out: str | None,
                 indices = batch.indices.tolist()
                 predictions = task.predictions(outputs, max(config.topk))
                 scored.extend(map(Scored, indices, map(source.key, indices), batch.labels.tolist(), predictions))
+                arrays_by_batch.append(_as_arrays(batch, outputs, source, task, metrics))
                 yield batch, outputs
 
         with closing(stream):
             scores = validation.score(batches(), metrics, len(source), world)
         everyones = [sample for of_rank in world.gather(scored) for sample in of_rank]
+        arrays_by_batch = [arrays for of_rank in world.gather(arrays_by_batch) for arrays in of_rank]
         if world.rank != 0:
             return None
+
+        samples = ScoredSamples.joined(arrays_by_batch)
+        arrays_by_batch.clear()
+        hidden = task.uninformative_scores() - {config.best_by}
+        intervals = find_intervals(scores, samples, metrics, world.device)
+        log_intervals(scores, intervals, samples, hidden)
 
         name = chosen.name if own_split else _name_of_other_data(chosen, flags)
         folder = Path(out).expanduser() if out else _default_folder(run, name)
         if folder:
-            write_eval_files(folder, everyones, task, stream)
+            write_eval_files(folder, everyones, samples, stream)
     remarks: dict[str, Any] = {}
+    for key, (low, high) in intervals.items():  # as plain numbers, since programs go through the object's values
+        remarks |= {f"{key}_low": significant_digits(low), f"{key}_high": significant_digits(high)}
+    if samples.groups is not None:
+        remarks["groups"] = len(set(samples.groups))
     if bad_samples.known:
         remarks["bad_samples"] = bad_samples.known
     if chosen.was_trained_on:
         remarks["trained_on"] = True
-    return Evaluation(scores | remarks, format_scores(scores, task.uninformative_scores() - {config.best_by}))
+    return Evaluation(scores | remarks | scores, format_scores(scores, hidden))  # a user's score may end in _low too
+
+
+def _as_arrays(batch: Batch, outputs: Tensor, source: Source, task: Task, metrics: Metrics) -> ScoredSamples:
+    indices = batch.indices.tolist()
+    outputs_fit = len(source) * task.num_outputs <= MAX_WHOLE_SPLIT_VALUES
+    return ScoredSamples(
+        task=task,
+        keys=np.array([source.key(index) for index in indices]),
+        groups=np.array([source.groups[index] for index in indices]) if source.groups else None,
+        labels=batch.labels.to("cpu", copy=True).numpy(),
+        outputs=outputs.to("cpu", copy=True).numpy() if outputs_fit else None,
+        scores={key: values.float().cpu().numpy() for key, values in metrics.of_samples(outputs, batch.labels).items()},
+    )
 
 
 def _without_python_objects(config: Config) -> Config:

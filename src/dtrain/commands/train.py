@@ -129,6 +129,8 @@ def train_then(config: Config, objects: Objects, before_leaving: Callable[[Resul
         if summary is None:
             summary = start.train(watchdog, Coordinator(config, world, signals, started_at), log_file)
         announce.ending(summary, start.folder.path, run.plan.hidden_scores)
+        if summary["status"] == "finished":
+            announce.warn_if_trivial(run.plan, summary["best"])
         result = Result(
             **{name: summary[name] for name in ("status", "step", "epoch", "val", "best", "test")},
             out=start.folder.path,

@@ -22,7 +22,7 @@ _BLUE = (20, 80, 160)
 
 
 @functools.cache
-def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+def font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
     try:
         return ImageFont.truetype("DejaVuSans.ttf", 11)  # covers far more scripts than Pillow's own
     except OSError:
@@ -34,7 +34,7 @@ def _printable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     return " ".join(_printable(text).split())
 
 
@@ -65,7 +65,7 @@ def grid(images: torch.Tensor, captions: Sequence[str]) -> Image.Image:
     for number, (tile, caption) in enumerate(zip(tiles, captions, strict=True)):
         card = Image.new("RGB", (card_width, card_height), "white")  # its edge cuts off a long caption
         card.paste(tile)
-        ImageDraw.Draw(card).text((0, tile.height + 1), _printable(caption), fill="black", font=_font(), spacing=2)
+        ImageDraw.Draw(card).text((0, tile.height + 1), _printable(caption), fill="black", font=font(), spacing=2)
         row, column = divmod(number, columns)
         sheet.paste(card, (column * card_width, row * card_height))
     return sheet
@@ -107,11 +107,11 @@ def confusion(true: np.ndarray, predicted: np.ndarray, classes: Sequence[str]) -
     sheet.paste(matrix, (_NAME_MARGIN, _NAME_MARGIN))
     _draw_class_names(sheet, classes)
     pen = ImageDraw.Draw(sheet)
-    pen.text((4, _NAME_MARGIN - 32), "rows: true\ncolumns: predicted", fill="grey", font=_font())
+    pen.text((4, _NAME_MARGIN - 32), "rows: true\ncolumns: predicted", fill="grey", font=font())
     for row, column in zip(*counts.nonzero(), strict=True):
         centre = (_NAME_MARGIN + (column + 0.5) * _NAMED_CELL, _NAME_MARGIN + (row + 0.5) * _NAMED_CELL)
         colour = "white" if shares[row, column] > 0.4 else "black"
-        pen.text(centre, str(counts[row, column]), fill=colour, font=_font(), anchor="mm")
+        pen.text(centre, str(counts[row, column]), fill=colour, font=font(), anchor="mm")
     return sheet
 
 
@@ -124,7 +124,7 @@ def _shade(shares: np.ndarray, cell: int) -> Image.Image:
 def _draw_class_names(sheet: Image.Image, classes: Sequence[str]) -> None:
     for number, name in enumerate(classes):
         label = Image.new("RGB", (_NAME_MARGIN, _NAMED_CELL), "white")
-        ImageDraw.Draw(label).text((4, _NAMED_CELL // 2), _one_line(name), fill="black", font=_font(), anchor="lm")
+        ImageDraw.Draw(label).text((4, _NAMED_CELL // 2), one_line(name), fill="black", font=font(), anchor="lm")
         offset = _NAME_MARGIN + number * _NAMED_CELL
         sheet.paste(label, (0, offset))
         sheet.paste(label.rotate(90, expand=True), (offset, 0))
@@ -139,7 +139,7 @@ def bars(percentages: Sequence[tuple[str, float]]) -> Image.Image:
     for number, (name, percent) in enumerate(shown):
         top = number * row_height + 4
         bar_end = _BAR_START + _PIXELS_PER_PERCENT * percent
-        pen.text((4, top), _one_line(name)[:24], fill="black", font=_font())
+        pen.text((4, top), one_line(name)[:24], fill="black", font=font())
         pen.rectangle((_BAR_START, top, bar_end, top + _LINE_HEIGHT - 1), fill=_BLUE)
-        pen.text((bar_end + 5, top), f"{percent:.1f}%", fill="black", font=_font())
+        pen.text((bar_end + 5, top), f"{percent:.1f}%", fill="black", font=font())
     return sheet

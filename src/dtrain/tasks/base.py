@@ -21,6 +21,8 @@ from dtrain.config import DataConfig, OptimConfig
 from dtrain.config.labels import LabelForm
 from dtrain.errors import UserError, did_you_mean
 from dtrain.tasks.metrics.base import Metric
+from dtrain.tasks.one_against_rest import OneAgainstRest
+from dtrain.tasks.resampling import Statistic
 
 # (outputs, targets) -> the mean over the samples given. Being a plain mean is what lets ranks and micro-batches
 # each take a part of a batch, and add up to exactly the whole.
@@ -165,6 +167,18 @@ class Task(ABC):
     def uninformative_scores(self) -> set[str]:
         """Scores that are recorded, but not worth showing on the console."""
         return set()
+
+    def trivial_scores(self, labels: np.ndarray) -> tuple[str, dict[str, float]]:
+        """An answer that ignores the images, in words, and its scores on these labels."""
+        return "", {}
+
+    def one_against_rest(self, outputs: Tensor, labels: np.ndarray) -> OneAgainstRest | None:
+        """A whole split class by class, for curves and for the intervals of macro averages. None without classes."""
+        return None
+
+    def statistic(self, key: str, outputs: Tensor, labels: np.ndarray) -> Statistic | None:
+        """Any other built-in score under weights. Without one, its interval comes from scoring each resample anew."""
+        return None
 
     # Predictions.
 

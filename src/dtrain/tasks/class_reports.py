@@ -33,13 +33,15 @@ def count_table(labels: Mapping[str, np.ndarray], names: Sequence[str]) -> list[
 def analyse(
     keys: Sequence[str], labels: np.ndarray, guesses: np.ndarray, confidences: np.ndarray, names: Sequence[str]
 ) -> Analysis:
-    """Accuracy by class, the confusion matrix, and the most confident mistakes. Each array has a row a sample."""
+    """Scores by class, the confusion matrix, and the most confident mistakes. Each array has a row a sample."""
     counts = np.bincount(labels, minlength=len(names))
     correct = np.bincount(labels[labels == guesses], minlength=len(names))
-    per_class = [
-        (names[number], counts[number], correct[number], round(100 * correct[number] / counts[number], 4))
-        for number in np.flatnonzero(counts).tolist()
-    ]
+    predicted = np.bincount(guesses, minlength=len(names))
+    per_class = []
+    for number in np.flatnonzero(counts).tolist():
+        divisors = max(predicted[number], 1), counts[number], (predicted[number] + counts[number]) / 2
+        precision, recall, f1 = (round(100 * correct[number] / divisor, 4) for divisor in divisors)
+        per_class.append((names[number], counts[number], correct[number], recall, precision, recall, f1))
     pairs = Counter(zip(labels.tolist(), guesses.tolist(), strict=True))
     confusion = [(names[true], names[guess], count) for (true, guess), count in sorted(pairs.items())]
 
@@ -49,10 +51,10 @@ def analyse(
     captions = [f"{true}\nas {guess} {confidence:.0%}" for _, true, guess, confidence in mistakes]
 
     tables: dict[str, list[Sequence[Any]]] = {
-        "per_class": [("class", "count", "correct", "top1"), *per_class],
+        "per_class": [("class", "count", "correct", "top1", "precision", "recall", "f1"), *per_class],
         "confusion": [("true", "predicted", "count"), *confusion],
         "mistakes": [("key", "true", "predicted", "probability"), *mistakes],
     }
-    weakest_first = sorted(((name, top1) for name, _, _, top1 in per_class), key=lambda pair: pair[1])
+    weakest_first = sorted(((name, top1) for name, _, _, top1, *_ in per_class), key=lambda pair: pair[1])
     drawn = {"per_class": pictures.bars(weakest_first), "confusion": pictures.confusion(labels, guesses, names)}
     return Analysis(tables, drawn, dict(zip(worst, captions, strict=True)))

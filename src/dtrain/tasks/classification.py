@@ -14,11 +14,14 @@ from dtrain.errors import UserError, abbreviate
 from dtrain.tasks import class_reports
 from dtrain.tasks.base import Analysis, LabelledData, Losses, Task, significant_digits
 from dtrain.tasks.class_weights import ClassWeights, given_weights
-from dtrain.tasks.metrics.accuracy import TopK
+from dtrain.tasks.metrics.accuracy import ECE_BINS, TopK
 from dtrain.tasks.metrics.base import Metric
+from dtrain.tasks.one_against_rest import OneAgainstRest
+from dtrain.tasks.resampling import Statistic, weighted_means
 
 _MOST_IMPLIED_CLASSES = 1_000_000
 _MOST_CLASSES_SHOWN = 10
+_ROWS_AT_ONCE = 256
 
 
 class Ranking(NamedTuple):
@@ -150,6 +153,32 @@ class Classification(Task):
 
     def uninformative_scores(self) -> set[str]:
         return {"top5"} if self.num_outputs <= 5 else set()
+
+    def trivial_scores(self, labels: np.ndarray) -> tuple[str, dict[str, float]]:
+        counts = np.bincount(labels.astype(np.int64))
+        share, present = counts.max() / len(labels), np.count_nonzero(counts)
+        if present < 2:
+            return "", {}
+        scores = dict.fromkeys(("balanced_accuracy", "recall", "average_precision"), 100 / present)
+        scores |= {"top1": 100 * share, "auroc": 50, "f1": 200 * share / (1 + share) / present}
+        return f"always naming {self.class_names[counts.argmax()]!r}, the commonest class", scores
+
+    def one_against_rest(self, outputs: Tensor, labels: np.ndarray) -> OneAgainstRest:
+        classes = np.arange(self.num_outputs)[:, None]
+        scores = np.empty((self.num_outputs, len(labels)))
+        for start in range(0, len(labels), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            scores[:, rows] = self.probabilities(outputs[rows]).numpy().T
+        is_known = np.broadcast_to(True, scores.shape)
+        return OneAgainstRest(scores, classes == labels, is_known, classes == outputs.argmax(1).numpy())
+
+    def statistic(self, key: str, outputs: Tensor, labels: np.ndarray) -> Statistic | None:
+        if key != "ece":
+            return None
+        confidences, guesses = (values.numpy() for values in self.probabilities(outputs).max(1))
+        bins = np.minimum((confidences * ECE_BINS).astype(np.int64), ECE_BINS - 1)
+        gaps = np.eye(ECE_BINS)[bins] * (confidences - (guesses == labels))[:, None]
+        return Statistic(lambda weights: 100 * np.abs(weighted_means(gaps, weights)).sum(0), low=0, high=100)
 
     def predictions(self, outputs: Tensor, top: int) -> list[Ranking]:
         probabilities, classes = outputs.softmax(1).topk(min(top, self.num_outputs))

@@ -17,6 +17,7 @@ from dtrain.tasks.base import Analysis, LabelledData, Losses, Task, significant_
 from dtrain.tasks.class_weights import ClassWeights, given_weights
 from dtrain.tasks.metrics.base import Metric
 from dtrain.tasks.metrics.of_tags import SCORES, TagScores
+from dtrain.tasks.one_against_rest import OneAgainstRest
 
 _MOST_CLASSES_SHOWN = 10
 _TAG_SEPARATOR = "|"  # in the tables that dtrain writes
@@ -137,6 +138,17 @@ class MultiLabel(Task):
 
     def named_metrics(self, names: Sequence[str]) -> list[Metric]:
         return [TagScores(names, self.class_names)]
+
+    def trivial_scores(self, labels: np.ndarray) -> tuple[str, dict[str, float]]:
+        positives, known = (labels == 1).sum(0), (labels != UNKNOWN).sum(0)
+        if not positives.any():
+            return "", {}
+        prevalence = (positives / np.maximum(known, 1))[positives > 0].mean()
+        return "giving every image the same tags", {"average_precision": 100 * prevalence, "auroc": 50}
+
+    def one_against_rest(self, outputs: Tensor, labels: np.ndarray) -> OneAgainstRest:
+        logits, values = np.ascontiguousarray(outputs.numpy().T), np.ascontiguousarray(labels.T)
+        return OneAgainstRest(logits, values == 1, values != UNKNOWN, (logits > 0) & (values != UNKNOWN))
 
     def predictions(self, outputs: Tensor, top: int) -> list[np.ndarray]:
         return list(outputs.to("cpu", copy=True).numpy())

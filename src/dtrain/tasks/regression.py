@@ -14,6 +14,7 @@ from dtrain.config.labels import UNKNOWN
 from dtrain.errors import UserError, abbreviate
 from dtrain.tasks.base import Analysis, LabelledData, Loss, Losses, Task, significant_digits
 from dtrain.tasks.metrics.base import Metric, SampleMean
+from dtrain.tasks.resampling import Statistic, weighted_means
 
 _LOSSES: dict[str, Loss] = {"huber": F.huber_loss, "l1": F.l1_loss, "mse": F.mse_loss}
 _MOST_TARGETS_SHOWN = 10
@@ -99,6 +100,23 @@ class Regression(Task):
         from dtrain.tasks.metrics.of_values import build  # imports torchmetrics, which takes seconds
 
         return build(names, self.num_outputs)
+
+    def trivial_scores(self, labels: np.ndarray) -> tuple[str, dict[str, float]]:
+        mae = np.abs(labels - np.median(labels, 0)).mean()
+        return "always giving the same value", {"mae": mae, "rmse": labels.std(0).mean(), "r2": 0}
+
+    def statistic(self, key: str, outputs: Tensor, labels: np.ndarray) -> Statistic | None:
+        targets = labels.reshape(len(labels), -1).astype(np.float64)
+        squared_errors = np.square(outputs.numpy().reshape(targets.shape) - targets)
+        centred = targets - targets.mean(0)
+
+        def r2(weights: np.ndarray) -> np.ndarray:
+            variances = weighted_means(centred**2, weights) - weighted_means(centred, weights) ** 2
+            variances[variances <= 1e-12 * targets.var(0)[:, None]] = math.nan  # the drawn targets are all equal
+            return (1 - weighted_means(squared_errors, weights) / variances).mean(0)
+
+        rmse = Statistic(lambda weights: np.sqrt(weighted_means(squared_errors, weights)).mean(0), low=0)
+        return {"rmse": rmse, "r2": Statistic(r2, high=1)}.get(key)
 
     def predictions(self, outputs: Tensor, top: int) -> list[Any]:
         if self._label_shape:

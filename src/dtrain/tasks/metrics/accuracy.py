@@ -7,6 +7,8 @@ from torch import Tensor
 
 from dtrain.tasks.metrics.base import BatchAverage
 
+ECE_BINS = 15  # of confidence, within each of which the calibration error compares it with accuracy
+
 
 def accuracy(output: Tensor, target: Tensor, topk: Sequence[int] = (1,)) -> list[Tensor]:
     """The share of samples whose class is among the model's k likeliest, in percent.
@@ -40,3 +42,7 @@ class TopK(BatchAverage):
 
     def of_batch(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
         return dict(zip(self.keys, accuracy(outputs, labels, self._topk), strict=True))
+
+    def of_samples(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        hits = outputs.topk(min(max(self._topk), outputs.shape[1]), dim=1).indices == labels[:, None]
+        return {key: 100.0 * hits[:, :k].any(1) for key, k in zip(self.keys, self._topk, strict=True)}

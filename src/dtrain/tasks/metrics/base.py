@@ -2,14 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dtrain.distributed.meters import NamedAverages
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
+
+_TORCH_LOSSES = (F.cross_entropy, F.huber_loss, F.l1_loss, F.mse_loss)  # these can give a value for each sample
 
 
 class Metric(ABC):
@@ -35,6 +39,10 @@ class Metric(ABC):
 
     def of_batch(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """Scalar scores of one training batch, for the `train/` curves. A metric need not have any."""
+        return {}
+
+    def of_samples(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """Each sample's own value, [N], of the scores that are means over samples."""
         return {}
 
     def direction_of(self, key: str) -> bool | None:
@@ -74,6 +82,15 @@ class SampleMean(BatchAverage):
 
     def of_batch(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
         return {self.keys[0]: self._mean(outputs, labels)}
+
+    def of_samples(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        if self._mean in _TORCH_LOSSES:
+            unreduced = partial(self._mean, reduction="none")(outputs, labels)  # type: ignore[call-arg]
+            return {self.keys[0]: unreduced.reshape(len(labels), -1).mean(1)}
+        try:
+            return {self.keys[0]: torch.stack(list(map(self._mean, outputs.split(1), labels.split(1)))).detach()}
+        except Exception:  # a user's loss may need several samples
+            return {}
 
 
 def rounded(value: float) -> float:

@@ -15,6 +15,7 @@ from torchmetrics import classification
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
+from dtrain.tasks.metrics.accuracy import ECE_BINS
 from dtrain.tasks.metrics.adapter import TorchMetric
 from dtrain.tasks.metrics.base import Metric
 
@@ -27,7 +28,6 @@ _PER_CLASS: dict[str, Callable[..., torchmetrics.Metric]] = {
     "auroc": classification.MulticlassAUROC,
     "average_precision": classification.MulticlassAveragePrecision,
 }
-_ECE_BINS = 15
 
 
 def build(names: Sequence[str], class_names: Sequence[str], softmax: Callable[[Tensor], Tensor]) -> list[Metric]:
@@ -89,7 +89,7 @@ class _CalibrationError(classification.BinaryCalibrationError):
     """
 
     def __init__(self) -> None:
-        super().__init__(n_bins=_ECE_BINS, validate_args=False)
+        super().__init__(n_bins=ECE_BINS, validate_args=False)
 
     def update(self, probabilities: Tensor, labels: Tensor) -> None:
         confidences, guesses = probabilities.max(1)

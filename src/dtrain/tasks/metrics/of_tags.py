@@ -20,7 +20,7 @@ from dtrain.tasks.metrics.base import Metric
 # Each of these takes one class's logits, [N], and whether each sample has the class, bool [N]. At least one has.
 
 
-def _counts_at_thresholds(logits: np.ndarray, is_positive: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def counts_at_thresholds(logits: np.ndarray, is_positive: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The true and the false positives, as the threshold falls past each distinct logit."""
     order = np.argsort(-logits)
     ranked = logits[order]
@@ -30,7 +30,7 @@ def _counts_at_thresholds(logits: np.ndarray, is_positive: np.ndarray) -> tuple[
 
 
 def _average_precision(logits: np.ndarray, is_positive: np.ndarray) -> float:
-    true, false = _counts_at_thresholds(logits, is_positive)
+    true, false = counts_at_thresholds(logits, is_positive)
     gain_in_recall = np.diff(true, prepend=0) / true[-1]
     return float(gain_in_recall @ (true / (true + false)))
 
@@ -38,7 +38,7 @@ def _average_precision(logits: np.ndarray, is_positive: np.ndarray) -> float:
 def _auroc(logits: np.ndarray, is_positive: np.ndarray) -> float:
     if is_positive.all():
         return math.nan
-    true, false = _counts_at_thresholds(logits, is_positive)
+    true, false = counts_at_thresholds(logits, is_positive)
     heights = true - np.diff(true, prepend=0) / 2  # of trapezoids, so a tie counts half
     return float(np.diff(false, prepend=0) @ heights / true[-1] / false[-1])
 

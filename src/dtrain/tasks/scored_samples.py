@@ -1,0 +1,120 @@
+"""What `dtrain eval` keeps of each sample, from which any score or interval can be worked out again."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+
+from dtrain.errors import UserError
+from dtrain.runtime.files import DAMAGED_ARRAYS
+from dtrain.tasks import Task, task_named
+from dtrain.tasks.one_against_rest import OneAgainstRest
+from dtrain.tasks.resampling import Bootstrap, Statistic, mean_of
+
+FILE_NAME = "samples.npz"
+FORMAT = 1
+_SCORE_PREFIX = "score_"
+
+
+@dataclass(frozen=True)
+class ScoredSamples:
+    """Each array has a row for each readable sample of a split.
+
+    Attributes:
+        task: What the labels and the outputs mean.
+        keys: The samples' names.
+        groups: Their groups' names, or None.
+        labels: As a batch holds them.
+        outputs: The model's, in float32; or None if there were too many to keep.
+        scores: Each sample's own value of the scores that are means, such as `loss` and `top1`.
+    """
+
+    task: Task
+    keys: np.ndarray
+    groups: np.ndarray | None
+    labels: np.ndarray
+    outputs: np.ndarray | None
+    scores: Mapping[str, np.ndarray]
+
+    def bootstrap(self) -> Bootstrap:
+        return Bootstrap(len(self.keys), self.groups)
+
+    def statistic(self, key: str) -> Statistic | None:
+        """The built-in score `key` as a function of the samples' weights, or None if these samples cannot give it."""
+        if key in self.scores:
+            values = self.scores[key]
+            is_accuracy = key.startswith("top")
+            return mean_of(values, low=0 if values.min() >= 0 else -math.inf, high=100 if is_accuracy else math.inf)
+        if self.outputs is None or not np.isfinite(self.outputs).all():
+            return None
+        macro_average = self.one_against_rest.macro_average(key) if self.one_against_rest else None
+        return macro_average or self.task.statistic(key, torch.from_numpy(self.outputs), self.labels)
+
+    @cached_property
+    def one_against_rest(self) -> OneAgainstRest | None:
+        if self.outputs is None or not np.isfinite(self.outputs).all():
+            return None
+        return self.task.one_against_rest(torch.from_numpy(self.outputs), self.labels)
+
+    def take(self, rows: np.ndarray) -> "ScoredSamples":
+        """Some of the samples, or all in another order."""
+        return ScoredSamples(
+            task=self.task,
+            keys=self.keys[rows],
+            groups=None if self.groups is None else self.groups[rows],
+            labels=self.labels[rows],
+            outputs=None if self.outputs is None else self.outputs[rows],
+            scores={key: values[rows] for key, values in self.scores.items()},
+        )
+
+    @classmethod
+    def joined(cls, parts: Sequence["ScoredSamples"]) -> "ScoredSamples":
+        """The samples of `parts`, one after another. What any of them lacks is left out."""
+
+        def join(arrays: list[np.ndarray | None]) -> np.ndarray | None:
+            present = [array for array in arrays if array is not None]
+            return np.concatenate(present) if len(present) == len(arrays) else None
+
+        shared_scores = [key for key in parts[0].scores if all(key in part.scores for part in parts)]
+        return cls(
+            task=parts[0].task,
+            keys=np.concatenate([part.keys for part in parts]),
+            groups=join([part.groups for part in parts]),
+            labels=np.concatenate([part.labels for part in parts]),
+            outputs=join([part.outputs for part in parts]),
+            scores={key: np.concatenate([part.scores[key] for part in parts]) for key in shared_scores},
+        )
+
+    def save(self, file: BinaryIO) -> None:
+        arrays: dict[str, Any] = {
+            "format": FORMAT,
+            "task": self.task.name,
+            "num_outputs": self.task.num_outputs,
+            "classes": np.array(self.task.class_names, str),
+            "keys": self.keys,
+            "groups": self.groups,
+            "labels": self.labels,
+            "outputs": self.outputs,
+            **{_SCORE_PREFIX + key: values for key, values in self.scores.items()},
+        }
+        np.savez(file, **{name: array for name, array in arrays.items() if array is not None})
+
+    @classmethod
+    def load(cls, path: Path) -> "ScoredSamples":
+        try:
+            with np.load(path, allow_pickle=False) as file:
+                arrays = dict(file)
+            if arrays["format"] > FORMAT:
+                raise ValueError("a later dtrain wrote it")
+            scores = {
+                name.removeprefix(_SCORE_PREFIX): arrays[name] for name in arrays if name.startswith(_SCORE_PREFIX)
+            }
+            task = task_named(str(arrays["task"]))(int(arrays["num_outputs"]), arrays["classes"].tolist())
+            return cls(task, arrays["keys"], arrays.get("groups"), arrays["labels"], arrays.get("outputs"), scores)
+        except DAMAGED_ARRAYS as error:
+            raise UserError(f"Cannot read {path}: {error}. `dtrain eval` writes it again.") from None
