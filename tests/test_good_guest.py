@@ -28,7 +28,7 @@ def host_states(tmp_path_factory):
     """What a fresh program sees before it imports dtrain, and after each use of it."""
     folder = tmp_path_factory.mktemp("host")
     settings = SETTINGS | {"out": str(folder / "run"), "deterministic": True, "cache_dir": str(folder / "cache")}
-    run(0, json.dumps(settings), folder / "states.json", target=[HOST])
+    run(0, json.dumps(settings), folder / "states.json", target=[HOST], new_interpreters=True)
     return json.loads((folder / "states.json").read_text())
 
 

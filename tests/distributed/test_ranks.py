@@ -180,7 +180,7 @@ def test_a_non_finite_loss_on_one_rank_is_skipped_by_all(monkeypatch):
 @pytest.mark.processes
 def test_an_error_on_one_rank_ends_all_and_is_read_first(monkeypatch):
     cue(monkeypatch, [4, 1, "raise"])
-    said = run(2, *tiny_flags(), ok=False).stderr
+    said = run(2, *tiny_flags(), ok=False, new_interpreters=True).stderr
     assert said.split("Traceback")[1].count("ZeroDivisionError: the cued failure") == 1 and "Connection" not in said
     assert (summary()["status"], summary()["error"]) == ("failed", "ZeroDivisionError: the cued failure")
 

@@ -4,16 +4,13 @@ There is no launcher: rank 0 hosts the store, and nobody passes a signal on or k
 """
 
 import ctypes
-import multiprocessing
 import os
-import runpy
-import signal
 import socket
 import subprocess
-import sys
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
+from support import forking
 from support.markers import require_processes_marker
 from support.runs import free_port
 
@@ -51,37 +48,18 @@ def job(size, *words, ranks=None, env=None, set_up=None):
         set_up: For each rank, a picklable function that it calls first.
     """
     require_processes_marker()
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torchvision", "tensorboard.backend.event_processing.plugin_event_accumulator"])
     log = Path("said").absolute()
     log.write_text("")
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(size)}
     processes = {}
     try:
         for rank in ranks or range(size):
-            variables = os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} | (env or {})
-            processes[rank] = context.Process(target=_be_rank, args=(words, variables, log, (set_up or {}).get(rank)))
-            processes[rank].start()
+            variables = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} | (env or {})
+            processes[rank] = forking.start(["-m", "dtrain", *words], log, log, variables, (set_up or {}).get(rank))
         yield Job(processes, log)
     finally:
         for process in processes.values():
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.kill()
-            process.join()
-
-
-def _be_rank(words, variables, log, set_up):
-    os.setpgid(0, 0)
-    os.environ.clear()
-    os.environ.update({name: value for name, value in variables.items() if value is not None})
-    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
-    for stream in (sys.stdout, sys.stderr):
-        os.dup2(descriptor, stream.fileno())
-    if set_up:
-        set_up()
-    sys.argv = ["dtrain", *map(str, words)]
-    runpy.run_module("dtrain", run_name="__main__")
+            forking.end(process)
 
 
 def move_to_node(namespace, name, hosts_file):

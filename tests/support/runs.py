@@ -1,16 +1,20 @@
 """Starting real runs, and reading back what they leave."""
 
+import importlib
 import json
 import socket
 import subprocess
 import sys
+import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import dtrain
+from support import forking
 from support.markers import require_processes_marker
 
 NETS = Path(__file__).with_name("nets.py")
@@ -73,19 +77,48 @@ def command(ranks, *words, agent=(), target=("-m", "dtrain")):
     require_processes_marker()
     torchrun = []
     if ranks:
-        torchrun = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", f"--master-port={free_port()}", *agent]
+        torchrun = ["-m", "torch.distributed.run", *_torchrun_flags(ranks, agent)]
     return [sys.executable, *torchrun, *map(str, target), *map(str, words)]
 
 
-def run(ranks, *words, ok=True, **options):
-    """Run `command(ranks, *words, **options)` to its end, and return the finished process with its output as text.
+def run(ranks, *words, ok=True, new_interpreters=False, agent=(), target=("-m", "dtrain"), imports=()):
+    """Run dtrain to its end, and return the finished process with its output as text. See `command` for the arguments.
 
-    The test fails unless the process succeeds, or with `ok=False` unless it fails.
+    The test fails unless the process succeeds, or with `ok=False` unless it fails. The processes are forks, which
+    start at once (see forking.py). With `new_interpreters` each starts Python anew, exactly as a user's does.
+    `imports` names more libraries to import before torchrun forks, so that the ranks need not each do it.
     """
-    done = subprocess.run(command(ranks, *words, **options), capture_output=True, text=True, timeout=400)
+    if new_interpreters:
+        arguments = command(ranks, *words, agent=agent, target=target)
+        done = subprocess.run(arguments, capture_output=True, text=True, timeout=400)
+    else:
+        done = _run_forked(ranks, [*target, *words], agent, imports)
     succeeded = done.returncode == 0
     assert succeeded == ok, done.stdout + done.stderr
     return done
+
+
+def _run_forked(ranks, words, agent, imports):
+    require_processes_marker()
+    if ranks:
+        words = forking.torchrun(_torchrun_flags(ranks, agent), words)
+    with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+        process = forking.start(words, stdout.name, stderr.name, set_up=partial(_import_all, imports))
+        try:
+            process.join(400)
+            assert process.exitcode is not None, f"gave up waiting\n{stdout.read()}{stderr.read()}"
+        finally:
+            forking.end(process)
+        return subprocess.CompletedProcess(words, process.exitcode, stdout.read(), stderr.read())
+
+
+def _import_all(names):
+    for name in names:
+        importlib.import_module(name)
+
+
+def _torchrun_flags(ranks, more):
+    return [f"--nproc_per_node={ranks}", f"--master-port={free_port()}", *more]
 
 
 def cue(monkeypatch, *cues):

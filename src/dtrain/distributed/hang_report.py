@@ -85,7 +85,7 @@ def answer(store: dist.Store, rank: int, hang: Hang, whereabouts: Whereabouts) -
         recorder.join(_SECONDS_TO_RECORD)
     own = _Answer(rank, whereabouts.waits_for_ranks, flight_record.collectives_launched())
     store.set(f"stack/{rank}", whereabouts.text)
-    store.append("answers", json.dumps(own) + "\n")
+    store.append("answers", json.dumps(own) + "\n")  # type: ignore[attr-defined]
     store.add("answered", 1)
 
 

@@ -104,7 +104,7 @@ def _hand_out_prefix(server: dist.Store, prefix: str, size: int) -> None:
         drawn = server.add("dtrain/tickets", 0)
         if drawn > answered:
             replies = [f"dtrain/reply/{ticket}" for ticket in range(answered + 1, drawn + 1)]
-            server.multi_set(replies, [prefix] * len(replies))
+            server.multi_set(replies, [prefix] * len(replies))  # type: ignore[attr-defined]
             answered = drawn
             note_progress()
         time.sleep(_POLL_SECONDS)

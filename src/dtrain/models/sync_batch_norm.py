@@ -59,7 +59,7 @@ def synchronize_batch_norms(model: nn.Module) -> None:
             changes.append((layer, synchronized))
     for layer, synchronized in changes:
         layer.__class__ = synchronized
-        layer.process_group = None  # type: ignore[assignment]  # all ranks
+        layer.process_group = None  # all ranks
 
 
 def communicates_in_forward(model: nn.Module) -> bool:

@@ -79,7 +79,7 @@ def _is_in_given_fold(source: Source, config: DataConfig) -> np.ndarray:
     given = source.folds
     if given is None:
         raise UserError(f"--fold-field {config.fold_field}: {source.name} has no columns or fields. Give --folds K.")
-    numbers = []
+    numbers: list[int] = []
     for name in given.names:
         whole = name.removesuffix(".0")  # as pandas writes a column that has gaps
         number = -1 if whole == "-1" else numeral(whole)

@@ -24,7 +24,7 @@ def draw_curves(split: OneAgainstRest, names: Sequence[str]) -> dict[str, Image.
         classes = classes[np.argsort(f1, kind="stable")[: line_charts.MOST_LINES]]
 
     roc, precision_recall = [], []
-    for number in classes:
+    for number in classes.tolist():
         is_known = split.is_known[number]
         scores, is_positive = split.scores[number, is_known], split.is_positive[number, is_known]
         true, false = counts_at_thresholds(scores, is_positive)

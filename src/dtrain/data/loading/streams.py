@@ -115,7 +115,7 @@ def eval_stream(
     bytes_of_rank = math.ceil(len(source) / world.size) * math.prod(size) * pipeline.channels
     may_change = source.runs_user_code or transform is not None  # a user's code may give other pixels next time
     may_keep = is_repeated and config.cache != "none" and not may_change
-    loader_class = BatchLoader
+    loader_class: type[BatchLoader] = BatchLoader
     if may_keep and keeping.fits_easily(bytes_of_rank, world.local_size):
         loader_class = keeping.KeepingLoader
     loader = loader_class(

@@ -143,7 +143,7 @@ def adjust_hue(image: Image, turns: float) -> Image:
     if image.base.shape[2] == 1:
         return image
     # This alone takes floats. A byte holds a hue too coarsely: strong colours would be up to 6 levels off.
-    hsv = cv2.cvtColor(image.pixels().astype(np.float32), cv2.COLOR_RGB2HSV)
+    hsv: np.ndarray = cv2.cvtColor(image.pixels().astype(np.float32), cv2.COLOR_RGB2HSV)
     hsv[..., 0] += 360 * (turns % 1)
     return Image(cv2.convertScaleAbs(cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB)))
 

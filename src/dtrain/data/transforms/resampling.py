@@ -41,9 +41,9 @@ _FILTERS = {"bilinear": (_triangle, 1), "bicubic": (_cubic, 2)}
 
 
 class _Weights(NamedTuple):
-    """How `count` new rows are made of the old rows in `span`. Band n is `values[n] @ old[span][sources[n]]`."""
+    """How `length` new rows are made of the old rows in `span`. Band n is `values[n] @ old[span][sources[n]]`."""
 
-    count: int
+    length: int
     span: slice
     sources: np.ndarray  # int64 [bands, K], where K is the most old rows that a band reads
     values: np.ndarray  # float64 [bands, _BAND, K]
@@ -87,7 +87,7 @@ def _resample_rows(pixels: np.ndarray, weights: _Weights) -> np.ndarray:
     sums += 1
     sums >>= 1
     new = sums.clip(np.int16(0), np.int16(255), out=sums).astype(np.uint8)
-    return new.reshape(-1, *pixels.shape[1:])[: weights.count]
+    return new.reshape(-1, *pixels.shape[1:])[: weights.length]
 
 
 @functools.lru_cache(maxsize=256)  # a few sizes make up much of a data set

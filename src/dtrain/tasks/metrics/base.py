@@ -85,7 +85,7 @@ class SampleMean(BatchAverage):
 
     def of_samples(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
         if self._mean in _TORCH_LOSSES:
-            unreduced = partial(self._mean, reduction="none")(outputs, labels)  # type: ignore[call-arg]
+            unreduced = partial(self._mean, reduction="none")(outputs, labels)
             return {self.keys[0]: unreduced.reshape(len(labels), -1).mean(1)}
         try:
             return {self.keys[0]: torch.stack(list(map(self._mean, outputs.split(1), labels.split(1)))).detach()}

@@ -44,7 +44,7 @@ def _auroc(logits: np.ndarray, is_positive: np.ndarray) -> float:
 
 
 def _precision(logits: np.ndarray, is_positive: np.ndarray) -> float:
-    return np.count_nonzero(logits[is_positive] > 0) / max(1, np.count_nonzero(logits > 0))
+    return np.count_nonzero(logits[is_positive] > 0) / max(1, int(np.count_nonzero(logits > 0)))
 
 
 def _recall(logits: np.ndarray, is_positive: np.ndarray) -> float:
@@ -112,7 +112,7 @@ class TagScores(Metric):
         if np.isnan(logits).any():
             return math.nan
         scores = by_class(name, logits, labels)
-        left_out = [self._class_names[number] for number in np.flatnonzero(np.isnan(scores))]
+        left_out = [self._class_names[number] for number in np.flatnonzero(np.isnan(scores)).tolist()]
         lack = "no positive or no negative" if name == "auroc" else "no positive"
         warning = (
             f"This split has {lack} sample of {abbreviate(left_out, 20)}, so {name} covers only the other "
