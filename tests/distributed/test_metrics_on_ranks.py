@@ -30,7 +30,7 @@ def launch(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("scores")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        run(request.param, target=[NETS.with_name("score_on_ranks.py")])
+        run(request.param, target=[NETS.with_name("score_on_ranks.py")], imports=["torchmetrics"])
     assert len(list(folder.glob("scores-*.json"))) == request.param
     return folder
 

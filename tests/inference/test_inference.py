@@ -178,7 +178,8 @@ def test_the_reference_evaluation_on_folders_shards_and_parquet(shared, referenc
         write_from_folder(shared / "photos", Path(layout), "validation", [140, 3, 107], layout)
         forms.append([layout, *folder[1:]])
     lines = [json.dumps([*reference, "--data", *data]) for data in forms]
-    results = list(map(json.loads, run(ranks, *lines, target=[NETS.with_name("many_runs.py")]).stdout.splitlines()))
+    printed = run(ranks, *lines, target=[NETS.with_name("many_runs.py")], imports=["timm", "pyarrow.parquet"]).stdout
+    results = list(map(json.loads, printed.splitlines()))
     assert results == [{"count": 250, "top1": 80.0, "top5": 92.8, "loss": pytest.approx(0.7855, abs=1e-4)}] * 4
 
 

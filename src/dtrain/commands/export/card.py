@@ -108,7 +108,7 @@ with torch.no_grad():
 def _scores(state: checkpoint.State, summary: Mapping[str, Any]) -> dict[str, Mapping[str, float]]:
     """By split, the scores that the run measured with this very checkpoint's weights."""
     step, best = state["step"], state["progress"]["best"]
-    scores = {}
+    scores: dict[str, Mapping[str, float]] = {}
     if best and best["step"] == step:
         scores["validation"] = {name: value for name, value in best.items() if name != "step"}
     # The test is of the best weights, or without a validation set of the last.
