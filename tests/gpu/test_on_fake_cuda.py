@@ -104,6 +104,11 @@ def test_an_optimizer_does_not_wait_to_skip_a_step_nor_after_a_resume(optimizer,
     assert saved()["progress"]["skips"][0] == 1
 
 
+def test_a_teacher_adds_no_wait():
+    train(steps=1, image_size=24, out="teacher")
+    assert waits_between_reports(tiny(teacher="teacher")) == []
+
+
 def test_regression_adds_no_wait():
     samples = [(picture(number, 32, 32), number / 7) for number in range(96)]
     assert waits_between_reports(tiny(mixup=0.2), data=(samples, samples[:9])) == []

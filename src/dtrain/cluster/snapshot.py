@@ -29,8 +29,9 @@ def snapshot(config: Config, folder: Path) -> dict[str, Any]:
         return reference._replace(file=copy)
 
     changes = user_code.rewrite_references(vars(config), copy_code)
-    if config.classes:
-        changes["classes"] = str(_copy(Path(config.classes), folder))
+    for setting in ("classes", "teacher_classes"):
+        if getattr(config, setting):
+            changes[setting] = str(_copy(Path(getattr(config, setting)), folder))
     return changes | _copy_manifests(config, folder)
 
 

@@ -30,6 +30,8 @@ def beginning(plan: Plan, world: World, trainer: Trainer, folder: Path) -> None:
         f"Model: {config.model} ({millions:.2f}M parameters) for {plan.total_steps:,} steps of {config.batch_size}, "
         f"on {world.size} x {world.device.type} in {str(trainer.dtype).removeprefix('torch.')}"
     )
+    if plan.teacher:
+        log.info(f"Teacher: {plan.teacher.description}, for {config.distill_weight:.0%} of the loss")
     heads = trainer.findings.auxiliary_heads
     if heads:
         log.info(

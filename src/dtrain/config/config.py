@@ -9,6 +9,7 @@ from dtrain.config.recipes import read_recipe
 from dtrain.config.sections import (
     BatchConfig,
     DataConfig,
+    DistillConfig,
     ImageConfig,
     ModelConfig,
     OptimConfig,
@@ -18,11 +19,11 @@ from dtrain.config.sections import (
 from dtrain.config.values import checked, flag
 from dtrain.errors import UserError
 
-SECTIONS = (DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, RunConfig, SpeedConfig)
+SECTIONS = (DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, DistillConfig, RunConfig, SpeedConfig)
 
 
 @dataclasses.dataclass(frozen=True, init=False)
-class Config(DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, RunConfig, SpeedConfig):
+class Config(DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, DistillConfig, RunConfig, SpeedConfig):
     """A run's settings. Each flag is a keyword and an attribute, with underscores in place of hyphens.
 
     Args:
@@ -64,6 +65,9 @@ class Config(DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, Run
         if self.class_weights and self.balance_loss:
             raise UserError("Give either --class-weights or --balance-loss, not both.")
         self._check_folds()
+        for field in dataclasses.fields(DistillConfig):
+            if not self.teacher and getattr(self, field.name) != field.default:
+                raise UserError(f"{flag(field.name)} is for distillation. Give --teacher too, or leave it out.")
 
     def _check_folds(self) -> None:
         if self.folds and self.fold_field:
@@ -83,6 +87,9 @@ def _override(recipe: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         kept.pop("val_fraction", None)
     if "warmup_epochs" in given:
         kept.pop("warmup_steps", None)
+    if recipe.get("teacher") and given.get("teacher", True) is None:
+        for field in dataclasses.fields(DistillConfig):
+            kept.pop(field.name, None)
     if "model" in given and given["model"] != recipe.get("model"):
         kept.pop("model_args", None)
     model_args = kept.get("model_args", {}) | given.get("model_args", {})

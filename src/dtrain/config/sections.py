@@ -10,6 +10,8 @@ from typing import Any, Literal
 from dtrain.config import labels, own_code, values
 from dtrain.config.values import Size, setting
 
+DEFAULT_TEMPERATURE = 2.0
+
 
 def _operational(default: Any, help: str, **options: Any) -> Any:
     """A setting that leaves the batches and the mathematics alone, and so is no part of a run's identity."""
@@ -310,6 +312,23 @@ class OptimConfig:
     clip_grad: float | None = setting(None, "scale the gradient down to at most this norm", low=1e-12)
     ema: float = setting(0.0, "the decay of a moving average of the weights, such as 0.999; 0 is off", low=0, high=1)
     ema_every: int = setting(1, "the steps between two updates of the moving average", low=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillConfig:
+    """Distillation"""
+
+    teacher: str | None = setting(
+        None, "also learn from the outputs of this run, checkpoint, export or published model", metavar="RUN|MODEL"
+    )
+    distill_weight: float = setting(0.5, "the teacher's share of the loss; 1 ignores the labels", low=0, high=1)
+    temperature: float = setting(
+        DEFAULT_TEMPERATURE, "soften both models' probabilities by dividing their logits by this", low=0.01, high=100
+    )
+    teacher_image_size: Size | None = _size("the size of the teacher's input (the one that it was trained with)")
+    teacher_classes: str | None = setting(
+        None, "a file that names each of the teacher's outputs (the teacher's own names)", metavar="FILE"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

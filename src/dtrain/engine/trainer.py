@@ -12,6 +12,7 @@ from dtrain.distributed.devices import autocast, autocast_dtype
 from dtrain.distributed.world import World
 from dtrain.engine.batch_split import micro_batch_rows
 from dtrain.engine.ddp import DistributedStep, StepModule
+from dtrain.engine.distillation import with_teacher
 from dtrain.engine.probe import noise_batch, probe
 from dtrain.engine.train_step import StepOutput, TrainBatch, default_train_step
 from dtrain.errors import UserError
@@ -56,7 +57,10 @@ class Trainer:
         if config.grad_checkpointing:
             add_checkpointing(self.model)
         self._micro_batch_rows = micro_batch_rows(plan, world.size, world.rank)
-        module = StepModule(self.model, plan.parts.train_step or default_train_step(plan.task, plan.loss))
+        train_step = plan.parts.train_step or default_train_step(plan.task, plan.loss)
+        if plan.teacher:
+            train_step = with_teacher(train_step, plan.teacher, plan.task, config.distill_weight)
+        module = StepModule(self.model, train_step)
         self._seed(-1)
         self.findings = probe(plan, module, world.device, self.dtype)
         # Looking for unused parameters adds a collective to each step, so either every rank does it or none.

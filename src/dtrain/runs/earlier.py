@@ -19,7 +19,16 @@ from dtrain.runtime import user_code
 DEFAULT_ROOT = Path("runs")
 _DEFAULT_NAME = re.compile(r".*-[0-9a-f]{10}")  # and so not NAME.old-1, which `--fresh` has moved aside
 # A stored config holds these in another form than the user gave them.
-_REWRITTEN_WHEN_STORED = {"mean", "std", "model_args", "num_classes", "pretrained", "resume_from"}
+_REWRITTEN_WHEN_STORED = {
+    "mean",
+    "std",
+    "model_args",
+    "num_classes",
+    "pretrained",
+    "resume_from",
+    "teacher",
+    "teacher_classes",
+}
 
 
 class EarlierRun(NamedTuple):

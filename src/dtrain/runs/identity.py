@@ -46,6 +46,7 @@ _MEANINGS = {
     "class list": "the class list",
     "structure": "the model's structure",
     "weights": "the pretrained weights",
+    "teacher": "the teacher's weights, classes or input",
     "branched from": "the checkpoint that --resume-from names",
 }
 
@@ -121,7 +122,8 @@ def _named_code(plan: Plan) -> dict[str, user_code.Reference]:
 def _settings_and_files(plan: Plan) -> dict[str, Any]:
     """A `file.py:function` counts by the file's name and text, and not by where it lies."""
     values = fixed_settings(plan.config)
-    values.pop("pretrained", None)
+    for counted_by_content in ("pretrained", "teacher", "teacher_classes"):
+        values.pop(counted_by_content, None)
     for name, reference in _named_code(plan).items():
         values[name] = f"{reference.file.name}:{reference.function}"
         values[f"{name} code"] = code_digest(str(reference))
@@ -161,6 +163,8 @@ def _data_and_model(plan: Plan) -> dict[str, Any]:
     values["structure"] = digest(*shapes)
     if plan.weights:
         values[PARENT_KEYS["pretrained"]] = plan.weights.digest
+    if plan.teacher:
+        values["teacher"] = digest(plan.teacher.digest, code_digest(plan.teacher.config.model))
     return values
 
 

@@ -65,6 +65,8 @@ def read_parents(plan: Plan, missing: Collection[str], world: World) -> dict[str
     headers = {}
     if plan.weights and "pretrained" not in missing:
         headers["pretrained"] = plan.weights.header
+    if plan.teacher:  # a student learns from what its teacher was trained on, so that is not held out either
+        headers["teacher"] = plan.teacher.header
     origin = plan.config.resume_from
     if origin and "resume_from" not in missing and world.rank == 0 and not _is_hub_folder(origin):
         headers["resume_from"] = read_header(checkpoint_in(origin, *_PREFERRED["resume_from"]))

@@ -20,6 +20,7 @@ from dtrain.runs import parts, trained
 from dtrain.runs.dataset import Dataset, open_for_training
 from dtrain.runs.parts import Objects, Parts
 from dtrain.runs.resolve import resolve, with_absolute_paths
+from dtrain.runs.teacher import Teacher, build_teacher, find_teacher_weights
 from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import key, seed_global_rng
 from dtrain.tasks import Task
@@ -41,6 +42,7 @@ class Plan:
     weights: Weights | None  # the pretrained ones
     model: nn.Module  # on the device, and without DDP
     head: set[str]  # the names of the last layer's parameters
+    teacher: Teacher | None
     loss: Loss
     metrics: Metrics
     best_by: BestBy
@@ -72,6 +74,7 @@ def make_plan(given: Config, objects: Objects, world: World, weights: Weights | 
     given = with_absolute_paths(given)
     _check_names(given, objects)
     weights = weights or trained.find_weights(given)
+    teacher_weights = find_teacher_weights(given)
     dataset = open_for_training(given, world, objects.by_setting.get("data"))
     if given.patience and "val" not in dataset.splits:
         raise UserError("--patience needs a validation set. Give --val-data or --val-fraction.")
@@ -82,6 +85,7 @@ def make_plan(given: Config, objects: Objects, world: World, weights: Weights | 
 
     model, head = _build_model(config, task, weights, objects.by_setting.get("model"), world)
     losses = parts.load_losses(config, task, objects, train_set)
+    teacher = build_teacher(teacher_weights, config, task, losses.train, world.device) if teacher_weights else None
     metrics = parts.load_metrics(config, task, losses.evaluation, objects)
     own_parts = parts.load_parts(config, objects)
     schedule = Schedule(config, steps_per_epoch, peak_lr(config, config.lr, config.batch_size), own_parts.schedule)
@@ -94,6 +98,7 @@ def make_plan(given: Config, objects: Objects, world: World, weights: Weights | 
         weights=weights,
         model=model,
         head=head,
+        teacher=teacher,
         loss=losses.train,
         metrics=metrics,
         best_by=metrics.best_by(config.best_by, config.best_mode),

@@ -56,9 +56,12 @@ def with_absolute_paths(config: Config) -> Config:
             changes[name] = sources.absolute(getattr(config, name))
     if config.model and names.folder_of(config.model):
         changes["model"] = names.absolute(config.model)
+    if config.teacher:
+        is_file = os.path.isfile(config.teacher)
+        changes["teacher"] = os.path.abspath(config.teacher) if is_file else names.absolute(config.teacher)
     if config.resume_from:  # even if it is gone: a branch outlives the checkpoint that it came from
         changes["resume_from"] = os.path.abspath(os.path.expanduser(config.resume_from))
-    for name in ("classes", "data_root", "pretrained"):
+    for name in ("classes", "data_root", "pretrained", "teacher_classes"):
         value = getattr(config, name)
         if isinstance(value, str) and os.path.exists(os.path.expanduser(value)):
             changes[name] = os.path.abspath(os.path.expanduser(value))

@@ -156,6 +156,10 @@ class Task(ABC):
     def losses(self, name: str, config: OptimConfig, train_data: LabelledData | None) -> Losses:
         """The loss `name`, one of `loss_names`. `train_data` is None where nothing is trained."""
 
+    def distillation_loss(self, label_loss: Loss, temperature: float) -> Loss:
+        """How far a student's outputs are from its teacher's. `label_loss` is the run's loss against the labels."""
+        raise UserError(f"--task {self.name} has no loss for distillation. Call your teacher in a --train-step.")
+
     @abstractmethod
     def default_metrics(self, topk: Sequence[int]) -> list[Metric]:
         """What every run reports besides the loss."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from dtrain.config import DataConfig, OptimConfig
 from dtrain.errors import UserError, abbreviate
 from dtrain.tasks import class_reports
-from dtrain.tasks.base import Analysis, LabelledData, Losses, Task, significant_digits
+from dtrain.tasks.base import Analysis, LabelledData, Loss, Losses, Task, significant_digits
 from dtrain.tasks.class_weights import ClassWeights, given_weights
 from dtrain.tasks.metrics.accuracy import ECE_BINS, TopK
 from dtrain.tasks.metrics.base import Metric
@@ -143,6 +143,9 @@ class Classification(Task):
             return torch.from_numpy(mean_count / np.maximum(counts, 1)).float()
         return given_weights(config, self.num_outputs)
 
+    def distillation_loss(self, label_loss: Loss, temperature: float) -> Loss:
+        return partial(_divergence, temperature=temperature)
+
     def default_metrics(self, topk: Sequence[int]) -> list[Metric]:
         return [TopK(sorted({1, 5, *topk}))]
 
@@ -220,6 +223,12 @@ def _binary_cross_entropy(outputs: Tensor, targets: Tensor, weights: ClassWeight
     if config.bce_threshold is not None:
         targets = (targets > config.bce_threshold).float()
     return F.binary_cross_entropy_with_logits(outputs, targets, weights.beside(outputs))
+
+
+def _divergence(outputs: Tensor, teacher_outputs: Tensor, temperature: float) -> Tensor:
+    """The Kullback-Leibler divergence of the softened probabilities. The factor keeps its gradient's size."""
+    student, teacher = (outputs / temperature).log_softmax(1), (teacher_outputs / temperature).log_softmax(1)
+    return temperature**2 * F.kl_div(student, teacher, reduction="batchmean", log_target=True)
 
 
 def _one_hot(labels: Tensor, num_classes: int) -> Tensor:

@@ -13,7 +13,7 @@ from dtrain.config import DataConfig, OptimConfig
 from dtrain.config.labels import UNKNOWN
 from dtrain.errors import UserError, abbreviate
 from dtrain.tasks import tag_reports
-from dtrain.tasks.base import Analysis, LabelledData, Losses, Task, significant_digits
+from dtrain.tasks.base import Analysis, LabelledData, Loss, Losses, Task, significant_digits
 from dtrain.tasks.class_weights import ClassWeights, given_weights
 from dtrain.tasks.metrics.base import Metric
 from dtrain.tasks.metrics.of_tags import SCORES, TagScores
@@ -133,6 +133,9 @@ class MultiLabel(Task):
         train = partial(_training_loss, weights=weights, positive_weights=positive_weights, config=config)
         return Losses(train=train, evaluation=_masked_bce)
 
+    def distillation_loss(self, label_loss: Loss, temperature: float) -> Loss:
+        return partial(_divergence, temperature=temperature)
+
     def default_metrics(self, topk: Sequence[int]) -> list[Metric]:
         return [TagScores(["average_precision"], self.class_names)]
 
@@ -179,6 +182,14 @@ def _negatives_per_positive(labels: np.ndarray) -> Tensor:
 
 def _masked_bce(outputs: Tensor, targets: Tensor) -> Tensor:
     return F.binary_cross_entropy_with_logits(outputs, targets.clamp(min=0), weight=(targets != UNKNOWN).float())
+
+
+def _divergence(outputs: Tensor, teacher_outputs: Tensor, temperature: float) -> Tensor:
+    """Each class's Kullback-Leibler divergence, which is the cross-entropy less the teacher's own entropy."""
+    student, teacher = outputs / temperature, teacher_outputs / temperature
+    cross_entropy = F.binary_cross_entropy_with_logits(student, teacher.sigmoid())
+    entropy = F.binary_cross_entropy_with_logits(teacher, teacher.sigmoid())
+    return temperature**2 * (cross_entropy - entropy)
 
 
 def _training_loss(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dtrain.config import DataConfig, OptimConfig
 from dtrain.config.labels import UNKNOWN
+from dtrain.config.sections import DEFAULT_TEMPERATURE
 from dtrain.errors import UserError, abbreviate
 from dtrain.tasks.base import Analysis, LabelledData, Loss, Losses, Task, significant_digits
 from dtrain.tasks.metrics.base import Metric, SampleMean
@@ -92,6 +93,12 @@ class Regression(Task):
 
     def losses(self, name: str, config: OptimConfig, train_data: LabelledData | None) -> Losses:
         return Losses(train=_LOSSES[name], evaluation=_LOSSES[name])
+
+    def distillation_loss(self, label_loss: Loss, temperature: float) -> Loss:
+        """The teacher's values are simply further targets."""
+        if temperature != DEFAULT_TEMPERATURE:
+            raise UserError("--temperature softens probabilities, and a regression has none. Leave it out.")
+        return label_loss
 
     def default_metrics(self, topk: Sequence[int]) -> list[Metric]:
         return [SampleMean("mae", F.l1_loss, higher_is_better=False)]
