@@ -10,12 +10,14 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dtrain.cli.flags import Parser
+from dtrain.cli.flags import Parser, as_words
 from dtrain.cli.process import prepare_process
+from dtrain.cluster.sweep import combinations
 from dtrain.config import SECTIONS, Config, DataConfig
+from dtrain.config.comparing import CompareConfig
 from dtrain.config.packing import PackConfig
 from dtrain.config.recipes import recipe_names
-from dtrain.config.slurm import SlurmConfig, SuperviseConfig, read_site
+from dtrain.config.slurm import LocalSweepConfig, SlurmConfig, SuperviseConfig, read_site
 from dtrain.config.values import checked
 from dtrain.runtime.signals import catch_signals
 
@@ -161,6 +163,20 @@ def submit(parser: Parser, words: Words) -> int:
     return submit(slurm, given)
 
 
+def sweep(parser: Parser, words: Words) -> int:
+    """Train a run for every combination of values on this machine, or continue that sweep."""
+    parser.add_positionals("sweep", "KEY=A,B", "a setting and its values, as in lr=0.05,0.1 fold=0,1,2")
+    parser.add_settings([LocalSweepConfig], short_help=False)
+    given = _read_train_flags(parser, words)
+    sharing = LocalSweepConfig(**_pop_settings(given, LocalSweepConfig))
+    swept = combinations(given.pop("sweep"))
+    configs = {name: Config(**given | settings) for name, settings in swept.items()}
+    prepare_process(next(iter(configs.values())).device)
+    from dtrain.cluster.local_sweep import run_sweep
+
+    return run_sweep(configs, {name: as_words(given | settings) for name, settings in swept.items()}, sharing)
+
+
 def supervise(parser: Parser, words: Words) -> int:
     """In a batch script: run srun, and requeue the job if a rank hangs or is lost."""
     parser.usage = "dtrain supervise [flags] -- srun ..."
@@ -180,6 +196,23 @@ def status(parser: Parser, words: Words) -> int:
     from dtrain.cluster.status import show_status
 
     show_status(given["dir"] or "runs", given["json"])
+    return 0
+
+
+def compare(parser: Parser, words: Words) -> int:
+    """List runs by the settings that differ, best first, with mean and std over seeds and folds."""
+    parser.add_positionals("dirs", "DIR", "a run, or a folder of runs (runs)", required=False)
+    parser.add_settings([CompareConfig], short_help=False)
+    parser.add_settings(SECTIONS, {"device", "workers", "threads", "cache_dir", "cache_size"}, short_help=False)
+    given = parser.read(words)
+    dirs, metrics = given.pop("dirs"), given.get("metric", [])
+    if not dirs:  # in `--metric f1 runs/a`, argparse gives both words to the flag
+        while len(metrics) > 1 and (os.sep in metrics[-1] or os.path.isdir(metrics[-1])):
+            dirs.insert(0, metrics.pop())
+    settings = CompareConfig(**_pop_settings(given, CompareConfig))
+    from dtrain.commands.compare import compare
+
+    compare(dirs or ["runs"], settings, eval_flags=checked(given, Config))
     return 0
 
 
@@ -237,9 +270,11 @@ COMMANDS: dict[str, Callable[[Parser, Words], int]] = {
     "predict": predict,
     "export": export,
     "pack": pack,
+    "sweep": sweep,
     "submit": submit,
     "supervise": supervise,
     "status": status,
+    "compare": compare,
     "replay": replay,
     "doctor": doctor,
 }

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from dtrain.config import labels, own_code, values
+from dtrain.config import Config, labels, own_code, values
 from dtrain.errors import UserError, did_you_mean
 
 _WITHOUT_A_FLAG = {"derived", "data_format", "classes_text", "label_form"}
@@ -53,6 +53,12 @@ class Parser(argparse.ArgumentParser):
         shown = name if required else f"[{name}]"
         self.usage = (self.usage or "").replace("[flags]", f"{shown} [flags]")
 
+    def add_positionals(self, name: str, metavar: str, help: str, required: bool = True) -> None:
+        """Like `add_positional`, for a list of words."""
+        self.add_argument(name, metavar=metavar, help=help, nargs="+" if required else "*", default=[])
+        shown = f"{metavar} ..." if required else f"[{metavar} ...]"
+        self.usage = (self.usage or "").replace("[flags]", f"{shown} [flags]")
+
     def read(self, words: Sequence[str]) -> dict[str, Any]:
         """The settings that `words` give. `--batch_size` is taken for `--batch-size`."""
         with_hyphens = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), word) for word in words]
@@ -90,6 +96,26 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def as_words(settings: dict[str, Any]) -> list[str]:
+    """The flags of `dtrain train` that give `settings`, which are text as `Parser.read` returns it.
+
+    For example, `{"lr": "0.1", "flip": "false"}` gives `["--lr=0.1", "--no-flip"]`.
+    """
+    switches = {field.name for field in dataclasses.fields(Config) if values.plain_type(field) is bool}
+    switches.remove("pretrained")  # it may also take a path
+    words = []
+    for name, value in settings.items():
+        if name in switches:
+            is_on = values.checked({name: value}, Config)[name]
+            if is_on is not None:
+                words.append(values.flag(name if is_on else f"no_{name}"))
+        elif isinstance(value, list) and len(value) > 1:
+            words += [values.flag(name), *value]
+        else:  # with `=`, even a value that starts with a hyphen is no flag
+            words.append(f"{values.flag(name)}={value[0] if isinstance(value, list) else value}")
+    return words
 
 
 def _take_run_from_metrics(given: dict[str, Any]) -> None:

@@ -13,27 +13,20 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError
 
-from dtrain.cluster import batch_script, job, status
+from dtrain.cluster import batch_script, job
 from dtrain.cluster.environment import outside_any_job
 from dtrain.cluster.follow import follow, show_logs
+from dtrain.cluster.planning import check_folder, plan_runs, try_out
 from dtrain.cluster.snapshot import snapshot
 from dtrain.cluster.sweep import combinations
 from dtrain.config import Config
 from dtrain.config.slurm import SlurmConfig
 from dtrain.data.sources.shards import asking_once
-from dtrain.distributed.world import World
-from dtrain.engine.batch_split import micro_batch_rows
-from dtrain.engine.trainer import Trainer
 from dtrain.errors import UserError
-from dtrain.models.sync_batch_norm import synchronize_batch_norms
-from dtrain.runs import checkpoint, run_files
-from dtrain.runs.comparison import Run
+from dtrain.runs import run_files
 from dtrain.runs.earlier import DEFAULT_ROOT
-from dtrain.runs.lookup import look_up
-from dtrain.runs.parts import Objects
 from dtrain.runtime.files import output
 from dtrain.runtime.logs import configure_logging, log
-from dtrain.runtime.seeding import digest
 
 
 @asking_once()
@@ -48,24 +41,18 @@ def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
         return _submit_doctor(slurm, base)
     ranks = slurm.nodes * batch_script.tasks_per_node(slurm)
 
-    runs = {}
-    sweeps = _earlier_sweeps(set(configs))
-    for name, config in configs.items():
-        out = str(Path(base.out, name)) if base.out else None
-        places = [sweep / name for sweep in sweeps] if name else None
-        runs[name] = _try_out(replace(config, requeue=not slurm.local, out=out), ranks, places=places)
-    root = _root_folder(base, runs)
+    root, runs = plan_runs({name: replace(config, requeue=not slurm.local) for name, config in configs.items()}, ranks)
     if slurm.dry_run:
         print(batch_script.slurm_executor(slurm, root / "slurm", root.name).script(len(runs)))
         return 0
 
     arguments = []
     for number, (name, run) in enumerate(runs.items()):
-        _check_folder(replace(run, folder=root / name))
+        check_folder(run)
         copies = snapshot(run.plan.config, root / "slurm" / "snapshot")
         config = replace(run.plan.config, out=str(root / name), **copies)
         if copies:
-            _try_out(config, ranks, "The job runs a copy of your .py files, without the other files beside them. ")
+            try_out(config, ranks, "The job runs a copy of your .py files, without the other files beside them. ")
         port = _free_port() if slurm.local else None
         arguments.append((job.without_secrets(vars(config) | {"data_format": base.data_format}, number), number, port))
     earlier_summaries = {root / name: run_files.read_summary(root / name) for name in runs}
@@ -94,50 +81,6 @@ def _submit_doctor(slurm: SlurmConfig, config: Config) -> int:
         return 0
     show_logs([queued.job_id], logs, slurm.local)
     return 0 if job.passed_file(logs, queued.job_id).exists() else 1
-
-
-def _earlier_sweeps(names: set[str]) -> list[Path]:
-    """The default folders of sweeps over these very values."""
-    sweeps = [folder for folder in DEFAULT_ROOT.glob("sweep-*") if folder.is_dir()]
-    return [sweep for sweep in sweeps if {note.parent.name for note in sweep.glob(f"*/{run_files.JOB}")} == names]
-
-
-def _try_out(config: Config, ranks: int, preface: str = "", places: list[Path] | None = None) -> Run:
-    """Open the data, fetch the weights and try the model, all on this machine's CPU."""
-    try:
-        run = look_up(config, Objects(), World(), places=places)
-    except OSError as error:
-        raise UserError(f"{preface}{error}. Name such files by absolute paths.") from error
-    on_this_cpu = replace(run.plan.config, compile=False, precision="fp32", micro_batch_size=None)
-    Trainer(replace(run.plan, config=on_this_cpu), World())
-    if config.sync_bn and config.device != "cpu":  # as the job will on its GPUs
-        synchronize_batch_norms(run.plan.model)
-    micro_batch_rows(run.plan, ranks, rank=0)  # it refuses a batch that these ranks cannot split
-    return run
-
-
-def _root_folder(base: Config, runs: dict[str, Run]) -> Path:
-    """The run's folder, or the one that holds a sweep's runs."""
-    if base.out:
-        return Path(base.out).expanduser().absolute()
-    if "" in runs:
-        return runs[""].folder.absolute()
-    for name, run in runs.items():
-        if run.folder.name == name:  # it was found in an earlier sweep
-            return run.folder.parent.absolute()
-    return (DEFAULT_ROOT / f"sweep-{digest(*(run.folder.name for run in runs.values()))[:10]}").absolute()
-
-
-def _check_folder(run: Run) -> None:
-    """Refuse now what the job would refuse after its wait in the queue."""
-    (row,) = status.describe([run.folder])
-    if row["state"] in ("running", "queued"):
-        raise UserError(
-            f"{run.folder} is already {row['state']} (job {row['job']}). Cancel that job, or choose another --out."
-        )
-    state = None if run.plan.config.fresh else checkpoint.peek(run.folder)
-    if state:
-        run.check_continues(state, run_files.read_summary(run.folder))
 
 
 def _free_port() -> int:

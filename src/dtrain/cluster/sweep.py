@@ -1,4 +1,4 @@
-"""`--sweep lr=0.05,0.1 seed=0,1`: one run for every combination of values, each in a folder of its own."""
+"""A sweep such as `lr=0.05,0.1 seed=0,1`: one run for every combination of values, each in a folder of its own."""
 
 import itertools
 import math
@@ -23,7 +23,7 @@ def combinations(sweep: Sequence[str]) -> dict[str, dict[str, Any]]:
     """
     choices = _parse(sweep)
     if math.prod(len(values) for values in choices.values()) > MAX_RUNS:
-        raise UserError(f"--sweep makes more than {MAX_RUNS} runs, the limit. Split it.")
+        raise UserError(f"The sweep makes more than {MAX_RUNS} runs, the limit. Split it.")
     runs: dict[str, dict[str, Any]] = {}
     for values in itertools.product(*choices.values()):
         settings = dict(zip(choices, values, strict=True))
@@ -38,10 +38,10 @@ def _parse(sweep: Sequence[str]) -> dict[str, list[str]]:
     choices: dict[str, list[str]] = {}
     for word in sweep:
         key, _, listed = word.partition("=")
-        setting = key.strip().lstrip("-").replace("-", "_")
+        setting = key.strip().lower().lstrip("-").replace("-", "_")
         values = [value.strip() for value in listed.split(",")]
         if "" in values or len(set(values)) < len(values) or setting in choices or setting == "out":
-            raise UserError(f"--sweep {word}: write KEY=A,B with distinct values, each key once, and not out.")
+            raise UserError(f"Cannot sweep {word}: write KEY=A,B with distinct values, each key once, and not out.")
         choices[setting] = values
     return choices
 

@@ -11,13 +11,12 @@ import torch
 from dtrain.distributed.world import World
 from dtrain.runtime.logs import log, quiet
 from dtrain.tasks.metrics.collection import Metrics
-from dtrain.tasks.resampling import FEWEST_RESAMPLES, Statistic
+from dtrain.tasks.resampling import FEW_GROUPS, FEWEST_RESAMPLES, Statistic
 from dtrain.tasks.scored_samples import ScoredSamples
 from dtrain.trackers.console import format_scores
 
 Intervals = dict[str, tuple[float, float]]
 _MOST_VALUES_RESCORED = 5_000_000  # samples times outputs
-_FEW_GROUPS = 20
 
 
 def find_intervals(
@@ -77,5 +76,5 @@ def log_intervals(
             low, high = (format_scores({key: end}).removeprefix(f"{key} ") for end in ends)
             lines.append(f"{format_scores({key: scores[key]})} ({low} to {high})")
     log.info("\n  ".join(lines))
-    if samples.groups is not None and count < _FEW_GROUPS:
+    if samples.groups is not None and count < FEW_GROUPS:
         log.warning(f"With only {count} group(s), the intervals are rough.")

@@ -16,11 +16,12 @@ from dtrain.config import Config, own_code
 from dtrain.config.python_objects import is_placeholder
 from dtrain.data.loading import streams
 from dtrain.data.loading.bad_samples import BadSamples
-from dtrain.data.loading.prefetch import Batch
+from dtrain.data.loading.prefetch import Batch, Prefetcher
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.spelling import SPLITS
 from dtrain.distributed.devices import autocast_dtype
 from dtrain.distributed.launch import launch
+from dtrain.distributed.world import World
 from dtrain.engine import validation
 from dtrain.runs import inference_setup, parts, weights_checks
 from dtrain.runs.parts import Objects
@@ -34,73 +35,112 @@ from dtrain.tasks.metrics.function import MAX_WHOLE_SPLIT_VALUES
 from dtrain.tasks.scored_samples import ScoredSamples
 from dtrain.trackers.console import format_scores
 
+# With only these, a run's own split is scored as the run itself scored it.
+_FLAGS_THAT_KEEP_THE_OUTPUTS = {
+    "data", "data_root", "metric", "topk", "batch_size", "eval_batch_size", "workers", "worker_type", "device",
+    "threads", "deterministic", "hang_timeout", "fetch_timeout", "cache", "cache_in", "cache_dir", "cache_size",
+}  # fmt: skip
+
 
 class Evaluation(NamedTuple):
     scores: dict[str, Any]  # with their intervals, and the remarks `groups`, `bad_samples` and `trained_on` if due
     text: str  # the scores as one line
 
 
+class SplitResults(NamedTuple):
+    """What one pass over a split leaves on rank 0."""
+
+    scores: dict[str, float]
+    samples: ScoredSamples
+    predictions: list[Scored]
+    split: ScoredSplit
+    folder_name: str  # in RUN/eval/
+    hidden_scores: set[str]
+    metrics: Metrics
+    stream: Prefetcher  # it is closed, but can still read single images
+    bad_samples: BadSamples
+
+
 def evaluate_run(run: str | None, ema: bool, split: str | None, out: str | None, **flags: Any) -> Evaluation | None:
     """Every rank must call this. It returns the result on rank 0, and None on the others."""
     with launch(Config(**flags)) as (world, _):
         configure_logging(world.rank)
-        trained = inference_setup.open_weights(run, ema, flags)
-        if split is None and "test_data" in flags and "val_data" not in flags:
-            split = "test"
-        own_split = find_own_split(trained, split, world)
-        chosen = own_split or open_other_split(trained, split, world)
-        weights, source, task = trained.weights, chosen.source, chosen.dataset.task
-        given = _without_python_objects(chosen.config)
-        weights_checks.check_head(weights, chosen.dataset.class_list, given)
-        config = resolve(given, source, task, weights)
-        weights_checks.note_published_test_settings(weights, config)
-        model = inference_setup.model_on_device(config, weights, task.num_outputs, world)
-        loss = parts.load_losses(config, task, Objects(), train_data=None).evaluation
-        metrics = parts.load_metrics(config, task, loss, Objects())
-
-        log.info(f"Evaluating {weights.name} on {source.name}")
-        bad_samples = BadSamples(config.max_bad_samples)
-        scored: list[Scored] = []
-        arrays_by_batch: list[ScoredSamples] = []
-        stream = streams.eval_stream(source, config, world, task, transform=parts.load_part("eval_transform", config))
-
-        def batches() -> Iterator[tuple[Batch, Tensor]]:
-            dtype = autocast_dtype(config.precision, world.device)
-            results = validation.run_model(model, stream, task, world, dtype=dtype, bad_samples=bad_samples)
-            for batch, outputs in track(results, stream.sampler.steps, "Evaluating"):
-                indices = batch.indices.tolist()
-                predictions = task.predictions(outputs, max(config.topk))
-                scored.extend(map(Scored, indices, map(source.key, indices), batch.labels.tolist(), predictions))
-                arrays_by_batch.append(_as_arrays(batch, outputs, source, task, metrics))
-                yield batch, outputs
-
-        with closing(stream):
-            scores = validation.score(batches(), metrics, len(source), world)
-        everyones = [sample for of_rank in world.gather(scored) for sample in of_rank]
-        arrays_by_batch = [arrays for of_rank in world.gather(arrays_by_batch) for arrays in of_rank]
-        if world.rank != 0:
+        results = score_split(run, ema, split, flags, world)
+        if results is None:
             return None
-
-        samples = ScoredSamples.joined(arrays_by_batch)
-        arrays_by_batch.clear()
-        hidden = task.uninformative_scores() - {config.best_by}
-        intervals = find_intervals(scores, samples, metrics, world.device)
+        scores, samples, hidden = results.scores, results.samples, results.hidden_scores
+        intervals = find_intervals(scores, samples, results.metrics, world.device)
         log_intervals(scores, intervals, samples, hidden)
-
-        name = chosen.name if own_split else _name_of_other_data(chosen, flags)
-        folder = Path(out).expanduser() if out else _default_folder(run, name)
+        folder = Path(out).expanduser() if out else default_folder(run, results.folder_name)
         if folder:
-            write_eval_files(folder, everyones, samples, stream)
+            write_eval_files(folder, results.predictions, samples, results.stream)
     remarks: dict[str, Any] = {}
     for key, (low, high) in intervals.items():  # as plain numbers, since programs go through the object's values
         remarks |= {f"{key}_low": significant_digits(low), f"{key}_high": significant_digits(high)}
     if samples.groups is not None:
         remarks["groups"] = len(set(samples.groups))
-    if bad_samples.known:
-        remarks["bad_samples"] = bad_samples.known
-    if chosen.was_trained_on:
+    if results.bad_samples.known:
+        remarks["bad_samples"] = results.bad_samples.known
+    if results.split.was_trained_on:
         remarks["trained_on"] = True
     return Evaluation(scores | remarks | scores, format_scores(scores, hidden))  # a user's score may end in _low too
+
+
+def score_split(
+    run: str | None, ema: bool, split: str | None, flags: dict[str, Any], world: World
+) -> SplitResults | None:
+    """Every rank must call this. It runs the model over the split, and returns the results on rank 0."""
+    trained = inference_setup.open_weights(run, ema, flags)
+    if split is None and "test_data" in flags and "val_data" not in flags:
+        split = "test"
+    own_split = find_own_split(trained, split, world)
+    chosen = own_split or open_other_split(trained, split, world)
+    weights, source, task = trained.weights, chosen.source, chosen.dataset.task
+    given = _without_python_objects(chosen.config)
+    weights_checks.check_head(weights, chosen.dataset.class_list, given)
+    config = resolve(given, source, task, weights)
+    weights_checks.note_published_test_settings(weights, config)
+    model = inference_setup.model_on_device(config, weights, task.num_outputs, world)
+    loss = parts.load_losses(config, task, Objects(), train_data=None).evaluation
+    metrics = parts.load_metrics(config, task, loss, Objects())
+
+    log.info(f"Evaluating {weights.name} on {source.name}")
+    bad_samples = BadSamples(config.max_bad_samples)
+    scored: list[Scored] = []
+    arrays_by_batch: list[ScoredSamples] = []
+    stream = streams.eval_stream(source, config, world, task, transform=parts.load_part("eval_transform", config))
+
+    def batches() -> Iterator[tuple[Batch, Tensor]]:
+        dtype = autocast_dtype(config.precision, world.device)
+        results = validation.run_model(model, stream, task, world, dtype=dtype, bad_samples=bad_samples)
+        for batch, outputs in track(results, stream.sampler.steps, "Evaluating"):
+            indices = batch.indices.tolist()
+            predictions = task.predictions(outputs, max(config.topk))
+            scored.extend(map(Scored, indices, map(source.key, indices), batch.labels.tolist(), predictions))
+            arrays_by_batch.append(_as_arrays(batch, outputs, source, task, metrics))
+            yield batch, outputs
+
+    with closing(stream):
+        scores = validation.score(batches(), metrics, len(source), world)
+    everyones = [sample for of_rank in world.gather(scored) for sample in of_rank]
+    arrays_by_batch = [arrays for of_rank in world.gather(arrays_by_batch) for arrays in of_rank]
+    if world.rank != 0:
+        return None
+
+    samples = ScoredSamples.joined(arrays_by_batch)
+    if own_split and ema and flags.keys() <= _FLAGS_THAT_KEEP_THE_OUTPUTS:
+        samples = replace(samples, checkpoint=weights.digest)
+    return SplitResults(
+        scores=scores,
+        samples=samples,
+        predictions=everyones,
+        split=chosen,
+        folder_name=chosen.name if own_split else _name_of_other_data(chosen, flags),
+        hidden_scores=task.uninformative_scores() - {config.best_by},
+        metrics=metrics,
+        stream=stream,
+        bad_samples=bad_samples,
+    )
 
 
 def _as_arrays(batch: Batch, outputs: Tensor, source: Source, task: Task, metrics: Metrics) -> ScoredSamples:
@@ -140,7 +180,7 @@ def _name_of_other_data(chosen: ScoredSplit, flags: dict[str, Any]) -> str:
     return name[:40]
 
 
-def _default_folder(run: str | None, name: str) -> Path | None:
+def default_folder(run: str | None, name: str) -> Path | None:
     """`RUN/eval/NAME`, unless the run belongs to someone else."""
     folder = inference_setup.default_out(run, "eval", name)
     return folder if folder and os.access(folder.parent.parent, os.W_OK) else None

@@ -204,6 +204,7 @@ class Start:
             "test": None,
             "error": None,
             "best_by": plan.best_by.key,
+            "best_mode": "max" if plan.best_by.higher_is_better else "min",
             "total_steps": plan.total_steps,
             "steps_per_epoch": plan.steps_per_epoch,
             "starts": [*self._earlier_starts, self._description | {"step": progress.step}],

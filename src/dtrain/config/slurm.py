@@ -81,6 +81,14 @@ class SuperviseConfig:
     notes: str = setting(".", "a folder that the nodes share, where those requeues are counted", metavar="DIR")
 
 
+@dataclass(frozen=True, kw_only=True)
+class LocalSweepConfig:
+    """Sharing the machine"""  # the heading of `dtrain sweep`'s own flags in --help
+
+    parallel: int = setting(1, "how many runs train at a time, each on its share of the GPUs and cores", low=1)
+    ranks_per_run: int = setting(1, "the ranks of each run, and so its GPUs", low=1, high=1024)
+
+
 def read_site(file: str | None) -> dict[str, Any]:
     """The checked settings in a site file, as keywords for `SlurmConfig`, or {} if no file is named."""
     if not file:

@@ -202,6 +202,15 @@ class Task(ABC):
         """Where the model goes wrong on a whole split."""
         return Analysis()
 
+    def label_doubts(self, outputs: Tensor, labels: np.ndarray) -> np.ndarray:
+        """For each sample, how firmly a model that never trained on it contradicts its label. 0 or less is not at all.
+
+        For numbers it is the largest of the sample's errors, each in units of that target's root mean squared error.
+        """
+        errors = np.abs(outputs.numpy() - labels).reshape(len(labels), -1).astype(np.float64)
+        typical = np.sqrt(np.square(errors).mean(0))
+        return (errors / np.where(typical > 0, typical, 1)).max(1)
+
 
 def significant_digits(value: float) -> float:
     """`value` without the digits that float32 does not hold."""

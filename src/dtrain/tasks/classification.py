@@ -206,6 +206,14 @@ class Classification(Task):
         confidences = np.array([ranking.probabilities[0] for ranking in predictions])
         return class_reports.analyse(keys, labels, guesses, confidences, self.class_names)
 
+    def label_doubts(self, outputs: Tensor, labels: np.ndarray) -> np.ndarray:
+        """The probability of the likeliest other class, less that of the label."""
+        chances = self.probabilities(outputs).numpy()
+        rows = np.arange(len(labels))
+        of_label = chances[rows, labels]
+        chances[rows, labels] = 0
+        return chances.max(1) - of_label
+
 
 def _cross_entropy(outputs: Tensor, targets: Tensor, weights: ClassWeights, config: OptimConfig) -> Tensor:
     total = F.cross_entropy(

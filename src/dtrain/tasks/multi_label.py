@@ -172,6 +172,12 @@ class MultiLabel(Task):
     def analyse(self, keys: Sequence[str], labels: np.ndarray, predictions: Sequence[np.ndarray]) -> Analysis:
         return tag_reports.analyse(keys, labels, np.stack(predictions), self.class_names)
 
+    def label_doubts(self, outputs: Tensor, labels: np.ndarray) -> np.ndarray:
+        """The probability that a known value is wrong, less that it is right, for the sample's most doubtful class."""
+        chances = self.probabilities(outputs).numpy()
+        of_label = np.where(labels == 1, chances, 1 - chances)
+        return np.where(labels == UNKNOWN, -1, 1 - 2 * of_label).max(1)
+
 
 def _negatives_per_positive(labels: np.ndarray) -> Tensor:
     """torch's `pos_weight`, with which a class's positives weigh as much as its negatives. 1 if it lacks either."""

@@ -20,6 +20,7 @@ import numpy as np
 from dtrain.runtime.seeding import hashed, key
 
 FEWEST_RESAMPLES = 200  # these give a standard error to within about 5%
+FEW_GROUPS = 20  # with fewer, an interval is rough
 _MOST_RESAMPLES = 1000
 _WORK_OF_ALL_RESAMPLES = 20_000_000
 _RESAMPLES_AT_ONCE = 50

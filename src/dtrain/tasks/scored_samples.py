@@ -32,6 +32,7 @@ class ScoredSamples:
         labels: As a batch holds them.
         outputs: The model's, in float32; or None if there were too many to keep.
         scores: Each sample's own value of the scores that are means, such as `loss` and `top1`.
+        checkpoint: The digest of a run's checkpoint, if this is that run's own split, scored with its own settings.
     """
 
     task: Task
@@ -40,6 +41,7 @@ class ScoredSamples:
     labels: np.ndarray
     outputs: np.ndarray | None
     scores: Mapping[str, np.ndarray]
+    checkpoint: str | None = None
 
     def bootstrap(self) -> Bootstrap:
         return Bootstrap(len(self.keys), self.groups)
@@ -100,6 +102,7 @@ class ScoredSamples:
             "groups": self.groups,
             "labels": self.labels,
             "outputs": self.outputs,
+            "checkpoint": self.checkpoint,
             **{_SCORE_PREFIX + key: values for key, values in self.scores.items()},
         }
         np.savez(file, **{name: array for name, array in arrays.items() if array is not None})
@@ -115,6 +118,14 @@ class ScoredSamples:
                 name.removeprefix(_SCORE_PREFIX): arrays[name] for name in arrays if name.startswith(_SCORE_PREFIX)
             }
             task = task_named(str(arrays["task"]))(int(arrays["num_outputs"]), arrays["classes"].tolist())
-            return cls(task, arrays["keys"], arrays.get("groups"), arrays["labels"], arrays.get("outputs"), scores)
+            return cls(
+                task=task,
+                keys=arrays["keys"],
+                groups=arrays.get("groups"),
+                labels=arrays["labels"],
+                outputs=arrays.get("outputs"),
+                scores=scores,
+                checkpoint=str(arrays["checkpoint"]) if "checkpoint" in arrays else None,
+            )
         except DAMAGED_ARRAYS as error:
             raise UserError(f"Cannot read {path}: {error}. `dtrain eval` writes it again.") from None

@@ -1,0 +1,107 @@
+"""`dtrain compare`: a table of runs, with the mean and the spread over seeds and folds.
+
+The table comes from each run's two small files, and needs no torch. Paired differences and out-of-fold predictions
+need each sample's outputs. `by_sample.py` adds those, and is imported only when they are wanted.
+"""
+
+import math
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dtrain.commands.compare import report
+from dtrain.commands.compare.report import Comparison
+from dtrain.commands.compare.rows import Row, make_rows
+from dtrain.commands.compare.scores import choose_scores, higher_is_better
+from dtrain.commands.compare.stored_runs import StoredRun, read_runs
+from dtrain.config.comparing import CompareConfig
+from dtrain.errors import UserError, abbreviate
+from dtrain.runtime.logs import configure_logging, log
+
+
+def compare(places: Sequence[str], settings: CompareConfig, eval_flags: dict[str, Any]) -> None:
+    """Print the comparison of the runs in or below `places`. Only the result goes to stdout.
+
+    Args:
+        places: Runs' folders, or folders of runs.
+        settings: What to show.
+        eval_flags: Settings for any evaluation that is needed, such as `device`.
+    """
+    configure_logging(0, "stderr")
+    runs = read_runs(places, settings.split)
+    if not any(run.scores for run in runs):
+        cure = "--test-data" if settings.split == "test" else "--val-data, --val-fraction or --folds"
+        raise UserError(f"None of these runs has {settings.split} scores. Train them with {cure}.")
+    keys = choose_scores(runs, settings.metric)
+    if any(run.scores and key not in run.scores for run in runs for key in keys):
+        from dtrain.commands.compare.by_sample import add_missing_scores
+
+        add_missing_scores(runs, keys, settings.split, eval_flags)
+
+    # Two runs that are named one by one are meant to be set against each other, even if only their seeds differ.
+    are_two_named = len(places) == len(runs) == 2 and not settings.out_of_fold
+    rows = make_rows(runs, settings.each_run or are_two_named)
+    descending = higher_is_better(keys[0], runs, settings.best_mode)
+    comparison = Comparison(settings.split, keys, descending, _sorted(rows, keys[0], descending))
+    _warn_if_uneven(comparison, settings.each_run or are_two_named)
+
+    if settings.paired and len(rows) == 1:
+        raise UserError("--paired needs two rows, and these runs make one. Add --each-run, or name more runs.")
+    if settings.paired or settings.out_of_fold:
+        _add_intervals(comparison, settings, eval_flags, places)
+    elif settings.paired is None and len(rows) == len(runs) == 2:
+        try:
+            _add_intervals(comparison, replace(settings, paired=True), eval_flags, places)
+        except UserError as error:  # nobody asked for the difference, so the table must not fail for it
+            log.warning(f"There is no paired difference. {error}")
+    _print(comparison, settings)
+
+
+def _sorted(rows: list[Row], key: str, descending: bool) -> list[Row]:
+    """The best first, and last the rows that have no such score."""
+    scored = [row for row in rows if not math.isnan(row.spread(key).mean)]
+    unscored = [row for row in rows if math.isnan(row.spread(key).mean)]
+    return sorted(scored, key=lambda row: row.spread(key).mean, reverse=descending) + unscored
+
+
+def _warn_if_uneven(comparison: Comparison, each_run: bool) -> None:
+    key = comparison.keys[0]
+    unscored = [run.name for row in comparison.rows for run in row.runs if run.scores.get(key) is None]
+    if unscored:
+        log.warning(f"There is no finite {key} for {abbreviate(unscored)}, so their rows have none.")
+    if not each_run and len(set(map(_fold_shares, comparison.rows))) > 1:
+        log.warning("The rows do not all have the same folds, so their means are of different samples.")
+
+
+def _fold_shares(row: Row) -> frozenset[tuple[int | None, float]]:
+    counts = Counter(run.fold for run in row.runs)
+    return frozenset((fold, count / len(row.runs)) for fold, count in counts.items())
+
+
+def _add_intervals(
+    comparison: Comparison, settings: CompareConfig, eval_flags: dict[str, Any], places: Sequence[str]
+) -> None:
+    from dtrain.commands.compare.by_sample import add_intervals
+
+    runs = [run for row in comparison.rows for run in row.runs]
+    add_intervals(comparison, settings, eval_flags, Path(settings.out or _default_out(places, runs)).expanduser())
+
+
+def _default_out(places: Sequence[str], runs: list[StoredRun]) -> Path:
+    """`compare/` in the first folder that was named, or beside it if that is a run itself."""
+    first = Path(places[0]).expanduser()
+    is_a_run = any(run.folder == first for run in runs)
+    return (first.absolute().parent if is_a_run else first) / "compare"
+
+
+def _print(comparison: Comparison, settings: CompareConfig) -> None:
+    if settings.json:
+        print(report.as_json(comparison))
+    elif settings.csv:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(report.as_csv(comparison))
+    else:
+        print(report.as_text(comparison))

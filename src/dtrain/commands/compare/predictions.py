@@ -1,0 +1,73 @@
+"""Each run's output for every sample of a split. A run does not store these, so it is evaluated once, on demand."""
+
+import math
+import os
+from contextlib import suppress
+from typing import Any
+
+from dtrain.commands.compare.stored_runs import StoredRun
+from dtrain.commands.evaluate import default_folder, score_split
+from dtrain.config import Config
+from dtrain.distributed.launch import launch
+from dtrain.distributed.rendezvous import place_from
+from dtrain.errors import UserError
+from dtrain.runs import checkpoint
+from dtrain.runs.trained import checkpoint_in
+from dtrain.runtime.files import output
+from dtrain.runtime.logs import log
+from dtrain.runtime.seeding import digest
+from dtrain.tasks import scored_samples
+from dtrain.tasks.scored_samples import ScoredSamples
+
+
+class Predictions:
+    """The source of runs' samples on one `split`. `eval_flags` say how to evaluate, such as on which device."""
+
+    def __init__(self, split: str, eval_flags: dict[str, Any]) -> None:
+        if place_from(os.environ).size > 1:
+            raise UserError("dtrain compare is one process. Run it without torchrun or srun.")
+        self.split = split
+        self._eval_flags = eval_flags
+
+    def of(self, run: StoredRun) -> ScoredSamples:
+        """What `dtrain eval` or an earlier comparison has left for the run's best weights, or else a new evaluation."""
+        if not run.scores:
+            raise UserError(f"{run.folder} has no {self.split} scores. Name the other runs.")
+        samples = self._stored_or_new(run)
+        recorded, losses = run.scores.get("loss"), samples.scores.get("loss")
+        if recorded and losses is not None and not math.isclose(losses.mean(), recorded, rel_tol=0.02, abs_tol=1e-4):
+            log.warning(
+                f"{run.name} now has the loss {losses.mean():.4g}, and had {recorded:.4g} when it trained. Its images "
+                "or its code may have changed, and its intervals are of what it scores now."
+            )
+        return samples
+
+    def _stored_or_new(self, run: StoredRun) -> ScoredSamples:
+        weights = digest(checkpoint.read_bytes(checkpoint_in(run.folder, "best.pt", "last.pt")))
+        by_eval = run.folder / "eval" / self.split / scored_samples.FILE_NAME
+        own = run.folder / "eval" / "compare" / f"{self.split}.npz"  # not eval's file, which may be of other flags
+        for path in (by_eval, own):
+            with suppress(UserError):  # it is absent or damaged
+                samples = ScoredSamples.load(path)
+                if samples.checkpoint == weights:
+                    return samples
+
+        samples = self._evaluate(run)
+        if default_folder(str(run.folder), "compare"):
+            with suppress(UserError), output(own) as file:  # the file only saves time
+                samples.save(file)
+        return samples
+
+    def _evaluate(self, run: StoredRun) -> ScoredSamples:
+        split = None if self.split == "val" else self.split  # without a validation set, a run validates on its test set
+        flags = self._eval_flags | {"metric": None}
+        try:
+            with launch(Config(**flags)) as (world, _):
+                results = score_split(str(run.folder), ema=True, split=split, flags=flags, world=world)
+        except UserError as error:
+            raise UserError(
+                f"Cannot evaluate {run.folder}: {error}\nIf the data has only moved, run `dtrain eval` on that run "
+                "with --data, and compare will use its results."
+            ) from None
+        assert results is not None, "there is only one rank"
+        return results.samples

@@ -1,0 +1,102 @@
+"""`dtrain sweep`, which trains a sweep's runs on one machine."""
+
+import os
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.runs import assert_same_run, cue, summary, tiny_flags, train, wait_until
+
+from dtrain.cli import main
+from dtrain.cli.flags import Parser, as_words
+from dtrain.cluster import slots
+from dtrain.config import SECTIONS, Config
+from dtrain.errors import UserError
+
+SHORT = {"max_samples": 48, "epochs": 2, "workers": 0}
+
+
+def sweep(*words, **settings):
+    return main.run(["sweep", *words, *tiny_flags(**SHORT | {"out": "sweep"} | settings)])
+
+
+def test_a_sweep_outlives_a_failure_stops_at_a_signal_and_continues_to_the_runs_that_train_gives(monkeypatch, logged):
+    cue(monkeypatch, [0, 0, "raise"], [2, 0, "SIGTERM"])
+    assert sweep("lr=0.01,0.02,0.03") == 1
+    assert "lr=0.01 failed" in logged()
+    assert [summary(f"sweep/lr={lr}").get("status") for lr in (0.01, 0.02, 0.03)] == ["failed", "interrupted", None]
+
+    assert sweep("lr=0.01,0.02") == 0
+    assert sweep("lr=0.01,0.02,0.03") == 0
+    assert "3 runs in" in logged().split("All 2 runs are finished")[1]
+    assert "of which 2 are finished" in logged()
+    train(**SHORT, lr=0.02)
+    assert_same_run("sweep/lr=0.02", "run")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["fold=0,1,2", "--folds=2"], "needs a --fold from 0 to 1"),
+        (["lr"], "write KEY=A,B"),
+        (["lr=1,2", "--requeue"], "dtrain submit --sweep"),
+        (["best_by=top1,f2"], "--best-by f2 does not exist"),
+    ],
+)
+def test_a_mistake_in_any_run_is_refused_before_the_first_trains(words, message):
+    with pytest.raises(UserError, match=message):
+        sweep(*words)
+    assert not Path("sweep").exists()
+
+
+@pytest.mark.processes
+def test_only_so_many_runs_train_at_a_time_and_a_signal_saves_them(monkeypatch):
+    monkeypatch.setenv("NET_STEP_SECONDS", "0.2")
+
+    def stop_when_two_train():
+        try:
+            wait_until(lambda: all(summary(f"sweep/lr={lr}") for lr in (0.01, 0.02)))
+        finally:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=stop_when_two_train, daemon=True).start()
+    assert sweep("lr=0.01,0.02,0.03", "--parallel=2", epochs=900) == 1
+    assert [summary(f"sweep/lr={lr}").get("status") for lr in (0.01, 0.02, 0.03)] == ["interrupted"] * 2 + [None]
+    assert {path.name for path in Path("sweep/logs").iterdir()} == {"lr=0.01.txt", "lr=0.02.txt"}
+    assert "--lr=0.02" in summary("sweep/lr=0.02")["starts"][0]["command"]
+
+
+def test_slots_get_their_own_gpus_and_cores_and_share_them_only_if_they_must(monkeypatch):
+    monkeypatch.setattr(slots, "uses_gpu", lambda device: True)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
+    monkeypatch.setattr(slots.resources, "allowed_cores", lambda: frozenset(range(10, 17)))
+    monkeypatch.setattr(slots.resources, "cores", lambda: 7)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,7,GPU-a")
+    three = slots.divide_machine(3, ranks=2, configs=[Config()])
+    assert [slot.environment()["CUDA_VISIBLE_DEVICES"] for slot in three] == ["4,5", "7,GPU-a", "4,5"]
+    assert [slot.cores for slot in three] == [[10, 11], [12, 13], [14, 15]]
+    with pytest.raises(UserError, match="there are 4"):
+        slots.divide_machine(1, ranks=5, configs=[Config()])
+
+
+@given(
+    st.fixed_dictionaries(
+        {},
+        optional={
+            "flip": st.sampled_from([True, False, "true", "off", "none"]),
+            "pretrained": st.sampled_from([True, "false", "a b.pt"]),
+            "crop_scale": st.sampled_from(["0.5 1", ["0.5", "1"]]),
+            "pixel_range": st.just(["-1000", "400"]),
+            "model_args": st.sampled_from(["width=8", ["width=8", "act=relu"]]),
+            "label_field": st.sampled_from([["-x"], ["a", "b"]]),
+            "group_field": st.text("-=$ a_'", min_size=1).filter(lambda text: text != "--"),
+        },
+    )
+)
+def test_a_runs_flags_give_back_its_settings(settings):
+    parser = Parser("train", "", show_all=False)
+    parser.add_settings(SECTIONS, settings)
+    assert Config(**parser.read(as_words(settings))) == Config(**settings)
