@@ -57,7 +57,7 @@ def _copy_manifests(config: Config, folder: Path) -> dict[str, str]:
 def _is_manifest(value: str | None) -> bool:
     if not value or not os.path.isfile(value):
         return False
-    return not value.lower().endswith((".beton", ".parquet")) and not shards.names_shards(value)
+    return not value.lower().endswith((".beton", ".parquet", ".zip")) and not shards.names_shards(value)
 
 
 def _modules_beside(file: Path) -> list[Path]:

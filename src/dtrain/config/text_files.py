@@ -17,6 +17,11 @@ def read_text(path: Path, limit: int, what: str) -> str:
         limit: The most bytes that it may have. A larger file is refused without being read.
         what: The kind of file, for messages, such as "class list".
     """
+    return decode_text(read_bytes(path, limit, what), str(path))
+
+
+def read_bytes(path: Path, limit: int, what: str) -> bytes:
+    """`read_text`, without the decoding."""
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
@@ -24,10 +29,9 @@ def read_text(path: Path, limit: int, what: str) -> str:
                 raise UserError(
                     f"{path} is {format_bytes(size)}, over the limit of {format_bytes(limit)} for a {what}."
                 )
-            data = file.read(size or limit)  # a pipe, such as the shell's `<(...)`, reports a size of 0
+            return file.read(size or limit)  # a pipe, such as the shell's `<(...)`, reports a size of 0
     except OSError as error:
         raise UserError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from error
-    return decode_text(data, str(path))
 
 
 def decode_text(data: bytes, name: str) -> str:

@@ -30,6 +30,7 @@ class Rules:
     own_output_is_left_out: bool = True
     listed_classes_are_no_splits: bool = True  # a folder `train` is a class if --classes lists it
     lone_split_stays_a_split: bool = True  # also beside a folder that holds no images
+    metadata_files_give_labels: bool = True  # the hub's metadata.csv; before, it was a stray file
 
     # Manifests
     leading_rows_are_kept: bool = True
@@ -37,6 +38,9 @@ class Rules:
     exact_title_wins: bool = True  # over another column whose title differs only in case or spacing
     label_columns_are_compared: bool = True  # before, the first with a likely title was taken
     true_or_false_columns_give_splits: bool = True
+
+    # Datasets from Python
+    hub_datasets_are_read_as_files: bool = True  # before, the `datasets` library decoded each image
 
     # Labels
     class_lists_are_parsed: bool = True  # before, each line was a name, even in JSON or after a number

@@ -10,6 +10,7 @@ import os
 import numpy as np
 
 from dtrain.config import DataConfig
+from dtrain.data.sources.archive.opening import names_archive
 from dtrain.runs.dataset import Dataset
 from dtrain.runs.trained_on import content_of
 
@@ -20,8 +21,8 @@ _COMPARED = 16  # images of each split
 def sample_digests(dataset: Dataset, config: DataConfig) -> ImageDigests:
     """Digest evenly spaced images of each split that is read from files. It uses no collective."""
     named = [text for text in (config.data, config.val_data, config.test_data) if text]
-    if not any(os.path.exists(text) for text in named):  # generated images, which another Pillow may draw differently
-        return {}
+    if not any(os.path.exists(text) or names_archive(text) for text in named):
+        return {}  # generated images, which another Pillow may draw differently
     digests = {}
     for name, source in dataset.splits.items():
         if not source.shards and not source.runs_user_code:  # the identity has the content of those

@@ -11,6 +11,8 @@ from typing import Any
 
 from dtrain.config import DataConfig
 from dtrain.data.sources import beton, folder, generated, manifest, named, parquet, shards, user
+from dtrain.data.sources.archive import opening as archives
+from dtrain.data.sources.archive.path import AnyPath
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.folder.layout import split_folders
 from dtrain.distributed.per_node import once_on_each_node
@@ -72,16 +74,40 @@ def _is_file(text: str) -> bool:
     return os.path.isfile(Path(text).expanduser())
 
 
-def _open_folder(request: Request) -> dict[str, Source]:
-    def open_path(path: Path) -> dict[str, Source]:
-        return folder.open_folder(path, request.config, request.labelled, request.flag)
-
+def _open_folder(request: Request, root: AnyPath) -> dict[str, Source]:
     if request.labelled or request.split is None:
-        return open_path(request.path)
-    folders = split_folders(request.path)
+        return folder.open_folder(root, request.config, request.labelled, request.flag)
+    by_split = _open_split_folders(request, split_folders(root))
+    return by_split or folder.open_folder(root, request.config, labelled=False)
+
+
+def _open_split_folders(request: Request, folders: dict[str, AnyPath]) -> dict[str, Source]:
+    if request.labelled:
+        return folder.open_split_folders(folders, request.config, request.flag)
     if request.split in folders:  # the other splits may take long to list
-        return {request.split: open_path(folders[request.split])[WHOLE]}
-    return {split: open_path(path)[WHOLE] for split, path in folders.items()} or open_path(request.path)
+        folders = {request.split: folders[request.split]}
+    return {split: folder.open_folder(path, request.config, labelled=False)[WHOLE] for split, path in folders.items()}
+
+
+def _open_archive(request: Request) -> dict[str, Source]:
+    """There are no sources if it turns out to be a shard."""
+
+    def open_here() -> dict[str, Source]:
+        place = archives.open_archive(request.path, request.config)
+        if place is None:
+            return {}
+        return _read_manifest(request, place) if place.is_file() else _open_folder(request, place)
+
+    return once_on_each_node(open_here, request.world, request.config.cache_dir)
+
+
+def _open_split_archives(request: Request) -> dict[str, Source]:
+    """There are no sources if they turn out to be shards."""
+    return once_on_each_node(
+        lambda: _open_split_folders(request, archives.open_split_archives(request.path, request.config)),
+        request.world,
+        request.config.cache_dir,
+    )
 
 
 def _open_shards(request: Request) -> dict[str, Source]:
@@ -93,12 +119,12 @@ def _open_parquet(request: Request) -> dict[str, Source]:
 
 
 def _open_manifest(request: Request) -> dict[str, Source]:
+    return once_on_each_node(lambda: _read_manifest(request, request.path), request.world, request.config.cache_dir)
+
+
+def _read_manifest(request: Request, path: AnyPath) -> dict[str, Source]:
     by_split = request.labelled or request.split is not None
-    return once_on_each_node(
-        lambda: manifest.open_manifest(request.path, request.config, labelled=request.labelled, by_split=by_split),
-        request.world,
-        request.config.cache_dir,
-    )
+    return manifest.open_manifest(path, request.config, labelled=request.labelled, by_split=by_split)
 
 
 # The first row that recognises the text opens it. The last two take any folder and any file, so new rows go above them.
@@ -106,7 +132,7 @@ FORMATS = [
     Format(
         name="Python function",
         recognises=user.names_function,
-        open=lambda request: user.open_function(request.text, request.flag, request.config),
+        open=lambda request: user.open_function(request.text, request.flag, request.config, request.labelled),
         absolute=user.absolute,
     ),
     Format(
@@ -132,6 +158,16 @@ FORMATS = [
         open=lambda request: _open_parquet(request) or _open_shards(request),
     ),
     Format(
+        name="zip or tar of folders",
+        recognises=archives.names_archive,
+        open=lambda request: _open_archive(request) or _open_shards(request),
+    ),
+    Format(
+        name="folder with an archive for each split",
+        recognises=archives.names_split_archives,
+        open=lambda request: _open_split_archives(request) or _open_shards(request),
+    ),
+    Format(
         name="WebDataset shards",
         recognises=shards.names_shards,
         open=_open_shards,
@@ -144,7 +180,7 @@ FORMATS = [
     Format(
         name="image folder",
         recognises=_is_folder,
-        open=_open_folder,
+        open=lambda request: _open_folder(request, request.path),
     ),
     Format(
         name="manifest",
@@ -172,7 +208,7 @@ def open_source(
         The sources by split: some of "train", "val" and "test", or the one key `WHOLE`.
     """
     if not isinstance(given, str):
-        return user.open_datasets(given, "the dataset", config)
+        return user.open_datasets(given, "the dataset", config, labelled)
     for data_format in FORMATS:
         if data_format.recognises(given):
             request = Request(text=given, flag=flag, config=config, world=world, labelled=labelled, split=split)
@@ -185,8 +221,9 @@ def absolute(given: str) -> str:
     for data_format in FORMATS:
         if data_format.absolute and data_format.recognises(given):
             return data_format.absolute(given)
-    # Patterns and lists of shards are paths too, though no file has their name.
-    if os.path.exists(os.path.expanduser(given)) or shards.names_shards(given) or parquet.names_parquet(given):
+    # Patterns, lists of shards and places in an archive are paths too, though no file has their name.
+    kinds_of_path = (shards.names_shards, parquet.names_parquet, archives.names_archive)
+    if os.path.exists(os.path.expanduser(given)) or any(names(given) for names in kinds_of_path):
         return shards.absolute(given)
     return given
 

@@ -64,11 +64,6 @@ class ImageFiles(Source):
         self._root = os.path.abspath(root)
         self._paths = paths
 
-    @classmethod
-    def unlabelled(cls, root: str, paths: Strings) -> "ImageFiles":
-        """Images to predict on. Each has the label 0, which nothing reads."""
-        return cls(root, [paths], labels=np.zeros(len(paths), np.int64), classes=None)
-
     def read(self, index: int) -> Sample:
         files = tuple(read_file(os.path.join(self._root, column[index])) for column in self._paths)
         return files, self.labels[index]

@@ -18,10 +18,13 @@ from dtrain.data.sources.image_files import read_file
 from dtrain.data.sources.spelling import SPLITS, nfc, split_name
 from dtrain.data.transforms import albumentations, user_images
 from dtrain.data.transforms.decode import Stored
-from dtrain.errors import UserError
+from dtrain.errors import UserError, abbreviate
 from dtrain.runtime import user_code
 from dtrain.runtime.logs import log, track
 from dtrain.runtime.seeding import digest, key, preserve_global_rng, seed_global_rng
+
+_HUB_DATASET = "datasets.arrow_dataset.Dataset"
+_HUB_DATASET_DICT = "datasets.dataset_dict.DatasetDict"
 
 
 def names_function(text: str) -> bool:
@@ -38,7 +41,7 @@ def absolute(text: str) -> str:
     return f"{file}:{function}"
 
 
-def open_function(reference: str, flag: str, config: DataConfig) -> dict[str, Source]:
+def open_function(reference: str, flag: str, config: DataConfig, labelled: bool = True) -> dict[str, Source]:
     """Call the user's function, and open the datasets that it returns.
 
     A function with a parameter `split` is called once for each split, and returns None for one that it lacks. Any
@@ -51,29 +54,64 @@ def open_function(reference: str, flag: str, config: DataConfig) -> dict[str, So
             datasets = {split: function(split=split) for split in SPLITS}
         else:
             datasets = function()
-    return open_datasets(datasets, reference, config)
+    return open_datasets(datasets, reference, config, labelled)
 
 
-def open_datasets(given: Any, name: str, config: DataConfig) -> dict[str, Source]:
+def open_datasets(given: Any, name: str, config: DataConfig, labelled: bool = True) -> dict[str, Source]:
     """Wrap the user's datasets as sources.
 
     Args:
         given: One dataset, a mapping of splits to datasets, or a tuple `(train, val)` or `(train, val, test)`.
         name: What messages call them.
         config: The run's data settings.
+        labelled: False if labels are not needed. Those of the `datasets` library may then have none.
     """
     if _is_tuple_of_datasets(given):
         given = dict(zip(SPLITS, given, strict=False))
     if not isinstance(given, Mapping):
-        return {WHOLE: UserDataset(given, name, config)}
-    sources: dict[str, Source] = {}
-    for word, dataset in given.items():
-        split = split_name(str(word))
-        if not split:
-            raise UserError(f"{name} has a split {word!r}. Call them train, val and test.")
-        if dataset is not None:
-            sources[split] = UserDataset(dataset, f"{name} ({split})", config)
+        sources = _open_dataset(given, name, config, labelled, by_split=True)
+    else:
+        sources = _open_splits(given, name, config, labelled)
+    if not sources:
+        raise UserError(f"{name} has no labels. If a column holds them, name it with --label-field.")
     return sources
+
+
+def _open_splits(datasets: Mapping[Any, Any], name: str, config: DataConfig, labelled: bool) -> dict[str, Source]:
+    by_split = {split_name(str(word)): dataset for word, dataset in datasets.items() if dataset is not None}
+    others = [word for word in datasets if not split_name(str(word))]
+    if others and not (_class_path(datasets) == _HUB_DATASET_DICT and by_split.keys() - {None}):
+        raise UserError(f"{name} has a split {others[0]!r}. Call them train, val and test.")
+    if others:  # the hub names those, and not the user
+        log.warning(f"Left out, as neither train, val nor test: the splits {abbreviate(others)} of {name}.")
+    if not by_split:
+        raise UserError(f"{name} gives no dataset for any split.")
+
+    sources: dict[str, Source] = {}
+    for split, dataset in by_split.items():
+        if split is None:
+            continue
+        opened = _open_dataset(dataset, f"{name} ({split})", config, labelled, by_split=False)
+        if opened:
+            sources[split] = opened[WHOLE]
+        else:
+            log.warning(f"Left out {name} ({split}), which has no labels.")
+    return sources
+
+
+def _open_dataset(dataset: Any, name: str, config: DataConfig, labelled: bool, by_split: bool) -> dict[str, Source]:
+    """The dataset as `WHOLE`, unless a column divides it and `by_split`. It is left out if it lacks its labels."""
+    if _class_path(dataset) == _HUB_DATASET and format1.rules(config).hub_datasets_are_read_as_files:
+        from dtrain.data.sources import hub_dataset  # it needs pyarrow, which that library has
+
+        if hub_dataset.holds_image_files(dataset):
+            return hub_dataset.open_hub_dataset(dataset, name, config, labelled, by_split)
+    return {WHOLE: UserDataset(dataset, name, config)}
+
+
+def _class_path(given: Any) -> str:
+    """This tells the `datasets` library's objects without importing it. A subclass may read in its own way."""
+    return f"{type(given).__module__}.{type(given).__name__}"
 
 
 def _is_tuple_of_datasets(given: Any) -> bool:

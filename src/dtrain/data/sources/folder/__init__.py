@@ -1,25 +1,26 @@
 """Image folders: `ROOT/CLASS/IMAGE.jpg`, or `ROOT/SPLIT/CLASS/IMAGE.jpg`.
 
-layout.py tells splits from classes, listing.py finds the images, and classes.py and annotations.py label them.
-left_out.py names what is not read, such as the files that own_output.py knows for dtrain's.
+layout.py tells splits from classes, listing.py finds the images, and classes.py labels them by their folders.
+metadata.py, annotations.py and imagenet.py label them by a file. left_out.py names what is not read, such as the files
+that own_output.py knows for dtrain's. The folder may be on a disk or in an archive (see archive/).
 """
-
-from pathlib import Path
 
 import numpy as np
 
 from dtrain.config import DataConfig
+from dtrain.data.sources.archive.path import AnyPath
+from dtrain.data.sources.archive.source import unlabelled_files
 from dtrain.data.sources.base import WHOLE, Source
+from dtrain.data.sources.folder import metadata
 from dtrain.data.sources.folder.classes import Unlabelled, class_names, labelled_images, list_some_images
 from dtrain.data.sources.folder.layout import choose_splits, refuse_parts_as_classes, training_folder_beside
 from dtrain.data.sources.folder.left_out import report_files_beside_splits
 from dtrain.data.sources.folder.listing_cache import list_images
-from dtrain.data.sources.image_files import ImageFiles
 from dtrain.data.sources.spelling import SPLITS
 from dtrain.runtime.logs import log
 
 
-def open_folder(root: Path, config: DataConfig, labelled: bool = True, flag: str = "--data") -> dict[str, Source]:
+def open_folder(root: AnyPath, config: DataConfig, labelled: bool = True, flag: str = "--data") -> dict[str, Source]:
     """Open a folder of images as a source for each split.
 
     Args:
@@ -29,12 +30,16 @@ def open_folder(root: Path, config: DataConfig, labelled: bool = True, flag: str
         flag: The flag that `root` was given with.
     """
     if not labelled:
-        return {WHOLE: ImageFiles.unlabelled(str(root), list_some_images(root, config).paths)}
-    decides_classes = flag == "--data" and not config.num_classes  # a trained run's config has its head's size
+        return {WHOLE: unlabelled_files(root, list_some_images(root, config).paths)}
+    root = metadata.data_folder(root, config)
     folders = choose_splits(root, config)
     if folders:
         report_files_beside_splits(root)
-        return _open_splits(folders, config, decides_classes)
+        return open_split_folders(folders, config, flag)
+    described = metadata.open_described(root, config, by_split=True)
+    if described:
+        return described
+    decides_classes = _decides_classes(flag, config)
     source = labelled_images(root, config, decides_classes=decides_classes)
     if decides_classes:
         refuse_parts_as_classes(root, source.classes or (), config)
@@ -44,17 +49,27 @@ def open_folder(root: Path, config: DataConfig, labelled: bool = True, flag: str
     return {WHOLE: source}
 
 
-def _open_splits(folders: dict[str, Path], config: DataConfig, decides_classes: bool) -> dict[str, Source]:
+def open_split_folders(folders: dict[str, AnyPath], config: DataConfig, flag: str) -> dict[str, Source]:
     """A source for each split's folder. A test folder without labels, as competitions have, is left out."""
     sources: dict[str, Source] = {}
     for split in sorted(folders, key=SPLITS.index):
         try:
-            sources[split] = labelled_images(folders[split], config, sources.get("train"), decides_classes)
+            described = metadata.open_described(folders[split], config, by_split=False)
+            if described:
+                sources[split] = described[WHOLE]
+            else:
+                decides_classes = _decides_classes(flag, config)
+                sources[split] = labelled_images(folders[split], config, sources.get("train"), decides_classes)
         except Unlabelled:
             if split != "test" or not sources:
                 raise
             log.info(f"{folders[split]} has no labels, so it is left out. `dtrain predict` can label it.")
     return sources
+
+
+def _decides_classes(flag: str, config: DataConfig) -> bool:
+    """Whether the model gets its classes from this data. A trained run's config has its head's size."""
+    return flag == "--data" and not config.num_classes
 
 
 def _adopt_classes(source: Source, training_classes: list[str]) -> None:

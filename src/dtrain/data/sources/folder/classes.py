@@ -3,19 +3,20 @@
 import itertools
 import posixpath
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.data import format1
+from dtrain.data.sources.archive.path import AnyPath
+from dtrain.data.sources.archive.source import image_files
 from dtrain.data.sources.base import Source
-from dtrain.data.sources.folder import left_out
-from dtrain.data.sources.folder.annotations import annotated_images, find_annotations
+from dtrain.data.sources.folder import imagenet, left_out
+from dtrain.data.sources.folder.annotations import annotated_images, find_annotations, find_imagenet_labels
 from dtrain.data.sources.folder.layout import is_listed_class
 from dtrain.data.sources.folder.listing import Listing
 from dtrain.data.sources.folder.listing_cache import list_images
-from dtrain.data.sources.image_files import EXTENSIONS, ImageFiles
+from dtrain.data.sources.image_files import EXTENSIONS
 from dtrain.data.sources.spelling import lookalikes, nfc
 from dtrain.data.sources.strings import Strings
 from dtrain.errors import UserError, abbreviate
@@ -28,7 +29,7 @@ class Unlabelled(UserError):
     """A folder has images, but nothing says which class they are of."""
 
 
-def list_some_images(root: Path, config: DataConfig) -> Listing:
+def list_some_images(root: AnyPath, config: DataConfig) -> Listing:
     """List the images under `root`, name what else is there, and refuse a folder that has none."""
     listing = list_images(root, config)
     if not len(listing.paths) and left_out.heif_photos_left_out(listing):
@@ -48,7 +49,7 @@ def class_names(listing: Listing) -> list[str]:
 
 
 def labelled_images(
-    root: Path, config: DataConfig, train: Source | None = None, decides_classes: bool = False
+    root: AnyPath, config: DataConfig, train: Source | None = None, decides_classes: bool = False
 ) -> Source:
     """The images in `root/CLASS/`, or those that an annotation file labels.
 
@@ -67,6 +68,8 @@ def labelled_images(
         annotations = find_annotations(root)
         if annotations:
             return annotated_images(root, listing.paths, annotations)
+    if not classes and imagenet.is_validation_image(listing.paths[0]):
+        return annotated_images(root, listing.paths, find_imagenet_labels(root))
 
     known_classes = (train.classes or ()) if train else classes
     if not classes or _is_placeholder(classes, known_classes):
@@ -86,7 +89,7 @@ def labelled_images(
         paths = Strings.of(itertools.islice(paths, listing.loose_count, None))
     if len(classes) == 1 and train is None and not is_listed_class(classes[0], config):
         _check_for_wrapper(root, paths, config, decides_classes)
-    return ImageFiles(str(root), [paths], labels, classes)
+    return image_files(root, [paths], labels, classes)
 
 
 def _is_placeholder(classes: Sequence[str], known_classes: Sequence[str]) -> bool:
@@ -94,7 +97,7 @@ def _is_placeholder(classes: Sequence[str], known_classes: Sequence[str]) -> boo
     return classes[0].lower() in _PLACEHOLDER_CLASSES and set(classes).isdisjoint(known_classes)
 
 
-def _check_for_wrapper(root: Path, paths: Strings, config: DataConfig, decides_classes: bool) -> None:
+def _check_for_wrapper(root: AnyPath, paths: Strings, config: DataConfig, decides_classes: bool) -> None:
     """Catch `root/images/CLASS/`, whose one folder is no class but holds them. `paths` are all under that folder."""
     folders = {posixpath.dirname(path) for path in paths}
     wrapper = posixpath.commonpath(list(folders))

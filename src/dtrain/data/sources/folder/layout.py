@@ -3,9 +3,11 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar, cast
 
 from dtrain.config import DataConfig
 from dtrain.data import format1
+from dtrain.data.sources.archive.path import AnyPath
 from dtrain.data.sources.class_list import class_list_of, read_classes
 from dtrain.data.sources.folder.listing import holds_images, is_folder, visible
 from dtrain.data.sources.image_files import is_image_name
@@ -17,11 +19,13 @@ from dtrain.runtime.logs import log
 _PART_WORDS = {"eval", "evaluation", "holdout", "heldout", "extra", "pred", "predict", "unlabeled", "unlabelled"}
 _WORD = re.compile("[a-z]+")
 
+P = TypeVar("P", bound=AnyPath)
 
-def split_folders(root: Path) -> dict[str, Path]:
+
+def split_folders(root: P) -> dict[str, P]:
     """The folder of each split in `root`, going by names alone; or {} if the folders in `root` are classes."""
     folders = _folders_in(root)
-    by_split: dict[str, Path] = {}
+    by_split: dict[str, P] = {}
     named_for_splits = []
     for folder in folders:
         split = split_name(folder.name)
@@ -42,7 +46,7 @@ def split_folders(root: Path) -> dict[str, Path]:
     return by_split
 
 
-def choose_splits(root: Path, config: DataConfig) -> dict[str, Path]:
+def choose_splits(root: AnyPath, config: DataConfig) -> dict[str, AnyPath]:
     """The folder of each split of the image folder `root`, or {} if the folders in `root` are classes.
 
     It names the folders that this leaves out, and refuses where `train` could be a split or a class.
@@ -80,7 +84,7 @@ def choose_splits(root: Path, config: DataConfig) -> dict[str, Path]:
     return splits
 
 
-def refuse_parts_as_classes(root: Path, classes: Sequence[str], config: DataConfig) -> None:
+def refuse_parts_as_classes(root: AnyPath, classes: Sequence[str], config: DataConfig) -> None:
     """Refuse if the classes of `root` are all named like parts of a dataset, as `seg_train` and `seg_test` are.
 
     Only that they all are tells them from real classes, such as `bullet train` and `test tube`.
@@ -104,7 +108,7 @@ def is_listed_class(name: str, config: DataConfig) -> bool:
     return nfc(name) in (read_classes(config.classes) or ())
 
 
-def training_folder_beside(folder: Path) -> Path | None:
+def training_folder_beside(folder: AnyPath) -> AnyPath | None:
     """`data/train` for `data/val` or `data/test`. None if `folder` is no such split, or has no such neighbour."""
     folder = folder.absolute()
     if split_name(folder.name) not in ("val", "test"):
@@ -112,7 +116,7 @@ def training_folder_beside(folder: Path) -> Path | None:
     return split_folders(folder.parent).get("train")
 
 
-def _refuse_two_readings(root: Path, train: Path, siblings: list[Path], config: DataConfig) -> None:
+def _refuse_two_readings(root: AnyPath, train: AnyPath, siblings: list[AnyPath], config: DataConfig) -> None:
     """Refuse if `train` could as well be a class among its `siblings`, as it is beside `ferry` and `tram`."""
     rivals = [folder for folder in siblings if not _is_named_like_a_part(folder)]
     train_looks_like_a_class = _has_loose_images(train) or len(_folders_in(train)) < 2
@@ -128,18 +132,18 @@ def _refuse_two_readings(root: Path, train: Path, siblings: list[Path], config: 
         )
 
 
-def _folders_in(folder: Path) -> list[Path]:
-    return [Path(entry.path) for entry in visible(folder) if is_folder(entry)]
+def _folders_in(folder: P) -> list[P]:
+    return [cast(P, folder / entry.name) for entry in visible(folder) if is_folder(entry)]
 
 
-def _has_loose_images(folder: Path) -> bool:
+def _has_loose_images(folder: AnyPath) -> bool:
     return any(is_image_name(entry.name) for entry in visible(folder))
 
 
-def _is_named_like_a_part(folder: Path) -> bool:
+def _is_named_like_a_part(folder: AnyPath) -> bool:
     return any(word in _PART_WORDS or split_name(word) for word in _WORD.findall(folder.name.lower()))
 
 
-def _is_named_by_flag(folder: Path, config: DataConfig) -> bool:
+def _is_named_by_flag(folder: AnyPath, config: DataConfig) -> bool:
     given = [text for text in (config.val_data, config.test_data) if text]
     return any(Path(text).expanduser().resolve().is_relative_to(folder.resolve()) for text in given)

@@ -3,10 +3,10 @@
 import itertools
 from collections import Counter
 from collections.abc import Collection, Mapping
-from pathlib import Path
 
 from dtrain.config import DataConfig
 from dtrain.data import format1
+from dtrain.data.sources.archive.path import AnyPath
 from dtrain.data.sources.folder.listing import Listing, is_folder, kind_of_file, visible
 from dtrain.data.sources.folder.own_output import own_names
 from dtrain.data.sources.image_files import is_heif_name, is_image_name
@@ -17,7 +17,7 @@ from dtrain.runtime.logs import log
 HEIF_CURE = "`pip install pillow-heif` lets dtrain read them."
 
 
-def report_listing(root: Path, listing: Listing, config: DataConfig) -> None:
+def report_listing(root: AnyPath, listing: Listing, config: DataConfig) -> None:
     """Name the files and folders under `root` that are no images."""
     other_files, ignored_folders, own_output = listing.left_out
     parts = []
@@ -42,7 +42,7 @@ def heif_photos_left_out(listing: Listing) -> int:
     return sum(count for kind, count in listing.left_out.other_files.items() if is_heif_name(kind))
 
 
-def report_outside_classes(root: Path, listing: Listing, classes: Collection[str]) -> None:
+def report_outside_classes(root: AnyPath, listing: Listing, classes: Collection[str]) -> None:
     """Name the images that lie directly in `root`, and the folders there that are not among `classes`."""
     if listing.loose_count:
         _warn_of_loose_images(root, list(itertools.islice(listing.paths, listing.loose_count)), "class")
@@ -52,7 +52,7 @@ def report_outside_classes(root: Path, listing: Listing, classes: Collection[str
         log.warning(f"{root}: folders without images are not classes: {abbreviate(empty_folders)}.")
 
 
-def report_files_beside_splits(root: Path) -> None:
+def report_files_beside_splits(root: AnyPath) -> None:
     """Name the files that lie directly in a folder of splits."""
     names = [entry.name for entry in visible(root) if not is_folder(entry)]
     own = own_names(set(names))
@@ -64,7 +64,7 @@ def report_files_beside_splits(root: Path) -> None:
         log.info(f"{root}: left out other files ({_by_kind(other_files)}).")
 
 
-def _warn_of_loose_images(root: Path, names: list[str], kind_of_folder: str) -> None:
+def _warn_of_loose_images(root: AnyPath, names: list[str], kind_of_folder: str) -> None:
     log.warning(f"{root}: left out {len(names):,} image(s) in no {kind_of_folder}'s folder: {abbreviate(names)}.")
 
 

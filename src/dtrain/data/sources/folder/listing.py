@@ -2,12 +2,12 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from dtrain.data.sources.archive.path import AnyPath, ArchivePath, Entry
 from dtrain.data.sources.folder.own_output import own_names
 from dtrain.data.sources.image_files import is_heif_name, is_image_name
 from dtrain.data.sources.spelling import nfc
@@ -17,6 +17,8 @@ from dtrain.runtime.logs import track
 from dtrain.runtime.progress import note_progress
 
 _SYSTEM_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+
+AnyEntry = os.DirEntry[str] | Entry  # on a disk, or in an archive
 
 
 class Rules(NamedTuple):
@@ -66,12 +68,12 @@ class Listing(NamedTuple):
         return int(self.counts[0])
 
 
-def visible(folder: str | Path) -> list[os.DirEntry[str]]:
+def visible(folder: str | AnyPath) -> list[AnyEntry]:
     """The entries of `folder`, sorted by name, without hidden files and what operating systems leave behind."""
     return [entry for entry in _entries(folder) if not _is_hidden(entry.name)]
 
 
-def is_folder(entry: os.DirEntry[str]) -> bool:
+def is_folder(entry: AnyEntry) -> bool:
     """Whether `entry` is a folder, or a link to one."""
     try:
         return entry.is_dir()
@@ -79,11 +81,12 @@ def is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
-def holds_images(folder: str | Path) -> bool:
+def holds_images(folder: str | AnyPath) -> bool:
     """Whether any image of the user's is under `folder`. It stops at the first, and passes over what it cannot list."""
     visited = set()
-    for parent, subfolders, files in os.walk(folder, followlinks=True):
-        inode = _inode(Path(parent))
+    walk = folder.walk() if isinstance(folder, ArchivePath) else os.walk(folder, followlinks=True)
+    for parent, subfolders, files in walk:
+        inode = _inode(parent)
         if inode in visited:
             subfolders.clear()
             continue
@@ -102,7 +105,7 @@ def kind_of_file(name: str) -> str:
     return os.path.splitext(name)[1].lower() or "no extension"
 
 
-def scan(root: Path, rules: Rules) -> tuple[Listing, Strings]:
+def scan(root: AnyPath, rules: Rules) -> tuple[Listing, Strings]:
     """Walk `root`, following links. Returns its listing, and the relative path of every folder that was visited."""
     walk = _Walk(root, rules)
     paths = Strings.of(walk.images())
@@ -113,7 +116,7 @@ def scan(root: Path, rules: Rules) -> tuple[Listing, Strings]:
 class _Walk:
     """One walk through a root. `images` yields the paths, and fills in the other attributes as it goes."""
 
-    def __init__(self, root: Path, rules: Rules) -> None:
+    def __init__(self, root: AnyPath, rules: Rules) -> None:
         self._root = root
         self._rules = rules
         self.counts: list[int] = []
@@ -122,15 +125,15 @@ class _Walk:
         self.ignored_folders: list[str] = []
         self.own_output: list[str] = []
 
-        ancestors = {_inode(path) for start in (root.resolve(), root.absolute()) for path in (start, *start.parents)}
+        ancestors = _ancestors(root)
         top_folders = [
             entry
             for entry in self._users_entries("")
-            if is_folder(entry) and not _is_hidden(entry.name) and _inode(entry) not in ancestors
+            if is_folder(entry) and not _is_hidden(entry.name) and _inode(root / entry.name) not in ancestors
         ]
         self.own_output.clear()  # the walk lists the root again
         # A link to a folder above would loop, and one to another class would repeat its samples.
-        self._barred = ancestors | {_inode(entry) for entry in top_folders}
+        self._barred = ancestors | {_inode(root / entry.name) for entry in top_folders}
         self.tops = ["", *(entry.name for entry in top_folders)]
 
     def images(self) -> Iterator[str]:
@@ -156,7 +159,7 @@ class _Walk:
                     else:
                         self.other_files[kind_of_file(entry.name)] += 1
                 elif entry.name not in walked_by_themselves:
-                    inode = _inode(entry)
+                    inode = _inode(self._root / folder / entry.name)
                     if _is_hidden(entry.name) or inode in self._barred or inode in visited:
                         self.ignored_folders.append(prefix + entry.name)
                     else:
@@ -164,7 +167,7 @@ class _Walk:
                         subfolders.append(prefix + entry.name)
             pending += reversed(subfolders)
 
-    def _users_entries(self, folder: str) -> list[os.DirEntry[str]]:
+    def _users_entries(self, folder: str) -> list[AnyEntry]:
         """The folder's entries, without those that dtrain wrote."""
         entries = _entries(self._root / folder)
         if self._rules.takes_own_output:
@@ -180,11 +183,13 @@ class _Walk:
         return self._rules.takes_heif or not is_heif_name(name)
 
 
-def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
+def _entries(folder: str | AnyPath) -> list[AnyEntry]:
     note_progress()
+    if isinstance(folder, ArchivePath):
+        return sorted(folder.entries(), key=_sort_key)
     try:
         with os.scandir(folder) as entries:
-            return sorted(entries, key=lambda entry: (nfc(entry.name), entry.name))
+            return sorted(entries, key=_sort_key)
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}. Check the path and its permissions.") from None
 
@@ -193,7 +198,20 @@ def _is_hidden(name: str) -> bool:
     return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
 
 
-def _inode(path: os.PathLike[str]) -> tuple[int, int]:
+def _sort_key(entry: AnyEntry) -> tuple[str, str]:
+    return nfc(entry.name), entry.name
+
+
+def _ancestors(root: AnyPath) -> set[Hashable]:
+    """`root` and the folders above it, to which a link could lead back. An archive has no links to folders."""
+    if isinstance(root, ArchivePath):
+        return set()
+    return {_inode(path) for start in (root.resolve(), root.absolute()) for path in (start, *start.parents)}
+
+
+def _inode(path: str | AnyPath) -> Hashable:
     """What identifies a folder, whichever link leads to it."""
+    if isinstance(path, ArchivePath):
+        return path.parts
     status = os.stat(path)
     return status.st_dev, status.st_ino

@@ -11,6 +11,7 @@ import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.data import format1
+from dtrain.data.sources.archive.path import AnyPath, ArchivePath
 from dtrain.data.sources.folder.listing import LeftOut, Listing, Rules, scan
 from dtrain.data.sources.strings import Strings
 from dtrain.runtime.files import DAMAGED_ARRAYS, atomic, cache_folder, locked, using_cache
@@ -21,12 +22,14 @@ _WORTH_KEEPING = 10_000  # images
 _CLOCK_TICK_NS = 2e9  # the coarsest that a file system's modification times are
 
 
-def list_images(root: Path, config: DataConfig) -> Listing:
+def list_images(root: AnyPath, config: DataConfig) -> Listing:
     """The images under `root`, from the cache if no folder has changed since they were listed.
 
     Adding, removing or renaming a file changes its folder's modification time, so only folders need checking.
     """
     rules = _rules(config)
+    if isinstance(root, ArchivePath):  # its names are in memory already
+        return scan(root, rules)[0]
     entry = cache_folder(config.cache_dir, "folders") / digest(FORMAT, root.resolve(), *rules)[:32]
     # One process walks while the others wait. Entries share 16 locks, so that lock files do not pile up.
     with using_cache(entry.parent), locked(entry.parent / f"{entry.name[0]}.lock"):

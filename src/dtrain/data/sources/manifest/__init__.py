@@ -13,15 +13,15 @@ A manifest is read in four stages:
 import itertools
 import os
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import cast
 
 from dtrain.config import DataConfig
-from dtrain.config.text_files import read_text
 from dtrain.data import format1
+from dtrain.data.sources.archive.path import AnyPath, ArchivePath, read_text
+from dtrain.data.sources.archive.source import image_files, unlabelled_files
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.class_list import class_list_of
-from dtrain.data.sources.image_files import ImageFiles, is_image_name
+from dtrain.data.sources.image_files import is_image_name
 from dtrain.data.sources.manifest.columns import find_columns
 from dtrain.data.sources.manifest.head import Head
 from dtrain.data.sources.manifest.json_table import is_json, read_json_table
@@ -38,10 +38,10 @@ from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
 
 MAX_BYTES = 1_000_000_000
-_NOT_TEXT = (".zip", ".xlsx", ".xls", ".ods", ".gz", ".pkl", ".pt", ".npz", ".h5")
+_NOT_TEXT = (".zip", ".xlsx", ".xls", ".ods", ".gz", ".pkl", ".pt", ".npz", ".h5", ".7z", ".rar")
 
 
-def open_manifest(path: Path, config: DataConfig, labelled: bool = True, by_split: bool = True) -> dict[str, Source]:
+def open_manifest(path: AnyPath, config: DataConfig, labelled: bool = True, by_split: bool = True) -> dict[str, Source]:
     """Open a manifest as a source for each split that it lists.
 
     Args:
@@ -51,30 +51,36 @@ def open_manifest(path: Path, config: DataConfig, labelled: bool = True, by_spli
         by_split: If False, all rows are one source, whatever a split column says.
     """
     if is_image_name(str(path)) and not labelled:
-        return {WHOLE: ImageFiles.unlabelled(str(path.parent), Strings.of([path.name]))}
+        return {WHOLE: unlabelled_files(path.parent, Strings.of([path.name]))}
     late_columns = LateColumns(str(path), config, by_split)
-    finder = _finder(str(path), config)
+    finder = _finder(path.parent, config)
     table = _read_table(path, config, finder, late_columns)
     samples = _read_samples(table, str(path), config, finder, late_columns, labelled=labelled, by_split=by_split)
     return _as_sources(samples, str(path), finder.root, config)
 
 
+def read_table(path: AnyPath, config: DataConfig, by_split: bool) -> Table:
+    """A manifest's cells, for a caller that looks at them before it calls `open_table`."""
+    return _read_table(path, config, _finder(path.parent, config), LateColumns(str(path), config, by_split))
+
+
 def open_table(
-    table: Table, name: str, path: str, config: DataConfig, *, labelled: bool, by_split: bool
+    table: Table, name: str, folder: AnyPath, config: DataConfig, *, labelled: bool, by_split: bool
 ) -> dict[str, Source]:
-    """`open_manifest`, for a `table` that was read from the file at `path`, which messages call `name`."""
-    finder = RowNumbers("") if table.embedded else _finder(path, config)
+    """`open_manifest`, for a `table` that messages call `name`, and whose paths start from `folder`."""
+    finder = RowNumbers("") if table.embedded else _finder(folder, config)
     late_columns = LateColumns(name, config, by_split)
     samples = _read_samples(table, name, config, finder, late_columns, labelled=labelled, by_split=by_split)
     return _as_sources(samples, name, finder.root, config)
 
 
-def _finder(path: str, config: DataConfig) -> Finder:
-    root = os.path.expanduser(config.data_root or Path(path).parent)
+def _finder(folder: AnyPath, config: DataConfig) -> Finder:
+    given = config.data_root or folder
+    root = given if isinstance(given, ArchivePath) else os.path.expanduser(given)
     return Finder(root, slash_may_be_root=format1.rules(config).leading_slash_may_be_the_root)
 
 
-def _as_sources(samples: SampleList, name: str, root: str, config: DataConfig) -> dict[str, Source]:
+def _as_sources(samples: SampleList, name: str, root: str | ArchivePath, config: DataConfig) -> dict[str, Source]:
     read = sources_with_vectors if are_vectors(samples, config.label_form) else _sources_with_single_labels
     sources = read(samples, root, config, name)
     for split, source in sources.items():
@@ -83,7 +89,9 @@ def _as_sources(samples: SampleList, name: str, root: str, config: DataConfig) -
     return sources
 
 
-def _sources_with_single_labels(samples: SampleList, root: str, config: DataConfig, path: str) -> dict[str, Source]:
+def _sources_with_single_labels(
+    samples: SampleList, root: str | ArchivePath, config: DataConfig, path: str
+) -> dict[str, Source]:
     places = {label: place for label, place in samples.label_places.items() if isinstance(label, str)}
     for label, place in samples.label_places.items():
         if label not in places:
@@ -97,7 +105,7 @@ def _sources_with_single_labels(samples: SampleList, root: str, config: DataConf
     sources: dict[str, Source] = {}
     for split in samples.splits():
         labels, classes = label_array(cast(Collection[str], samples.labels(split)), numbers)
-        sources[split] = ImageFiles(root, samples.paths(split), labels, classes)
+        sources[split] = image_files(root, samples.paths(split), labels, classes)
     return sources
 
 
@@ -114,9 +122,9 @@ def _class_names(config: DataConfig, cells: Collection[str]) -> Sequence[str] | 
     return listed.as_spelled_in(cells).names
 
 
-def _read_table(path: Path, config: DataConfig, finder: Finder, late_columns: LateColumns) -> Table:
+def _read_table(path: AnyPath, config: DataConfig, finder: Finder, late_columns: LateColumns) -> Table:
     name = str(path)
-    if is_image_name(name) or path.suffix.lower() in _NOT_TEXT:
+    if is_image_name(name) or name.lower().endswith(_NOT_TEXT):
         raise UserError(f"{path} is no manifest that dtrain reads. Unpack an archive; save a table as CSV.")
     text = read_text(path, MAX_BYTES, "manifest")
     if is_json(text, name):
@@ -141,7 +149,8 @@ def _read_samples(
     if table.skipped:
         titles = [f"{place} ({' '.join(cells).strip()[:60]!r})" for place, cells in table.skipped]
         log.warning(f"{name}: skipped as titles or comments: {abbreviate(titles)}.")
-    first_rows = Head(table.header, [cells for _, cells in head], name, table.embedded, table.declared_label)
+    rows = [cells for _, cells in head]
+    first_rows = Head(table.header, rows, name, table.embedded, table.declared_label, table.declared_image)
     columns = find_columns(first_rows, config, finder, labelled=labelled, by_split=by_split)
     log.info(f"{name}: {columns.description}")
 

@@ -132,6 +132,8 @@ def _image_columns(head: Head, config: DataConfig, finder: Finder, free: list[in
         return list(head.embedded), "it holds their bytes"
     if config.image_field:
         return [head.named_by_user(wanted, "--image-field", config) for wanted in config.image_field], "--image-field"
+    if head.declared_image is not None:
+        return [head.declared_image], "as in the hub's image folders"
     with_image_names = [column for column in free if head.mostly(is_image_name, column)]
     if with_image_names:
         # Beside converted images, a column of HEIC photos names their originals, and is no further channel.

@@ -19,6 +19,7 @@ class Head:
         manifest: The manifest's path, for messages.
         embedded: As in `Table`.
         declared_label: As in `Table`.
+        declared_image: As in `Table`.
 
     Attributes:
         names: Every column's title, or its number from 1 if there is no header.
@@ -34,9 +35,11 @@ class Head:
         manifest: str,
         embedded: Sequence[int] = (),
         declared_label: int | None = None,
+        declared_image: int | None = None,
     ) -> None:
         self.embedded = embedded
         self.declared_label = declared_label
+        self.declared_image = declared_image
         self.manifest = manifest
         self.rows = rows
         self.names = header or [str(number) for number in range(1, len(rows[0]) + 1)]

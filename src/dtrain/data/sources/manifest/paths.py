@@ -3,6 +3,7 @@
 import os
 import posixpath
 
+from dtrain.data.sources.archive.path import ArchivePath
 from dtrain.data.sources.image_files import EXTENSIONS, is_image_name
 from dtrain.data.sources.spelling import nfc
 from dtrain.runtime.progress import note_progress
@@ -16,7 +17,7 @@ class Finder:
     It lists each folder once, which on a network file system is much faster than a look-up for each file.
     """
 
-    def __init__(self, root: str, slash_may_be_root: bool = True) -> None:
+    def __init__(self, root: str | ArchivePath, slash_may_be_root: bool = True) -> None:
         self.root = root
         self._slash_may_be_root = slash_may_be_root
         self._names_by_folder: dict[str, set[str]] = {}
@@ -79,10 +80,15 @@ class Finder:
         if folder not in self._names_by_folder:
             note_progress()
             try:
-                self._names_by_folder[folder] = set(os.listdir(os.path.join(self.root, folder)))
+                self._names_by_folder[folder] = self._list(folder)
             except (OSError, ValueError):
                 self._names_by_folder[folder] = set()
         return self._names_by_folder[folder]
+
+    def _list(self, folder: str) -> set[str]:
+        if isinstance(self.root, ArchivePath):
+            return {entry.name for entry in (self.root / folder).entries()}
+        return set(os.listdir(os.path.join(self.root, folder)))
 
     def _loose_names_in(self, folder: str) -> dict[str, str | None]:
         """The entries of `folder` by their loose spelling. Where two share one, it matches neither."""

@@ -48,6 +48,7 @@ class Table(NamedTuple):
         skipped: The captions and comments above the data.
         embedded: In a table that holds its images, their columns. Such a cell is its row's number, and no path.
         declared_label: The column that the file itself declares to be the label.
+        declared_image: The column that the file's format declares to hold the images' paths.
     """
 
     header: list[str] | None
@@ -55,6 +56,7 @@ class Table(NamedTuple):
     skipped: Sequence[Row] = ()
     embedded: Sequence[int] = ()
     declared_label: int | None = None
+    declared_image: int | None = None
 
 
 def column_key(title: str) -> str:

@@ -5,9 +5,10 @@ import numpy as np
 from dtrain.config import DataConfig
 from dtrain.config.labels import LabelForm
 from dtrain.data.sources import vector_labels
+from dtrain.data.sources.archive.path import ArchivePath
+from dtrain.data.sources.archive.source import image_files
 from dtrain.data.sources.base import Source
 from dtrain.data.sources.class_list import class_list_of
-from dtrain.data.sources.image_files import ImageFiles
 from dtrain.data.sources.manifest.samples import SampleList
 from dtrain.data.sources.vector_labels import LabelReading, Vectors, Written
 from dtrain.errors import UserError
@@ -24,7 +25,9 @@ def are_vectors(samples: SampleList, form: LabelForm | None) -> bool:
     return form == "numbers" and isinstance(first, tuple) and len(first) > 1
 
 
-def sources_with_vectors(samples: SampleList, root: str, config: DataConfig, name: str) -> dict[str, Source]:
+def sources_with_vectors(
+    samples: SampleList, root: str | ArchivePath, config: DataConfig, name: str
+) -> dict[str, Source]:
     """A source for each split of `samples`. `name` is the manifest's path."""
     places = {label: f"{name}, {place}" for label, place in samples.label_places.items()}
     vectors = _read(places, samples.label_titles, config)
@@ -42,7 +45,7 @@ def sources_with_vectors(samples: SampleList, root: str, config: DataConfig, nam
     for split in samples.splits():
         rows = np.array([row_of[label] for label in samples.labels(split)])
         vector_labels.check_size(len(rows), vectors.rows.shape[1], name)
-        sources[split] = ImageFiles(root, samples.paths(split), labels[rows], vectors.names)
+        sources[split] = image_files(root, samples.paths(split), labels[rows], vectors.names)
         sources[split].label_form = None if form == "class" else form
         sources[split].lists_tags = vectors.lists_tags
     return sources

@@ -2,7 +2,7 @@
 
 - discovery.py lists the files of each split.
 - listing.py reads their footers (footer.py) and their small columns (partial_file.py). Those become a manifest's cells
-  (cells.py), from which a manifest's rules take the labels.
+  (cells.py), from which a manifest's rules take the labels (rows.py).
 - images.py finds the images in a file, or unpacks them into the node's cache.
 - source.py is the `Source`.
 """

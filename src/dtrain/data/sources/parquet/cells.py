@@ -12,7 +12,7 @@ from dtrain.data.sources.manifest.table import PATH_TITLES, ListCell, clean_cell
 from dtrain.data.sources.parquet.footer import chunks_of
 from dtrain.errors import UserError, abbreviate
 
-_MOST_BYTES_A_ROW = 256  # a larger column, such as one of captions or embeddings, is read only if a flag names it
+MOST_BYTES_A_ROW = 256  # a larger column, such as one of captions or embeddings, is read only if a flag names it
 
 
 def image_columns(file: pq.ParquetFile, name: str, config: DataConfig) -> dict[str, str]:
@@ -25,32 +25,42 @@ def image_columns(file: pq.ParquetFile, name: str, config: DataConfig) -> dict[s
         path = _path_of_bytes(field)
         if path and not _is_empty(file.metadata, path):
             embedded[field.name] = path
+    return {title: embedded[title] for title in choose_images(list(embedded), name, config)}
+
+
+def choose_images(embedded: list[str], name: str, config: DataConfig) -> list[str]:
+    """Those of the columns that hold images which are read. There are none if `--image-field` names others."""
     if config.image_field:
         by_key = {column_key(title): title for title in embedded}
         titles = [wanted if wanted in embedded else by_key.get(column_key(wanted)) for wanted in config.image_field]
         if any(titles) and not all(titles):
             raise UserError(f"--image-field: the columns of {name} that hold images are {abbreviate(embedded)}.")
-        return {title: embedded[title] for title in titles if title}
+        return [title for title in titles if title]
     if len(embedded) <= 1:
         return embedded
     titled = [title for title in embedded if column_key(title) in PATH_TITLES]
     if len(titled) != 1:
         raise UserError(f"{name} has several columns of images: {abbreviate(embedded)}. Choose with --image-field.")
-    return {titled[0]: embedded[titled[0]]}
+    return titled
 
 
 def other_columns(file: pq.ParquetFile, config: DataConfig) -> list[str]:
     """The columns that may hold a label, a split, a group or an image's path."""
-    flags = (config.split_field, config.group_field, config.fold_field)
-    named = {column_key(title) for title in (*as_tuple(config.label_field), *config.image_field, *flags) if title}
+    named = named_columns(config)
     groups = range(min(1, file.metadata.num_row_groups))
-    most_bytes = sum(file.metadata.row_group(group).num_rows for group in groups) * _MOST_BYTES_A_ROW + 4096
+    most_bytes = sum(file.metadata.row_group(group).num_rows for group in groups) * MOST_BYTES_A_ROW + 4096
     titles = []
     for field in file.schema_arrow:
         size = sum(chunk.total_compressed_size for chunk in chunks_of(file.metadata, [field.name], groups))
-        if _has_cells(field.type) and (size <= most_bytes or column_key(field.name) in named):
+        if has_cells(field.type) and (size <= most_bytes or column_key(field.name) in named):
             titles.append(field.name)
     return titles
+
+
+def named_columns(config: DataConfig) -> set[str]:
+    """The columns that flags name, as `column_key` spells them."""
+    flags = (config.split_field, config.group_field, config.fold_field)
+    return {column_key(title) for title in (*as_tuple(config.label_field), *config.image_field, *flags) if title}
 
 
 def path_columns(schema: pa.Schema) -> dict[str, str]:
@@ -98,7 +108,7 @@ def _is_empty(metadata: pq.FileMetaData, path: str) -> bool:
     )
 
 
-def _has_cells(kind: pa.DataType) -> bool:
+def has_cells(kind: pa.DataType) -> bool:
     """Whether a column holds numbers or text, or flat lists of them."""
     if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
         kind = kind.value_type

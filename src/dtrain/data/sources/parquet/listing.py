@@ -4,19 +4,14 @@ Only the footers and the small columns are read. From a server that is a few kil
 node's cache keeps them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-
-import pyarrow as pa
+from dataclasses import dataclass
+from pathlib import Path
 
 from dtrain.config import DataConfig
-from dtrain.config.own_code import as_tuple
 from dtrain.config.redaction import redact
-from dtrain.data.sources import manifest
 from dtrain.data.sources.base import Source
-from dtrain.data.sources.class_list import class_list_of
-from dtrain.data.sources.manifest.table import LABEL_TITLES, Row, Table, column_key
 from dtrain.data.sources.parquet import cells
 from dtrain.data.sources.parquet.footer import (
     DAMAGE,
@@ -28,6 +23,7 @@ from dtrain.data.sources.parquet.footer import (
     unusable,
 )
 from dtrain.data.sources.parquet.partial_file import PartialFile
+from dtrain.data.sources.parquet.rows import Part, Rows
 from dtrain.data.sources.shards import locations
 from dtrain.data.sources.shards.index import Shard
 from dtrain.data.sources.strings import Strings
@@ -35,7 +31,6 @@ from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log, track
 
 _THREADS = 8
-_UNLABELLED = ("", "-1")  # the hub marks a sample without a label by -1
 
 
 @dataclass(frozen=True)
@@ -59,9 +54,7 @@ class Listing:
 
 
 @dataclass(frozen=True)
-class _File:
-    name: str
-    columns: pa.Table
+class _File(Part):
     is_verbatim: bool
 
 
@@ -87,7 +80,7 @@ def list_samples(shards: Sequence[Shard], name: str, config: DataConfig, labelle
     if unread:
         log.info(f"{name}: left out the columns {abbreviate(map(repr, unread))}, which are large or nested.")
 
-    rows = _Rows(files, titles, list(images), classes)
+    rows = Rows(files, titles, list(images), classes)
     if not images and (len(shards) > 1 or locations.is_remote(shards[0].location)):
         raise UserError(f"{name} has no column that holds images. A table of paths must be one file, on a disk.")
     return Listing(
@@ -95,7 +88,7 @@ def list_samples(shards: Sequence[Shard], name: str, config: DataConfig, labelle
         image_columns=list(images.values()),
         unpacked=[number for number, file in enumerate(files) if not file.is_verbatim],
         keys=_keys(files, next((title for title in images if title in wanted), None)),
-        sources=rows.as_sources(name, shards[0].location, config, labelled, by_split),
+        sources=rows.as_sources(name, Path(shards[0].location).parent, config, labelled, by_split),
     )
 
 
@@ -134,101 +127,3 @@ def _keys(files: list[_File], image_column: str | None) -> Strings:
         if len(set(names)) == len(names) and all(name and "\0" not in name for name in names):
             return Strings.of(names)
     return Strings.of(f"{file.name}:{row}" for file in files for row in range(file.columns.num_rows))
-
-
-class _Rows:
-    """The files' rows as a manifest's.
-
-    Args:
-        files: The columns that were read of each file.
-        titles: The columns to show, in order.
-        images: Those of them that hold the images.
-        classes: The names of the classes, for each column that holds class numbers.
-    """
-
-    def __init__(self, files: list[_File], titles: list[str], images: list[str], classes: dict[str, list[str]]) -> None:
-        self._files = files
-        self._titles = titles
-        self._images = images
-        self._classes = {title: names for title, names in classes.items() if title in titles}
-
-    def as_sources(
-        self, name: str, location: str, config: DataConfig, labelled: bool, by_split: bool
-    ) -> dict[str, Source]:
-        """A source for each split that a column gives, or one for all rows; or none if no row has a label."""
-        label = self._likely_label(name, config) if labelled else None
-        is_list = label is not None and pa.types.is_nested(self._files[0].columns[label].type)
-        if is_list and label in self._classes and not config.label_form:
-            config = replace(config, label_form="tags")
-        # Class numbers stay numbers here, since a manifest's rules would question names such as "7" and "null".
-        numbered = label if label in self._classes and not is_list and config.label_form in (None, "class") else None
-        if labelled and self._has_no_labels(label, config):
-            return {}
-
-        table = Table(
-            header=self._titles,
-            rows=self._rows(name, numbered),
-            embedded=[self._titles.index(title) for title in self._images],
-            declared_label=self._titles.index(label) if label in self._classes else None,
-        )
-        sources = manifest.open_table(table, name, location, config, labelled=labelled, by_split=by_split)
-        if numbered:
-            for source in sources.values():
-                source.classes = _names_unless_replaced(self._classes[numbered], config)
-        return sources
-
-    def _likely_label(self, name: str, config: DataConfig) -> str | None:
-        """The one column of the label, as far as a flag, the stored features or its title tell."""
-        others = [title for title in self._titles if title not in self._images]
-        named = as_tuple(config.label_field)
-        if len(named) > 1:
-            return None
-        if named:
-            if named[0] in others:
-                return named[0]
-            return next((title for title in others if column_key(title) == column_key(named[0])), None)
-        flags = {column_key(flag) for flag in (config.split_field, config.group_field, config.fold_field) if flag}
-        declared = [title for title in self._classes if column_key(title) not in flags]
-        titled = [title for key in LABEL_TITLES for title in others if column_key(title) == key]
-        if titled:
-            return next((title for title in titled if title in declared), titled[0])
-        if len(declared) > 1:
-            raise UserError(
-                f"{name} has several columns of classes: {abbreviate(declared)}. Choose with --label-field."
-            )
-        return declared[0] if declared else None
-
-    def _has_no_labels(self, label: str | None, config: DataConfig) -> bool:
-        if label is None:
-            return self._titles == self._images
-        unlabelled = _UNLABELLED if config.label_form != "numbers" else ("",)
-        return all(cell in unlabelled for file in self._files for cell in cells.cells_of(file.columns[label]))
-
-    def _rows(self, name: str, numbered: str | None) -> Iterator[Row]:
-        first_row = 0
-        unlabelled = 0
-        for file in self._files:
-            count = file.columns.num_rows
-            columns = [self._cells(file, title, first_row, numbered) for title in self._titles]
-            labels = columns[self._titles.index(numbered)] if numbered else None
-            for row, row_cells in enumerate(zip(*columns, strict=True)):
-                if labels and labels[row] in _UNLABELLED:
-                    unlabelled += 1
-                else:
-                    yield f"row {row} of {file.name}", list(row_cells)
-            first_row += count
-        if unlabelled:
-            log.warning(f"{name}: left out {unlabelled:,} of its {first_row:,} rows, which have no label.")
-
-    def _cells(self, file: _File, title: str, first_row: int, numbered: str | None) -> list[str]:
-        if title in self._images:
-            return [str(row) for row in range(first_row, first_row + file.columns.num_rows)]
-        return cells.cells_of(file.columns[title], None if title == numbered else self._classes.get(title))
-
-
-def _names_unless_replaced(names: list[str], config: DataConfig) -> list[str] | None:
-    """`--classes` renames the classes if it has as many others, as WordNet's ids are to ImageNet's words."""
-    listed = class_list_of(config)
-    if listed and len(listed.names) == len(names) and set(names).isdisjoint(listed.names):
-        return None
-    return names

@@ -59,14 +59,14 @@ class Damage(Exception):
     """What is wrong with a shard. The text completes "The shard NAME is unusable: "."""
 
 
-def list_files(descriptor: int, size: int | None = None) -> Iterator[tuple[str, Span]]:
+def list_files(descriptor: int, size: int | None = None, start: int = 0) -> Iterator[tuple[str, Span]]:
     """The path and the span of each regular file in the open archive, and of each link to an earlier one.
 
-    `size` is the archive's, where the file goes on after it.
+    The archive lies between the offsets `start` and `size` of the file, which by default is all of it.
     """
     if size is None:
         size = os.fstat(descriptor).st_size
-    return _Walk(descriptor, size).files()
+    return _Walk(descriptor, size).files(start)
 
 
 class _Walk:
@@ -83,8 +83,7 @@ class _Walk:
         self._overrides: dict[bytes, bytes] = {}
         self._after_extension = False
 
-    def files(self) -> Iterator[tuple[str, Span]]:
-        offset = 0
+    def files(self, offset: int) -> Iterator[tuple[str, Span]]:
         zero_bytes = 0  # since the last member
         while True:
             header = os.pread(self._descriptor, BLOCK, offset)
