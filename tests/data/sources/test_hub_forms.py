@@ -148,9 +148,7 @@ def test_unlabelled_and_unknown_splits_are_left_out_and_named(logged):
 
 def test_flags_name_a_datasets_columns():
     dataset = in_memory(age=[1.5, 2.0, 3.0], owner=["a", "b", "a"])
-    source = opened(dataset, label_field="age", group_field="owner")[
-        "all"
-    ]
+    source = opened(dataset, label_field="age", group_field="owner")["all"]
     assert source.labels.tolist() == [1.5, 2.0, 3.0]
     assert source.groups.codes.tolist() == [0, 1, 0]
 

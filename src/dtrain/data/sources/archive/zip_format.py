@@ -56,7 +56,10 @@ def list_members(descriptor: int, size: int) -> Iterator[tuple[str, Member]]:
         raise Damage(f"it unpacks to more than {format_bytes(limit)}, the limit for its size")
     for entry in entries:
         path = _path_of(entry)
-        if not path or path.endswith("/"):
+        is_folder = not path or path.endswith("/")
+        if "\0" in entry.orig_filename or (is_folder and entry.file_size):
+            raise Damage(f"its directory is damaged at {path[:200]!r}")
+        if is_folder:
             continue
         _check(entry, path, size)
         raw_name = entry.orig_filename.encode("utf-8" if entry.flag_bits & _UTF8_FLAG else "cp437")
