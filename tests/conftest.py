@@ -23,6 +23,11 @@ torch.set_num_threads(1)
 # Tests reach only servers that they start themselves.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks PyPI for its latest version
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+os.environ["WANDB_X_DISABLE_STATS"] = "true"  # or W&B may ask a cloud's metadata server about the machine
+os.environ["WANDB_X_DISABLE_MACHINE_INFO"] = "true"
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 # If the tests themselves run in a SLURM job, dtrain must not take that job for its own.

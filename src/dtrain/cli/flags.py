@@ -151,7 +151,8 @@ def _syntax(field: dataclasses.Field[Any]) -> dict[str, Any]:
         return {"nargs": "?", "const": True, "metavar": metavar}
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
-    if kind == tuple[str, ...] or parse in (values.keywords, own_code.metrics):  # given twice, these add up
+    takes_words = get_origin(kind) is tuple and get_args(kind)[0] not in (int, float)
+    if takes_words or parse in (values.keywords, own_code.metrics):  # given twice, these add up
         return {"nargs": "+", "action": "extend", "metavar": metavar}
     if get_origin(kind) is tuple or parse in (values.locations, labels.fields):
         return {"nargs": "+", "metavar": metavar}

@@ -26,14 +26,18 @@ from dtrain.runs import checkpoint, provenance
 from dtrain.runs.checkpoint import State
 from dtrain.runs.comparison import Run, say_what_is_not_compared
 from dtrain.runs.folder import RunFolder
+from dtrain.runs.identity import run_id
 from dtrain.runs.summary import SummaryFile
 from dtrain.runs.trained import checkpoint_in
 from dtrain.runtime.files import output
 from dtrain.runtime.logs import LogFile, log
+from dtrain.runtime.seeding import digest
 from dtrain.trackers import Tracker, Trackers
 from dtrain.trackers.console import Console
 from dtrain.trackers.metrics_file import MetricsFile
+from dtrain.trackers.mirror import Mirror, TrackedRun
 from dtrain.trackers.profiler import Profiler
+from dtrain.trackers.services import SERVICES
 from dtrain.trackers.tensorboard import TensorBoard
 
 Summary = dict[str, Any]
@@ -135,6 +139,7 @@ class Start:
         outcome = self._conclude(loop)
         watchdog.is_preparing = False
         summary = self.progress.summary() | outcome
+        reporter.trackers.log_status(summary["status"])
         reporter.trackers.flush()
         reporter.summary.update(**summary)
         return summary
@@ -228,14 +233,24 @@ class Start:
         first_step = 0  # the first that this start may report
         if self._is_resuming:
             first_step = progress.step if progress.validation_is_pending else progress.step + 1
+        metrics_file = MetricsFile(path / "metrics.jsonl", first_step)
         trackers = [
-            MetricsFile(path / "metrics.jsonl", first_step),
+            metrics_file,
             TensorBoard(path / "tensorboard", first_step),
             Console(progress.step, plan.total_steps, plan.steps_per_epoch, plan.hidden_scores),
         ]
         if plan.config.profile and self._world.rank == 0:
             trackers.append(Profiler(path / "profile" / "trace.json"))
+        if plan.config.tracker and self._world.rank == 0:
+            tracked = TrackedRun(self._tracking_id(), path.absolute(), stored(plan.config))
+            for name in dict.fromkeys(plan.config.tracker):
+                trackers.append(Mirror(SERVICES[name](tracked), metrics_file.reports()))
         return trackers
+
+    def _tracking_id(self) -> str:
+        """It is the same at each start of this run, and another if the same command is trained anew."""
+        first_start, *_ = *self._earlier_starts, self._description
+        return digest(run_id(self._identity_header["identity"]), first_start.get("id", first_start["time"]))[:16]
 
     def _checkpoint_header(self) -> State:
         plan = self._plan

@@ -362,6 +362,9 @@ class RunConfig:
     callback: tuple[str, ...] = _operational(
         (), "your own functions, called after each report", metavar="FILE.py:FUNCTION"
     )
+    tracker: tuple[Literal["wandb", "mlflow"], ...] | None = _operational(
+        None, "also send the curves to Weights & Biases, MLflow or both"
+    )
     log_every: int = _operational(50, "the steps between two reports", low=1)
     checkpoint_every: int | None = _operational(
         None, "save every N steps, as well as after every epoch", common=True, low=1

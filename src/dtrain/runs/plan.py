@@ -26,6 +26,7 @@ from dtrain.runtime.seeding import key, seed_global_rng
 from dtrain.tasks import Task
 from dtrain.tasks.base import Loss
 from dtrain.tasks.metrics.collection import BestBy, Metrics
+from dtrain.trackers import services
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +74,8 @@ def make_plan(given: Config, objects: Objects, world: World, weights: Weights | 
     """
     given = with_absolute_paths(given)
     _check_names(given, objects)
+    if world.rank == 0:
+        services.import_libraries(given.tracker or ())
     weights = weights or trained.find_weights(given)
     teacher_weights = find_teacher_weights(given)
     dataset = open_for_training(given, world, objects.by_setting.get("data"))

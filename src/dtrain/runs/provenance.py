@@ -36,6 +36,7 @@ def describe_start(world: World) -> dict[str, Any]:
     own = (socket.gethostname(), _device_name(world.device), _torchrun_id())
     hosts, devices, launchers = zip(*world.gather(own) or [own], strict=True)
     return {
+        "id": world.broadcast(os.urandom(8).hex()),
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": shlex.join(redact(word) for word in sys.orig_argv),
         "git_commit": _git_commit() if world.rank == 0 else None,

@@ -35,6 +35,9 @@ class Tracker:
     def log_picture(self, tag: str, picture: Image.Image, step: int) -> None:
         """An RGB picture."""
 
+    def log_status(self, status: str) -> None:
+        """How this start ends: "finished" or "interrupted". It is not called if the run fails."""
+
     def advance(self, step: int) -> None:
         """It is called after every step, so it must be quick."""
 
@@ -69,6 +72,10 @@ class Trackers(Tracker):
     def log_picture(self, tag: str, picture: Image.Image, step: int) -> None:
         for tracker in self._trackers:
             tracker.log_picture(tag, picture, step)
+
+    def log_status(self, status: str) -> None:
+        for tracker in self._trackers:
+            tracker.log_status(status)
 
     def advance(self, step: int) -> None:
         for tracker in self._trackers:

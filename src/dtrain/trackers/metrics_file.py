@@ -1,6 +1,7 @@
 """`metrics.jsonl`: a JSON object for each report, and no step twice."""
 
 import json
+import math
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +19,14 @@ class MetricsFile(Tracker):
                 with suppress(ValueError, KeyError, TypeError):  # a kill can leave half a line
                     if json.loads(line)["step"] < first_step:
                         file.write(line + b"\n")
+
+    def reports(self) -> list[tuple[int, dict[str, float]]]:
+        """The step and the values of each report so far. JSON has null for a number that is not finite."""
+        reports = []
+        for line in self._path.read_bytes().splitlines():
+            values = {tag: math.nan if value is None else value for tag, value in json.loads(line).items()}
+            reports.append((int(values.pop("step")), values))
+        return reports
 
     def log_scalars(self, scalars: Scalars) -> None:
         with self._path.open("a") as file:
