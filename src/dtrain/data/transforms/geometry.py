@@ -69,7 +69,7 @@ def resized_crop(picture: Picture, box: Box, size: Size, interpolation: str) -> 
             return as_tensor(_reduced_resized_crop(picture, box, size, interpolation, reduction))
         pixels = picture.upright(picture.decode_box(picture.stored_box(box)))
     else:
-        pixels = _crop(picture, box)
+        pixels = box.of(picture)
     # torch's vectorised uint8 kernel wants one dense, channels-last block.
     tensor = as_tensor(np.ascontiguousarray(pixels))
     if interpolation == "nearest":
@@ -89,10 +89,6 @@ def _reduced_resized_crop(picture: Jpeg, box: Box, size: Size, interpolation: st
     # The box does not fall on the reduced grid, and only Pillow resamples a fractional one.
     corners = (left - x, top - y, left + width - x, top + height - y)
     return picture.upright(pillow_resize(pixels, stored_size, interpolation, corners))
-
-
-def _crop(pixels: np.ndarray, box: Box) -> np.ndarray:
-    return pixels[box.top : box.top + box.height, box.left : box.left + box.width]
 
 
 def as_tensor(pixels: np.ndarray) -> torch.Tensor:
@@ -152,11 +148,11 @@ def fit(pixels: np.ndarray, size: Size, crop_pct: float, mode: str, interpolatio
         corners = (left * x_scale, top * y_scale, right, bottom)
         pixels = pillow_resize(pixels, (kept_height, kept_width), interpolation, corners)
     elif (new_height, new_width) == (height, width):
-        pixels = _crop(pixels, kept)
+        pixels = kept.of(pixels)
     elif resampling.suits(pixels, (new_height, new_width), interpolation):
         pixels = resampling.resize_part(pixels, (new_height, new_width), kept, interpolation)
     else:
-        pixels = _crop(pillow_resize(pixels, (new_height, new_width), interpolation), kept)
+        pixels = kept.of(pillow_resize(pixels, (new_height, new_width), interpolation))
     return _pad_to(pixels, size, fill)
 
 
@@ -193,4 +189,4 @@ def padded_crop(pixels: np.ndarray, padding: int, draws: Sequence[float]) -> np.
     padded = np.zeros((height + 2 * padding, width + 2 * padding, channels), np.uint8)
     padded[padding:-padding, padding:-padding] = pixels
     offsets = 2 * padding + 1
-    return _crop(padded, Box(int(draws[0] * offsets), int(draws[1] * offsets), height, width))
+    return Box(int(draws[0] * offsets), int(draws[1] * offsets), height, width).of(padded)

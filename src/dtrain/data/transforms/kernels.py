@@ -100,9 +100,10 @@ def adjust_contrast(image: Image, factor: float) -> Image:
 def autocontrast(image: Image) -> Image:
     """Stretch each channel to run from 0 to 255."""
     pixels = image.pixels()
-    # Over the rows first: NumPy vectorises that, and not a reduction over both axes at once.
-    lowest = pixels.min(axis=0).min(axis=0).astype(np.float32)
-    highest = pixels.max(axis=0).max(axis=0).astype(np.float32)
+    # NumPy vectorises a reduction only if its inner loop is long. So it goes down the rows, and then along a copy
+    # that has each channel's values together.
+    lowest = pixels.min(axis=0).T.astype(np.float32, order="C").min(axis=1)
+    highest = pixels.max(axis=0).T.astype(np.float32, order="C").max(axis=1)
     is_flat = lowest == highest
     lowest[is_flat] = 0
     highest[is_flat] = 255

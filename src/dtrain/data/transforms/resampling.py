@@ -12,6 +12,7 @@ sum exactly, in whatever order a processor adds.
 """
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
@@ -22,7 +23,8 @@ from dtrain.data.transforms.opencv import cv2
 
 _WEIGHT_BITS = 22
 _BAND = 4  # rows. More would multiply more zeros, and fewer would convert the same old rows more often.
-_PRODUCT_SIZE = 2**14  # multiplications. Such products stay in the CPU's cache, and NumPy starts no threads for them.
+# The old values that are converted at a time. So few stay in the CPU's cache, and NumPy starts no threads for them.
+_BLOCK_SIZE = 2**14
 _FEWEST_PIXELS = 100 * 100  # Pillow is done with a smaller image before NumPy has started
 
 
@@ -77,16 +79,18 @@ def _transpose(pixels: np.ndarray) -> np.ndarray:
 def _resample_rows(pixels: np.ndarray, weights: _Weights) -> np.ndarray:
     """Make new rows of those in `weights.span`, which `pixels` holds as uint8 [H, W, C]."""
     old = pixels.reshape(len(pixels), -1)
-    # Pillow rounds a half up. That is cheapest in integers, on twice the sums: halve them, and round up.
-    doubled_weights = 2 * weights.values
-    sums = np.empty((len(doubled_weights), _BAND, old.shape[1]), np.int16)
-    strip_width = math.ceil(_PRODUCT_SIZE / doubled_weights[0].size)
-    for left in range(0, old.shape[1], strip_width):
-        strip = slice(left, left + strip_width)
-        sums[..., strip] = doubled_weights @ old[weights.sources, strip].astype(np.float64)
-    sums += 1
-    sums >>= 1
-    new = sums.clip(np.int16(0), np.int16(255), out=sums).astype(np.uint8)
+    bands, _, reads = weights.values.shape
+    overshoots = weights.values.min() < 0
+    new = np.empty((bands, _BAND, old.shape[1]), np.uint8)
+    strip_width = min(old.shape[1], math.ceil(_BLOCK_SIZE / reads))
+    bands_in_block = math.ceil(_BLOCK_SIZE / (reads * strip_width))
+    for first, left in itertools.product(range(0, bands, bands_in_block), range(0, old.shape[1], strip_width)):
+        block, strip = slice(first, first + bands_in_block), slice(left, left + strip_width)
+        sums = weights.values[block] @ old[weights.sources[block], strip].astype(np.float64)
+        sums += 0.5  # Pillow rounds a half up, and the conversion to bytes rounds down
+        if overshoots:
+            sums.clip(0.0, 255.0, out=sums)
+        new[block, :, strip] = sums
     return new.reshape(-1, *pixels.shape[1:])[: weights.length]
 
 
