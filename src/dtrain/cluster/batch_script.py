@@ -58,6 +58,17 @@ def tasks_per_node(slurm: SlurmConfig) -> int:
     return slurm.tasks_per_node or slurm.gpus_per_node or 1
 
 
+def cpus_per_task(slurm: SlurmConfig) -> int:
+    """The number of cores for each rank."""
+    default = 8 if slurm.gpus_per_node else 2
+    return slurm.cpus_per_task or default
+
+
+def has_gpus(slurm: SlurmConfig) -> bool:
+    """Whether the job asks for GPUs, by dtrain's flag or by one of sbatch's options."""
+    return bool(slurm.gpus_per_node) or gpu_request.asks_for_gpus(_parse_sbatch_options(slurm))
+
+
 def warning_lead(minutes: int) -> int:
     """How many seconds before a time limit of `minutes` the job is told to save and stop.
 
@@ -118,8 +129,7 @@ def slurm_executor(slurm: SlurmConfig, logs: Path, name: str) -> ScriptedSlurmEx
     gpus_per_node = slurm.gpus_per_node or None
     if gpu_request.asks_for_gpus(options):
         gpus_per_node = None
-    default_cpus = 8 if slurm.gpus_per_node else 2
-    cpus = slurm.cpus_per_task or default_cpus
+    cpus = cpus_per_task(slurm)
 
     executor = ScriptedSlurmExecutor(logs)
     if "no-requeue" not in options and not slurm.doctor:

@@ -14,6 +14,7 @@ import submitit
 from submitit.core.utils import FailedJobError
 
 from dtrain.cluster import batch_script, job
+from dtrain.cluster.cores import warn_of_too_few_cores
 from dtrain.cluster.environment import outside_any_job
 from dtrain.cluster.follow import follow, show_logs
 from dtrain.cluster.planning import check_folder, plan_runs, try_out
@@ -42,6 +43,8 @@ def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
     ranks = slurm.nodes * batch_script.tasks_per_node(slurm)
 
     root, runs = plan_runs({name: replace(config, requeue=not slurm.local) for name, config in configs.items()}, ranks)
+    if batch_script.has_gpus(slurm) and base.device != "cpu" and not slurm.local:
+        warn_of_too_few_cores(next(iter(runs.values())).plan, batch_script.cpus_per_task(slurm), ranks)
     if slurm.dry_run:
         print(batch_script.slurm_executor(slurm, root / "slurm", root.name).script(len(runs)))
         return 0
