@@ -35,6 +35,7 @@ def open_parquet(file: SeekableFile, location: str) -> pq.ParquetFile:
     try:
         opened = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
         metadata = opened.metadata
+        _check_chunks(metadata, file.size)
         groups = range(metadata.num_row_groups)
         counts = [metadata.row_group(group).num_rows for group in groups]
         paths = {opened.schema.column(number).path for number in range(metadata.num_columns)}
@@ -47,6 +48,25 @@ def open_parquet(file: SeekableFile, location: str) -> pq.ParquetFile:
     if metadata.num_rows > MAX_ROWS:
         raise UserError(redact(f"{location} has more than {MAX_ROWS:,} rows, the limit. Divide it into several files."))
     return opened
+
+
+class _Unread(SeekableFile):
+    """A file of the right size that stops a reader at its first read."""
+
+    def read_at(self, start: int, count: int) -> bytes:
+        raise EOFError
+
+
+def _check_chunks(metadata: pq.FileMetaData, size: int) -> None:
+    """Raise if the footer's entry for some column of some row group is damaged.
+
+    Asking `metadata` for such an entry aborts the process, because pyarrow lets a C++ exception escape there. Its
+    reader looks at the same entries before it reads a byte, and raises in Python.
+    """
+    reader = pq.ParquetFile(_Unread(size), metadata=metadata, buffer_size=1, pre_buffer=False)
+    for group in range(metadata.num_row_groups):
+        with suppress(EOFError):
+            next(reader.iter_batches(1, [group], use_threads=False), None)
 
 
 def column_chunks(metadata: pq.FileMetaData, group: int) -> dict[str, Any]:
