@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -53,20 +54,35 @@ def test_a_mistake_in_any_run_is_refused_before_the_first_trains(words, message)
 
 
 @pytest.mark.processes
-def test_only_so_many_runs_train_at_a_time_and_a_signal_saves_them(monkeypatch):
+def test_runs_in_processes_finish_side_by_side_and_a_signal_to_the_sweep_saves_the_rest(monkeypatch, logged):
     monkeypatch.setenv("NET_STEP_SECONDS", "0.2")
 
-    def stop_when_two_train():
+    def stop_when_one_is_left():
         try:
-            wait_until(lambda: all(summary(f"sweep/lr={lr}") for lr in (0.01, 0.02)))
+            wait_until(lambda: "Finished steps=1" in logged() and summary("sweep/steps=1500"))
         finally:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    threading.Thread(target=stop_when_two_train, daemon=True).start()
-    assert sweep("lr=0.01,0.02,0.03", "--parallel=2", epochs=900) == 1
-    assert [summary(f"sweep/lr={lr}").get("status") for lr in (0.01, 0.02, 0.03)] == ["interrupted"] * 2 + [None]
-    assert {path.name for path in Path("sweep/logs").iterdir()} == {"lr=0.01.txt", "lr=0.02.txt"}
-    assert "--lr=0.02" in summary("sweep/lr=0.02")["starts"][0]["command"]
+    threading.Thread(target=stop_when_one_is_left, daemon=True).start()
+    assert sweep("steps=1500,1", "--parallel=2") == 1
+    assert [summary(f"sweep/steps={steps}")["status"] for steps in (1500, 1)] == ["interrupted", "finished"]
+    assert "Finished at step 1" in Path("sweep/logs/steps=1.txt").read_text()
+    assert "Not finished: steps=1500." in logged()
+
+
+@pytest.mark.processes
+def test_only_so_many_processes_run_at_a_time_and_each_ones_error_is_shown(monkeypatch, logged):
+    """A script stands in for Python, which would spend seconds on each import of torch. It waits for a partner."""
+    Path("python").write_text(
+        "#!/bin/sh\necho + >> events\nwhile [ $(grep -c + events) -lt 2 ]; do sleep 0.1; done\n"
+        "echo - >> events\necho 'dtrain: error: No luck.'\nexit 2\n"
+    )
+    Path("python").chmod(0o755)
+    monkeypatch.setattr("sys.executable", "./python")
+    assert sweep("seed=0,1,2,3,4", "--parallel=2") == 1
+    running = list(accumulate(1 if event == "+" else -1 for event in Path("events").read_text().split()))
+    assert max(running) == 2
+    assert logged().count("failed. No luck.") == 5
 
 
 def test_slots_get_their_own_gpus_and_cores_and_share_them_only_if_they_must(monkeypatch):

@@ -9,7 +9,6 @@ from dtrain.commands.compare.rows import Estimate, Row, Spread, plain_setting
 from dtrain.runtime.tables import to_csv, to_json
 
 _SUSPECTS_SHOWN = 10
-_SUSPECT_COLUMNS = 6
 _SPLIT_NAMES = {"val": "Validation", "test": "Test"}
 _NOTHING = "-"
 
@@ -80,7 +79,8 @@ def as_text(comparison: Comparison) -> str:
     if lines:
         sections.append(_table("Paired differences from the first row, with 95% intervals", [*names, *keys], lines))
     if comparison.suspects:
-        columns = list(comparison.suspects[0])[:_SUSPECT_COLUMNS]
+        columns = list(comparison.suspects[0])
+        columns = columns[: columns.index("doubt") + 3]  # a prediction may have a column for every class
         lines = [[_cell(suspect[name]) for name in columns] for suspect in comparison.suspects[:_SUSPECTS_SHOWN]]
         sections.append(_table("The samples most likely to be mislabelled", columns, lines))
     return "\n\n".join(sections)
