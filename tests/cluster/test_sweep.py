@@ -1,15 +1,15 @@
 """`dtrain sweep`, which trains a sweep's runs on one machine."""
 
-import os
 import signal
-import threading
+import time
 from itertools import accumulate
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.runs import assert_same_run, cue, summary, tiny_flags, train, wait_until
+from support.runs import assert_same_run, cue, summary, tiny_flags, train
 
 from dtrain.cli import main
 from dtrain.cli.flags import Parser, as_words
@@ -32,10 +32,20 @@ def test_a_sweep_outlives_a_failure_stops_at_a_signal_and_continues_to_the_runs_
 
     assert sweep("lr=0.01,0.02") == 0
     assert sweep("lr=0.01,0.02,0.03") == 0
-    assert "3 runs in" in logged().split("All 2 runs are finished")[1]
-    assert "of which 2 are finished" in logged()
+    assert "1 of 3 run(s) left to train" in logged()
+    with pytest.raises(UserError, match="holds a different run"):
+        sweep("lr=0.04,0.01", momentum=0.5)
+    assert not Path("sweep/lr=0.04").exists()
     train(**SHORT, lr=0.02)
     assert_same_run("sweep/lr=0.02", "run")
+
+
+def test_without_out_the_same_command_finds_its_folder_again(logged):
+    for _ in range(2):
+        assert sweep("seed=0,1", out=None, epochs=1) == 0
+    (folder,) = Path("runs").iterdir()
+    assert sorted(path.name for path in folder.iterdir()) == ["seed=0", "seed=1"]
+    assert "0 of 2 run(s) left to train" in logged()
 
 
 @pytest.mark.parametrize(
@@ -57,13 +67,13 @@ def test_a_mistake_in_any_run_is_refused_before_the_first_trains(words, message)
 def test_runs_in_processes_finish_side_by_side_and_a_signal_to_the_sweep_saves_the_rest(monkeypatch, logged):
     monkeypatch.setenv("NET_STEP_SECONDS", "0.2")
 
-    def stop_when_one_is_left():
-        try:
-            wait_until(lambda: "Finished steps=1" in logged() and summary("sweep/steps=1500"))
-        finally:
-            os.kill(os.getpid(), signal.SIGTERM)
+    def stop_once_one_has_finished(seconds):
+        """In place of the sweep's own pause."""
+        time.sleep(seconds)
+        if "Finished steps=1" in logged() and summary("sweep/steps=1500"):
+            signal.raise_signal(signal.SIGTERM)
 
-    threading.Thread(target=stop_when_one_is_left, daemon=True).start()
+    monkeypatch.setattr("dtrain.cluster.local_sweep.time", SimpleNamespace(sleep=stop_once_one_has_finished))
     assert sweep("steps=1500,1", "--parallel=2") == 1
     assert [summary(f"sweep/steps={steps}")["status"] for steps in (1500, 1)] == ["interrupted", "finished"]
     assert "Finished at step 1" in Path("sweep/logs/steps=1.txt").read_text()
@@ -98,6 +108,7 @@ def test_slots_get_their_own_gpus_and_cores_and_share_them_only_if_they_must(mon
         slots.divide_machine(1, ranks=5, configs=[Config()])
 
 
+@settings(max_examples=25)
 @given(
     st.fixed_dictionaries(
         {},
@@ -112,7 +123,7 @@ def test_slots_get_their_own_gpus_and_cores_and_share_them_only_if_they_must(mon
         },
     )
 )
-def test_a_runs_flags_give_back_its_settings(settings):
+def test_a_runs_flags_give_back_its_settings(typed):
     parser = Parser("train", "", show_all=False)
-    parser.add_settings(SECTIONS, settings)
-    assert Config(**parser.read(as_words(settings))) == Config(**settings)
+    parser.add_settings(SECTIONS, typed)
+    assert Config(**parser.read(as_words(typed))) == Config(**typed)

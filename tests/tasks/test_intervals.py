@@ -74,6 +74,15 @@ def test_a_perfect_score_has_a_width_and_a_single_group_has_no_interval():
     assert all(map(math.isnan, Bootstrap(40, np.zeros(40)).interval(perfect)))
 
 
+def test_more_images_of_the_same_patients_do_not_narrow_the_interval_of_a_perfect_macro_average():
+    def interval(images_each):
+        labels = np.repeat(np.arange(40) < 4, images_each).astype(np.int64)
+        samples = scored("classification", np.eye(2)[labels], labels, np.repeat(np.arange(40), images_each))
+        return samples.bootstrap().interval(samples.statistic("balanced_accuracy"))
+
+    assert interval(10) == pytest.approx(interval(1))
+
+
 def test_a_paired_difference_is_far_surer_than_either_score():
     values = np.random.default_rng(0).normal(size=(2, 100))
     low, high = Bootstrap(100).interval(difference(mean_of(values[0] + 0.1 + values[1] / 100), mean_of(values[0])))

@@ -62,7 +62,7 @@ def run_sweep(configs: dict[str, Config], words: dict[str, list[str]], sharing: 
         raise UserError("--requeue: a sweep on one machine is not requeued. Use `dtrain submit --sweep`.")
     slots = divide_machine(min(sharing.parallel, len(configs)), sharing.ranks_per_run, list(configs.values()))
     root, jobs = _plan(configs, words, sharing.ranks_per_run)
-    log.info(f"The sweep has {len(configs)} runs in {root}, of which {len(configs) - len(jobs)} are finished.")
+    log.info(f"The sweep is in {root}, with {len(jobs)} of {len(configs)} run(s) left to train.")
 
     with catch_signals() as stop:
         if len(slots) == 1 and sharing.ranks_per_run == 1:
@@ -75,22 +75,21 @@ def run_sweep(configs: dict[str, Config], words: dict[str, list[str]], sharing: 
         command = "The same command without --fresh" if jobs[0].config.fresh else "The same command"
         log.info(f"Not finished: {abbreviate(unfinished)}. {command} continues the sweep.")
         return 1
-    log.info(f"All {len(configs)} runs are finished. Next: dtrain compare {shlex.quote(os.path.relpath(root))}")
+    log.info(f"Every run is finished. Next: dtrain compare {shlex.quote(os.path.relpath(root))}")
     return 0
 
 
 @asking_once()
 def _plan(configs: dict[str, Config], words: dict[str, list[str]], ranks: int) -> tuple[Path, list[_Job]]:
     """Check every run before the first one trains. Returns the sweep's folder, and the runs that have work left."""
+    log.info(f"Checking {len(configs)} run(s).")
     root, runs = plan_runs(configs, ranks)
     jobs = []
     for name, run in runs.items():
-        has_checkpoint = check_folder(run)
-        summary = run_files.read_summary(run.folder)
-        if has_checkpoint and summary.get("status") == "finished" and summary["step"] == run.plan.total_steps:
-            continue
-        out = str(run.folder)
-        jobs.append(_Job(run.folder, replace(configs[name], out=out), [*words[name], f"--out={out}"]))
+        check_folder(run)
+        if not run.is_finished:
+            out = str(run.folder)
+            jobs.append(_Job(run.folder, replace(configs[name], out=out), [*words[name], f"--out={out}"]))
     return root, jobs
 
 

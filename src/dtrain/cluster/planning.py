@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from dtrain.cluster import status
-from dtrain.config import Config
+from dtrain.config import Config, ResolvedConfig
 from dtrain.distributed.world import World
 from dtrain.engine.batch_split import micro_batch_rows
 from dtrain.engine.trainer import Trainer
@@ -18,7 +19,16 @@ from dtrain.runs.parts import Objects
 from dtrain.runtime.seeding import digest
 
 
-def plan_runs(configs: dict[str, Config], ranks: int) -> tuple[Path, dict[str, Run]]:
+class PlannedRun(NamedTuple):
+    """All that is kept of a run that was tried out. The models and datasets of a whole sweep would fill the memory."""
+
+    folder: Path
+    config: ResolvedConfig
+    is_finished: bool = False
+    refusal: str | None = None  # why it cannot continue the run that its folder holds
+
+
+def plan_runs(configs: dict[str, Config], ranks: int) -> tuple[Path, dict[str, PlannedRun]]:
     """Try each run out, and return the folder that holds them all, and the runs. Nothing is written there.
 
     Args:
@@ -31,9 +41,42 @@ def plan_runs(configs: dict[str, Config], ranks: int) -> tuple[Path, dict[str, R
     for name, config in configs.items():
         out = str(Path(base.out, name)) if base.out else None
         places = [sweep / name for sweep in sweeps] if name else None
-        runs[name] = try_out(replace(config, out=out), ranks, places=places)
+        runs[name] = _planned(try_out(replace(config, out=out), ranks, places=places))
+
     root = _root_folder(base, runs)
-    return root, {name: replace(run, folder=root / name) for name, run in runs.items()}
+    for name, run in runs.items():
+        folder = root / name
+        if run.folder.absolute() == folder:
+            runs[name] = run._replace(folder=folder)
+        elif checkpoint.files_in(folder):  # a default folder, which only all the runs together could name
+            runs[name] = _planned(try_out(replace(configs[name], out=str(folder)), ranks))
+        else:
+            runs[name] = PlannedRun(folder, run.config)
+    return root, runs
+
+
+def check_folder(run: PlannedRun) -> None:
+    """Refuse now what the run would refuse after its wait."""
+    (row,) = status.describe([run.folder])
+    if row["state"] in ("running", "queued"):
+        job = f" (job {row['job']})" if row["job"] else ""
+        raise UserError(f"{run.folder} is already {row['state']}{job}. Stop that run, or choose another --out.")
+    if run.refusal:
+        raise UserError(run.refusal)
+
+
+def _planned(run: Run) -> PlannedRun:
+    config = run.plan.config
+    state = None if config.fresh else checkpoint.peek(run.folder)
+    if state is None:
+        return PlannedRun(run.folder, config)
+    summary = run_files.read_summary(run.folder)
+    try:
+        run.check_continues(state, summary)
+    except UserError as error:
+        return PlannedRun(run.folder, config, refusal=str(error))
+    is_finished = summary.get("status") == "finished" and state["step"] == run.plan.total_steps
+    return PlannedRun(run.folder, config, is_finished)
 
 
 def _earlier_sweeps(names: set[str]) -> list[Path]:
@@ -56,7 +99,7 @@ def try_out(config: Config, ranks: int, preface: str = "", places: list[Path] | 
     return run
 
 
-def _root_folder(base: Config, runs: dict[str, Run]) -> Path:
+def _root_folder(base: Config, runs: dict[str, PlannedRun]) -> Path:
     """The run's folder, or the one that holds a sweep's runs."""
     if base.out:
         return Path(base.out).expanduser().absolute()
@@ -66,18 +109,3 @@ def _root_folder(base: Config, runs: dict[str, Run]) -> Path:
         if run.folder.name == name:  # it was found in an earlier sweep
             return run.folder.parent.absolute()
     return (DEFAULT_ROOT / f"sweep-{digest(*(run.folder.name for run in runs.values()))[:10]}").absolute()
-
-
-def check_folder(run: Run) -> bool:
-    """Refuse now what the run would refuse after its wait. Returns whether the folder has a checkpoint to continue."""
-    (row,) = status.describe([run.folder])
-    if row["state"] in ("running", "queued") and row["job"]:
-        raise UserError(
-            f"{run.folder} is already {row['state']} (job {row['job']}). Cancel that job, or choose another --out."
-        )
-    if row["state"] == "running":
-        raise UserError(f"Another run is still training in {run.folder}. Stop it, or choose another --out.")
-    state = None if run.plan.config.fresh else checkpoint.peek(run.folder)
-    if state:
-        run.check_continues(state, run_files.read_summary(run.folder))
-    return state is not None

@@ -52,8 +52,8 @@ def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
     arguments = []
     for number, (name, run) in enumerate(runs.items()):
         check_folder(run)
-        copies = snapshot(run.plan.config, root / "slurm" / "snapshot")
-        config = replace(run.plan.config, out=str(root / name), **copies)
+        copies = snapshot(run.config, root / "slurm" / "snapshot")
+        config = replace(run.config, out=str(root / name), **copies)
         if copies:
             try_out(config, ranks, "The job runs a copy of your .py files, without the other files beside them. ")
         port = _free_port() if slurm.local else None

@@ -101,7 +101,8 @@ class Bootstrap:
         if math.isfinite(low) and math.isfinite(high):
             share = min(max((estimate - low) / (high - low), 0), 1)
             variance = (error / (high - low)) ** 2
-            trials = min(self._effective_groups, statistic.trials)  # for a perfect score, which no resample changes
+            # No resample changes a perfect score. It rests on its samples, of which a group's count as one.
+            trials = self._effective_groups * min(statistic.trials / len(self._group_of_sample), 1)
             if variance > 1e-18 and 0 < share < 1:
                 trials = share * (1 - share) / variance
             least, most = _wilson(share, trials, point)
