@@ -159,7 +159,7 @@ class Classification(Task):
 
     def trivial_scores(self, labels: np.ndarray) -> tuple[str, dict[str, float]]:
         counts = np.bincount(labels.astype(np.int64))
-        share, present = counts.max() / len(labels), np.count_nonzero(counts)
+        share, present = float(counts.max() / len(labels)), int(np.count_nonzero(counts))
         if present < 2:
             return "", {}
         scores = dict.fromkeys(("balanced_accuracy", "recall", "average_precision"), 100 / present)
