@@ -1,5 +1,6 @@
 """Checking runs that will start later, and choosing their folders. Here a mistake costs seconds, and not a night."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from dtrain.runs.comparison import Run
 from dtrain.runs.earlier import DEFAULT_ROOT
 from dtrain.runs.lookup import look_up
 from dtrain.runs.parts import Objects
+from dtrain.runs.plan import Plan
 from dtrain.runtime.seeding import digest
 
 
@@ -28,20 +30,26 @@ class PlannedRun(NamedTuple):
     refusal: str | None = None  # why it cannot continue the run that its folder holds
 
 
-def plan_runs(configs: dict[str, Config], ranks: int) -> tuple[Path, dict[str, PlannedRun]]:
+def plan_runs(
+    configs: dict[str, Config], ranks: int, examine_first: Callable[[Plan], None] | None = None
+) -> tuple[Path, dict[str, PlannedRun]]:
     """Try each run out, and return the folder that holds them all, and the runs. Nothing is written there.
 
     Args:
         configs: By the name of each one's folder in the sweep's. A lone run has an empty name.
         ranks: How many will train each run.
+        examine_first: Called with the first run's plan, while its model and its data are at hand.
     """
     base = next(iter(configs.values()))
     sweeps = _earlier_sweeps(set(configs))
-    runs = {}
+    runs: dict[str, PlannedRun] = {}
     for name, config in configs.items():
         out = str(Path(base.out, name)) if base.out else None
         places = [sweep / name for sweep in sweeps] if name else None
-        runs[name] = _planned(try_out(replace(config, out=out), ranks, places=places))
+        tried = try_out(replace(config, out=out), ranks, places=places)
+        if examine_first and not runs:
+            examine_first(tried.plan)
+        runs[name] = _planned(tried)
 
     root = _root_folder(base, runs)
     for name, run in runs.items():

@@ -26,6 +26,7 @@ from dtrain.data.sources.shards import asking_once
 from dtrain.errors import UserError
 from dtrain.runs import run_files
 from dtrain.runs.earlier import DEFAULT_ROOT
+from dtrain.runs.plan import Plan
 from dtrain.runtime.files import output
 from dtrain.runtime.logs import configure_logging, log
 
@@ -42,9 +43,12 @@ def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
         return _submit_doctor(slurm, base)
     ranks = slurm.nodes * batch_script.tasks_per_node(slurm)
 
-    root, runs = plan_runs({name: replace(config, requeue=not slurm.local) for name, config in configs.items()}, ranks)
-    if batch_script.has_gpus(slurm) and base.device != "cpu" and not slurm.local:
-        warn_of_too_few_cores(next(iter(runs.values())).plan, batch_script.cpus_per_task(slurm), ranks)
+    def check_cores(plan: Plan) -> None:
+        if batch_script.has_gpus(slurm) and base.device != "cpu" and not slurm.local:
+            warn_of_too_few_cores(plan, batch_script.cpus_per_task(slurm), ranks)
+
+    configs = {name: replace(config, requeue=not slurm.local) for name, config in configs.items()}
+    root, runs = plan_runs(configs, ranks, examine_first=check_cores)
     if slurm.dry_run:
         print(batch_script.slurm_executor(slurm, root / "slurm", root.name).script(len(runs)))
         return 0
