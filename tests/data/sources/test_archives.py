@@ -346,3 +346,10 @@ def test_imagenets_validation_labels_may_be_unpacked_or_kaggles(imagenet):
     lines = [f"{name.removesuffix('.JPEG')},{label} 1 2 3 4\n" for name, _, label in imagenet]
     Path("download/LOC_val_solution.csv").write_text("ImageId,PredictionString\n" + "".join(lines))
     assert samples_of(opened(val)["all"]) == imagenet
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_a_broken_download_of_imagenet_is_named(imagenet, split):
+    os.truncate(f"download/ILSVRC2012_img_{split}.tar", 2600 if split == "val" else 15_000)
+    with pytest.raises(UserError, match=f"img_{split}.tar is unusable: it is cut short"):
+        opened("download")

@@ -99,6 +99,8 @@ def test_class_folders_beside_metadata(logged):
     Path("classes.txt").write_text("a\nb\n")
     assert opened("d", classes="classes.txt")["all"].labels.tolist() == [0, 1, 1]
 
+    write_metadata("d/metadata.csv")  # bare names, which are no paths from here
+    assert opened("d")["all"].classes == ["a", "b"]
     Path("d/metadata.csv").write_text("camera,day\nx,1\n")
     assert opened("d")["all"].classes == ["a", "b"]
     assert "no column 'file_name'" in logged()

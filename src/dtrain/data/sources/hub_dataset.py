@@ -97,7 +97,7 @@ class HubDataset(View):
 
     def content_digest(self) -> str:
         """Tells two folds apart whose images have no names, and whose labels are alike."""
-        images: list[bytes] = []
+        images: list[Any] = []
         for index in np.linspace(0, len(self) - 1, _SAMPLES_DIGESTED).astype(np.int64).tolist():
             with suppress(BadImage):
                 images += self.read(index)[0]

@@ -1,7 +1,5 @@
 """An archive as an open file, from which threads and forked workers read members at the same time."""
 
-import bz2
-import gzip
 import lzma
 import os
 import weakref
@@ -13,6 +11,7 @@ from typing import Any
 from dtrain.config import DataConfig
 from dtrain.data.sources.archive import zip_format
 from dtrain.data.sources.archive.members import IN_TAR, Member, most_unpacked_bytes, unusable
+from dtrain.data.sources.shards.download import DECOMPRESSORS
 from dtrain.data.sources.shards.store import Opened, Store, Writer
 from dtrain.errors import UserError, format_bytes
 from dtrain.runtime.logs import log
@@ -20,7 +19,6 @@ from dtrain.runtime.progress import note_progress
 from dtrain.runtime.seeding import digest
 
 _CHUNK_BYTES = 1 << 20
-_DECOMPRESSORS = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open, b"BZh": bz2.open}  # by a file's first bytes
 _ZIP_MAGIC = b"PK\x03\x04"
 
 
@@ -45,7 +43,7 @@ class ArchiveFile:
             start = file.read(8)
         self.size = status.st_size
         self._version = (status.st_size, status.st_mtime_ns)
-        self._magic = next((magic for magic in _DECOMPRESSORS if start.startswith(magic)), None)
+        self._magic = next((magic for magic in DECOMPRESSORS if start.startswith(magic)), None)
         self.is_compressed = self._magic is not None
         self.is_zip = start.startswith(_ZIP_MAGIC) or (path.suffix.lower() == ".zip" and not self.is_compressed)
         self.stamp = digest("archive", path.resolve(), *self._version)[:32]
@@ -83,7 +81,7 @@ class ArchiveFile:
         assert self._magic
         with os.fdopen(self._open_in_place(), "rb") as file:
             try:
-                with _DECOMPRESSORS[self._magic](file) as stream:
+                with DECOMPRESSORS[self._magic](file) as stream:
                     while chunk := stream.read(_CHUNK_BYTES):
                         note_progress()
                         yield chunk

@@ -15,7 +15,7 @@ from dtrain.data.sources.folder.layout import is_listed_class
 from dtrain.data.sources.folder.listing import holds_images, is_folder, visible
 from dtrain.data.sources.image_files import is_image_name
 from dtrain.data.sources.shards import index, locations
-from dtrain.data.sources.spelling import split_name
+from dtrain.data.sources.spelling import SPLITS, split_name
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
 
@@ -36,7 +36,9 @@ def names_split_archives(text: str) -> bool:
     if not os.path.isdir(folder) or not _split_archives(folder):
         return False
     for entry in visible(folder):
-        if entry.name in index.NAMES or (holds_images(entry.path) if is_folder(entry) else is_image_name(entry.name)):
+        if entry.name in index.NAMES or is_image_name(entry.name):
+            return False
+        if is_folder(entry) and holds_images(folder / entry.name):
             return False
     return True
 
@@ -54,9 +56,8 @@ def open_archive(path: Path, config: DataConfig) -> ArchivePath | None:
     if top is None:
         return None
     root = _entered(top, config, enters_splits=False)
-    file = top.contents.file
-    if not file.is_zip and not _may_have_labels(root):  # a shard may have no labels, or have them in any field
-        file.discard_copy()
+    if _is_shard_after_all(root):
+        top.contents.file.discard_copy()
         return None
     _report_entering(top, root)
     return root
@@ -64,19 +65,27 @@ def open_archive(path: Path, config: DataConfig) -> ArchivePath | None:
 
 def open_split_archives(folder: Path, config: DataConfig) -> dict[str, AnyPath]:
     """The folder where each split's data starts, in the archives of `folder`. There are none if those are shards."""
+    by_split = _split_archives(folder)
     roots: dict[str, AnyPath] = {}
-    for split, archives in _split_archives(folder).items():
+    for split in sorted(by_split, key=SPLITS.index):
+        archives = by_split[split]
+        is_first = not roots  # it tells what kind they all are
         top = _top_of(archives[0], config)
+        if top is None and is_first:
+            return {}
         if top is None:
+            raise UserError(
+                f"{archives[0]} is damaged, or is a WebDataset shard among archives of folders. Replace it, or name "
+                "the splits with --data and --val-data."
+            )
+        roots[split] = root = _entered(top, config, enters_splits=True)
+        if is_first and _is_shard_after_all(root):
             return {}
         if len(archives) > 1:
             raise UserError(
                 f"{folder} has two archives for one split ({abbreviate(path.name for path in archives)}). "
                 "Name them with --data and --val-data."
             )
-        roots[split] = root = _entered(top, config, enters_splits=True)
-        if split != "test" and not top.contents.file.is_zip and not _may_have_labels(root):
-            return {}
         _report_entering(top, root)
     return roots
 
@@ -141,11 +150,11 @@ def _holds_label_file(folder: ArchivePath) -> bool:
     return metadata.file_in(folder) is not None or (annotations is not None and annotations.parent == folder)
 
 
-def _may_have_labels(root: ArchivePath) -> bool:
-    """Whether the folder's rules can label the images: by the folders that they are in, or by a file."""
-    if _folders_with_images(root) or metadata.file_in(root) or find_annotations(root):
-        return True
-    return any(imagenet.is_validation_image(entry.name) for entry in visible(root))
+def _is_shard_after_all(root: ArchivePath) -> bool:
+    """Whether it is a tar in which neither folders nor a file label the images, as in a shard to predict on."""
+    if root.contents.file.is_zip or _folders_with_images(root) or metadata.file_in(root) or find_annotations(root):
+        return False
+    return not any(imagenet.is_validation_image(entry.name) for entry in visible(root))
 
 
 def _report_entering(top: ArchivePath, root: ArchivePath) -> None:

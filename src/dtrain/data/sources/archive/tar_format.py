@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from dtrain.data.sources.archive.file import ArchiveFile
 from dtrain.data.sources.archive.members import Member
+from dtrain.data.sources.folder import imagenet
 from dtrain.data.sources.image_files import is_image_name
 from dtrain.data.sources.shards.tar_fields import Members, label_value
 from dtrain.data.sources.shards.tar_headers import MAX_MEMBERS, Damage, Span, list_files
@@ -47,7 +48,7 @@ def list_members(file: ArchiveFile, fields_are_named: bool) -> Iterator[tuple[st
             note_progress()
             files.append(found)
     except Damage:
-        if not any(_is_inner_tar(path) or ("/" in path and is_image_name(path)) for path, _ in files):
+        if not any(_suggests_folders(path) for path, _ in files):
             raise IsShard from None
         raise
     if _has_labelled_sample(files, descriptor, fields_are_named):
@@ -96,6 +97,10 @@ def _has_labelled_sample(files: Iterable[tuple[str, Span]], descriptor: int, fie
                 label_value(descriptor, key, other_fields[key], wanted=None, may_be_null=True)
                 return True
     return False
+
+
+def _suggests_folders(path: str) -> bool:
+    return _is_inner_tar(path) or ("/" in path and is_image_name(path)) or imagenet.is_validation_image(path)
 
 
 def _is_inner_tar(path: str) -> bool:

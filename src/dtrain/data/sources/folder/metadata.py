@@ -12,12 +12,13 @@ from dataclasses import replace
 from dtrain.config import DataConfig
 from dtrain.data import format1
 from dtrain.data.sources import manifest
-from dtrain.data.sources.archive.path import AnyPath
+from dtrain.data.sources.archive.path import AnyPath, ArchivePath
 from dtrain.data.sources.base import Source
 from dtrain.data.sources.folder.classes import Unlabelled, class_names
 from dtrain.data.sources.folder.layout import is_listed_class, split_folders
 from dtrain.data.sources.folder.listing import Listing, holds_images, is_folder, visible
 from dtrain.data.sources.folder.listing_cache import list_images
+from dtrain.data.sources.manifest.paths import Finder
 from dtrain.data.sources.manifest.table import HEAD_ROWS, LABEL_TITLES, Row, Table, column_key
 from dtrain.data.sources.spelling import nfc, split_name
 from dtrain.errors import UserError, abbreviate
@@ -78,6 +79,9 @@ def open_described(root: AnyPath, config: DataConfig, by_split: bool) -> dict[st
     if len(folders) > 1 and label is None and not config.label_field:  # it has only captions, say
         return {}
     head = list(itertools.islice(table.rows, HEAD_ROWS))
+    if len(folders) > 1 and not config.label_field and not _names_an_image(head, root):
+        log.warning(f"{file} does not name the images by their paths from {root}, so their folders give the labels.")
+        return {}
     if not head or len(table.header or ()) < 2 or _are_unlabelled(head, label, root):
         raise Unlabelled(f"{file} has no labels for the images in {root}. Add a column `label`.")
     table = table._replace(rows=itertools.chain(head, table.rows))
@@ -125,10 +129,15 @@ def _rows_under(folder: str, rows: Iterable[Row], column: int) -> Iterator[Row]:
 def _titled_label(table: Table, config: DataConfig) -> int | None:
     """The column that `--label-field` or its own title calls the label."""
     keys = [column_key(title) for title in table.header or ()]
-    titles = ("tags", *LABEL_TITLES) if config.label_form == "tags" else LABEL_TITLES
+    titles: tuple[str, ...] = ("tags", *LABEL_TITLES) if config.label_form == "tags" else LABEL_TITLES
     if isinstance(config.label_field, str):
         titles = (column_key(config.label_field),)
     return next((keys.index(title) for title in titles if title in keys), None)
+
+
+def _names_an_image(head: list[Row], root: AnyPath) -> bool:
+    finder = Finder(root if isinstance(root, ArchivePath) else str(root))
+    return any(finder.finds_image(cell) for _, cells in head for cell in cells if cell)
 
 
 def _are_unlabelled(head: list[Row], label: int | None, root: AnyPath) -> bool:

@@ -155,7 +155,14 @@ def _read_samples(
     log.info(f"{name}: {columns.description}")
 
     # A missing file counts against the budget of bad samples, where there is one.
-    samples = SampleList(name, finder, columns, allow_missing=bool(config.max_bad_samples), form=config.label_form)
+    samples = SampleList(
+        name,
+        finder,
+        columns,
+        allow_missing=bool(config.max_bad_samples),
+        form=config.label_form,
+        root_is_fixed=table.declared_image is not None,
+    )
     for place, cells in itertools.chain(head, late_columns.watching(table.rows, first_rows)):
         samples.add_row(place, cells)
     return samples

@@ -26,6 +26,7 @@ class SampleList:
         columns: Which cells of a row hold what.
         allow_missing: Whether to keep a row whose file does not exist.
         form: What the task takes as a label, if `--task` says.
+        root_is_fixed: Whether the format says where the paths start, so that `--data-root` does not.
 
     Attributes:
         label_places: Each distinct label as it is written, and where it first stands, such as "line 7".
@@ -33,8 +34,16 @@ class SampleList:
     """
 
     def __init__(
-        self, name: str, finder: Finder, columns: Columns, *, allow_missing: bool, form: LabelForm | None
+        self,
+        name: str,
+        finder: Finder,
+        columns: Columns,
+        *,
+        allow_missing: bool,
+        form: LabelForm | None,
+        root_is_fixed: bool,
     ) -> None:
+        self._cure_for_missing = "Correct the row." if root_is_fixed else "Correct the row, or set --data-root."
         self._name = name
         self._columns = columns
         self._allow_missing = allow_missing
@@ -153,7 +162,7 @@ class SampleList:
         if not path:
             raise self._error(
                 place,
-                f"there is no file {cell[:300]!r} under {self._finder.root}. Correct the row, or set --data-root.",
+                f"there is no file {cell[:300]!r} under {self._finder.root}. {self._cure_for_missing}",
             )
         return path
 

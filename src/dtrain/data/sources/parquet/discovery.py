@@ -127,12 +127,13 @@ def _files_in_folder(root: Path) -> list[str]:
 def _walk(folder: Path, levels: int) -> Iterator[str]:
     """The files down to so many levels, and the folders below those, which end in a slash."""
     for entry in visible(folder):
+        path = os.path.join(folder, entry.name)
         if not is_folder(entry):
-            yield entry.path
+            yield path
         elif levels > 1:
-            yield from _walk(Path(entry.path), levels - 1)
+            yield from _walk(Path(path), levels - 1)
         else:
-            yield f"{entry.path}/"
+            yield f"{path}/"
 
 
 def _folder_split(name: str) -> str:

@@ -18,7 +18,7 @@ _BUFFER_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 20
 _MOST_COMPRESSIONS = 2  # the file's own, and a server's `Content-Encoding` around that
 # By the bytes that each kind of compressed file starts with.
-_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     transfer.GZIP_MAGIC: gzip.open,
     b"\xfd7zXZ": lzma.open,
     b"BZh": bz2.open,
@@ -86,7 +86,7 @@ def _check(shard: Shard, layers: list[_MeasuredStream]) -> None:
 
 
 def _decompressor_for(first_bytes: bytes) -> Callable[[Any], Any] | None:
-    for magic, decompress in _DECOMPRESSORS.items():
+    for magic, decompress in DECOMPRESSORS.items():
         if first_bytes.startswith(magic):
             return decompress
     return None

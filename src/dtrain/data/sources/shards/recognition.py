@@ -45,9 +45,9 @@ def _holds_shards(folder: Path) -> bool:
     entries = visible(folder)
     if (folder / index.UNFINISHED).exists():
         return True
-    if any(entry.name == "index.json" and names_shards(entry.path) for entry in entries):
+    if any(entry.name == "index.json" and names_shards(str(folder / entry.name)) for entry in entries):
         return True
     if not any(locations.is_tar(entry.name) for entry in entries):
         return False
     # A folder of images that also holds the archive that they came from is still a folder of images.
-    return not any(holds_images(entry.path) for entry in entries if is_folder(entry))
+    return not any(holds_images(folder / entry.name) for entry in entries if is_folder(entry))
