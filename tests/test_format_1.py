@@ -1,4 +1,4 @@
-"""What released versions stored must open and resume. The fixtures are never written again.
+"""What dtrain 0.1.0 stored must open and resume. The fixtures are never written again.
 
 fixtures/v1 holds runs whose data has moved since. fixtures/v1-release holds runs that dtrain 0.1.0 left in their
 default folders, with the answers that it gave for them: see make_runs.py there.
@@ -16,21 +16,18 @@ from pathlib import Path
 import pytest
 import torch
 from support.runs import curve, metrics, saved, summary
+from support.stored import FIXTURES, assert_reached, assert_same_batch, copy_release, expected_of, replayed, runs_of
 from support.torchvision_kernels import warp_with_torchvisions_edge
 
 import dtrain
 from dtrain.cli import main
 from dtrain.data.transforms import kernels
 
-FIXTURES = Path(__file__).parent / "fixtures"
 MOVED_DATA = {"folder": "images", "shards": "shards", "manifest": "ages.csv", "shapes": "shapes"}
-RUNS = json.loads((FIXTURES / "v1-release" / "runs.json").read_text())
+RUNS = runs_of("v1-release")
 UNFINISHED = [name for name in RUNS if name != "finished"]
 FROM_A_COMMAND = [name for name in RUNS if name != "from-python"]
 WITH_VALIDATION = [name for name in FROM_A_COMMAND if "--policy" not in RUNS[name]["command"]]
-
-# Another kernel may round a resampled pixel differently. A crop that is a pixel off falls far below this.
-LOWEST_PSNR = 35
 
 
 @pytest.fixture(autouse=True)
@@ -49,24 +46,7 @@ def moved_runs(own_folder):
 
 @pytest.fixture
 def released_runs(own_folder):
-    if not Path("/proc/self/cwd").exists():
-        pytest.skip("these runs name their files through Linux's /proc/self/cwd")
-    shutil.copytree(FIXTURES / "v1-release", ".", dirs_exist_ok=True)
-
-
-def expected_of(name):
-    return torch.load(f"expected/{name}.pt", weights_only=True)
-
-
-def replayed(folder, step, *flags):
-    assert main.run(["replay", folder, "--step", str(step), "--out", "replayed", *flags]) == 0
-    return torch.load("replayed/batch.pt", weights_only=True)
-
-
-def lowest_psnr(images, reference):
-    """In dB, of the worst image in a uint8 batch."""
-    squared_error = (images.double() - reference.double()).square().mean(dim=(1, 2, 3)).max()
-    return float(10 * torch.log10(255**2 / squared_error))
+    copy_release("v1-release")
 
 
 def start_again(name, monkeypatch):
@@ -80,16 +60,6 @@ def start_again(name, monkeypatch):
     monkeypatch.setitem(sys.modules, "own_parts", program)
     spec.loader.exec_module(program)
     program.train()
-
-
-def assert_reached(weights, expected, before, exact_pixels):
-    """Each tensor is within a small part of the way that the release moved it from `before`."""
-    allowed_share = 0.002 if exact_pixels else 0.1
-    assert weights.keys() == expected.keys()
-    for name, tensor in weights.items():
-        error = torch.dist(tensor.double(), expected[name].double())
-        way = torch.dist(before[name].double(), expected[name].double())
-        assert error <= allowed_share * way + 1e-6, name
 
 
 @pytest.mark.parametrize("name", MOVED_DATA)
@@ -119,14 +89,7 @@ def test_a_stored_loader_state_continues(moved_runs):
 def test_a_released_run_draws_the_batches_that_the_release_drew(released_runs, name):
     for expected in expected_of(name)["batches"]:
         batch = replayed(RUNS[name]["folder"], expected["step"])
-        assert batch["keys"] == expected["keys"]
-        assert batch["images"].shape == expected["images"].shape
-        if RUNS[name]["exact_pixels"]:
-            assert torch.equal(batch["images"], expected["images"])
-        else:
-            assert lowest_psnr(batch["images"], expected["images"]) >= LOWEST_PSNR
-        for part in expected.keys() - {"keys", "images"}:  # the labels, and the weights and boxes of any mixing
-            torch.testing.assert_close(batch[part], expected[part])
+        assert_same_batch(batch, expected, RUNS[name]["exact_pixels"])
 
 
 @pytest.mark.parametrize("name", WITH_VALIDATION)
