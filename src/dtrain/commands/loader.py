@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -141,11 +142,14 @@ class Loader:
         self._bad_samples = BadSamples(config.max_bad_samples)
         self._source = source
         self._config = config
-        self._order = _order_settings(config)
-        if train:
-            self._order["steps_per_epoch"] = len(self)
-        self._order["data"] = source.fingerprint
-        self._order["content"] = source.content_digest()
+
+    @cached_property
+    def _order(self) -> dict[str, Any]:
+        """All that a state is valid for. It waits until it is needed, since telling data apart may fetch shards."""
+        order = _order_settings(self._config)
+        if self._train:
+            order["steps_per_epoch"] = len(self)
+        return order | {"data": self._source.fingerprint, "content": self._source.content_digest()}
 
     def __len__(self) -> int:
         """The batches of one epoch."""

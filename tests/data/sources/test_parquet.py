@@ -212,6 +212,22 @@ def test_any_changed_byte_gives_samples_or_a_message():
             assert path.name in str(error)
 
 
+@pytest.mark.slow
+def test_no_change_to_a_footer_aborts_the_process():
+    path = Path(write_table("a.parquet", {"store_schema": False}, image=[numbered(0)], label=["a"]))
+    whole = path.read_bytes()
+    refusals = []
+    for place in range(len(whole) - 8 - int.from_bytes(whole[-8:-4], "little"), len(whole)):
+        for change in (2, 16):
+            path.write_bytes(whole[:place] + bytes([whole[place] ^ change]) + whole[place + 1 :])
+            try:
+                opened(path)
+            except UserError as error:
+                refusals.append(str(error))
+    assert all(path.name in refusal for refusal in refusals)
+    assert len(refusals) > 100
+
+
 def test_corrected_labels_are_other_data_and_moved_files_are_not(repository, monkeypatch):
     with hub(repository, monkeypatch):
         assert opened("hf://datasets/a/b")["train"].fingerprint == opened(repository)["train"].fingerprint

@@ -155,10 +155,10 @@ SETTINGS = {"max_samples": None, "num_classes": 3, "image_size": 8, "lanes": 2, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cache_size", ["1MB", "2.2MB"])
-def test_the_bytes_that_a_run_says_it_will_fetch_are_about_what_the_server_sends(logged, cache_size):
+@pytest.mark.parametrize(("cache_size", "cache"), [("1MB", "auto"), ("2.2MB", "auto"), ("2.2MB", "none")])
+def test_the_bytes_that_a_run_says_it_will_fetch_are_about_what_the_server_sends(logged, cache_size, cache):
     with serving(write_splits()) as server:
-        train(data=server.url, cache_size=cache_size, batch_size=32, epochs=4, log_every=100, **SETTINGS)
+        train(data=server.url, cache_size=cache_size, cache=cache, batch_size=32, epochs=4, log_every=100, **SETTINGS)
     said = byte_count(re.search(r"will fetch about (\S+) in all", logged())[1])
     assert said == pytest.approx(sum(server.sent), rel=0.2)
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dtrain.config import ResolvedConfig
+from dtrain.data.loading.keeping import KeepingLoader
 from dtrain.data.loading.prefetch import Prefetcher
 from dtrain.data.sampling.sampler import TrainSampler
 from dtrain.data.sources.base import Source
@@ -92,7 +93,11 @@ def announce_fetching(
     needed = sum(shards.sizes.cached[shards.within(1)].sum() for shards in (train_shards, val_shards) if shards)
     if train_shards is None or needed <= fetcher.cache_limit:
         return
-    on_node = _play_through(_PaperCache(fetcher.cache_limit), train_shards, val_shards, sampler, steps, config, world)
+    cache = _PaperCache(fetcher.cache_limit)
+    if val and val_shards and isinstance(val.loader, KeepingLoader):  # only the first validation reads its shards
+        cache.read(val_shards, val_shards.within(1 / world.nodes))
+        val_shards = None
+    on_node = _play_through(cache, train_shards, val_shards, sampler, steps, config, world)
     log.info(
         f"The shard cache holds {format_bytes(fetcher.cache_limit)} of the data's {format_bytes(needed)}, so "
         f"training will fetch about {format_bytes(on_node * world.nodes)} in all, if the cache starts empty. With "
@@ -121,7 +126,7 @@ def _play_through(
     last_played = min(steps.stop, steps.start + epochs_played * sampler.steps)
     draws = np.random.default_rng(0)
 
-    fetched_by_step = {steps.start: 0.0}
+    fetched_by_step = {steps.start: cache.fetched}
     step = steps.start
     while step < last_played:
         # A stretch ends with its epoch, or at a validation.

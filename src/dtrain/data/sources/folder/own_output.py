@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 _RUN_ENTRIES = {"config.toml", "summary.json", "metrics.jsonl", "log.txt", ".lock", "checkpoints", "tensorboard"}
 _REPLAY_FILES = {"batch.pt", "batch.png", "samples.csv"}
-_EVAL_TABLES = {"predictions.csv", "per_class.csv", "confusion.csv", "mistakes.csv"}
+_EVAL_TABLES = {"predictions.csv", "per_class.csv", "confusion.csv", "mistakes.csv", "samples.npz"}
 _EVAL_PICTURES = {"confusion.png", "per_class.png", "mistakes.png", "roc.png", "precision_recall.png"}
 _EVAL_EVENTS_SUFFIX = ".dtrain-eval"
 # A shard, or a split's table of labels: `train-000012.tar`, `train.index.npy`.

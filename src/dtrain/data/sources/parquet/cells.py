@@ -103,6 +103,8 @@ def _is_binary(kind: pa.DataType) -> bool:
 def _is_empty(metadata: pq.FileMetaData, path: str) -> bool:
     """`datasets` may store only the paths of an image column."""
     chunks = chunks_of(metadata, [path], range(metadata.num_row_groups))
+    if any(chunk.physical_type != "BYTE_ARRAY" for chunk in chunks):
+        return False  # the footer is damaged, and pyarrow would abort the process over these statistics
     return bool(metadata.num_rows) and all(
         chunk.is_stats_set and chunk.statistics.null_count == chunk.num_values for chunk in chunks
     )
