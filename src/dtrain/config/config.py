@@ -62,6 +62,11 @@ class Config(DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, Dis
             raise UserError("--policy-magnitude is at most 10 with --policy timm-randaugment.")
         if self.nesterov and not self.momentum:
             raise UserError("--nesterov needs a --momentum above 0.")
+        if self.backbone_lr_scale == "auto" and self.optimizer in ("sgd", "lamb"):
+            raise UserError(
+                f"--backbone-lr-scale auto suits AdamW's steps, and not those of --optimizer {self.optimizer}. Give "
+                "--backbone-lr-scale a number, or give --optimizer adamw."
+            )
         if self.class_weights and self.balance_loss:
             raise UserError("Give either --class-weights or --balance-loss, not both.")
         self._check_folds()

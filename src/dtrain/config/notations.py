@@ -74,6 +74,16 @@ def switch_or_text(value: Any) -> bool | str:
     return convert(str, value)
 
 
+def number_or_auto(value: Any) -> float | str:
+    """A number, or the word `auto`."""
+    if str(value).strip().lower() == "auto":
+        return "auto"
+    try:
+        return convert(float, value)
+    except ValueError:
+        raise ValueError(f"takes a number or auto, not {value!r}") from None
+
+
 def byte_count(value: Any) -> int:
     """A number of bytes, from `500MB`, `1.5G`, `2GiB` or a plain number. `KB` is 1000 bytes, and `KiB` is 1024."""
     match = _BYTE_COUNT.fullmatch(str(value).strip().lower())

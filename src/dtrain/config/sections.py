@@ -253,6 +253,7 @@ class ModelConfig:
         parse=values.switch_or_text,
         metavar="WEIGHTS",
     )
+    zero_head: bool = setting(False, "with --pretrained, start a new head at zero in place of random weights")
     freeze_backbone: bool = setting(False, "train only the head")
     drop_path: float = setting(0.0, "the rate of stochastic depth at the last block", low=0, high=0.99)
     eval_flip: bool = setting(False, "in evaluation, average the outputs for an image and its mirror image")
@@ -272,7 +273,13 @@ class OptimConfig:
         None, "the batch size that --lr is meant for; the rate is scaled to --batch-size", low=1
     )
     lr_scaling: Literal["linear", "sqrt"] = setting("linear", "how --lr-batch-size scales the rate")
-    backbone_lr_scale: float = setting(1.0, "the backbone's learning rate, as a multiple of the head's", low=0)
+    backbone_lr_scale: float | Literal["auto"] = setting(
+        1.0,
+        "the backbone's learning rate, as a multiple of the head's; auto follows the size of its weights",
+        low=0,
+        parse=values.number_or_auto,
+        metavar="X|auto",
+    )
     layer_decay: float = setting(1.0, "each layer's learning rate, as a multiple of the next layer's", low=0, high=1)
     momentum: float = setting(0.9, "the momentum of SGD and Muon", low=0, high=1)
     nesterov: bool = setting(False, "give SGD Nesterov momentum")
@@ -378,6 +385,7 @@ class RunConfig:
     hang_timeout: float = _time(900.0, "end a job that makes no progress for this long, such as 15m; 0 is never")
     max_nonfinite: int = _operational(10, "stop after N steps in a row whose loss or gradient is not finite", low=1)
     requeue: bool = _operational(False, "under SLURM, requeue on preemption and at the time limit")
+    superseded_by: str | None = _operational(None, "in a recipe: the recipe to use for new runs. It has no flag")
     derived: tuple[str, ...] = _operational((), "in a stored config: the settings that dtrain chose. It has no flag")
 
 

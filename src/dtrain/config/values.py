@@ -16,7 +16,17 @@ from collections.abc import Callable, Mapping
 from typing import Any, Union, get_args, get_origin
 
 from dtrain.config.conversion import convert
-from dtrain.config.notations import Size, byte_count, height_width, keywords, locations, seconds, size, switch_or_text
+from dtrain.config.notations import (
+    Size,
+    byte_count,
+    height_width,
+    keywords,
+    locations,
+    number_or_auto,
+    seconds,
+    size,
+    switch_or_text,
+)
 from dtrain.errors import UserError, did_you_mean
 
 __all__ = [
@@ -28,6 +38,7 @@ __all__ = [
     "height_width",
     "keywords",
     "locations",
+    "number_or_auto",
     "plain_type",
     "seconds",
     "setting",

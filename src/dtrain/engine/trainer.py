@@ -69,7 +69,7 @@ class Trainer:
 
         self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self._optimizer = build_optimizer(self.model, config, plan.schedule.peak, plan.head, plan.parts.optimizer)
-        self._peak_lrs = [float(group["lr"] * group.get("lr_scale", 1)) for group in self._optimizer.param_groups]
+        self._unscaled_lrs = [float(group["lr"]) for group in self._optimizer.param_groups]
         self._scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
         self._buffers = BufferGuard(self.model.buffers())
         self.ema = Ema(self.model, config.ema, config.ema_every) if config.ema else None
@@ -125,9 +125,14 @@ class Trainer:
 
     def _update_weights(self, step: int, is_finite: Tensor) -> None:
         factor = self._plan.schedule(step)
-        for group, peak in zip(self._optimizer.param_groups, self._peak_lrs, strict=True):
+        for group, peak in zip(self._optimizer.param_groups, self._peak_lrs(), strict=True):
             group["lr"] = peak * factor
         step_if_finite(self._optimizer, is_finite)
+
+    def _peak_lrs(self) -> list[float]:
+        """Each group's. A continued run takes the scales from its checkpoint, so an automatic one stays as it began."""
+        groups = self._optimizer.param_groups
+        return [lr * float(group.get("lr_scale", 1)) for lr, group in zip(self._unscaled_lrs, groups, strict=True)]
 
     def _train_batch(self, batch: Batch, step: int) -> TrainBatch:
         targets = batch.labels
@@ -154,7 +159,7 @@ class Trainer:
 
     def lr(self, step: int) -> float:
         """The highest rate of any parameter group in `step`."""
-        return max(self._peak_lrs) * self._plan.schedule(step)
+        return max(self._peak_lrs()) * self._plan.schedule(step)
 
     def set_training(self) -> None:
         set_training(self.model, self._config.freeze_backbone)

@@ -71,6 +71,14 @@ def head_names(model: nn.Module, outputs: int) -> set[str]:
     return names
 
 
+def zero_parameters(model: nn.Module, names: set[str]) -> None:
+    """Set those parameters to zero, except for a lazy layer's, which have no values yet."""
+    for name in names:
+        parameter = model.get_parameter(name)
+        if not nn.parameter.is_lazy(parameter):
+            nn.init.zeros_(parameter)
+
+
 def _could_be_head(module: nn.Module, outputs: int) -> bool:
     if not isinstance(module, nn.Linear | nn.Conv2d):
         return False

@@ -10,6 +10,7 @@ from torch import nn
 
 from dtrain.config import OptimConfig
 from dtrain.errors import UserError, require
+from dtrain.optim.backbone_rate import automatic_scale
 
 # A transformer's learned positions and tokens: `pos_embed`, `encoder.pos_embedding`, `cls_token`, and Swin's
 # `relative_position_bias_table`.
@@ -34,6 +35,9 @@ def parameter_groups(model: nn.Module, config: OptimConfig, head: set[str]) -> l
     """
     depths = _layer_depths(model) if config.layer_decay < 1 else {}
     deepest = max(depths.values(), default=0)
+    backbone_scale = config.backbone_lr_scale
+    if backbone_scale == "auto":
+        backbone_scale = automatic_scale(model, hidden_weights(model, head))
 
     by_treatment: dict[tuple[float, bool], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
@@ -42,7 +46,7 @@ def parameter_groups(model: nn.Module, config: OptimConfig, head: set[str]) -> l
         lr_scale: float = 1
         if name not in head:
             layers_from_last = deepest - depths.get(name, deepest)
-            lr_scale = config.backbone_lr_scale * config.layer_decay**layers_from_last
+            lr_scale = backbone_scale * config.layer_decay**layers_from_last
         if _is_bias_outside_a_norm(model, name):
             decays = config.decay_biases
         else:

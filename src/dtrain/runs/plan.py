@@ -10,7 +10,7 @@ from dtrain.data.loading import streams
 from dtrain.data.pixel_checks import refuse_lost_pixels
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
-from dtrain.models.head_and_stem import head_names
+from dtrain.models.head_and_stem import head_names, zero_parameters
 from dtrain.models.modes import set_training, to_device
 from dtrain.models.sync_batch_norm import synchronize_batch_norms
 from dtrain.models.weights import Weights
@@ -125,15 +125,11 @@ def _build_model(
     if given is None:
         trained.check_can_be_built(config)  # a run named by --pretrained may have supplied the model's name
     seed_global_rng(key("initial weights", config.seed))
-    model = models.build_model(
-        config,
-        task.num_outputs,
-        config.input_shape,
-        weights,
-        new_head=not (weights and _head_fits(weights, task)),
-        given=given,
-    )
+    new_head = not (weights and _head_fits(weights, task))
+    model = models.build_model(config, task.num_outputs, config.input_shape, weights, new_head=new_head, given=given)
     head = head_names(model, task.num_outputs)
+    if config.zero_head and weights and new_head:
+        zero_parameters(model, head)
     if config.freeze_backbone:
         if not config.pretrained and given is None:
             log.warning("--freeze-backbone without --pretrained freezes whatever weights the model starts with.")
