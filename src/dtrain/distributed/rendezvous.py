@@ -6,6 +6,7 @@ rank connects to. torch uses the store to exchange the addresses from which it b
 uses it to report failures, because it still answers while a collective is stuck.
 """
 
+import functools
 import os
 import socket
 import time
@@ -87,15 +88,23 @@ def connect(place: Place, when_connected: Callable[[dist.Store], None]) -> dist.
 
 
 def _open_store(place: Place) -> dist.Store:
+    """A process keeps its store, so that a script can make one run after another.
+
+    If rank 0 started a new store for each run, a rank that got there first would connect to the old one.
+    """
     if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:
-        address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-        with waiting_for(f"the store at {address}. See rank 0's log, and check MASTER_ADDR and MASTER_PORT"):
-            # Told the true size, a store's host would wait here for all ranks, and could not say which are missing.
-            store, _, _ = next(dist.rendezvous("env://", place.rank, world_size=1, timeout=NEVER))
-        return store
+        return _store_at(f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}", place.rank)
     if "SLURM_STEP_NODELIST" in os.environ:
         return slurm_store.open_store(place.rank, place.size, NEVER)
     raise UserError("RANK is set, but MASTER_ADDR or MASTER_PORT is not. Launch with torchrun or srun.")
+
+
+@functools.cache
+def _store_at(address: str, rank: int) -> dist.Store:
+    with waiting_for(f"the store at {address}. See rank 0's log, and check MASTER_ADDR and MASTER_PORT"):
+        # Told the true size, a store's host would wait here for all ranks, and could not say which are missing.
+        store, _, _ = next(dist.rendezvous("env://", rank, world_size=1, timeout=NEVER))
+    return store
 
 
 def _hand_out_prefix(server: dist.Store, prefix: str, size: int) -> None:

@@ -6,6 +6,7 @@ from the job's id. Rank 0 listens on the first of them that is free, and greets 
 store's port. The other ranks try the meeting ports in turn, and pass over whatever does not greet them with that id.
 """
 
+import functools
 import os
 import re
 import socket
@@ -24,6 +25,7 @@ _MEETING_PORTS = range(20000, 32000)  # below the ports that Linux gives to outg
 _PORTS_TRIED = 8
 
 
+@functools.cache  # the greeting names one store, for as long as rank 0 lives
 def open_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
     """Every rank must call this. Rank 0 starts the store, with `timeout` for its calls. The others wait for it."""
     host = os.environ.get("MASTER_ADDR") or first_host(os.environ["SLURM_STEP_NODELIST"])
