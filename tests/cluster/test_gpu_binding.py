@@ -128,6 +128,8 @@ def gpu_lines(capsys, *options):
         (["gpus-per-task=1", "gres-flags=allow-task-sharing"], ["gpus-per-task=1"]),
         (["gpu-bind=none"], ["gpu-bind=none", "gpus-per-node=4"]),
         (["tres-per-task=cpu=4"], ["gpus-per-node=4"]),
+        (["gres=lscratch:100"], ["gpus-per-node=4"]),
+        (["gres=gpu:4"], ["gres=gpu:4"]),
     ],
 )
 def test_submit_asks_for_a_nodes_gpus_together(capsys, options, expected):

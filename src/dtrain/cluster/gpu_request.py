@@ -9,14 +9,13 @@ from typing import Any
 
 from dtrain.errors import UserError
 
-_ASK_FOR_GPUS = ("gres", "gpus-per-node", "gpus-per-task")
-
 
 def asks_for_gpus(options: dict[str, Any]) -> bool:
     """Whether the sbatch `options`, by name, ask for GPUs in the cluster's own way."""
-    if any(name in options for name in _ASK_FOR_GPUS):
+    if "gpus-per-node" in options or "gpus-per-task" in options:
         return True
-    return "gpu" in str(options.get("tres-per-task", ""))
+    # These also ask for other things, such as a scratch disk.
+    return any("gpu" in str(options.get(name, "")) for name in ("gres", "tres-per-task"))
 
 
 def without_binding(options: dict[str, Any], tasks_per_node: int) -> dict[str, Any]:
