@@ -1,10 +1,13 @@
-"""Which rank a hang is blamed on, given the ranks' answers."""
+"""What counts as a hang, and which rank it is blamed on, given the ranks' answers."""
 
+import time
+from contextlib import closing
 from types import SimpleNamespace
 
 import torch.distributed as dist
+from support.runs import wait_until
 
-from dtrain.distributed import hang_report
+from dtrain.distributed import hang_report, watchdog
 from dtrain.distributed.hang_report import Hang, Whereabouts
 
 
@@ -34,3 +37,25 @@ def test_a_rank_that_never_answers_is_blamed(monkeypatch):
 
 def test_no_rank_stands_out_when_all_wait_for_each_other(monkeypatch):
     assert suspects_when(monkeypatch, 3, answering=range(3), stuck=None).ranks == [0, 1, 2]
+
+
+def test_the_time_for_which_a_job_was_suspended_is_no_hang(monkeypatch, logged):
+    clock = SimpleNamespace(seconds=time.monotonic(), readings=0)
+
+    def read_clock():
+        clock.readings += 1
+        return clock.seconds
+
+    def let_pass(seconds):
+        clock.seconds += seconds
+        enough = clock.readings + 5  # so that the watchdog has had a whole look
+        wait_until(lambda: clock.readings > enough)
+
+    monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=read_clock))
+    monkeypatch.setattr(watchdog, "_POLL_SECONDS", 0.005)
+    with closing(watchdog.Watchdog(rank=0, size=1, timeout=10)):
+        let_pass(3600)
+        assert "no progress" not in logged()
+        for _ in range(3):
+            let_pass(4)
+        assert "no progress for 10 s" in logged()

@@ -42,6 +42,7 @@ from dtrain.runtime.slurm_job import node_name, note_failure
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 3.0  # for the main thread to raise by itself, which is a cleaner end
 _REPORT_SECONDS = 15.0  # for the ranks to report a hang together, before each ends by itself
+_SUSPENDED_SECONDS = 5.0  # so long a gap between two looks means that the whole process was stopped
 _PATIENCE_SECONDS = 5.0  # how long a rank that was told to stop goes on preparing, in the hope of an orderly stop
 
 
@@ -78,6 +79,7 @@ class Watchdog:
         self._may_exit = may_exit()
         self._store: dist.Store | None = None
         self._jobs_progress_at = time.monotonic()
+        self._looked_at = time.monotonic()
         self._watched_thread = threading.get_ident()
 
         self._stopped_listening = threading.Event()
@@ -131,7 +133,11 @@ class Watchdog:
         return max(last_progress(), self._jobs_progress_at)
 
     def _is_overdue(self, by_seconds: float = 0.0) -> bool:
-        return self.timeout > 0 and time.monotonic() - self._latest_progress() > self.timeout + by_seconds
+        now = time.monotonic()
+        if now - self._looked_at > _SUSPENDED_SECONDS:  # by Ctrl-Z or `scontrol suspend`, which is no hang
+            self._jobs_progress_at = now
+        self._looked_at = now
+        return self.timeout > 0 and now - self._latest_progress() > self.timeout + by_seconds
 
     def _no_progress(self, who: str) -> str:
         return f"{who} made no progress for {self.timeout:g} s (--hang-timeout)."
