@@ -216,7 +216,7 @@ def test_a_live_run_is_not_joined_and_a_second_ctrl_c_leaves_at_once(monkeypatch
 @pytest.mark.processes
 def test_meters_and_the_loader_work_in_a_users_own_process_group():
     Path("mine.py").write_text(
-        "import dtrain, torch.distributed as dist\n"
+        "import os, dtrain, torch.distributed as dist\n"
         "dist.init_process_group('gloo')\n"
         "meter = dtrain.AverageMeter()\n"
         "for _, labels in dtrain.Loader('shapes', 100, train=False, max_samples=101, balance_subset=True):\n"
@@ -224,6 +224,9 @@ def test_meters_and_the_loader_work_in_a_users_own_process_group():
         "meter.all_reduce(); meter.all_reduce()\n"
         "assert meter.count == 101 and 450 <= round(meter.sum) <= 459, (meter.count, meter.sum)\n"
         "assert dtrain.train(dtrain.Config(steps=1, max_samples=8, batch_size=4, device='cpu')).val['count'] == 8\n"
+        "from dtrain.distributed.launch import launch\n"
+        "del os.environ['LOCAL_RANK']\n"  # as under mp.spawn
+        "with launch(dtrain.Config(device='cpu')) as (world, _): assert world.local_rank == dist.get_rank()\n"
         "try: dtrain.train(dtrain.Config(batch_size=3, device='cpu'))\n"
         "except Exception as error: print(error)\n"
         "dist.barrier(); dist.destroy_process_group()\n"
@@ -235,10 +238,13 @@ def test_a_rank_finds_its_place_and_its_gpu():
     srun = {"SLURM_PROCID": "5", "SLURM_LOCALID": "1", "SLURM_NODEID": "2"}
     assert place_from(srun | {"SLURM_NTASKS": "8"}) == Place()
     assert place_from(srun | {"SLURM_STEP_NUM_TASKS": "8"}) == Place(5, 8, 1, "2")
+    assert place_from(srun | {"RANK": "5", "WORLD_SIZE": "8"}).local_rank == 1
     assert [first_host(names) for names in ("gpu[07-09,12],cpu1", "a,b", "r[1-2]n[3,4]")] == ["gpu07", "a", "r1n3"]
     assert (gpu_index(3, 4, {}), gpu_index(3, 1, {"SLURM_GPUS_PER_TASK": "1"})) == (3, 0)
     with pytest.raises(UserError, match="--nproc_per_node=2"):
         gpu_index(2, 2, {})
+    with pytest.raises(UserError, match="sets CUDA_VISIBLE_DEVICES for each rank, leave that out"):
+        gpu_index(2, 1, {"CUDA_VISIBLE_DEVICES": "2"})
 
 
 @pytest.mark.processes

@@ -79,10 +79,13 @@ def gpu_index(local_rank: int, visible: int, env: Mapping[str, str]) -> int:
         return 0
     if local_rank < visible:
         return local_rank
-    raise UserError(
+    message = (
         f"This node has more ranks than its {visible} GPU(s). "
         f"Launch with --nproc_per_node={visible} (or as many tasks per node), or give --device cpu."
     )
+    if "CUDA_VISIBLE_DEVICES" in env:
+        message += " If your script sets CUDA_VISIBLE_DEVICES for each rank, leave that out: each rank picks its GPU."
+    raise UserError(message)
 
 
 def default_threads(device: torch.device, cores: int) -> int:

@@ -16,6 +16,7 @@ works on CPU tensors, so the ranks can agree while their GPUs stay busy.
 """
 
 import os
+import socket
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -61,6 +62,8 @@ def launch(config: Config) -> Iterator[tuple[World, Watchdog]]:
             stack.enter_context(allow_exit())
             follow_launcher()
         watchdog = stack.enter_context(closing(Watchdog(place.rank, place.size, config.hang_timeout)))
+        if callers_group and place.size > 1 and "LOCAL_RANK" not in os.environ:
+            place = _place_by_host_names(place)
         store = _open_store(place, watchdog)
         with failing_together(watchdog):
             device = devices.choose_device(config.device, place.local_rank)
@@ -85,6 +88,13 @@ def launch(config: Config) -> Iterator[tuple[World, Watchdog]]:
 
 def _barrier(world: World) -> None:
     world.all_reduce_max(0)
+
+
+def _place_by_host_names(place: Place) -> Place:
+    """Every rank must call this. Ranks that the caller has started, as by `mp.spawn`, must not all take GPU 0."""
+    hosts = World(rank=place.rank, size=place.size, control=dist.group.WORLD).all_gather(socket.gethostname())
+    own_host = hosts[place.rank]
+    return place._replace(local_rank=hosts[: place.rank].count(own_host), node=own_host)
 
 
 def _open_store(place: Place, watchdog: Watchdog) -> dist.Store:

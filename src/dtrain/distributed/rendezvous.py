@@ -42,7 +42,7 @@ def place_from(env: Mapping[str, str]) -> Place:
         return Place(
             rank=int(env["RANK"]),
             size=int(env["WORLD_SIZE"]),
-            local_rank=int(env.get("LOCAL_RANK", 0)),
+            local_rank=int(env.get("LOCAL_RANK", env.get("SLURM_LOCALID", 0))),
             node=env.get("GROUP_RANK") or socket.gethostname(),
         )
     if is_srun_task(env):
