@@ -191,3 +191,13 @@ def test_a_skipped_step_leaves_no_trace_in_the_weights_or_the_moments(name):
 
     with_skips = trained([(9, np.nan), (0, 1.0), (9, np.inf), (1, 1.0), (9, np.nan)])
     torch.testing.assert_close(with_skips, trained([(0, 1.0), (1, 1.0)]), rtol=0, atol=0)
+
+
+def test_a_users_fused_sgd_has_no_uninitialised_momentum_after_a_skipped_first_step(monkeypatch):
+    monkeypatch.setattr(torch, "empty_like", lambda tensor: torch.full_like(tensor, 7))  # what such memory may hold
+    weight = nn.Parameter(torch.zeros(2))
+    optimizer = torch.optim.SGD([weight], lr=1, momentum=0.5, fused=True)
+    for gradient in (np.inf, 1.0, np.inf, 1.0):
+        weight.grad = torch.full((2,), gradient)
+        step_if_finite(optimizer, weight.grad.isfinite().all())
+    assert weight.tolist() == [-(1 + 1.5)] * 2

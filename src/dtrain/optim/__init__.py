@@ -1,1 +1,1 @@
-"""Losses, optimizers, schedules and the moving average of the weights."""
+"""Optimizers, schedules and the moving average of the weights."""

@@ -16,7 +16,7 @@ _LARGEST_GRADIENT_NORM = 1.0  # over all parameters
 
 
 class Lamb(SkippingOptimizer):
-    """A group without weight decay takes plain Adam steps."""
+    """Scales each parameter's Adam step by its *trust ratio*, except in a group without weight decay."""
 
     def __init__(self, groups: list[dict[str, Any]], lr: float, betas: tuple[float, float], weight_decay: float):
         super().__init__(groups, {"lr": lr, "betas": betas, "weight_decay": weight_decay})

@@ -98,7 +98,7 @@ def _sgd(groups: list[dict[str, Any]], config: OptimConfig, lr: float) -> Optimi
         fused=True,
     )
     if config.momentum:
-        # The fused kernel would leave its own new buffers uninitialised if the first step were skipped.
+        # With its buffers made already, even the first step can be skipped on the device (see `skipping.py`).
         for group in groups:
             for parameter in group["params"]:
                 sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

@@ -25,11 +25,17 @@ class SkippingOptimizer(Optimizer):
 
 def step_if_finite(optimizer: Optimizer, is_finite: Tensor) -> None:
     """Take a step, unless the boolean scalar `is_finite` is false. timm's and users' optimizers wait for that."""
-    if isinstance(optimizer, SkippingOptimizer) or optimizer.defaults.get("fused"):
+    if _skips_on_device(optimizer):
         optimizer.found_inf = (~is_finite).float()  # type: ignore[attr-defined]
         optimizer.step()
     elif is_finite:
         optimizer.step()
+
+
+def _skips_on_device(optimizer: Optimizer) -> bool:
+    if optimizer.defaults.get("momentum") and isinstance(optimizer, torch.optim.SGD) and not optimizer.state:
+        return False  # if the fused kernel skips its first step, it leaves its new momentum buffers uninitialised
+    return isinstance(optimizer, SkippingOptimizer) or bool(optimizer.defaults.get("fused"))
 
 
 def kept_gradients(parameters: Sequence[Tensor], keep: Tensor) -> tuple[Tensor, list[Tensor]]:
