@@ -16,6 +16,7 @@ from dtrain.data.transforms import geometry, jpeg
 from dtrain.data.transforms.decode import decode, open_picture
 from dtrain.data.transforms.jpeg_damage import find_loss
 from dtrain.errors import BadImage
+from dtrain.runtime.logs import configure_logging
 
 
 def with_zeroed_scan_header(data):
@@ -108,6 +109,16 @@ def test_the_loader_names_a_jpeg_without_its_middle_once(one_damaged, cache, cap
     for _ in range(2):
         assert [len(labels) for _, labels in loader] == [6]
     assert "".join(capsys.readouterr()).count("bee/001.jpg has lost some of its picture") == 1
+
+
+def test_a_damaged_jpeg_is_named_by_whichever_rank_meets_it(one_damaged, capsys):
+    loader = dtrain.Loader("d", 6, train=False, workers=0, cache="none")
+    configure_logging(rank=5)
+    try:
+        list(loader)
+    finally:
+        configure_logging(rank=0)
+    assert "bee/001.jpg has lost some of its picture" in capsys.readouterr().err
 
 
 @pytest.fixture

@@ -196,7 +196,7 @@ class BatchLoader:
         for where, loss in damaged.items():
             if where not in self._named_as_damaged and len(self._named_as_damaged) < _MOST_DAMAGED_NAMED:
                 self._named_as_damaged.add(where)
-                log.warning(
+                log.critical(  # of all levels, only this one is printed by every rank, and only this rank knows
                     f"The image {where} has lost some of its picture ({loss}), and is used as it decodes. Replace "
                     "it. `dtrain doctor` lists them all."
                 )
