@@ -82,6 +82,12 @@ def test_a_rank_with_a_larger_part_of_the_batch_is_no_straggler():
     assert find_stragglers([Pace("a", 2, 0, 0.2), Pace("b", 3, 0, 0.3)], step_seconds=0.9) == []
 
 
+def test_a_rank_with_one_micro_batch_more_is_no_straggler():
+    """Forward passes take 0.1 s a sample, and backward passes 0.2 s. The last rank cuts its 4 samples in two."""
+    paces = [Pace("a", 3, 0, 0.3), Pace("b", 3, 0, 0.3), Pace("c", 4, 0, 0.2 + 0.4 + 0.2, micro_batches=2)]
+    assert find_stragglers(paces, step_seconds=1.2) == []
+
+
 def test_a_rank_that_only_waits_for_anothers_data_is_not_blamed():
     paces = [Pace("a", 2, data_wait=0, forward=0.5), Pace("b", 2, data_wait=0.4, forward=0.1)]
     assert find_stragglers(paces, step_seconds=0.7) == [(1, "data", 0.4)]

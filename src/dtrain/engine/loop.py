@@ -79,7 +79,7 @@ class Loop:
             self.reporter.stragglers.note_end_of_forward()
             self.coordinator.send_flags(began_at, has_bad_samples=bool(batch.bad))
 
-        self.reporter.stragglers.note_batch(len(batch.labels), waited)
+        self.reporter.stragglers.note_batch(len(batch.labels), len(self.trainer.micro_batch_rows), waited)
         result = self.trainer.step(batch, self.progress.step, before_backward)
         self.progress.count_step(result)
 

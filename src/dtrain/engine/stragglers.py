@@ -28,7 +28,8 @@ class Pace(NamedTuple):
     host: str
     samples: int  # in its part of the batch
     data_wait: float
-    forward: float
+    forward: float  # until its last backward pass begins
+    micro_batches: int = 1
 
 
 class Straggler(NamedTuple):
@@ -48,9 +49,11 @@ def find_stragglers(paces: Sequence[Pace], step_seconds: float) -> list[Straggle
         # DDP's forward pass starts by sharing buffers, and so may only be waiting for a rank whose data is late.
         lateness = pace.data_wait + pace.forward - usual_arrival
         fair_forward = usual.forward * max(1, pace.samples / usual.samples)
+        # The time of a rank with one micro-batch more includes one backward pass more, so it does not compare.
+        is_slower = pace.forward > _SLOWER * fair_forward and pace.micro_batches <= usual.micro_batches
         if extra_wait > _NOTICEABLE * step_seconds:
             found.append(Straggler(rank, "data", extra_wait))
-        elif lateness > _NOTICEABLE * step_seconds and pace.forward > _SLOWER * fair_forward:
+        elif lateness > _NOTICEABLE * step_seconds and is_slower:
             found.append(Straggler(rank, "compute", lateness))
     return found
 
@@ -61,16 +64,18 @@ class StragglerWatch:
     def __init__(self, world: World) -> None:
         self._world = world
         self._samples = 0
+        self._micro_batches = 1
         self._data_waits: list[float] = []
         self._forward_began: list[Any] = []
         self._forward_ended: list[Any] = []
         self._in_a_row: Counter[tuple[int, str]] = Counter()
         self._named: set[tuple[int, str]] = set()
 
-    def note_batch(self, samples: int, data_wait: float) -> None:
+    def note_batch(self, samples: int, micro_batches: int, data_wait: float) -> None:
         """Call it just before the forward pass."""
         if self._world.size > 1:
             self._samples = samples
+            self._micro_batches = micro_batches
             self._data_waits.append(data_wait)
             self._forward_began.append(_now(self._world.device))
 
@@ -83,7 +88,8 @@ class StragglerWatch:
         if len(self._data_waits) < _FEWEST_STEPS:
             return
         forward = statistics.median(map(_seconds_between, self._forward_began, self._forward_ended))
-        own = Pace(socket.gethostname(), self._samples, statistics.median(self._data_waits), forward)
+        data_wait = statistics.median(self._data_waits)
+        own = Pace(socket.gethostname(), self._samples, data_wait, forward, self._micro_batches)
         self._data_waits, self._forward_began, self._forward_ended = [], [], []
         paces = self._world.gather(own)
         if self._world.rank == 0:

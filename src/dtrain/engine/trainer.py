@@ -56,7 +56,7 @@ class Trainer:
         self.set_training()
         if config.grad_checkpointing:
             add_checkpointing(self.model)
-        self._micro_batch_rows = micro_batch_rows(plan, world.size, world.rank)
+        self.micro_batch_rows = micro_batch_rows(plan, world.size, world.rank)
         train_step = plan.parts.train_step or default_train_step(plan.task, plan.loss)
         if plan.teacher:
             train_step = with_teacher(train_step, plan.teacher, plan.task, config.distill_weight)
@@ -105,9 +105,9 @@ class Trainer:
     ) -> list[tuple[TrainBatch, StepOutput]]:
         """Leave in each parameter's `.grad` the gradient of the mean loss over the *global* batch."""
         done = []
-        for rows in self._micro_batch_rows:
+        for rows in self.micro_batch_rows:
             micro_batch = batch.rows(rows)
-            is_last = rows == self._micro_batch_rows[-1]
+            is_last = rows == self.micro_batch_rows[-1]
             with self._distributed_step.micro_batch(micro_batch, is_last):
                 with autocast(self._world.device, self.dtype):
                     output = self._distributed_step(micro_batch)
@@ -173,7 +173,7 @@ class Trainer:
         if self._world.size == 1:
             return
         self._buffers.remember()
-        local_batch_size = self._micro_batch_rows[-1].stop
+        local_batch_size = self.micro_batch_rows[-1].stop
         self._forward_and_backward(noise_batch(self._plan, local_batch_size, step, self._world.device))
         self.model.zero_grad()
         self._buffers.restore_unless(torch.tensor(False, device=self._world.device))
