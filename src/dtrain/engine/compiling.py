@@ -8,8 +8,6 @@ and however many stages there are, they do not add up to the compiler's limit of
 """
 
 import logging
-import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,9 +17,6 @@ from torch import nn
 
 from dtrain.engine.train_step import StepOutput, TrainBatch
 from dtrain.runtime.logs import log
-from dtrain.runtime.progress import note_progress
-
-_SECONDS_BETWEEN_LOOKS = 0.2
 
 
 class CompiledStep:
@@ -31,7 +26,6 @@ class CompiledStep:
         self._module = module
         self._compiled: Any = None
         self._image_size: torch.Size | None = None
-        self._progress = _CompilerProgress()
         self._limit_warning = _LimitWarning()
 
     def __call__(self, batch: TrainBatch) -> StepOutput:
@@ -41,59 +35,17 @@ class CompiledStep:
 
     @contextmanager
     def watched(self, image_size: torch.Size) -> Iterator[None]:
-        """Within this, compiling counts as progress, and a step that the compiler gives up on is reported."""
+        """Start afresh if the images have a new size. Within this, a step that the compiler gives up on is reported."""
         if image_size != self._image_size:
             torch.compiler.reset()
             self._compiled = torch.compile(self._module)
             self._image_size = image_size
-        callbacks = torch._dynamo.callback_handler
         compilers_log = logging.getLogger("torch._dynamo.convert_frame")
-        callbacks.register_start_callback(self._progress.start)
-        callbacks.register_end_callback(self._progress.stop)
         compilers_log.addFilter(self._limit_warning)
         try:
             yield
         finally:
             compilers_log.removeFilter(self._limit_warning)
-            callbacks.remove_end_callback(self._progress.stop)
-            callbacks.remove_start_callback(self._progress.start)
-
-
-class _CompilerProgress:
-    """Tells the hang watchdog that a compilation, which can take minutes, is getting on.
-
-    The compiler reports only its start and its end. In between, a thread looks at which line the compiling thread has
-    reached. One that is stuck, say on a lock in the compiler's cache, stays on one line, and so still counts as hung.
-    """
-
-    def __init__(self) -> None:
-        self._has_ended = threading.Event()
-
-    def start(self, _details: object) -> None:
-        self._has_ended = threading.Event()
-        arguments = (threading.get_ident(), self._has_ended)
-        threading.Thread(target=self._follow, args=arguments, name="compiler progress", daemon=True).start()
-
-    def stop(self, _details: object) -> None:
-        self._has_ended.set()
-        note_progress()
-
-    @staticmethod
-    def _follow(thread_id: int, has_ended: threading.Event) -> None:
-        last_place = None
-        while not has_ended.wait(_SECONDS_BETWEEN_LOOKS):
-            place = _place_of(thread_id)
-            if place != last_place:
-                note_progress()
-            last_place = place
-
-
-def _place_of(thread_id: int) -> tuple[str, int] | None:
-    """The file and the line that a thread is running."""
-    frame = sys._current_frames().get(thread_id)
-    if frame is None:
-        return None
-    return frame.f_code.co_filename, frame.f_lineno
 
 
 class _LimitWarning(logging.Filter):
