@@ -9,7 +9,8 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,7 +27,7 @@ from dtrain.data.sources.base import Source
 from dtrain.data.sources.shard_set import ShardSet
 from dtrain.data.transforms.pipeline import Pipeline
 from dtrain.errors import UserError
-from dtrain.runtime import resources
+from dtrain.runtime import files, resources
 
 SAMPLES, BATCH = 240, 4
 MB, GB = 10**6, 10**9
@@ -247,6 +248,26 @@ def test_a_dead_worker_is_reported_at_every_later_step(open_loader, killed):
     for step in [0, 0, 1, *range(10, 60, 5)]:
         with pytest.raises(UserError, match="A loader worker died"):
             loader.get(step)
+
+
+def test_a_worker_that_waits_for_a_download_says_nothing(open_loader, monkeypatch, capfd):
+    def mark_the_wait(what):
+        Path("waiting").touch()
+        return nullcontext()
+
+    class Fetched(Counted):
+        def read(self, index):
+            with files.locked(Path("lock")):
+                return super().read(index)
+
+    monkeypatch.setattr(files, "_QUIET_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(files, "waiting_for", mark_the_wait)
+    loader = open_loader(Fetched(), "processes", workers=1)
+    with files.locked(Path("lock")):
+        loader.start(0)
+        wait_until(Path("waiting").exists)
+    assert greys(loader.get(0)) == samples_of(0)
+    assert "Waiting" not in "".join(capfd.readouterr())
 
 
 def test_workers_ignore_the_stop_signals(open_loader):

@@ -13,6 +13,7 @@ Threads need no copy and no fork, and decoding and resizing release the GIL. But
 it, so processes are as fast or faster.
 """
 
+import logging
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
@@ -23,6 +24,7 @@ from dtrain.data.loading.buffers import BufferPool
 from dtrain.data.loading.reading import RowsRead, SampleReader
 from dtrain.data.sampling.sampler import LocalBatch, split_evenly
 from dtrain.data.transforms import opencv
+from dtrain.runtime.logs import log
 from dtrain.runtime.resources import reuse_freed_memory
 from dtrain.runtime.signals import ignore_signals, leave_with
 
@@ -159,4 +161,5 @@ def become_worker(parent: int) -> None:
     torch.set_num_threads(1)
     opencv.turn_off_threads()
     reuse_freed_memory(up_to=2**27)  # this process is dtrain's own, so its allocator may be tuned
+    log.setLevel(logging.WARNING)  # workers wait for each other's downloads all the time, and need not say so
     leave_with(parent)
