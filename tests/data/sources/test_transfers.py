@@ -1,5 +1,6 @@
 """Servers that are busy, silent, or compress what they send."""
 
+import bz2
 import gzip
 import json
 import multiprocessing
@@ -14,7 +15,7 @@ import fsspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.images import numbered, write_shards
+from support.images import numbered, write_shards, write_tar
 from support.servers import serving
 
 from dtrain import Config
@@ -172,6 +173,19 @@ def test_a_compressed_shard_that_is_only_labelled_as_encoded_matches_its_index()
     with serving(Path("d")) as server:
         server.headers["Content-Encoding"] = "gzip"
         assert opened(f"{server.url}/a.json").read(3) == ((numbered(3),), 0)
+
+
+def test_a_key_that_starts_like_a_bzip2_file_is_only_a_key():
+    write_tar(Path("d/a.tar"), [("BZh9x.png", numbered(3)), ("BZh9x.cls", b"1")])
+    Path("d/a.tar.bz2").write_bytes(bz2.compress(Path("d/a.tar").read_bytes()))
+    for location in ("pipe:cat d/a.tar", "d/a.tar.bz2"):
+        assert opened(location).read(0) == ((numbered(3),), 1)
+
+
+def test_a_command_that_fails_on_shard_404_is_tried_again(clock):
+    write_shards(Path("d"), [4], name="s-404.tar")
+    Path("get.sh").write_text('[ -e tried ] && exec cat "$1"\ntouch tried\necho "$1: connection reset" >&2\nexit 1\n')
+    assert len(opened("pipe:sh get.sh d/s-404.tar")) == 4
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from dtrain.runtime.progress import note_progress
 
 _BUFFER_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 20
+_TAR_MAGIC_AT = 257
 _MOST_COMPRESSIONS = 2  # the file's own, and a server's `Content-Encoding` around that
 # By the bytes that each kind of compressed file starts with.
 DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
@@ -60,7 +61,7 @@ def _download_once(shard: Shard, writer: Writer, timeout: float) -> None:
         while True:
             layers.append(_MeasuredStream(stream, hashes=shard.sha256 is not None))
             buffered = io.BufferedReader(layers[-1], _BUFFER_BYTES)
-            decompress = _decompressor_for(buffered.peek(8))
+            decompress = _decompressor_for(buffered.peek(BLOCK))
             if not decompress or len(layers) > _MOST_COMPRESSIONS:
                 break
             stream = decompress(buffered)
@@ -86,6 +87,8 @@ def _check(shard: Shard, layers: list[_MeasuredStream]) -> None:
 
 
 def _decompressor_for(first_bytes: bytes) -> Callable[[Any], Any] | None:
+    if first_bytes.startswith(b"ustar", _TAR_MAGIC_AT):  # a plain tar starts with a key, which may be "BZh..."
+        return None
     for magic, decompress in DECOMPRESSORS.items():
         if first_bytes.startswith(magic):
             return decompress

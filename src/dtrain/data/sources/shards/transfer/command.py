@@ -17,7 +17,8 @@ from dtrain.data.sources.shards.transfer.retries import Missing
 
 _CANNOT_RUN = (126, 127)  # the shell's exit statuses for "not executable" and "not found"
 # A complaint that another attempt would only repeat: `curl: (22) ... error: 404`, `cat: a.tar: No such file`.
-_LASTING_FAILURE = re.compile(r"\b40[134]\b|No such file")
+# The number in a shard's name, such as `train-404.tar`, is none.
+_LASTING_FAILURE = re.compile(r"\b40[134]\b(?![\w.-]*\.t(ar|gz))|No such file")
 _MOST_QUOTED_BYTES = 500
 
 
