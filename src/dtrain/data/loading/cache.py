@@ -254,10 +254,10 @@ class _Builder:
         writer.finish()
 
     def _too_large(self, size: float, room: float, place: str) -> UserError:
+        smaller = "--cache encoded or a small --cache-max-side" if self._decoded else "--cache none"
         return UserError(
             f"--cache: {self._source.name} needs about {format_bytes(size)}, but {place} has room for "
-            f"{format_bytes(room)}. Use --cache encoded, --cache-max-side, or --cache-in disk with a larger "
-            "--cache-dir."
+            f"{format_bytes(room)}. Use --cache-in disk with a --cache-dir that has the room, or {smaller}."
         )
 
 

@@ -18,7 +18,8 @@ def check_for_training(source: Source, shards: ShardSet, config: BatchConfig, wo
         _check_room(shards, min(filled, 2), "reading in order")
         return
     if config.shuffle == "full" or config.balance_classes:
-        _check_room(shards, filled, "a full shuffle, which reads every shard all the time,")
+        flag = "--balance-classes" if config.balance_classes else "--shuffle full"
+        _check_room(shards, filled, f"a full shuffle ({flag}), which reads every shard all the time,")
         return
 
     lanes = min(config.lanes, config.batch_size)
@@ -27,7 +28,8 @@ def check_for_training(source: Source, shards: ShardSet, config: BatchConfig, wo
         lanes_on_node += 1
     lanes_on_node = min(lanes, lanes_on_node)
     # Each lane holds the window that it is reading, and fetches its next one.
-    _check_room(shards, min(filled, 2 * config.lane_window * lanes_on_node), f"feeding {lanes_on_node} lanes")
+    at_hand = min(filled, 2 * config.lane_window * lanes_on_node)
+    _check_room(shards, at_hand, f"feeding {lanes_on_node} lanes (--lanes)")
     if world.nodes > lanes:
         log.warning(f"With {world.nodes} nodes on {lanes} lanes, each shard is read by several. Raise --lanes.")
     if filled > lanes * config.lane_window and _is_sorted_by_class(source, shards):

@@ -77,7 +77,7 @@ class ShardFetcher:
             raise UserError(
                 f"The shard cache may hold {format_bytes(limit)}, but {purpose} needs {format_bytes(needed)} for "
                 f"{count} shards of {self._source_name}. Give --cache-size {format_bytes(needed)}, on a --cache-dir "
-                "with that much room; or use --shuffle lanes with fewer --lanes."
+                "with that much room."
             )
 
     def shard_bytes(self) -> ShardBytes:
