@@ -103,11 +103,11 @@ def find_suspects(store: dist.Store, size: int) -> Suspects:
     if silent:
         return Suspects(silent, _NO_ANSWER, _node_of(store, silent[0]))
 
-    # If all wait for each other, the network hangs or they have called different collectives.
-    elsewhere = [one for one in answers if not one.waits_for_ranks]
-    candidates = elsewhere or answers
+    # The suspects are the ranks that are not waiting for the others. If all are, the network hangs or they have
+    # called different collectives.
+    candidates = [one for one in answers if not one.waits_for_ranks] or answers
     # NCCL's collectives return at once, so a healthy rank may wait anywhere that reads from its GPU. But it has
-    # launched the collective that the stuck rank has not.
+    # launched the collective that the stuck rank has not, so those that have launched the fewest are to blame.
     fewest = min(one.collectives for one in candidates)
     ranks = sorted(one.rank for one in candidates if one.collectives == fewest)
     stands_out = len(ranks) < size or size == 1

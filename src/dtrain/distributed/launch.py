@@ -75,19 +75,15 @@ def launch(config: Config) -> Iterator[tuple[World, Watchdog]]:
             yield world, watchdog
             watchdog.is_preparing = False
             note_progress()
-            _barrier(world)  # nobody stops watching while another rank may still fail
+            world.barrier()  # nobody stops watching while another rank may still fail
 
         if world.control is not None:
-            _barrier(world)  # no watchdog listens any more, so the rank that hosts the store may go
+            world.barrier()  # no watchdog listens any more, so the rank that hosts the store may go
             # Without this gloo can abort as the process exits, and SLURM then calls a good job failed.
             if callers_group:
                 dist.destroy_process_group(world.control)
             else:
                 dist.destroy_process_group()
-
-
-def _barrier(world: World) -> None:
-    world.all_reduce_max(0)
 
 
 def _place_by_host_names(place: Place) -> Place:
@@ -147,7 +143,7 @@ def _join_process_groups(place: Place, store: dist.Store, device: torch.device) 
             backend = "nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=NEVER)
         control = dist.new_group(backend="gloo", timeout=NEVER)
-        _barrier(World(rank=place.rank, size=place.size, control=control))  # then every rank has been counted
+        World(rank=place.rank, size=place.size, control=control).barrier()  # then every rank has been counted
 
     on_node = store.add(node_key, 0)
     return World(

@@ -116,8 +116,8 @@ class NamedAverages(dict[str, AverageMeter]):
 
     def all_reduce(self, world: World) -> None:
         """Every rank must call this. Afterwards all have the same names, in the same order, and the same averages."""
-        (any_has_new_names,) = world.all_reduce_max(len(self) > len(self._agreed))
-        if any_has_new_names:
+        has_new_names = len(self) > len(self._agreed)
+        if world.any(has_new_names):
             of_ranks = world.gather(list(self))
             self._agreed = world.broadcast(list(dict.fromkeys(name for names in of_ranks for name in names)))
             in_order = {name: self[name] for name in self._agreed}

@@ -43,11 +43,11 @@ def once_on_each_node(work: Callable[[], T], world: World, cache_dir: str | None
                 failure = error
             if path and results:
                 _write(path, key, pickle.dumps(results))
-        world.all_reduce_sum(0)  # every node's file has been written
+        world.barrier()  # every node's file has been written
         if path and world.local_rank != 0:
             data = _read(path, key)
             results = pickle.loads(data) if data else []
-        world.all_reduce_sum(0)  # and read
+        world.barrier()  # and read
     finally:
         if path and world.local_rank == 0:
             with suppress(OSError):

@@ -102,6 +102,10 @@ class World:
         """The maximum of each number over the ranks."""
         return self.start_all_reduce_max(*numbers)()
 
+    def barrier(self) -> None:
+        """Wait until every rank has come this far."""
+        self.all_reduce_max(0)
+
     def any(self, flag: bool) -> bool:
         """Whether any rank has set the flag."""
         return self.all_reduce_max(flag) == [1]

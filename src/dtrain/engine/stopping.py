@@ -59,6 +59,7 @@ class Coordinator:
         self._wait_for_flags = self._start_all_reduce(has_bad_samples=has_bad_samples, is_long=is_long)
 
     def receive_flags(self, step_began_at: float) -> Flags:
+        """Every rank must call this. It waits for the answer to `send_flags`, and after a long step asks again."""
         flags = self._wait_for_flags()
         self._last_step_seconds = time.monotonic() - step_began_at
         if flags.steps_are_long or self._world.size == 1:  # then asking again costs next to nothing

@@ -64,8 +64,8 @@ class Trainer:
         self._seed(-1)
         self.findings = probe(plan, module, world.device, self.dtype)
         # Looking for unused parameters adds a collective to each step, so either every rank does it or none.
-        (any_has_unused,) = world.all_reduce_max(self.findings.has_unused_parameters)
-        self._distributed_step = DistributedStep(module, world, config, has_unused_parameters=bool(any_has_unused))
+        has_unused_parameters = world.any(self.findings.has_unused_parameters)
+        self._distributed_step = DistributedStep(module, world, config, has_unused_parameters)
 
         self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self._optimizer = build_optimizer(self.model, config, plan.schedule.peak, plan.head, plan.parts.optimizer)

@@ -66,7 +66,7 @@ def test_a_result_that_another_user_has_replaced_is_not_unpickled():
         def broadcast(self, value, source=0):
             return b"the job's key"
 
-        def all_reduce_sum(self, number):
+        def barrier(self):
             for path in Path("node-cache/handover").iterdir():
                 path.write_bytes(path.read_bytes()[:32] + pickle.dumps(["planted"]))
                 if self.rank == 0:

@@ -37,7 +37,7 @@ def best_flag(source: Source, config: ResolvedConfig, cores: int, crops_at_rando
         return None
     shapes, gains, is_reading_slower = _try_samples(source, config)
     if not shapes or (config.cache == "auto" and max(max(shape[:2]) for shape in shapes) <= SMALL_SIDE):
-        return None
+        return None  # such small images are cached already, if they fit
 
     is_cached = config.cache == "encoded"
     if is_reading_slower and not is_cached:

@@ -109,7 +109,7 @@ def _measure_remote(shards: list[Shard], config: DataConfig, world: World) -> Me
 
     record = KeptVersions(shards, config.cache_dir)
     # A node drops its record when it meets a changed shard, and rank 0's is then out of date too.
-    (some_node_lacks_it,) = world.all_reduce_max(int(not record.exists()))
+    some_node_lacks_it = world.any(not record.exists())
     may_confirm_later = not some_node_lacks_it and _reads_shards_only_when_needed(shards, config)
     commits: list[str] = []
     recalled = None
