@@ -139,6 +139,19 @@ def test_a_pack_keeps_its_groups_and_folds_without_a_scan(logged):
     assert validation_set("packed", folds=3, fold=1) == expected
 
 
+@pytest.mark.parametrize("data", ["packed/train/*.tar", "packed/train/*0.tar", "packed"])
+def test_a_packs_groups_hold_when_its_shards_are_named_by_a_pattern_or_a_splits_folder(data):
+    write_manifest(split=lambda n: "train" if n <= 40 else "test")
+    main.run(
+        ["pack", "d/all.csv", "packed/train", "--group-field", "patient", "--shard-samples", "30", "--workers", "1"]
+    )
+    for shard in Path("packed/train").glob("test-*.tar"):
+        shard.unlink()
+    held_out = [set(map(patient, validation_set(data, folds=2, fold=fold))) for fold in (0, 1)]
+    assert all(held_out)
+    assert held_out[0].isdisjoint(held_out[1])
+
+
 @pytest.mark.parametrize("field", ["site", "json.patient", "patient"])
 def test_other_shards_give_groups_in_a_field_or_a_json_key(field):
     members = []

@@ -63,7 +63,7 @@ def _discover_in_folder(folder: str, timeout: float) -> list[Index]:
     for split, split_folder in _possible_split_folders(folder).items():
         names = _tars_in(split_folder, timeout)
         if names:
-            indexes.append(_as_split(_index_of_shards(names, timeout), split))
+            indexes.append(_index_of_shards(names, timeout, split))
     if not indexes:
         raise UserError(
             f"{folder} has no index and no .tar files. "
@@ -76,12 +76,6 @@ def _possible_split_folders(folder: str) -> dict[str, str]:
     if os.path.isdir(folder):
         return {split: str(path) for split, path in split_folders(Path(folder)).items()}
     return {split: locations.inside(folder, split) for split in SPLITS}
-
-
-def _as_split(whole: Index, split: str) -> Index:
-    """An index without splits, as the index of `split`."""
-    tables = {split: whole.tables[WHOLE]} if whole.tables else {}
-    return replace(whole, splits={split: whole.splits[WHOLE]}, tables=tables)
 
 
 def _tars_in(folder: str, timeout: float) -> list[str]:
@@ -134,8 +128,8 @@ def _local_indexes(folder: str) -> list[str]:
     return [name for name in names[:_MOST_JSON_FILES_TRIED] if names_shards(f"{folder}/{name}")]
 
 
-def _index_of_shards(names: list[str], timeout: float) -> Index:
-    """An index of exactly the shards `names`, with what the indexes beside them know: counts, classes and so on."""
+def _index_of_shards(names: list[str], timeout: float, split: str = WHOLE) -> Index:
+    """An index of exactly the shards `names`, as `split`, with what the indexes beside them know, such as counts."""
     folders = list(dict.fromkeys(locations.parent(name) for name in names if not is_command(name)))
     searched = [_find_index(folder, timeout) for folder in folders[:_MOST_FOLDERS_SEARCHED]]
     indexes = [found for found in searched if found]
@@ -150,16 +144,23 @@ def _index_of_shards(names: list[str], timeout: float) -> Index:
         for listed in found.splits.values():
             known.update({_comparable(shard.location): shard for shard in listed})
     shards = [replace(known.get(_comparable(name), Shard(name)), location=name) for name in names]
-    return replace(first, splits={WHOLE: shards}, tables=_table_of_shards(first, names))
+
+    # A split's labels and groups hold only if `names` are all of that split's shards, in the same order.
+    same = _split_made_of(names, first)
+    return replace(
+        first,
+        splits={split: shards},
+        tables={split: first.tables[same]} if same in first.tables else {},
+        field_files={split: first.field_files[same]} if same in first.field_files else {},
+    )
 
 
-def _table_of_shards(found: Index, names: list[str]) -> dict[str, str]:
-    """A split's table of labels holds only if `names` are all of that split's shards, in the same order."""
+def _split_made_of(names: list[str], found: Index) -> str | None:
     wanted = [_comparable(name) for name in names]
-    for split, table in found.tables.items():
-        if [_comparable(shard.location) for shard in found.splits[split]] == wanted:
-            return {WHOLE: table}
-    return {}
+    for split, shards in found.splits.items():
+        if [_comparable(shard.location) for shard in shards] == wanted:
+            return split
+    return None
 
 
 def _comparable(location: str) -> str:
@@ -181,7 +182,7 @@ def _split_by_shard_names(found: Index) -> Index:
             f"{groups[None][0].location} is named for no split, but its neighbours are. Give --data and "
             "--val-data a pattern each."
         )
-    return replace(found, splits={str(split): shards for split, shards in groups.items()}, tables={})
+    return replace(found, splits={str(split): shards for split, shards in groups.items()}, tables={}, field_files={})
 
 
 def _split_in_name(shard: Shard) -> str | None:

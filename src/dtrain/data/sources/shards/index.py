@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dtrain.config import Config
@@ -40,6 +40,7 @@ class Shard:
         size: Its bytes, as stored.
         sha256: Its checksum, as stored.
         version: Changes when the file is replaced: its modification time, or its ETag.
+        has_fields: Whether `dtrain pack` gave each of its samples a group or a fold.
     """
 
     location: str
@@ -47,6 +48,7 @@ class Shard:
     size: int | None = None
     sha256: str | None = None
     version: str = ""
+    has_fields: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,10 +126,11 @@ def _from_dtrain(document: dict[str, Any], location: str) -> Index:
         raise UserError(f"{location} has format {document['format']}, and this dtrain reads {FORMAT}. Upgrade dtrain.")
     splits = {}
     for split, entry in document["splits"].items():
-        splits[split] = [
+        shards = [
             _shard(location, shard["name"], count=shard["count"], size=shard["size"], sha256=shard.get("sha256"))
             for shard in entry["shards"]
         ]
+        splits[split] = [replace(shard, has_fields="fields" in entry) for shard in shards]
     classes = [nfc(name) for name in document.get("classes") or ()]
     settings = {name: value for name, value in document.get("settings", {}).items() if name in CARRIED_SETTINGS}
     vectors = document.get("vectors", {})

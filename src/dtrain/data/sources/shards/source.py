@@ -213,8 +213,8 @@ def _group_field(index: Index, split: str, config: DataConfig) -> str | None:
     """Data that was packed with groups keeps them, since a split that ignored them would leak."""
     if config.group_field == NO_COLUMN:
         return None
-    if index.group_field and split not in index.field_files:  # a test set from elsewhere, packed without groups
-        return None
+    if index.group_field and not any(shard.has_fields for shard in index.splits[split]):
+        return None  # a test set from elsewhere, packed without groups
     return config.group_field or index.group_field
 
 
