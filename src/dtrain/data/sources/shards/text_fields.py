@@ -42,17 +42,18 @@ def scan_field(files: ShardFiles, wanted: str, flag: str, world: World, cache_di
 
     A sample that lacks the field gets "".
     """
-    files.confirm(range(len(files.shards)))
+    numbers = own_shards(len(files.shards), world)
+    files.confirm(numbers)
     entry_name = digest(files.stamp(), wanted)[:32]
     kept = None
-    with suppress(OSError, ValueError, CacheError):
-        kept = json.loads((cache_folder(cache_dir, "scans") / entry_name).read_bytes())
-    ranks_have_it = world.all_gather(kept is not None)
-    if any(ranks_have_it):
-        return list(world.broadcast(kept, ranks_have_it.index(True)) or ())
+    if world.local_rank == 0:
+        with suppress(OSError, ValueError, CacheError):
+            kept = json.loads((cache_folder(cache_dir, "scans") / entry_name).read_bytes())
+    (rank_with_it,) = world.all_reduce_max(-1 if kept is None else world.rank)
+    if rank_with_it >= 0:
+        return list(world.broadcast(kept, rank_with_it) or ())
 
     log.info(f"{flag} {wanted}: no index holds this field, so {len(files.shards)} shards are scanned once.")
-    numbers = own_shards(len(files.shards), world)
     own_results = []
     for number in track(numbers, len(numbers), "Scanning shards"):
         own_results.append(json.dumps(files.map_samples(number, partial(_read_text, wanted))).encode())
