@@ -1,7 +1,7 @@
 """`--backbone-lr-scale auto`: a learning rate for a pretrained backbone that follows the size of its weights.
 
 Adam moves each weight by about the learning rate, however large the weight is. The weights of DINOv2-small are around
-0.02, and those of timm's `resnet18.a1_in1k` are around 0.25, so a rate that barely moves the second destroys the first.
+0.016, and those of timm's `resnet18.a1_in1k` are around 0.24, so a rate that suits the second destroys the first.
 """
 
 import statistics
