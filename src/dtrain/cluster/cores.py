@@ -77,9 +77,10 @@ def _seconds_per_image(plan: Plan) -> float | None:
             decoded = tuple(decode(image, channels // len(images), config.pixel_range) for image in images)
             is_small = config.cache == "auto" and max(decoded[0].shape[:2]) <= SMALL_SIDE
             if config.cache == "decoded" or config.cache_max_side or is_small:
-                images = tuple(shrink(pixels, config.cache_max_side) for pixels in decoded)
-                if pipeline.only_moves_pixels(images[0].shape, (height, width)):
+                cached = tuple(shrink(pixels, config.cache_max_side) for pixels in decoded)
+                if pipeline.only_moves_pixels(cached[0].shape, (height, width)):
                     return None  # whole batches are cut from the cache, without workers
+                images = cached
             began = time.thread_time()
             pipeline.render(images, draws, out)
             times.append(time.thread_time() - began)

@@ -185,7 +185,8 @@ def _settings_of_teacher(weights: Weights, student: ResolvedConfig) -> ResolvedC
         if student.teacher_image_size and weights.state is None:  # published weights are fitted to any size
             settings["image_size"] = student.teacher_image_size
     settings["eval_image_size"] = student.teacher_image_size or settings["image_size"]
-    return ResolvedConfig(**settings | {"drop_path": 0, "eval_flip": False})
+    settings |= {"drop_path": 0, "eval_flip": False}
+    return ResolvedConfig(**settings)
 
 
 def _check_suits(name: str, weights: Weights, own: ResolvedConfig, student: ResolvedConfig) -> None:
