@@ -52,7 +52,8 @@ def run_many(ranks, *lines, **options):
 def unbroken(tmp_path_factory):
     """Runs on 3 ranks, where the order of a sum shows."""
     folder = tmp_path_factory.mktemp("unbroken")
-    run_many(3, tiny_flags(out=folder / "tiny"), tiny_flags(out=folder / "everything", **EVERYTHING))
+    everything = tiny_flags(out=folder / "everything", teacher=folder / "tiny", **EVERYTHING)
+    run_many(3, tiny_flags(out=folder / "tiny"), everything)
     return folder
 
 
@@ -105,8 +106,8 @@ def test_three_ranks_killed_mid_epoch_end_bit_identical(unbroken, monkeypatch):
 
 @pytest.mark.processes
 @shares_unbroken
-def test_a_killed_run_with_every_ingredient_ends_bit_identical(unbroken):
-    words = tiny_flags(checkpoint_every=3, log_every=3, **EVERYTHING)
+def test_a_killed_run_with_a_teacher_and_every_other_ingredient_ends_bit_identical(unbroken):
+    words = tiny_flags(checkpoint_every=3, log_every=3, teacher=unbroken / "tiny", **EVERYTHING)
     with subprocess.Popen(command(3, *words)) as agent:
         wait_until(lambda: summary().get("step", 0) >= 6)
         family = psutil.Process(agent.pid).children(recursive=True)
