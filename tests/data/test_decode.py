@@ -16,6 +16,7 @@ from support.images import encoded, picture
 import dtrain
 from dtrain.cli.main import run
 from dtrain.data.transforms import geometry, jpeg
+from dtrain.data.transforms.box import Box
 from dtrain.data.transforms.decode import decode, open_picture
 from dtrain.errors import BadImage
 
@@ -109,7 +110,7 @@ def test_a_partial_decode_gives_pillows_pixels(height, width, subsampling, progr
     assert found.shape == expected.shape
     top, left = (data.draw(st.integers(0, side - 1)) for side in expected.shape[:2])
     size = tuple(data.draw(st.integers(1, side - at)) for side, at in zip(expected.shape, (top, left), strict=False))
-    crop = geometry.resized_crop(found, jpeg.Box(top, left, *size), size, "bilinear")
+    crop = geometry.resized_crop(found, Box(top, left, *size), size, "bilinear")
     assert np.array_equal(crop[0].permute(1, 2, 0), expected[top : top + size[0], left : left + size[1]])
 
 
@@ -198,7 +199,7 @@ def test_pillows_size_warning_is_kept_from_the_user_and_the_filters_stay(monkeyp
 def test_decoded_pixels_are_not_overwritten_by_the_next_image():
     red, grey = (encoded(flat("RGB", colour), "JPEG", quality=98) for colour in (RED, GREY))
     whole = decode(red)
-    crop = geometry.resized_crop(open_picture(red, 3), jpeg.Box(0, 0, 16, 16), (16, 16), "bilinear")
-    geometry.resized_crop(open_picture(grey, 3), jpeg.Box(0, 0, 16, 16), (16, 16), "bilinear")
+    crop = geometry.resized_crop(open_picture(red, 3), Box(0, 0, 16, 16), (16, 16), "bilinear")
+    geometry.resized_crop(open_picture(grey, 3), Box(0, 0, 16, 16), (16, 16), "bilinear")
     assert whole[0, 0].tolist() == pytest.approx(RED, abs=3)
     assert crop[0, :, 0, 0].tolist() == pytest.approx(RED, abs=3)

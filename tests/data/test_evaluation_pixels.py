@@ -16,7 +16,7 @@ from torchvision import transforms
 import dtrain
 from dtrain.data.loading import keeping
 from dtrain.data.transforms import geometry, resampling
-from dtrain.data.transforms.jpeg import Box
+from dtrain.data.transforms.box import Box
 from dtrain.runtime import resources
 
 GB = 10**9

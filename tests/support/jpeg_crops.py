@@ -8,6 +8,7 @@ import numpy as np
 import simplejpeg
 
 from dtrain.data.transforms import jpeg, jpeg_regions
+from dtrain.data.transforms.box import Box
 from dtrain.errors import BadImage
 from support.images import encoded, picture
 
@@ -34,7 +35,7 @@ def decode_crops(data):
         height, width, _ = whole.shape
         for _ in range(3):
             top, left = choices.randrange(height), choices.randrange(width)
-            box = jpeg.Box(top, left, choices.randint(1, height - top), choices.randint(1, width - left))
+            box = Box(top, left, choices.randint(1, height - top), choices.randint(1, width - left))
             crop = opened.decode_box(box, reduction)
             assert crop.shape == box.of(whole).shape
             # Damage that looks like a marker can derail a whole decode, where an index leads a crop past it.

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from PIL import Image
 
 from dtrain.data.transforms import resampling
+from dtrain.data.transforms.box import Box
 from dtrain.data.transforms.decode import Picture, to_pillow
-from dtrain.data.transforms.jpeg import Box, Jpeg
+from dtrain.data.transforms.jpeg import Jpeg
 
 _CROP_TRIES = 10
 CROP_DRAWS = 2 + 2 * _CROP_TRIES  # the top and the left, then an area and an aspect ratio for each try
@@ -19,7 +20,7 @@ _PILLOW_FILTERS = {
     "bicubic": Image.Resampling.BICUBIC,
     "nearest": Image.Resampling.NEAREST,
 }
-_SLIVER_RATIO = 64  # an image this many times longer than the model's input is not resized whole
+_SLIVER_RATIO = 64  # a *sliver* is so long and thin that, resized whole, it would fill this many of the model's inputs
 
 Size = tuple[int, int]
 Range = tuple[float, float]

@@ -17,9 +17,9 @@ import numpy as np
 import simplejpeg
 
 from dtrain.data.transforms import jpeg_regions
+from dtrain.data.transforms.box import Box
 from dtrain.data.transforms.jpeg_damage import find_loss, is_loss
 from dtrain.data.transforms.jpeg_regions import INDEX_SEGMENT, INDEX_SIGNATURE, Layout
-from dtrain.data.transforms.jpeg_regions import Box as Box
 from dtrain.data.transforms.pixel_limit import open_with_pillow
 from dtrain.errors import BadImage
 
@@ -168,11 +168,16 @@ class Jpeg(NamedTuple):
     def _decode_file(
         self, data: bytes | bytearray, size: tuple[int, int], reduction: int, temporary: bool, strict: bool
     ) -> np.ndarray | None:
-        """Decode this file or a cut of it, whose header claims `size`. Return None if TurboJPEG refuses it."""
+        """Decode this file or a cut of it, whose header claims `size`. Return None if TurboJPEG refuses it.
+
+        With `strict`, the first try turns libjpeg's warnings into errors, so that a loss is noted in `losses`. If that
+        fails, a lenient try gives whatever pixels there are.
+        """
         height, width = math.ceil(size[0] / reduction), math.ceil(size[1] / reduction)
         length = height * width * 3
         buffer = _scratch.at_least(length) if temporary else np.empty(length, np.uint8)
-        # A fatal error that follows a warning passes for a warning, and leaves the buffer as it was.
+        # A fatal error that follows a warning passes for a warning, and leaves the buffer as it was. So the last pixel
+        # is marked beforehand, and a lenient try counts only if it has overwritten the mark.
         last_pixel = buffer.data[length - 3 : length]
         last_pixel[:] = _UNWRITTEN
         if reduction == 1:

@@ -25,6 +25,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dtrain.data.transforms.box import Box
+
 INDEX_SEGMENT = 0xE9  # APP9
 INDEX_SIGNATURE = b"dtrain\0\1"  # the last byte is the format's version
 
@@ -35,21 +37,8 @@ _BLOCK_SIDE = 8
 _NARROWEST = 40
 
 
-class Box(NamedTuple):
-    """A rectangle in an image, in pixels."""
-
-    top: int
-    left: int
-    height: int
-    width: int
-
-    def of(self, pixels: np.ndarray) -> np.ndarray:
-        """Return a view of this part of `pixels`, [H, W, C]."""
-        return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
-
-
 class Layout(NamedTuple):
-    """How a JPEG arranges its picture."""
+    """How a JPEG arranges its picture. A *tile* is the smallest rectangle that can be cut out of it."""
 
     height: int
     width: int
@@ -66,6 +55,7 @@ class Layout(NamedTuple):
 
     @property
     def intervals(self) -> int:
+        """How many the whole image has. Only for a file with restart markers."""
         return math.ceil(self.mcus_in_row * math.ceil(self.height / self.mcu_height) / self.interval)
 
     @property
@@ -114,10 +104,10 @@ def cut(data: bytes, layout: Layout, region: Box) -> bytearray | None:
     mcus_in_row, interval = layout.mcus_in_row, layout.interval
     top = region.top // layout.mcu_height
     bottom = math.ceil((region.top + region.height) / layout.mcu_height)
-    if region.width == layout.width:
+    if region.width == layout.width:  # whole rows of the image follow one another, and so are a single run
         shape = (1, -1)
         kept = np.s_[0:1, top * mcus_in_row // interval : math.ceil(bottom * mcus_in_row / interval)]
-    else:
+    else:  # each row of MCUs has a run of its own
         tile_width = interval * layout.mcu_width
         shape = (-1, mcus_in_row // interval)
         kept = np.s_[top:bottom, region.left // tile_width : math.ceil((region.left + region.width) / tile_width)]
@@ -128,7 +118,8 @@ def cut(data: bytes, layout: Layout, region: Box) -> bytearray | None:
     run_starts, run_ends = (ends[:, 0] - lengths[:, 0]).tolist(), ends[:, -1].tolist()
     file = bytearray().join([header, *[picture[start:end] for start, end in zip(run_starts, run_ends, strict=True)]])
     struct.pack_into(">HH", file, layout.size_offset, region.height, region.width)
-    # An interval's last byte is its marker's number. The view starts a byte early, so that its end indexes that.
+    # Renumber the markers. An interval's last byte is its marker's number, and lies one before the interval's end.
+    # So the ends index those bytes in a view that starts one byte before the picture.
     numbers = np.frombuffer(_markers_for(lengths.size), np.uint8)
     np.frombuffer(file, np.uint8, offset=layout.data_offset - 1)[lengths.cumsum()] = numbers
     return file

@@ -1,9 +1,12 @@
-"""The arithmetic of augmentation, on uint8 pixels from start to end.
+"""The arithmetic of augmentation, on uint8 pixels.
 
 Each kernel gives what its namesake in torchvision gives, to within rounding. torchvision converts an image to floats
-and back for every one. These use OpenCV on the bytes, which is several times faster.
+and back for every one. These use OpenCV on the bytes, which is several times faster. Only `adjust_hue` needs floats.
 
 Pixels are uint8 [H, W, 1 or 3]. No kernel changes its argument, which may be a part of a cache or a user's data set.
+
+torchvision rounds its results down, and OpenCV to the nearest value. Where a kernel subtracts 0.49, that makes OpenCV
+round down too.
 """
 
 import math
@@ -43,7 +46,7 @@ class Image(NamedTuple):
         """Follow this image's table with one that serves all channels, [256, 1]."""
         table = _to_bytes(table)
         if self.table is not None:
-            table = table[self.table, 0]
+            table = table[self.table, 0]  # look up what the earlier table gives
         return Image(self.base, table)
 
 
@@ -61,6 +64,7 @@ def _from_opencv(pixels: np.ndarray) -> Image:
 
 
 def adjust_brightness(image: Image, factor: float) -> Image:
+    """Multiply each value by `factor`. Here and in the other kernels, a factor of 1 changes nothing."""
     return image.mapped(_LEVELS * factor)
 
 
@@ -192,7 +196,10 @@ def translate(image: Image, right: int, down: int, fill: Colour) -> Image:
 
 
 def rotate(image: Image, degrees: float, fill: Colour, right: int = 0, down: int = 0) -> Image:
-    """Turn the image clockwise about its centre, and then shift it."""
+    """Turn the image clockwise about its centre, and then shift it, as torchvision's `affine` does.
+
+    torchvision's `rotate` turns the other way.
+    """
     if degrees == 0:
         return translate(image, right, down, fill)
     height, width = image.base.shape[:2]

@@ -88,7 +88,7 @@ def _largest_magnitude(policy: str, name: str, shape: Sequence[int]) -> float:
             return 32
         if policy == "timm-randaugment":
             return side * 0.45
-        return side * (150 / 331)
+        return side * (150 / 331)  # torchvision's share, from AutoAugment's 150 pixels in images of 331
     if name == "Rotate":
         return 135 if policy == "trivialaugment" else 30
     if policy == "trivialaugment":

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dtrain.data.transforms.jpeg import Box
+from dtrain.data.transforms.box import Box
 from dtrain.data.transforms.opencv import cv2
 
 _WEIGHT_BITS = 22
