@@ -78,6 +78,25 @@ def test_a_diverged_run_leaves_its_row_without_a_score_and_text_stays_text(compa
     assert "=SUM(1)? " in compare()
 
 
+@pytest.mark.parametrize(
+    ("task", "losses", "is_one_function"),
+    [
+        ("regression", ["mse", "l1"], False),
+        ("classification", ["cross-entropy", "focal.py:loss"], False),
+        ("classification", ["cross-entropy", "bce"], True),
+    ],
+)
+def test_losses_of_different_functions_are_not_set_against_each_other(compare, logged, task, losses, is_one_function):
+    for number, loss in enumerate(losses):
+        record(str(number), 50, task=task)
+        config = Path("runs", str(number), "config.toml")
+        config.write_text(f'loss = "{loss}"\n{config.read_text()}')
+    first, _ = compare("--no-paired", "--json")["rows"]
+    assert ("loss" in first["scores"]) == is_one_function
+    compare("--no-paired", "--metric", "loss")
+    assert ("report different losses" in logged()) != is_one_function
+
+
 def test_runs_with_the_same_seed_are_never_averaged(compare):
     for seed in (0, 1):
         record(f"old/{seed}", 60, seed=seed)

@@ -15,7 +15,7 @@ from typing import Any
 from dtrain.commands.compare import report
 from dtrain.commands.compare.report import Comparison
 from dtrain.commands.compare.rows import Row, make_rows
-from dtrain.commands.compare.scores import choose_scores, higher_is_better
+from dtrain.commands.compare.scores import choose_scores, higher_is_better, reported_losses
 from dtrain.commands.compare.stored_runs import StoredRun, read_runs
 from dtrain.config.comparing import CompareConfig
 from dtrain.errors import UserError, abbreviate
@@ -36,6 +36,7 @@ def compare(places: Sequence[str], settings: CompareConfig, eval_flags: dict[str
         cure = "--test-data" if settings.split == "test" else "--val-data, --val-fraction or --folds"
         raise UserError(f"None of these runs has {settings.split} scores. Train them with {cure}.")
     keys = choose_scores(runs, settings.metric)
+    _warn_of_misleading_scores(runs, keys)
     if any(run.scores and key not in run.scores for run in runs for key in keys):
         from dtrain.commands.compare.by_sample import add_missing_scores
 
@@ -58,6 +59,15 @@ def compare(places: Sequence[str], settings: CompareConfig, eval_flags: dict[str
         except UserError as error:  # nobody asked for the difference, so the table must not fail for it
             log.warning(f"There is no paired difference. {error}")
     _print(comparison, settings)
+
+
+def _warn_of_misleading_scores(runs: list[StoredRun], keys: list[str]) -> None:
+    losses = reported_losses(runs)
+    if "loss" in keys and len(losses) > 1:
+        log.warning(
+            f"These runs report different losses ({abbreviate(losses)}), so a lower loss does not mean a better "
+            "model. Compare them by another --metric."
+        )
 
 
 def _sorted(rows: list[Row], key: str, descending: bool) -> list[Row]:

@@ -19,7 +19,7 @@ from dtrain.tasks.resampling import FEW_GROUPS
 
 def add_missing_scores(runs: Sequence[StoredRun], keys: Sequence[str], split: str, eval_flags: dict[str, Any]) -> None:
     """Work out the built-in scores among `keys` that a run did not measure while it trained."""
-    built_in = {run: task_named(run.settings.get("task", "classification")).metric_names for run in runs}
+    built_in = {run: task_named(run.task).metric_names for run in runs}
     known = list(dict.fromkeys(key for run in runs for key in (*run.scores, *built_in[run])))
     for key in keys:
         if key not in known:

@@ -22,12 +22,23 @@ def choose_scores(runs: Sequence[StoredRun], asked: Sequence[str]) -> list[str]:
     shared = [key for key in recorded if all(key in run.scores for run in runs if run.scores)]
     if all(run.settings.get("num_classes", 0) <= 5 for run in runs):  # top-5 is then 100
         shared = [key for key in shared if key != "top5"]
+    if len(reported_losses(runs)) > 1 and shared != ["loss"]:  # a squared error cannot be set against an absolute one
+        shared = [key for key in shared if key != "loss"]
+    # The score that picked the most runs' best weights comes first. Otherwise the loss comes last.
     votes = Counter(spelling.get(score_key(run.best_by)) for run in runs)
     return sorted(shared, key=lambda key: (-votes[key], key == "loss"))
 
 
+def reported_losses(runs: Sequence[StoredRun]) -> list[str]:
+    """The different functions that the runs report as their `loss`."""
+    return sorted({run.reported_loss for run in runs})
+
+
 def higher_is_better(key: str, runs: Sequence[StoredRun], best_mode: str | None) -> bool:
     """By `--best-mode`, or else as the runs picked their best weights, or else by the score's name."""
-    modes = [best_mode, *(run.best_mode for run in runs if score_key(run.best_by) == score_key(key))]
-    known = [mode for mode in modes if mode]
-    return known[0] == "max" if known else key not in _LOWER_IS_BETTER
+    if best_mode:
+        return best_mode == "max"
+    for run in runs:
+        if run.best_mode and score_key(run.best_by) == score_key(key):
+            return run.best_mode == "max"
+    return key not in _LOWER_IS_BETTER

@@ -9,6 +9,7 @@ from typing import Any
 
 from dtrain.cluster.status import find_runs
 from dtrain.config import Config
+from dtrain.config.own_code import names_code
 from dtrain.config.recipes import read_recipe, stored
 from dtrain.errors import UserError, abbreviate
 from dtrain.runs import run_files
@@ -48,6 +49,18 @@ class StoredRun:
     def seeds(self) -> tuple[int, int | None]:
         """`--seed` and `--split-seed`. The folds of one cross-validation have these in common."""
         return self.settings["seed"], self.settings.get("split_seed")
+
+    @property
+    def task(self) -> str:
+        return self.settings.get("task", "classification")
+
+    @property
+    def reported_loss(self) -> str:
+        """The function behind the score `loss`. A classifier reports cross-entropy even if it trains with `bce`."""
+        name = self.settings.get("loss", "")
+        if self.task == "classification" and not names_code(name):
+            return "cross-entropy"
+        return name
 
 
 def read_runs(places: Sequence[str], split: str) -> list[StoredRun]:
