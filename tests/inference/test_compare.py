@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import pytest
 import torch
 from scipy import stats
 from sklearn import metrics as sk
-from support.memory import SETTINGS, add_image
+from support.memory import SETTINGS, add_image, write_images
 from support.runs import flags
 
 import dtrain
@@ -175,6 +177,22 @@ def test_two_runs_are_paired_by_an_evaluation_of_their_own_weights_and_settings(
     assert logged().count("Evaluating") == 4
     assert "Paired" not in compare(a, "runs/lr=0.3,fold=1")
     assert "were not scored on the same samples" in logged()
+
+
+@pytest.mark.parametrize(("split", "val_fraction"), [("val", 0), ("test", 0.25)])
+def test_the_cure_for_data_that_has_moved_gives_the_paired_difference(compare, logged, split, val_fraction):
+    write_images("data/train", range(16))
+    write_images("data/test", range(100, 106))
+    for lr in (0.1, 0.2):
+        dtrain.train(dtrain.Config(**SETTINGS, data="data", val_fraction=val_fraction, lr=lr, out=f"runs/{lr}"))
+    Path("data").rename("moved")
+    for _ in range(2):
+        with pytest.raises(UserError, match="has only moved") as refusal:
+            compare("--paired", "--split", split)
+        (cure,) = re.findall("`dtrain (eval .*)`", str(refusal.value))
+        assert main.run(shlex.split(cure.replace("NEW_PLACE", "moved"))) == 0
+    assert "Paired differences" in compare("--paired", "--split", split)
+    assert ("The test set picked the best weights" in logged()) == (val_fraction == 0)
 
 
 def with_losses(losses, keys, groups=None):

@@ -68,6 +68,12 @@ def _warn_of_misleading_scores(runs: list[StoredRun], keys: list[str]) -> None:
             f"These runs report different losses ({abbreviate(losses)}), so a lower loss does not mean a better "
             "model. Compare them by another --metric."
         )
+    names = [run.name for run in runs if run.validated_on_test]
+    if names:
+        log.warning(
+            f"The test set picked the best weights of {abbreviate(names)}, so it cannot confirm a choice among them. "
+            "--val-fraction or --folds keeps it apart."
+        )
 
 
 def _sorted(rows: list[Row], key: str, descending: bool) -> list[Row]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 from contextlib import suppress
 from typing import Any
 
@@ -42,9 +43,13 @@ class Predictions:
             )
         return samples
 
+    def _split_of(self, run: StoredRun) -> str:
+        """The name by which `dtrain eval` knows the compared split of this run."""
+        return "test" if run.validated_on_test else self.split
+
     def _stored_or_new(self, run: StoredRun) -> ScoredSamples:
         weights = digest(checkpoint.read_bytes(checkpoint_in(run.folder, "best.pt", "last.pt")))
-        by_eval = run.folder / "eval" / self.split / scored_samples.FILE_NAME
+        by_eval = run.folder / "eval" / self._split_of(run) / scored_samples.FILE_NAME
         own = run.folder / "eval" / "compare" / f"{self.split}.npz"  # not eval's file, which may be of other flags
         for path in (by_eval, own):
             with suppress(UserError):  # it is absent or damaged
@@ -65,9 +70,10 @@ class Predictions:
             with launch(Config(**flags)) as (world, _):
                 results = score_split(str(run.folder), ema=True, split=split, flags=flags, world=world)
         except UserError as error:
+            command = f"dtrain eval {shlex.quote(str(run.folder))} --split {self._split_of(run)} --data NEW_PLACE"
             raise UserError(
-                f"Cannot evaluate {run.folder}: {error}\nIf the data has only moved, run `dtrain eval` on that run "
-                "with --data, and compare will use its results."
+                f"Cannot evaluate {run.folder}: {error}\nIf the data has only moved, run `{command}`, and compare "
+                "will use its results."
             ) from None
         assert results is not None, "there is only one rank"
         return results.samples

@@ -31,6 +31,7 @@ class StoredRun:
         scores: Those of its best weights on the compared split. One that is not finite is None.
         best_by: The score that picked those weights.
         best_mode: "max" or "min", or None if the run does not say.
+        validated_on_test: Whether it had no validation set, so that its test set picked those weights.
     """
 
     folder: Path
@@ -40,6 +41,7 @@ class StoredRun:
     scores: dict[str, float | None]
     best_by: str
     best_mode: str | None
+    validated_on_test: bool
 
     @property
     def fold(self) -> int | None:
@@ -111,4 +113,11 @@ def _read_run(folder: Path, name: str, summary: dict[str, Any], split: str) -> S
         scores={key: value for key, value in scores.items() if key not in _NOT_SCORES},
         best_by=summary.get("best_by") or settings.get("best_by", "loss"),
         best_mode=summary.get("best_mode") or settings.get("best_mode"),
+        validated_on_test=_validated_on_test(summary),
     )
+
+
+def _validated_on_test(summary: dict[str, Any]) -> bool:
+    """Such a run records its best validation as its test, and two different sets would not agree in every digit."""
+    best, test = summary.get("best") or {}, summary.get("test") or {}
+    return bool(test.get("loss")) and all(best.get(key) == test.get(key) for key in ("count", "loss"))
