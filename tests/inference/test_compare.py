@@ -19,6 +19,9 @@ from support.runs import flags
 import dtrain
 from dtrain.cli import main
 from dtrain.commands.compare.pooling import Pool, paired_differences
+from dtrain.commands.compare.report import Comparison, as_text
+from dtrain.commands.compare.rows import make_rows
+from dtrain.commands.compare.stored_runs import read_runs
 from dtrain.config.recipes import to_toml
 from dtrain.errors import UserError
 from dtrain.runs.run_files import write_summary
@@ -240,3 +243,20 @@ def test_a_labels_doubt_is_as_worked_out_by_hand(task, outputs, labels, expected
     outputs = torch.tensor(outputs, dtype=torch.float32)
     doubts = task_named(task)(outputs.shape[1]).label_doubts(outputs, np.array(labels))
     assert doubts == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("task", "shown"),
+    [
+        ("classification", ["class_1", "probability_1"]),
+        ("multi-label", ["tags"]),
+        ("regression", ["value_0", "value_1", "value_2"]),
+    ],
+)
+def test_the_printed_suspects_favour_no_class_or_target_for_being_the_first(task, shown):
+    record("a", 50)
+    task = task_named(task)(3)
+    (prediction,) = task.predictions(torch.ones(1, 3), top=3)
+    suspect = {"key": "a.png", "doubt": 0.5} | task.prediction_row(prediction)
+    text = as_text(Comparison("val", ["top1"], True, make_rows(read_runs(["runs"], "val"), False), [suspect]))
+    assert text.splitlines()[-2].split() == ["key", "doubt", *shown]

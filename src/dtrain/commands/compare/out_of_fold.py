@@ -60,5 +60,5 @@ def write_out_of_fold(pool: Pool, folder: Path) -> list[dict[str, Any]]:
     for name, listed in (("out_of_fold.csv", records), ("mislabelled.csv", suspects)):
         with output(folder / name) as file:
             file.write(to_csv([list(records[0]), *(list(record.values()) for record in listed)]))
-    log.info(f"Wrote out_of_fold.csv and mislabelled.csv in {folder}, from the predictions of {pool.name}")
+    log.info(f"Wrote out_of_fold.csv and mislabelled.csv in {folder}, from {len(records):,} predictions of {pool.name}")
     return suspects

@@ -79,11 +79,18 @@ def as_text(comparison: Comparison) -> str:
     if lines:
         sections.append(_table("Paired differences from the first row, with 95% intervals", [*names, *keys], lines))
     if comparison.suspects:
-        columns = list(comparison.suspects[0])
-        columns = columns[: columns.index("doubt") + 3]  # a prediction may have a column for every class
+        columns = _columns_shown(list(comparison.suspects[0]))
         lines = [[_cell(suspect[name]) for name in columns] for suspect in comparison.suspects[:_SUSPECTS_SHOWN]]
         sections.append(_table("The samples most likely to be mislabelled", columns, lines))
     return "\n\n".join(sections)
+
+
+def _columns_shown(columns: list[str]) -> list[str]:
+    """Those of `mislabelled.csv`, up to the likeliest class or the predicted tags. A regression shows every value."""
+    for last in ("tags", "probability_1"):
+        if last in columns:
+            return columns[: columns.index(last) + 1]
+    return columns
 
 
 def _estimates(row: Row) -> dict[str, dict[str, Estimate]]:
