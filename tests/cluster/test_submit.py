@@ -42,6 +42,13 @@ def test_mistakes_are_refused_before_queueing(words, message):
         submit("--dry-run", *words)
 
 
+def test_a_local_sweep_warns_that_its_runs_all_start_at_once(logged):
+    submit("--dry-run", "--sweep", "seed=0,1")
+    assert "at once" not in logged()
+    submit("--dry-run", "--local", "--sweep", "seed=0,1")
+    assert "all 2 runs at once" in logged()
+
+
 def test_sync_bn_is_tried_as_it_will_run_on_the_gpus():
     assert submit("--dry-run", "--nodes", "24", sync_bn=True, device="auto") == 0  # one sample a rank is enough
     with pytest.raises(UserError, match="equally many micro-batches"):

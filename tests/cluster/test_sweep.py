@@ -95,6 +95,13 @@ def test_only_so_many_processes_run_at_a_time_and_each_ones_error_is_shown(monke
     assert logged().count("failed. No luck.") == 5
 
 
+@pytest.mark.processes
+def test_a_run_of_a_sweep_trains_on_its_ranks():
+    assert sweep("steps=2", "--ranks-per-run=2") == 0
+    assert summary("sweep/steps=2")["status"] == "finished"
+    assert [start["world_size"] for start in summary("sweep/steps=2")["starts"]] == [2]
+
+
 def test_slots_get_their_own_gpus_and_cores_and_share_them_only_if_they_must(monkeypatch):
     monkeypatch.setattr(slots, "uses_gpu", lambda device: True)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 4)

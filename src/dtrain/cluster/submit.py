@@ -49,6 +49,11 @@ def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
 
     configs = {name: replace(config, requeue=not slurm.local) for name, config in configs.items()}
     root, runs = plan_runs(configs, ranks, examine_first=check_cores)
+    if slurm.local and len(runs) > 1:
+        log.warning(
+            f"--local starts all {len(runs)} runs at once, on the same GPUs and cores. `dtrain sweep` takes the same "
+            "KEY=A,B words, and trains a set number at a time."
+        )
     if slurm.dry_run:
         print(batch_script.slurm_executor(slurm, root / "slurm", root.name).script(len(runs)))
         return 0
