@@ -4,7 +4,7 @@ The words after a code block's opening fence say what is done with it:
 
     sh                   each line is a `dtrain` command, which must succeed
     python               it is run
-    python file=NAME     it is saved as NAME, for the blocks after it
+    python file=NAME     it is saved as NAME, for the blocks after it; so is `toml file=NAME`
     python from=PATH     it is an excerpt, and must still stand in that file
     anything else        it is only shown, as `sh notest` is
 """
@@ -62,8 +62,8 @@ def test_the_examples_run(page):
     for kind, text in blocks(page):
         if kind == "python":
             exec(text, variables)
-        elif kind.startswith("python file="):
-            Path(kind.removeprefix("python file=")).write_text(text)
+        elif kind.startswith(("python file=", "toml file=")):
+            Path(kind.partition("=")[2]).write_text(text)
         elif kind == "sh":
             for line in text.replace("\\\n", " ").splitlines():
                 program, *words = shlex.split(line, comments=True)

@@ -45,8 +45,13 @@ class OneAgainstRest:
 
         def score(weights: np.ndarray) -> np.ndarray:
             positive, predicted, true = (count(weights) for count in counters)
-            divisors = {"precision": predicted, "f1": (positive + predicted) / 2}
-            divisor = divisors.get(name, positive)
+            if name == "precision":
+                divisor = predicted
+            elif name == "f1":
+                divisor = (positive + predicted) / 2
+            else:  # recall, whose mean over the classes is the balanced accuracy
+                divisor = positive
+            # A divisor is 0 only where `true` is, and a class that is never predicted then has the precision 0.
             return np.where(positive > 0, true / np.maximum(divisor, 0.5), np.nan)
 
         return score

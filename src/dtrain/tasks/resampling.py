@@ -88,7 +88,11 @@ class Bootstrap:
             return float(statistic.of_weights(np.ones((len(self._group_of_sample), 1), np.float32))[0])
 
     def interval(self, statistic: Statistic) -> tuple[float, float]:
-        """The 95% interval. Both ends are NaN if there is only one group, or if most resamples have no score."""
+        """The 95% interval. Both ends are NaN if there is only one group, or if most resamples have no score.
+
+        Its shape follows the score's bounds. A percentage has two, and gets Wilson's interval. A loss or R² has one,
+        and gets Student's on a log scale. A difference has none, and gets Student's.
+        """
         estimate = self.estimate(statistic)
         if self.group_count < 2 or not math.isfinite(estimate):
             return math.nan, math.nan
@@ -104,7 +108,7 @@ class Bootstrap:
             # No resample changes a perfect score. It rests on its samples, of which a group's count as one.
             trials = self._effective_groups * min(statistic.trials / len(self._group_of_sample), 1)
             if variance > 1e-18 and 0 < share < 1:
-                trials = share * (1 - share) / variance
+                trials = share * (1 - share) / variance  # so many independent trials would have this variance
             least, most = _wilson(share, trials, point)
             return low + least * (high - low), low + most * (high - low)
         if math.isfinite(low) and estimate > low:

@@ -1,4 +1,8 @@
-"""Sorting runs into the rows of the table. A *row* holds the runs that differ only in their seeds and their fold."""
+"""Sorting runs into the rows of the table. A *row* holds the runs that differ only in their seeds and their fold.
+
+*Twins* are runs that agree in their seeds and their fold too. They are not repeats of one experiment, so they never
+share a row.
+"""
 
 import dataclasses
 import math
@@ -14,6 +18,7 @@ from dtrain.config import Config
 _REPEATS = ("seed", "split_seed", "fold")
 # A run may continue with other values of these, but its scores depend on them.
 _DECISIVE = {"data", "val_data", "test_data", "patience"}
+# Settings such as --workers, which say how a run is carried out.
 _OPERATIONAL = {one.name for one in dataclasses.fields(Config) if one.metadata["may_change_on_resume"]} - _DECISIVE
 _FOLDER = "run"  # the column for runs that no setting tells apart
 
@@ -70,7 +75,7 @@ def make_rows(runs: Sequence[StoredRun], each_run: bool) -> list[Row]:
     """With `each_run` nothing is averaged, and the seeds and the fold are shown like any setting."""
     differing = _differing(runs)
     names = [name for name in differing if name not in _OPERATIONAL and name not in _REPEATS]
-    # Runs with the same seeds and fold are no repeats of one experiment. Something else was tried, such as --precision.
+    # Between twins something else was tried, such as --precision, and that gets a column too.
     identifying = [*names, *_REPEATS]
     for twins in _grouped(runs, lambda run: _values(run, identifying)):
         names += [name for name in _differing(twins) if name not in names]
@@ -96,12 +101,17 @@ def make_rows(runs: Sequence[StoredRun], each_run: bool) -> list[Row]:
 
 
 def _without_twins(runs: list[StoredRun]) -> list[list[StoredRun]]:
-    """Runs that agree even in their seeds differ in something unseen, such as their code. Their folders part them."""
-    for part_of in (lambda run: None, lambda run: run.folder.parent):
-        groups = _grouped(runs, part_of)
-        if all(len({_values(run, _REPEATS) for run in group}) == len(group) for group in groups):
-            return groups
+    """Twins with the same settings differ in something unseen, such as their code. Their folders part them."""
+    if not _has_twins(runs):
+        return [runs]
+    by_parent_folder = _grouped(runs, lambda run: run.folder.parent)
+    if not any(map(_has_twins, by_parent_folder)):
+        return by_parent_folder
     return [[run] for run in runs]
+
+
+def _has_twins(runs: list[StoredRun]) -> bool:
+    return len({_values(run, _REPEATS) for run in runs}) < len(runs)
 
 
 def _common_folder(runs: list[StoredRun]) -> str:

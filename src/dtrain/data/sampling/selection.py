@@ -11,14 +11,14 @@ from dtrain.runtime.seeding import key, permute
 def hold_out(source: Source, strata: np.ndarray, fraction: float, seed: int) -> tuple[Source, Source]:
     """Divide `source` into (train, validation).
 
-    `strata` gives each sample a group, such as its class. About `fraction` of every group is held out, and every
-    group keeps at least one sample for training.
+    `strata` gives each sample a *stratum*, such as its class. About `fraction` of every stratum is held out, and every
+    stratum keeps at least one sample for training.
     """
     order = _shuffled(len(source), key("hold-out", seed))
-    places, group_sizes = _places_in_groups(strata[order])
-    # Taking samples in the order of their quantile within their group takes from all groups in proportion.
-    quantiles = (places + 0.5) / group_sizes
-    quantiles[places == group_sizes - 1] = np.inf
+    places, stratum_sizes = _places_in_strata(strata[order])
+    # Taking samples in the order of their quantile within their stratum takes from all strata in proportion.
+    quantiles = (places + 0.5) / stratum_sizes
+    quantiles[places == stratum_sizes - 1] = np.inf
     spare = int(np.isfinite(quantiles).sum())
     if not spare:
         raise UserError(f"--val-fraction: {source.name} has no class with a sample to spare. Give --val-data.")
@@ -43,7 +43,7 @@ def choose(source: Source, count: int, seed: int, how: str) -> np.ndarray:
         return np.arange(count)
     if how == "balanced":
         order = choose(source, len(source), seed, "random")
-        places, _ = _places_in_groups(source.labels[order])
+        places, _ = _places_in_strata(source.labels[order])
         return order[np.argsort(places, kind="stable")[:count]]  # each class's first, then each one's second, ...
     if source.shards:
         return _choose_shard_by_shard(source.shards.sizes, count, seed)
@@ -66,10 +66,10 @@ def _shuffled(length: int, stream: int) -> np.ndarray:
     return permute(np.arange(length), length, stream)
 
 
-def _places_in_groups(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each sample: how many of its group come before it, and the size of its group."""
-    _, group_of, sizes = np.unique(groups, axis=0, return_inverse=True, return_counts=True)
-    group_starts = np.cumsum(sizes) - sizes
-    places = np.empty(len(groups), np.int64)
-    places[np.argsort(group_of, kind="stable")] = np.arange(len(groups)) - np.repeat(group_starts, sizes)
-    return places, sizes[group_of]
+def _places_in_strata(strata: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each sample: how many of its stratum come before it, and the size of its stratum."""
+    _, stratum_of, sizes = np.unique(strata, axis=0, return_inverse=True, return_counts=True)
+    stratum_starts = np.cumsum(sizes) - sizes
+    places = np.empty(len(strata), np.int64)
+    places[np.argsort(stratum_of, kind="stable")] = np.arange(len(strata)) - np.repeat(stratum_starts, sizes)
+    return places, sizes[stratum_of]
