@@ -13,11 +13,13 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from dtrain.config import ResolvedConfig
 from dtrain.data.image_defaults import SMALL_SIDE
 from dtrain.data.loading.streams import MOST_WORKERS
 from dtrain.data.sources.shard_set import fetcher_of
-from dtrain.data.transforms.decode import decode
+from dtrain.data.transforms.decode import Picture, open_picture, pixels_of
 from dtrain.data.transforms.geometry import shrink
+from dtrain.data.transforms.jpeg import Jpeg
 from dtrain.data.transforms.pipeline import Pipeline
 from dtrain.errors import BadImage
 from dtrain.runs.plan import Plan
@@ -25,6 +27,7 @@ from dtrain.runtime.logs import log
 
 _FORWARD_FLOPS_PER_SECOND = 2500 * 8.18e9  # a ResNet-50's forward pass at 224 pixels has 8.18 GFLOPs
 _SHORTEST_STEP_SECONDS = 0.015  # however small a step is, launching its kernels takes about this long
+_MOST_CORES_TO_ASK_FOR = 32  # for each GPU; few nodes have more
 _SAMPLES_TRIED = 12
 
 
@@ -46,19 +49,37 @@ def warn_of_too_few_cores(plan: Plan, cores: int, ranks: int) -> None:
     seconds = _seconds_per_image(plan)
     if not seconds:
         return
-    loaded = min(max(1, cores - 1), MOST_WORKERS) / seconds
-    trained = gpu_speed(plan.model, plan.config.input_shape, plan.config.batch_size / ranks)
+    config = plan.config
+    most_workers = MOST_WORKERS if config.workers is None else config.workers
+    loaded = max(1, min(cores - 1, most_workers)) / seconds
+    trained = gpu_speed(plan.model, config.input_shape, config.batch_size / ranks)
     if loaded >= trained / 2:
         return
     needed = cores_needed(trained, seconds)
-    cure = f"Ask for about --cpus-per-task {needed}, or load less with `--cache decoded` or `dtrain pack --max-side`."
-    if needed > 2 * MOST_WORKERS:
-        cure = "That is too many to ask for, so shrink the images with `--cache-max-side` or `dtrain pack --max-side`."
+    asked = f"--cpus-per-task {cores}"
+    if config.workers is not None:
+        asked += f" with --workers {config.workers}"
     log.warning(
         f"The GPUs may mostly wait for data. An image takes {seconds * 1000:.1f} ms to load here, so "
-        f"--cpus-per-task {cores} gives about {loaded:,.0f} a second. A recent GPU may train this model on "
-        f"{trained:,.0f}, which needs {needed} cores. {cure}"
+        f"{asked} gives about {loaded:,.0f} a second. A recent GPU may train this model on "
+        f"{trained:,.0f}, which needs {needed} cores. {_cure(config, cores, needed, most_workers)}"
     )
+
+
+def _cure(config: ResolvedConfig, cores: int, needed: int, most_workers: int) -> str:
+    """Return what to change in a job that has `cores` for each rank, and starts at most `most_workers` on them."""
+    if needed > max(cores, _MOST_CORES_TO_ASK_FOR):
+        shrinking = "`--cache decoded --cache-max-side` or `dtrain pack --max-side`"
+        return f"That is too many to ask for, so shrink the images with {shrinking}."
+    flags = []
+    if cores < needed:
+        flags.append(f"--cpus-per-task {needed}")
+    if most_workers < needed - 1:
+        flags.append(f"--workers {needed - 1}")
+    cure = f"Ask for about {' '.join(flags)}"
+    if config.cache == "decoded" or config.cache_max_side:
+        return f"{cure}."
+    return f"{cure}, or load less with `--cache decoded` or `dtrain pack --max-side`."
 
 
 def _seconds_per_image(plan: Plan) -> float | None:
@@ -74,10 +95,9 @@ def _seconds_per_image(plan: Plan) -> float | None:
     for index, draws in zip(indices.tolist(), pipeline.draw(0, indices), strict=True):
         with suppress(BadImage):
             images, _ = source.read(index)
-            decoded = tuple(decode(image, channels // len(images), config.pixel_range) for image in images)
-            is_small = config.cache == "auto" and max(decoded[0].shape[:2]) <= SMALL_SIDE
-            if config.cache == "decoded" or config.cache_max_side or is_small:
-                cached = tuple(shrink(pixels, config.cache_max_side) for pixels in decoded)
+            pictures = [open_picture(image, channels // len(images), config.pixel_range) for image in images]
+            if _is_cached_as_pixels(pictures[0], config):
+                cached = tuple(shrink(pixels_of(picture), config.cache_max_side) for picture in pictures)
                 if pipeline.only_moves_pixels(cached[0].shape, (height, width)):
                     return None  # whole batches are cut from the cache, without workers
                 images = cached
@@ -85,3 +105,12 @@ def _seconds_per_image(plan: Plan) -> float | None:
             pipeline.render(images, draws, out)
             times.append(time.thread_time() - began)
     return float(np.median(times)) if times else None  # not the mean, since the first also loads code
+
+
+def _is_cached_as_pixels(picture: Picture, config: ResolvedConfig) -> bool:
+    """Whether the job will find this image in its cache, already decoded."""
+    if config.cache_max_side:
+        return True
+    if config.cache == "decoded":  # which leaves a large JPEG encoded
+        return not (isinstance(picture, Jpeg) and picture.is_large)
+    return config.cache == "auto" and max(picture.shape[:2]) <= SMALL_SIDE
