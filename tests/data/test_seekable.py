@@ -87,6 +87,34 @@ def test_a_damaged_jpeg_is_still_named_through_an_encoded_cache(capsys):
     assert "bee/001.jpg has lost some of its picture" in "".join(capsys.readouterr())
 
 
+def test_a_cache_for_grey_training_rewrites_nothing_since_its_jpegs_are_decoded_whole(logged):
+    batch("d", cache="encoded", channels=1)
+    assert "Caching" in logged()
+    assert "restart markers" not in logged()
+
+
+def put_jpegtran_on_path(script, monkeypatch):
+    program = Path("bin/jpegtran").absolute()
+    program.parent.mkdir()
+    program.write_text(f"#!/bin/sh\n{script}\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(program.parent), prepend=os.pathsep)
+
+
+def test_a_jpegtran_that_hangs_is_stopped_and_leaves_the_file_as_it_is(monkeypatch, logged):
+    put_jpegtran_on_path("exec sleep 30", monkeypatch)
+    monkeypatch.setattr(seekable, "_TIMEOUT_SECONDS", 0.1)
+    data = Path("d/bee/001.jpg").read_bytes()
+    assert seekable.rewrite(data) == data
+    assert "jpegtran was stopped" in logged()
+
+
+def test_a_broken_jpegtran_does_not_give_a_pack_without_markers(monkeypatch):
+    put_jpegtran_on_path("exit 127", monkeypatch)
+    with pytest.raises(UserError, match="--seekable needs jpegtran"):
+        run(["pack", "d", "packed", "--seekable"])
+
+
 def test_a_seekable_pack_gives_a_plain_packs_batches_without_jpegtran(without_jpegtran):
     assert run(["pack", "d", "plain"]) == 0
     assert run(["pack", "d", "seekable", "--seekable"]) == 0
@@ -117,6 +145,10 @@ def test_without_jpegtran_only_a_pack_that_encodes_anew_can_be_seekable(without_
         ("slow disk", "none", "`--cache encoded` should help most"),
         ("large", "auto", "`--cache-max-side 96` should help most"),
         ("large", "encoded", "`--cache decoded --cache-max-side 96`"),
+        ("large", "none", "`--cache decoded --cache-max-side 96`"),
+        ("large", "decoded", "`--cache-max-side 96` should help most"),
+        ("large, little memory", "auto", "`--cache-max-side 96 --cache-in disk` should help most"),
+        ("little memory", "auto", "`--cache encoded --cache-in disk` decodes only each crop"),
         ("fits", "decoded", None),
         ("few workers", "auto", "leaving out `--workers 1`"),
     ],
@@ -131,13 +163,22 @@ def test_the_advice_names_the_flag_that_helps_most(case, cache, words, monkeypat
 
     monkeypatch.setattr(source, "read", timed_read)
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(resources, "free_memory", lambda: 1e9 if case == "fits" else 1e6)
-    monkeypatch.setattr(jpeg, "LARGE_PIXELS", 50_000 if case == "large" else 10**6)
+    memory = {"fits": 1e9, "little memory": 1e4, "large, little memory": 1e4}.get(case, 1e6)
+    monkeypatch.setattr(resources, "free_memory", lambda: memory)
+    monkeypatch.setattr(jpeg, "LARGE_PIXELS", 50_000 if "large" in case else 10**6)
     if case == "no jpegtran":
         without_jpegtran()
-    config = Config(cache=cache, image_size=32, workers=1 if case == "few workers" else None)
-    advice = best_flag(source, config, cores=8, crops_at_random=True)
+    config = Config(cache=cache, channels=3, image_size=32, workers=1 if case == "few workers" else None)
+    advice = best_flag(source, config, cores=8, for_crops=True)
     if words is None:
         assert advice is None
     else:
         assert words in advice
+
+
+def test_the_advice_reads_arrays_with_the_channels_that_the_run_was_given():
+    for name in ("ant", "bee"):
+        Path("bands", name).mkdir(parents=True)
+        np.save(f"bands/{name}/0.npy", np.zeros((13, 70, 70), np.uint8))  # which has two readings without --channels
+    config = Config(cache="none", channels=13)
+    assert "should help most" in best_flag(opened("bands"), config, cores=8, for_crops=False)

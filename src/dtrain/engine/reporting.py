@@ -7,7 +7,7 @@ import torch
 
 from dtrain.data.loading.advice import best_flag
 from dtrain.data.loading.prefetch import Batch
-from dtrain.data.loading.streams import takes_resized_crops
+from dtrain.data.loading.streams import decodes_only_crops
 from dtrain.distributed.world import World
 from dtrain.engine.callbacks import Report, call_back
 from dtrain.engine.progress import Progress
@@ -83,10 +83,10 @@ class Reporter:
         if self._long_waits_in_a_row == 2 and not self._has_warned_of_waiting:
             self._has_warned_of_waiting = True
             plan = self._plan
-            crops_at_random = takes_resized_crops(plan.config, plan.parts.transform)
+            for_crops = decodes_only_crops(plan.config, plan.parts.transform)
             sentences = [
                 f"Training waits for data {share:.0%} of the time.",
-                best_flag(plan.dataset.splits["train"], plan.config, self._world.cores, crops_at_random),
+                best_flag(plan.dataset.splits["train"], plan.config, self._world.cores, for_crops),
                 "`dtrain doctor` with the same flags times each stage.",
             ]
             log.warning(" ".join(filter(None, sentences)))

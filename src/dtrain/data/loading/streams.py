@@ -61,7 +61,7 @@ def train_stream(
         )
     pipeline = Pipeline(config, config.seed, True, transform)
     _warn_of_doubtful_pixels(source, pipeline, config, world)
-    source = with_cache(source, config, world, for_crops=takes_resized_crops(config, transform))
+    source = with_cache(source, config, world, for_crops=decodes_only_crops(config, transform))
     sampler = TrainSampler(_order(source, config, config.seed), world.rank, world.size, group_size, steps)
     sampler.stop = stop
     if source.shards:
@@ -81,9 +81,10 @@ def train_stream(
     return Prefetcher(loader, world.device, dtype, label_rules)
 
 
-def takes_resized_crops(config: ResolvedConfig, transform: Transform | None) -> bool:
-    """Whether training takes random resized crops, and so needs only a part of each image."""
-    return config.augment == "resized-crop" and transform is None
+def decodes_only_crops(config: ResolvedConfig, transform: Transform | None) -> bool:
+    """Whether training decodes only the part of a JPEG under each random crop, and so gains from seekable ones."""
+    is_rgb = config.channels % 3 == 0  # for any other channels, Pillow decodes the whole file
+    return config.augment == "resized-crop" and transform is None and is_rgb
 
 
 def eval_stream(

@@ -4,6 +4,7 @@ Pillow writes the markers as it encodes. Adding them to a file without loss take
 with libjpeg-turbo, and that codes the file's own coefficients anew.
 """
 
+import functools
 import io
 import math
 import shutil
@@ -16,6 +17,7 @@ from dtrain.data.transforms.decode import Stored, to_pillow
 from dtrain.data.transforms.jpeg_regions import with_index
 from dtrain.data.transforms.pixel_limit import MAX_PIXELS
 from dtrain.errors import BadImage
+from dtrain.runtime.logs import log
 
 HOW_TO_INSTALL = "`apt install libjpeg-turbo-progs` or `conda install -c conda-forge libjpeg-turbo`"
 FEWEST_PIXELS = 200 * 200  # a smaller image decodes so quickly that markers would only add to its size
@@ -23,10 +25,35 @@ FEWEST_PIXELS = 200 * 200  # a smaller image decodes so quickly that markers wou
 # Narrow tiles fit a crop closely, but each adds about 6 bytes to the file.
 _TILE_WIDTH = 32
 _MOST_TILES_IN_ROW = 48
+_TIMEOUT_SECONDS = 60  # a photo of 12 megapixels takes less than one
 
 
 def has_jpegtran() -> bool:
-    return shutil.which("jpegtran") is not None
+    """Whether `jpegtran` is installed, and works."""
+    program = shutil.which("jpegtran")
+    return program is not None and _works(program)
+
+
+@functools.cache
+def _works(program: str) -> bool:
+    """A program that fails on every file, for want of a library perhaps, would otherwise pass for damaged files."""
+    black_square = encode(np.zeros((16, 16, 3), np.uint8), quality=90)
+    if _run(program, black_square, interval=1):
+        return True
+    log.warning(f"{program} fails on a sound JPEG, so it is not used. Install it again with {HOW_TO_INSTALL}.")
+    return False
+
+
+def _run(program: str, data: bytes, interval: int) -> bytes | None:
+    """Return the file with a restart marker after every `interval` MCUs, or None if jpegtran fails or warns."""
+    command = [program, "-copy", "all", "-optimize", "-restart", f"{interval}B"]
+    try:
+        return subprocess.run(command, input=data, capture_output=True, check=True, timeout=_TIMEOUT_SECONDS).stdout
+    except subprocess.TimeoutExpired:
+        log.warning(f"jpegtran was stopped after {_TIMEOUT_SECONDS} seconds. That JPEG stays as it is.")
+        return None
+    except (subprocess.CalledProcessError, OSError):
+        return None
 
 
 def encode(pixels: np.ndarray, quality: int) -> bytes:
@@ -59,11 +86,10 @@ def rewrite(data: bytes) -> bytes:
     if original is None or not would_gain(data):
         return data
     interval = _interval_for(original.stored_width, original.layout.mcu_width)
-    command = ["jpegtran", "-copy", "all", "-optimize", "-restart", f"{interval}B"]
-    result = subprocess.run(command, input=data, capture_output=True, check=False)
-    if result.returncode != 0:  # it is 2 after any warning
+    with_markers = _run("jpegtran", data, interval)
+    if with_markers is None:
         return data
-    rewritten = _indexed(result.stdout)
+    rewritten = _indexed(with_markers)
     return rewritten if _has_same_pixels(original, jpeg.parse(rewritten)) else data
 
 
@@ -76,6 +102,7 @@ def _interval_for(width: int, mcu_width: int) -> int:
 
 
 def _indexed(data: bytes) -> bytes:
+    """Return the file with an index of its restart markers, if it has any."""
     picture = jpeg.parse(data)
     if picture is None or not picture.layout.interval:
         return data
