@@ -353,3 +353,31 @@ def test_a_broken_download_of_imagenet_is_named(imagenet, split):
     os.truncate(f"download/ILSVRC2012_img_{split}.tar", 2600 if split == "val" else 15_000)
     with pytest.raises(UserError, match=f"img_{split}.tar is unusable: it is cut short"):
         opened("download")
+
+
+@pytest.mark.parametrize("first", ["BZh", "BZh91AY&SY", "PK\x03\x04"])
+def test_a_plain_tar_may_start_with_any_name(first):
+    files = [(f"{first}/9.png", numbered(9)), *PETS]
+    assert data_set(write_archive("p.tar", files)) == data_set(write_files("p", files))
+
+
+def test_an_archive_of_no_split_is_named(logged):
+    Path("d").mkdir()
+    for name in ("train.zip", "train2.zip", "ILSVRC2012_devkit_t12.tar.gz"):
+        write_archive(f"d/{name}", PETS)
+    assert list(opened("d")) == ["train"]
+    assert "left out train2.zip, since" in logged()
+
+
+@pytest.mark.parametrize("inner", ["train.zip", "data/train.parquet"])
+def test_a_zip_of_packed_data_must_be_unpacked_once(inner):
+    with pytest.raises(UserError, match=r"cannot read train\.\w+ from within an archive. Unpack outer.zip"):
+        opened(write_zip("outer.zip", [(inner, b"packed")]))
+
+
+@pytest.mark.parametrize("line", ["v_1,n0\t2 1 2 3 4", "v_1\t2,n02 1 2 3 4", "v_1,n0 2", "v_2,n02 1 2 3 4"])
+def test_a_damaged_line_of_kaggles_labels_is_refused(line):
+    write_files("k/val", [("v_1.JPEG", numbered(1)), ("v_2.JPEG", numbered(2))])
+    Path("k/LOC_val_solution.csv").write_text(f"ImageId,PredictionString\nv_2,n01 1 2 3 4\n{line}\n")
+    with pytest.raises(UserError, match=r"LOC_val_solution.csv, line 3"):
+        opened("k/val")

@@ -11,8 +11,9 @@ from typing import Any
 from dtrain.config import DataConfig
 from dtrain.data.sources.archive import zip_format
 from dtrain.data.sources.archive.members import IN_TAR, Member, most_unpacked_bytes, unusable
-from dtrain.data.sources.shards.download import DECOMPRESSORS
+from dtrain.data.sources.shards.download import decompressor_for, is_plain_tar
 from dtrain.data.sources.shards.store import Opened, Store, Writer
+from dtrain.data.sources.shards.tar_headers import BLOCK
 from dtrain.errors import UserError, format_bytes
 from dtrain.runtime.logs import log
 from dtrain.runtime.progress import note_progress
@@ -40,12 +41,13 @@ class ArchiveFile:
         self._opened: Opened | None = None
         with os.fdopen(self._open_in_place(), "rb") as file:
             status = os.fstat(file.fileno())
-            start = file.read(8)
+            start = file.read(BLOCK)
         self.size = status.st_size
         self._version = (status.st_size, status.st_mtime_ns)
-        self._magic = next((magic for magic in DECOMPRESSORS if start.startswith(magic)), None)
-        self.is_compressed = self._magic is not None
-        self.is_zip = start.startswith(_ZIP_MAGIC) or (path.suffix.lower() == ".zip" and not self.is_compressed)
+        self._decompress = decompressor_for(start)
+        self.is_compressed = self._decompress is not None
+        is_tar = self.is_compressed or is_plain_tar(start)
+        self.is_zip = not is_tar and (start.startswith(_ZIP_MAGIC) or path.suffix.lower() == ".zip")
         self.stamp = digest("archive", path.resolve(), *self._version)[:32]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -78,10 +80,10 @@ class ArchiveFile:
 
     def decompressed(self) -> Iterator[bytes]:
         """A compressed tar's plain bytes, a chunk at a time."""
-        assert self._magic
+        assert self._decompress
         with os.fdopen(self._open_in_place(), "rb") as file:
             try:
-                with DECOMPRESSORS[self._magic](file) as stream:
+                with self._decompress(file) as stream:
                     while chunk := stream.read(_CHUNK_BYTES):
                         note_progress()
                         yield chunk

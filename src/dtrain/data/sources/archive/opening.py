@@ -59,6 +59,7 @@ def open_archive(path: Path, config: DataConfig) -> ArchivePath | None:
     if _is_shard_after_all(root):
         top.contents.file.discard_copy()
         return None
+    _refuse_packed_data(root)
     _report_entering(top, root)
     return root
 
@@ -87,6 +88,7 @@ def open_split_archives(folder: Path, config: DataConfig) -> dict[str, AnyPath]:
                 "Name them with --data and --val-data."
             )
         _report_entering(top, root)
+    _report_other_archives(folder)
     return roots
 
 
@@ -106,6 +108,18 @@ def _split_archives(folder: Path) -> dict[str, list[Path]]:
         if split and not is_folder(entry):
             archives.setdefault(split, []).append(folder / entry.name)
     return archives
+
+
+def _report_other_archives(folder: Path) -> None:
+    """Name those, such as `train2.zip`, that are not read."""
+    of_splits = {path.name for paths in _split_archives(folder).values() for path in paths}
+    archives = [entry.name for entry in visible(folder) if _IS_ARCHIVE.search(entry.name)]
+    others = [name for name in archives if name not in of_splits and not name.startswith(imagenet.DEVKIT)]
+    if others:
+        log.warning(
+            f"{folder}: left out {abbreviate(others)}, since only an archive named train, val or test is a split. To "
+            "read another, give it as --val-data or --test-data."
+        )
 
 
 def _top_of(archive: Path, config: DataConfig) -> ArchivePath | None:
@@ -155,6 +169,19 @@ def _is_shard_after_all(root: ArchivePath) -> bool:
     if root.contents.file.is_zip or _folders_with_images(root) or metadata.file_in(root) or find_annotations(root):
         return False
     return not any(imagenet.is_validation_image(entry.name) for entry in visible(root))
+
+
+def _refuse_packed_data(root: ArchivePath) -> None:
+    """A competition's download is often a zip of zips."""
+    if holds_images(root):
+        return
+    for _, _, names in root.walk():
+        packed = [name for name in names if _IS_ARCHIVE.search(name) or name.lower().endswith(".parquet")]
+        if packed:
+            raise UserError(
+                f"{root} holds no images, and dtrain cannot read {abbreviate(packed)} from within an archive. Unpack "
+                f"{root.contents.file.path} once, and give what comes out."
+            )
 
 
 def _report_entering(top: ArchivePath, root: ArchivePath) -> None:

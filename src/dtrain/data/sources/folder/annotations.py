@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from dtrain.config import DataConfig
+from dtrain.data import format1
 from dtrain.data.sources.archive.path import AnyPath, read_text
 from dtrain.data.sources.archive.source import image_files
 from dtrain.data.sources.base import Source
@@ -18,6 +20,7 @@ _MAX_BYTES = 100_000_000
 _KAGGLE_LABELS = "LOC_val_solution.csv"
 # A word of a line such as `val_0.JPEG n03444034 0 32 44 62` or `ILSVRC2012_val_00048981,n03995372 85 1 499 272`.
 _WORD = re.compile(r'[^\s,;"]+')
+_WORDS_OF_A_BOX = 5  # a class and four coordinates
 
 
 def find_annotations(root: AnyPath) -> AnyPath | None:
@@ -43,12 +46,14 @@ def find_imagenet_labels(root: AnyPath) -> AnyPath:
     )
 
 
-def annotated_images(root: AnyPath, paths: Strings, file: AnyPath) -> Source:
+def annotated_images(root: AnyPath, paths: Strings, file: AnyPath, config: DataConfig) -> Source:
     """The images `paths` under `root`, labelled by `file`."""
     log.info(f"{root}: the labels are from {file}.")
-    is_devkit = file.name.startswith(imagenet.DEVKIT)
-    class_of_image = imagenet.validation_classes(file) if is_devkit else _classes_in_lines(file)
     image_ids = [_image_id(path) for path in paths]
+    if file.name.startswith(imagenet.DEVKIT):
+        class_of_image = imagenet.validation_classes(file)
+    else:
+        class_of_image = _classes_in_lines(file, set(image_ids), config)
     missing = [paths[index] for index, image_id in enumerate(image_ids) if image_id not in class_of_image]
     if missing:
         raise UserError(f"{file} has no label for {abbreviate(missing)}. Add it, or take the image out of {root}.")
@@ -61,13 +66,23 @@ def _nearby(root: AnyPath) -> list[AnyPath]:
     return [root, *root.parents[:4]]
 
 
-def _classes_in_lines(file: AnyPath) -> dict[str, str]:
-    """Each line starts with an image's name and its class."""
-    class_of_image = {}
-    for line in read_text(file, _MAX_BYTES, "label file").split("\n"):
+def _classes_in_lines(file: AnyPath, image_ids: set[str], config: DataConfig) -> dict[str, str]:
+    """The class of each of these images. A line has an image's name, and then its class alone or its boxes."""
+    class_of_image: dict[str, str] = {}
+    problems = []
+    for number, line in enumerate(read_text(file, _MAX_BYTES, "label file").split("\n"), start=1):
         words = _WORD.findall(line)
-        if len(words) > 1:
-            class_of_image[_image_id(words[0])] = words[1]
+        if len(words) < 2 or _image_id(words[0]) not in image_ids:
+            continue
+        image, label = _image_id(words[0]), words[1]
+        # A stray tab or space would make a part of a name the class, and only the count of the words shows it.
+        if len(words) > 2 and (len(words) - 1) % _WORDS_OF_A_BOX != 0:
+            problems.append(f"line {number}: {line.strip()[:80]!r} is not an image's name with a class and its box.")
+        elif class_of_image.get(image, label) != label:
+            problems.append(f"line {number}: an earlier line gives {words[0]} another class.")
+        class_of_image[image] = label
+    if problems:
+        format1.refuse_unless_stored(config, f"{file}, {problems[0]}", "Correct the line, or download the file again.")
     return class_of_image
 
 

@@ -16,10 +16,11 @@ from dtrain.runtime.progress import note_progress
 
 _BUFFER_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 20
+_TAR_MAGICS = (b"ustar\0", b"ustar  \0")  # POSIX's and GNU's
 _TAR_MAGIC_AT = 257
 _MOST_COMPRESSIONS = 2  # the file's own, and a server's `Content-Encoding` around that
 # By the bytes that each kind of compressed file starts with.
-DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     transfer.GZIP_MAGIC: gzip.open,
     b"\xfd7zXZ": lzma.open,
     b"BZh": bz2.open,
@@ -61,7 +62,7 @@ def _download_once(shard: Shard, writer: Writer, timeout: float) -> None:
         while True:
             layers.append(_MeasuredStream(stream, hashes=shard.sha256 is not None))
             buffered = io.BufferedReader(layers[-1], _BUFFER_BYTES)
-            decompress = _decompressor_for(buffered.peek(BLOCK))
+            decompress = decompressor_for(buffered.peek(BLOCK))
             if not decompress or len(layers) > _MOST_COMPRESSIONS:
                 break
             stream = decompress(buffered)
@@ -86,10 +87,16 @@ def _check(shard: Shard, layers: list[_MeasuredStream]) -> None:
         raise transfer.Mismatch("it is cut short")
 
 
-def _decompressor_for(first_bytes: bytes) -> Callable[[Any], Any] | None:
-    if first_bytes.startswith(b"ustar", _TAR_MAGIC_AT):  # a plain tar starts with a key, which may be "BZh..."
+def is_plain_tar(first_bytes: bytes) -> bool:
+    """Ask this before any other format's magic: a tar file starts with a member's name, which may be "BZh..."."""
+    return first_bytes.startswith(_TAR_MAGICS, _TAR_MAGIC_AT)
+
+
+def decompressor_for(first_bytes: bytes) -> Callable[[Any], Any] | None:
+    """What opens a file that starts with this block, such as `gzip.open`; or None if it is not compressed."""
+    if is_plain_tar(first_bytes):
         return None
-    for magic, decompress in DECOMPRESSORS.items():
+    for magic, decompress in _DECOMPRESSORS.items():
         if first_bytes.startswith(magic):
             return decompress
     return None
