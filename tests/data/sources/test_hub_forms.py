@@ -167,3 +167,22 @@ def test_a_function_that_returns_a_dataset_is_packed():
     Path("own.py").write_text("import datasets\n\ndef data():\n    return datasets.load_from_disk('saved')\n")
     run(["pack", "own.py:data", "packed", "--workers", "1"])
     assert sorted(sample[1:] for sample in samples_of(opened("packed")["all"])) == sorted(s[1:] for s in EXPECTED)
+
+
+@pytest.mark.parametrize("settings", [{}, {"label_field": "label"}])
+def test_no_other_column_of_metadata_stands_in_for_a_withheld_label(settings):
+    write_images("d/train")
+    write_images("d/test")
+    write_metadata("d/train/metadata.csv", seen="cat")
+    write_metadata("d/test/metadata.csv", title="seen")
+    assert list(opened("d", **settings)) == ["train"]
+
+
+def test_no_other_column_of_a_dataset_stands_in_for_a_withheld_label():
+    train = in_memory(seen=["cat", "cat", "dog"])
+    assert list(opened(datasets.DatasetDict(test=train.remove_columns("kind"), train=train))) == ["train"]
+
+
+def test_two_datasets_for_one_split_are_refused():
+    with pytest.raises(UserError, match="two val sets: dev, validation"):
+        opened(datasets.DatasetDict(train=in_memory(), dev=in_memory(), validation=in_memory()))

@@ -1,3 +1,4 @@
+import json
 import random
 import shutil
 from pathlib import Path
@@ -167,6 +168,8 @@ def test_a_table_of_paths_is_a_manifest(photos, as_images):
         (["small/train.parquet", "large/train.parquet"], "several configs: large, small.* set/large"),
         (["data/train-00001-of-00002.parquet"], "one of 2 files, but 1 are there"),
         (["train.parquet", "more.parquet"], "more.parquet is named for no split"),
+        (["train.parquet", "train_val.parquet", "test.parquet"], {"train": 1, "test": 1}),
+        (["train-00000-of-00002-aa.parquet", "train-00000-of-00002-bb.parquet"], "the number 00000 twice"),
         (["dev.parquet", "validation.parquet"], "could each be the val set"),
     ],
 )
@@ -297,3 +300,35 @@ def test_a_killed_run_from_a_failing_hub_ends_as_one_from_disk(repository, monke
         runs.cue(monkeypatch)
         train(data="hf://datasets/a/b", **settings)
     torch.testing.assert_close(saved()["model"], saved("from-disk")["model"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("settings", [{}, {"label_field": "label"}])
+def test_no_other_column_stands_in_for_a_withheld_label(settings):
+    images = [numbered(0), numbered(1)]
+    write_table("set/train.parquet", image=images, label=[0, 1], camera=[1, 1])
+    write_table("set/test.parquet", image=images, camera=[1, 0])
+    assert list(opened("set", **settings)) == ["train"]
+
+
+def write_tags(tags):
+    features = {"tags": [{"_type": "ClassLabel", "names": ["haze", "road"]}]}
+    table = pa.table({"image": [data for _, data in files(len(tags))], "tags": tags})
+    stored = {"huggingface": json.dumps({"info": {"features": features}})}
+    pq.write_table(table.replace_schema_metadata(stored), "tags.parquet")
+    return "tags.parquet"
+
+
+def test_a_list_of_minus_one_is_unlabelled_and_an_empty_list_is_a_label():
+    assert opened(write_tags([[0], [-1], [], [1]]))["all"].labels.tolist() == [[1, 0], [0, 0], [0, 1]]
+
+
+def test_a_tag_beyond_the_stored_classes_is_refused():
+    with pytest.raises(UserError, match=r"'tags' of tags.parquet has a number beyond its 2 classes"):
+        opened(write_tags([[0], [1, 2]]))
+
+
+def test_a_mistyped_image_field_is_named():
+    for number in range(2):
+        write_table(f"set/{number}.parquet", image=[numbered(0)], label=[0])
+    with pytest.raises(UserError, match=r"--image-field imgae: .* image, label"):
+        opened("set", image_field=("imgae",))

@@ -38,10 +38,13 @@ def holds_image_files(dataset: Any) -> bool:
     return dataset.format["type"] != "custom" and bool(_image_columns(dataset))
 
 
-def open_hub_dataset(dataset: Any, name: str, config: DataConfig, labelled: bool, by_split: bool) -> dict[str, Source]:
+def open_hub_dataset(
+    dataset: Any, name: str, config: DataConfig, labelled: bool, by_split: bool, train: Source | None
+) -> dict[str, Source]:
     """The rows by the split that a column gives them, or as `WHOLE`; or {} if labels are wanted and no row has one.
 
-    The last two arguments are as for `open_manifest`.
+    `labelled` and `by_split` are as for `open_manifest`. `train` is the training split, if `dataset` is another split
+    of the same data.
     """
     if not len(dataset):
         raise UserError(f"{name} holds no samples.")
@@ -60,10 +63,12 @@ def open_hub_dataset(dataset: Any, name: str, config: DataConfig, labelled: bool
     for title in others:
         table = table.append_column(title, as_arrow.select_columns([title])[:].column(0))
     rows = Rows([Part(name, table)], titles, images, class_names(dataset.features.arrow_schema))
-    sources = rows.as_sources(name, Path(), config, labelled, by_split)
+    training_label = train.label_column if isinstance(train, HubDataset) else None
+    sources = rows.as_sources(name, Path(), config, labelled, by_split, training_label)
+    label_column = rows.label_column(name, config) if labelled else None
     image_columns = as_arrow.select_columns(images)
     keys = _keys(image_columns)
-    return {split: HubDataset(source, image_columns, keys) for split, source in sources.items()}
+    return {split: HubDataset(source, image_columns, keys, label_column) for split, source in sources.items()}
 
 
 class HubDataset(View):
@@ -73,10 +78,12 @@ class HubDataset(View):
         rows: The labels. Each sample's key there is the number of its row.
         images: The dataset's columns of images, formatted as Arrow.
         keys: Each row's key.
+        label_column: The label's column, if a flag, the stored classes or its title tell.
     """
 
-    def __init__(self, rows: Source, images: Any, keys: Strings) -> None:
+    def __init__(self, rows: Source, images: Any, keys: Strings, label_column: str | None) -> None:
         super().__init__(rows)
+        self.label_column = label_column
         self._images = images
         self._keys = keys
         self._rows = np.array([int(rows.key(index)) for index in range(len(rows))], np.int64)

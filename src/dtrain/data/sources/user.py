@@ -86,26 +86,31 @@ def _open_splits(datasets: Mapping[Any, Any], name: str, config: DataConfig, lab
         log.warning(f"Left out, as neither train, val nor test: the splits {abbreviate(others)} of {name}.")
     if not by_split:
         raise UserError(f"{name} gives no dataset for any split.")
+    for split in SPLITS:
+        words = [word for word, dataset in datasets.items() if split_name(str(word)) == split and dataset is not None]
+        if len(words) > 1:
+            format1.refuse_unless_stored(config, f"{name} has two {split} sets: {abbreviate(words)}.", "Keep one.")
 
     sources: dict[str, Source] = {}
-    for split, dataset in by_split.items():
-        if split is None:
-            continue
-        opened = _open_dataset(dataset, f"{name} ({split})", config, labelled, by_split=False)
+    for split in sorted(filter(None, by_split), key=lambda split: split != "train"):  # the others follow its label
+        train = sources.get("train")
+        opened = _open_dataset(by_split[split], f"{name} ({split})", config, labelled, by_split=False, train=train)
         if opened:
             sources[split] = opened[WHOLE]
         else:
             log.warning(f"Left out {name} ({split}), which has no labels.")
-    return sources
+    return {split: sources[split] for split in by_split if split in sources}
 
 
-def _open_dataset(dataset: Any, name: str, config: DataConfig, labelled: bool, by_split: bool) -> dict[str, Source]:
+def _open_dataset(
+    dataset: Any, name: str, config: DataConfig, labelled: bool, by_split: bool, train: Source | None = None
+) -> dict[str, Source]:
     """The dataset as `WHOLE`, unless a column divides it and `by_split`. It is left out if it lacks its labels."""
     if _class_path(dataset) == _HUB_DATASET and format1.rules(config).hub_datasets_are_read_as_files:
         from dtrain.data.sources import hub_dataset  # it needs pyarrow, which that library has
 
         if hub_dataset.holds_image_files(dataset):
-            return hub_dataset.open_hub_dataset(dataset, name, config, labelled, by_split)
+            return hub_dataset.open_hub_dataset(dataset, name, config, labelled, by_split, train)
     return {WHOLE: UserDataset(dataset, name, config)}
 
 

@@ -54,7 +54,7 @@ def open_split_folders(folders: dict[str, AnyPath], config: DataConfig, flag: st
     sources: dict[str, Source] = {}
     for split in sorted(folders, key=SPLITS.index):
         try:
-            described = metadata.open_described(folders[split], config, by_split=False)
+            described = metadata.open_described(folders[split], config, by_split=False, train=folders.get("train"))
             if described:
                 sources[split] = described[WHOLE]
             else:

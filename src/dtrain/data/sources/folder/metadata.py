@@ -48,13 +48,16 @@ def data_folder(root: AnyPath, config: DataConfig) -> AnyPath:
     return data
 
 
-def open_described(root: AnyPath, config: DataConfig, by_split: bool) -> dict[str, Source]:
+def open_described(
+    root: AnyPath, config: DataConfig, by_split: bool, train: AnyPath | None = None
+) -> dict[str, Source]:
     """The images under `root` with the labels of a metadata file; or {} if their folders are to label them.
 
     Args:
         root: A folder without splits, or one split's folder.
         config: The run's data settings.
         by_split: Whether a column may divide the images into splits.
+        train: The training split's folder, if `root` is a split of the same data.
 
     Raises:
         Unlabelled: Neither the file nor any folder gives labels, as in a competition's test set.
@@ -84,6 +87,8 @@ def open_described(root: AnyPath, config: DataConfig, by_split: bool) -> dict[st
         return {}
     if not head or len(table.header or ()) < 2 or _are_unlabelled(head, label, root):
         raise Unlabelled(f"{file} has no labels for the images in {root}. Add a column `label`.")
+    if label is None and train is not None and train != root:
+        _refuse_withheld_label(file, table, train, config)
     table = table._replace(rows=itertools.chain(head, table.rows))
     sources = manifest.open_table(table, str(file), root, config, labelled=True, by_split=by_split)
     if len(folders) > 1 and not config.label_field:
@@ -145,6 +150,18 @@ def _are_unlabelled(head: list[Row], label: int | None, root: AnyPath) -> bool:
     if label is None or split_name(root.name) != "test":
         return False
     return all(label >= len(cells) or cells[label] in _NO_LABEL for _, cells in head)
+
+
+def _refuse_withheld_label(file: AnyPath, table: Table, train: AnyPath, config: DataConfig) -> None:
+    """Where only the training split has the label's column, none of the columns that they share may stand in for it."""
+    training_file = _file_for(train)
+    if training_file is None:
+        return
+    training_table = manifest.read_table(training_file, config, by_split=False)
+    titles = training_table.header or []
+    label = _titled_label(training_table, config)
+    if label is not None and set(table.header or ()) <= set(titles):
+        raise Unlabelled(f"{file} lacks the column {titles[label]!r}, which labels the training set. Add it.")
 
 
 def _refuse_two_readings(file: AnyPath, root: AnyPath, folders: list[str], sources: Iterable[Source]) -> None:

@@ -43,9 +43,15 @@ def open_parquet(text: str, config: DataConfig, world: World, labelled: bool, sp
         files_by_split = {split: files_by_split[split]}
     shown = redact(text)[:300]
     sources: dict[str, Source] = {}
+    by_split = labelled or split is not None
+    training_label = None
     for files_split, files in files_by_split.items():
         name = shown if files_split == WHOLE else f"{shown} ({files_split})"
-        opened = open_files(files, name, config, world, labelled, by_split=labelled or split is not None)
+        opened, label_column = open_files(
+            files, name, config, world, labelled=labelled, by_split=by_split, training_label=training_label
+        )
+        if files_split == "train":  # which comes first
+            training_label = label_column
         if not opened and len(files_by_split) > 1:
             log.warning(f"Left out {name}, which has no labels. `dtrain predict --split {files_split}` takes it.")
         for rows_split, source in opened.items():

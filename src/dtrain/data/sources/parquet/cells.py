@@ -70,7 +70,7 @@ def path_columns(schema: pa.Schema) -> dict[str, str]:
 
 
 def cells_of(column: pa.ChunkedArray, names: Sequence[str] | None = None) -> list[str]:
-    """A column's values as text. With `names`, its numbers are those of classes, and give their names."""
+    """A column's values as text. With `names`, a number gives its class's name, or raises `IndexError`."""
     if pa.types.is_struct(column.type):  # an image, of which only the path was read
         (column,) = column.flatten()
     if pa.types.is_float32(column.type):  # Python would write 0.1 as 0.10000000149011612
@@ -85,7 +85,7 @@ def _cell(value: Any, names: Sequence[str] | None) -> str:
         items = [_cell(item, names) for item in value]
         return ListCell.of("|".join(items), items)
     if names is not None and isinstance(value, int):
-        return names[value] if 0 <= value < len(names) else ""
+        return names[value] if value >= 0 else ""
     return clean_cell(str(value))
 
 

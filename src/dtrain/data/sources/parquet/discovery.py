@@ -10,7 +10,7 @@ A repository on the Hugging Face hub keeps each of its *configs*, which are vari
 import os
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -156,9 +156,11 @@ def _split_word(location: str, folder: str | None) -> str | None:
     is_below_folder = folder is None or bool(_folders_below(location, folder))
     if numbered:
         return parent if split_name(parent) and is_below_folder else numbered["split"]
-    for word in reversed(_WORD.findall(name)):
-        if split_name(word):
-            return word
+    words = [word for word in _WORD.findall(name) if split_name(word)]
+    if len(set(map(split_name, words))) > 1:
+        return "_".join(words)  # `train_val.parquet` is a split of its own, and would leak as the validation set
+    if words:
+        return words[-1]
     is_converted = folder is not None and name.partition(".")[0].isdecimal() and is_below_folder
     return parent if is_converted or (split_name(parent) and is_below_folder) else None
 
@@ -187,3 +189,10 @@ def _refuse_missing_files(files: list[Shard]) -> None:
             f"{files[0].location} is one of {max(counts):,} files, but {len(files):,} are there. Download them again "
             "into an empty folder; or name those that you want with a pattern."
         )
+    numbers = Counter(name["number"] for name in names if name)
+    for number, times in numbers.items():
+        if times > 1:
+            raise UserError(
+                f"{files[0].location} and its neighbours have the number {number} twice, so they are of two versions "
+                "of the data. Download them again into an empty folder."
+            )

@@ -42,6 +42,7 @@ class Listing:
         image_columns: The paths of the images' bytes. There are none in a table of paths.
         unpacked: The numbers of the files that cannot be read in place.
         keys: Each row's key.
+        label_column: The label's column, if a flag, the stored classes or its title tell.
         sources: The labelled rows, as a manifest's sources. Where the files hold the images, a sample's "path" in
             these is the number of its row, counted through all the files. It is empty if no row has a label.
     """
@@ -50,6 +51,7 @@ class Listing:
     image_columns: list[str]
     unpacked: list[int]
     keys: Strings
+    label_column: str | None
     sources: dict[str, Source]
 
 
@@ -58,12 +60,21 @@ class _File(Part):
     is_verbatim: bool
 
 
-def list_samples(shards: Sequence[Shard], name: str, config: DataConfig, labelled: bool, by_split: bool) -> Listing:
-    """Read the files' footers and small columns. The last two arguments are as for `open_manifest`."""
+def list_samples(
+    shards: Sequence[Shard], name: str, config: DataConfig, labelled: bool, by_split: bool, training_label: str | None
+) -> Listing:
+    """Read the files' footers and small columns. The last three arguments are as for `Rows.as_sources`."""
     first_file = PartialFile(shards[0], config)
     first = open_parquet(first_file, shards[0].location)
     first_file.keep()
     images = cells.image_columns(first, name, config)
+    if not images and (len(shards) > 1 or locations.is_remote(shards[0].location)):
+        if config.image_field:
+            raise UserError(
+                f"--image-field {' '.join(config.image_field)}: {name} has no such column that holds images. Its "
+                f"columns are {abbreviate(first.schema_arrow.names, 20)}."
+            )
+        raise UserError(f"{name} has no column that holds images. A table of paths must be one file, on a disk.")
     paths = cells.path_columns(first.schema_arrow)
     # Of an image column, only the files' names are read here.
     wanted = {title: title for title in cells.other_columns(first, config)}
@@ -81,14 +92,13 @@ def list_samples(shards: Sequence[Shard], name: str, config: DataConfig, labelle
         log.info(f"{name}: left out the columns {abbreviate(map(repr, unread))}, which are large or nested.")
 
     rows = Rows(files, titles, list(images), classes)
-    if not images and (len(shards) > 1 or locations.is_remote(shards[0].location)):
-        raise UserError(f"{name} has no column that holds images. A table of paths must be one file, on a disk.")
     return Listing(
         counts=[file.columns.num_rows for file in files],
         image_columns=list(images.values()),
         unpacked=[number for number, file in enumerate(files) if not file.is_verbatim],
         keys=_keys(files, next((title for title in images if title in wanted), None)),
-        sources=rows.as_sources(name, Path(shards[0].location).parent, config, labelled, by_split),
+        label_column=rows.label_column(name, config) if labelled else None,
+        sources=rows.as_sources(name, Path(shards[0].location).parent, config, labelled, by_split, training_label),
     )
 
 

@@ -31,7 +31,7 @@ class Rows:
     """Some tables' rows as a manifest's.
 
     Args:
-        files: The columns that were read of each part.
+        parts: The columns that were read of each part.
         titles: The columns to show, in order.
         images: Those of them that hold the images.
         classes: The names of the classes, for each column that holds class numbers.
@@ -46,13 +46,24 @@ class Rows:
         self._classes = {title: names for title, names in classes.items() if title in titles}
 
     def as_sources(
-        self, name: str, folder: Path, config: DataConfig, labelled: bool, by_split: bool
+        self,
+        name: str,
+        folder: Path,
+        config: DataConfig,
+        labelled: bool,
+        by_split: bool,
+        training_label: str | None,
     ) -> dict[str, Source]:
         """A source for each split that a column gives, or one for all rows; or none if no row has a label.
 
         Where the tables hold the images, a sample's key is its row's number. Otherwise its path starts from `folder`.
+        `training_label` is the `label_column` of the training split, if these rows are another split of its data.
         """
-        label = self._likely_label(name, config) if labelled else None
+        label = self.label_column(name, config) if labelled else None
+        if labelled and label is None and training_label and training_label not in self._titles:
+            # A manifest's rules would take whatever column is left.
+            log.info(f"{name} lacks the column {training_label!r}, which labels the training set.")
+            return {}
         is_list = label is not None and pa.types.is_nested(self._parts[0].columns[label].type)
         if is_list and label in self._classes and not config.label_form:
             config = replace(config, label_form="tags")
@@ -63,7 +74,7 @@ class Rows:
 
         table = Table(
             header=self._titles,
-            rows=self._rows(name, numbered),
+            rows=self._rows(name, label, numbered),
             embedded=[self._titles.index(title) for title in self._images],
             declared_label=self._titles.index(label) if label in self._classes else None,
         )
@@ -73,7 +84,7 @@ class Rows:
                 source.classes = _names_unless_replaced(self._classes[numbered], config)
         return sources
 
-    def _likely_label(self, name: str, config: DataConfig) -> str | None:
+    def label_column(self, name: str, config: DataConfig) -> str | None:
         """The one column of the label, as far as a flag, the stored features or its title tell."""
         others = [title for title in self._titles if title not in self._images]
         named = as_tuple(config.label_field)
@@ -100,15 +111,17 @@ class Rows:
         unlabelled = _UNLABELLED if config.label_form != "numbers" else ("",)
         return all(cell in unlabelled for part in self._parts for cell in cells.cells_of(part.columns[label]))
 
-    def _rows(self, name: str, numbered: str | None) -> Iterator[Row]:
+    def _rows(self, name: str, label: str | None, numbered: str | None) -> Iterator[Row]:
+        """The rows, less those that a `label` column with stored classes marks as unlabelled."""
+        marks = _UNLABELLED if numbered else ("-1",)  # an empty list of tags is a label
         first_row = 0
         unlabelled = 0
         for part in self._parts:
             count = part.columns.num_rows
             columns = [self._cells(part, title, first_row, numbered) for title in self._titles]
-            labels = columns[self._titles.index(numbered)] if numbered else None
+            labels = cells.cells_of(part.columns[label]) if label in self._classes else None
             for row, row_cells in enumerate(zip(*columns, strict=True)):
-                if labels and labels[row] in _UNLABELLED:
+                if labels and labels[row] in marks:
                     unlabelled += 1
                 else:
                     yield f"row {row} of {part.name}", list(row_cells)
@@ -119,7 +132,13 @@ class Rows:
     def _cells(self, part: Part, title: str, first_row: int, numbered: str | None) -> list[str]:
         if title in self._images:
             return [str(row) for row in range(first_row, first_row + part.columns.num_rows)]
-        return cells.cells_of(part.columns[title], None if title == numbered else self._classes.get(title))
+        try:
+            return cells.cells_of(part.columns[title], None if title == numbered else self._classes.get(title))
+        except IndexError:
+            raise UserError(
+                f"The column {title!r} of {part.name} has a number beyond its {len(self._classes[title])} classes. "
+                "Correct the number, or store the missing names."
+            ) from None
 
 
 def _names_unless_replaced(names: list[str], config: DataConfig) -> list[str] | None:

@@ -24,29 +24,39 @@ from dtrain.runtime.seeding import digest
 
 
 def open_files(
-    shards: list[Shard], name: str, config: DataConfig, world: World, labelled: bool, by_split: bool
-) -> dict[str, Source]:
-    """Every rank must call this. It gives the files' rows, by the split that a column gives them or as `WHOLE`.
+    shards: list[Shard],
+    name: str,
+    config: DataConfig,
+    world: World,
+    *,
+    labelled: bool,
+    by_split: bool,
+    training_label: str | None,
+) -> tuple[dict[str, Source], str | None]:
+    """Open one split's files. Every rank must call this. The keywords are as for `Rows.as_sources`.
 
-    The result is empty if labels are wanted and no row has one.
+    Returns:
+        The files' rows, by the split that a column gives them or as `WHOLE`; or {} if labels are wanted and no row has
+        one. And the label's column, if a flag, the stored classes or its title tell.
     """
     measured = measure_shards(shards, name, config, world)
     listing = world.broadcast(
-        list_samples(measured.shards, name, config, labelled, by_split) if world.rank == 0 else None
+        list_samples(measured.shards, name, config, labelled, by_split, training_label) if world.rank == 0 else None
     )
     assert listing is not None
     if not listing.image_columns:
-        return listing.sources
+        return listing.sources, listing.label_column
 
     counted = [replace(shard, count=count) for shard, count in zip(measured.shards, listing.counts, strict=True)]
     unpacked = {counted[number].location for number in listing.unpacked}
     container = ParquetImages(listing.image_columns, unpacked, config)
     store = Store(config.cache_dir, config.cache_size)
     files = ShardFiles(measured._replace(shards=counted), container, store, config.fetch_timeout)
-    return {
+    sources: dict[str, Source] = {
         split: ParquetRows(name if split == WHOLE else f"{name} ({split})", rows, listing, files)
         for split, rows in listing.sources.items()
     }
+    return sources, listing.label_column
 
 
 class ParquetRows(View):
