@@ -97,6 +97,14 @@ def test_the_card_has_the_results_and_nothing_private(data, tmp_path):
     assert "no held-out scores" in (folder / "README.md").read_text()
 
 
+def test_an_export_for_timm_names_its_validation_data_and_no_local_file(data, tmp_path):
+    settings = {"data": str(data / "train"), "val_data": str(data / "test"), "image_size": 32}
+    runs.train(**SHORT, **settings, model="timm/test_resnet", model_args={"cache_dir": str(tmp_path)})
+    main.run(["export", "run", "--format", "hub", "--out", "hub"])
+    assert str(tmp_path) not in Path("hub/config.json").read_text()
+    assert "| `--val-data` | `test` |" in Path("hub/README.md").read_text()
+
+
 @pytest.mark.parametrize("place", ["https://me:pw@host/a.tar?sig=1", "pipe:curl -H 'X: pw' host/a.tar", "/pw/a::/pw/b"])
 def test_the_card_shows_no_address(place):
     assert "pw" not in _public(place)

@@ -22,6 +22,9 @@ MARK = "<!-- Written by dtrain export, format 1. -->"
 _MOST_CLASSES = 1000
 _HUB_DATA = re.compile(r"hf://datasets/(\w[\w.-]*/\w[\w.-]*)", re.ASCII)
 _PROBABILITIES = {"classification": "logits.softmax(dim=1)[0]", "multi-label": "logits.sigmoid()[0]"}
+_TASKS = {"multi-label": "multi-label image classification", "regression": "regression on images"}
+# A run may change these when it continues, but they bear on what its scores mean.
+_LISTED_IF_GIVEN = ("val_data", "test_data", "patience", "max_bad_samples")
 
 
 class Snippet(NamedTuple):
@@ -50,11 +53,13 @@ def model_card(
     settings = {flag(name): _public(value) for name, value in fixed_settings(config).items()}
     settings |= {flag(name): getattr(config, name) for name in ("batch_size", "weight_decay", "seed")}
     settings |= {flag(name): _public(getattr(config, name)) for name in ("optimizer", "schedule")}
+    settings |= {flag(name): _public(getattr(config, name)) for name in _LISTED_IF_GIVEN if getattr(config, name)}
+    task = _TASKS.get(config.task, "image classification")
     sections = [
         _front_matter(config, library),
         MARK,
         f"# {_code(_public(config.model))}",
-        f"A model for image {config.task}, {origin} with dtrain. These are {kind} at step {state['step']}.",
+        f"A model for {task}, {origin} with dtrain. These are {kind} at step {state['step']}.",
         "## Use",
         _example(config, snippet),
         *caveats,
@@ -64,7 +69,7 @@ def model_card(
         f"It was trained on {_code(data)}, for {state['steps_per_epoch']} steps an epoch.",
         *_class_list(classes),
         "## Settings",
-        "Any setting that is not listed had dtrain's default.",
+        "Settings of speed and of bookkeeping, such as the precision, are not listed. Any other had dtrain's default.",
         _table(("Setting", "Value"), [(_code(name), _code(value)) for name, value in sorted(settings.items())]),
     ]
     return "\n\n".join(sections) + "\n"

@@ -14,6 +14,7 @@ from dtrain.commands.export.single_file import separate_tensors
 from dtrain.config import ResolvedConfig
 from dtrain.errors import UserError, require
 from dtrain.models.hub.names import without_location
+from dtrain.models.hub.of_timm import model_keywords
 
 NAME = "timm"
 CROP_MODES = ("center", "squash", "border")
@@ -23,6 +24,7 @@ _OTHER_FORMATS = "Use --format onnx or --format torch, which need no model code,
 def save(folder: Path, model: nn.Module, config: ResolvedConfig, classes: list[str], outputs: int) -> None:
     """Write the model's files into `folder`."""
     architecture, model_args = _architecture(model, config)
+    model_args = model_keywords(model_args)  # the others hold local paths
     registered = require("timm", "--format hub").get_pretrained_cfg(architecture)
     channels, *trained_size = config.input_shape
     if channels != 3:

@@ -28,12 +28,13 @@ def architecture_only(hub_config: dict[str, Any]) -> dict[str, Any]:
         raise UserError("`model_args` in the model's config.json must be an object. Download the model again.")
     return {
         "architecture": hub_config["architecture"],
-        "model_args": {
-            name: value
-            for name, value in model_args.items()
-            if name not in _FROM_THE_RUN and not name.startswith(_OF_THE_FACTORY)
-        },
+        "model_args": {name: value for name, value in model_keywords(model_args).items() if name not in _FROM_THE_RUN},
     }
+
+
+def model_keywords(model_args: dict[str, Any]) -> dict[str, Any]:
+    """Those keywords that shape the model, and not those that tell `timm.create_model` where its files are."""
+    return {name: value for name, value in model_args.items() if not name.startswith(_OF_THE_FACTORY)}
 
 
 def describe(repository: Repository) -> Weights:
