@@ -28,7 +28,7 @@ def unusable(location: str, why: object) -> UserError:
     return UserError(redact(f"The Parquet file {location} is unusable: {reason}. Download it or write it again."))
 
 
-def open_parquet(file: SeekableFile, location: str) -> pq.ParquetFile:
+def read_footer(file: SeekableFile, location: str) -> pq.ParquetFile:
     """Read the footer of `file`, which messages call `location`."""
     if 0 < file.size < _MOST_POINTER_BYTES and file.read_at(0, file.size).startswith(_LFS_POINTER):
         raise UserError(redact(f"{location} is only a Git LFS pointer. Run `git lfs pull`, or use `hf download`."))

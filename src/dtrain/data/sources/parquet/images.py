@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dtrain.config import DataConfig
-from dtrain.data.sources.parquet.footer import DAMAGE, byte_span, column_chunks, open_parquet, unusable
+from dtrain.data.sources.parquet.footer import DAMAGE, byte_span, column_chunks, read_footer, unusable
 from dtrain.data.sources.parquet.partial_file import PartialFile, SeekableFile
 from dtrain.data.sources.shards import transfer
 from dtrain.data.sources.shards.index import Shard
@@ -60,7 +60,7 @@ class ParquetImages:
 
     def copy(self, shard: Shard, writer: Writer, timeout: float) -> None:
         partial = PartialFile(shard, self._config)
-        metadata = open_parquet(partial, shard.location).metadata
+        metadata = read_footer(partial, shard.location).metadata
         partial.keep()
         writer.claim(partial.size)
         transfer.retrying(shard.location, lambda: self._unpack(shard, metadata, writer, timeout))
@@ -101,7 +101,7 @@ class ParquetImages:
 
     def _find_in_place(self, shard: Shard, descriptor: int, size: int) -> np.ndarray:
         file = _LocalFile(descriptor, size)
-        metadata = open_parquet(file, shard.location).metadata
+        metadata = read_footer(file, shard.location).metadata
         spans = np.zeros((metadata.num_rows, len(self._columns), 2), np.int64)
         searches = {}  # by the first row of a row group, and the column
         for first_row, _, column, chunk in self._chunks(metadata):

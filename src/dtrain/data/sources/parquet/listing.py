@@ -19,7 +19,7 @@ from dtrain.data.sources.parquet.footer import (
     chunks_of,
     class_names,
     is_verbatim,
-    open_parquet,
+    read_footer,
     unusable,
 )
 from dtrain.data.sources.parquet.partial_file import PartialFile
@@ -65,7 +65,7 @@ def list_samples(
 ) -> Listing:
     """Read the files' footers and small columns. The last three arguments are as for `Rows.as_sources`."""
     first_file = PartialFile(shards[0], config)
-    first = open_parquet(first_file, shards[0].location)
+    first = read_footer(first_file, shards[0].location)
     first_file.keep()
     images = cells.image_columns(first, name, config)
     if not images and (len(shards) > 1 or locations.is_remote(shards[0].location)):
@@ -106,7 +106,7 @@ def _read_file(
     shard: Shard, wanted: list[str], images: list[str], classes: dict[str, list[str]], config: DataConfig
 ) -> _File:
     partial = PartialFile(shard, config)
-    file = open_parquet(partial, shard.location)
+    file = read_footer(partial, shard.location)
     groups = range(file.metadata.num_row_groups)
     present = tuple(f"{file.schema.column(number).path}." for number in range(len(file.schema)))
     for path in (*images, *wanted):
