@@ -168,3 +168,13 @@ def test_a_child_is_warned_of_a_validation_folder_that_took_in_training_images(w
     os.rename("d/train/ant/3.png", "d/val/ant/3.png")
     train(pretrained="run", out="child")
     assert "scores are not held-out ones" in capsys.readouterr().out
+
+
+def test_both_cures_work_for_a_teacher_that_was_trained_on_the_fold():
+    write_images("d", range(16))
+    write_images("new", range(100, 104))
+    train(folds=2, fold=0, out="teacher")
+    with pytest.raises(UserError, match="Or leave out --folds and --fold, and give --val-data"):
+        train(teacher="teacher", folds=2, fold=1, out="other-fold")
+    assert train(teacher="teacher", folds=2, fold=0, out="same-fold").status == "finished"
+    assert train(teacher="teacher", val_data="new", out="new-images").status == "finished"

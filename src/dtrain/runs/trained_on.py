@@ -101,6 +101,13 @@ def drawing_flags(config: DataConfig, conjunction: str) -> str:
     return f"{', '.join(flags)} {conjunction} {drawing_flag(config)}"
 
 
+def _flags_to_leave_out(config: DataConfig) -> str:
+    """Those that `--val-data` takes the place of."""
+    if config.fold is None:
+        return "--val-fraction"
+    return "--folds and --fold" if config.folds else "--fold-field and --fold"
+
+
 def check_held_out(dataset: Dataset, config: DataConfig, records: Iterable[Record], origin: str) -> None:
     """Refuse, or warn, if the weights that `origin` names may have been trained on this run's held-out samples."""
     for record in records:
@@ -112,8 +119,9 @@ def check_held_out(dataset: Dataset, config: DataConfig, records: Iterable[Recor
         if "val" in new and is_drawn(dataset, config):
             raise UserError(
                 f"{origin} was trained on this data, and {drawing_flag(config)} would now hold out samples that it "
-                f"has seen. Use the data, {drawing_flags(config, 'and')} of that run; or give --val-data, with images "
-                "it never saw."
+                f"has seen. Use the data, {drawing_flags(config, 'and')} of that run, and its labels and "
+                f"--label-field. Or leave out {_flags_to_leave_out(config)}, and give --val-data with images that it "
+                "never saw."
             )
         for name in new:
             if has_landmarks(dataset.splits[name], [record]):
