@@ -66,20 +66,21 @@ def alive(processes):
     found = []
     for process in processes:
         with suppress(psutil.NoSuchProcess):
-            found += [process] * (process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
     return found
 
 
 def strike(agent, rng):
     """Returns what was done, or None if the job ended first."""
     phase, number = rng.choice(list(PHASES)), rng.choice([signal.SIGKILL, signal.SIGTERM])
-    target = rng.choice(["a rank", "the agent"] + ["a worker"] * (phase != "start-up"))
+    target = rng.choice(["a rank", "the agent"] if phase == "start-up" else ["a rank", "the agent", "a worker"])
     while agent.poll() is None and not (Path("phase").exists() or (phase == "start-up" and len(agent.children()) == 3)):
         time.sleep(0.01)
     time.sleep(rng.uniform(0, 3 if phase == "start-up" else 1.5))
     workers = []
     with suppress(psutil.NoSuchProcess):
-        while agent.poll() is None and phase != "start-up" and len(workers) < 6:
+        while agent.poll() is None and phase != "start-up" and len(workers) < 3:
             workers = [worker for rank in agent.children() for worker in rank.children()]
             time.sleep(0.01)
         ranks = agent.children()

@@ -180,7 +180,8 @@ def test_the_reference_evaluation_on_folders_shards_and_parquet(shared, referenc
     lines = [json.dumps([*reference, "--data", *data]) for data in forms]
     printed = run(ranks, *lines, target=[NETS.with_name("many_runs.py")], imports=["timm", "pyarrow.parquet"]).stdout
     results = list(map(json.loads, printed.splitlines()))
-    assert results == [{"count": 250, "top1": 80.0, "top5": 92.8, "loss": pytest.approx(0.7855, abs=1e-4)}] * 4
+    expected = {"count": 250, "top1": 80.0, "top5": 92.8, "loss": pytest.approx(0.7855, abs=1e-4)}
+    assert [{key: result[key] for key in expected} for result in results] == [expected] * 4
 
 
 @pytest.mark.slow

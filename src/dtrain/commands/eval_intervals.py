@@ -53,15 +53,18 @@ def _by_scoring_again(key: str, samples: ScoredSamples, metrics: Metrics, device
         return None
     outputs, labels = torch.from_numpy(samples.outputs).to(device), torch.from_numpy(samples.labels).to(device)
     alone = World(device=device)
+    every_row = np.arange(len(labels))
+
+    def score_of(rows: np.ndarray) -> float:
+        # A resample may lack a class, on which a sound metric may fail.
+        with suppress(Exception), quiet(), warnings.catch_warnings(action="ignore"):
+            return metrics.score_once(key, outputs[rows], labels[rows], alone)
+        return math.nan
 
     def of_weights(weights: np.ndarray) -> np.ndarray:
-        scores = np.full(weights.shape[1], math.nan)
-        for number, times_drawn in enumerate(weights.T.astype(np.int64)):
-            rows = torch.from_numpy(np.repeat(np.arange(len(labels)), times_drawn))
-            # A resample may lack a class, on which a sound metric may fail.
-            with suppress(Exception), quiet(), warnings.catch_warnings(action="ignore"):
-                scores[number] = metrics.score_once(key, outputs[rows], labels[rows], alone)
-        return scores
+        scores = [score_of(np.repeat(every_row, times_drawn)) for times_drawn in weights.T.astype(np.int64)]
+        score_of(every_row)  # a metric may save or plot what it sees, so its last call must be with the real split
+        return np.array(scores, np.float64)
 
     return Statistic(of_weights, work=_MOST_VALUES_RESCORED)
 
