@@ -178,3 +178,15 @@ def test_both_cures_work_for_a_teacher_that_was_trained_on_the_fold():
         train(teacher="teacher", folds=2, fold=1, out="other-fold")
     assert train(teacher="teacher", folds=2, fold=0, out="same-fold").status == "finished"
     assert train(teacher="teacher", val_data="new", out="new-images").status == "finished"
+
+
+@pytest.mark.parametrize("setting", ["teacher", "pretrained"])
+def test_a_split_that_an_export_may_have_seen_is_warned_of(setting, logged):
+    write_images("d", ALL)
+    settings = {"model": "resnet9", "model_args": "width=2", "image_size": 16, "steps": 1, "folds": 2}
+    train(**settings, fold=0)
+    main.run(["export", "run", "--format", "safetensors", "--out", "model.safetensors"])
+    train(**settings | {setting: "model.safetensors", "folds": None}, out="unsplit")
+    assert "is an export" not in logged()
+    train(**settings | {setting: "model.safetensors"}, fold=1, out="child")
+    assert logged().count("is an export, which does not say what it was trained on") == 1

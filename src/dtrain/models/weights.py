@@ -42,6 +42,11 @@ class Weights:
     published_outputs: int | None = None
     hub_config: str | None = None
 
+    @property
+    def is_export(self) -> bool:
+        """Whether they are from a safetensors file that `dtrain export` wrote. No other file states its task."""
+        return "task" in self.made_with
+
 
 def published(model: str, variant: bool | str) -> Weights:
     """Describe the weights that torchvision or timm publishes for `model`, without downloading them.

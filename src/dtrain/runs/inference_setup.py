@@ -60,7 +60,7 @@ def open_weights(run: str | None, ema: bool, flags: dict[str, Any]) -> TrainedWe
     flags = dict(flags)
     if stored and "image_size" in flags:  # the model keeps the size that it was built for
         flags["eval_image_size"] = flags.pop("image_size")
-    if "task" in weights.made_with:  # an export says whether its outputs are classes or numbers
+    if weights.is_export:  # an export says whether its outputs are classes or numbers
         stored["task"] = weights.made_with["task"]
     config = Config(**stored | flags)
     refuse_placeholders(config, ["data"], "Give {flag}.")

@@ -16,7 +16,7 @@ from dtrain.models.sync_batch_norm import synchronize_batch_norms
 from dtrain.models.weights import Weights
 from dtrain.optim import optimizers
 from dtrain.optim.schedule import Schedule, peak_lr
-from dtrain.runs import parts, trained
+from dtrain.runs import parts, trained, trained_on
 from dtrain.runs.dataset import Dataset, open_for_training
 from dtrain.runs.parts import Objects, Parts
 from dtrain.runs.resolve import resolve, with_absolute_paths
@@ -81,6 +81,8 @@ def make_plan(given: Config, objects: Objects, world: World, weights: Weights | 
     dataset = open_for_training(given, world, objects.by_setting.get("data"))
     if given.patience and "val" not in dataset.splits:
         raise UserError("--patience needs a validation set. Give --val-data or --val-fraction.")
+    trained_on.warn_of_export(dataset, given, weights, "--pretrained")
+    trained_on.warn_of_export(dataset, given, teacher_weights, "--teacher")
     train_set, task = dataset.splits["train"], dataset.task
     config = resolve(given, train_set, task, weights)
     refuse_lost_pixels(train_set, config)

@@ -22,6 +22,7 @@ from dtrain.config.python_objects import is_placeholder
 from dtrain.config.redaction import redact
 from dtrain.data.sources.base import Source
 from dtrain.errors import BadImage, UserError
+from dtrain.models.weights import Weights
 from dtrain.runs.checkpoint import State
 from dtrain.runs.dataset import Dataset
 from dtrain.runtime.logs import log
@@ -131,6 +132,18 @@ def check_held_out(dataset: Dataset, config: DataConfig, records: Iterable[Recor
                     f"The training set and the {name} set both differ from those of {origin}. If samples have moved "
                     f"from the first to the second, the {name} scores are not held-out ones."
                 )
+
+
+def warn_of_export(dataset: Dataset, config: DataConfig, weights: Weights | None, flag: str) -> None:
+    """An export keeps no record. If it knows this data's classes, it may well have been trained on this data."""
+    if weights is None or not weights.is_export or not is_drawn(dataset, config):
+        return
+    if set(dataset.task.class_names) <= set(weights.classes or ()):
+        log.warning(
+            f"{flag} {weights.name} is an export, which does not say what it was trained on. If it saw samples that "
+            f"{drawing_flag(config)} now holds out, the val scores are not held-out ones. Give {flag} its run's "
+            "folder, and dtrain checks that."
+        )
 
 
 def warn_of_overlap(dataset: Dataset) -> None:
