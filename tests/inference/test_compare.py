@@ -245,6 +245,12 @@ def test_a_labels_doubt_is_as_worked_out_by_hand(task, outputs, labels, expected
     assert doubts == pytest.approx(expected, abs=1e-6)
 
 
+def test_a_doubt_about_tags_names_its_class():
+    outputs = torch.tensor([[9, 1 / 4]] * 3).log()  # the probabilities 0.9 and 0.2
+    task = task_named("multi-label")(2, ["haze", "road"])
+    assert task.doubted_classes(outputs, np.array([[0, 1], [-1, 1], [1, 0]])) == ["haze", "road", ""]
+
+
 @pytest.mark.parametrize(
     ("task", "shown"),
     [

@@ -211,6 +211,10 @@ class Task(ABC):
         typical = np.sqrt(np.square(errors).mean(0))
         return (errors / np.where(typical > 0, typical, 1)).max(1)
 
+    def doubted_classes(self, outputs: Tensor, labels: np.ndarray) -> list[str] | None:
+        """If a label has a value for each class, the class that each sample's doubt is about, or "" if it has none."""
+        return None
+
 
 def significant_digits(value: float) -> float:
     """`value` without the digits that float32 does not hold."""

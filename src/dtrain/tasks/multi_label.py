@@ -174,9 +174,16 @@ class MultiLabel(Task):
 
     def label_doubts(self, outputs: Tensor, labels: np.ndarray) -> np.ndarray:
         """The probability that a known value is wrong, less that it is right, for the sample's most doubtful class."""
+        return self._doubts_by_class(outputs, labels).max(1)
+
+    def doubted_classes(self, outputs: Tensor, labels: np.ndarray) -> list[str]:
+        doubts = self._doubts_by_class(outputs, labels)
+        return [self.class_names[row.argmax()] if row.max() > 0 else "" for row in doubts]
+
+    def _doubts_by_class(self, outputs: Tensor, labels: np.ndarray) -> np.ndarray:
         chances = self.probabilities(outputs).numpy()
         of_label = np.where(labels == 1, chances, 1 - chances)
-        return np.where(labels == UNKNOWN, -1, 1 - 2 * of_label).max(1)
+        return np.where(labels == UNKNOWN, -1, 1 - 2 * of_label)
 
 
 def _negatives_per_positive(labels: np.ndarray) -> Tensor:

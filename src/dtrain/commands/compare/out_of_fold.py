@@ -47,6 +47,7 @@ def write_out_of_fold(pool: Pool, folder: Path) -> list[dict[str, Any]]:
         return []
     predictions = task.predictions(torch.from_numpy(outputs), _CLASSES_LISTED)
     doubts = task.label_doubts(torch.from_numpy(outputs), samples.labels)
+    doubted = task.doubted_classes(torch.from_numpy(outputs), samples.labels)
 
     records = []
     for number, (key, label) in enumerate(zip(samples.keys.tolist(), samples.labels.tolist(), strict=True)):
@@ -54,6 +55,8 @@ def write_out_of_fold(pool: Pool, folder: Path) -> list[dict[str, Any]]:
         if samples.groups is not None:
             record["group"] = str(samples.groups[number])
         record |= {"label": task.readable_label(label), "doubt": significant_digits(doubts[number])}
+        if doubted is not None:
+            record["doubted_class"] = doubted[number]
         records.append(record | task.prediction_row(predictions[number]))
     suspects = [records[number] for number in np.argsort(-doubts, kind="stable") if doubts[number] > 0]
 
