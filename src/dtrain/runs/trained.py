@@ -40,12 +40,20 @@ def checkpoint_in(run: str | os.PathLike[str], *preferred: str) -> Path:
         candidate = (path / "checkpoints" / name).with_suffix(".damaged")
         if checkpoint.is_whole(candidate):
             return candidate
+    inside = sorted(found.parent.name for found in path.glob("*/checkpoints"))
+    if inside:
+        raise UserError(f"{run} is a folder of runs. Name one of them, such as {path / inside[0]}.")
     raise UserError(f"{run} is neither a checkpoint nor a run's folder with one in checkpoints/. Check the path.")
 
 
 def run_weights(run: str | os.PathLike[str], ema: bool = True) -> Weights:
     """A run's best weights, or its last, or one checkpoint's. With `ema`, the moving average if it kept one."""
     path = checkpoint_in(run, "best.pt", "last.pt")
+    if path.suffix in (".safetensors", ".onnx", ".pt2"):
+        raise UserError(
+            f"{run} is an export or a weights file, and not a checkpoint. Name the run's folder. Without that, "
+            "`eval` and `predict` take a safetensors file as --pretrained, with --model and --data."
+        )
     return _weights_in(checkpoint.read_bytes(path), path, ema)
 
 

@@ -84,7 +84,8 @@ class Classification(Task):
             return row, (
                 f"has the label {labels[row]:g}, but classes are numbered from 0. If it marks a sample without a "
                 "label, remove those samples. If it is a class, as with the labels -1 and 1, write the labels as "
-                "names or as numbers from 0. For targets that are quantities, give --task regression."
+                "names or as numbers from 0. For targets that are quantities, give --task regression. "
+                "If 1, 0 and -1 mean present, absent and unknown, give --task multi-label."
             )
         is_named = self.class_names[0] != "0"
         if is_named and labels[row] == self.num_outputs:  # a larger head would hide that every name is one place off

@@ -86,7 +86,7 @@ def test_splits_roots_and_named_columns():
     [
         (CLEAN.replace("dog", "Cat"), r"'cat' \(line 2\) and 'Cat' \(line 3\) differ only by case"),
         (CLEAN.replace("dog", "c at"), "differ only by case or spacing"),
-        (CLEAN.replace("dog", ""), "line 3: column 'label' is empty"),
+        (CLEAN.replace("dog", ""), "line 3: column 'label' is empty.* marks one tag with 1 and 0"),
         (CLEAN.replace("dog", "#N/A"), "line 3.*missing value"),
         (CLEAN.replace("dog", "dog, big"), "line 3: 3 cells"),
         (CLEAN.replace("dog", '"dog'), "line 3: a quote"),

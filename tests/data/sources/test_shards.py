@@ -152,7 +152,7 @@ def test_every_cut_of_a_shard_is_noticed(tmp_path):
         ([("k7.cls", b"1")], "the sample k7 has no image"),
         ([("k7.png", b"no image"), ("k7.cls", b"1")], r"k7 in .*a\.tar"),
         ([("k7.png", numbered(7)), ("k7.cls", b"3")], r"k7 in .*a\.tar has the label 3"),
-        ([("k7.png", numbered(7)), ("k7.cls", b"-1")], "has the label -1"),
+        ([("k7.png", numbered(7)), ("k7.cls", b"-1")], "has the label -1.* give --task multi-label"),
         ([("k0.cls", b"1")], r"holds k0\.cls twice"),
         ([("k7.png", numbered(7)), ("k7.json", b"[" * 99999)], "the label of the sample k7"),
         ([("x" * 5000 + ".png", b"")], "over the limit"),

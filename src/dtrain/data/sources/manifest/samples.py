@@ -128,8 +128,8 @@ class SampleList:
         elif not cell and self._form != "tags":
             raise self._error(
                 place,
-                f"column {self.label_titles[0]!r} is empty. Fill it in, or remove the row. If it lists tags, give "
-                "--task multi-label.",
+                f"column {self.label_titles[0]!r} is empty. Fill it in, or remove the row. If it lists tags, or "
+                "marks one tag with 1 and 0, give --task multi-label.",
             )
         self._check_rivals(place, cells, columns[0])
         return label
