@@ -40,11 +40,13 @@ def write_metadata(path, labels=LABELS, title="label", **others):
     rows = [{"file_name": name, title: label, **others} for name, label in labels.items()]
     if path.endswith("jsonl"):
         Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    elif path.endswith("parquet"):
+        datasets.Dataset.from_list(rows).to_parquet(path)
     else:
         Path(path).write_text("\n".join(",".join(map(str, row)) for row in [rows[0], *(r.values() for r in rows)]))
 
 
-@pytest.mark.parametrize("name", ["metadata.csv", "metadata.jsonl"])
+@pytest.mark.parametrize("name", ["metadata.csv", "metadata.jsonl", "metadata.parquet"])
 @pytest.mark.parametrize("root", ["d", "d/data"])
 def test_each_split_has_its_metadata(name, root, logged):
     for split in ("train", "validation", "test"):
@@ -186,3 +188,49 @@ def test_no_other_column_of_a_dataset_stands_in_for_a_withheld_label():
 def test_two_datasets_for_one_split_are_refused():
     with pytest.raises(UserError, match="two val sets: dev, validation"):
         opened(datasets.DatasetDict(train=in_memory(), dev=in_memory(), validation=in_memory()))
+
+
+def test_metadata_in_parquet_gives_its_stored_class_names_and_is_refused_when_cut():
+    write_images("d/train")
+    table = datasets.Dataset.from_dict({"file_name": list(LABELS), "label": [0, 1, 1]})
+    file = Path("d/train/metadata.parquet")
+    table.cast_column("label", datasets.ClassLabel(names=["dog", "cat"])).to_parquet(file)
+    assert samples_of(opened("d")["train"]) == EXPECTED
+    file.write_bytes(file.read_bytes()[:-20])
+    with pytest.raises(UserError, match=r"d/train/metadata.parquet is unusable: it is cut short"):
+        opened("d")
+
+
+def test_the_row_numbers_that_pandas_adds_are_no_label():
+    images = [{"bytes": numbered(number), "path": name} for number, name in enumerate(LABELS)]
+    columns = {"image": images, "breed": list(LABELS.values()), "__index_level_0__": [2, 0, 1]}
+    dataset = datasets.Dataset.from_dict(columns).cast_column("image", datasets.Image())
+    dataset.to_parquet("labelled.parquet")
+    dataset.remove_columns("breed").to_parquet("unlabelled.parquet")
+    for data in (dataset, "labelled.parquet"):
+        assert samples_of(opened(data)["all"]) == EXPECTED
+    for data in (dataset.remove_columns("breed"), "unlabelled.parquet"):
+        with pytest.raises(UserError, match="no labels"):
+            opened(data)
+
+
+@pytest.mark.parametrize(
+    ("files", "data", "cure"),
+    [
+        ({"d/train/state.json": b"{}", "d/train/data-00000-of-00001.arrow": b""}, "d", "load_from_disk"),
+        ({"d/blobs/1f": b"", "d/snapshots/a1/data/train.parquet": b""}, "d", "such as d/snapshots/a1"),
+        ({"d/pets.zip": b""}, "d", "such as d/pets.zip"),
+        ({"pets.zip.crdownload": b"PK\x03\x04"}, "pets.zip.crdownload", "unfinished download"),
+        ({"download": b"PK\x03\x04\xff"}, "download", "Rename it to end in .zip"),
+        ({"train.pq": b"PAR1\x15\xff"}, "train.pq", "Rename it to end in .parquet"),
+        ({}, "me/pets", "write hf://datasets/me/pets"),
+        ({}, "hf/me/pets", "write hf://datasets/me/pets"),
+        ({"me/notes.txt": b""}, "me/pictures", r"no such folder, file or dataset\.$"),
+    ],
+)
+def test_a_download_in_another_form_gets_its_own_cure(files, data, cure):
+    for name, content in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(content)
+    with pytest.raises(UserError, match=cure):
+        opened(data)

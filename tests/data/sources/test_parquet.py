@@ -332,3 +332,32 @@ def test_a_mistyped_image_field_is_named():
         write_table(f"set/{number}.parquet", image=[numbered(0)], label=[0])
     with pytest.raises(UserError, match=r"--image-field imgae: .* image, label"):
         opened("set", image_field=("imgae",))
+
+
+def test_a_repository_may_keep_its_pictures_in_a_folder():
+    write_table("d/data/train-00000-of-00001.parquet", image=[numbered(0), numbered(1)], label=["a", "b"])
+    for folder in ("assets", "figures"):
+        Path("d", folder).mkdir()
+        Path("d", folder, "teaser.png").write_bytes(numbered(2))
+    assert class_of_each(opened("d")["train"]) == ["a", "b"]
+
+
+def test_partitions_are_read_only_if_they_are_the_splits():
+    table = pa.table(
+        {"image": [numbered(n) for n in range(3)], "label": list("aba"), "split": ["train", "train", "val"]}
+    )
+    pq.write_to_dataset(table, "by_split", partition_cols=["split"])
+    classes = {split: class_of_each(source) for split, source in opened("by_split").items()}
+    assert classes == {"train": ["a", "b"], "val": ["a"]}
+    pq.write_to_dataset(table, "by_label", partition_cols=["label"])
+    with pytest.raises(UserError, match=r"partitioned into label=a, label=b.*without partitions"):
+        opened("by_label")
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+@pytest.mark.parametrize("inner", ["", "/train.parquet"])
+def test_parquet_in_an_archive_must_be_unpacked(kind, inner):
+    write_table("d/train.parquet", image=[numbered(0)], label=["a"])
+    archive = shutil.make_archive("packed", kind, "d")
+    with pytest.raises(UserError, match=r"cannot read train.parquet from within an archive. Unpack"):
+        opened(archive + inner)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dtrain.config import DataConfig
-from dtrain.data.sources import beton, folder, generated, manifest, named, parquet, shards, user
+from dtrain.data.sources import beton, folder, generated, manifest, named, near_misses, parquet, shards, user
 from dtrain.data.sources.archive import opening as archives
 from dtrain.data.sources.archive.path import AnyPath
 from dtrain.data.sources.base import WHOLE, Source
@@ -119,6 +119,7 @@ def _open_parquet(request: Request) -> dict[str, Source]:
 
 
 def _open_manifest(request: Request) -> dict[str, Source]:
+    near_misses.refuse_misnamed_file(request.path)
     return once_on_each_node(lambda: _read_manifest(request, request.path), request.world, request.config.cache_dir)
 
 
@@ -149,7 +150,7 @@ FORMATS = [
     ),
     Format(
         name="Parquet files",
-        recognises=parquet.names_parquet,
+        recognises=lambda text: parquet.names_parquet(text) and not archives.names_archive(text),
         open=_open_parquet,
     ),
     Format(
@@ -229,10 +230,14 @@ def absolute(given: str) -> str:
 
 
 def _suggestion(text: str) -> str:
-    """A "Did you mean" sentence with a dataset or a neighbouring file that is spelled like `text`, or ""."""
+    """A sentence with a dataset or a neighbouring file that `text` may have meant, or ""."""
     path = Path(text).expanduser()
     neighbours = []
     if os.path.isdir(path.parent):
         neighbours = [str(path.with_name(name)) for name in os.listdir(path.parent)]
     dataset_names = [*generated.GENERATED, *named.NAMED]
-    return did_you_mean(text, dataset_names) or did_you_mean(str(path), neighbours[:_MOST_NEIGHBOURS_COMPARED])
+    return (
+        did_you_mean(text, dataset_names)
+        or did_you_mean(str(path), neighbours[:_MOST_NEIGHBOURS_COMPARED])
+        or near_misses.hub_suggestion(text)
+    )

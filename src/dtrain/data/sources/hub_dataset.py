@@ -55,7 +55,7 @@ def open_hub_dataset(
     as_arrow = dataset.with_format("arrow")
     others = _small_columns(as_arrow, config)
     titles = [title for title in dataset.column_names if title in images or title in others]
-    unread = [title for title in dataset.column_names if title not in titles]
+    unread = [field.name for field in cells.data_fields(dataset.features.arrow_schema) if field.name not in titles]
     if unread:
         log.info(f"{name}: left out the columns {abbreviate(map(repr, unread))}, which are large or nested.")
 
@@ -132,11 +132,12 @@ def _small_columns(dataset: Any, config: DataConfig) -> list[str]:
     """The columns that may hold a label, a split or a group."""
     named = cells.named_columns(config)
     first_rows = dataset[:_ROWS_AT_ONCE]
+    most_bytes = cells.MOST_BYTES_A_ROW * len(first_rows)
     return [
         field.name
-        for field, column in zip(first_rows.schema, first_rows.columns, strict=True)
+        for field in cells.data_fields(first_rows.schema)
         if cells.has_cells(field.type)
-        and (column.nbytes <= cells.MOST_BYTES_A_ROW * len(column) or column_key(field.name) in named)
+        and (first_rows[field.name].nbytes <= most_bytes or column_key(field.name) in named)
     ]
 
 

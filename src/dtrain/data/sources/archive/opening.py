@@ -50,16 +50,20 @@ def open_archive(path: Path, config: DataConfig) -> ArchivePath | None:
     """
     archive = _archive_in(path)
     assert archive is not None
+    if path.suffix.lower() == ".parquet":
+        raise UserError(
+            f"dtrain cannot read {path.name} from within an archive. Unpack {archive} once, and give what comes out."
+        )
     top = _top_of(archive, config)
     if path != archive:
         return _place_in(top, archive, str(path.relative_to(archive)))
     if top is None:
         return None
     root = _entered(top, config, enters_splits=False)
+    _refuse_packed_data(root)
     if _is_shard_after_all(root):
         top.contents.file.discard_copy()
         return None
-    _refuse_packed_data(root)
     _report_entering(top, root)
     return root
 

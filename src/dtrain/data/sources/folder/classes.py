@@ -3,11 +3,13 @@
 import itertools
 import posixpath
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.data import format1
+from dtrain.data.sources import near_misses
 from dtrain.data.sources.archive.path import AnyPath
 from dtrain.data.sources.archive.source import image_files
 from dtrain.data.sources.base import Source
@@ -36,7 +38,9 @@ def list_some_images(root: AnyPath, config: DataConfig) -> Listing:
         raise UserError(f"The only images in {root} are HEIC photos. {left_out.HEIF_CURE}")
     left_out.report_listing(root, listing, config)
     if not len(listing.paths):
-        raise UserError(f"{root} holds no images ({', '.join(EXTENSIONS)}). Expected {root}/CLASS/IMAGE.jpg.")
+        cure = near_misses.cure_for_folder(root) if isinstance(root, Path) else None
+        cure = cure or f"Expected {root}/CLASS/IMAGE.jpg."
+        raise UserError(f"{root} holds no images ({', '.join(EXTENSIONS)}). {cure}")
     return listing
 
 

@@ -1,4 +1,4 @@
-"""The Hugging Face hub's image folder, in which `metadata.csv` or `metadata.jsonl` labels the images.
+"""The Hugging Face hub's image folder, in which `metadata.csv`, `.jsonl` or `.parquet` labels the images.
 
 That file is a manifest whose column `file_name` holds each image's path. It lies in each split's folder, or once
 above them all.
@@ -21,10 +21,10 @@ from dtrain.data.sources.folder.listing_cache import list_images
 from dtrain.data.sources.manifest.paths import Finder
 from dtrain.data.sources.manifest.table import HEAD_ROWS, LABEL_TITLES, Row, Table, column_key
 from dtrain.data.sources.spelling import nfc, split_name
-from dtrain.errors import UserError, abbreviate
+from dtrain.errors import UserError, abbreviate, require
 from dtrain.runtime.logs import log
 
-_NAMES = ("metadata.csv", "metadata.jsonl")
+_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _NO_LABEL = ("", "-1")
 
 
@@ -104,9 +104,18 @@ def _file_for(root: AnyPath) -> AnyPath | None:
     return own
 
 
+def _read_file(file: AnyPath, config: DataConfig, by_split: bool) -> Table:
+    if not file.name.lower().endswith(".parquet"):
+        return manifest.read_table(file, config, by_split)
+    require("pyarrow.parquet", f"Reading {file}")
+    from dtrain.data.sources.parquet.metadata_table import read_metadata_table
+
+    return read_metadata_table(file)
+
+
 def _read_table(file: AnyPath, root: AnyPath, config: DataConfig, by_split: bool) -> Table:
     """The file's rows for the images under `root`, with their paths from there."""
-    table = manifest.read_table(file, config, by_split)
+    table = _read_file(file, config, by_split)
     wanted = config.image_field[0] if config.image_field else "file_name"
     keys = [column_key(title) for title in table.header or ()]
     if column_key(wanted) not in keys:
@@ -157,7 +166,7 @@ def _refuse_withheld_label(file: AnyPath, table: Table, train: AnyPath, config: 
     training_file = _file_for(train)
     if training_file is None:
         return
-    training_table = manifest.read_table(training_file, config, by_split=False)
+    training_table = _read_file(training_file, config, by_split=False)
     titles = training_table.header or []
     label = _titled_label(training_table, config)
     if label is not None and set(table.header or ()) <= set(titles):

@@ -5,6 +5,7 @@
   (cells.py), from which a manifest's rules take the labels (rows.py).
 - images.py finds the images in a file, or unpacks them into the node's cache.
 - source.py is the `Source`.
+- metadata_table.py reads the `metadata.parquet` of an image folder, which is no shard.
 """
 
 from dtrain.config import DataConfig

@@ -1,5 +1,6 @@
 """A Parquet file's columns as a manifest's cells, so that the same rules find the label, the split and the groups."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from dtrain.data.sources.parquet.footer import chunks_of
 from dtrain.errors import UserError, abbreviate
 
 MOST_BYTES_A_ROW = 256  # a larger column, such as one of captions or embeddings, is read only if a flag names it
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
 def image_columns(file: pq.ParquetFile, name: str, config: DataConfig) -> dict[str, str]:
@@ -50,11 +52,16 @@ def other_columns(file: pq.ParquetFile, config: DataConfig) -> list[str]:
     groups = range(min(1, file.metadata.num_row_groups))
     most_bytes = sum(file.metadata.row_group(group).num_rows for group in groups) * MOST_BYTES_A_ROW + 4096
     titles = []
-    for field in file.schema_arrow:
+    for field in data_fields(file.schema_arrow):
         size = sum(chunk.total_compressed_size for chunk in chunks_of(file.metadata, [field.name], groups))
         if has_cells(field.type) and (size <= most_bytes or column_key(field.name) in named):
             titles.append(field.name)
     return titles
+
+
+def data_fields(schema: pa.Schema) -> list[pa.Field]:
+    """All columns but the row numbers that pandas stores for a shuffled or filtered table, which are no label."""
+    return [field for field in schema if not (_PANDAS_INDEX.fullmatch(field.name) and pa.types.is_integer(field.type))]
 
 
 def named_columns(config: DataConfig) -> set[str]:

@@ -111,16 +111,19 @@ def _is_parquet(location: str) -> bool:
 def _files_in_folder(root: Path) -> list[str]:
     """The Parquet files below `root`, unless it holds images or tar shards, which they would then only describe."""
     found = []
-    pictures = 0
+    pictures = []
     for count, path in enumerate(_walk(root, _MOST_FOLDER_LEVELS)):
         if is_image_name(path):
-            pictures += 1
-            if pictures > _MOST_PICTURES or os.path.dirname(path) != str(root):
+            pictures.append(path)
+            if len(pictures) > _MOST_PICTURES:
                 return []
         if path.endswith("/") or locations.is_tar(path) or count > _MOST_ENTRIES_SEARCHED:
             return []
         if _is_parquet(path):
             found.append(path)
+    is_repository = all(_NUMBERED.fullmatch(os.path.basename(path)) for path in found)  # it may have assets/logo.png
+    if not is_repository and any(os.path.dirname(path) != str(root) for path in pictures):
+        return []
     return sorted(found)
 
 
@@ -137,7 +140,8 @@ def _walk(folder: Path, levels: int) -> Iterator[str]:
 
 
 def _folder_split(name: str) -> str:
-    return name.removeprefix("partial-")  # the hub converts only the start of a large dataset
+    """The hub writes `partial-train` for the start of a large dataset, and pandas and Spark write `split=train`."""
+    return name.removeprefix("partial-").removeprefix("split=")
 
 
 def _folders_below(location: str, folder: str) -> list[str]:
@@ -174,6 +178,11 @@ def _refuse_several_configs(files: list[Shard], folder: str) -> None:
         configs.add("/".join(folders))
     if len(configs) > 1:
         names = sorted(config for config in configs if config)
+        if all("=" in name for name in names):
+            raise UserError(
+                f"{folder} is one table, partitioned into {abbreviate(names)}, and dtrain does not read a column from "
+                "folders' names. Write it without partitions, or give one of those folders to read only its rows."
+            )
         raise UserError(
             f"{folder} holds several configs: {abbreviate(names, 20)}. Choose one by its folder, as in "
             f"{folder.rstrip('/')}/{names[0]}."

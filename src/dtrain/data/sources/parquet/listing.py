@@ -87,7 +87,7 @@ def list_samples(
     with ThreadPoolExecutor(_THREADS) as pool:
         files = list(track(pool.map(read, shards), len(shards), "Reading the Parquet files' labels"))
     titles = [title for title in first.schema_arrow.names if title in wanted or title in images]
-    unread = [title for title in first.schema_arrow.names if title not in titles]
+    unread = [field.name for field in cells.data_fields(first.schema_arrow) if field.name not in titles]
     if unread:
         log.info(f"{name}: left out the columns {abbreviate(map(repr, unread))}, which are large or nested.")
 
