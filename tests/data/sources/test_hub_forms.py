@@ -234,3 +234,16 @@ def test_a_download_in_another_form_gets_its_own_cure(files, data, cure):
         Path(name).write_bytes(content)
     with pytest.raises(UserError, match=cure):
         opened(data)
+
+
+def test_an_empty_metadata_file_is_called_empty():
+    write_images("d")
+    Path("d/metadata.csv").touch()
+    with pytest.raises(UserError, match=r"metadata.csv is empty"):
+        opened("d")
+
+
+def test_a_streaming_dataset_is_refused_with_its_cure():
+    dataset = datasets.Dataset.from_dict({"image": [numbered(0)], "label": [0]})
+    with pytest.raises(UserError, match="without streaming=True"):
+        opened({"train": dataset.to_iterable_dataset()})

@@ -106,6 +106,11 @@ def _open_dataset(
     dataset: Any, name: str, config: DataConfig, labelled: bool, by_split: bool, train: Source | None = None
 ) -> dict[str, Source]:
     """The dataset as `WHOLE`, unless a column divides it and `by_split`. It is left out if it lacks its labels."""
+    if _class_path(dataset) == "datasets.iterable_dataset.IterableDataset":
+        raise UserError(
+            f"{name} is a streaming dataset, which has no random access. Load it without streaming=True, or let "
+            "dtrain stream it: give hf://datasets/OWNER/NAME as the data."
+        )
     if _class_path(dataset) == _HUB_DATASET and format1.rules(config).hub_datasets_are_read_as_files:
         from dtrain.data.sources import hub_dataset  # it needs pyarrow, which that library has
 

@@ -116,6 +116,8 @@ def _read_file(file: AnyPath, config: DataConfig, by_split: bool) -> Table:
 def _read_table(file: AnyPath, root: AnyPath, config: DataConfig, by_split: bool) -> Table:
     """The file's rows for the images under `root`, with their paths from there."""
     table = _read_file(file, config, by_split)
+    if table.header is None and next(table.rows, None) is None:
+        raise UserError(f"{file} is empty. Download it or write it again.")
     wanted = config.image_field[0] if config.image_field else "file_name"
     keys = [column_key(title) for title in table.header or ()]
     if column_key(wanted) not in keys:
