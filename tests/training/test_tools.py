@@ -13,6 +13,7 @@ from support.runs import tiny_flags, train
 
 from dtrain.cli.main import run
 from dtrain.commands.doctor import timing
+from dtrain.data.loading import advice
 from dtrain.errors import UserError
 
 
@@ -64,3 +65,17 @@ def test_the_doctor_names_the_slow_stage(slow, verdict, monkeypatch, capsys):
     if slow == "reading":
         train(data="mine.py:Data", batch_size=4, workers=0, log_every=1, steps=5)
         assert capsys.readouterr().out.count("waits for data") == 1
+
+
+@pytest.mark.parametrize("cache", ["auto", "decoded"])
+def test_the_doctor_advises_shrinking_large_photos_which_a_decoded_cache_leaves_encoded(cache, monkeypatch, capsys):
+    monkeypatch.setattr(timing, "_seconds_per_call", lambda work, world, warm_up: warm_up)  # the loader's is longest
+    monkeypatch.setattr(timing, "_time_samples", lambda *arguments: (0.001, 1.0))
+    for name in ("ant", "bee"):
+        Path("d", name).mkdir(parents=True)
+        Image.new("RGB", (1200, 1000)).save(f"d/{name}/0.jpg")
+    monkeypatch.setattr(advice, "MOST_WORKERS", 0)  # more workers are not the advice, however many cores there are
+    run(["doctor", "--only", "speed", *tiny_flags(data="d", batch_size=2, workers=0, image_size=16, cache=cache)])
+    said = capsys.readouterr().out
+    assert "`--cache-max-side 48` should help most" in said
+    assert "--cache decoded" not in said

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from dtrain.config import ResolvedConfig
 from dtrain.data.loading import streams
+from dtrain.data.loading.advice import best_flag
 from dtrain.data.loading.prefetch import Prefetcher
 from dtrain.data.sampling.sampler import LocalBatch
 from dtrain.distributed.world import World
@@ -39,6 +40,10 @@ class _Timings:
     stepping: float  # one batch that is already on the device
     reducing: float | None  # one all-reduce of all the gradients; None on one rank
 
+    @property
+    def waits_for_data(self) -> bool:
+        return self.loading > self.stepping
+
 
 def time_stages(plan: Plan, world: World) -> None:
     """Every rank must call this. It logs the time of each stage, and which of them limits the run."""
@@ -59,6 +64,11 @@ def time_stages(plan: Plan, world: World) -> None:
     timings = _Timings(reading=reading, decoding=decoding, loading=loading, stepping=stepping, reducing=reducing)
     _log_table(timings, plan.config.batch_size, world)
     log.info(f"The bottleneck is {_bottleneck(timings, plan.config, len(local_batch.indices))}.")
+    if timings.waits_for_data and world.rank == 0:
+        for_crops = streams.decodes_only_crops(plan.config, plan.parts.transform)
+        advice = best_flag(source, plan.config, world.cores, for_crops)
+        if advice:
+            log.info(advice)
 
 
 def _time_samples(stream: Prefetcher, local_batch: LocalBatch, config: ResolvedConfig) -> tuple[float, float]:
@@ -134,15 +144,11 @@ def _log_table(timings: _Timings, batch_size: int, world: World) -> None:
 
 def _bottleneck(timings: _Timings, config: ResolvedConfig, local_batch_size: int) -> str:
     """Name the stage that limits the run, and what may help."""
-    waits_for_data = timings.loading > timings.stepping
-    if waits_for_data and timings.reading > timings.decoding:
+    if timings.waits_for_data and timings.reading > timings.decoding:
         return "reading. Try --cache encoded --cache-in disk, more --workers, or shards from `dtrain pack`"
-    if waits_for_data:
+    if timings.waits_for_data:
         cores = math.ceil(local_batch_size * (timings.reading + timings.decoding) / timings.stepping)
-        return (
-            f"decoding. Give a rank {cores} cores and --workers, or try --cache decoded, "
-            "or `dtrain pack` with --seekable or --max-side"
-        )
+        return f"decoding. To keep up with the step, a rank needs {cores} core(s) and as many --workers"
     if timings.reducing is not None and timings.reducing > timings.stepping / 2:
         return "the all-reduce. Try --compress-gradients, a larger --batch-size, or another --bucket-mb"
 
