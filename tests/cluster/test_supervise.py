@@ -5,8 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dtrain.cli import main
+from dtrain.cluster import scheduler
 from dtrain.cluster.supervise import _fault, _parse_ending
 from dtrain.errors import UserError
+from dtrain.runtime.slurm_job import NOTE_VARIABLE
 
 KILLED = "srun: error: gpu07: task 12: Killed"
 EXITED = "srun: error: gpu08: tasks 16-23,25: Exited with exit code 1"
@@ -41,3 +43,21 @@ def test_it_is_refused_outside_a_job_and_without_its_folder(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     with pytest.raises(UserError, match=r"--notes .*nowhere: no such folder"):
         main.run(["supervise", "--notes", "nowhere", "--", "true"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"JobState": "RUNNING", "PreemptTime": "2026-03-14T09:15:00"}, ["7"]),
+        ({"JobState": "RUNNING", "PreemptTime": "None"}, []),
+        ({"JobState": "CANCELLED", "PreemptTime": "2026-03-14T09:15:00"}, []),
+    ],
+)
+def test_an_error_is_requeued_only_while_the_job_is_being_preempted(fields, expected, monkeypatch):
+    requeued = []
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr(scheduler, "job_fields", lambda job: fields)
+    monkeypatch.setattr(scheduler, "requeue", requeued.append)
+    failing_rank = f"""echo '{{"cause": "error"}}' > "${NOTE_VARIABLE}"; exit 2"""
+    assert main.run(["supervise", "--", "sh", "-c", failing_rank]) == 2
+    assert requeued == expected

@@ -2,7 +2,8 @@
 
 It runs in the batch script, which outlives the ranks. Once srun has failed, two things tell why: the note that the
 first rank to fail has left (`runtime/slurm_job.py`), and srun's own reports of how each task ended. Only a hang or a
-lost rank is worth another start. An error in the config or the code would come again.
+lost rank is worth another start. An error in the config or the code would come again. But a job that is being
+preempted is requeued however it fails, since stopping may be what made it fail.
 
 Nothing here imports torch.
 """
@@ -64,11 +65,15 @@ def supervise(command: Sequence[str], settings: SuperviseConfig) -> int:
 
     with catch_signals() as told_to_stop:
         status, endings = _run(command, os.environ | {NOTE_VARIABLE: str(note)})
-        fault = _fault(_take_note(note), endings)
+        failure = _take_note(note)
+        fault = _fault(failure, endings)
         if status != 0 and fault and told_to_stop.signal_number != signal.SIGTERM:
             # Requeueing has SLURM send SIGTERM to this script, and the scontrol that comes next must survive that.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             _requeue(job, fault, settings.fault_requeues, record=notes / f"slurm-{job}.requeues")
+        elif status != 0 and (fault or failure):
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            _requeue_if_preempted(job)
     return status
 
 
@@ -164,6 +169,14 @@ def _requeue(job: str, fault: _Fault, fault_requeues: int, record: Path) -> None
     elif to_exclude:
         refusal = scheduler.exclude(job, to_exclude)  # SLURM takes this only for a job that is pending
         _say(f"SLURM refused to exclude {fault.node}: {refusal}." if refusal else f"It will avoid {fault.node}.")
+
+
+def _requeue_if_preempted(job: str) -> None:
+    """Ranks that fail while they stop never get to ask, and SLURM forgets a job that ends within its grace time."""
+    fields = scheduler.job_fields(job)
+    if fields.get("JobState") == "RUNNING" and fields.get("PreemptTime", "None") != "None":
+        _say(f"Requeueing job {job}, which was preempted and failed while it stopped.")
+        scheduler.requeue(job)  # a refusal is no error: SLURM may have been first
 
 
 def _say(text: str) -> None:
