@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import samples
 import torch
-from measuring import compared, interleaved
+from measuring import compared, interleaved, spread
 
 import dtrain
 
@@ -113,9 +113,9 @@ class Contender:
 
 
 def ratio(ours, theirs):
-    row = compared("", "", ours, theirs, TARGET_RATIO)
+    row = compared("", "", ours, theirs)
     missed = ", missed" if row["ratio"] < TARGET_RATIO else ""
-    return f"{row['ours']:,.0f} | {row['ratio']:.2f} ({row['low']:.2f} to {row['high']:.2f}){missed}"
+    return f"{row['ours']:,.0f} | {spread(row)}{missed}"
 
 
 def main():
@@ -125,9 +125,9 @@ def main():
     parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir(), "dtrain-benchmarks"))
     arguments = parser.parse_args()
     (work := arguments.work.absolute()).mkdir(parents=True, exist_ok=True)
-    photos = samples.photos(arguments.data.absolute(), work)
+    photos = samples.many_photos(arguments.data.absolute(), work)
     forms = {
-        "tar shards": samples.shards(photos, work / "shards"),
+        "tar shards": samples.shards(lambda: photos, work / "many-shards", samples_in_shard=500),
         "Parquet": parquet(photos, work / "parquet", "none"),
         "Parquet, Snappy": parquet(photos, work / "parquet-snappy", "snappy"),
         "zip, stored": zipped(photos, work / "stored.zip", zipfile.ZIP_STORED),

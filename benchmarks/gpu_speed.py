@@ -76,7 +76,7 @@ def contest(folder, local_batch_size):
     speeds = interleaved(contenders, SCALE.rounds)
     ours = speeds.pop("dtrain")
     work = f"{SCALE.model} at {size} px, {local_batch_size} images a rank"
-    return [compared(work, peer, ours, theirs, target=None) for peer, theirs in speeds.items()]
+    return [compared(work, peer, ours, theirs) for peer, theirs in speeds.items()]
 
 
 def measure(folder):

@@ -12,7 +12,8 @@ def interleaved(contenders, rounds):
     return results
 
 
-def compared(work, peer, ours, theirs, target):
+def compared(work, peer, ours, theirs):
+    """Two lists of speeds, one from each round, as their medians and the median and range of their ratios."""
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
     return {
         "work": work,
@@ -22,5 +23,15 @@ def compared(work, peer, ours, theirs, target):
         "ratio": statistics.median(ratios),
         "low": min(ratios),
         "high": max(ratios),
-        "target": target,
     }
+
+
+def spread(comparison):
+    return f"{comparison['ratio']:.2f} ({comparison['low']:.2f} to {comparison['high']:.2f})"
+
+
+def markdown(header, rows, text_columns):
+    """A table whose columns hold figures, except for the first few."""
+    alignment = "|---" * text_columns + "|--:" * (len(header) - text_columns) + "|"
+    first, *others = (f"| {' | '.join(row)} |" for row in (header, *rows))
+    return "\n".join([first, alignment, *others])

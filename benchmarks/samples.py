@@ -1,23 +1,28 @@
 """The benchmarks' data, made once from a folder of photos and one of CIFAR-10."""
 
 import shutil
+import subprocess
+import sys
 import tarfile
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from dtrain.cli.main import run
-
-COPIES = 16  # so that an epoch's turn, where a DataLoader stalls, is rare
-
 
 def photos(data, work):
+    """A copy, beside which FFCV's files can be written."""
     if not (folder := work / "photos").exists():
-        for path in sorted(data.glob("photos/*/*")):
+        shutil.copytree(data / "photos", folder, copy_function=shutil.copyfile)
+    return folder
+
+
+def many_photos(data, work):
+    """Sixteen links to each photo, which are enough to fill several row groups of 100 MB."""
+    if not (folder := work / "many-photos").exists():
+        for path in sorted(photos(data, work).glob("*/*")):
             (folder / path.parent.name).mkdir(parents=True, exist_ok=True)
-            first = shutil.copyfile(path, folder / path.parent.name / f"0-{path.name}")
-            for copy in range(1, COPIES):
-                first.with_name(f"{copy}-{path.name}").hardlink_to(first)
+            for copy in range(16):
+                (folder / path.parent.name / f"{copy}-{path.name}").hardlink_to(path)
     return folder
 
 
@@ -32,9 +37,7 @@ def large_photos(data, work):
             ]
             mosaic = np.array(tiles).reshape(4, 4, 750, 1000, 3).swapaxes(1, 2).reshape(3000, 4000, 3)
             noisy = (mosaic + rng.integers(-3, 4, (3000, 4000, 1), np.int16)).clip(0, 255).astype(np.uint8)
-            Image.fromarray(noisy).save(first := folder / f"all/{n}-0.jpg", quality=90)
-            for copy in range(1, 64):
-                first.with_name(f"{n}-{copy}.jpg").hardlink_to(first)
+            Image.fromarray(noisy).save(folder / f"all/{n}.jpg", quality=90)
     return folder
 
 
@@ -45,7 +48,10 @@ def cifar(data, work):
     return work / "cifar10" / "train"
 
 
-def shards(source, folder, *flags):
+def shards(source, folder, *flags, samples_in_shard=125):
+    """The folder that `source()` returns, packed with these flags."""
     if not (folder / "index.json").exists():
-        run(["pack", str(source), str(folder), "--shard-samples", "500", *flags])
+        flags = ("--shard-samples", str(samples_in_shard), *flags)
+        command = [sys.executable, "-m", "dtrain", "pack", source(), folder, *flags]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     return folder

@@ -64,7 +64,7 @@ def planning(work, count):
 
 def many_files(photos, folder, count):
     if not folder.exists():
-        originals = sorted(photos.glob("*/0-*"))
+        originals = sorted(photos.glob("*/*"))
         for label in range(count // 1300):
             (folder / f"{label:04}").mkdir(parents=True)
             for n in range(1300):

@@ -1,5 +1,6 @@
 """The whole trainer beside a bare step loop and a plain DDP script, in images/s. It runs under torchrun."""
 
+import gc
 import itertools
 import json
 import os
@@ -26,6 +27,18 @@ from dtrain.runtime.resources import cores, reuse_freed_memory
 
 CUDA = torch.cuda.is_available()
 WARM_UP, TAIL = (20, 3) if CUDA else (2, 2)  # the tail keeps every loader at work through the timed steps
+HEAP_MEGABYTES = 1000  # more than a step on the CPU takes, with the holes between its tensors
+
+
+def touch_heap():
+    """Fill the heap once and free it again. The allocator keeps the pages, so that no timed step waits for new ones.
+
+    The heap goes on growing, now and then, for many steps. The first touch of each new page is a page fault, and in a
+    virtual machine such a step takes up to a fifth longer. That is more than the trainers differ by.
+    """
+    gc.collect()  # the last trainer's tensors
+    blocks = [torch.ones(2**20, dtype=torch.uint8) for _ in range(HEAP_MEGABYTES)]
+    blocks.clear()
 
 
 def timed(train, name, classes, batch, steps):
@@ -64,7 +77,14 @@ def loop(batches, model, steps, tuned):
 def with_dtrain(folder, size, batch, model, steps, threads=None):
     with tempfile.TemporaryDirectory() as scratch:
         config = dtrain.Config(
-            data=folder, image_size=size, batch_size=batch, steps=steps, lr=0.01, threads=threads, out=scratch
+            data=folder,
+            image_size=size,
+            batch_size=batch,
+            steps=steps,
+            lr=0.01,
+            threads=threads,
+            read_ahead=0,  # two batches. Further ahead than TAIL, the loader would be idle in the last timed steps.
+            out=scratch,
         )
         dtrain.train(config, model=model)
 
@@ -75,7 +95,8 @@ def contest(folder, name, size, batch, steps, rounds):
     floats = [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5] * 3, [0.25] * 3)]
     files = torchvision.datasets.ImageFolder(folder, v2.Compose([crop, v2.RandomHorizontalFlip(), *floats]))
     options = {"num_workers": torch.get_num_threads(), "drop_last": True, "pin_memory": CUDA}
-    loader = DataLoader(files, share, sampler=DistributedSampler(files), **options)
+    # A fork makes every page fault again at its next write, so the workers are forked once.
+    loader = DataLoader(files, share, sampler=DistributedSampler(files), persistent_workers=True, **options)
     images, labels = next(iter(loader))
     in_memory = images.to(device, memory_format=torch.channels_last), labels.to(device)
     trainers = {
@@ -98,19 +119,19 @@ def contest(folder, name, size, batch, steps, rounds):
         trainers["timm's loader"] = partial(
             loop, lambda: itertools.chain.from_iterable(itertools.repeat(theirs)), tuned=True
         )
-    results = interleaved(
-        {k: partial(timed, train, name, len(files.classes), batch, steps) for k, train in trainers.items()}, rounds
-    )
-    targets = {"bare step loop": 0.95, "plain fp32 DDP": 1.5}
+
+    def speed(train):
+        if not CUDA:
+            touch_heap()
+        return timed(train, name, len(files.classes), batch, steps)
+
+    results = interleaved({trainer: partial(speed, train) for trainer, train in trainers.items()}, rounds)
     ours = results.pop("dtrain")
-    return [
-        compared(f"training {name} at {size} px", peer, ours, theirs, targets.get(peer))
-        for peer, theirs in results.items()
-    ]
+    return [compared(f"{name} at {size} pixels", peer, ours, theirs) for peer, theirs in results.items()]
 
 
 def measure(data, work, rounds):
-    arguments = [samples.cifar(data, work), samples.photos(data, work), str(rounds), result := work / "trainer.json"]
+    arguments = [samples.cifar(data, work), samples.photos(data, work), str(rounds), result := work / "rows.json"]
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={'gpu' if CUDA else 2}"]
     subprocess.run([sys.executable, *launcher, __file__, *arguments], check=True, stdout=subprocess.DEVNULL)
     return json.loads(result.read_text())
@@ -125,7 +146,7 @@ if __name__ == "__main__":
     ranks = dist.get_world_size()
     torch.set_num_threads(cores(ranks, ranks))
     reuse_freed_memory()  # the dtrain command does this for its process, so here every trainer has it
-    cases = [(cifar, "resnet18", 32, 256, 6), (photos, "resnet18", 224, 32, 4)]
+    cases = [(cifar, "resnet18", 32, 128, 6), (photos, "resnet18", 224, 16, 4)]
     if CUDA:
         cases = [
             (cifar, "resnet18", 32, 256 * ranks, 100),
