@@ -135,9 +135,9 @@ def measure(contest, cores, rounds, missing=()):
     }
 
 
-def comparisons(name, result):
-    """dtrain's last way of reading beside each peer."""
-    *_, own = result["ours"].values()
+def comparisons(name, result, way=-1):
+    """One of dtrain's ways of reading, by default the last, beside each peer."""
+    own = list(result["ours"].values())[way]
     return [compared(name, peer, own, speeds) for peer, speeds in result["theirs"].items()]
 
 
@@ -159,6 +159,7 @@ def tables(results, cores):
     first_peers = [comparisons(name, result)[0] for name, result in pipelines.items()]
     fastest_peers = [min(comparisons(*item), key=lambda row: row["ratio"]) for item in pipelines.items()]
     rows.append(["Ratio to torchvision or timm", *map(spread, first_peers)])
+    rows.append(["The same from files", *(spread(comparisons(*item, way=0)[0]) for item in pipelines.items())])
     rows.append(["Ratio to the fastest peer", *map(spread, fastest_peers)])
     unit = "ms an image" if cores == 1 else "Images a second"
     side_by_side = markdown([unit, *pipelines], rows, text_columns=1)
