@@ -10,6 +10,7 @@ from support.slurm import submit
 from tensorboard.plugins.hparams import metadata
 
 from dtrain.cli import main
+from dtrain.cluster import job
 from dtrain.errors import UserError
 
 SITE = Path(__file__).parents[2] / "slurm" / "site.toml"
@@ -73,6 +74,13 @@ def test_a_local_job_trains_and_stores_no_credentials(photos, tmp_path, capfd):
     assert summary(out)["starts"][0]["world_size"] == 2 and "Finished at step 6" in capfd.readouterr().out
     assert not [path for path in Path().rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
     assert not os.path.exists("sprung")
+
+
+def test_a_job_does_not_get_the_data_of_an_earlier_one_whose_url_had_a_password():
+    first = {"data": "https://me:hunter2@example.org/shards"}
+    assert job._with_secrets(job.without_secrets(first, 0), 0) == first
+    second = {"data": "photos"}
+    assert job._with_secrets(job.without_secrets(second, 0), 0) == second
 
 
 def test_status_tabulates_runs_and_hparams_tell_them_apart(capsys):

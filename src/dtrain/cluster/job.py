@@ -115,6 +115,8 @@ def without_secrets(settings: dict[str, Any], number: int) -> dict[str, Any]:
         if isinstance(value, str) and redact(value) != value:
             os.environ[_secret_variable(name, number)] = value
             masked[name] = redact(value)
+        else:  # an earlier job's value, left by this program or by the job that it runs in, would replace this one
+            os.environ.pop(_secret_variable(name, number), None)
     return masked
 
 
