@@ -119,8 +119,11 @@ def _open_parquet(request: Request) -> dict[str, Source]:
 
 
 def _open_manifest(request: Request) -> dict[str, Source]:
-    near_misses.refuse_misnamed_file(request.path)
-    return once_on_each_node(lambda: _read_manifest(request, request.path), request.world, request.config.cache_dir)
+    def read() -> dict[str, Source]:
+        near_misses.refuse_misnamed_file(request.path)
+        return _read_manifest(request, request.path)
+
+    return once_on_each_node(read, request.world, request.config.cache_dir)
 
 
 def _read_manifest(request: Request, path: AnyPath) -> dict[str, Source]:
