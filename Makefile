@@ -10,8 +10,9 @@ demo: $(VENV)/.installed
 	$(BIN)/torchrun --nproc_per_node=$$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or $(RANKS))') -m dtrain
 	@echo "See the curves: $(BIN)/tensorboard --logdir runs"
 
+# Three at a time suit two cores, because many tests wait for SLURM or for a timeout.
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 3 --dist loadgroup
 
 # Without the tests that launch processes or take many seconds.
 test-fast: $(VENV)/.installed-dev

@@ -18,7 +18,7 @@ DIES = "kill -KILL $BASHPID"  # torchrun would turn $$ into $
 DIES_ONCE = '[ -n "$SLURM_RESTART_COUNT" ] || kill -SEGV $$'
 TORCHRUN = "torchrun --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 --no-python"
 SHELL_JOBS = {
-    "always dies": ([], f"echo ran on $SLURMD_NODENAME; {DIES}"),
+    "always dies": ([], f"echo $SLURMD_NODENAME >> nodes; {DIES}"),  # srun may drop a killed task's output
     "named node": (["--nodelist=127.0.0.2"], DIES_ONCE),
     "other node excluded": (["--exclude=127.0.0.1"], DIES_ONCE),
     "one task fails": (["--ntasks=2"], '[ "$SLURM_PROCID" = 0 ] && exit 1; sleep 600'),
@@ -103,7 +103,7 @@ def test_a_node_that_the_job_cannot_do_without_is_not_excluded(shell_job, name):
 def test_a_job_that_always_dies_moves_once_and_is_requeued_three_times(shell_job):
     job, folder = shell_job("always dies")
     wait_for_the_end(job)
-    first, *later = [line.split()[-1] for line in logs(folder).splitlines() if line.startswith("ran on")]
+    first, *later = (folder / "nodes").read_text().split()
     (other,) = {"127.0.0.1", "127.0.0.2"} - {first}
     assert later == [other, other, other]
     assert job_field(job, "ExcNodeList") == first
