@@ -20,7 +20,7 @@ counts = Counter()
 
 def count_file_use(event, arguments):
     if event == "open" and str(arguments[0]).endswith(".csv"):
-        counts["manifests opened"] += 1
+        counts["manifests read"] += 1
     if event == "os.listdir" and "photos" in str(arguments[0]):
         counts["folders listed"] += 1
 

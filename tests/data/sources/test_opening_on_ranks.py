@@ -35,11 +35,10 @@ def test_three_ranks_share_the_work_and_get_what_one_rank_gets():
     def fingerprint(data):
         return open_source(data, "--data", Config(), World())["all"].fingerprint
 
-    # To read a manifest takes two opens: one for its first bytes, and one to parse it.
-    assert of_each("manifest", "manifests opened") == [2, 0, 0]
+    assert of_each("manifest", "manifests read") == [1, 0, 0]
     assert of_each("manifest", "folders listed")[1:] == [0, 0]
-    assert of_each("manifest on two nodes", "manifests opened") == [2, 0, 2]
-    assert of_each("manifest without a cache", "manifests opened") == [2, 2, 2]
+    assert of_each("manifest on two nodes", "manifests read") == [1, 0, 1]
+    assert of_each("manifest without a cache", "manifests read") == [1, 1, 1]
     for case in ("manifest", "manifest on two nodes", "manifest without a cache"):
         assert of_each(case, "fingerprint") == [fingerprint("list.csv")] * 3
         assert of_each(case, "classes") == [["ant", "bee", "cat"]] * 3

@@ -120,8 +120,12 @@ def _open_parquet(request: Request) -> dict[str, Source]:
 
 def _open_manifest(request: Request) -> dict[str, Source]:
     def read() -> dict[str, Source]:
-        near_misses.refuse_misnamed_file(request.path)
-        return _read_manifest(request, request.path)
+        near_misses.refuse_unfinished_download(request.path)
+        try:
+            return _read_manifest(request, request.path)
+        except UserError:
+            near_misses.refuse_misnamed_file(request.path)
+            raise
 
     return once_on_each_node(read, request.world, request.config.cache_dir)
 

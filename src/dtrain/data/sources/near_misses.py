@@ -13,15 +13,18 @@ _OTHER_ZIPS = (".xlsx", ".ods", ".npz", ".pt", ".pth", ".pt2", ".ckpt")
 _HUB_NAME = re.compile(r"(hf[:/]/?)?(datasets/)?(?P<name>\w[\w.-]*/\w[\w-]*)")
 
 
-def refuse_misnamed_file(path: Path) -> None:
-    """Refuse a download that would otherwise be read as a manifest, and be blamed for its encoding."""
+def refuse_unfinished_download(path: Path) -> None:
     if path.suffix.lower() in _UNFINISHED:
         raise UserError(f"{path} is named as an unfinished download. Let it finish, or download it again.")
+
+
+def refuse_misnamed_file(path: Path) -> None:
+    """Say what a file really is that has failed as a manifest, and would otherwise be blamed for its encoding."""
     with suppress(OSError), path.open("rb") as file:  # the manifest's reader reports such an error
         start = file.read(8)
         for signature, kind, ending in _SIGNATURES:
             if start.startswith(signature) and path.suffix.lower() not in _OTHER_ZIPS:
-                raise UserError(f"{path} is a {kind} file. Rename it to end in {ending}.")
+                raise UserError(f"{path} is a {kind} file. Rename it to end in {ending}.") from None
 
 
 def cure_for_folder(folder: Path) -> str | None:
