@@ -67,13 +67,13 @@ def supervise(command: Sequence[str], settings: SuperviseConfig) -> int:
         status, endings = _run(command, os.environ | {NOTE_VARIABLE: str(note)})
         failure = _take_note(note)
         fault = _fault(failure, endings)
-        if status != 0 and fault and told_to_stop.signal_number != signal.SIGTERM:
+        if status != 0 and (fault or failure):
             # Requeueing has SLURM send SIGTERM to this script, and the scontrol that comes next must survive that.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            _requeue(job, fault, settings.fault_requeues, record=notes / f"slurm-{job}.requeues")
-        elif status != 0 and (fault or failure):
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            _requeue_if_preempted(job)
+            if fault and told_to_stop.signal_number != signal.SIGTERM:
+                _requeue(job, fault, settings.fault_requeues, record=notes / f"slurm-{job}.requeues")
+            else:
+                _requeue_if_preempted(job)
     return status
 
 

@@ -92,7 +92,7 @@ def open_split_archives(folder: Path, config: DataConfig) -> dict[str, AnyPath]:
                 "Name them with --data and --val-data."
             )
         _report_entering(top, root)
-    _report_other_archives(folder)
+    _report_other_archives(folder, by_split)
     return roots
 
 
@@ -114,9 +114,9 @@ def _split_archives(folder: Path) -> dict[str, list[Path]]:
     return archives
 
 
-def _report_other_archives(folder: Path) -> None:
+def _report_other_archives(folder: Path, by_split: dict[str, list[Path]]) -> None:
     """Name those, such as `train2.zip`, that are not read."""
-    of_splits = {path.name for paths in _split_archives(folder).values() for path in paths}
+    of_splits = {path.name for paths in by_split.values() for path in paths}
     archives = [entry.name for entry in visible(folder) if _IS_ARCHIVE.search(entry.name)]
     others = [name for name in archives if name not in of_splits and not name.startswith(imagenet.DEVKIT)]
     if others:
