@@ -4,7 +4,6 @@ fixtures/v1 holds runs whose data has moved since. fixtures/v1-release holds run
 default folders, with the answers that it gave for them: see make_runs.py there.
 """
 
-import importlib.util
 import json
 import os
 import re
@@ -16,7 +15,17 @@ from pathlib import Path
 import pytest
 import torch
 from support.runs import curve, metrics, saved, summary
-from support.stored import FIXTURES, assert_reached, assert_same_batch, copy_release, expected_of, replayed, runs_of
+from support.stored import (
+    FIXTURES,
+    ONE_TASK_OF_JOB_7,
+    assert_reached,
+    assert_same_batch,
+    copy_release,
+    expected_of,
+    replayed,
+    runs_of,
+    start_again,
+)
 from support.torchvision_kernels import warp_with_torchvisions_edge
 
 import dtrain
@@ -47,19 +56,6 @@ def moved_runs(own_folder):
 @pytest.fixture
 def released_runs(own_folder):
     copy_release("v1-release")
-
-
-def start_again(name, monkeypatch):
-    """Repeat the command, or the Python program, that started the run. Neither names the run's folder."""
-    command = RUNS[name]["command"]
-    if command:
-        assert main.run(command.split()) == 0
-        return
-    spec = importlib.util.spec_from_file_location("own_parts", Path("own_parts.py").absolute())
-    program = importlib.util.module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, "own_parts", program)
-    spec.loader.exec_module(program)
-    program.train()
 
 
 @pytest.mark.parametrize("name", MOVED_DATA)
@@ -107,7 +103,7 @@ def test_a_released_run_keeps_its_validation_samples_and_their_labels(released_r
 def test_the_same_command_finds_a_released_run_and_ends_where_the_release_did(released_runs, name, monkeypatch, logged):
     folder, exact_pixels, expected = RUNS[name]["folder"], RUNS[name]["exact_pixels"], expected_of(name)
     folders, before = sorted(os.listdir("runs")), saved(folder)
-    start_again(name, monkeypatch)
+    start_again(RUNS[name]["command"], monkeypatch)
     assert sorted(os.listdir("runs")) == folders
     ending, after = summary(folder), saved(folder)
     assert ending["status"] == "finished"
@@ -128,7 +124,7 @@ def test_the_same_command_finds_a_released_run_and_ends_where_the_release_did(re
 def test_the_same_command_finds_a_finished_released_run_and_leaves_it_alone(released_runs, monkeypatch):
     last = Path(RUNS["finished"]["folder"], "checkpoints", "last.pt")
     folders, stored = sorted(os.listdir("runs")), last.read_bytes()
-    start_again("finished", monkeypatch)
+    start_again(RUNS["finished"]["command"], monkeypatch)
     assert sorted(os.listdir("runs")) == folders
     assert last.read_bytes() == stored
     assert summary(RUNS["finished"]["folder"])["status"] == "finished"
@@ -145,19 +141,9 @@ def test_a_released_run_loads_as_a_model(released_runs):
 @pytest.mark.processes
 def test_a_job_that_the_release_queued_still_starts(released_runs):
     """The job's pickle names `dtrain.cluster.job.run_task`, and holds every setting of the release."""
-    one_task_of_job_7 = {
-        "SUBMITIT_EXECUTOR": "slurm",
-        "SLURM_JOB_ID": "7",
-        "SLURM_JOB_NUM_NODES": "1",
-        "SLURM_JOB_NODELIST": "localhost",
-        "SLURM_NTASKS": "1",
-        "SLURM_NODEID": "0",
-        "SLURM_PROCID": "0",
-        "SLURM_LOCALID": "0",
-    }
     job = subprocess.run(
         [sys.executable, "-u", "-m", "submitit.core._submit", "queued/slurm"],  # the batch script's last line
-        env=os.environ | one_task_of_job_7,
+        env=os.environ | ONE_TASK_OF_JOB_7,
         capture_output=True,
         text=True,
         timeout=400,

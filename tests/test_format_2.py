@@ -11,7 +11,6 @@ import json
 import os
 import pickle
 import shutil
-import sys
 import tarfile
 from pathlib import Path
 
@@ -21,12 +20,22 @@ import safetensors
 import torch
 from PIL import Image
 from support.runs import curve, metrics, run, saved, summary
-from support.stored import assert_reached, assert_same_batch, copy_release, expected_of, replayed, runs_of
+from support.stored import (
+    ONE_TASK_OF_JOB_7,
+    assert_reached,
+    assert_same_batch,
+    copy_release,
+    expected_of,
+    replayed,
+    runs_of,
+    start_again,
+)
 
 import dtrain
 from dtrain.cli import main
 from dtrain.cluster import job
 from dtrain.data.transforms import jpeg, jpeg_regions
+from dtrain.data.transforms.box import Box
 
 RUNS = runs_of("v2-release")
 UNFINISHED = [name for name in RUNS if name != "finished"]
@@ -48,18 +57,6 @@ def released(name, need):
 
 def expected_json(name):
     return json.loads(Path("expected", f"{name}.json").read_text())
-
-
-def start_again(command, monkeypatch):
-    """Repeat the command, or the Python program, that started a run. Neither names the run's folder."""
-    if command:
-        assert main.run(command.split()) == 0
-        return
-    spec = importlib.util.spec_from_file_location("own_parts", Path("own_parts.py").absolute())
-    program = importlib.util.module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, "own_parts", program)
-    spec.loader.exec_module(program)
-    program.train()
 
 
 def part_of(now, before):
@@ -114,7 +111,7 @@ def test_the_index_in_a_released_seekable_jpeg_spares_the_search_for_markers(mon
     with tarfile.open(min(Path("seekable").rglob("*.tar"))) as shard:
         data = shard.extractfile(min(name for name in shard.getnames() if name.endswith(".jpg"))).read()
     layout = jpeg.parse(data).layout
-    region = layout.tiles_under(jpeg_regions.Box(top=64, left=64, height=48, width=64))
+    region = layout.tiles_under(Box(top=64, left=64, height=48, width=64))
     monkeypatch.setattr(jpeg_regions, "_searched_lengths", lambda *_: pytest.fail("the index was not used"))
     cut = bytes(jpeg_regions.cut(data, layout, region))
     part, whole = (np.asarray(Image.open(io.BytesIO(file))) for file in (cut, data))
@@ -181,17 +178,7 @@ def assert_holds(now, before):
 @pytest.mark.processes
 def test_a_job_that_the_release_queued_still_starts(monkeypatch):
     """The job's pickle names `dtrain.cluster.job.run_task`, and holds every setting of the release."""
-    one_task_of_job_7 = {
-        "SUBMITIT_EXECUTOR": "slurm",
-        "SLURM_JOB_ID": "7",
-        "SLURM_JOB_NUM_NODES": "1",
-        "SLURM_JOB_NODELIST": "localhost",
-        "SLURM_NTASKS": "1",
-        "SLURM_NODEID": "0",
-        "SLURM_PROCID": "0",
-        "SLURM_LOCALID": "0",
-    }
-    for variable, value in one_task_of_job_7.items():
+    for variable, value in ONE_TASK_OF_JOB_7.items():
         monkeypatch.setenv(variable, value)
     run(0, "queued/slurm", target=("-m", "submitit.core._submit"))  # the batch script's last line
     assert summary("queued")["status"] == "finished"

@@ -1,7 +1,9 @@
 """Opening the runs that a release stored in tests/fixtures, and comparing them with the answers that it gave."""
 
+import importlib.util
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,18 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 # Another kernel may round a resampled pixel differently. A crop that is a pixel off falls far below this.
 LOWEST_PSNR = 35
 
+# The environment in which SLURM would start a fixture's queued job.
+ONE_TASK_OF_JOB_7 = {
+    "SUBMITIT_EXECUTOR": "slurm",
+    "SLURM_JOB_ID": "7",
+    "SLURM_JOB_NUM_NODES": "1",
+    "SLURM_JOB_NODELIST": "localhost",
+    "SLURM_NTASKS": "1",
+    "SLURM_NODEID": "0",
+    "SLURM_PROCID": "0",
+    "SLURM_LOCALID": "0",
+}
+
 
 def runs_of(release):
     """By name, each run's `command`, its `folder`, and whether it has `exact_pixels`."""
@@ -25,6 +39,18 @@ def copy_release(release):
     if not Path("/proc/self/cwd").exists():
         pytest.skip("these runs name their files through Linux's /proc/self/cwd")
     shutil.copytree(FIXTURES / release, ".", dirs_exist_ok=True)
+
+
+def start_again(command, monkeypatch):
+    """Repeat the command, or the Python program, that started a run. Neither names the run's folder."""
+    if command:
+        assert main.run(command.split()) == 0
+        return
+    spec = importlib.util.spec_from_file_location("own_parts", Path("own_parts.py").absolute())
+    program = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "own_parts", program)
+    spec.loader.exec_module(program)
+    program.train()
 
 
 def expected_of(name):
