@@ -22,6 +22,7 @@ import torch
 from torch import nn
 
 from dtrain.runtime.seeding import key
+from dtrain.runtime.signals import ignoring_signals
 
 _MOST_STEPS = 2000
 
@@ -105,7 +106,8 @@ def _act(action, images):
     if action == "hang":
         time.sleep(600)
     elif action == "time limit in a 40-second step":
-        subprocess.run(["scancel", "--signal=USR2", os.environ["SLURM_JOB_ID"]], check=True)  # SLURM's warning
+        # SLURM's warning, which also reaches the scancel that sends it.
+        subprocess.run(ignoring_signals(["scancel", "--signal=USR2", os.environ["SLURM_JOB_ID"]]), check=True)
         time.sleep(40)
     elif action == "hog":
         torch.empty(2**50)  # more memory than any machine has

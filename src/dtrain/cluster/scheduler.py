@@ -2,7 +2,10 @@
 
 import re
 import subprocess
+from collections.abc import Sequence
 from typing import NamedTuple
+
+from dtrain.runtime.signals import ignoring_signals
 
 _TIMEOUT_SECONDS = 30
 # sinfo's states of a node that can take a job, now or once it is free. `~`, `#` and `%` are stages of power saving.
@@ -85,7 +88,7 @@ def exclude(job: str, nodes: list[str]) -> str | None:
 def _tell(*words: str) -> str | None:
     """There is no time-out, because the job has nothing better to do than to wait for a busy controller."""
     try:
-        answer = subprocess.run(["scontrol", *words], capture_output=True, text=True, errors="replace")
+        answer = _run(["scontrol", *words], timeout=None)
     except OSError as error:
         return f"cannot run scontrol ({error.strerror})"
     if answer.returncode == 0:
@@ -96,7 +99,7 @@ def _tell(*words: str) -> str | None:
 def _ask(*command: str) -> str | None:
     """The command's output, or None if it is missing, fails or takes too long."""
     try:
-        answer = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_SECONDS)
+        answer = _run(command, timeout=_TIMEOUT_SECONDS)
     except (OSError, subprocess.TimeoutExpired):
         return None
     if answer.returncode == 0:
@@ -104,3 +107,8 @@ def _ask(*command: str) -> str | None:
     if "Invalid job id" in answer.stderr:  # an answer too: SLURM forgets a job some minutes after it ends
         return ""
     return None
+
+
+def _run(command: Sequence[str], timeout: float | None) -> subprocess.CompletedProcess[str]:
+    """A job asks to be requeued while it is being stopped, and the requeue itself brings a SIGTERM."""
+    return subprocess.run(ignoring_signals(command), capture_output=True, text=True, errors="replace", timeout=timeout)

@@ -68,7 +68,8 @@ def supervise(command: Sequence[str], settings: SuperviseConfig) -> int:
         failure = _take_note(note)
         fault = _fault(failure, endings)
         if status != 0 and (fault or failure):
-            # Requeueing has SLURM send SIGTERM to this script, and the scontrol that comes next must survive that.
+            # Requeueing has SLURM send SIGTERM to this script. The scontrol that starts next must not get it even
+            # in the instant before it ignores it by itself.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             if fault and told_to_stop.signal_number != signal.SIGTERM:
                 _requeue(job, fault, settings.fault_requeues, record=notes / f"slurm-{job}.requeues")

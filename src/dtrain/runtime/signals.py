@@ -11,7 +11,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import FrameType
 
@@ -172,6 +172,16 @@ def ignore_signals() -> None:
     signal.set_wakeup_fd(-1)
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+
+
+def ignoring_signals(command: Sequence[str]) -> list[str]:
+    """`command`, wrapped so that it ignores the stop signals. Its words reach it as they are.
+
+    torchrun signals a rank's whole process group and SLURM every process of the job, so a rank's children get the
+    signal too. The shell's `trap ''` ignores it, and that setting outlives `exec`.
+    """
+    names = " ".join(number.name.removeprefix("SIG") for number in SIGNALS)
+    return ["/bin/sh", "-c", f"trap '' {names}; exec \"$@\"", "sh", *command]
 
 
 def follow_launcher() -> None:
