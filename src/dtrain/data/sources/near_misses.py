@@ -4,11 +4,12 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from dtrain.data.sources.archive import zip_format
 from dtrain.errors import UserError
 
 _UNFINISHED = (".crdownload", ".part", ".download", ".incomplete")  # as browsers and `hf download` name them
 # What a file starts with, what it then is, and the ending that dtrain knows it by.
-_SIGNATURES = [(b"PAR1\x15", "Parquet", ".parquet"), (b"PK\x03\x04", "zip", ".zip")]
+_SIGNATURES = [(b"PAR1\x15", "Parquet", ".parquet"), (zip_format.LOCAL_HEADER_MAGIC, "zip", ".zip")]
 _OTHER_ZIPS = (".xlsx", ".ods", ".npz", ".pt", ".pth", ".pt2", ".ckpt")
 _HUB_NAME = re.compile(r"(hf[:/]/?)?(datasets/)?(?P<name>\w[\w.-]*/\w[\w-]*)")
 

@@ -20,7 +20,6 @@ from dtrain.runtime.progress import note_progress
 from dtrain.runtime.seeding import digest
 
 _CHUNK_BYTES = 1 << 20
-_ZIP_MAGIC = b"PK\x03\x04"
 
 
 class ArchiveFile:
@@ -47,7 +46,7 @@ class ArchiveFile:
         self._decompress = decompressor_for(start)
         self.is_compressed = self._decompress is not None
         is_tar = self.is_compressed or is_plain_tar(start)
-        self.is_zip = not is_tar and (start.startswith(_ZIP_MAGIC) or path.suffix.lower() == ".zip")
+        self.is_zip = not is_tar and (start.startswith(zip_format.LOCAL_HEADER_MAGIC) or path.suffix.lower() == ".zip")
         self.stamp = digest("archive", path.resolve(), *self._version)[:32]
 
     def __getstate__(self) -> dict[str, Any]:

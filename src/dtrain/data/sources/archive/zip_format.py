@@ -23,7 +23,7 @@ _MOST_TAIL_BYTES = 66_000  # the last records, and the longest comment that may 
 _DIRECTORY_ENTRY_MAGIC = b"PK\x01\x02"
 # The header before a member's bytes: its magic, and the lengths of the name and of the extra field that follow it.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
-_LOCAL_HEADER_MAGIC = b"PK\x03\x04"
+LOCAL_HEADER_MAGIC = b"PK\x03\x04"  # which also begins the file
 _ENCRYPTED_FLAG = 0x1
 _UTF8_FLAG = 0x800
 _READABLE_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
@@ -70,7 +70,7 @@ def list_members(descriptor: int, size: int) -> Iterator[tuple[str, Member]]:
 def read_member(descriptor: int, member: Member) -> bytes:
     """The member's unpacked bytes, which are never more than it declares. Raises `BadImage` if they are damaged."""
     header = os.pread(descriptor, _LOCAL_HEADER.size + MAX_NAME_BYTES, member.offset)
-    if len(header) < _LOCAL_HEADER.size or not header.startswith(_LOCAL_HEADER_MAGIC):
+    if len(header) < _LOCAL_HEADER.size or not header.startswith(LOCAL_HEADER_MAGIC):
         raise BadImage("the zip file is damaged at its header")
     _, name_length, extra_length = _LOCAL_HEADER.unpack_from(header)
     name_end = _LOCAL_HEADER.size + name_length
