@@ -180,6 +180,25 @@ def test_both_cures_work_for_a_teacher_that_was_trained_on_the_fold():
     assert train(teacher="teacher", val_data="new", out="new-images").status == "finished"
 
 
+@pytest.mark.parametrize("setting", ["teacher", "pretrained", "resume_from"])
+def test_a_fold_of_a_packed_copy_of_the_parents_data_is_warned_of(setting, logged):
+    write_images("d", ALL)
+    main.run(["pack", "d", "packed"])
+    train(folds=2, fold=0)
+    train(**{setting: "run"}, folds=2, fold=0, epochs=3, out="same-copy")
+    train(**{setting: "run"}, data="packed", epochs=3, out="unsplit")
+    assert "cannot be matched" not in logged()
+    train(**{setting: "run"}, data="packed", folds=2, fold=1, epochs=3, out="child")
+    assert logged().count("If one is a packed or re-encoded copy of the other, --fold may hold out") == 1
+
+
+def test_data_of_other_classes_is_not_taken_for_a_copy(held_out, logged):
+    write_images("other", range(101, 121))
+    os.rename("other/ant", "other/wasp")
+    train(data="other", pretrained="run", out="child", val_fraction=0.2)
+    assert "cannot be matched" not in logged()
+
+
 @pytest.mark.parametrize("setting", ["teacher", "pretrained"])
 def test_a_split_that_an_export_may_have_seen_is_warned_of(setting, logged):
     write_images("d", ALL)

@@ -134,6 +134,21 @@ def check_held_out(dataset: Dataset, config: DataConfig, records: Iterable[Recor
                 )
 
 
+def warn_of_possible_copy(
+    dataset: Dataset, config: DataConfig, record: Record, classes: Iterable[str], origin: str
+) -> None:
+    """Packing or re-encoding hides the landmarks. Data with only the `classes` of `origin` may be such a copy."""
+    if not is_drawn(dataset, config) or not set(dataset.task.class_names) <= set(classes):
+        return
+    if is_recorded(dataset, "val", record["held_out"]) or is_same_data(dataset, config, record):
+        return
+    log.warning(
+        f"{origin} was trained on {record['data']}, which cannot be matched with this data. If one is a packed or "
+        f"re-encoded copy of the other, {drawing_flag(config)} may hold out samples that it has seen, and the val "
+        "scores are not held-out ones. In that case train both runs on the same copy, and dtrain checks that."
+    )
+
+
 def warn_of_export(dataset: Dataset, config: DataConfig, weights: Weights | None, flag: str) -> None:
     """An export keeps no record. If it knows this data's classes, it may well have been trained on this data."""
     if weights is None or not weights.is_export or not is_drawn(dataset, config):
