@@ -17,6 +17,10 @@ class BadImage(UserError):
     """One unreadable image: the only error that `--max-bad-samples` forgives."""
 
 
+class StoppedWaiting(UserError):
+    """A stop signal ended a long wait for a busy server, so the step could not be finished and saved."""
+
+
 class PeerFailed(RuntimeError):
     """Another rank failed first and has already said why. The message is that rank's."""
 

@@ -22,12 +22,13 @@ OUT_OF_MEMORY = "srun: error: gpu07: task 12: Out Of Memory"
         ({}, ["srun: error: gpu07: task 3: Segmentation fault (core dumped)"], ("lost rank", "gpu07")),
         ({"cause": "lost rank"}, [EXITED], ("lost rank", "")),
         ({"cause": "hang", "node": "gpu09"}, [EXITED, KILLED], ("hang", "gpu09")),
+        ({"cause": "busy server", "node": ""}, [EXITED], ("busy server", "")),
         ({}, [EXITED, KILLED], None),  # srun killed that task, after the others' error
         ({"cause": "error"}, [KILLED], None),
         ({"cause": "lost rank"}, [EXITED, OUT_OF_MEMORY], None),
     ],
 )
-def test_only_a_hang_or_a_lost_rank_is_a_fault(note, lines, expected):
+def test_only_what_may_pass_is_a_fault(note, lines, expected):
     assert _fault(note, [_parse_ending(line) for line in lines]) == expected
 
 

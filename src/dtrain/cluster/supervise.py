@@ -1,9 +1,10 @@
 """`dtrain supervise -- srun ...`: run a job's srun, and requeue the job if a rank hangs or is lost.
 
 It runs in the batch script, which outlives the ranks. Once srun has failed, two things tell why: the note that the
-first rank to fail has left (`runtime/slurm_job.py`), and srun's own reports of how each task ended. Only a hang or a
-lost rank is worth another start. An error in the config or the code would come again. But a job that is being
-preempted is requeued however it fails, since stopping may be what made it fail.
+first rank to fail has left (`runtime/slurm_job.py`), and srun's own reports of how each task ended. A hang or a lost
+rank is worth another start, and so is a step that still waited for a busy server at the time limit. An error in the
+config or the code would come again. But a job that is being preempted is requeued however it fails, since stopping
+may be what made it fail.
 
 Nothing here imports torch.
 """
@@ -43,12 +44,12 @@ class _Ending(NamedTuple):
 
 
 class _Fault(NamedTuple):
-    cause: str  # "hang" or "lost rank"
+    cause: str  # "hang", "lost rank" or "busy server"
     node: str  # empty if it is not known
 
 
 def supervise(command: Sequence[str], settings: SuperviseConfig) -> int:
-    """Run `command` and return its exit status, after requeueing the job if a hang or a lost rank ended it.
+    """Run `command` and return its exit status, after requeueing the job if a fault that may pass ended it.
 
     Args:
         command: srun and its arguments.
@@ -122,13 +123,13 @@ def _take_note(note: Path) -> dict[str, str]:
 
 
 def _fault(note: dict[str, str], endings: list[_Ending]) -> _Fault | None:
-    """The hang or lost rank that ended the job, or None if something else did."""
+    """The fault that ended the job, or None if it was something that would come again."""
     if note.get("cause") == "error":
         return None
     if any(ending.text == "Out Of Memory" for ending in endings):  # the job needs a larger --mem
         return None
-    if note.get("cause") == "hang":
-        return _Fault("hang", note["node"])
+    if note.get("cause") in ("hang", "busy server"):
+        return _Fault(note["cause"], note["node"])
     # Only the first ending is a cause. After it srun kills the other tasks.
     fatal_texts = tuple(signal.strsignal(number) or "" for number in _FATAL_SIGNALS)
     if endings and endings[0].text.startswith(fatal_texts):

@@ -13,9 +13,10 @@ import torch
 
 from dtrain.config.redaction import redact
 from dtrain.distributed.watchdog import Watchdog
-from dtrain.errors import PeerFailed, UserError
+from dtrain.errors import PeerFailed, StoppedWaiting, UserError
 from dtrain.runtime.files import is_disk_full
-from dtrain.runtime.slurm_job import note_failure
+from dtrain.runtime.signals import request_to_leave
+from dtrain.runtime.slurm_job import Cause, note_failure
 
 # The first three are gloo's words, and the last is NCCL's.
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
@@ -35,7 +36,7 @@ def failing_together(watchdog: Watchdog) -> Iterator[None]:
         explained = _explain(error)
         failure = watchdog.report_failure(_describe(explained))
         if failure.is_own:
-            note_failure("lost rank" if is_lost_peer(error) else "error")
+            note_failure(_cause(error))
         watchdog.on_failure(failure.message)
         if not failure.is_own:
             time.sleep(1)  # a launcher kills the rest when one rank exits, so let the first one speak
@@ -53,6 +54,15 @@ def failing_together(watchdog: Watchdog) -> Iterator[None]:
 def is_lost_peer(error: Exception) -> bool:
     """Whether `error` only says that another rank has gone."""
     return isinstance(error, RuntimeError) and any(symptom in str(error) for symptom in _LOST_PEER)
+
+
+def _cause(error: Exception) -> Cause:
+    """What `dtrain supervise` is told, so that it can decide whether the job is worth another start."""
+    if is_lost_peer(error):
+        return "lost rank"
+    if isinstance(error, StoppedWaiting) and not request_to_leave():  # so the signal was the time limit's warning
+        return "busy server"
+    return "error"
 
 
 def _explain(error: Exception) -> Exception:

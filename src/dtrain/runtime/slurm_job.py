@@ -16,8 +16,9 @@ import psutil
 
 NOTE_VARIABLE = "DTRAIN_FAILURE_NOTE"
 
-# An error lies in the config or the code, and would come again. The other two may not, so the job is requeued.
-Cause = Literal["error", "hang", "lost rank"]
+# An error lies in the config or the code, and would come again. The others may not, so the job is requeued.
+# A "busy server" kept the step waiting for its data when the time limit came.
+Cause = Literal["error", "hang", "lost rank", "busy server"]
 
 
 def slurm_job() -> str | None:

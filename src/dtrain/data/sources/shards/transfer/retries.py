@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from dtrain.config.redaction import redact
 from dtrain.data.sources.shards.locations import is_remote
-from dtrain.errors import UserError
+from dtrain.errors import StoppedWaiting, UserError
 from dtrain.runtime.logs import duration, log
 from dtrain.runtime.progress import note_progress
 from dtrain.runtime.signals import stop_was_requested
@@ -94,7 +94,7 @@ def _wait_for_server(location: str, busy: Busy) -> None:
         log.critical(f"The server of {location} is busy ({busy}). Waiting {duration(busy.seconds)}, as it asks.")
     while time.monotonic() < until:
         if stop_was_requested() and until - time.monotonic() > _PATIENCE_SECONDS:
-            raise UserError(
+            raise StoppedWaiting(
                 redact(f"Told to stop while waiting for the server of {location}. Run the same command to continue.")
             ) from None
         note_progress()  # this wait has a known end, so it is no hang
