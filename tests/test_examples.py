@@ -9,7 +9,7 @@ import pytest
 import torch
 from PIL import Image
 from sklearn.metrics import cohen_kappa_score
-from support.runs import assert_same_run, metrics, run, saved, summary, tiny_flags
+from support.runs import NETS, assert_same_run, metrics, run, saved, summary, tiny_flags
 
 import dtrain
 from dtrain.cli import main
@@ -22,19 +22,17 @@ STEP_OF_THE_KILL = 150  # in the third epoch of 64 steps
 EVERY_EXAMPLE_THEN_A_KILL = f"""
 import functools, os, runpy, sys
 from pathlib import Path
-import psutil
 import dtrain
 
 examples = Path(sys.argv[1])
 for name in ("feature_loss", "cohens_kappa", "picture_each_epoch", "own_loop"):
     runpy.run_path(str(examples / f"{{name}}.py"), run_name="__main__")
 
+kill_torchrun = runpy.run_path({str(NETS)!r})["kill_torchrun"]
+
 def kill_the_job(report):
     if report.step == {STEP_OF_THE_KILL}:
-        this_rank = psutil.Process()
-        agent = this_rank.parent()
-        for process in [agent, *(rank for rank in agent.children() if rank != this_rank), this_rank]:
-            process.kill()
+        kill_torchrun()
 
 os.chdir("killed")
 dtrain.train = functools.partial(dtrain.train, callbacks=[kill_the_job])

@@ -111,7 +111,7 @@ def test_a_long_step_gets_one_warning_and_a_second_ctrl_c_raises(monkeypatch):
             assert_stays_alive(host, 4)  # longer than the command takes to end a hung job
             host.send_signal(signal.SIGINT)
             wait_until(lambda: "Press Ctrl-C again" in said())
-            assert_stays_alive(host, 0.5)
+            assert_stays_alive(host, 2)  # a Ctrl-C that follows at once counts as the same one
             host.send_signal(signal.SIGINT)
             assert host.wait(120) == 0, said()
         finally:

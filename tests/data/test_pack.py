@@ -2,6 +2,7 @@ import hashlib
 import io
 import json
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import torch
 import webdataset
 from PIL import Image
 from support.images import CLASSES, write_folder, write_shards
-from support.runs import command, global_batches, wait_until
+from support.runs import command, global_batches
 
 import dtrain
 from dtrain.cli.main import run
@@ -36,13 +37,29 @@ def test_the_webdataset_library_reads_the_original_bytes_where_the_index_says(ph
     assert all(hashlib.sha256(Path("p", shard["name"]).read_bytes()).hexdigest() == shard["sha256"] for shard in shards)
 
 
+KILLED_AT_THE_THIRD_SHARD = """
+import os, signal, sys
+from glob import glob
+from dtrain.cli import main
+
+command = os.getpid()
+
+def kill(event, arguments):  # it runs in the worker that writes the shard
+    if event == "open" and "train-000002.tar" in str(arguments[0]) and len(glob("cut/.packing/*.npz")) >= 2:
+        os.kill(command, signal.SIGKILL)
+        os._exit(1)
+
+sys.addaudithook(kill)
+main.run(sys.argv[1:])
+"""
+
+
 @pytest.mark.processes
 def test_a_killed_pack_looks_unfinished_and_continues_to_the_same_bytes():
     words = ["pack", "fake", "--max-samples", "400", "--shard-samples", "20", "--max-side", "64"]
     run([*words, "--workers", "2", "whole"])
-    with subprocess.Popen(command(0, *words, "--workers", "1", "cut")) as packing:
-        wait_until(lambda: len(list(Path("cut/.packing").glob("*.npz"))) >= 2)
-        packing.kill()
+    killed = subprocess.run(command(0, KILLED_AT_THE_THIRD_SHARD, *words, "--workers", "1", "cut", target=["-c"]))
+    assert killed.returncode == -signal.SIGKILL
     done = {path.name: path.stat().st_mtime_ns for path in sorted(Path("cut/.packing").glob("*.tar"))[:2]}
     with pytest.raises(UserError, match="only partly packed"):
         dtrain.Loader("cut")

@@ -108,8 +108,13 @@ def test_three_ranks_killed_mid_epoch_end_bit_identical(unbroken, monkeypatch):
 @shares_unbroken
 def test_a_killed_run_with_a_teacher_and_every_other_ingredient_ends_bit_identical(unbroken):
     words = tiny_flags(checkpoint_every=3, log_every=3, teacher=unbroken / "tiny", **EVERYTHING)
-    with subprocess.Popen(command(3, *words)) as agent:
-        wait_until(lambda: summary().get("step", 0) >= 6)
+    Path("pause.py").write_text(
+        "import time\n"
+        "def at_six(report):\n"
+        "    if report.step == 6:\n        open('paused', 'w').close(); time.sleep(600)\n"
+    )
+    with subprocess.Popen(command(3, *words, "--callback", "pause.py:at_six")) as agent:
+        wait_until(Path("paused").exists)
         family = psutil.Process(agent.pid).children(recursive=True)
         psutil.Process(agent.pid).children()[1].kill()
     assert summary()["status"] != "finished" and len(family) == 6

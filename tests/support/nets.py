@@ -114,7 +114,7 @@ def _act(action, images):
     elif action == "kill a worker":
         psutil.Process().children()[0].kill()
     elif action == "kill the agent and its ranks":
-        _kill_torchrun()
+        kill_torchrun()
     elif action.startswith("SIG"):
         _signal_this_rank(signal.Signals[action])
     else:
@@ -122,12 +122,14 @@ def _act(action, images):
     return images
 
 
-def _kill_torchrun():
-    """As if the node had lost power: torchrun's agent first, so that it restarts nothing, and this rank last."""
+def kill_torchrun():
+    """Kill torchrun's agent and its ranks, this one last, as if the node had lost power."""
     this_rank = psutil.Process()
     agent = this_rank.parent()
     other_ranks = [rank for rank in agent.children() if rank.pid != this_rank.pid]
-    for process in [agent, *other_ranks, this_rank]:
+    for process in [agent, *other_ranks]:
+        process.suspend()  # so that none of them sees another die, and reacts
+    for process in [*other_ranks, agent, this_rank]:
         process.kill()
 
 

@@ -2,11 +2,14 @@
 
 import importlib
 import json
+import os
+import random
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -60,9 +63,16 @@ def tiny_flags(**settings):
 
 
 def free_port():
-    """A TCP port on loopback that nothing uses at the moment."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """A TCP port that nothing uses, and that nothing will take in the seconds until the test binds it.
+
+    So it lies below the ports that Linux, SLURM and dtrain hand out, and each of pytest's workers has its own range.
+    """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    first = 2000 + 250 * (worker % 32)
+    for port in random.SystemRandom().sample(range(first, first + 250), 250):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError(f"the 250 ports from {first} on are all in use")
 
 
 def command(ranks, *words, agent=(), target=("-m", "dtrain")):
