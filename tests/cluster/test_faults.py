@@ -10,6 +10,7 @@ from support.runs import cue, summary, train, wait_until
 from support.servers import serving
 from support.slurm import job_field, job_of, logs, slurm, submit, wait_for_the_end
 
+from dtrain.cli import main
 from dtrain.cluster.scheduler import is_cancelled, job_fields
 from dtrain.cluster.status import describe
 
@@ -145,16 +146,18 @@ def test_a_job_that_never_trains_does_not_pass_for_the_finished_run_that_it_was_
 def test_a_job_whose_time_limit_comes_while_it_waits_for_a_busy_server_is_requeued():
     def busy_at_the_time_limit(name, attempt):
         is_first_start = Path("run/job.json").exists() and job_field(job_of(), "Restarts") == "0"
-        if name != "s-001.tar" or not is_first_start:
+        if name != "shard-000002.tar" or not is_first_start:
             return None
         slurm("scancel", "--signal=USR2", job_of())
         return 429, {"Retry-After": "800"}
 
-    with serving(write_shards(Path("d"), [24, 24]), busy_at_the_time_limit) as server:
-        submit(*ONE_CORE, "--setup", "export DTRAIN_CACHE=of-the-node", data=server.url + "/s-{000..001}.tar", steps=2)
+    main.run(["pack", str(write_shards(Path("d"), [72])), "packed", "--shard-samples", "24"])  # no start reads them all
+    with serving(Path("packed"), busy_at_the_time_limit) as server:
+        submit(*ONE_CORE, "--setup", "export DTRAIN_CACHE=of-the-node", data=server.url + "/index.json", steps=3)
         wait_for_the_end(job_of())
     assert f"Requeueing job {job_of()} after a busy server (1 of 3)" in logs()
     assert summary()["status"] == "finished", logs()
+    assert len(summary()["starts"]) == 2  # so the first start had begun to train
 
 
 def test_a_hung_job_finishes_on_another_node(ended_run):

@@ -199,6 +199,18 @@ def test_data_of_other_classes_is_not_taken_for_a_copy(held_out, logged):
     assert "cannot be matched" not in logged()
 
 
+def test_a_regression_is_warned_of_only_a_parent_that_is_one_too(held_out, logged):
+    for name, numbers in (("first", range(101, 121)), ("second", range(201, 221))):
+        write_images(name, numbers)
+        rows = [f"{path},{path.stem}.5\n" for path in sorted(Path(name).glob("*/*.png"))]
+        Path(f"{name}.csv").write_text("path,age\n" + "".join(rows))
+    settings = {"task": "regression", "val_fraction": 0.2}
+    train(data="first.csv", pretrained="run", out="child", **settings)
+    assert "cannot be matched" not in logged()
+    train(data="second.csv", pretrained="child", out="grandchild", **settings)
+    assert "cannot be matched" in logged()
+
+
 @pytest.mark.parametrize("setting", ["teacher", "pretrained"])
 def test_a_split_that_an_export_may_have_seen_is_warned_of(setting, logged):
     write_images("d", ALL)

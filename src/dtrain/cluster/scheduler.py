@@ -110,5 +110,5 @@ def _ask(*command: str) -> str | None:
 
 
 def _run(command: Sequence[str], timeout: float | None) -> subprocess.CompletedProcess[str]:
-    """A job asks to be requeued while it is being stopped, and the requeue itself brings a SIGTERM."""
+    """Run a command that ignores stop signals: a job needs SLURM while it stops, and a requeue brings a SIGTERM."""
     return subprocess.run(ignoring_signals(command), capture_output=True, text=True, errors="replace", timeout=timeout)

@@ -66,7 +66,9 @@ class SlurmConfig:
     sweep: tuple[str, ...] = setting(
         (), "queue a run for every combination, as in lr=0.05,0.1 seed=0,1", metavar="KEY=A,B"
     )
-    fault_requeues: int = setting(FAULT_REQUEUES, "how often to requeue the job after a hang or a lost rank", low=0)
+    fault_requeues: int = setting(
+        FAULT_REQUEUES, "how often to requeue the job after a fault, such as a hang or a lost rank", low=0
+    )
     doctor: bool = setting(False, "check the job's devices and network with `dtrain doctor`, and do not train")
     dry_run: bool = setting(False, "print the batch script, and queue nothing")
     wait: bool = setting(False, "follow the log, and exit with the job's result")
@@ -77,7 +79,9 @@ class SlurmConfig:
 class SuperviseConfig:
     """Requeueing"""  # the heading of `dtrain supervise`'s flags in --help
 
-    fault_requeues: int = setting(FAULT_REQUEUES, "how often to requeue the job after a hang or a lost rank", low=0)
+    fault_requeues: int = setting(
+        FAULT_REQUEUES, "how often to requeue the job after a fault, such as a hang or a lost rank", low=0
+    )
     notes: str = setting(".", "a folder that the nodes share, where those requeues are counted", metavar="DIR")
 
 

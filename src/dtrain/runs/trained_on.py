@@ -11,7 +11,7 @@ changed, when neither its path nor its digest can.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -135,17 +135,18 @@ def check_held_out(dataset: Dataset, config: DataConfig, records: Iterable[Recor
 
 
 def warn_of_possible_copy(
-    dataset: Dataset, config: DataConfig, record: Record, classes: Iterable[str], origin: str
+    dataset: Dataset, config: DataConfig, record: Record, classes: Collection[str], origin: str
 ) -> None:
     """Packing or re-encoding hides the landmarks. Data with only the `classes` of `origin` may be such a copy."""
-    if not is_drawn(dataset, config) or not set(dataset.task.class_names) <= set(classes):
+    if not is_drawn(dataset, config) or not _predicts_the_same(dataset, classes):
         return
     if is_recorded(dataset, "val", record["held_out"]) or is_same_data(dataset, config, record):
         return
     log.warning(
         f"{origin} was trained on {record['data']}, which cannot be matched with this data. If one is a packed or "
         f"re-encoded copy of the other, {drawing_flag(config)} may hold out samples that it has seen, and the val "
-        "scores are not held-out ones. In that case train both runs on the same copy, and dtrain checks that."
+        "scores are not held-out ones. In that case train both runs on the same copy, so that dtrain can check "
+        "the split."
     )
 
 
@@ -153,12 +154,19 @@ def warn_of_export(dataset: Dataset, config: DataConfig, weights: Weights | None
     """An export keeps no record. If it knows this data's classes, it may well have been trained on this data."""
     if weights is None or not weights.is_export or not is_drawn(dataset, config):
         return
-    if set(dataset.task.class_names) <= set(weights.classes or ()):
+    if _predicts_the_same(dataset, weights.classes or ()):
         log.warning(
             f"{flag} {weights.name} is an export, which does not say what it was trained on. If it saw samples that "
             f"{drawing_flag(config)} now holds out, the val scores are not held-out ones. Give {flag} its run's "
             "folder, and dtrain checks that."
         )
+
+
+def _predicts_the_same(dataset: Dataset, classes: Collection[str]) -> bool:
+    """Whether a model of these `classes` knows all those of the data. A regression on one target has none."""
+    if not dataset.task.class_names:
+        return not classes
+    return set(dataset.task.class_names) <= set(classes)
 
 
 def warn_of_overlap(dataset: Dataset) -> None:
