@@ -32,6 +32,7 @@ ONE_CORE = ["--cpus-per-task", "1"]
 TRAINING_JOBS = {
     "hang": (["--tasks-per-node", "2"], [[2, 1, "hang"]]),
     "lost rank": (["--nodes", "2"], [[2, 1, "SIGKILL"]]),
+    "error on rank 0": (["--nodes", "2"], [[2, 0, "raise"]]),
     "no requeue left": (["--fault-requeues", "1"], [[1, 0, "SIGKILL"], [2, 0, "SIGKILL"]]),
 }
 
@@ -127,6 +128,12 @@ def test_a_job_that_loses_a_rank_is_requeued_and_then_shown_as_finished(ended_ru
     assert job_field(job, "ExcNodeList") == "(null)"  # it needs both nodes
     (row,) = describe([run])
     assert (row["state"], row["error"], row["restarts"]) == ("finished", None, 1)
+
+
+def test_the_error_of_the_rank_that_hosts_the_store_is_the_one_that_is_shown(ended_run):
+    job, run = ended_run("error on rank 0")
+    assert job_field(job, "Restarts") == "0", logs(run)
+    assert "the cued failure" in describe([run])[0]["error"]
 
 
 def test_the_setting_limits_the_requeues(ended_run):

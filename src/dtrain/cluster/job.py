@@ -47,9 +47,12 @@ def run_task(settings: dict[str, Any], number: int, local_port: int | None) -> N
         return 0
 
     def record_error(message: str) -> None:
-        """For `dtrain status`, since a job can fail before its run has a summary."""
-        with suppress(OSError):
-            (folder / JOB_ERROR).write_text(message, errors="replace")
+        """For `dtrain status`, since a job can fail before its run has a summary.
+
+        Only the first error is kept. A later one may just say that the first rank has gone.
+        """
+        with suppress(OSError), (folder / JOB_ERROR).open("x", errors="replace") as file:
+            file.write(message)
 
     _run_and_exit(train, on_error=record_error)
 
