@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.slurm import submit
 
 from dtrain.cli import main
 from dtrain.cluster import scheduler
@@ -54,11 +55,31 @@ def test_it_is_refused_outside_a_job_and_without_its_folder(monkeypatch):
         ({"JobState": "CANCELLED", "PreemptTime": "2026-03-14T09:15:00"}, []),
     ],
 )
-def test_an_error_is_requeued_only_while_the_job_is_being_preempted(fields, expected, monkeypatch):
+@pytest.mark.parametrize("cause", ["error", "lost rank"])
+def test_with_no_requeue_left_only_a_job_that_is_being_preempted_is_requeued(cause, fields, expected, monkeypatch):
     requeued = []
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setattr(scheduler, "job_fields", lambda job: fields)
     monkeypatch.setattr(scheduler, "requeue", requeued.append)
-    failing_rank = f"""echo '{{"cause": "error"}}' > "${NOTE_VARIABLE}"; exit 2"""
-    assert main.run(["supervise", "--", "sh", "-c", failing_rank]) == 2
+    failing_rank = f"""echo '{{"cause": "{cause}"}}' > "${NOTE_VARIABLE}"; exit 2"""
+    assert main.run(["supervise", "--fault-requeues", "0", "--", "sh", "-c", failing_rank]) == 2
     assert requeued == expected
+
+
+def test_an_error_is_not_requeued_though_requeues_are_left(monkeypatch):
+    requeued = []
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr(scheduler, "job_fields", lambda job: {"JobState": "RUNNING", "PreemptTime": "None"})
+    monkeypatch.setattr(scheduler, "requeue", requeued.append)
+    assert (
+        main.run(["supervise", "--", "sh", "-c", f"""echo '{{"cause": "error"}}' > "${NOTE_VARIABLE}"; exit 2"""]) == 2
+    )
+    assert requeued == []
+
+
+@pytest.mark.parametrize(
+    ("words", "is_supervised"), [(["--fault-requeues", "0"], True), (["--sbatch", "no-requeue"], False)]
+)
+def test_every_job_that_can_be_requeued_is_supervised(words, is_supervised, capsys):
+    submit("--dry-run", *words)
+    assert ("dtrain supervise" in capsys.readouterr().out) == is_supervised

@@ -27,7 +27,7 @@ _BACKSLASH_OR_CONTROL = re.compile(r"[\\\x00-\x1f]")
 class ScriptedSlurmExecutor(submitit.SlurmExecutor):
     """submitit's executor, which runs srun under `dtrain supervise`, and can show its script without SLURM."""
 
-    fault_requeues = 0
+    fault_requeues: int | None = None  # None for a job that is never requeued, and so needs no supervising
 
     @classmethod
     def affinity(cls) -> int:
@@ -42,7 +42,7 @@ class ScriptedSlurmExecutor(submitit.SlurmExecutor):
 
     def _make_submission_file_text(self, command: str, uid: str) -> str:
         script = super()._make_submission_file_text(command, uid)
-        if not self.fault_requeues:
+        if self.fault_requeues is None:
             return script
         # A queued job may start after dtrain has been upgraded, so this command line is a stored format.
         supervise = [sys.executable, "-m", "dtrain", "supervise", "--fault-requeues", str(self.fault_requeues)]

@@ -72,10 +72,9 @@ def supervise(command: Sequence[str], settings: SuperviseConfig) -> int:
             # Requeueing has SLURM send SIGTERM to this script. The scontrol that starts next must not get it even
             # in the instant before it ignores it by itself.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            if fault and told_to_stop.signal_number != signal.SIGTERM:
+            was_preempted = _requeue_if_preempted(job)
+            if fault and not was_preempted and told_to_stop.signal_number != signal.SIGTERM:
                 _requeue(job, fault, settings.fault_requeues, record=notes / f"slurm-{job}.requeues")
-            else:
-                _requeue_if_preempted(job)
     return status
 
 
@@ -173,12 +172,17 @@ def _requeue(job: str, fault: _Fault, fault_requeues: int, record: Path) -> None
         _say(f"SLURM refused to exclude {fault.node}: {refusal}." if refusal else f"It will avoid {fault.node}.")
 
 
-def _requeue_if_preempted(job: str) -> None:
-    """Ranks that fail while they stop never get to ask, and SLURM forgets a job that ends within its grace time."""
+def _requeue_if_preempted(job: str) -> bool:
+    """Returns whether the job is being preempted.
+
+    Ranks that fail while they stop never get to ask, and SLURM forgets a job that ends within its grace time.
+    """
     fields = scheduler.job_fields(job)
-    if fields.get("JobState") == "RUNNING" and fields.get("PreemptTime", "None") != "None":
-        _say(f"Requeueing job {job}, which was preempted and failed while it stopped.")
-        scheduler.requeue(job)  # a refusal is no error: SLURM may have been first
+    if fields.get("JobState") != "RUNNING" or fields.get("PreemptTime", "None") == "None":
+        return False
+    _say(f"Requeueing job {job}, which was preempted and failed while it stopped.")
+    scheduler.requeue(job)  # a refusal is no error: SLURM may have been first
+    return True
 
 
 def _say(text: str) -> None:
