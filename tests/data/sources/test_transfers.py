@@ -126,6 +126,14 @@ def test_a_stop_signal_ends_a_long_wait_in_a_forked_worker():
             worker.kill()
 
 
+def test_a_wait_that_will_not_happen_is_not_announced(clock, logged):
+    with busy_server(429, {"Retry-After": "800"}) as server, catch_signals():
+        os.kill(os.getpid(), signal.SIGUSR2)
+        with pytest.raises(UserError, match="Told to stop"):
+            transfer.read_whole(f"{server.url}/s-000.tar", 10**6, timeout=30)
+    assert "Waiting" not in logged()
+
+
 def test_a_short_wait_is_seen_through_after_a_stop_signal(clock):
     with busy_server(429, {"Retry-After": "3"}) as server, catch_signals():
         os.kill(os.getpid(), signal.SIGTERM)

@@ -88,17 +88,22 @@ def retrying(location: str, attempt: Callable[[], T]) -> T:
 def _wait_for_server(location: str, busy: Busy) -> None:
     global _announced_until
     until = time.monotonic() + busy.seconds
+    _give_up_if_told_to_stop(location, until)
     if until > _announced_until + _LEAST_BUSY_SECONDS / 2:  # many threads meet the same limit at once
         _announced_until = until
         # Of all levels, only this one is printed by every rank, and rank 0 may not be among those that wait.
         log.critical(f"The server of {location} is busy ({busy}). Waiting {duration(busy.seconds)}, as it asks.")
     while time.monotonic() < until:
-        if stop_was_requested() and until - time.monotonic() > _PATIENCE_SECONDS:
-            raise StoppedWaiting(
-                redact(f"Told to stop while waiting for the server of {location}. Run the same command to continue.")
-            ) from None
+        _give_up_if_told_to_stop(location, until)
         note_progress()  # this wait has a known end, so it is no hang
         time.sleep(_POLL_SECONDS)
+
+
+def _give_up_if_told_to_stop(location: str, until: float) -> None:
+    if stop_was_requested() and until - time.monotonic() > _PATIENCE_SECONDS:
+        raise StoppedWaiting(
+            redact(f"Told to stop while waiting for the server of {location}. Run the same command to continue.")
+        ) from None
 
 
 def _without_credentials(error: Exception) -> str:
