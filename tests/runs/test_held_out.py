@@ -192,6 +192,15 @@ def test_a_fold_of_a_packed_copy_of_the_parents_data_is_warned_of(setting, logge
     assert logged().count("If one is a packed or re-encoded copy of the other, --fold may hold out") == 1
 
 
+def test_a_packed_copy_of_a_grandparents_data_is_warned_of_too(held_out, logged):
+    main.run(["pack", "d", "packed"])
+    write_images("other", range(101, 121))
+    os.rename("other/ant", "other/wasp")
+    train(data="other", pretrained="run", out="child")
+    train(data="packed", pretrained="child", out="grandchild", val_fraction=0.2)
+    assert f"child was trained on {Path('d').absolute()}, which cannot be matched" in logged()
+
+
 def test_data_of_other_classes_is_not_taken_for_a_copy(held_out, logged):
     write_images("other", range(101, 121))
     os.rename("other/ant", "other/wasp")

@@ -146,7 +146,6 @@ def _check_can_start(run: Run, world: World) -> None:
         for setting, parent in run.parents.items():
             origin = f"{flag(setting)} {getattr(config, setting)}"
             trained_on.check_held_out(run.plan.dataset, config, parent.records, origin)
-            trained_on.warn_of_possible_copy(run.plan.dataset, config, parent.records[0], parent.classes, origin)
     world.all_reduce_max(0)  # no rank goes on to make the folder before rank 0 has agreed
 
 

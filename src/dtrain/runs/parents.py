@@ -28,7 +28,6 @@ class Parent(NamedTuple):
     run_id: str
     step: int
     records: list[dict[str, Any]]  # of what it, and its own parents, were trained on
-    classes: list[str]
 
 
 def find_missing(config: Config, world: World) -> frozenset[str]:
@@ -72,7 +71,7 @@ def read_parents(plan: Plan, missing: Collection[str], world: World) -> dict[str
     if origin and "resume_from" not in missing and world.rank == 0 and not _is_hub_folder(origin):
         headers["resume_from"] = read_header(checkpoint_in(origin, *_PREFERRED["resume_from"]))
     parents = {
-        setting: Parent(run_id(header["identity"]), header["step"], trained_on.records_in(header), header["classes"])
+        setting: Parent(run_id(header["identity"]), header["step"], trained_on.records_in(header))
         for setting, header in headers.items()
         if header
     }

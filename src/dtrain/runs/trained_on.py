@@ -4,7 +4,8 @@
 falls differently: most of the new validation set was in the old training set. So each checkpoint keeps a *record* for
 its own run, and one for each run that it started from:
 
-    {"data": "/data/pets", "train": DIGEST, "held_out": [DIGEST, …], "landmarks": {"cat/001.jpg": DIGEST, …}}
+    {"data": "/data/pets", "classes": ["cat", "dog"], "train": DIGEST, "held_out": [DIGEST, …],
+     "landmarks": {"cat/001.jpg": DIGEST, …}}
 
 The *landmarks* are a few training samples, by name and content. They recognise the same data after it has moved and
 changed, when neither its path nor its digest can.
@@ -43,6 +44,7 @@ def record_of(dataset: Dataset, config: DataConfig) -> Record:
     landmarks = {_short_key(train, index): content_of(train, index) for index in indices}
     return {
         "data": redact(config.data),
+        "classes": dataset.task.class_names,
         "train": _digest(dataset.whole_splits["train"]),
         "held_out": [_digest(source) for name, source in dataset.whole_splits.items() if name in HELD_OUT],
         "landmarks": {key: content for key, content in landmarks.items() if content},
@@ -53,7 +55,13 @@ def records_in(state: State) -> list[Record]:
     """A checkpoint's records, its own run's first. For one of dtrain 0.1.0, the identity gives all but landmarks."""
     identity = state["identity"]
     held_out = [identity[name] for name in HELD_OUT if name in identity]
-    from_identity = {"data": state["config"]["data"], "train": identity["train"], "held_out": held_out, "landmarks": {}}
+    from_identity = {
+        "data": state["config"]["data"],
+        "classes": state["classes"],
+        "train": identity["train"],
+        "held_out": held_out,
+        "landmarks": {},
+    }
     return state.get("trained_on", [from_identity])
 
 
@@ -115,9 +123,14 @@ def check_held_out(dataset: Dataset, config: DataConfig, records: Iterable[Recor
         new = [
             name for name in HELD_OUT if name in dataset.splits and not is_recorded(dataset, name, record["held_out"])
         ]
-        if not new or not is_same_data(dataset, config, record):
+        if not new:
             continue
-        if "val" in new and is_drawn(dataset, config):
+        draws_another_split = "val" in new and is_drawn(dataset, config)
+        if not is_same_data(dataset, config, record):
+            if draws_another_split:
+                _warn_of_possible_copy(dataset, config, record, origin)
+            continue
+        if draws_another_split:
             raise UserError(
                 f"{origin} was trained on this data, and {drawing_flag(config)} would now hold out samples that it "
                 f"has seen. Use the data, {drawing_flags(config, 'and')} of that run, and its labels and "
@@ -134,13 +147,9 @@ def check_held_out(dataset: Dataset, config: DataConfig, records: Iterable[Recor
                 )
 
 
-def warn_of_possible_copy(
-    dataset: Dataset, config: DataConfig, record: Record, classes: Collection[str], origin: str
-) -> None:
-    """Packing or re-encoding hides the landmarks. Data with only the `classes` of `origin` may be such a copy."""
-    if not is_drawn(dataset, config) or not _predicts_the_same(dataset, classes):
-        return
-    if is_recorded(dataset, "val", record["held_out"]) or is_same_data(dataset, config, record):
+def _warn_of_possible_copy(dataset: Dataset, config: DataConfig, record: Record, origin: str) -> None:
+    """Packing or re-encoding hides the landmarks, so any data with the recorded classes may be a copy."""
+    if "classes" not in record or not _predicts_the_same(dataset, record["classes"]):
         return
     log.warning(
         f"{origin} was trained on {record['data']}, which cannot be matched with this data. If one is a packed or "
