@@ -118,6 +118,7 @@ def test_another_users_cache_is_read_or_refused_with_a_cure(read, public, kind, 
     need(os.getuid() == 0, "needs root, to become another user")
     cache, own_cache = public / "cache", public / "own"
     read(kind, cache)
+    read(kind, cache)  # to import what reading a cache needs, since Python may lie in a folder that only root can read
     for path in (cache, *cache.rglob("*")):
         path.chmod(folder_mode if path.is_dir() else file_mode)
     own_cache.mkdir()

@@ -76,13 +76,14 @@ def test_the_same_command_on_a_finished_run_only_gives_the_result(unbroken, caps
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2"])
 def test_a_signal_finishes_the_step_and_loses_nothing(unbroken, monkeypatch, name):
+    handler_before = signal.getsignal(signal.SIGINT)  # a shell has its background jobs ignore this signal
     cue(monkeypatch, [4, 0, name], ["eval", 0, name], [23, 0, name])
     for step in (5, 8, 24):  # mid-epoch, inside a validation, and in the very last step
         assert train().stopped_by == name
         assert (summary()["status"], saved()["step"]) == ("interrupted", step)
     train()
     assert_same_run("run", unbroken)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler_before
 
 
 def test_the_epochs_running_averages_survive_a_resume(unbroken, monkeypatch):
