@@ -47,6 +47,17 @@ def test_it_is_refused_outside_a_job_and_without_its_folder(monkeypatch):
         main.run(["supervise", "--notes", "nowhere", "--", "true"])
 
 
+def requeued_after(cause, fields, monkeypatch, *flags):
+    """The jobs that are requeued when a rank of job 7 fails by `cause`, and SLURM shows `fields` for that job."""
+    requeued = []
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr(scheduler, "job_fields", lambda job: fields)
+    monkeypatch.setattr(scheduler, "requeue", requeued.append)
+    failing_rank = f"""echo '{{"cause": "{cause}"}}' > "${NOTE_VARIABLE}"; exit 2"""
+    assert main.run(["supervise", *flags, "--", "sh", "-c", failing_rank]) == 2
+    return requeued
+
+
 @pytest.mark.parametrize(
     ("fields", "expected"),
     [
@@ -57,24 +68,11 @@ def test_it_is_refused_outside_a_job_and_without_its_folder(monkeypatch):
 )
 @pytest.mark.parametrize("cause", ["error", "lost rank"])
 def test_with_no_requeue_left_only_a_job_that_is_being_preempted_is_requeued(cause, fields, expected, monkeypatch):
-    requeued = []
-    monkeypatch.setenv("SLURM_JOB_ID", "7")
-    monkeypatch.setattr(scheduler, "job_fields", lambda job: fields)
-    monkeypatch.setattr(scheduler, "requeue", requeued.append)
-    failing_rank = f"""echo '{{"cause": "{cause}"}}' > "${NOTE_VARIABLE}"; exit 2"""
-    assert main.run(["supervise", "--fault-requeues", "0", "--", "sh", "-c", failing_rank]) == 2
-    assert requeued == expected
+    assert requeued_after(cause, fields, monkeypatch, "--fault-requeues", "0") == expected
 
 
 def test_an_error_is_not_requeued_though_requeues_are_left(monkeypatch):
-    requeued = []
-    monkeypatch.setenv("SLURM_JOB_ID", "7")
-    monkeypatch.setattr(scheduler, "job_fields", lambda job: {"JobState": "RUNNING", "PreemptTime": "None"})
-    monkeypatch.setattr(scheduler, "requeue", requeued.append)
-    assert (
-        main.run(["supervise", "--", "sh", "-c", f"""echo '{{"cause": "error"}}' > "${NOTE_VARIABLE}"; exit 2"""]) == 2
-    )
-    assert requeued == []
+    assert requeued_after("error", {"JobState": "RUNNING", "PreemptTime": "None"}, monkeypatch) == []
 
 
 @pytest.mark.parametrize(

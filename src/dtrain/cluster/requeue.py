@@ -50,7 +50,7 @@ def train_and_requeue(config: Config) -> Result:
 
 def _requeue_if_preempted(job: str, fields: dict[str, str]) -> bool:
     """Returns whether the job with these `job_fields` was preempted."""
-    if fields.get("PreemptTime", "None") == "None":
+    if not scheduler.is_preempted(fields):
         return False
     # A job that leaves within its grace time must ask for itself. A refusal is no error: SLURM may have been first.
     log.info(f"Requeueing job {job}.")

@@ -56,6 +56,11 @@ def is_cancelled(fields: dict[str, str]) -> bool:
     return fields.get("JobState") in ("CANCELLED", "COMPLETING") and fields.get("Reason") != "TimeLimit"
 
 
+def is_preempted(fields: dict[str, str]) -> bool:
+    """Whether SLURM has chosen the job with these `job_fields` for preemption. It may still be in its grace time."""
+    return fields.get("PreemptTime", "None") != "None"
+
+
 def node_names(node_list: str | None) -> list[str]:
     """The names in one of `job_fields`' node lists: "gpu[07-08]" gives gpu07 and gpu08."""
     if not node_list or node_list == "(null)":

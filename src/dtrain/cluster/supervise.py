@@ -72,9 +72,11 @@ def supervise(command: Sequence[str], settings: SuperviseConfig) -> int:
             # Requeueing has SLURM send SIGTERM to this script. The scontrol that starts next must not get it even
             # in the instant before it ignores it by itself.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            was_preempted = _requeue_if_preempted(job)
-            if fault and not was_preempted and told_to_stop.signal_number != signal.SIGTERM:
-                _requeue(job, fault, settings.fault_requeues, record=notes / f"slurm-{job}.requeues")
+            fields = scheduler.job_fields(job)
+            if fields.get("JobState") == "RUNNING" and scheduler.is_preempted(fields):
+                _requeue_preempted(job)
+            elif fault and told_to_stop.signal_number != signal.SIGTERM:
+                _requeue(job, fields, fault, settings.fault_requeues, record=notes / f"slurm-{job}.requeues")
     return status
 
 
@@ -138,9 +140,8 @@ def _fault(note: dict[str, str], endings: list[_Ending]) -> _Fault | None:
     return None
 
 
-def _requeue(job: str, fault: _Fault, fault_requeues: int, record: Path) -> None:
+def _requeue(job: str, fields: dict[str, str], fault: _Fault, fault_requeues: int, record: Path) -> None:
     """Requeue the job, unless it has been cancelled or has used up its requeues. `record` has a line for each."""
-    fields = scheduler.job_fields(job)
     if not fields:
         _say(f"SLURM does not answer, so job {job} is not requeued. Submit it again to continue.")
         return
@@ -172,17 +173,10 @@ def _requeue(job: str, fault: _Fault, fault_requeues: int, record: Path) -> None
         _say(f"SLURM refused to exclude {fault.node}: {refusal}." if refusal else f"It will avoid {fault.node}.")
 
 
-def _requeue_if_preempted(job: str) -> bool:
-    """Returns whether the job is being preempted.
-
-    Ranks that fail while they stop never get to ask, and SLURM forgets a job that ends within its grace time.
-    """
-    fields = scheduler.job_fields(job)
-    if fields.get("JobState") != "RUNNING" or fields.get("PreemptTime", "None") == "None":
-        return False
+def _requeue_preempted(job: str) -> None:
+    """Ranks that fail while they stop never get to ask, and SLURM forgets a job that ends within its grace time."""
     _say(f"Requeueing job {job}, which was preempted and failed while it stopped.")
     scheduler.requeue(job)  # a refusal is no error: SLURM may have been first
-    return True
 
 
 def _say(text: str) -> None:
