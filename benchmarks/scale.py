@@ -18,9 +18,9 @@ import torchvision
 from measuring import interleaved
 
 import dtrain
+from dtrain.data.index.formats import open_source
 from dtrain.data.sampling.order import Lanes
 from dtrain.data.sampling.sampler import TrainSampler
-from dtrain.data.sources import open_source
 from dtrain.distributed.world import World
 from dtrain.runs.checkpoint import Checkpoints
 

@@ -34,7 +34,7 @@ import torch.distributed as dist
 from PIL import Image
 
 import dtrain
-from dtrain.data.sources import open_source
+from dtrain.data.index.formats import open_source
 from dtrain.distributed import gloo_network, hang_report, rendezvous
 from dtrain.distributed.world import World
 from dtrain.engine.loop import Loop

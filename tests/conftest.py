@@ -63,6 +63,7 @@ def own_folder(tmp_path, monkeypatch):
     """Run each test in an empty folder, with an empty cache."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("DTRAIN_CACHE", str(tmp_path / "node-cache"))
+    monkeypatch.setenv("DTRAIN_TABLES", str(tmp_path / "table-cache"))
     for name in list(os.environ):
         if name.startswith("DTRAIN_SECRET_"):  # an earlier test's `submit` left it for its job
             del os.environ[name]

@@ -12,7 +12,7 @@ from pathlib import Path
 import atheris
 from support.parsers import PARSERS, furnish
 
-from dtrain.data.sources.shards import locations
+from dtrain.data.store import locations
 
 if __name__ == "__main__":
     parse, seeds = PARSERS[sys.argv[1]]

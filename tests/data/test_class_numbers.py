@@ -15,7 +15,7 @@ from torchvision.datasets import ImageFolder
 from dtrain import Config
 from dtrain.commands.pack import PackConfig, pack
 from dtrain.data.class_checks import combined_labels
-from dtrain.data.sources.class_list import read_class_list
+from dtrain.data.index.class_list import read_class_list
 from dtrain.data.transforms.decode import decode
 from dtrain.distributed.world import World
 from dtrain.errors import UserError

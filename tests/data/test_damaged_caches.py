@@ -16,7 +16,7 @@ from support.runs import train
 from support.servers import serving
 
 import dtrain
-from dtrain.data.sources.folder import listing_cache
+from dtrain.data.index.folder import listing_cache
 from dtrain.errors import UserError
 
 NOBODY = 65534

@@ -19,8 +19,8 @@ from support.servers import serving
 
 import dtrain
 from dtrain.cli import main
+from dtrain.data.index.categories import Categories
 from dtrain.data.sampling import folds
-from dtrain.data.sources.categories import Categories
 from dtrain.errors import UserError
 
 SAMPLES = range(1, 49)

@@ -15,9 +15,9 @@ from support.images import write_folder
 import dtrain
 from dtrain import Config
 from dtrain.cli.main import run
+from dtrain.data.index.formats import open_source
 from dtrain.data.loading.advice import best_flag
 from dtrain.data.loading.cache import with_cache
-from dtrain.data.sources.formats import open_source
 from dtrain.data.transforms import jpeg, seekable
 from dtrain.distributed.world import World
 from dtrain.errors import UserError

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch.distributed as dist
 
 import dtrain
+from dtrain.data.index.formats import open_source
 from dtrain.data.loading.cache import with_cache
-from dtrain.data.sources import open_source
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 

@@ -14,9 +14,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from dtrain import Config
-from dtrain.data.sources.beton import Beton
-from dtrain.data.sources.manifest import open_manifest
-from dtrain.data.sources.shards import index, tar
+from dtrain.data.index.beton import Beton
+from dtrain.data.index.manifest import open_manifest
+from dtrain.data.index.shards import index, tar
 from dtrain.errors import UserError
 from support import jpeg_crops
 

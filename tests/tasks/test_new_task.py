@@ -13,7 +13,7 @@ from support.runs import NETS, assert_same_run, cue, metrics, summary, train
 import dtrain
 import dtrain.tasks
 from dtrain.cli import main
-from dtrain.data.sources import formats
+from dtrain.data.index import formats
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.runtime.seeding import digest
 

@@ -20,7 +20,7 @@ from dtrain.cluster.slots import Slot, divide_machine
 from dtrain.commands.train import train
 from dtrain.config import Config
 from dtrain.config.slurm import LocalSweepConfig
-from dtrain.data.sources.shards import asking_once
+from dtrain.data.index.shards import asking_once
 from dtrain.distributed.rendezvous import place_from
 from dtrain.errors import UserError, abbreviate
 from dtrain.runs import run_files

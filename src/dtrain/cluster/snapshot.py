@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dtrain.config import Config
-from dtrain.data.sources import shards
+from dtrain.data.index import shards
 from dtrain.runtime import user_code
 from dtrain.runtime.files import output
 from dtrain.runtime.seeding import digest

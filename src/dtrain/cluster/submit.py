@@ -22,7 +22,7 @@ from dtrain.cluster.snapshot import snapshot
 from dtrain.cluster.sweep import combinations
 from dtrain.config import Config
 from dtrain.config.slurm import SlurmConfig
-from dtrain.data.sources.shards import asking_once
+from dtrain.data.index.shards import asking_once
 from dtrain.errors import UserError
 from dtrain.runs import run_files
 from dtrain.runs.earlier import DEFAULT_ROOT

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from dtrain.commands.eval_files import Scored, write_eval_files
 from dtrain.commands.eval_intervals import find_intervals, log_intervals
-from dtrain.config import Config, own_code
+from dtrain.config import Config
 from dtrain.config.python_objects import is_placeholder
+from dtrain.data.index.spelling import SPLITS
 from dtrain.data.loading import streams
 from dtrain.data.loading.bad_samples import BadSamples
 from dtrain.data.loading.prefetch import Batch, Prefetcher
 from dtrain.data.sources.base import WHOLE, Source
-from dtrain.data.sources.spelling import SPLITS
 from dtrain.distributed.devices import autocast_dtype
 from dtrain.distributed.launch import launch
 from dtrain.distributed.world import World
@@ -27,7 +27,8 @@ from dtrain.runs import inference_setup, parts, weights_checks
 from dtrain.runs.parts import Objects
 from dtrain.runs.resolve import resolve
 from dtrain.runs.scored_split import ScoredSplit, find_own_split, open_other_split
-from dtrain.runtime.logs import configure_logging, log, track
+from dtrain.runtime.logs import configure_logging, log
+from dtrain.runtime.progress import track
 from dtrain.tasks import Task
 from dtrain.tasks.base import significant_digits
 from dtrain.tasks.metrics.collection import Metrics
@@ -163,7 +164,7 @@ def _without_python_objects(config: Config) -> Config:
         if is_placeholder(getattr(config, name)):
             log.warning(f"This run's {name} was passed in from Python, so the built-in one stands in.")
             changes[name] = None
-    metrics = own_code.as_tuple(config.metric)
+    metrics = config.metric
     if any(map(is_placeholder, metrics)):
         log.warning("This run's metric was passed in from Python, so it is left out. Give --metric file.py:function.")
         changes["metric"] = [text for text in metrics if not is_placeholder(text)]

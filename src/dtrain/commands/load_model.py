@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from dtrain.config import ResolvedConfig
-from dtrain.data.sources.image_files import read_file
+from dtrain.data.store.reader import read_file
 from dtrain.data.transforms.decode import Stored
 from dtrain.data.transforms.pipeline import Pipeline
 from dtrain.data.transforms.user_images import as_stored

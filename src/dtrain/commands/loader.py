@@ -149,7 +149,7 @@ class Loader:
         order = _order_settings(self._config)
         if self._train:
             order["steps_per_epoch"] = len(self)
-        return order | {"data": self._source.fingerprint, "content": self._source.content_digest()}
+        return order | {"data": self._source.fingerprint, "content": self._source.version()}
 
     def __len__(self) -> int:
         """The batches of one epoch."""

@@ -8,13 +8,13 @@ from typing import Any, BinaryIO
 
 from dtrain.commands import embedding_files
 from dtrain.config import Config
+from dtrain.data.index.class_list import read_classes
+from dtrain.data.index.formats import open_source
 from dtrain.data.loading import streams
 from dtrain.data.loading.bad_samples import BadSamples
 from dtrain.data.loading.prefetch import AnyLabels
 from dtrain.data.sampling import selection
-from dtrain.data.sources import open_source
 from dtrain.data.sources.base import Source
-from dtrain.data.sources.class_list import read_classes
 from dtrain.data.splits import choose_split
 from dtrain.distributed.devices import autocast_dtype
 from dtrain.distributed.launch import launch
@@ -29,7 +29,8 @@ from dtrain.runs.parts import load_part
 from dtrain.runs.resolve import resolve
 from dtrain.runs.scored_split import find_own_split
 from dtrain.runtime.files import output
-from dtrain.runtime.logs import configure_logging, log, track
+from dtrain.runtime.logs import configure_logging, log
+from dtrain.runtime.progress import track
 from dtrain.runtime.tables import to_csv, to_json
 from dtrain.tasks import Task, task_named, with_label_form
 

@@ -86,7 +86,7 @@ def _check_unchanged(identity: dict[str, Any], config: Config, source: Source, o
         for name in ("data", "transform")
         if name not in overridden and identity.get(f"{name} code") != code_digest(getattr(config, name))
     ]
-    content = source.content_digest()
+    content = source.version()
     if identity["train"] != source.fingerprint or identity.get("train content", content) != content:
         changed.append("data")
     if changed:

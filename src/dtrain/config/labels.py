@@ -10,14 +10,13 @@ from dtrain.config.conversion import convert
 #   tags       a vector with a value for each class: 1 if it is present, 0 if it is absent, or UNKNOWN
 LabelForm = Literal["class", "numbers", "tags"]
 UNKNOWN = -1
+NO_COLUMN = "ignore"  # `--split-field ignore` says that no column holds the split
 
 
-def fields(value: Any) -> str | tuple[str, ...] | None:
-    """Parse `--label-field`: one name as text, and several as a tuple. A comma may be part of a name."""
+def fields(value: Any) -> tuple[str, ...]:
+    """Parse `--label-field`. A comma may be part of a name."""
     names = convert(tuple[str, ...], value)
     for name in names:
         if names.count(name) > 1:
             raise ValueError(f"names {name!r} twice")
-    if len(names) > 1:
-        return names
-    return names[0] if names else None
+    return names

@@ -24,23 +24,14 @@ def schedule(value: Any) -> str:
     return word
 
 
-def metrics(value: Any) -> str | tuple[str, ...] | None:
-    """One metric as text, and several as a tuple. Built-in names may also be joined by commas."""
+def metrics(value: Any) -> tuple[str, ...]:
+    """Parse `--metric`. Built-in names may also be joined by commas."""
     if callable(value) or (isinstance(value, list | tuple) and any(map(callable, value))):
         raise ValueError("takes names. Pass a function or an object as dtrain.train(config, metric=...)")
     found: list[str] = []
     for text in convert(tuple[str, ...], value):
         found += [text] if names_code(text) else text.replace(",", " ").split()
-    if len(found) > 1:
-        return tuple(found)
-    return found[0] if found else None
-
-
-def as_tuple(value: str | tuple[str, ...] | None) -> tuple[str, ...]:
-    """What `metrics` returned, whichever form it took."""
-    if isinstance(value, str):
-        return (value,)
-    return value or ()
+    return tuple(found)
 
 
 def word(value: Any) -> str:

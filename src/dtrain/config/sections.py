@@ -80,8 +80,8 @@ class DataConfig:
         None, "the folder that a manifest's paths are relative to (the manifest's own)", metavar="DIR"
     )
     image_field: tuple[str, ...] = setting((), "a manifest's image columns, or a shard's image fields")
-    label_field: str | tuple[str, ...] | None = setting(
-        None,
+    label_field: tuple[str, ...] = setting(
+        (),
         "a manifest's label column, or one for each class or target; for shards, a field or json.KEY",
         parse=labels.fields,
     )
@@ -359,8 +359,8 @@ class RunConfig:
     )
     patience: int | None = _operational(None, "stop after N validations in a row without a better score", low=1)
     topk: tuple[int, ...] = _operational((1, 5), "the top-k accuracies to measure; top-1 and top-5 always are", low=1)
-    metric: str | tuple[str, ...] | None = _operational(
-        None,
+    metric: tuple[str, ...] = _operational(
+        (),
         "more scores: balanced-accuracy, precision, recall, f1, auroc, average-precision, ece; rmse, r2; "
         "or file.py:function",
         parse=own_code.metrics,

@@ -134,6 +134,8 @@ def _checked_value(field: dataclasses.Field[Any], value: Any) -> Any:
     is_optional = types.NoneType in get_args(field.type)
     if is_optional and _means_unset(field, value):
         return None
+    if field.default == () and _means_unset(field, value):
+        return ()
 
     parse = field.metadata["parse"]
     value = parse(value) if parse else convert(plain_type(field), value)

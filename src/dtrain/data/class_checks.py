@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dtrain.config import DataConfig
+from dtrain.data.index.spelling import split_name
 from dtrain.data.sources.base import Source
-from dtrain.data.sources.spelling import split_name
 from dtrain.errors import abbreviate
 
 _TAG_SEPARATORS = (r"\s*\|\s*", r"\s*;\s*", r"\s*,\s*", r"\s*\+\s*", r"\s+")

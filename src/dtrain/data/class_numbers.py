@@ -21,9 +21,9 @@ import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.data import format1
+from dtrain.data.index.class_list import ClassList, class_list_of, class_list_text, parse_class_list
+from dtrain.data.index.spelling import numeral
 from dtrain.data.sources.base import Sample, Source
-from dtrain.data.sources.class_list import ClassList, class_list_of, class_list_text, parse_class_list
-from dtrain.data.sources.spelling import numeral
 from dtrain.data.sources.view import View
 from dtrain.data.splits import Splits
 from dtrain.errors import UserError, abbreviate, did_you_mean

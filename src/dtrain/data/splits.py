@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from dtrain.config import DataConfig
-from dtrain.data.sources import open_source
+from dtrain.config.labels import NO_COLUMN
+from dtrain.data.index.categories import Categories, MissingGroups
+from dtrain.data.index.formats import open_source
+from dtrain.data.index.spelling import splits_named_in
 from dtrain.data.sources.base import WHOLE, Source
-from dtrain.data.sources.categories import Categories, MissingGroups
-from dtrain.data.sources.manifest.table import NO_COLUMN
-from dtrain.data.sources.spelling import splits_named_in
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log

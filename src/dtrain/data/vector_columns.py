@@ -11,9 +11,9 @@ import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.config.labels import UNKNOWN, LabelForm
+from dtrain.data.index.class_list import ClassList, class_list_of
+from dtrain.data.index.spelling import numeral
 from dtrain.data.sources.base import Sample, Source
-from dtrain.data.sources.class_list import ClassList, class_list_of
-from dtrain.data.sources.spelling import numeral
 from dtrain.data.sources.view import View
 from dtrain.errors import UserError, abbreviate, did_you_mean
 from dtrain.runtime.logs import log

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dtrain.data.sources.class_list import class_list_text
+from dtrain.data.index.class_list import class_list_text
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, abbreviate
 from dtrain.runs import identity, parents, trained_on
@@ -120,7 +120,7 @@ def say_what_is_not_compared(run: Run) -> None:
     if "format" in run.identity.values:
         return
     unseen = [f"the values that {name} holds" for name in run.plan.objects.by_setting if name != "data"]
-    unseen += [f"the content of {name}" for name, source in run.plan.dataset.splits.items() if source.content_digest()]
+    unseen += [f"the content of {name}" for name, source in run.plan.dataset.splits.items() if source.version()]
     if run.plan.config.resume_from:
         unseen.append("the content of --resume-from")
     log.info("This run was started by dtrain 0.1.0, and keeps that release's split and labels.")

@@ -77,7 +77,7 @@ def identity_of(plan: Plan, branched_from: str | None, world: World) -> Identity
     else:
         values["format"] = FORMAT
         for split, source in plan.dataset.splits.items():
-            values[f"{split} content"] = source.content_digest()
+            values[f"{split} content"] = source.version()
         values |= _imported_code(plan)
         if values.pop("resume_from", None):  # what the checkpoint holds counts, and not where it lies
             values[PARENT_KEYS["resume_from"]] = branched_from

@@ -10,7 +10,7 @@ import os
 import numpy as np
 
 from dtrain.config import DataConfig
-from dtrain.data.sources.archive.opening import names_archive
+from dtrain.data.index.archive.opening import names_archive
 from dtrain.runs.dataset import Dataset
 from dtrain.runs.trained_on import content_of
 

@@ -12,7 +12,7 @@ from dtrain.config import Config, ResolvedConfig
 from dtrain.config.pipes import is_command
 from dtrain.config.python_objects import refuse_placeholders
 from dtrain.config.values import flag
-from dtrain.data.sources.shards import parts_of
+from dtrain.data.index.shards import parts_of
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.models.modes import to_device

@@ -49,7 +49,7 @@ def take_objects(config: Config, given: Mapping[str, Any], metric: Any, callback
 
     metric_names, metrics = _sort_metrics(metric)
     if metric is not None:  # the config's built-in metrics stay, and these take the place of its own
-        built_in = [name for name in own_code.as_tuple(config.metric) if not own_code.names_code(name)]
+        built_in = [name for name in config.metric if not own_code.names_code(name)]
         settings["metric"] = list(dict.fromkeys([*built_in, *metric_names, *map(placeholder, metrics)]))
 
     kept = without_outdated(vars(config), settings)  # in a run's config.toml, the head's size followed from its data
@@ -223,7 +223,7 @@ def load_losses(config: ResolvedConfig, task: Task, objects: Objects, train_data
 def own_metric_origins(config: Config, objects: Objects) -> dict[str, Any]:
     """For each metric of the user's, by name: the object itself, or the text `file.py:function`."""
     origins = dict(objects.metrics)
-    for text in own_code.as_tuple(config.metric):
+    for text in config.metric:
         reference = user_code.split_reference(text)
         if reference:
             _add_metric(origins, reference.function, text)
@@ -239,7 +239,7 @@ def load_metrics(config: ResolvedConfig, task: Task, loss: Loss, objects: Object
         if isinstance(origin, str):
             origin = user_code.load_callable(origin, "--metric", num_classes=task.num_outputs)
         own[name] = origin
-    names = [text for text in own_code.as_tuple(config.metric) if not own_code.names_code(text)]
+    names = [text for text in config.metric if not own_code.names_code(text)]
     metrics = Metrics(task, loss, config.topk, names, own)
     if plain_key(config.best_by) in task.metric_names and not metrics.reports(config.best_by):
         return Metrics(task, loss, config.topk, [*names, config.best_by], own)

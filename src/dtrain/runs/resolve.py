@@ -6,8 +6,8 @@ from typing import Any
 
 from dtrain.config import Config, ResolvedConfig
 from dtrain.config.values import height_width
-from dtrain.data import sources
 from dtrain.data.image_defaults import SMALL_SIDE, decide_image_settings
+from dtrain.data.index import formats
 from dtrain.data.sources.base import Source
 from dtrain.models.hub import names
 from dtrain.models.weights import Weights
@@ -53,7 +53,7 @@ def with_absolute_paths(config: Config) -> Config:
     changes = user_code.rewrite_references(vars(config), lambda reference: reference)
     for name in ("data", "val_data", "test_data"):
         if getattr(config, name):
-            changes[name] = sources.absolute(getattr(config, name))
+            changes[name] = formats.absolute(getattr(config, name))
     if config.model and names.folder_of(config.model):
         changes["model"] = names.absolute(config.model)
     if config.teacher:

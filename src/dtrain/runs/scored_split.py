@@ -102,7 +102,7 @@ def _is_unchanged(dataset: Dataset, name: str, header: State) -> bool:
         dataset.whole_splits[name], settings.get("max_samples"), settings["seed"], settings["balance_subset"]
     )
     key = "train" if name == WHOLE else name
-    content = source.content_digest()
+    content = source.version()
     return source.fingerprint == identity.get(key) and content == identity.get(f"{key} content", content)
 
 

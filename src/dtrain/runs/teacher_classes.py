@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from dtrain.config import Config
-from dtrain.data.sources.class_list import read_class_list
-from dtrain.data.sources.spelling import nfc
+from dtrain.data.index.class_list import read_class_list
+from dtrain.data.index.spelling import nfc
 from dtrain.errors import UserError, abbreviate
 from dtrain.tasks import Task
 

@@ -201,7 +201,7 @@ def warn_of_overlap(dataset: Dataset) -> None:
 
 
 def _digest(source: Source) -> str:
-    return digest(source.fingerprint, source.content_digest())
+    return digest(source.fingerprint, source.version())
 
 
 def _reach(source: Source) -> int:

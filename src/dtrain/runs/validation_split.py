@@ -8,10 +8,10 @@ import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.data import format1
+from dtrain.data.index.categories import Categories
+from dtrain.data.index.spelling import numeral
 from dtrain.data.sampling import folds, selection
 from dtrain.data.sources.base import Source
-from dtrain.data.sources.categories import Categories
-from dtrain.data.sources.spelling import numeral
 from dtrain.data.sources.view import View
 from dtrain.data.splits import Splits
 from dtrain.errors import UserError, abbreviate

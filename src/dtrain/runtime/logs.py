@@ -1,22 +1,15 @@
-"""The package's logger and its progress bars. Only rank 0 prints, since every rank would say the same."""
+"""The package's logger. Only rank 0 prints, since every rank would say the same."""
 
 import logging
 import sys
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Literal, TypeVar
-
-from rich.console import Console
-from rich.progress import track as rich_track
+from typing import Literal, TextIO
 
 from dtrain.config.redaction import redact
-from dtrain.runtime.progress import note_progress
 
-T = TypeVar("T")
 log = logging.getLogger("dtrain")
-_PLAIN_LINE_SECONDS = 10
 
 
 class _Formatter(logging.Formatter):
@@ -104,21 +97,9 @@ def on_terminal() -> bool:
     return _console.level <= logging.INFO and getattr(sys, _console.stream).isatty()
 
 
-def track(items: Iterable[T], total: int, what: str) -> Iterator[T]:
-    """`items`, with a bar on a terminal, and a line now and then in a log. Each item counts as progress."""
-    if on_terminal():
-        console = Console(file=getattr(sys, _console.stream))
-        for item in rich_track(items, what, total, console=console, transient=True):
-            note_progress()
-            yield item
-        return
-    last_line_at = time.monotonic()
-    for done, item in enumerate(items):
-        note_progress()
-        if time.monotonic() - last_line_at > _PLAIN_LINE_SECONDS:
-            log.info(f"{what}: {done:,} of {total:,}")
-            last_line_at = time.monotonic()
-        yield item
+def console_file() -> TextIO:
+    """Where the log's lines are printed."""
+    return getattr(sys, _console.stream)
 
 
 def duration(seconds: float) -> str:

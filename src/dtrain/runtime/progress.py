@@ -12,9 +12,19 @@ import mmap
 import os
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import TypeVar
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
+
+from dtrain.runtime.logs import console_file, log, on_terminal
+
+T = TypeVar("T")
+_PLAIN_LINE_SECONDS = 10
 
 _SECONDS_BETWEEN_TOUCHES = 0.25
 _SECONDS_BETWEEN_LISTINGS = 0.5
@@ -25,6 +35,42 @@ _files_to_touch: set[Path] = set()
 _touched_at = 0.0
 _waits: list[str] = []
 os.register_at_fork(after_in_child=_files_to_touch.clear)
+
+
+@contextmanager
+def progress_bar(what: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Show slow work: with a bar on a terminal, and a line now and then in a log.
+
+    Example:
+        with progress_bar(f"Fetching {name}", size) as advance:
+            for chunk in chunks:
+                advance(len(chunk))
+    """
+    bar = Progress(console=Console(file=console_file()), transient=True, disable=not on_terminal())
+    task = bar.add_task(escape(what), total=total)
+    done = 0
+    last_line_at = time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, last_line_at
+        note_progress()
+        done += amount
+        if not bar.disable:
+            bar.advance(task, amount)
+        elif time.monotonic() - last_line_at > _PLAIN_LINE_SECONDS:
+            log.info(f"{what}: {done:,} of {total:,}" if total else f"{what}: {done:,}")
+            last_line_at = time.monotonic()
+
+    with nullcontext() if bar.disable else bar:
+        yield advance
+
+
+def track(items: Iterable[T], total: int | None, what: str) -> Iterator[T]:
+    """`items`, with a `progress_bar` that counts them."""
+    with progress_bar(what, total) as advance:
+        for item in items:
+            advance(1)
+            yield item
 
 
 def note_progress() -> None:

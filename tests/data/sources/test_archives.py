@@ -19,8 +19,8 @@ from support.runs import assert_same_batches, global_batches
 
 import dtrain
 from dtrain.cli.main import run
-from dtrain.data.sources import absolute, open_source
-from dtrain.data.sources.archive import listing, members, tar_format, zip_format
+from dtrain.data.index.archive import listing, members, tar_format, zip_format
+from dtrain.data.index.formats import absolute, open_source
 from dtrain.distributed.world import World
 from dtrain.errors import BadImage, UserError
 

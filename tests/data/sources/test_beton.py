@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 from support.runs import assert_same_batches, global_batches
 
-from dtrain.data.sources.beton import Beton
+from dtrain.data.index.beton import Beton
 from dtrain.data.transforms.decode import decode
 from dtrain.errors import UserError
 

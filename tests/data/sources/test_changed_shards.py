@@ -15,9 +15,9 @@ from support.servers import serving
 
 from dtrain import Config
 from dtrain.cli.main import run
-from dtrain.data.sources import open_source
+from dtrain.data.index.beton import Beton
+from dtrain.data.index.formats import open_source
 from dtrain.data.sources.arrays import ArraySource
-from dtrain.data.sources.beton import Beton
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 
@@ -46,24 +46,24 @@ def write(folder, index=None, corrected=False, sizes=(4, 4, 4)):
 @pytest.mark.parametrize("index", [None, "counts", "dtrain"])
 def test_a_corrected_label_makes_other_data_and_a_move_to_a_server_does_not(index):
     write("d", index)
-    before = opened("d").content_digest()
+    before = opened("d").version()
     with serving(Path("d")) as server:
-        assert opened(server.url if index else f"{server.url}/{PATTERN}").content_digest() == before
+        assert opened(server.url if index else f"{server.url}/{PATTERN}").version() == before
     write("d", index)
-    assert opened("d").content_digest() == before
+    assert opened("d").version() == before
     write("d", index, corrected=True)
-    assert opened("d").content_digest() != before
+    assert opened("d").version() != before
 
 
 def test_a_packed_shard_that_is_corrected_beside_its_old_index_makes_other_data(capsys):
     write("d", "dtrain")
     write("corrected", "dtrain", corrected=True)
-    before = opened("d").content_digest()
+    before = opened("d").version()
     shutil.copytree("d", "copied", copy_function=shutil.copyfile)
-    assert opened("copied").content_digest() == before
+    assert opened("copied").version() == before
     for shard in Path("corrected").glob("*.tar"):
         shutil.copyfile(shard, Path("d", shard.name))
-    assert opened("d").content_digest() != before
+    assert opened("d").version() != before
     assert "has changed since its index was written" in "".join(capsys.readouterr())
 
 
@@ -89,7 +89,7 @@ def test_shards_that_two_ranks_scanned_are_the_same_data_to_one():
 def test_labels_that_are_not_compared_are_neither_fetched_nor_passed_over_in_silence(capsys):
     write("d", "counts", sizes=[1] * 20)
     with serving(Path("d")) as server:
-        opened(server.url).content_digest()
+        opened(server.url).version()
     said = "".join(capsys.readouterr())
     assert sum(name.endswith(".tar") for name in server.gets) == 16
     assert "only the first 16 of its 20 shards" in said
@@ -167,14 +167,14 @@ def test_a_beton_file_with_other_pixels_is_other_data_and_stops_the_reading(shar
     path = Path(shutil.copyfile(shared / "beton/cifar-raw.beton", "a.beton"))
     os.utime(path, (1, 1))
     source = Beton(path)
-    before = source.content_digest()
+    before = source.version()
     pixels = source.read(7)[0][0].tobytes()
     path.write_bytes(path.read_bytes().replace(pixels, pixels[::-1]))
-    assert Beton(path).content_digest() != before
+    assert Beton(path).version() != before
     with pytest.raises(UserError, match=r"a\.beton has changed"):
         source.read(7)
 
 
 def test_arrays_with_the_same_labels_and_other_pixels_are_other_data():
     dark, light = (ArraySource("a", np.full((2, 4, 4, 1), shade, np.uint8), np.arange(2), "ab") for shade in (0, 9))
-    assert dark.content_digest() != light.content_digest()
+    assert dark.version() != light.version()

@@ -11,7 +11,7 @@ from support.runs import train
 
 from dtrain import Config
 from dtrain.cli.main import run
-from dtrain.data.sources.folder import listing_cache
+from dtrain.data.index.folder import listing_cache
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.runs.dataset import open_dataset

@@ -7,7 +7,8 @@ import torch
 from support.runs import train
 
 import dtrain
-from dtrain.data.sources import absolute, formats, open_source
+from dtrain.data.index import formats
+from dtrain.data.index.formats import absolute, open_source
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.view import View
 from dtrain.distributed.world import World

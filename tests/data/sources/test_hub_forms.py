@@ -11,7 +11,7 @@ from support.runs import assert_same_batches, global_batches
 
 import dtrain
 from dtrain.cli.main import run
-from dtrain.data.sources import open_source
+from dtrain.data.index.formats import open_source
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 
@@ -135,7 +135,7 @@ def test_a_selection_of_rows_is_followed_and_is_other_data():
     assert samples_of(opened(in_memory().select([2, 0]))["all"]) == [EXPECTED[2], EXPECTED[0]]
     unnamed = in_memory([0, 1, 0, 1], named=False)
     first, second = (opened(unnamed.select(rows))["all"] for rows in ([0, 1], [2, 3]))
-    assert first.content_digest() != second.content_digest()
+    assert first.version() != second.version()
     assert first.stamp() != second.stamp()
 
 

@@ -11,7 +11,7 @@ from support.images import write_folder, write_shards
 from support.servers import serving
 
 from dtrain import Config
-from dtrain.data.sources import open_source
+from dtrain.data.index.formats import open_source
 from dtrain.distributed.per_node import once_on_each_node
 from dtrain.distributed.world import World
 

@@ -17,7 +17,7 @@ from support.servers import serving
 
 import dtrain
 from dtrain.cli.main import run
-from dtrain.data.sources import open_source
+from dtrain.data.index.formats import open_source
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 

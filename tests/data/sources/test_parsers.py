@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 from support.parsers import PARSERS, furnish
 
-from dtrain.data.sources.beton import Beton
-from dtrain.data.sources.shards import index, locations, tar, tar_headers
+from dtrain.data.index.beton import Beton
+from dtrain.data.index.shards import index, tar, tar_headers
+from dtrain.data.store import locations
 from dtrain.errors import UserError
 
 TOKENS = [

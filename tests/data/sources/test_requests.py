@@ -16,7 +16,7 @@ from support.servers import serving
 from dtrain import Config
 from dtrain.cli.main import run
 from dtrain.config.values import byte_count
-from dtrain.data.sources import open_source
+from dtrain.data.index.formats import open_source
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 
@@ -81,9 +81,9 @@ def test_shards_that_were_all_written_again_are_noticed_at_the_start():
 
 def test_without_counts_any_changed_shard_makes_other_data():
     with serving(write(counts=False), etags=True) as server:
-        before = opened(f"{server.url}/{PATTERN}").content_digest()
+        before = opened(f"{server.url}/{PATTERN}").version()
         write(last_label=0, counts=False)
-        assert opened(f"{server.url}/{PATTERN}").content_digest() != before
+        assert opened(f"{server.url}/{PATTERN}").version() != before
 
 
 def test_the_hub_is_asked_once_while_its_commit_stays_the_same(monkeypatch):

@@ -13,8 +13,8 @@ from support.images import numbered, write_shards
 from support.servers import serving
 
 from dtrain import Config
-from dtrain.data.sources import open_source
-from dtrain.data.sources.shards.store import Store
+from dtrain.data.index.formats import open_source
+from dtrain.data.store.byte_cache import Store
 from dtrain.distributed.world import World
 from dtrain.runtime.files import locked
 

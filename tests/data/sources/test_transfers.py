@@ -20,10 +20,10 @@ from support.servers import serving
 
 from dtrain import Config
 from dtrain.cli.main import run
-from dtrain.data.sources import open_source
-from dtrain.data.sources.shards import transfer
-from dtrain.data.sources.shards.transfer import retries
-from dtrain.data.sources.shards.transfer.rate_limits import requested_wait
+from dtrain.data.index.formats import open_source
+from dtrain.data.store import transfer
+from dtrain.data.store.transfer import retries
+from dtrain.data.store.transfer.rate_limits import requested_wait
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.runtime.logs import configure_logging

@@ -20,7 +20,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (40, 8, 8, 3), np.uint8)
 
 
 def content(dataset):
-    return UserDataset(dataset, "dataset", Config()).content_digest()
+    return UserDataset(dataset, "dataset", Config()).version()
 
 
 def tensors(rows):

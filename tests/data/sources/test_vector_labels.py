@@ -16,7 +16,7 @@ import dtrain
 from dtrain.cli import main
 from dtrain.cli.flags import Parser
 from dtrain.config import DataConfig
-from dtrain.data.sources.vector_labels import LabelReading, read_cells
+from dtrain.data.index.vector_labels import LabelReading, read_cells
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.runs.dataset import open_dataset
@@ -271,8 +271,8 @@ def test_a_run_may_follow_the_label_fields(words, fields, run):
     assert (read["label_field"], read["run"]) == (fields, run)
 
 
-def test_one_label_field_stays_text():
-    assert dtrain.Config(label_field=["a,b"]).label_field == "a,b"
+def test_a_comma_is_part_of_a_label_fields_name():
+    assert dtrain.Config(label_field=["a,b"]).label_field == ("a,b",)
 
 
 @given(st.lists(st.sets(st.text("abcé", min_size=1, max_size=3), max_size=4), min_size=1), st.sampled_from(" |;,"))

@@ -27,7 +27,8 @@ from dtrain.errors import BadImage, abbreviate
 from dtrain.runs.dataset import open_dataset
 from dtrain.runs.trained import find_weights
 from dtrain.runs.validation_split import lacking_classes, shared_groups
-from dtrain.runtime.logs import log, track
+from dtrain.runtime.logs import log
+from dtrain.runtime.progress import track
 
 _SAMPLES_PER_CHUNK = 256  # what a thread reads at a time, and one tick of the progress bar
 _MOST_LISTED = 100  # of the leaks, and of the constant images

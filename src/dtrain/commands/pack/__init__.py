@@ -16,9 +16,9 @@ from dtrain.commands.pack.samples import SampleEncoder
 from dtrain.commands.pack.shards import RECEIPT_SUFFIX, Packer, ShardPlan, in_workers
 from dtrain.config import Config
 from dtrain.config.packing import PackConfig
+from dtrain.data.index.shards import index
 from dtrain.data.pixel_checks import warn_of_lost_pixels
 from dtrain.data.sources.shard_set import fetcher_of
-from dtrain.data.sources.shards import index
 from dtrain.data.splits import pick
 from dtrain.data.transforms import seekable
 from dtrain.distributed.world import World
@@ -84,7 +84,7 @@ def pack(config: Config, packing: PackConfig, out_dir: str) -> None:
 def _stamp(packer: Packer, header: dict[str, Any]) -> str:
     """A hash that changes with an image, a label, or any setting that shows in the shards."""
     sources = packer.sources.values()
-    contents = [digest(source.stamp(), source.content_digest()) for source in sources]
+    contents = [digest(source.stamp(), source.version()) for source in sources]
     return digest(header, *contents, *packer.encoder.settings())
 
 

@@ -8,9 +8,9 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from dtrain.data.index.categories import Categories
+from dtrain.data.index.shards.text_fields import PACKED_FIELD
 from dtrain.data.sources.base import Source
-from dtrain.data.sources.categories import Categories
-from dtrain.data.sources.shards.text_fields import PACKED_FIELD
 from dtrain.runtime.files import output
 
 

@@ -12,8 +12,8 @@ from dtrain.commands.pack.shards import Packer, Receipt, ShardPlan
 from dtrain.config import Config
 from dtrain.config.packing import PackConfig
 from dtrain.data.image_defaults import first_shapes
+from dtrain.data.index.shards import index
 from dtrain.data.loading.bad_samples import BadSamples
-from dtrain.data.sources.shards import index
 from dtrain.data.splits import pick
 from dtrain.errors import format_bytes
 from dtrain.runs.dataset import Dataset

@@ -19,15 +19,15 @@ import numpy as np
 import webdataset
 
 from dtrain.commands.pack.samples import SampleEncoder, image_fields
+from dtrain.data.index.shards import tar
+from dtrain.data.index.vector_labels import LabelReading
 from dtrain.data.loading.workers import become_worker
 from dtrain.data.sampling.sampler import split_evenly
 from dtrain.data.sources.base import WHOLE, Source
-from dtrain.data.sources.shards import tar
-from dtrain.data.sources.vector_labels import LabelReading
 from dtrain.errors import BadImage
 from dtrain.runtime import resources
 from dtrain.runtime.files import atomic
-from dtrain.runtime.logs import track
+from dtrain.runtime.progress import track
 from dtrain.runtime.seeding import key, permute
 
 T = TypeVar("T")

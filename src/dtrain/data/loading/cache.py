@@ -29,8 +29,8 @@ from dtrain.distributed.world import World
 from dtrain.errors import BadImage, UserError, format_bytes
 from dtrain.runtime import resources
 from dtrain.runtime.files import atomic, cache_folder, locked, using_cache
-from dtrain.runtime.logs import log, track
-from dtrain.runtime.progress import note_progress
+from dtrain.runtime.logs import log
+from dtrain.runtime.progress import note_progress, track
 from dtrain.runtime.seeding import digest
 
 _MAX_AUTO_BYTES = 2e9  # `--cache auto` caches nothing larger

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dtrain.data.sources.categories import Categories
+from dtrain.data.index.categories import Categories
 from dtrain.runtime.seeding import digest, key, permute
 
 

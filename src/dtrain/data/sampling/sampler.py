@@ -141,13 +141,6 @@ class TrainSampler(DistributedSampler[int]):
     def __len__(self) -> int:
         return (self.steps - self._first_step) * len(self.slots)
 
-    # The names under which programs written for dtrain 0.1.0 find these.
-    share = local_batch
-
-    @property
-    def largest_share(self) -> int:
-        return self.local_batch_size
-
 
 class EvalSampler:
     """Gives each rank one consecutive range of a split, without padding. Ranks may differ in their number of steps.
@@ -182,10 +175,3 @@ class EvalSampler:
 
     def set_epoch(self, epoch: int) -> None:
         """Evaluation is the same in every epoch. This is here for loops that call it on every sampler."""
-
-    # The names under which programs written for dtrain 0.1.0 find these.
-    share = local_batch
-
-    @property
-    def largest_share(self) -> int:
-        return self.local_batch_size

@@ -36,7 +36,7 @@ class ArraySource(Source):
     def fingerprint(self) -> str:
         return digest(self._pixels.shape, self.labels)
 
-    def content_digest(self) -> str:
+    def version(self) -> str:
         return self._hash_of_contents
 
     def stamp(self) -> str:

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from dtrain.config.labels import LabelForm
-from dtrain.data.sources.categories import Categories
+from dtrain.data.index.categories import Categories
 from dtrain.data.sources.shard_set import ShardSet
 from dtrain.data.transforms.decode import Stored
+from dtrain.distributed.world import World
 from dtrain.errors import BadImage, UserError
-from dtrain.runtime.seeding import preserve_global_rng
+from dtrain.runtime.seeding import digest, key, preserve_global_rng
 
 # A sample's images, still as they are stored, and its label. There is one image, unless several are stacked as
 # channels. The label is a row of `Source.labels`: a number where those are [N], a vector where they are [N, K].
@@ -96,22 +97,30 @@ class Source:
 
     @property
     def fingerprint(self) -> str:
-        """A hash of which samples these are, by which a resumed run knows its data.
-
-        It leaves out where the data lies, so that a run continues after its data has moved.
-        """
+        """A hash of the samples' names and labels, which takes no reading. It leaves out where the data lies."""
         raise NotImplementedError
 
-    def content_digest(self) -> str:
-        """What else tells this data from other data with the same `fingerprint`, such as its files' checksums.
+    def version(self) -> str:
+        """What tells this data from other data with the same `fingerprint`, where its `facts` do not.
 
-        A run's identity holds both. Like the fingerprint, it must not depend on where the data lies.
+        For remote shards it is a hash of their checksums. It too leaves out where the data lies.
         """
         return ""
 
+    def facts(self, world: World, rows: np.ndarray | None = None) -> np.ndarray | None:
+        """Every rank must call this. It returns `FACTS` [rows, images of a sample], by default for all the rows.
+
+        The result is None for a source that is not read ahead of training, such as remote shards or a user's dataset.
+        """
+        return None
+
+    def stand_in_digests(self, rows: np.ndarray) -> np.ndarray:
+        """uint64 [rows], by which samples without `facts` are known: a number for the source, plus each index."""
+        return np.uint64(key(self.fingerprint, self.version())) + rows.astype(np.uint64)
+
     def stamp(self) -> str:
-        """A hash that also changes when an image does. It names this source's entry in a cache."""
-        return self.fingerprint
+        """A hash that changes when an image does. It names this source's entry in the byte cache."""
+        return digest(self.fingerprint, self.version())
 
     @property
     def pixels(self) -> np.ndarray | None:

@@ -15,15 +15,15 @@ import numpy as np
 import pyarrow as pa
 
 from dtrain.config import DataConfig
+from dtrain.data.index.manifest.table import column_key
+from dtrain.data.index.parquet import cells
+from dtrain.data.index.parquet.footer import class_names
+from dtrain.data.index.parquet.rows import Part, Rows
+from dtrain.data.index.spelling import nfc
+from dtrain.data.index.strings import Strings
 from dtrain.data.sources.base import Sample, Source
-from dtrain.data.sources.image_files import read_file
-from dtrain.data.sources.manifest.table import column_key
-from dtrain.data.sources.parquet import cells
-from dtrain.data.sources.parquet.footer import class_names
-from dtrain.data.sources.parquet.rows import Part, Rows
-from dtrain.data.sources.spelling import nfc
-from dtrain.data.sources.strings import Strings
 from dtrain.data.sources.view import View
+from dtrain.data.store.reader import read_file
 from dtrain.errors import BadImage, UserError, abbreviate
 from dtrain.runtime.logs import log
 from dtrain.runtime.progress import note_progress
@@ -102,7 +102,7 @@ class HubDataset(View):
     def fingerprint(self) -> str:
         return digest(self._base.fingerprint, self._keys.text, *self._images.column_names)
 
-    def content_digest(self) -> str:
+    def version(self) -> str:
         """Tells two folds apart whose images have no names, and whose labels are alike."""
         images: list[Any] = []
         for index in np.linspace(0, len(self) - 1, _SAMPLES_DIGESTED).astype(np.int64).tolist():

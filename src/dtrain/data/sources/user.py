@@ -12,15 +12,17 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from dtrain.config import DataConfig
 from dtrain.data import format1
-from dtrain.data.sources import user_content, vector_labels
+from dtrain.data.index import vector_labels
+from dtrain.data.index.spelling import SPLITS, nfc, split_name
+from dtrain.data.sources import user_content
 from dtrain.data.sources.base import WHOLE, Sample, Source
-from dtrain.data.sources.image_files import read_file
-from dtrain.data.sources.spelling import SPLITS, nfc, split_name
+from dtrain.data.store.reader import read_file
 from dtrain.data.transforms import albumentations, user_images
 from dtrain.data.transforms.decode import Stored
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime import user_code
-from dtrain.runtime.logs import log, track
+from dtrain.runtime.logs import log
+from dtrain.runtime.progress import track
 from dtrain.runtime.seeding import digest, key, preserve_global_rng, seed_global_rng
 
 _HUB_DATASET = "datasets.arrow_dataset.Dataset"
@@ -236,13 +238,13 @@ class UserDataset(Source):
     def fingerprint(self) -> str:
         return digest(len(self), self.labels if self.labels_at_hand else None)
 
-    def content_digest(self) -> str:
+    def version(self) -> str:
         """Tells two folds of equal size apart. Large arrays count by evenly spaced parts: see `user_content`."""
-        return self._content_digest
+        return self._known_version
 
     @cached_property
-    def _content_digest(self) -> str:
-        return user_content.content_digest(self._dataset, self._image_and_label)
+    def _known_version(self) -> str:
+        return user_content.version(self._dataset, self._image_and_label)
 
 
 def _classes_inside(dataset: Any) -> list[str] | None:

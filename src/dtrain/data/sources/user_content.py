@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dtrain.data.sources.spelling import nfc
+from dtrain.data.index.spelling import nfc
 from dtrain.runtime.object_state import code, methods
 from dtrain.runtime.object_state.attributes import attributes_of
 from dtrain.runtime.object_state.values import are_plain, short_digest
@@ -38,7 +38,7 @@ _NAME_OF_A_FOLDER = re.compile(r"(root|dir|directory|folder|path)$", re.IGNORECA
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
-def content_digest(dataset: Any, read: Callable[[int], Any]) -> str:
+def version(dataset: Any, read: Callable[[int], Any]) -> str:
     """The digest of a map-style dataset. `read(index)` returns one of its samples as `(image, label)`."""
     walk = _DatasetWalk()
     description = walk.describe(dataset, "dataset")

@@ -4,8 +4,9 @@ from functools import cached_property
 
 import numpy as np
 
+from dtrain.data.index.categories import Categories
 from dtrain.data.sources.base import Sample, Source
-from dtrain.data.sources.categories import Categories
+from dtrain.distributed.world import World
 from dtrain.runtime.seeding import digest
 
 
@@ -82,8 +83,17 @@ class View(Source):
     def fingerprint(self) -> str:
         return digest(self._base.fingerprint, self._indices, self._label_map)
 
-    def content_digest(self) -> str:
-        return self._base.content_digest()
+    def version(self) -> str:
+        return self._base.version()
+
+    def facts(self, world: World, rows: np.ndarray | None = None) -> np.ndarray | None:
+        return self._base.facts(world, self._indices if rows is None else self._rows_in_base(rows))
+
+    def stand_in_digests(self, rows: np.ndarray) -> np.ndarray:
+        return self._base.stand_in_digests(self._rows_in_base(rows))
+
+    def _rows_in_base(self, rows: np.ndarray) -> np.ndarray:
+        return rows if self._indices is None else self._indices[rows]
 
     def stamp(self) -> str:
         return digest(self._base.stamp(), self.fingerprint)

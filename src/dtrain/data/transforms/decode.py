@@ -9,10 +9,10 @@ Decoding has two steps, so that a crop can be chosen between them:
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from dtrain.data.transforms import bit_depth, jpeg
 from dtrain.data.transforms.bit_depth import PixelRange, to_uint8
@@ -75,6 +75,28 @@ def deep_values(image: Stored) -> np.ndarray | None:
         return None if values is None else _split_alpha(values)[0]
     values = read_npy(image) if isinstance(image, bytes) else image
     return None if values.dtype == np.uint8 else values
+
+
+def shape_and_deep_values(image: Stored) -> tuple[tuple[int, ...], np.ndarray | None]:
+    """Return an image's upright [H, W, C], and its values without alpha if it has 16 bits, 32 bits or floats.
+
+    Of a file of 8 bits only the header is read. A `.npy` file's axes stay in the order that it has them.
+    """
+    if not isinstance(image, bytes) or is_npy(image):
+        array = read_npy(image) if isinstance(image, bytes) else image
+        return array.shape, None if array.dtype == np.uint8 else array
+    header = jpeg.parse(image)
+    if header is not None:
+        return header.shape, None
+    with _as_bad_image(), open_with_pillow(image) as file, without_size_warning(file.height, file.width):
+        shape = (file.height, file.width, 3)
+        # A PNG's own `getexif` would decode it. Pillow gives a TIFF's size upright already.
+        if file.format != "TIFF" and Image.Image.getexif(file).get(ExifTags.Base.Orientation) in jpeg.TRANSPOSED:
+            shape = (file.width, file.height, 3)
+        values = None
+        with suppress(BadImage):  # of some 16-bit TIFFs only the high bytes can be read
+            values = bit_depth.file_values(file, image)
+        return shape, None if values is None else _split_alpha(values)[0]
 
 
 def file_ending(data: bytes) -> str:

@@ -33,7 +33,7 @@ _MAX_SCRATCH_BYTES = 2**26  # a thread keeps no larger buffer between images
 # The EXIF orientations that call for each step towards an upright image, in the order of the steps.
 _UPSIDE_DOWN = (3, 4, 6, 7)
 _MIRRORED = (2, 3, 7, 8)
-_TRANSPOSED = (5, 6, 7, 8)
+TRANSPOSED = (5, 6, 7, 8)
 _UPRIGHT = 1
 _ORIENTATION_TAG = 0x0112
 
@@ -79,7 +79,7 @@ class Jpeg(NamedTuple):
     @property
     def is_transposed(self) -> bool:
         """Whether the stored rows are the upright image's columns."""
-        return self.orientation in _TRANSPOSED
+        return self.orientation in TRANSPOSED
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -1,0 +1,122 @@
+"""An archive as an open file, from which threads and forked workers read members at the same time."""
+
+import lzma
+import os
+import weakref
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dtrain.config import DataConfig
+from dtrain.data.index.archive import zip_format
+from dtrain.data.index.archive.members import IN_TAR, Member, most_unpacked_bytes, unusable
+from dtrain.data.index.shards.tar_headers import BLOCK
+from dtrain.data.store.byte_cache import Opened, Store, Writer
+from dtrain.data.store.download import decompressor_for, is_plain_tar
+from dtrain.errors import UserError, format_bytes
+from dtrain.runtime.logs import log
+from dtrain.runtime.progress import note_progress
+from dtrain.runtime.seeding import digest
+
+_CHUNK_BYTES = 1 << 20
+
+
+class ArchiveFile:
+    """A zip or a tar file. A compressed tar has no random access, so it is read from a plain copy in the node's cache.
+
+    Attributes:
+        path: The archive, as the user named it.
+        size: Its bytes.
+        is_zip: Whether it is a zip file, by its first bytes or else by its name.
+        is_compressed: Whether it is a compressed tar file.
+        stamp: A hash that changes when the file does.
+    """
+
+    def __init__(self, path: Path, config: DataConfig) -> None:
+        self.path = path
+        self._absolute_path = path.absolute()
+        self._cache = (config.cache_dir, config.cache_size)
+        self._opened: Opened | None = None
+        with os.fdopen(self._open_in_place(), "rb") as file:
+            status = os.fstat(file.fileno())
+            start = file.read(BLOCK)
+        self.size = status.st_size
+        self._version = (status.st_size, status.st_mtime_ns)
+        self._decompress = decompressor_for(start)
+        self.is_compressed = self._decompress is not None
+        is_tar = self.is_compressed or is_plain_tar(start)
+        self.is_zip = not is_tar and (start.startswith(zip_format.LOCAL_HEADER_MAGIC) or path.suffix.lower() == ".zip")
+        self.stamp = digest("archive", path.resolve(), *self._version)[:32]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_opened": None}  # another rank opens it for itself
+
+    def open(self) -> Opened:
+        """The archive or its copy. It stays open as long as this object lives, even if the cache evicts the copy."""
+        if self._opened is None:
+            if self.is_compressed:
+                opened = Store(*self._cache).open(self.stamp, self._write_copy)
+            else:
+                opened = Opened(self._open_in_place(), self.size)
+            weakref.finalize(self, os.close, opened.descriptor)
+            self._opened = opened
+        return self._opened
+
+    def open_copy(self, _path: str) -> int:
+        return os.dup(self.open().descriptor)
+
+    def read(self, member: Member) -> bytes:
+        """The member's unpacked bytes. Raises `BadImage` if they are damaged."""
+        descriptor = self.open().descriptor
+        try:
+            if member.method == IN_TAR:
+                return os.pread(descriptor, member.size, member.offset)
+            return zip_format.read_member(descriptor, member)
+        except OSError as error:
+            raise UserError(f"Cannot read the archive {self.path}: {error.strerror}. Check its disk.") from None
+        finally:
+            # This takes the place of the read's own error, which a half-written archive would explain wrongly.
+            if not self.is_compressed:
+                self._check_unchanged(os.fstat(descriptor))
+
+    def decompressed(self) -> Iterator[bytes]:
+        """A compressed tar's plain bytes, a chunk at a time."""
+        assert self._decompress
+        with os.fdopen(self._open_in_place(), "rb") as file:
+            try:
+                with self._decompress(file) as stream:
+                    while chunk := stream.read(_CHUNK_BYTES):
+                        note_progress()
+                        yield chunk
+            except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+                raise unusable(self.path, f"it is cut short or damaged ({error})") from None
+            self._check_unchanged(os.fstat(file.fileno()))
+
+    def discard_copy(self) -> None:
+        """Take a compressed tar's copy out of the cache."""
+        if self.is_compressed:
+            Store(*self._cache).remove(self.stamp)
+
+    def _open_in_place(self) -> int:
+        try:
+            return os.open(self._absolute_path, os.O_RDONLY)
+        except OSError as error:
+            raise UserError(f"Cannot open {self.path}: {error.strerror}. Check the path and its permissions.") from None
+
+    def _write_copy(self, writer: Writer) -> None:
+        log.info(f"{self.path} is compressed, so it is read from a plain copy in the cache. Making that now.")
+        limit = most_unpacked_bytes(self.size)
+        written = 0
+        for chunk in self.decompressed():
+            written += len(chunk)
+            if written > limit:
+                raise unusable(self.path, f"it unpacks to more than {format_bytes(limit)}, the limit for its size")
+            writer.write(chunk)
+
+    def _check_unchanged(self, status: os.stat_result) -> None:
+        if (status.st_size, status.st_mtime_ns) != self._version:
+            raise UserError(
+                f"The archive {self.path} has changed since dtrain listed it, so its images may not be those of its "
+                "labels. Once it is as it should be, run the same command again."
+            )

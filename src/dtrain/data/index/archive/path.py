@@ -1,0 +1,169 @@
+"""`ArchivePath`: a file or a folder in an archive, which answers what the folder's rules ask of a `pathlib.Path`."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from dtrain.config import text_files
+from dtrain.data.index.archive.members import MAX_DEPTH, Member, unusable
+from dtrain.errors import BadImage, UserError, format_bytes
+
+if TYPE_CHECKING:
+    from dtrain.data.index.archive.file import ArchiveFile
+
+Tree = dict[str, Any]  # a folder: for each name, another `Tree`, or the number of a member
+
+
+class Entry(NamedTuple):
+    """What `os.DirEntry` is to a folder on a disk."""
+
+    name: str
+    is_folder: bool
+
+    def is_dir(self) -> bool:
+        return self.is_folder
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    """All that is in an archive.
+
+    Attributes:
+        file: Reads the members.
+        members: int64 [members, fields], each row a `Member`.
+        tree: Their numbers, by their paths.
+    """
+
+    file: "ArchiveFile"
+    members: np.ndarray
+    tree: Tree
+
+
+@dataclass(frozen=True)
+class ArchivePath:
+    """A place in an archive, which prints as `pets.zip/train/cat`.
+
+    It has no `__fspath__` on purpose: `open` and the functions of `os` refuse it, so it cannot reach the disk.
+    """
+
+    contents: Contents
+    parts: tuple[str, ...] = ()
+
+    @classmethod
+    def root(cls, file: "ArchiveFile", names: Iterable[str], members: np.ndarray) -> "ArchivePath":
+        """The top of the archive whose members have these names. Of two with one name the later counts, as in `tar`."""
+        tree: Tree = {}
+        folders = {"": tree}  # spares most members the way down from the top
+        for number, path in enumerate(names):
+            folder_path, _, name = path.rpartition("/")
+            if folder_path not in folders:
+                folders[folder_path] = _make_folder(tree, folder_path, file.path)
+            folder = folders[folder_path]
+            if isinstance(folder.get(name), dict):
+                raise unusable(file.path, f"{path[:200]} is both a file and a folder")
+            folder[name] = number
+        return cls(Contents(file, members, tree))
+
+    def __str__(self) -> str:
+        return "/".join((str(self.contents.file.path), *self.parts))
+
+    def __truediv__(self, path: str) -> "ArchivePath":
+        return replace(self, parts=(*self.parts, *_parts_of(path)))
+
+    @property
+    def name(self) -> str:
+        return self.parts[-1] if self.parts else self.contents.file.path.name
+
+    @property
+    def parent(self) -> "AnyPath":
+        """Above the archive's top lies the folder that the archive is in."""
+        if self.parts:
+            return replace(self, parts=self.parts[:-1])
+        return self.contents.file.path.absolute().parent
+
+    @property
+    def parents(self) -> "list[AnyPath]":
+        return [self.parent, *self.parent.parents]
+
+    def absolute(self) -> "ArchivePath":
+        return self
+
+    def resolve(self) -> PurePath:
+        """The path to compare with one that the user typed."""
+        return PurePath(self.contents.file.path.resolve(), *self.parts)
+
+    def is_dir(self) -> bool:
+        return isinstance(self._node(), dict)
+
+    def is_file(self) -> bool:
+        return isinstance(self._node(), int)
+
+    def entries(self) -> list[Entry]:
+        """What is in this folder, in no particular order. There is nothing if it is no folder."""
+        folder = self._node()
+        if not isinstance(folder, dict):
+            return []
+        return [Entry(name, isinstance(node, dict)) for name, node in folder.items()]
+
+    def walk(self) -> Iterator[tuple["ArchivePath", list[str], list[str]]]:
+        """As `os.walk`: each folder, with its subfolders and its files. The caller may strike out subfolders."""
+        entries = self.entries()
+        subfolders = [entry.name for entry in entries if entry.is_folder]
+        yield self, subfolders, [entry.name for entry in entries if not entry.is_folder]
+        for name in subfolders:
+            yield from (self / name).walk()
+
+    def member_number(self, path: str = "") -> int | None:
+        """The row in `contents.members` of the file at `path` below this one, or None if there is no such file."""
+        node = self._node(path)
+        return node if isinstance(node, int) else None
+
+    def _node(self, path: str = "") -> Tree | int | None:
+        node: Any = self.contents.tree
+        for part in (*self.parts, *_parts_of(path)):
+            if not isinstance(node, dict):
+                return None
+            node = node.get(part)
+        return node
+
+
+AnyPath: TypeAlias = Path | ArchivePath
+
+
+def read_bytes(path: AnyPath, limit: int, what: str) -> bytes:
+    """A file on a disk or in an archive. The arguments are those of `text_files.read_text`."""
+    if isinstance(path, Path):
+        return text_files.read_bytes(path, limit, what)
+    number = path.member_number()
+    assert number is not None
+    member = Member(*path.contents.members[number].tolist())
+    if member.size > limit:
+        raise UserError(f"{path} is {format_bytes(member.size)}, over the limit of {format_bytes(limit)} for a {what}.")
+    try:
+        return path.contents.file.read(member)
+    except BadImage as error:
+        raise UserError(f"Cannot read the {what} {path}: {error}. Replace the archive.") from None
+
+
+def read_text(path: AnyPath, limit: int, what: str) -> str:
+    """`text_files.read_text`, for a file on a disk or in an archive."""
+    return text_files.decode_text(read_bytes(path, limit, what), str(path))
+
+
+def _parts_of(path: str) -> list[str]:
+    """A `..` stays a name. It leads nowhere, and the folder's rules pass over it as they do over any hidden folder."""
+    return [part for part in path.split("/") if part not in ("", ".")]
+
+
+def _make_folder(tree: Tree, path: str, archive: Path) -> Tree:
+    parts = _parts_of(path)
+    if len(parts) > MAX_DEPTH:
+        raise unusable(archive, f"its folders nest more than {MAX_DEPTH} deep, the limit")
+    for part in parts:
+        tree = tree.setdefault(part, {})
+        if not isinstance(tree, dict):
+            raise unusable(archive, f"{path[:200]} is both a file and a folder")
+    return tree

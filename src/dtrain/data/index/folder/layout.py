@@ -1,0 +1,149 @@
+"""Telling a folder of splits from a folder of classes."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeVar, cast
+
+from dtrain.config import DataConfig
+from dtrain.data import format1
+from dtrain.data.index.archive.path import AnyPath
+from dtrain.data.index.class_list import class_list_of, read_classes
+from dtrain.data.index.folder.listing import holds_images, is_folder, visible
+from dtrain.data.index.image_files import is_image_name
+from dtrain.data.index.spelling import nfc, split_name, splits_named_in
+from dtrain.errors import UserError, abbreviate
+from dtrain.runtime.logs import log
+
+# Besides the splits' own names, the words that mark a folder as a part of a dataset: `eval`, `test1`, `train_extra`.
+_PART_WORDS = {"eval", "evaluation", "holdout", "heldout", "extra", "pred", "predict", "unlabeled", "unlabelled"}
+_WORD = re.compile("[a-z]+")
+
+P = TypeVar("P", bound=AnyPath)
+
+
+def split_folders(root: P) -> dict[str, P]:
+    """The folder of each split in `root`, going by names alone; or {} if the folders in `root` are classes."""
+    folders = _folders_in(root)
+    by_split: dict[str, P] = {}
+    named_for_splits = []
+    for folder in folders:
+        split = split_name(folder.name)
+        if split:
+            by_split[split] = folder
+            named_for_splits.append(folder.name)
+
+    # Beside `car` and `boat`, a `train` without folders of its own is a class.
+    has_other_folders = len(named_for_splits) < len(folders)
+    train_has_folders = "train" in by_split and bool(_folders_in(by_split["train"]))
+    if has_other_folders and not train_has_folders and len(by_split) < 2:
+        return {}
+    if len(by_split) < len(named_for_splits):
+        raise UserError(
+            f"{root} has two folders for one split ({abbreviate(named_for_splits)}). "
+            "Name them with --data and --val-data."
+        )
+    return by_split
+
+
+def choose_splits(root: AnyPath, config: DataConfig) -> dict[str, AnyPath]:
+    """The folder of each split of the image folder `root`, or {} if the folders in `root` are classes.
+
+    It names the folders that this leaves out, and refuses where `train` could be a split or a class.
+    """
+    folders = _folders_in(root)
+    named_for_splits = [folder for folder in folders if split_name(folder.name)]
+    if not named_for_splits:
+        return {}
+    rules = format1.rules(config)
+    if rules.listed_classes_are_no_splits and all(is_listed_class(folder.name, config) for folder in named_for_splits):
+        return {}
+
+    others = [folder for folder in folders if folder not in named_for_splits]
+    with_images = [folder for folder in others if holds_images(folder)]
+    splits = split_folders(root)
+    if not splits and not with_images and rules.lone_split_stays_a_split:
+        # A lone `val` is a split, and stays one when a folder such as `runs` appears beside it.
+        splits = {str(split_name(folder.name)): folder for folder in named_for_splits}
+    if not splits:
+        return {}
+
+    unread = [folder for folder in with_images if not _is_named_by_flag(folder, config)]
+    flags_say_splits = config.classes or len(unread) < len(with_images)
+    if list(splits) == ["train"] and not flags_say_splits:
+        _refuse_two_readings(root, splits["train"], unread, config)
+    if unread:
+        log.warning(
+            f"{root}: left out the images in {abbreviate(folder.name for folder in unread)}, since only "
+            f"{abbreviate(folder.name for folder in splits.values())} is named for a split. To read such a folder, "
+            "give it as --val-data or --test-data. If all these folders are classes, list them in --classes FILE."
+        )
+    without_images = [folder.name for folder in others if folder not in with_images]
+    if without_images:
+        log.info(f"{root}: left out folders that hold no samples ({abbreviate(without_images)}).")
+    return splits
+
+
+def refuse_parts_as_classes(root: AnyPath, classes: Sequence[str], config: DataConfig) -> None:
+    """Refuse if the classes of `root` are all named like parts of a dataset, as `seg_train` and `seg_test` are.
+
+    Only that they all are tells them from real classes, such as `bullet train` and `test tube`.
+    """
+    splits = {split for name in classes for split in splits_named_in(name)}
+    if not config.classes and len(splits) > 1 and all(_is_named_like_a_part(root / name) for name in classes):
+        format1.refuse_unless_stored(
+            config,
+            problem=f"The classes of {root} look like splits: {abbreviate(classes)}.",
+            cure="Give the splits with --data and --val-data. If these are the classes, list them in --classes FILE.",
+        )
+
+
+def is_listed_class(name: str, config: DataConfig) -> bool:
+    """Whether `--classes` says that a folder called `name` is a class."""
+    if config.classes_text and format1.rules(config).class_lists_are_parsed:
+        listed = class_list_of(config)
+        return listed is not None and nfc(name) in listed.names
+    if not config.classes or not Path(config.classes).expanduser().exists():  # a trained run can do without the file
+        return False
+    return nfc(name) in (read_classes(config.classes) or ())
+
+
+def training_folder_beside(folder: AnyPath) -> AnyPath | None:
+    """`data/train` for `data/val` or `data/test`. None if `folder` is no such split, or has no such neighbour."""
+    folder = folder.absolute()
+    if split_name(folder.name) not in ("val", "test"):
+        return None
+    return split_folders(folder.parent).get("train")
+
+
+def _refuse_two_readings(root: AnyPath, train: AnyPath, siblings: list[AnyPath], config: DataConfig) -> None:
+    """Refuse if `train` could as well be a class among its `siblings`, as it is beside `ferry` and `tram`."""
+    rivals = [folder for folder in siblings if not _is_named_like_a_part(folder)]
+    train_looks_like_a_class = _has_loose_images(train) or len(_folders_in(train)) < 2
+    if not train_looks_like_a_class:  # then a flat folder, such as `samples`, is not of its kind
+        rivals = [folder for folder in rivals if not _has_loose_images(folder)]
+    if rivals:
+        names = abbreviate(folder.name for folder in rivals)
+        format1.refuse_unless_stored(
+            config,
+            problem=f"{train} may be the training split, which leaves out {names}; or it may be a class beside them.",
+            cure=f"For the split, give --data {train}. For classes, list the folders of {root} in --classes FILE, "
+            "a name a line.",
+        )
+
+
+def _folders_in(folder: P) -> list[P]:
+    return [cast(P, folder / entry.name) for entry in visible(folder) if is_folder(entry)]
+
+
+def _has_loose_images(folder: AnyPath) -> bool:
+    return any(is_image_name(entry.name) for entry in visible(folder))
+
+
+def _is_named_like_a_part(folder: AnyPath) -> bool:
+    return any(word in _PART_WORDS or split_name(word) for word in _WORD.findall(folder.name.lower()))
+
+
+def _is_named_by_flag(folder: AnyPath, config: DataConfig) -> bool:
+    given = [text for text in (config.val_data, config.test_data) if text]
+    return any(Path(text).expanduser().resolve().is_relative_to(folder.resolve()) for text in given)

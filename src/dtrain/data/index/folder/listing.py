@@ -1,0 +1,216 @@
+"""Finding the images under a folder, in an order that is the same on every system."""
+
+import os
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from dtrain.data.index.archive.path import AnyPath, ArchivePath, Entry
+from dtrain.data.index.folder.own_output import own_names
+from dtrain.data.index.image_files import is_heif_name, is_image_name
+from dtrain.data.index.spelling import nfc
+from dtrain.data.index.strings import Strings
+from dtrain.errors import UserError
+from dtrain.runtime.progress import note_progress, track
+
+_SYSTEM_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+
+AnyEntry = os.DirEntry[str] | Entry  # on a disk, or in an archive
+
+
+class Rules(NamedTuple):
+    """Which files with an image's name are samples.
+
+    Attributes:
+        takes_heif: Whether HEIC and HEIF photos are.
+        takes_own_output: Whether the pictures that dtrain itself wrote are.
+    """
+
+    takes_heif: bool = True
+    takes_own_output: bool = False
+
+
+class LeftOut(NamedTuple):
+    """What lies under a root besides its images. Paths are relative to the root.
+
+    Attributes:
+        other_files: The number of files of each kind: an extension such as ".txt", "no extension" or "hidden".
+        ignored_folders: Hidden and system folders, and links to folders that are read under another name.
+        own_output: The folders in which dtrain's own files were passed over.
+    """
+
+    other_files: dict[str, int]
+    ignored_folders: list[str]
+    own_output: list[str]
+
+
+class Listing(NamedTuple):
+    """The images under a root, in sorted order: first those loose in the root, then each top folder's.
+
+    Attributes:
+        paths: Each image's path, relative to the root.
+        tops: "" for the root itself, then the names of the folders directly in it.
+        counts: The number of images under each of `tops`.
+        left_out: All else that was found.
+    """
+
+    paths: Strings
+    tops: list[str]
+    counts: np.ndarray
+    left_out: LeftOut
+
+    @property
+    def loose_count(self) -> int:
+        """The number of images that lie directly in the root."""
+        return int(self.counts[0])
+
+
+def visible(folder: str | AnyPath) -> list[AnyEntry]:
+    """The entries of `folder`, sorted by name, without hidden files and what operating systems leave behind."""
+    return [entry for entry in _entries(folder) if not _is_hidden(entry.name)]
+
+
+def is_folder(entry: AnyEntry) -> bool:
+    """Whether `entry` is a folder, or a link to one."""
+    try:
+        return entry.is_dir()
+    except OSError:  # a link that leads back to itself
+        return False
+
+
+def holds_images(folder: str | AnyPath) -> bool:
+    """Whether any image of the user's is under `folder`. It stops at the first, and passes over what it cannot list."""
+    visited = set()
+    walk = folder.walk() if isinstance(folder, ArchivePath) else os.walk(folder, followlinks=True)
+    for parent, subfolders, files in walk:
+        inode = _inode(parent)
+        if inode in visited:
+            subfolders.clear()
+            continue
+        visited.add(inode)
+        own = own_names({*subfolders, *files})
+        if any(is_image_name(name) and name not in own and not _is_hidden(name) for name in files):
+            return True
+        subfolders[:] = [name for name in subfolders if name not in own and not _is_hidden(name)]
+    return False
+
+
+def kind_of_file(name: str) -> str:
+    """What a file that is no sample is counted as in `LeftOut.other_files`."""
+    if _is_hidden(name):
+        return "hidden"
+    return os.path.splitext(name)[1].lower() or "no extension"
+
+
+def scan(root: AnyPath, rules: Rules) -> tuple[Listing, Strings]:
+    """Walk `root`, following links. Returns its listing, and the relative path of every folder that was visited."""
+    walk = _Walk(root, rules)
+    paths = Strings.of(walk.images())
+    left_out = LeftOut(dict(walk.other_files), walk.ignored_folders, walk.own_output)
+    return Listing(paths, walk.tops, np.array(walk.counts), left_out), Strings.of(walk.folders)
+
+
+class _Walk:
+    """One walk through a root. `images` yields the paths, and fills in the other attributes as it goes."""
+
+    def __init__(self, root: AnyPath, rules: Rules) -> None:
+        self._root = root
+        self._rules = rules
+        self.counts: list[int] = []
+        self.folders: list[str] = []
+        self.other_files: Counter[str] = Counter()
+        self.ignored_folders: list[str] = []
+        self.own_output: list[str] = []
+
+        ancestors = _ancestors(root)
+        top_folders = [
+            entry
+            for entry in self._users_entries("")
+            if is_folder(entry) and not _is_hidden(entry.name) and _inode(root / entry.name) not in ancestors
+        ]
+        self.own_output.clear()  # the walk lists the root again
+        # A link to a folder above would loop, and one to another class would repeat its samples.
+        self._barred = ancestors | {_inode(root / entry.name) for entry in top_folders}
+        self.tops = ["", *(entry.name for entry in top_folders)]
+
+    def images(self) -> Iterator[str]:
+        for top in track(self.tops, len(self.tops), f"Indexing {self._root}"):
+            self.counts.append(0)
+            yield from self._images_under(top)
+
+    def _images_under(self, top: str) -> Iterator[str]:
+        """Depth first: a folder's own images, then those of each folder in it."""
+        pending = [top]
+        visited = set()
+        while pending:
+            folder = pending.pop()
+            self.folders.append(folder)
+            prefix = f"{folder}/" if folder else ""
+            walked_by_themselves = set() if folder else set(self.tops)
+            subfolders = []
+            for entry in self._users_entries(folder):
+                if not is_folder(entry):
+                    if self._is_sample(entry.name):
+                        self.counts[-1] += 1
+                        yield prefix + entry.name
+                    else:
+                        self.other_files[kind_of_file(entry.name)] += 1
+                elif entry.name not in walked_by_themselves:
+                    inode = _inode(self._root / folder / entry.name)
+                    if _is_hidden(entry.name) or inode in self._barred or inode in visited:
+                        self.ignored_folders.append(prefix + entry.name)
+                    else:
+                        visited.add(inode)
+                        subfolders.append(prefix + entry.name)
+            pending += reversed(subfolders)
+
+    def _users_entries(self, folder: str) -> list[AnyEntry]:
+        """The folder's entries, without those that dtrain wrote."""
+        entries = _entries(self._root / folder)
+        if self._rules.takes_own_output:
+            return entries
+        own = own_names({entry.name for entry in entries})
+        if own:
+            self.own_output.append(folder)
+        return [entry for entry in entries if entry.name not in own]
+
+    def _is_sample(self, name: str) -> bool:
+        if _is_hidden(name) or not is_image_name(name):
+            return False
+        return self._rules.takes_heif or not is_heif_name(name)
+
+
+def _entries(folder: str | AnyPath) -> list[AnyEntry]:
+    note_progress()
+    if isinstance(folder, ArchivePath):
+        return sorted(folder.entries(), key=_sort_key)
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(entries, key=_sort_key)
+    except OSError as error:
+        raise UserError(f"Cannot list {folder}: {error.strerror}. Check the path and its permissions.") from None
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _SYSTEM_FOLDERS
+
+
+def _sort_key(entry: AnyEntry) -> tuple[str, str]:
+    return nfc(entry.name), entry.name
+
+
+def _ancestors(root: AnyPath) -> set[Hashable]:
+    """`root` and the folders above it, to which a link could lead back. An archive has no links to folders."""
+    if isinstance(root, ArchivePath):
+        return set()
+    return {_inode(path) for start in (root.resolve(), root.absolute()) for path in (start, *start.parents)}
+
+
+def _inode(path: str | AnyPath) -> Hashable:
+    """What identifies a folder, whichever link leads to it."""
+    if isinstance(path, ArchivePath):
+        return path.parts
+    status = os.stat(path)
+    return status.st_dev, status.st_ino

@@ -1,0 +1,116 @@
+"""The first pass over local data, in which all ranks together read each image once for its facts.
+
+The facts are kept in the table cache. A later start reads an image again only if its file's size, mtime or ctime has
+changed, and so costs one `stat` a file. No tool can set a ctime back.
+"""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import xxhash
+
+from dtrain.data.facts import FACTS, UNREADABLE, read_facts
+from dtrain.data.index.table import Table
+from dtrain.data.sources.base import Source
+from dtrain.data.store.table_cache import TableCache
+from dtrain.distributed.world import World
+from dtrain.runtime.progress import progress_bar, track
+from dtrain.runtime.seeding import hashed
+
+# A hash of where an image is, a hash of its file's size and times, and the ctime.
+STAMP = np.dtype([("place", "<u8"), ("version", "<u8"), ("ctime", "<i8")])
+_ROWS_TOGETHER = 64  # that one thread reads in a row
+_THREADS = 8  # a cold disk or a network file system answers several requests in the time of one
+# Some file systems keep whole seconds. A file that is younger than that could change again without showing it.
+_CLOCK_TICK_NS = 1_000_000_000
+
+
+def find_facts(source: Source, table: Table, rows: np.ndarray, cache: TableCache, world: World) -> np.ndarray:
+    """Every rank must call this. It returns `FACTS` [rows, images of a sample]. Only rank 0 uses the cache."""
+    began = time.time_ns()
+    rank_of_row = np.arange(len(rows)) // _ROWS_TOGETHER % world.size
+    is_own = rank_of_row == world.rank
+    stamps = _gather(stamps_of(table, rows[is_own]), rank_of_row, world)
+
+    entry_name = ("facts", table.root or table.containers[0])
+    kept = cache.load(entry_name) if world.rank == 0 else None
+    facts = world.broadcast(_look_up(stamps, kept))
+    is_new = (facts["digest"] == UNREADABLE).any(axis=1)
+    if not is_new.any():
+        return facts
+
+    found = _read(source, rows[is_new & is_own], images_per_sample=facts.shape[1], ranks=world.size)
+    facts[is_new] = world.broadcast(_gather(found, rank_of_row[is_new], world))
+    if world.rank == 0:
+        is_worth_keeping = (facts["digest"] != UNREADABLE) & (stamps["ctime"] < began - _CLOCK_TICK_NS)
+        is_worth_keeping &= is_new[:, None]
+        if is_worth_keeping.any():
+            cache.save(entry_name, _updated(kept, stamps[is_worth_keeping], facts[is_worth_keeping]))
+    return facts
+
+
+def stamps_of(table: Table, rows: np.ndarray) -> np.ndarray:
+    """`STAMP` [rows, images of a sample], for one `stat` of each of their containers."""
+    places = table.places[rows]
+    numbers, which = np.unique(places["container"], return_inverse=True)
+    statuses = (_status(os.path.join(table.root, table.containers[number])) for number in numbers.tolist())
+    statuses = track(statuses, len(numbers), f"Checking {table.name}")
+    of_files = np.fromiter(statuses, np.dtype("<u8,<i8,<i8,<i8"), len(numbers))[which.reshape(places.shape)]
+    path, size, mtime, ctime = (of_files[name] for name in ("f0", "f1", "f2", "f3"))
+
+    stamps = np.zeros(places.shape, STAMP)
+    stamps["place"] = hashed(hashed(path, places["offset"]), places["size"])
+    stamps["version"] = hashed(hashed(hashed(0, size), mtime), ctime)
+    stamps["ctime"] = ctime
+    return stamps
+
+
+def _status(path: str) -> tuple[int, int, int, int]:
+    encoded = os.fsencode(path)
+    try:
+        status = os.stat(encoded)
+    except OSError:  # it is reported when it is read
+        return xxhash.xxh3_64_intdigest(encoded), -1, 0, 0
+    return xxhash.xxh3_64_intdigest(encoded), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _gather(own: np.ndarray, rank_of_row: np.ndarray, world: World) -> np.ndarray:
+    """Every rank must call this. Rank 0 gets all the ranks' rows, each in its place. The others get no rows."""
+    shares = world.gather(own)
+    if not shares:
+        return own[:0]
+    whole = np.empty((len(rank_of_row), own.shape[1]), own.dtype)
+    whole[np.argsort(rank_of_row, kind="stable")] = np.concatenate(shares)
+    return whole
+
+
+def _look_up(stamps: np.ndarray, kept: dict[str, np.ndarray] | None) -> np.ndarray:
+    """The kept facts of each image whose stamp is unchanged, and zeros for the others."""
+    facts = np.zeros(stamps.shape, FACTS)
+    if kept:
+        found = np.searchsorted(kept["place"], stamps["place"]).clip(max=len(kept["place"]) - 1)
+        is_current = (kept["place"][found] == stamps["place"]) & (kept["version"][found] == stamps["version"])
+        facts[is_current] = kept["facts"][found[is_current]]
+    return facts
+
+
+def _updated(kept: dict[str, np.ndarray] | None, stamps: np.ndarray, facts: np.ndarray) -> dict[str, np.ndarray]:
+    """The entry `kept`, with these images added or replaced. It is sorted by place."""
+    entry = {"place": stamps["place"], "version": stamps["version"], "facts": facts}
+    if kept:
+        entry = {name: np.concatenate([column, kept[name]]) for name, column in entry.items()}
+    _, newest = np.unique(entry["place"], return_index=True)
+    return {name: column[newest] for name, column in entry.items()}
+
+
+def _read(source: Source, rows: np.ndarray, images_per_sample: int, ranks: int) -> np.ndarray:
+    """This rank's share of the reading. Its progress stands for that of all `ranks`."""
+    runs = [rows[start : start + _ROWS_TOGETHER].tolist() for start in range(0, len(rows), _ROWS_TOGETHER)]
+    facts = [np.zeros((0, images_per_sample), FACTS)]
+    with progress_bar(f"Reading {source.name}", len(rows) * ranks) as advance, ThreadPoolExecutor(_THREADS) as threads:
+        for of_run in threads.map(lambda run: read_facts(source, run, images_per_sample), runs):
+            facts.append(of_run)
+            advance(len(of_run) * ranks)
+    return np.concatenate(facts)

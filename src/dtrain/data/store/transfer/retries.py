@@ -1,0 +1,112 @@
+"""Trying again after a failure that may pass, and explaining one that will not."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from dtrain.config.redaction import redact
+from dtrain.data.store.locations import is_remote
+from dtrain.errors import StoppedWaiting, UserError
+from dtrain.runtime.logs import duration, log
+from dtrain.runtime.progress import note_progress
+from dtrain.runtime.signals import stop_was_requested
+
+T = TypeVar("T")
+
+_WAIT_SECONDS = (0.25, 0.5, 1, 2, 4, 8, 8)  # before each further attempt
+_MOST_MISMATCHES = 3  # by then it is the file that is wrong, not the connection
+_MOST_BUSY_SECONDS = 15 * 60  # for one file, over all the waits that its server asks for
+_LEAST_BUSY_SECONDS = 1
+# After a stop signal, a wait that has this much left is seen through, so that the step can finish and be saved.
+_PATIENCE_SECONDS = 5
+_POLL_SECONDS = 0.2
+
+_announced_until = 0.0  # the end of the wait that this process last spoke of
+
+
+class Missing(UserError):
+    """There is no such file."""
+
+
+class Denied(UserError):
+    """The credentials do not give access to the file."""
+
+
+class Mismatch(Exception):
+    """What arrived is whole, but not what the index describes."""
+
+
+class Busy(Exception):
+    """The server gave `answer`, such as "HTTP 429 Too Many Requests", and asked for a wait of `seconds`."""
+
+    def __init__(self, answer: str, seconds: float) -> None:
+        super().__init__(answer)
+        self.seconds = max(seconds, _LEAST_BUSY_SECONDS)
+
+
+def retrying(location: str, attempt: Callable[[], T]) -> T:
+    """Call `attempt`, which reads from `location`, until it returns. A local file gets a single attempt.
+
+    A wait that the server asks for uses up no attempt, but all such waits together are limited to 15 minutes.
+
+    Raises:
+        Missing: At once, if there is no such file.
+        Denied: At once, if access is denied.
+        UserError: At once if `attempt` raises one, and otherwise when the attempts are used up.
+    """
+    waits = list(_WAIT_SECONDS) if is_remote(location) else []
+    mismatches = 0
+    busy_seconds = 0.0
+    while True:
+        try:
+            return attempt()
+        except UserError:
+            raise
+        except Busy as busy:
+            busy_seconds += busy.seconds
+            if busy_seconds > _MOST_BUSY_SECONDS:
+                raise UserError(
+                    redact(
+                        f"Cannot read {location}: the server asks to wait {busy_seconds:,.0f} seconds in all ({busy}), "
+                        f"and the limit is {_MOST_BUSY_SECONDS}. Run the same command again later."
+                    )
+                ) from None
+            _wait_for_server(location, busy)
+        except FileNotFoundError:
+            raise Missing(redact(f"{location} does not exist. Check the name, and the pattern's range.")) from None
+        except Exception as error:  # each library has its own kinds
+            why = _without_credentials(error)
+            if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+                raise Denied(redact(f"Access to {location} is denied ({why}). Check your credentials.")) from None
+            if isinstance(error, Mismatch):
+                mismatches += 1
+            if not waits or mismatches == _MOST_MISMATCHES:
+                raise UserError(redact(f"Cannot read {location}: {why}. Check the file and the connection.")) from None
+            time.sleep(waits.pop(0))
+
+
+def _wait_for_server(location: str, busy: Busy) -> None:
+    global _announced_until
+    until = time.monotonic() + busy.seconds
+    _give_up_if_told_to_stop(location, until)
+    if until > _announced_until + _LEAST_BUSY_SECONDS / 2:  # many threads meet the same limit at once
+        _announced_until = until
+        # Of all levels, only this one is printed by every rank, and rank 0 may not be among those that wait.
+        log.critical(f"The server of {location} is busy ({busy}). Waiting {duration(busy.seconds)}, as it asks.")
+    while time.monotonic() < until:
+        _give_up_if_told_to_stop(location, until)
+        note_progress()  # this wait has a known end, so it is no hang
+        time.sleep(_POLL_SECONDS)
+
+
+def _give_up_if_told_to_stop(location: str, until: float) -> None:
+    if stop_was_requested() and until - time.monotonic() > _PATIENCE_SECONDS:
+        raise StoppedWaiting(
+            redact(f"Told to stop while waiting for the server of {location}. Run the same command to continue.")
+        ) from None
+
+
+def _without_credentials(error: Exception) -> str:
+    """A library's message may quote a URL's path and query without its scheme, and `redact` looks for a `://`."""
+    message = str(error) or type(error).__name__
+    return redact("://" + message).removeprefix("://")
