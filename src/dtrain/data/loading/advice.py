@@ -12,7 +12,6 @@ from dtrain.config.values import height_width
 from dtrain.data.image_defaults import SMALL_SIDE
 from dtrain.data.loading.streams import MOST_WORKERS
 from dtrain.data.sources.base import Source
-from dtrain.data.sources.shard_set import fetcher_of
 from dtrain.data.transforms import jpeg, seekable
 from dtrain.data.transforms.decode import decode
 from dtrain.errors import BadImage
@@ -44,7 +43,7 @@ def best_flag(source: Source, config: ResolvedConfig, cores: int, for_crops: boo
     """
     if config.workers is not None and config.workers < min(cores - 1, MOST_WORKERS):
         return f"A rank has {cores} cores, so leaving out `--workers {config.workers}` should help most."
-    if source.runs_user_code or fetcher_of(source.shards):  # to try samples would disturb the workers, or fetch shards
+    if source.runs_user_code or source.is_fetched:  # to try samples would disturb the workers, or download them
         return None
     if source.pixels is not None or config.cache_max_side:
         return None

@@ -14,7 +14,6 @@ from dtrain.data.loading.reading import LEFT_OUT, RowsRead, SampleReader, Unread
 from dtrain.data.loading.workers import Job, Threads, Workers
 from dtrain.data.sampling.sampler import EvalSampler, LocalBatch, TrainSampler
 from dtrain.data.sources.base import Source
-from dtrain.data.sources.shard_set import fetcher_of
 from dtrain.data.transforms.pipeline import Pipeline, Size
 from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import key
@@ -120,7 +119,7 @@ class BatchLoader:
             return worker_type == "threads"
         if self.pipeline.transforms:  # their many small kernels hold the GIL for much of the time
             return False
-        if fetcher_of(self.source.shards):  # threads share what is known of a transfer
+        if self.source.is_fetched:  # threads share what is known of a transfer
             return workers <= 4
         return workers == 1
 
@@ -150,11 +149,10 @@ class BatchLoader:
         if self._resident is not None:
             return
         self._cancel_until(step)
-        kept_shards = None
-        fetcher = fetcher_of(self.source.shards)
-        if fetcher is not None:
-            kept_shards = self.sampler.shards_ahead(step)
-            fetcher.prefetch(kept_shards)
+        kept_blocks = None
+        if self.source.is_fetched:  # working them out takes time
+            kept_blocks = self.sampler.blocks_ahead(step)
+            self.source.fetch_ahead(kept_blocks)
         if not self._under_way:
             self._submit(step, self.sampler.local_batch(step))
 
@@ -164,8 +162,8 @@ class BatchLoader:
             if following is None or following in self._under_way:  # training ends, or an evaluation has come round
                 break
             local_batch = self.sampler.local_batch(following)
-            if len(self._under_way) >= LEAST_DEPTH and not self._reads_only(kept_shards, local_batch):
-                break  # the cache need not have room for more shards, and would evict some that are needed sooner
+            if len(self._under_way) >= LEAST_DEPTH and not self._reads_only(kept_blocks, local_batch):
+                break  # the cache need not have room for more blocks, and would evict some that are needed sooner
             self._submit(following, local_batch)
 
     def close(self) -> None:
@@ -179,12 +177,12 @@ class BatchLoader:
             self._under_way.pop(stale).job.cancel()
             self._steps_in_turn = 0
 
-    def _reads_only(self, kept_shards: list[int] | None, local_batch: LocalBatch) -> bool:
-        """Return whether the samples all lie in `kept_shards`. None stands for a source that fetches nothing."""
-        if kept_shards is None or self.source.shards is None:
+    def _reads_only(self, kept_blocks: list[int] | None, local_batch: LocalBatch) -> bool:
+        """Return whether the samples all lie in `kept_blocks`. None stands for a source that fetches nothing."""
+        if kept_blocks is None or self.source.block_sizes is None:
             return True
-        needed = np.searchsorted(np.cumsum(self.source.shards.sizes), local_batch.indices, side="right")
-        return set(needed.tolist()).issubset(kept_shards)
+        needed = np.searchsorted(np.cumsum(self.source.block_sizes), local_batch.indices, side="right")
+        return set(needed.tolist()).issubset(kept_blocks)
 
     def _submit(self, step: int, local_batch: LocalBatch) -> None:
         count = len(local_batch.indices)

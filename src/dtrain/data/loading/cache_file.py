@@ -77,6 +77,7 @@ class Cached(View):
         self._bytes = np.frombuffer(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY), np.uint8)
         self._table, self._labels = _table_and_labels(self._bytes)
         self.pixels = self._as_one_array()
+        self.is_fetched = False
         if base.shards:  # they keep their order, but none is fetched again
             self.shards = ShardSet(base.shards.sizes)
         if not base.labels_at_hand:

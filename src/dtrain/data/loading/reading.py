@@ -45,7 +45,7 @@ class SampleReader:
     """Reads and renders samples. It keeps no state, so threads may share one.
 
     An unreadable image is an error unless `forgiving`. If it is forgiven, evaluation leaves its row out. In
-    training the next readable sample stands in: that one is likely in the same shard, and no rank falls short.
+    training the next readable sample stands in: that one is likely in the same block, and no rank falls short.
     """
 
     def __init__(self, source: Source, pipeline: Pipeline, forgiving: bool) -> None:

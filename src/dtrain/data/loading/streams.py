@@ -11,16 +11,13 @@ import torch
 
 from dtrain.config import BatchConfig, ResolvedConfig, ResolvedImageConfig
 from dtrain.config.values import height_width
-from dtrain.data.loading import keeping, read_ahead, shard_checks
+from dtrain.data.loading import block_checks, keeping, read_ahead
 from dtrain.data.loading.batch_loader import BatchLoader
 from dtrain.data.loading.cache import with_cache
 from dtrain.data.loading.prefetch import LabelRules, Prefetcher
-from dtrain.data.loading.repeatability import warn_of_uncontrolled_randomness
-from dtrain.data.pixel_checks import warn_of_lost_pixels
 from dtrain.data.sampling import order
 from dtrain.data.sampling.sampler import EvalSampler, TrainSampler
 from dtrain.data.sources.base import Source
-from dtrain.data.sources.shard_set import fetcher_of
 from dtrain.data.transforms import mixing
 from dtrain.data.transforms.pipeline import Pipeline
 from dtrain.distributed.world import World
@@ -60,12 +57,10 @@ def train_stream(
             f"Raise it to {world.size * group_size}, or use at most {most_ranks} ranks."
         )
     pipeline = Pipeline(config, config.seed, True, transform)
-    _warn_of_doubtful_pixels(source, pipeline, config, world)
     source = with_cache(source, config, world, for_crops=decodes_only_crops(config, transform))
     sampler = TrainSampler(_order(source, config, config.seed), world.rank, world.size, group_size, steps)
     sampler.stop = stop
-    if source.shards:
-        shard_checks.check_for_training(source, source.shards, config, world)
+    block_checks.check_for_training(source, config, world)
     total_steps = config.steps or config.epochs * steps
     largest_size = height_width(config.image_size)
     batch_bytes = sampler.local_batch_size * math.prod(largest_size) * pipeline.channels
@@ -103,12 +98,8 @@ def eval_stream(
     are those of `train_stream`.
     """
     pipeline = Pipeline(config, config.seed, False, transform)
-    _warn_of_doubtful_pixels(source, pipeline, config, world)
     source = with_cache(source, config, world)
-    shard_sizes = None
-    if source.shards:
-        shard_checks.check_for_evaluation(source.shards, world)
-        shard_sizes = source.shards.sizes
+    block_checks.check_for_evaluation(source, world)
     batch_size = config.eval_batch_size or config.batch_size
     if config.micro_batch_size and not config.eval_batch_size:
         batch_size = min(batch_size, config.micro_batch_size * world.size)
@@ -121,7 +112,7 @@ def eval_stream(
         loader_class = keeping.KeepingLoader
     loader = loader_class(
         source=source,
-        sampler=EvalSampler(len(source), batch_size, world.rank, world.size, shard_sizes),
+        sampler=EvalSampler(len(source), batch_size, world.rank, world.size, source.block_sizes),
         pipeline=pipeline,
         size_at=lambda step: size,
         largest_size=size,
@@ -129,16 +120,6 @@ def eval_stream(
         **_worker_settings(config, world),
     )
     return Prefetcher(loader, world.device, dtype, label_rules)
-
-
-def _warn_of_doubtful_pixels(source: Source, pipeline: Pipeline, config: ResolvedConfig, world: World) -> None:
-    """It reads a few samples, before a cache has turned them into bytes."""
-    if world.rank != 0 and fetcher_of(source.shards):  # it prints nothing, and would download a shard for that
-        return
-    is_range_given = config.pixel_range is not None and "pixel_range" not in config.derived
-    warn_of_lost_pixels(source, config, is_range_given)
-    size = config.image_size if pipeline.train else config.eval_image_size
-    warn_of_uncontrolled_randomness(source, pipeline, height_width(size))
 
 
 def steps_per_epoch(source: Source, config: ResolvedConfig) -> int:
@@ -186,9 +167,9 @@ def _order(source: Source, config: BatchConfig, seed: int) -> order.Order:
             )
         chosen = order.ClassBalanced(source.labels, distinct, seed)
     elif config.shuffle == "lanes":
-        if source.shards is None:
+        if source.block_sizes is None:
             raise UserError(f"--shuffle lanes needs shards, and {source.name} has none. Use --shuffle full.")
-        chosen = order.Lanes(source.shards.sizes, distinct, seed, config.lanes, config.lane_window)
+        chosen = order.Lanes(source.block_sizes, distinct, seed, config.lanes, config.lane_window)
     elif config.shuffle == "full":
         chosen = order.FullShuffle(len(source), distinct, seed)
     else:

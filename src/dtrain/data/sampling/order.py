@@ -32,8 +32,8 @@ class Order:
         """Return the index of the sample at each of `positions`. Both are int64 [N]."""
         return positions
 
-    def shards_ahead(self, epoch: int, positions: np.ndarray) -> tuple[list[int], list[int]]:
-        """Return the shards that `positions` read from and the shards that come next, if the order knows them."""
+    def blocks_ahead(self, epoch: int, positions: np.ndarray) -> tuple[list[int], list[int]]:
+        """Return the blocks that `positions` read from and the blocks that come next, if the order knows them."""
         return [], []
 
 
@@ -80,51 +80,51 @@ class Repeated(Order):
     def indices(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         return self._lap.indices(epoch, self._lap_positions(positions))
 
-    def shards_ahead(self, epoch: int, positions: np.ndarray) -> tuple[list[int], list[int]]:
-        return self._lap.shards_ahead(epoch, self._lap_positions(positions))
+    def blocks_ahead(self, epoch: int, positions: np.ndarray) -> tuple[list[int], list[int]]:
+        return self._lap.blocks_ahead(epoch, self._lap_positions(positions))
 
 
 class _Tape(NamedTuple):
-    """One epoch's shards, end to end. Its arrays grow with the number of shards, not of samples."""
+    """One epoch's blocks, end to end. Its arrays grow with the number of blocks, not of samples."""
 
-    shards: np.ndarray  # the shards that hold samples, in this epoch's order
-    shard_starts: np.ndarray  # where each of them begins on the tape
+    blocks: np.ndarray  # the blocks that hold samples, in this epoch's order
+    block_starts: np.ndarray  # where each of them begins on the tape
     origin: int  # where lane 0 begins on the tape
     window_bounds: np.ndarray  # the place at which each window begins, and last the place at which all end
 
 
 class Lanes(Order):
-    """A shuffle that needs only a few shards at a time, for shards that have to be fetched.
+    """A shuffle that needs only a few blocks at a time, for data that has to be fetched (see `Source.block_sizes`).
 
-    Take 8 shards, a batch of 4, 2 lanes and a window of 2. An epoch shuffles the shards and lays them end to
+    Take 8 blocks, a batch of 4, 2 lanes and a window of 2. An epoch shuffles the blocks and lays them end to
     end, as a *tape*. The tape is cut into *lanes*: stretches that are read side by side, each for its own
-    slots of every batch. A lane is cut into *windows*: a few consecutive shards, whose samples are shuffled
+    slots of every batch. A lane is cut into *windows*: a few consecutive blocks, whose samples are shuffled
     together and used up before the next window's.
 
         tape      5  2  7  0  3  6  1  4
         windows  [5  2][7  0][3  6][1  4]
         lanes    [slots 0, 1][slots 2, 3]
 
-    The first half of this epoch reads shards 5, 2, 3 and 6. A rank holds consecutive slots, so it needs only
-    its own lanes' shards, and yet the order does not depend on the number of ranks.
+    The first half of this epoch reads blocks 5, 2, 3 and 6. A rank holds consecutive slots, so it needs only
+    its own lanes' blocks, and yet the order does not depend on the number of ranks.
 
     The tape is really a loop, on which lane 0 begins at a random sample, the *origin*. So the remainder that
     fills no batch, which lies just before the origin, differs between epochs. A lane may therefore begin or end
-    inside a shard, and that part counts as a shard of its window. A *place* counts samples from the origin.
+    inside a block, and that part counts as a block of its window. A *place* counts samples from the origin.
 
     Args:
-        shard_sizes: int64 [shards], the number of samples in each.
+        block_sizes: int64 [blocks], the number of samples in each.
         batch_size: The global batch.
         seed: The run's seed.
         lanes: The number of lanes. No more are used than the batch has slots.
-        window: The number of shards in a window.
+        window: The number of blocks in a window.
     """
 
-    def __init__(self, shard_sizes: np.ndarray, batch_size: int, seed: int, lanes: int, window: int) -> None:
-        super().__init__(int(shard_sizes.sum()), batch_size, seed)
-        self._shard_sizes = shard_sizes
-        self._first_index = np.cumsum(shard_sizes) - shard_sizes  # of each shard, in the source
-        self._shards_per_window = window
+    def __init__(self, block_sizes: np.ndarray, batch_size: int, seed: int, lanes: int, window: int) -> None:
+        super().__init__(int(block_sizes.sum()), batch_size, seed)
+        self._block_sizes = block_sizes
+        self._first_index = np.cumsum(block_sizes) - block_sizes  # of each block, in the source
+        self._blocks_per_window = window
         self._lanes = min(lanes, batch_size)
         # Slot j reads lane j * lanes // batch_size, so lane n's first slot is n * batch_size / lanes, rounded up.
         self._first_slot = (np.arange(self._lanes + 1) * batch_size + self._lanes - 1) // self._lanes
@@ -132,18 +132,18 @@ class Lanes(Order):
         self._tape = functools.lru_cache(maxsize=2)(self._lay_tape)  # this epoch's, and the next one's
 
     def _lay_tape(self, epoch: int) -> _Tape:
-        filled = np.flatnonzero(self._shard_sizes)
-        shards = filled[permute(np.arange(len(filled)), len(filled), key("shards", self.seed, epoch))]
-        sizes = self._shard_sizes[shards]
-        shard_starts = np.cumsum(sizes) - sizes
+        filled = np.flatnonzero(self._block_sizes)
+        blocks = filled[permute(np.arange(len(filled)), len(filled), key("shards", self.seed, epoch))]
+        sizes = self._block_sizes[blocks]
+        block_starts = np.cumsum(sizes) - sizes
         origin = key("origin", self.seed, epoch) % self.length
 
-        # Cut wherever a shard or a lane begins. A window begins at a lane's first cut, and at every few after it.
-        cuts = np.union1d((shard_starts - origin) % self.length, self._lane_bounds)
+        # Cut wherever a block or a lane begins. A window begins at a lane's first cut, and at every few after it.
+        cuts = np.union1d((block_starts - origin) % self.length, self._lane_bounds)
         cuts = cuts[cuts <= self._lane_bounds[-1]]
         first_cut_of_lane = np.searchsorted(cuts, self._lane_bounds)
         nth_in_lane = np.arange(len(cuts)) - first_cut_of_lane[_interval_of(cuts, self._lane_bounds)]
-        return _Tape(shards, shard_starts, origin, window_bounds=cuts[nth_in_lane % self._shards_per_window == 0])
+        return _Tape(blocks, block_starts, origin, window_bounds=cuts[nth_in_lane % self._blocks_per_window == 0])
 
     def _places(self, positions: np.ndarray) -> np.ndarray:
         """Return the place that each position would read if the windows were not shuffled."""
@@ -161,11 +161,11 @@ class Lanes(Order):
         shuffled = start + permute(places - start, end - start, window_keys)
 
         on_tape = (shuffled + tape.origin) % self.length
-        nth_shard = _interval_of(on_tape, tape.shard_starts)
-        within_shard = on_tape - tape.shard_starts[nth_shard]
-        return self._first_index[tape.shards[nth_shard]] + within_shard
+        nth_block = _interval_of(on_tape, tape.block_starts)
+        within_block = on_tape - tape.block_starts[nth_block]
+        return self._first_index[tape.blocks[nth_block]] + within_block
 
-    def shards_ahead(self, epoch: int, positions: np.ndarray) -> tuple[list[int], list[int]]:
+    def blocks_ahead(self, epoch: int, positions: np.ndarray) -> tuple[list[int], list[int]]:
         tape = self._tape(epoch)
         current = np.unique(_interval_of(self._places(positions), tape.window_bounds))
         # Look ahead from each lane's earliest window, so that a step across two windows does not call for a third.
@@ -173,20 +173,20 @@ class Lanes(Order):
         _, first_of_each_lane = np.unique(lanes, return_index=True)
         following = current[first_of_each_lane] + 1
         is_past_its_lane = np.isin(tape.window_bounds[following], self._lane_bounds)
-        return self._shards_in(tape, current), self._shards_in(tape, following[~is_past_its_lane])
+        return self._blocks_in(tape, current), self._blocks_in(tape, following[~is_past_its_lane])
 
-    def _shards_in(self, tape: _Tape, windows: np.ndarray) -> list[int]:
-        def nth_shard(places: np.ndarray) -> np.ndarray:
+    def _blocks_in(self, tape: _Tape, windows: np.ndarray) -> list[int]:
+        def nth_block(places: np.ndarray) -> np.ndarray:
             # The count goes on past the tape's end, so that a window across the end is still one range.
             turns, on_tape = np.divmod(places + tape.origin, self.length)
-            return turns * len(tape.shards) + _interval_of(on_tape, tape.shard_starts)
+            return turns * len(tape.blocks) + _interval_of(on_tape, tape.block_starts)
 
-        firsts = nth_shard(tape.window_bounds[windows])
-        lasts = nth_shard(tape.window_bounds[windows + 1] - 1)
-        shards = []
+        firsts = nth_block(tape.window_bounds[windows])
+        lasts = nth_block(tape.window_bounds[windows + 1] - 1)
+        blocks = []
         for first, last in zip(firsts, lasts, strict=True):
-            shards += [int(tape.shards[n % len(tape.shards)]) for n in range(first, last + 1)]
-        return shards
+            blocks += [int(tape.blocks[n % len(tape.blocks)]) for n in range(first, last + 1)]
+        return blocks
 
 
 def _interval_of(values: np.ndarray, starts: np.ndarray) -> np.ndarray:

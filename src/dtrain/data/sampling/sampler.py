@@ -16,7 +16,7 @@ from torch.utils.data import DistributedSampler
 
 from dtrain.data.sampling.order import Order
 
-_BLOCK = 8192  # positions that are worked out at once, since NumPy's cost is mostly per call
+_CHUNK = 8192  # positions that are worked out at once, since NumPy's cost is mostly per call
 
 
 class LocalBatch(NamedTuple):
@@ -92,19 +92,19 @@ class TrainSampler(DistributedSampler[int]):
         self.stop: int | None = None  # nothing is read ahead from this step on
         self.cursor = Cursor()
         self._first_step = 0  # of `__iter__`, within the epoch
-        self._steps_in_a_block = max(1, _BLOCK // len(self.slots))
-        self._block = functools.lru_cache(maxsize=2)(self._work_out_block)
+        self._steps_in_a_chunk = max(1, _CHUNK // len(self.slots))
+        self._chunk = functools.lru_cache(maxsize=2)(self._work_out_chunk)
 
     def local_batch(self, step: int) -> LocalBatch:
         epoch, step_in_epoch = divmod(step, self.steps)
-        block, row = divmod(step_in_epoch, self._steps_in_a_block)
-        positions, indices = self._block(epoch, block)
+        chunk, row = divmod(step_in_epoch, self._steps_in_a_chunk)
+        positions, indices = self._chunk(epoch, chunk)
         return LocalBatch(epoch, positions[row], indices[row])
 
-    def _work_out_block(self, epoch: int, block: int) -> tuple[np.ndarray, np.ndarray]:
+    def _work_out_chunk(self, epoch: int, chunk: int) -> tuple[np.ndarray, np.ndarray]:
         """The positions and the indices of several steps, each [steps, local batch]."""
-        first = block * self._steps_in_a_block
-        positions = self._positions(np.arange(first, min(self.steps, first + self._steps_in_a_block)))
+        first = chunk * self._steps_in_a_chunk
+        positions = self._positions(np.arange(first, min(self.steps, first + self._steps_in_a_chunk)))
         return positions, self.order.indices(epoch, positions.ravel()).reshape(positions.shape)
 
     def _positions(self, steps_in_epoch: np.ndarray | int) -> np.ndarray:
@@ -116,13 +116,13 @@ class TrainSampler(DistributedSampler[int]):
             return None
         return step + 1
 
-    def shards_ahead(self, step: int) -> list[int]:
-        """The shards to have at hand from `step` on, the most urgent first."""
+    def blocks_ahead(self, step: int) -> list[int]:
+        """The blocks to have at hand from `step` on, the most urgent first."""
         epoch, step_in_epoch = divmod(step, self.steps)
-        now, later = self.order.shards_ahead(epoch, self._positions(step_in_epoch))
+        now, later = self.order.blocks_ahead(epoch, self._positions(step_in_epoch))
         last_step_of_epoch = (epoch + 1) * self.steps - 1
         if not later and self.after(last_step_of_epoch):
-            later, _ = self.order.shards_ahead(epoch + 1, self._positions(0))
+            later, _ = self.order.blocks_ahead(epoch + 1, self._positions(0))
         return list(dict.fromkeys(now + later))
 
     def set_epoch(self, epoch: int) -> None:
@@ -145,16 +145,16 @@ class TrainSampler(DistributedSampler[int]):
 class EvalSampler:
     """Gives each rank one consecutive range of a split, without padding. Ranks may differ in their number of steps.
 
-    `batch_size` is over all ranks, and `shard_sizes` holds each shard's number of samples if the split has shards.
+    `batch_size` is over all ranks, and `block_sizes` is the split's `Source.block_sizes`.
     """
 
     loss_weight = 1.0
 
-    def __init__(self, length: int, batch_size: int, rank: int, world_size: int, shard_sizes: np.ndarray | None):
+    def __init__(self, length: int, batch_size: int, rank: int, world_size: int, block_sizes: np.ndarray | None):
         self._range = split_evenly(length, world_size)[rank]
         self.local_batch_size = max(1, min(len(self._range), math.ceil(batch_size / world_size)))
         self.steps = math.ceil(len(self._range) / self.local_batch_size)
-        self._shard_sizes = np.zeros(0, np.int64) if shard_sizes is None else shard_sizes
+        self._block_sizes = np.zeros(0, np.int64) if block_sizes is None else block_sizes
 
     def local_batch(self, step: int) -> LocalBatch:
         rows = self._range[step * self.local_batch_size : (step + 1) * self.local_batch_size]
@@ -165,12 +165,12 @@ class EvalSampler:
         """Reading ahead goes round again, so that the next validation starts at once."""
         return (step + 1) % self.steps
 
-    def shards_ahead(self, step: int) -> list[int]:
-        """The shard that `step` starts in, and this rank's next one."""
-        ends = np.cumsum(self._shard_sizes)
-        starts = ends - self._shard_sizes
+    def blocks_ahead(self, step: int) -> list[int]:
+        """The block that `step` starts in, and this rank's next one."""
+        ends = np.cumsum(self._block_sizes)
+        starts = ends - self._block_sizes
         next_index = self._range[step * self.local_batch_size]
-        is_ahead = (ends > next_index) & (starts < self._range.stop) & (self._shard_sizes > 0)
+        is_ahead = (ends > next_index) & (starts < self._range.stop) & (self._block_sizes > 0)
         return np.flatnonzero(is_ahead)[:2].tolist()
 
     def set_epoch(self, epoch: int) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,11 @@ class Source:
         groups: Each sample's group, if `--group-field` names a column or field that this source has.
         folds: Likewise each sample's fold, by `--fold-field`.
         defaults: Settings that suit this dataset, such as its `mean` and `std`. The user's own override them.
-        shards: How the samples are grouped into shards, or None if any sample is as cheap to read as any other.
+        block_sizes: int64 [blocks], where consecutive samples are cheap to read together, as those of one large file
+            are. With [3, 0, 2], samples 0 to 2 are in block 0, and samples 3 and 4 in block 2. None if any sample
+            is as cheap to read as any other.
+        is_fetched: Whether reading a sample may first bring its whole block into the byte cache. dtrain then reads
+            no sample that it can do without, and calls `fetch_ahead`.
         runs_user_code: Whether `read` calls the user's code, which may give another result each time.
     """
 
@@ -84,6 +89,24 @@ class Source:
             BadImage: This one sample cannot be read. It counts against `--max-bad-samples`.
         """
         raise NotImplementedError
+
+    @cached_property
+    def block_sizes(self) -> np.ndarray | None:
+        return self.shards.sizes if self.shards else None
+
+    @cached_property
+    def is_fetched(self) -> bool:
+        return bool(self.shards and self.shards.fetcher)
+
+    def fetch_ahead(self, blocks: Sequence[int]) -> None:
+        """Start fetching the blocks with these numbers, the most urgent first, and keep them. Returns at once."""
+        if self.shards and self.shards.fetcher:
+            self.shards.fetcher.prefetch(blocks)
+
+    def check_room(self, blocks: int, purpose: str) -> None:
+        """Raise a `UserError` if the byte cache cannot hold so many blocks at once. `purpose` goes into the message."""
+        if self.shards and self.shards.fetcher:
+            self.shards.fetcher.check_room(blocks, purpose)
 
     def label_shape(self) -> tuple[int, ...]:
         """() if a label is one number, and (K,) if it is a vector. This never reads the whole dataset."""
@@ -112,6 +135,10 @@ class Source:
 
         The result is None for a source that is not read ahead of training, such as remote shards or a user's dataset.
         """
+        return None
+
+    def known_facts(self, rows: np.ndarray) -> np.ndarray | None:
+        """What `facts` has already returned for these rows, or None. It reads nothing."""
         return None
 
     def stand_in_digests(self, rows: np.ndarray) -> np.ndarray:

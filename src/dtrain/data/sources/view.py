@@ -1,5 +1,6 @@
 """A part of a source, or a source with its classes renumbered."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -36,6 +37,10 @@ class View(Source):
         self.shards = base.shards
         if indices is not None and base.shards:
             self.shards = base.shards.restricted_to(indices)
+        self.is_fetched = base.is_fetched
+        self.block_sizes = base.block_sizes
+        if indices is not None and base.block_sizes is not None:
+            self.block_sizes = block_sizes_within(base.block_sizes, indices)
 
     def __len__(self) -> int:
         if self._indices is None:
@@ -70,6 +75,14 @@ class View(Source):
             label = self._label_map[int(label)]
         return images, label
 
+    def fetch_ahead(self, blocks: Sequence[int]) -> None:
+        if self.is_fetched:
+            self._base.fetch_ahead(blocks)
+
+    def check_room(self, blocks: int, purpose: str) -> None:
+        if self.is_fetched:
+            self._base.check_room(blocks, purpose)
+
     def key(self, index: int) -> str:
         return self._base.key(self._index_in_base(index))
 
@@ -89,6 +102,9 @@ class View(Source):
     def facts(self, world: World, rows: np.ndarray | None = None) -> np.ndarray | None:
         return self._base.facts(world, self._indices if rows is None else self._rows_in_base(rows))
 
+    def known_facts(self, rows: np.ndarray) -> np.ndarray | None:
+        return self._base.known_facts(self._rows_in_base(rows))
+
     def stand_in_digests(self, rows: np.ndarray) -> np.ndarray:
         return self._base.stand_in_digests(self._rows_in_base(rows))
 
@@ -97,6 +113,12 @@ class View(Source):
 
     def stamp(self) -> str:
         return digest(self._base.stamp(), self.fingerprint)
+
+
+def block_sizes_within(block_sizes: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """How many of the samples `indices`, which ascend, lie in each block."""
+    ends = np.searchsorted(indices, np.cumsum(block_sizes))
+    return np.diff(ends, prepend=0)
 
 
 def _part_of(column: Categories | None, indices: np.ndarray | None) -> Categories | None:
