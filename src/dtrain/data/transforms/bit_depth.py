@@ -15,6 +15,7 @@ from dtrain.data.transforms.pixel_limit import open_with_pillow
 from dtrain.errors import BadImage, UserError
 
 PixelRange = tuple[float, float]
+FLOAT_SLACK = 1e-4  # by which rounding may take a float beyond 0 to 1
 
 _TIFF_BITS, _TIFF_PLANAR, _TIFF_SAMPLE_FORMAT = 258, 284, 339  # the numbers of these tags
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}  # N is the machine's own
@@ -45,7 +46,7 @@ def to_uint8(values: np.ndarray, pixel_range: PixelRange | None) -> np.ndarray:
 def needs_range(values: np.ndarray) -> bool:
     """Whether an array is anything but uint8, uint16, or floats from 0 to 1."""
     if values.dtype.kind == "f":
-        return not (values.min() >= -1e-4 and values.max() <= 1 + 1e-4)
+        return not (values.min() >= -FLOAT_SLACK and values.max() <= 1 + FLOAT_SLACK)
     return values.dtype.kind != "u" or values.dtype.itemsize > 2
 
 
