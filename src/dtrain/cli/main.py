@@ -8,7 +8,7 @@ from dtrain.cli.commands import COMMANDS
 from dtrain.cli.exits import run_or_exit
 from dtrain.cli.flags import Parser
 from dtrain.errors import UserError, did_you_mean
-from dtrain.runtime.exit_policy import allow_exit
+from dtrain.runtime.signals import allow_exit
 
 
 def main() -> int:

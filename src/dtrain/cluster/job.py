@@ -13,8 +13,7 @@ from dtrain.cli.process import prepare_process
 from dtrain.config import Config
 from dtrain.config.redaction import redact
 from dtrain.runs.run_files import JOB_DONE, JOB_ERROR
-from dtrain.runtime.exit_policy import allow_exit
-from dtrain.runtime.signals import catch_signals
+from dtrain.runtime.signals import allow_exit, catch_signals
 
 
 def run_task(settings: dict[str, Any], number: int, local_port: int | None) -> None:

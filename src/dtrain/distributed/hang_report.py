@@ -23,7 +23,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from dtrain.distributed import flight_record
-from dtrain.runtime.progress import current_waits, note_progress
+from dtrain.runtime.progress import current_waits, progress_bar
 
 _FRAMES_SHOWN = 12
 _SECONDS_TO_RECORD = 2.0
@@ -119,12 +119,13 @@ def _wait_for_answers(store: dist.Store, size: int) -> None:
     """Wait for as long as answers come. A fixed time would blame the last ranks of a large job."""
     answered = 0
     deadline = time.monotonic() + _SECONDS_TO_ANSWER
-    while answered < size and time.monotonic() < deadline:
-        time.sleep(_POLL_SECONDS)
-        answered_before, answered = answered, store.add("answered", 0)
-        if answered > answered_before:
-            deadline = time.monotonic() + _SECONDS_TO_ANSWER
-            note_progress()  # or this rank's own watchdog might end it before it has reported
+    with progress_bar("Asking the ranks where they are", size) as advance:
+        while answered < size and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            answered_before, answered = answered, store.add("answered", 0)
+            if answered > answered_before:
+                deadline = time.monotonic() + _SECONDS_TO_ANSWER
+                advance(answered - answered_before)  # or this rank's own watchdog might end it before it has reported
 
 
 def _node_of(store: dist.Store, rank: int) -> str:

@@ -31,11 +31,9 @@ from dtrain.distributed.rendezvous import NEVER, Place
 from dtrain.distributed.watchdog import Watchdog
 from dtrain.distributed.world import World
 from dtrain.runtime import resources
-from dtrain.runtime.exit_policy import allow_exit
 from dtrain.runtime.process_state import CUBLAS_VARIABLE, preserve_process_state
-from dtrain.runtime.progress import note_progress
 from dtrain.runtime.seeding import digest
-from dtrain.runtime.signals import follow_launcher
+from dtrain.runtime.signals import allow_exit, follow_launcher
 
 
 @contextmanager
@@ -71,10 +69,9 @@ def launch(config: Config) -> Iterator[tuple[World, Watchdog]]:
             _set_up_device(device, config.deterministic)
             world = _join_process_groups(place, store, device)
             torch.set_num_threads(config.threads or devices.default_threads(device, world.cores))
-            note_progress()
+            watchdog.restart_clock()
             yield world, watchdog
-            watchdog.is_preparing = False
-            note_progress()
+            watchdog.note_step()
             world.barrier()  # nobody stops watching while another rank may still fail
 
         if world.control is not None:

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from dtrain.distributed import slurm_store
 from dtrain.errors import UserError
-from dtrain.runtime.progress import note_progress, waiting_for
+from dtrain.runtime.progress import progress_bar, waiting_for
 from dtrain.runtime.slurm_job import is_srun_task
 
 # The watchdog finds failures and hangs. A time-out of torch's would only cut short another rank's long download.
@@ -109,11 +109,12 @@ def _store_at(address: str, rank: int) -> dist.Store:
 
 def _hand_out_prefix(server: dist.Store, prefix: str, size: int) -> None:
     answered = 0  # an earlier attempt's tickets are answered too, which does no harm
-    while server.add(f"{prefix}/joined", 0) < size - 1:
-        drawn = server.add("dtrain/tickets", 0)
-        if drawn > answered:
-            replies = [f"dtrain/reply/{ticket}" for ticket in range(answered + 1, drawn + 1)]
-            server.multi_set(replies, [prefix] * len(replies))  # type: ignore[attr-defined]
-            answered = drawn
-            note_progress()
-        time.sleep(_POLL_SECONDS)
+    with progress_bar("Waiting for the other ranks") as advance:
+        while server.add(f"{prefix}/joined", 0) < size - 1:
+            drawn = server.add("dtrain/tickets", 0)
+            if drawn > answered:
+                replies = [f"dtrain/reply/{ticket}" for ticket in range(answered + 1, drawn + 1)]
+                server.multi_set(replies, [prefix] * len(replies))  # type: ignore[attr-defined]
+                advance(drawn - answered)
+                answered = drawn
+            time.sleep(_POLL_SECONDS)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dtrain.distributed.world import World
-from dtrain.runtime.progress import note_progress
+from dtrain.runtime.progress import track
 
 
 class _Layout(NamedTuple):
@@ -76,7 +76,6 @@ def broadcast_state(state: Any, source: int, world: World) -> Any:
     transfers: list[Any] = [
         dist.broadcast(data, source, world.control, async_op=True) for data in as_bytes if len(data)
     ]
-    for transfer in transfers:
+    for transfer in track(transfers, len(transfers), "Sharing the checkpoint"):
         transfer.wait()
-        note_progress()
     return state

@@ -1,20 +1,20 @@
-"""Two threads on every rank that notice when another rank fails or the job hangs.
+"""The watchdog, which notices on every rank when another rank fails or the job hangs.
 
 A collective returns only when every rank has called it. If one rank has crashed or is stuck, the others wait inside
 NCCL or gloo, where no Python exception can reach them, and the job holds its GPUs until someone looks. Another
 thread still runs, though, and it can still reach the store. So the ranks' watchdogs talk through these keys:
 
-    progress      a counter that any rank raises when it has got further (see `runtime/progress.py`)
+    progress      a counter that any rank raises after a step, or when one of its progress bars has advanced
     alarm         set once the job has failed or hangs (`hang_report.py` then finds the rank at fault)
     failure       "RANK MESSAGE" of the first rank that failed
 
 The job hangs when no rank has made progress for `--hang-timeout` seconds. So the ranks that wait while one downloads
 or compiles are left alone.
 
-The second thread watches only its own process. It ends a rank that hangs before it has reached the store, after it
-has left it, or because the store itself has stopped answering.
+A call to the store may never return, so the watchdog keeps the time in a second thread. That one ends a rank which
+hangs before it has reached the store, after it has left it, or because the store itself has stopped answering.
 
-A single process that is not dtrain's own, such as a notebook's, is never ended (see `runtime/exit_policy.py`). There
+A single process that is not dtrain's own, such as a notebook's, is never ended (see `runtime/signals.py`). There
 a long step is more likely a breakpoint than a hang, and it gets a warning.
 """
 
@@ -33,10 +33,8 @@ from dtrain.config.redaction import redact
 from dtrain.distributed import hang_report
 from dtrain.errors import abbreviate
 from dtrain.runtime import signals
-from dtrain.runtime.activity import Activity
-from dtrain.runtime.exit_policy import may_exit
 from dtrain.runtime.logs import log
-from dtrain.runtime.progress import last_progress, note_progress
+from dtrain.runtime.progress import last_progress
 from dtrain.runtime.slurm_job import node_name, note_failure
 
 _POLL_SECONDS = 0.5
@@ -76,8 +74,9 @@ class Watchdog:
         self.is_preparing = True
         self._rank = rank
         self._size = size
-        self._may_exit = may_exit()
+        self._may_exit = signals.may_exit()
         self._store: dist.Store | None = None
+        self._own_progress_at = time.monotonic()
         self._jobs_progress_at = time.monotonic()
         self._looked_at = time.monotonic()
         self._watched_thread = threading.get_ident()
@@ -90,7 +89,7 @@ class Watchdog:
 
     def listen(self, store: dist.Store) -> None:
         """Start to talk to the other ranks' watchdogs, through a store that only this job's ranks share."""
-        note_progress()
+        self.restart_clock()
         # A connection of its own, because a store serves one call at a time and the main thread's may never return.
         self._store = store.clone()
         self._store.set(f"node/{self._rank}", node_name())
@@ -103,7 +102,11 @@ class Watchdog:
     def note_step(self) -> None:
         """Say that the ranks have agreed on whether to stop, as they do in each step of training or validation."""
         self.is_preparing = False
-        note_progress()
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        """Say that this rank has reached the next stage of its launch, or the next step."""
+        self._own_progress_at = time.monotonic()
 
     def report_failure(self, message: str) -> Failure:
         """Tell the other ranks that this one has failed. Returns the job's first failure, which may be another's."""
@@ -129,8 +132,11 @@ class Watchdog:
         self._closed.set()
         self._own_watcher.join()
 
+    def _own_progress(self) -> float:
+        return max(self._own_progress_at, last_progress())
+
     def _latest_progress(self) -> float:
-        return max(last_progress(), self._jobs_progress_at)
+        return max(self._own_progress(), self._jobs_progress_at)
 
     def _is_overdue(self, by_seconds: float = 0.0) -> bool:
         now = time.monotonic()
@@ -151,7 +157,7 @@ class Watchdog:
         counter = 0
         while not self._stopped_listening.wait(_POLL_SECONDS):
             try:
-                own_progress = last_progress()
+                own_progress = self._own_progress()
                 counter_before = counter
                 counter = store.add("progress", 0 if own_progress == shared_progress else 1)
                 shared_progress = own_progress
@@ -191,16 +197,11 @@ class Watchdog:
         self._exit(failure.message)
 
     def _watch_process(self) -> None:
-        activity = Activity()
         warned_after = None
         patience = _PATIENCE_SECONDS
         while not self._closed.wait(_POLL_SECONDS):
-            has_imported = activity.has_imported()
-            if has_imported or activity.has_compiled():
-                note_progress()
-
             request = signals.request_to_leave()
-            if request and self.is_preparing and not has_imported:  # every start imports, and that soon ends
+            if request and self.is_preparing:
                 patience -= _POLL_SECONDS
                 if patience <= 0:
                     self._abandon_preparing(request)

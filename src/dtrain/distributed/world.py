@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from dtrain.runtime import resources
-from dtrain.runtime.progress import note_progress
+from dtrain.runtime.progress import track
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -83,10 +83,9 @@ class World:
         box: list[Any] = [None]
         if self.rank == source:
             box = [load()]
-            for rank, wish in enumerate(wishes):
-                if wish and rank != source:
-                    dist.send_object_list(box, dst=rank, group=self.control)
-                    note_progress()
+            receivers = [rank for rank, wish in enumerate(wishes) if wish and rank != source]
+            for rank in track(receivers, len(receivers), "Copying to other nodes"):
+                dist.send_object_list(box, dst=rank, group=self.control)
         elif is_wanted:
             dist.recv_object_list(box, src=source, group=self.control)
         return box[0] if is_wanted else None
@@ -137,7 +136,6 @@ class World:
 
         def wait() -> list[int]:
             transfer.wait()
-            note_progress()  # every rank has come this far
             return tensor.tolist()
 
         return wait

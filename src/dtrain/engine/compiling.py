@@ -9,7 +9,7 @@ and however many stages there are, they do not add up to the compiler's limit of
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch import nn
 
 from dtrain.engine.train_step import StepOutput, TrainBatch
 from dtrain.runtime.logs import log
+from dtrain.runtime.progress import slow_call
 
 
 class CompiledStep:
@@ -36,14 +37,16 @@ class CompiledStep:
     @contextmanager
     def watched(self, image_size: torch.Size) -> Iterator[None]:
         """Start afresh if the images have a new size. Within this, a step that the compiler gives up on is reported."""
-        if image_size != self._image_size:
+        is_new_size = image_size != self._image_size
+        if is_new_size:
             torch.compiler.reset()
             self._compiled = torch.compile(self._module)
             self._image_size = image_size
         compilers_log = logging.getLogger("torch._dynamo.convert_frame")
         compilers_log.addFilter(self._limit_warning)
         try:
-            yield
+            with slow_call("Compiling") if is_new_size else nullcontext():
+                yield
         finally:
             compilers_log.removeFilter(self._limit_warning)
 

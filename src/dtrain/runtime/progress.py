@@ -1,10 +1,10 @@
-"""Telling slow work from a hang.
+"""Progress bars, which are also how slow work is told from a hang.
 
 A job that makes no progress for `--hang-timeout` seconds is ended (see `distributed/watchdog.py`). A download or a
-scan may rightly take longer than that, so such work calls `note_progress` each time that it gets a little further.
+scan may rightly take longer than that, so such work shows a bar, and each advance of any bar counts as progress.
 
-The news has to reach whoever waits for that work. A loader worker's rank reads it from shared memory, the other ranks
-get it from their watchdogs, and a process that waits for a lock sees it in the time of the lock's file.
+Any thread and any forked worker may open a bar, and bars may be nested. Only those that rank 0's main thread has
+opened are shown, and only once they have lasted a second.
 """
 
 import ctypes
@@ -13,56 +13,116 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from pathlib import Path
+from contextlib import closing, contextmanager
 from typing import TypeVar
 
 from rich.console import Console
-from rich.markup import escape
-from rich.progress import Progress
+from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
-from dtrain.runtime.logs import console_file, log, on_terminal
+from dtrain.runtime.logs import console_file, duration, log, on_terminal
 
 T = TypeVar("T")
-_PLAIN_LINE_SECONDS = 10
-
-_SECONDS_BETWEEN_TOUCHES = 0.25
-_SECONDS_BETWEEN_LISTINGS = 0.5
+_HIDDEN_SECONDS = 1.0
+_REDRAW_SECONDS = 0.2
+_PLAIN_LINE_SECONDS = 10.0
+_SLOW_CALL_SECONDS = 3600.0
 
 # A process that is forked later shares this memory, so a loader worker's progress counts as its rank's.
 _latest = ctypes.c_double.from_buffer(mmap.mmap(-1, ctypes.sizeof(ctypes.c_double)))
-_files_to_touch: set[Path] = set()
-_touched_at = 0.0
+_main_process = os.getpid()
+_display: Progress | None = None  # it holds all bars that are on the terminal, which has room for one live display
+_display_lock = threading.Lock()
 _waits: list[str] = []
-os.register_at_fork(after_in_child=_files_to_touch.clear)
+
+
+class Bar:
+    """A bar on a terminal, and a line now and then in a log. `progress_bar` is the usual way to get one.
+
+    Attributes:
+        what: The words before the bar.
+        remark: The words after it.
+    """
+
+    def __init__(self, what: str, total: int | None, done: int = 0) -> None:
+        self.what = what
+        self.remark = ""
+        self._total = total
+        self._done = done
+        self._is_shown = threading.current_thread() is threading.main_thread()
+        self._task: TaskID | None = None
+        self._began_at = time.monotonic()
+        self._show_at = self._began_at + (_HIDDEN_SECONDS if on_terminal() else _PLAIN_LINE_SECONDS)
+
+    def advance(self, amount: int) -> None:
+        """Count `amount` more as done. It usually takes under a microsecond."""
+        now = _latest.value = time.monotonic()
+        self._done += amount
+        # A fork must not touch the display, whose locks another thread may have held at the time.
+        if self._is_shown and now > self._show_at and os.getpid() == _main_process:
+            self._show(now)
+
+    def close(self) -> None:
+        """Take the bar off the terminal."""
+        global _display
+        if os.getpid() != _main_process:
+            return
+        with _display_lock:
+            self._is_shown = False
+            if _display is not None and self._task is not None:
+                _display.remove_task(self._task)
+                self._task = None
+                if not _display.tasks:
+                    _display.stop()
+                    _display = None
+
+    def _show(self, now: float) -> None:
+        global _display
+        count = f"{self._done:,}" if self._done else duration(now - self._began_at)
+        if self._total:
+            count = f"{self._done:,} of {self._total:,}"
+        if not on_terminal():
+            self._show_at = now + _PLAIN_LINE_SECONDS
+            log.info(f"{self.what}: {count}")
+            return
+        self._show_at = now + _REDRAW_SECONDS
+        with _display_lock:
+            if not self._is_shown:  # another thread has closed it meanwhile
+                return
+            _display = _display or _start_display()
+            if self._task is None:
+                self._task = _display.add_task(self.what, total=self._total, completed=self._done, after=count)
+            _display.update(self._task, description=self.what, completed=self._done, after=f"{count}  {self.remark}")
+
+
+def _start_display() -> Progress:
+    display = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(None),
+        TextColumn("{task.fields[after]}", markup=False),
+        TimeRemainingColumn(),
+        console=Console(file=console_file()),
+        transient=True,
+        refresh_per_second=2,
+        expand=True,
+    )
+    display.start()
+    return display
 
 
 @contextmanager
 def progress_bar(what: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Show slow work: with a bar on a terminal, and a line now and then in a log.
+    """Show slow work. It yields the function to call with each amount that gets done.
+
+    Don't call that for a retry or while merely waiting, or a wait that never ends would never be reported. During a
+    wait whose end is known, call it with 0.
 
     Example:
         with progress_bar(f"Fetching {name}", size) as advance:
             for chunk in chunks:
                 advance(len(chunk))
     """
-    bar = Progress(console=Console(file=console_file()), transient=True, disable=not on_terminal())
-    task = bar.add_task(escape(what), total=total)
-    done = 0
-    last_line_at = time.monotonic()
-
-    def advance(amount: int) -> None:
-        nonlocal done, last_line_at
-        note_progress()
-        done += amount
-        if not bar.disable:
-            bar.advance(task, amount)
-        elif time.monotonic() - last_line_at > _PLAIN_LINE_SECONDS:
-            log.info(f"{what}: {done:,} of {total:,}" if total else f"{what}: {done:,}")
-            last_line_at = time.monotonic()
-
-    with nullcontext() if bar.disable else bar:
-        yield advance
+    with closing(Bar(what, total)) as bar:
+        yield bar.advance
 
 
 def track(items: Iterable[T], total: int | None, what: str) -> Iterator[T]:
@@ -73,72 +133,30 @@ def track(items: Iterable[T], total: int | None, what: str) -> Iterator[T]:
             yield item
 
 
-def note_progress() -> None:
-    """Say that slow work has got further: a chunk has arrived, say, or a folder has been listed.
+@contextmanager
+def slow_call(what: str) -> Iterator[None]:
+    """A bar for work that cannot say how far it has got, such as compiling. It advances by itself, for an hour.
 
-    It usually takes under a microsecond, and any thread or forked worker may call it. Don't call it for a retry or
-    while merely waiting, or a wait that never ends would never be reported.
+    So this block gets an hour more than `--hang-timeout`, and the ranks that wait for it do too.
     """
-    global _touched_at
-    now = time.monotonic()
-    _latest.value = now
-    if _files_to_touch and now - _touched_at > _SECONDS_BETWEEN_TOUCHES:
-        _touched_at = now
-        for path in _files_to_touch.copy():
-            with suppress(OSError):
-                os.utime(path)
+    finished = threading.Event()
+    deadline = time.monotonic() + _SLOW_CALL_SECONDS
 
+    def tick() -> None:
+        while not finished.wait(_REDRAW_SECONDS) and time.monotonic() < deadline:
+            advance(0)
 
-def note_progress_elsewhere() -> None:
-    """Say that a process for which this one waits has got further.
-
-    This touches no file. Otherwise a waiter and a stuck holder of a lock could keep each other alive for ever.
-    """
-    _latest.value = time.monotonic()
+    with progress_bar(what) as advance:
+        threading.Thread(target=tick, name="dtrain-slow-call", daemon=True).start()
+        try:
+            yield
+        finally:
+            finished.set()
 
 
 def last_progress() -> float:
-    """The `time.monotonic()` of the latest progress in this process or one forked from it, or else 0."""
+    """The `time.monotonic()` at which a bar last advanced, in this process or one forked from it, or else 0."""
     return _latest.value
-
-
-@contextmanager
-def showing_progress_in(path: Path) -> Iterator[None]:
-    """Within this block, progress also updates the time of the file `path`, which any process can see."""
-    _files_to_touch.add(path)
-    try:
-        yield
-    finally:
-        _files_to_touch.discard(path)
-
-
-@contextmanager
-def watching_files(folder: Path, pattern: str) -> Iterator[None]:
-    """Within this block, a write to a file that matches `pattern` in `folder` counts as progress.
-
-    It is for a library that downloads without a callback. The writer may also be another process, for which the
-    library waits.
-
-    Example:
-        with watching_files(root, "**/*"):
-            torchvision.datasets.CIFAR10(root, download=True)
-    """
-    finished = threading.Event()
-
-    def watch() -> None:
-        before = None
-        while not finished.wait(_SECONDS_BETWEEN_LISTINGS):
-            with suppress(OSError):  # a finished download was renamed meanwhile
-                sizes = {path: path.stat().st_size for path in folder.glob(pattern)}
-                if sizes != before:
-                    note_progress()
-                before = sizes
-
-    threading.Thread(target=watch, name="dtrain-downloads", daemon=True).start()
-    try:
-        yield
-    finally:
-        finished.set()
 
 
 @contextmanager
@@ -154,3 +172,21 @@ def waiting_for(what: str) -> Iterator[None]:
 def current_waits() -> list[str]:
     """What this process's threads are `waiting_for`, without repeats."""
     return list(dict.fromkeys(_waits))
+
+
+def note_progress() -> None:
+    _latest.value = time.monotonic()
+
+
+note_progress_elsewhere = note_progress
+
+
+@contextmanager
+def showing_progress_in(path: object) -> Iterator[None]:
+    yield
+
+
+@contextmanager
+def watching_files(folder: object, pattern: str) -> Iterator[None]:
+    with slow_call("Downloading"):
+        yield

@@ -2,6 +2,11 @@
 
 A signal can arrive in the middle of a step, and it may reach only some of the ranks. So its handler does nothing
 but set a flag. Between steps the ranks compare their flags, save one checkpoint, and stop at the same step.
+
+A rank that is stuck in a collective never gets that far, and no exception can reach it, because its main thread is
+waiting inside NCCL or gloo. The only way out is for another thread to call `os._exit`. That is allowed if the process
+is the `dtrain` command's own, or one of several ranks, which would all be blocked by it. Anywhere else, such as in a
+notebook that calls `dtrain.train`, dtrain is a guest. It may warn or raise, and the process lives on.
 """
 
 import ctypes
@@ -17,8 +22,6 @@ from types import FrameType
 
 import psutil
 
-from dtrain.runtime.exit_policy import may_exit
-
 # SIGTERM comes from launchers and from preemption, SIGINT from Ctrl-C, and the others before SLURM's time limit.
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 _POLL_SECONDS = 0.2
@@ -26,6 +29,23 @@ _ECHO_SECONDS = 0.1  # one Ctrl-C can arrive twice: from the terminal and from a
 
 # A process that is forked later shares this memory. A loader's workers ignore signals, and learn of a stop from it.
 _stop_requested = ctypes.c_bool.from_buffer(mmap.mmap(-1, ctypes.sizeof(ctypes.c_bool)))
+_may_exit = False
+
+
+def may_exit() -> bool:
+    """Whether `os._exit` is allowed at the moment. Any thread may ask."""
+    return _may_exit
+
+
+@contextmanager
+def allow_exit() -> Iterator[None]:
+    """Within this block, a hang, a second Ctrl-C or another rank's failure ends the process."""
+    global _may_exit
+    before, _may_exit = _may_exit, True
+    try:
+        yield
+    finally:
+        _may_exit = before
 
 
 def stop_was_requested() -> bool:

@@ -4,9 +4,8 @@ import logging
 import math
 from collections.abc import Collection, Mapping
 
-from rich import progress
-
 from dtrain.runtime.logs import duration, log, on_terminal
+from dtrain.runtime.progress import Bar
 from dtrain.trackers.base import Scalars, Tracker
 
 
@@ -40,17 +39,15 @@ class Console(Tracker):
         self._total_steps = total_steps
         self._steps_per_epoch = steps_per_epoch
         self._hidden = hidden
-        self._bar = _progress_bar() if on_terminal() else None
-        if self._bar:
-            self._task = self._bar.add_task("", total=total_steps, completed=step, latest="")
-            self._bar.start()
+        self._bar = Bar("", total_steps, done=step) if on_terminal() else None
 
     def _epoch(self, step: int) -> str:
         return f"epoch {math.ceil(step / self._steps_per_epoch)}/{math.ceil(self._total_steps / self._steps_per_epoch)}"
 
     def advance(self, step: int) -> None:
         if self._bar:
-            self._bar.update(self._task, completed=step, description=self._epoch(step))
+            self._bar.what = self._epoch(step)
+            self._bar.advance(1)
 
     def log_scalars(self, scalars: Scalars) -> None:
         step, _, values, averages = scalars
@@ -65,7 +62,7 @@ class Console(Tracker):
         parts += [f"lr {values['train/lr']:.3g}", speed, f"{time_left} left"]
         log.log(logging.DEBUG if self._bar else logging.INFO, "  ".join(parts))  # beside a bar, only log.txt gets it
         if self._bar:
-            self._bar.update(self._task, latest=f"loss {values['train/loss']:.3f}  {speed}")
+            self._bar.remark = f"loss {values['train/loss']:.3f}  {speed}"
 
         for name in ("val_raw", "val"):
             scores = _under(f"{name}/", values)
@@ -74,18 +71,4 @@ class Console(Tracker):
 
     def close(self) -> None:
         if self._bar:
-            self._bar.stop()
-
-
-def _progress_bar() -> progress.Progress:
-    return progress.Progress(
-        "{task.description}",
-        progress.BarColumn(None),
-        progress.MofNCompleteColumn(),
-        progress.TextColumn("{task.fields[latest]}", markup=False),
-        progress.TimeRemainingColumn(),
-        "left",
-        transient=True,
-        refresh_per_second=2,
-        expand=True,
-    )
+            self._bar.close()
