@@ -18,7 +18,10 @@ from support.runs import summary, train
 
 import dtrain
 from dtrain.cli.main import run
+from dtrain.data.image_defaults import decide_image_settings
+from dtrain.data.index.formats import open_source
 from dtrain.data.transforms.decode import decode
+from dtrain.distributed.world import World
 from dtrain.errors import BadImage, UserError
 
 # Every byte once in each channel. Stored as 1000 + 4 * byte, the range below gives exactly these back.
@@ -188,11 +191,15 @@ def test_a_cache_is_not_shared_between_ranges():
     assert load("scans", cache="decoded", cache_in="disk", pixel_range=(0, 5000))[0].max() == 51
 
 
-def test_without_a_range_12_bits_keep_their_high_byte_and_the_log_says_so():
+def decided(data="scans", **settings):
+    config = dtrain.Config(**settings)
+    return decide_image_settings(config, open_source(data, "--data", config, World())["all"], {}, World())
+
+
+def test_a_loader_keeps_the_high_byte_and_says_so(logged):
     write_scans(4095)
     assert load("scans")[0].max() == 15
-    train_on_scans()
-    assert re.search(r"warning: .* from 0 to 4095.* 16 of .* --pixel-range 0 4095", Path("run/log.txt").read_text())
+    assert re.search(r"from 0 to 4095.* --pixel-range 0 4095", logged())
 
 
 def test_images_that_fill_their_16_bits_need_no_warning(capsys):
@@ -202,24 +209,53 @@ def test_images_that_fill_their_16_bits_need_no_warning(capsys):
 
 
 @pytest.mark.parametrize(
-    ("lowest", "highest", "dtype", "ending"),
-    [(0, 200, "u2", "png"), (30000, 30300, "u2", "png"), (-1000, 400, "i4", "tif"), (-0.002, 3.5, "f4", "tif")],
+    ("lowest", "highest", "dtype", "ending", "expected"),
+    [
+        (0, 200, "u2", "png", (0, 255)),
+        (100, 4000, "u2", "png", (0, 4095)),
+        (0, 60000, "u2", "png", None),
+        (30000, 30300, "u2", "png", (30000, 30300)),
+        (-1000, 400, "i4", "tif", (-1000, 400)),
+        (-0.002, 3.5, "f4", "tif", (-0.002, 3.5)),
+        (0, 0.9, "f4", "tif", None),
+        (0, 0.01, "f4", "tif", (0, 0.01)),
+    ],
 )
-def test_a_new_run_stops_if_next_to_nothing_is_left_and_its_cure_works(lowest, highest, dtype, ending):
+def test_a_new_run_takes_the_range_that_its_images_span(lowest, highest, dtype, ending, expected):
     write_scans(highest, dtype, ending, lowest)
-    with pytest.raises(UserError, match=f"from {lowest} to {highest}") as refusal:
-        train_on_scans()
-    assert not Path("run").exists()
-    cure = re.search(r"--pixel-range (\S+) (\S+)\.$", str(refusal.value)).groups()
-    images, _ = load("scans", pixel_range=cure)
-    assert len(np.unique(images)) > 200
+    assert decided()["pixel_range"] == expected
 
 
-def test_a_stored_run_goes_on_with_its_black_images():
-    write_scans(200)
-    train_on_scans(data_format=1)
-    assert summary()["status"] == "finished"
-    assert "keeps that reading" in Path("run/log.txt").read_text()
+def test_a_run_trains_with_that_range_and_stores_it():
+    write_scans(4095)
+    train_on_scans(augment="none")
+    assert dtrain.Config(recipe="run/config.toml").pixel_range == (0, 4095)
+    run(["replay", "run", "--step", "1"])
+    assert torch.load("run/replay/1/batch.pt")["images"].max() == 255
+
+
+def write_many(odd_one):
+    """100 images of 8 x 8 with values to 1000, but for one that no glance at a few would meet."""
+    Path("scans/a").mkdir(parents=True)
+    for number in range(100):
+        values = np.linspace(0, 1000, 64).reshape(8, 8) if number != 1 else odd_one
+        Image.fromarray(values.astype("u2")).save(f"scans/a/{number:03}.png")
+
+
+def test_every_image_counts_for_the_range_and_the_size():
+    write_many(np.full((8, 9), 2000))
+    assert (decided()["pixel_range"], decided()["image_size"]) == ((0, 2047), 224)
+
+
+def test_a_few_far_values_have_two_readings():
+    write_many(np.full((8, 8), 65535 // 2))
+    with pytest.raises(UserError, match=r"--pixel-range 0 1023 to clip the others, or --pixel-range 0 32767 to keep"):
+        decided()
+
+
+def test_a_users_dataset_is_not_judged_by_a_few_of_its_images():
+    with pytest.raises(UserError, match="such as --pixel-range 0 2047"):
+        train({"data": [(deep(GREY, "u2"), number % 2) for number in range(8)]}, batch_size=4)
 
 
 def test_a_range_that_does_nothing_is_pointed_out(capsys):

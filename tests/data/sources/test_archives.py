@@ -19,8 +19,10 @@ from support.runs import assert_same_batches, global_batches
 
 import dtrain
 from dtrain.cli.main import run
+from dtrain.data.index import archive
 from dtrain.data.index.archive import listing, members, tar_format, zip_format
-from dtrain.data.index.formats import absolute, open_source
+from dtrain.data.index.formats import Request, absolute, open_source
+from dtrain.data.store.table_source import TableSource
 from dtrain.distributed.world import World
 from dtrain.errors import BadImage, UserError
 
@@ -43,9 +45,9 @@ def data_set(data, **settings):
 
 
 def write_zip(path, files, method=zipfile.ZIP_DEFLATED):
-    with zipfile.ZipFile(path, "w", method) as archive:
+    with zipfile.ZipFile(path, "w", method) as file:
         for name, data in files:
-            archive.writestr(name, data)
+            file.writestr(name, data)
     return Path(path)
 
 
@@ -79,9 +81,9 @@ def test_an_archive_is_the_data_set_of_its_folder(name):
 
 
 def test_a_zip_gives_the_batches_of_its_folder_on_any_workers_and_is_packed_alike(photos):
-    archive = write_zip("photos.zip", files_of(photos))
+    zipped = write_zip("photos.zip", files_of(photos))
     batches = {"batch_size": 12, "image_size": 16}
-    ours = global_batches(archive, workers=2, worker_type="processes", **batches)
+    ours = global_batches(zipped, workers=2, worker_type="processes", **batches)
     assert_same_batches(ours, global_batches(photos, **batches))
     run(["pack", "photos.zip", "from-zip", "--workers", "1"])
     run(["pack", str(photos), "from-folder", "--workers", "1"])
@@ -175,16 +177,15 @@ def test_a_webdataset_tar_stays_a_shard_though_its_keys_have_folders(name, field
         write_archive(f"{folder}/{name}", files)
         for data in (folder, f"{folder}/{name}"):
             (source,) = opened(data, **flags).values()
-            assert source.shards is not None
+            assert source.block_sizes is not None
             assert source.labels.tolist() == [7] * 5
 
 
-def test_a_source_is_handed_to_another_rank_without_its_descriptor():
-    source = opened(write_archive("p.tgz", PETS))["all"]
-    handed, expected = pickle.dumps(source), samples_of(source)
-    del source
+def test_a_table_is_handed_to_another_rank_without_its_descriptor():
+    expected = samples_of(opened(write_archive("p.tgz", PETS))["all"])
+    handed = pickle.dumps(archive.index(Request("p.tgz", "--data", dtrain.Config(), World(), labelled=True))["all"])
     shutil.rmtree("node-cache")
-    assert samples_of(pickle.loads(handed)) == expected
+    assert samples_of(TableSource(pickle.loads(handed))) == expected
 
 
 def test_a_long_listing_is_kept_until_the_archive_changes(monkeypatch):
@@ -193,7 +194,7 @@ def test_a_long_listing_is_kept_until_the_archive_changes(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(listing, "_scan", None)
         assert data_set("p.tar") == first
-    (entry,) = Path("node-cache/archives").iterdir()
+    (entry,) = Path("table-cache").iterdir()
     entry.write_bytes(entry.read_bytes()[:100])
     assert data_set("p.tar") == first
     os.utime(write_archive("p.tar", PETS[:4]), ns=(1, 1))
@@ -284,7 +285,7 @@ def test_too_many_members_and_too_much_growth_are_refused(monkeypatch):
     monkeypatch.setattr(members, "_BYTES_ALWAYS_ALLOWED", 0)
     with pytest.raises(UserError, match="unpacks to more than"):
         opened(write_archive("p.tgz", [*PETS, ("cat/9.png", bytes(3_000_000))]))
-    assert not [path for path in Path("node-cache/shards").iterdir() if path.stat().st_size > 1000]
+    assert not [path for path in Path("node-cache").rglob("*") if path.is_file() and path.stat().st_size > 1000]
 
 
 def tar_bytes(files):
@@ -332,8 +333,8 @@ def test_imagenet_is_read_as_it_is_distributed(imagenet, logged):
 
 def test_imagenets_validation_labels_may_be_unpacked_or_kaggles(imagenet):
     kit, val = Path("download/ILSVRC2012_devkit_t12.tar.gz"), "download/ILSVRC2012_img_val.tar"
-    with tarfile.open(kit) as archive:
-        archive.extractall("download", filter="data")
+    with tarfile.open(kit) as file:
+        file.extractall("download", filter="data")
     kit.write_bytes(gzip.compress(b"no tar"))
     with pytest.raises(UserError, match=r"devkit_t12.tar.gz is cut short or damaged"):
         opened(val)

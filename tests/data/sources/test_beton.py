@@ -6,13 +6,19 @@ import pytest
 from PIL import Image
 from support.runs import assert_same_batches, global_batches
 
-from dtrain.data.index.beton import Beton
+import dtrain
+from dtrain.data.index.formats import open_source
 from dtrain.data.transforms.decode import decode
+from dtrain.distributed.world import World
 from dtrain.errors import UserError
 
 
+def opened(path):
+    return open_source(str(path), "--data", dtrain.Config(), World())["all"]
+
+
 def test_raw_pixels_are_the_images_that_ffcv_was_given(shared):
-    source, wanted = Beton(shared / "beton/cifar-raw.beton"), {}
+    source, wanted = opened(shared / "beton/cifar-raw.beton"), {}
     with tarfile.open(shared / "cifar10-jpeg.tar.xz", "r|xz") as archive:
         for member in archive:
             if "/test/airplane/000" in member.name:
@@ -27,7 +33,7 @@ def test_raw_pixels_are_the_images_that_ffcv_was_given(shared):
 
 def test_jpegs_are_the_photos_that_ffcv_was_given(shared):
     path = shared / "beton/photos-jpeg.beton"
-    source = Beton(path)
+    source = opened(path)
     assert source.labels.tolist() == list(range(0, 80, 4))
     for n, photo in enumerate(sorted(shared.glob("photos/*/*"))[:20]):
         ours = decode(source.read(n)[0][0])
@@ -39,4 +45,4 @@ def test_jpegs_are_the_photos_that_ffcv_was_given(shared):
 def test_a_cut_file_is_refused(shared, tmp_path):
     (tmp_path / "a.beton").write_bytes((shared / "beton/cifar-raw.beton").read_bytes()[:-100])
     with pytest.raises(UserError, match=r"a\.beton is damaged.*cut short"):
-        Beton(tmp_path / "a.beton")
+        opened(tmp_path / "a.beton")

@@ -1,17 +1,18 @@
 import importlib.util
 import os
 import sys
-import time
 import unicodedata
 from pathlib import Path
 
 import pytest
+from support.file_times import until_ctime_differs
 from support.images import numbered, write_folder
 from support.runs import train
 
 from dtrain import Config
 from dtrain.cli.main import run
 from dtrain.data.index.folder import listing_cache
+from dtrain.data.store import table_cache
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.runs.dataset import open_dataset
@@ -117,17 +118,17 @@ def test_classes_that_differ_by_case_are_pointed_out(capsys):
     assert "'Cat' and 'cat' differ only by case" in "".join(capsys.readouterr())
 
 
-def test_a_kept_listing_is_used_until_a_folder_changes(monkeypatch):
+def test_a_kept_listing_is_used_until_a_folder_changes_even_if_its_date_is_set_back(monkeypatch):
     monkeypatch.setattr(listing_cache, "_WORTH_KEEPING", 1)
+    monkeypatch.setattr(table_cache, "_CLOCK_TICK_NS", 0)
     make("d/a/1.jpg")
-    past = (time.time() - 60,) * 2
-    for folder in ("d", "d/a"):
-        os.utime(folder, past)
-    opened()
+    os.utime("d/a", (1, 1))
+    first = opened()
+    with monkeypatch.context() as patch:
+        patch.setattr(listing_cache, "scan", None)
+        assert opened() == first
     make("d/a/2.jpg")
-    os.utime("d/a", past)
-    assert len(opened()[1]["all"]) == 1
-    os.utime("d/a")
+    until_ctime_differs("d/a", lambda: os.utime("d/a", (1, 1)))
     assert len(opened()[1]["all"]) == 2
 
 
@@ -165,7 +166,6 @@ def test_train_as_a_split_or_a_class_is_refused_and_both_cures_work(ferry):
     assert opened("d/train")[0] == ["day", "night"]
     Path("classes.txt").write_text("ferry\ntrain\n")
     assert opened(classes="classes.txt")[1]["all"].items() >= {(ferry, 0), ("train/night/1.jpg", 1)}
-    assert opened(data_format=1)[0] == ["day", "night"]
 
 
 @pytest.mark.parametrize("wrapper", ["images", "archive/images"])
@@ -174,7 +174,6 @@ def test_a_folder_above_the_classes_is_refused_with_the_right_one(wrapper):
     with pytest.raises(UserError, match=rf"one class.*holds them: d/{wrapper}\."):
         opened()
     assert opened(f"d/{wrapper}")[0] == ["soup", "tart"]
-    assert opened(data_format=1)[0] == [wrapper.partition("/")[0]]
 
 
 def test_a_validation_set_of_one_class_may_have_subfolders():
@@ -196,7 +195,6 @@ def test_dtrains_own_output_is_never_data(capsys):
     assert opened() == before
     assert "dtrain's own output (in d, d/ant" in said(capsys)
     assert train(**settings).steps_now == 0
-    assert "runs" in opened(data_format=1)[0]
 
 
 def test_heic_photos_are_named_with_the_install_command_if_they_cannot_be_decoded(monkeypatch, capsys):
@@ -208,8 +206,7 @@ def test_heic_photos_are_named_with_the_install_command_if_they_cannot_be_decode
         opened("only")
 
 
-def test_heic_photos_are_samples_with_pillow_heif_but_not_of_a_format_1_run(need):
+def test_heic_photos_are_samples_with_pillow_heif(need):
     need(importlib.util.find_spec("pillow_heif"), "needs pillow-heif")
     make("d/a/1.jpg", "d/b/1.jpg", "d/b/2.HEIC")
     assert list(opened()[1]["all"]) == ["a/1.jpg", "b/1.jpg", "b/2.HEIC"]
-    assert list(opened(data_format=1)[1]["all"]) == ["a/1.jpg", "b/1.jpg"]

@@ -3,57 +3,53 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
+from PIL import Image
+from support.images import encoded
 from support.runs import train
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 import dtrain
 from dtrain.data.index import formats
 from dtrain.data.index.formats import absolute, open_source
-from dtrain.data.sources.base import WHOLE, Source
+from dtrain.data.sources.arrays import ArraySource
 from dtrain.data.sources.view import View
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
-from dtrain.runtime.seeding import digest
 
 
-class Swatches(Source):
-    """A made-up format: each line of the file is an image's one colour and its label, as in `ff0000 1`."""
+def field(number, content):
+    length = len(content)
+    return bytes([number << 3 | 2, *([length] if length < 128 else [length & 0x7F | 0x80, length >> 7])]) + content
 
-    def __init__(self, path):
-        rows = [line.split() for line in path.read_text().splitlines()]
-        self.name = str(path)
-        self.labels = np.array([int(label) for _, label in rows])
-        self.colours = [list(bytes.fromhex(colour)) for colour, _ in rows]
 
-    def read(self, index):
-        return (np.full((16, 16, 3), self.colours[index], np.uint8),), self.labels[index]
-
-    @property
-    def fingerprint(self):
-        return digest(self.colours, self.labels)
+def write_tfrecord(path, samples):
+    with open(path, "wb") as file:
+        for image, label in samples:
+            features = {b"label": field(3, field(1, bytes([label]))), b"image": field(1, field(1, image))}
+            entries = [field(1, field(1, name) + field(2, feature)) for name, feature in features.items()]
+            RecordWriter(file).write(field(1, b"".join(entries)))
 
 
 @pytest.fixture
-def swatches(monkeypatch):
-    row = formats.Format(
-        name="swatches",
-        recognises=lambda text: text.endswith(".swatches"),
-        open=lambda request: {WHOLE: Swatches(request.path)},
-    )
-    monkeypatch.setattr(formats, "FORMATS", [row, *formats.FORMATS])
-    Path("a.swatches").write_text("".join(f"f0{n:02x}00 0\n00{n:02x}f0 1\n" for n in range(32)))
-    return "a.swatches"
+def tfrecords(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "examples")
+    monkeypatch.setattr(formats, "FORMATS", [formats.Format("tfrecord_format", r"\.tfrecord"), *formats.FORMATS])
+    colours = [(240, n, 0) if n % 2 else (0, n, 240) for n in range(64)]
+    samples = [(encoded(Image.new("RGB", (16, 16), colour)), n % 2) for n, colour in enumerate(colours)]
+    write_tfrecord("a.tfrecord", samples)
+    return samples
 
 
-def test_a_format_added_by_one_row_is_loaded(swatches):
-    images, labels = next(iter(dtrain.Loader(swatches, 3, False, dtype=torch.uint8)))
-    assert images[:, :, 0, 0].tolist() == [[240, 0, 0], [0, 0, 240], [240, 1, 0]]
-    assert labels.tolist() == [0, 1, 0]
+def test_a_format_of_one_file_and_one_row_is_read_and_trained_on(tfrecords):
+    source = open_source("a.tfrecord", "--data", dtrain.Config(), World())["all"]
+    assert [source.read(n) for n in range(len(source))] == [((image,), label) for image, label in tfrecords]
+    assert train(data="a.tfrecord", val_fraction=0.25, max_samples=None, batch_size=8, epochs=6).best["top1"] == 100
 
 
-def test_a_format_added_by_one_row_is_trained_on(swatches):
-    result = train(data=swatches, val_fraction=0.25, max_samples=None, batch_size=8, epochs=6)
-    assert result.best["top1"] == 100
+def test_the_example_format_refuses_a_cut_file(tfrecords):
+    os.truncate("a.tfrecord", os.path.getsize("a.tfrecord") - 9)
+    with pytest.raises(UserError, match="cut short or damaged at the record 63"):
+        dtrain.Loader("a.tfrecord")
 
 
 def test_data_that_no_format_recognises_is_refused_with_a_suggestion():
@@ -78,9 +74,8 @@ def test_data_is_renamed_to_open_from_any_folder(given, expected):
     assert absolute(given) == expected.format(here=os.getcwd())
 
 
-def test_a_view_selects_whole_rows_of_vector_labels(swatches):
-    source = Swatches(Path(swatches))
-    source.labels = np.arange(128).reshape(64, 2)
+def test_a_view_selects_whole_rows_of_vector_labels():
+    source = ArraySource("a", np.zeros((64, 2, 2, 3), np.uint8), np.arange(128).reshape(64, 2), classes=())
     view = View(source, np.array([1, 3]))
     assert view.labels.tolist() == [[2, 3], [6, 7]]
     assert view.read(1)[1].tolist() == [6, 7]

@@ -6,17 +6,18 @@ pointer to its image; the images; and an allocation table, which gives the size 
 
 import os
 import struct
-from functools import cached_property
-from pathlib import Path
+from functools import partial
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from dtrain.data.sources.base import Sample, Source
+from dtrain.data.index.formats import Request
+from dtrain.data.index.strings import Strings
+from dtrain.data.index.table import Table, places_in_one_file
+from dtrain.data.sources.base import WHOLE
 from dtrain.data.store.reader import MAX_FILE_BYTES
-from dtrain.data.transforms.decode import MAX_PIXELS
+from dtrain.data.transforms.decode import MAX_PIXELS, Stored
 from dtrain.errors import BadImage, UserError
-from dtrain.runtime.seeding import digest
 
 _VERSION = 2
 _HEADER = struct.Struct("<HHIQQ")  # version, fields, page size, samples, where the allocation table is
@@ -36,7 +37,6 @@ _DTYPES = {
     _TENSOR: np.dtype("<u8"),
 }
 _RAW_MODE = 1  # an image stored as RGB pixels, not as a JPEG
-_IMAGES_COMPARED = 256  # by `version`; the number is part of a run's identity
 
 
 class _Contents(NamedTuple):
@@ -47,68 +47,36 @@ class _Contents(NamedTuple):
     image_sizes: np.ndarray  # in bytes
 
 
-def names_beton(text: str) -> bool:
-    """Whether `text` is the path of a `.beton` file."""
-    path = Path(text).expanduser()
-    return path.suffix.lower() == ".beton" and os.path.isfile(path)
+def index(request: Request) -> dict[str, Table]:
+    """The file's first image field, labelled by its field `label` or `target`, or else by its first number."""
+    path = request.path
+    if not path.is_file():
+        return {}
+    try:
+        with path.open("rb") as file:
+            labels, images, sizes = _read_contents(file)
+    except (ValueError, struct.error) as error:
+        raise UserError(f"{path} is damaged, or is no .beton file: {error}. Write it again with FFCV.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    table = Table(
+        name=str(path),
+        keys=(),
+        containers=Strings.of([str(path.absolute())]),
+        places=places_in_one_file(images["pointer"][:, None], sizes[:, None]),
+        labels=labels,
+        unpack=partial(_unpack, images),
+    )
+    return {WHOLE: table}
 
 
-class Beton(Source):
-    """A `.beton` file's first image field, labelled by its field `label` or `target`, or else by its first number."""
-
-    def __init__(self, path: Path) -> None:
-        self.name = str(path)
-        self._path = path.absolute()
-        try:
-            with self._path.open("rb") as file:
-                self._version = _version(file)
-                self.labels, self._images, self._image_sizes = _read_contents(file)
-        except (ValueError, struct.error) as error:
-            raise UserError(f"{path} is damaged, or is no .beton file: {error}. Write it again with FFCV.") from None
-        except OSError as error:
-            raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-
-    def read(self, index: int) -> Sample:
-        mode, width, height, _ = self._images[index].tolist()
-        data = self._stored_image(index)
-        if mode != _RAW_MODE:
-            return (data,), self.labels[index]
-        if len(data) != height * width * 3 or not 0 < height * width <= MAX_PIXELS:
-            raise BadImage(f"it has {len(data)} bytes for {height}x{width} pixels")
-        pixels = np.frombuffer(bytearray(data), np.uint8).reshape(height, width, 3)  # torch wants it writable
-        return (pixels,), self.labels[index]
-
-    def _stored_image(self, index: int) -> bytes:
-        try:
-            with self._path.open("rb", buffering=0) as file:
-                data = os.pread(file.fileno(), int(self._image_sizes[index]), int(self._images["pointer"][index]))
-                version = _version(file)
-        except OSError as error:
-            raise UserError(f"Cannot read {self.name}: {error.strerror}. Restore it.") from None
-        if version != self._version:
-            raise UserError(
-                f"{self.name} has changed since dtrain first looked at it, so its images may not be those of its "
-                "labels. Once it is as it should be, run the same command again."
-            )
+def _unpack(images: np.ndarray, data: bytes, row: int, _column: int) -> Stored:
+    mode, width, height, _ = images[row].tolist()
+    if mode != _RAW_MODE:
         return data
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return digest(self.labels, self._image_sizes)
-
-    def version(self) -> str:
-        """A hash of images from all over the file: raw ones have the same size, whatever they show."""
-        indices = np.linspace(0, len(self) - 1, min(len(self), _IMAGES_COMPARED)).astype(np.int64)
-        return digest(*(digest(self._stored_image(index)) for index in indices.tolist()))
-
-    def stamp(self) -> str:
-        return digest(self._path, self.fingerprint, self._version)
-
-
-def _version(file: BinaryIO) -> tuple[int, int]:
-    """The open file's size and modification time, which change when it is written again."""
-    status = os.fstat(file.fileno())
-    return status.st_size, status.st_mtime_ns
+    if len(data) != height * width * 3 or not 0 < height * width <= MAX_PIXELS:
+        raise BadImage(f"it has {len(data)} bytes for {height}x{width} pixels")
+    return np.frombuffer(bytearray(data), np.uint8).reshape(height, width, 3)  # torch wants it writable
 
 
 def _read_contents(file: BinaryIO) -> _Contents:

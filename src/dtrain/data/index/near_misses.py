@@ -1,15 +1,17 @@
 """The cures for a path that is a dataset, but not in a form that `--data` takes."""
 
+import os
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from dtrain.data.index.archive import zip_format
-from dtrain.errors import UserError
+from dtrain.errors import UserError, did_you_mean
 
+_MOST_NEIGHBOURS_COMPARED = 1000  # when looking for the file that a mistyped name meant
 _UNFINISHED = (".crdownload", ".part", ".download", ".incomplete")  # as browsers and `hf download` name them
 # What a file starts with, what it then is, and the ending that dtrain knows it by.
-_SIGNATURES = [(b"PAR1\x15", "Parquet", ".parquet"), (zip_format.LOCAL_HEADER_MAGIC, "zip", ".zip")]
+_SIGNATURES = [(b"PAR1\x15", "Parquet", ".parquet"), (b"PK\x03\x04", "zip", ".zip")]
 _OTHER_ZIPS = (".xlsx", ".ods", ".npz", ".pt", ".pth", ".pt2", ".ckpt")
 _HUB_NAME = re.compile(r"(hf[:/]/?)?(datasets/)?(?P<name>\w[\w.-]*/\w[\w-]*)")
 
@@ -44,7 +46,16 @@ def cure_for_folder(folder: Path) -> str | None:
     return None
 
 
-def hub_suggestion(text: str) -> str:
+def suggestion(text: str, named_sets: Collection[str]) -> str:
+    """A sentence with a dataset or a neighbouring file that `text` may have meant, or ""."""
+    path = Path(text).expanduser()
+    neighbours = []
+    if os.path.isdir(path.parent):
+        neighbours = [str(path.with_name(name)) for name in os.listdir(path.parent)[:_MOST_NEIGHBOURS_COMPARED]]
+    return did_you_mean(text, named_sets) or did_you_mean(str(path), neighbours) or _hub_suggestion(text)
+
+
+def _hub_suggestion(text: str) -> str:
     """A sentence with the address of the hub's dataset, if `text` may be its OWNER/NAME and is no path; or ""."""
     named = _HUB_NAME.fullmatch(text)
     if not named or Path(text.partition("/")[0]).exists():

@@ -29,7 +29,7 @@ class Table:
         name: What messages call these samples.
         keys: The samples' names, as outputs show them: a column for each image of a sample, so usually one. Samples
             that are known only by their numbers have none.
-        root: The folder that the paths in `containers` start from.
+        root: The folder that the keys start from, if they are paths, and so do relative `containers`.
         containers: The files that hold the images.
         places: `PLACE` [samples, images of a sample].
         labels: A row for each sample. See `Source` for this and the next five.
@@ -63,25 +63,9 @@ class Table:
 
     def describe(self, row: int) -> str:
         """Where the user can find the sample, for messages."""
-        if self.places[row, 0]["size"] == WHOLE_FILE:
-            return " + ".join(os.path.join(self.root, column[row]) for column in self.keys)
-        return f"{self.key(row)} in {self.name}"
-
-
-def table_of_files(root: str, paths: Sequence[Strings], labels: np.ndarray, classes: Sequence[str] | None) -> Table:
-    """Samples whose images are files under `root`. `paths` has a column for each image of a sample."""
-    places = np.zeros((len(labels), len(paths)), PLACE)
-    places["container"] = np.arange(places.size).reshape(len(paths), len(labels)).T
-    places["size"] = WHOLE_FILE
-    return Table(
-        name=root,
-        keys=paths,
-        root=os.path.abspath(root),
-        containers=Strings.joined(paths),
-        places=places,
-        labels=labels,
-        classes=classes,
-    )
+        if not self.root:
+            return f"{self.key(row)} in {self.name}"
+        return " + ".join(os.path.join(self.root, column[row]) for column in self.keys)
 
 
 def places_in_one_file(offsets: np.ndarray, sizes: np.ndarray) -> np.ndarray:

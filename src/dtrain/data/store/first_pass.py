@@ -14,7 +14,7 @@ import xxhash
 from dtrain.data.facts import FACTS, UNREADABLE, read_facts
 from dtrain.data.index.table import Table
 from dtrain.data.sources.base import Source
-from dtrain.data.store.table_cache import TableCache
+from dtrain.data.store.table_cache import TableCache, is_settled
 from dtrain.distributed.world import World
 from dtrain.runtime.progress import progress_bar, track
 from dtrain.runtime.seeding import hashed
@@ -23,8 +23,6 @@ from dtrain.runtime.seeding import hashed
 STAMP = np.dtype([("place", "<u8"), ("version", "<u8"), ("ctime", "<i8")])
 _ROWS_TOGETHER = 64  # that one thread reads in a row
 _THREADS = 8  # a cold disk or a network file system answers several requests in the time of one
-# Some file systems keep whole seconds. A file that is younger than that could change again without showing it.
-_CLOCK_TICK_NS = 1_000_000_000
 
 
 def find_facts(source: Source, table: Table, rows: np.ndarray, cache: TableCache, world: World) -> np.ndarray:
@@ -44,7 +42,7 @@ def find_facts(source: Source, table: Table, rows: np.ndarray, cache: TableCache
     found = _read(source, rows[is_new & is_own], images_per_sample=facts.shape[1], ranks=world.size)
     facts[is_new] = world.broadcast(_gather(found, rank_of_row[is_new], world))
     if world.rank == 0:
-        is_worth_keeping = (facts["digest"] != UNREADABLE) & (stamps["ctime"] < began - _CLOCK_TICK_NS)
+        is_worth_keeping = (facts["digest"] != UNREADABLE) & is_settled(stamps["ctime"], began)
         is_worth_keeping &= is_new[:, None]
         if is_worth_keeping.any():
             cache.save(entry_name, _updated(kept, stamps[is_worth_keeping], facts[is_worth_keeping]))

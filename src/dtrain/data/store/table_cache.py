@@ -18,6 +18,7 @@ from dtrain.runtime.seeding import digest
 
 _FORMAT = 1  # entries of another one have other names, and are evicted in time
 _MOST_BYTES = 2_000_000_000  # ImageNet-1k takes a twentieth of it
+_CLOCK_TICK_NS = 1_000_000_000  # some file systems keep whole seconds, and hide a second change within one
 
 
 class TableCache:
@@ -57,6 +58,11 @@ class TableCache:
         if os.access(folder, os.W_OK):
             return folder
         return cache_folder(self._cache_dir, "tables")
+
+
+def is_settled(ctimes: np.ndarray, read_at: int) -> np.ndarray:
+    """Whether files that were read from `read_at` on will show any later change. Both times are in nanoseconds."""
+    return ctimes < read_at - _CLOCK_TICK_NS
 
 
 @functools.cache

@@ -63,6 +63,9 @@ class TableSource(Source):
             self._has_facts[new] = True
         return self._facts[rows]
 
+    def known_facts(self, rows: np.ndarray) -> np.ndarray | None:
+        return self._facts[rows] if self._has_facts[rows].all() else None
+
     def stamp(self) -> str:
         if self._has_facts.all():
             return digest(self.fingerprint, self._facts["digest"])

@@ -8,15 +8,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dtrain.config import DataConfig
+from dtrain.data.index import shards  # noqa: F401
 from dtrain.data.index.archive import zip_format
 from dtrain.data.index.archive.members import IN_TAR, Member, most_unpacked_bytes, unusable
-from dtrain.data.index.shards.tar_headers import BLOCK
+from dtrain.data.index.tar_members import BLOCK
 from dtrain.data.store.byte_cache import Opened, Store, Writer
 from dtrain.data.store.download import decompressor_for, is_plain_tar
 from dtrain.errors import UserError, format_bytes
 from dtrain.runtime.logs import log
-from dtrain.runtime.progress import note_progress
+from dtrain.runtime.progress import track
 from dtrain.runtime.seeding import digest
 
 _CHUNK_BYTES = 1 << 20
@@ -47,7 +50,7 @@ class ArchiveFile:
         self.is_compressed = self._decompress is not None
         is_tar = self.is_compressed or is_plain_tar(start)
         self.is_zip = not is_tar and (start.startswith(zip_format.LOCAL_HEADER_MAGIC) or path.suffix.lower() == ".zip")
-        self.stamp = digest("archive", path.resolve(), *self._version)[:32]
+        self.stamp = digest("archive", path.resolve(), *self._version, status.st_ctime_ns)[:32]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_opened": None}  # another rank opens it for itself
@@ -65,6 +68,17 @@ class ArchiveFile:
 
     def open_copy(self, _path: str) -> int:
         return os.dup(self.open().descriptor)
+
+    def ranges(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The offset and the size of the bytes that `unpack` needs, for each row of `members`."""
+        columns = Member(*members.T)
+        if self.is_zip:
+            return columns.offset, zip_format.record_sizes(columns.offset, columns.packed_size, self.size)
+        return columns.offset, columns.size
+
+    def unpack(self, data: bytes, member: Member) -> bytes:
+        """Raises `BadImage` if the member is damaged."""
+        return zip_format.unpack(data, member) if self.is_zip else data
 
     def read(self, member: Member) -> bytes:
         """The member's unpacked bytes. Raises `BadImage` if they are damaged."""
@@ -87,7 +101,6 @@ class ArchiveFile:
             try:
                 with self._decompress(file) as stream:
                     while chunk := stream.read(_CHUNK_BYTES):
-                        note_progress()
                         yield chunk
             except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
                 raise unusable(self.path, f"it is cut short or damaged ({error})") from None
@@ -105,10 +118,10 @@ class ArchiveFile:
             raise UserError(f"Cannot open {self.path}: {error.strerror}. Check the path and its permissions.") from None
 
     def _write_copy(self, writer: Writer) -> None:
-        log.info(f"{self.path} is compressed, so it is read from a plain copy in the cache. Making that now.")
+        log.info(f"{self.path} is compressed, so it is read from a plain copy in the cache.")
         limit = most_unpacked_bytes(self.size)
         written = 0
-        for chunk in self.decompressed():
+        for chunk in track(self.decompressed(), None, f"Unpacking {self.path}, in MB"):
             written += len(chunk)
             if written > limit:
                 raise unusable(self.path, f"it unpacks to more than {format_bytes(limit)}, the limit for its size")

@@ -1,7 +1,6 @@
-"""An archive's members. A long list is kept in the node's cache, since a tar's headers lie all over the file."""
+"""An archive's members. A long list is kept in the table cache, since a tar's headers lie all over the file."""
 
 from array import array
-from contextlib import suppress
 
 import numpy as np
 
@@ -10,27 +9,23 @@ from dtrain.data.index.archive import tar_format, zip_format
 from dtrain.data.index.archive.file import ArchiveFile
 from dtrain.data.index.archive.members import Member, unusable
 from dtrain.data.index.archive.path import ArchivePath
-from dtrain.data.index.shards.tar_headers import Damage
 from dtrain.data.index.strings import Strings
-from dtrain.runtime.files import DAMAGED_ARRAYS, CacheError, atomic, cache_folder
-from dtrain.runtime.seeding import digest
+from dtrain.data.index.tar_members import Damage
+from dtrain.data.store.table_cache import TableCache
 
-_FORMAT = 1
 _WORTH_KEEPING = 10_000  # members
 
 
 def list_archive(file: ArchiveFile, config: DataConfig) -> ArchivePath:
     """The top of the archive. Raises `tar_format.IsShard` for a WebDataset shard."""
     fields_are_named = bool(config.label_field or config.image_field)
-    entry = digest(_FORMAT, file.stamp, fields_are_named)[:32]
-    with suppress(CacheError, *DAMAGED_ARRAYS), np.load(cache_folder(config.cache_dir, "archives") / entry) as kept:
+    cache, entry = TableCache(config.cache_dir), ("archive", file.stamp, fields_are_named)
+    kept = cache.load(entry)
+    if kept:
         return ArchivePath.root(file, Strings(kept["names"]), kept["members"])
-
     names, members = _scan(file, fields_are_named)
     if len(members) >= _WORTH_KEEPING:
-        # The run can do without the cache.
-        with suppress(CacheError, OSError), atomic(cache_folder(config.cache_dir, "archives") / entry) as saved:
-            np.savez(saved, allow_pickle=False, names=Strings.of(names).text, members=members)
+        cache.save(entry, {"names": Strings.of(names).text, "members": members})
     return ArchivePath.root(file, names, members)
 
 

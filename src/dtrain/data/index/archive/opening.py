@@ -5,39 +5,34 @@ import re
 from pathlib import Path
 
 from dtrain.config import DataConfig
+from dtrain.data.index.any_path import AnyPath
 from dtrain.data.index.archive.file import ArchiveFile
 from dtrain.data.index.archive.listing import list_archive
-from dtrain.data.index.archive.path import AnyPath, ArchivePath
+from dtrain.data.index.archive.path import ArchivePath
 from dtrain.data.index.archive.tar_format import IsShard
 from dtrain.data.index.folder import imagenet, metadata
 from dtrain.data.index.folder.annotations import find_annotations
 from dtrain.data.index.folder.layout import is_listed_class
 from dtrain.data.index.folder.listing import holds_images, is_folder, visible
+from dtrain.data.index.formats import TAR
 from dtrain.data.index.image_files import is_image_name
-from dtrain.data.index.shards import index
 from dtrain.data.index.spelling import SPLITS, split_name
-from dtrain.data.store import locations
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
 
-_EXTENSION = rf"(\.zip|{locations.TAR})$"
+_EXTENSION = rf"(\.zip|{TAR})$"
 _IS_ARCHIVE = re.compile(_EXTENSION, re.IGNORECASE)
 # An archive that holds one split: `train.zip`, or ImageNet's `ILSVRC2012_img_test_v10102019.tar`.
 _OF_A_SPLIT = re.compile(rf"(ILSVRC2012_img_)?(?P<split>[a-z]+)(_v\d{{8}})?{_EXTENSION}", re.IGNORECASE)
+_SHARD_INDEXES = ("index.json", "_info.json", "shardindex.json", "sizes.json")
 
 
-def names_archive(text: str) -> bool:
-    """Whether `text` names a zip or tar file on a disk, or a place in one, such as `pets.zip/train`."""
-    return _archive_in(Path(text).expanduser()) is not None
-
-
-def names_split_archives(text: str) -> bool:
-    """Whether `text` names a folder whose only data is an archive for each split, as ImageNet's download is."""
-    folder = Path(text).expanduser()
+def holds_split_archives(folder: Path) -> bool:
+    """Whether the only data in `folder` is an archive for each split, as ImageNet's download is."""
     if not os.path.isdir(folder) or not _split_archives(folder):
         return False
     for entry in visible(folder):
-        if entry.name in index.NAMES or is_image_name(entry.name):
+        if entry.name in _SHARD_INDEXES or is_image_name(entry.name):
             return False
         if is_folder(entry) and holds_images(folder / entry.name):
             return False
@@ -47,10 +42,11 @@ def names_split_archives(text: str) -> bool:
 def open_archive(path: Path, config: DataConfig) -> ArchivePath | None:
     """The place that `path` names in an archive; or, if it names the archive, the folder where its data starts.
 
-    Returns None for a tar file that is a WebDataset shard.
+    Returns None if `path` leads to no archive, or names a tar file that is a WebDataset shard.
     """
     archive = _archive_in(path)
-    assert archive is not None
+    if archive is None:
+        return None
     if path.suffix.lower() == ".parquet":
         raise UserError(
             f"dtrain cannot read {path.name} from within an archive. Unpack {archive} once, and give what comes out."
@@ -192,3 +188,7 @@ def _refuse_packed_data(root: ArchivePath) -> None:
 def _report_entering(top: ArchivePath, root: ArchivePath) -> None:
     if root != top:
         log.info(f"{top}: all its images are under {'/'.join(root.parts)}, so the data is read from there.")
+
+
+def names_archive(text: str) -> bool:
+    return _archive_in(Path(text).expanduser()) is not None

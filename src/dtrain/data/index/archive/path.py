@@ -1,20 +1,24 @@
 """`ArchivePath`: a file or a folder in an archive, which answers what the folder's rules ask of a `pathlib.Path`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from dtrain.config import text_files
+from dtrain.data.index.any_path import AnyPath, read_bytes, read_text  # noqa: F401
 from dtrain.data.index.archive.members import MAX_DEPTH, Member, unusable
+from dtrain.data.index.strings import Strings
+from dtrain.data.index.table import Table, places_in_one_file
 from dtrain.errors import BadImage, UserError, format_bytes
 
 if TYPE_CHECKING:
     from dtrain.data.index.archive.file import ArchiveFile
 
 Tree = dict[str, Any]  # a folder: for each name, another `Tree`, or the number of a member
+_MISSING = -1  # in place of the number of a member that a manifest names and the archive lacks
 
 
 class Entry(NamedTuple):
@@ -78,14 +82,14 @@ class ArchivePath:
         return self.parts[-1] if self.parts else self.contents.file.path.name
 
     @property
-    def parent(self) -> "AnyPath":
+    def parent(self) -> AnyPath:
         """Above the archive's top lies the folder that the archive is in."""
         if self.parts:
             return replace(self, parts=self.parts[:-1])
         return self.contents.file.path.absolute().parent
 
     @property
-    def parents(self) -> "list[AnyPath]":
+    def parents(self) -> list[AnyPath]:
         return [self.parent, *self.parent.parents]
 
     def absolute(self) -> "ArchivePath":
@@ -116,10 +120,38 @@ class ArchivePath:
         for name in subfolders:
             yield from (self / name).walk()
 
-    def member_number(self, path: str = "") -> int | None:
-        """The row in `contents.members` of the file at `path` below this one, or None if there is no such file."""
+    def read_bytes(self, limit: int, what: str) -> bytes:
+        """A small file, such as a manifest. Messages call it `what`."""
+        member = Member(*self.contents.members[self._number()].tolist())
+        if member.size > limit:
+            size = format_bytes(member.size)
+            raise UserError(f"{self} is {size}, over the limit of {format_bytes(limit)} for a {what}.")
+        try:
+            return self.contents.file.read(member)
+        except BadImage as error:
+            raise UserError(f"Cannot read the {what} {self}: {error}. Replace the archive.") from None
+
+    def table(self, paths: Sequence[Strings], labels: np.ndarray, classes: Sequence[str] | None) -> Table:
+        """The files `paths` below this folder, with the keys that they would have unpacked."""
+        numbers = np.array([[self._number(path) for path in column] for column in paths], np.int64).T
+        file, members = self.contents.file, self.contents.members
+        offsets, sizes = file.ranges(members)
+        return Table(
+            name=str(self),
+            keys=paths,
+            root=str(self.resolve()),
+            containers=Strings.of([str(file.path.absolute())]),
+            places=places_in_one_file(offsets[numbers], np.where(numbers == _MISSING, 0, sizes[numbers])),
+            labels=labels,
+            classes=classes,
+            unpack=partial(_unpack, file, members, numbers),
+            open_copy=file.open_copy if file.is_compressed else None,
+        )
+
+    def _number(self, path: str = "") -> int:
+        """The row in `contents.members` of the file at `path` below this one."""
         node = self._node(path)
-        return node if isinstance(node, int) else None
+        return node if isinstance(node, int) else _MISSING
 
     def _node(self, path: str = "") -> Tree | int | None:
         node: Any = self.contents.tree
@@ -130,27 +162,10 @@ class ArchivePath:
         return node
 
 
-AnyPath: TypeAlias = Path | ArchivePath
-
-
-def read_bytes(path: AnyPath, limit: int, what: str) -> bytes:
-    """A file on a disk or in an archive. The arguments are those of `text_files.read_text`."""
-    if isinstance(path, Path):
-        return text_files.read_bytes(path, limit, what)
-    number = path.member_number()
-    assert number is not None
-    member = Member(*path.contents.members[number].tolist())
-    if member.size > limit:
-        raise UserError(f"{path} is {format_bytes(member.size)}, over the limit of {format_bytes(limit)} for a {what}.")
-    try:
-        return path.contents.file.read(member)
-    except BadImage as error:
-        raise UserError(f"Cannot read the {what} {path}: {error}. Replace the archive.") from None
-
-
-def read_text(path: AnyPath, limit: int, what: str) -> str:
-    """`text_files.read_text`, for a file on a disk or in an archive."""
-    return text_files.decode_text(read_bytes(path, limit, what), str(path))
+def _unpack(file: "ArchiveFile", members: np.ndarray, numbers: np.ndarray, data: bytes, row: int, column: int) -> bytes:
+    if numbers[row, column] == _MISSING:
+        raise BadImage("the archive has no such file")
+    return file.unpack(data, Member(*members[numbers[row, column]].tolist()))
 
 
 def _parts_of(path: str) -> list[str]:

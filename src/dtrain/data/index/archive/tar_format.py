@@ -12,9 +12,9 @@ from dtrain.data.index.archive.members import Member
 from dtrain.data.index.folder import imagenet
 from dtrain.data.index.image_files import is_image_name
 from dtrain.data.index.shards.tar_fields import Members, label_value
-from dtrain.data.index.shards.tar_headers import MAX_MEMBERS, Damage, Span, list_files
+from dtrain.data.index.tar_members import MAX_MEMBERS, Damage, Span, list_files
 from dtrain.errors import UserError
-from dtrain.runtime.progress import note_progress, track
+from dtrain.runtime.progress import track
 
 _MEMBERS_SNIFFED = 100
 _CHUNKS_SNIFFED = 4  # of a compressed tar, a megabyte each
@@ -43,8 +43,7 @@ def list_members(file: ArchiveFile, fields_are_named: bool) -> Iterator[tuple[st
     descriptor, size, _ = file.open()
     files: Files = []
     try:
-        for found in list_files(descriptor, size):
-            note_progress()
+        for found in track(list_files(descriptor, size), None, f"Listing {file.path}"):
             files.append(found)
     except Damage:
         if not any(_suggests_folders(path) for path, _ in files):

@@ -5,77 +5,96 @@ metadata.py, annotations.py and imagenet.py label them by a file. left_out.py na
 that own_output.py knows for dtrain's. The folder may be on a disk or in an archive (see archive/).
 """
 
+import os
+
 import numpy as np
 
 from dtrain.config import DataConfig
-from dtrain.data.index.archive.path import AnyPath
-from dtrain.data.index.archive.source import unlabelled_files
+from dtrain.data.index.any_path import AnyPath
 from dtrain.data.index.folder import metadata
 from dtrain.data.index.folder.classes import Unlabelled, class_names, labelled_images, list_some_images
-from dtrain.data.index.folder.layout import choose_splits, refuse_parts_as_classes, training_folder_beside
+from dtrain.data.index.folder.layout import (
+    choose_splits,
+    refuse_parts_as_classes,
+    split_folders,
+    training_folder_beside,
+)
 from dtrain.data.index.folder.left_out import report_files_beside_splits
 from dtrain.data.index.folder.listing_cache import list_images
+from dtrain.data.index.formats import Request
+from dtrain.data.index.image_files import unlabelled_files
 from dtrain.data.index.spelling import SPLITS
-from dtrain.data.sources.base import WHOLE, Source
+from dtrain.data.index.table import Table
+from dtrain.data.sources.base import WHOLE
+from dtrain.distributed.per_node import once_on_each_node
 from dtrain.runtime.logs import log
 
 
-def open_folder(root: AnyPath, config: DataConfig, labelled: bool = True, flag: str = "--data") -> dict[str, Source]:
-    """Open a folder of images as a source for each split.
+def index(request: Request) -> dict[str, Table]:
+    if not os.path.isdir(request.path):
+        return {}
+    return once_on_each_node(lambda: index_folder(request.path, request), request.world, request.config.cache_dir)
 
-    Args:
-        root: A folder of classes, or a folder of splits that are folders of classes.
-        config: The run's data settings.
-        labelled: If False, all images under `root` are one source, however they are arranged.
-        flag: The flag that `root` was given with.
-    """
-    if not labelled:
-        return {WHOLE: unlabelled_files(root, list_some_images(root, config).paths)}
+
+def index_folder(root: AnyPath, request: Request) -> dict[str, Table]:
+    """A table for each split of `root`, which is a folder of classes, or a folder of splits that are such."""
+    config = request.config
+    if not request.labelled:  # then all the images are one table, however they are arranged, unless a split is wanted
+        return index_splits(split_folders(root) if request.split else {}, request) or {WHOLE: _unlabelled(root, config)}
     root = metadata.data_folder(root, config)
     folders = choose_splits(root, config)
     if folders:
         report_files_beside_splits(root)
-        return open_split_folders(folders, config, flag)
+        return index_splits(folders, request)
     described = metadata.open_described(root, config, by_split=True)
     if described:
         return described
-    decides_classes = _decides_classes(flag, config)
-    source = labelled_images(root, config, decides_classes=decides_classes)
+    decides_classes = _decides_classes(request)
+    table = labelled_images(root, config, decides_classes=decides_classes)
     if decides_classes:
-        refuse_parts_as_classes(root, source.classes or (), config)
+        refuse_parts_as_classes(root, table.classes or (), config)
     training_folder = training_folder_beside(root)
     if training_folder:
-        _adopt_classes(source, class_names(list_images(training_folder, config)))
-    return {WHOLE: source}
+        _adopt_classes(table, class_names(list_images(training_folder, config)))
+    return {WHOLE: table}
 
 
-def open_split_folders(folders: dict[str, AnyPath], config: DataConfig, flag: str) -> dict[str, Source]:
-    """A source for each split's folder. A test folder without labels, as competitions have, is left out."""
-    sources: dict[str, Source] = {}
+def index_splits(folders: dict[str, AnyPath], request: Request) -> dict[str, Table]:
+    """A table for each split's folder. A test folder without labels, as competitions have, is left out."""
+    config = request.config
+    if not request.labelled:
+        wanted = [request.split] if request.split in folders else list(folders)  # the others may take long to list
+        return {split: _unlabelled(folders[split], config) for split in wanted}
+
+    tables: dict[str, Table] = {}
     for split in sorted(folders, key=SPLITS.index):
         try:
             described = metadata.open_described(folders[split], config, by_split=False, train=folders.get("train"))
             if described:
-                sources[split] = described[WHOLE]
+                tables[split] = described[WHOLE]
             else:
-                decides_classes = _decides_classes(flag, config)
-                sources[split] = labelled_images(folders[split], config, sources.get("train"), decides_classes)
+                decides_classes = _decides_classes(request)
+                tables[split] = labelled_images(folders[split], config, tables.get("train"), decides_classes)
         except Unlabelled:
-            if split != "test" or not sources:
+            if split != "test" or not tables:
                 raise
             log.info(f"{folders[split]} has no labels, so it is left out. `dtrain predict` can label it.")
-    return sources
+    return tables
 
 
-def _decides_classes(flag: str, config: DataConfig) -> bool:
+def _unlabelled(root: AnyPath, config: DataConfig) -> Table:
+    return unlabelled_files(root, list_some_images(root, config).paths)
+
+
+def _decides_classes(request: Request) -> bool:
     """Whether the model gets its classes from this data. A trained run's config has its head's size."""
-    return flag == "--data" and not config.num_classes
+    return request.flag == "--data" and not request.config.num_classes
 
 
-def _adopt_classes(source: Source, training_classes: list[str]) -> None:
-    """Number `source` by the training set's classes if it has only some: an absent one must not shift the rest."""
-    own_classes = source.classes or []
+def _adopt_classes(table: Table, training_classes: list[str]) -> None:
+    """Number `table` by the training set's classes if it has only some: an absent one must not shift the rest."""
+    own_classes = table.classes or []
     if set(own_classes) < set(training_classes):
         new_numbers = np.searchsorted(training_classes, own_classes)
-        source.labels = new_numbers[source.labels]
-        source.classes = training_classes
+        table.labels = new_numbers[table.labels]
+        table.classes = training_classes

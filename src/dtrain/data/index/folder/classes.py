@@ -8,19 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from dtrain.config import DataConfig
-from dtrain.data import format1
 from dtrain.data.index import near_misses
-from dtrain.data.index.archive.path import AnyPath
-from dtrain.data.index.archive.source import image_files
+from dtrain.data.index.any_path import AnyPath
 from dtrain.data.index.folder import imagenet, left_out
 from dtrain.data.index.folder.annotations import annotated_images, find_annotations, find_imagenet_labels
 from dtrain.data.index.folder.layout import is_listed_class
 from dtrain.data.index.folder.listing import Listing
 from dtrain.data.index.folder.listing_cache import list_images
-from dtrain.data.index.image_files import EXTENSIONS
+from dtrain.data.index.image_files import EXTENSIONS, image_files
 from dtrain.data.index.spelling import lookalikes, nfc
 from dtrain.data.index.strings import Strings
-from dtrain.data.sources.base import Source
+from dtrain.data.index.table import Table
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
 
@@ -36,7 +34,7 @@ def list_some_images(root: AnyPath, config: DataConfig) -> Listing:
     listing = list_images(root, config)
     if not len(listing.paths) and left_out.heif_photos_left_out(listing):
         raise UserError(f"The only images in {root} are HEIC photos. {left_out.HEIF_CURE}")
-    left_out.report_listing(root, listing, config)
+    left_out.report_listing(root, listing)
     if not len(listing.paths):
         cure = near_misses.cure_for_folder(root) if isinstance(root, Path) else None
         cure = cure or f"Expected {root}/CLASS/IMAGE.jpg."
@@ -53,8 +51,8 @@ def class_names(listing: Listing) -> list[str]:
 
 
 def labelled_images(
-    root: AnyPath, config: DataConfig, train: Source | None = None, decides_classes: bool = False
-) -> Source:
+    root: AnyPath, config: DataConfig, train: Table | None = None, decides_classes: bool = False
+) -> Table:
     """The images in `root/CLASS/`, or those that an annotation file labels.
 
     Args:
@@ -92,7 +90,7 @@ def labelled_images(
     if listing.loose_count:
         paths = Strings.of(itertools.islice(paths, listing.loose_count, None))
     if len(classes) == 1 and train is None and not is_listed_class(classes[0], config):
-        _check_for_wrapper(root, paths, config, decides_classes)
+        _check_for_wrapper(root, paths, decides_classes)
     return image_files(root, [paths], labels, classes)
 
 
@@ -101,7 +99,7 @@ def _is_placeholder(classes: Sequence[str], known_classes: Sequence[str]) -> boo
     return classes[0].lower() in _PLACEHOLDER_CLASSES and set(classes).isdisjoint(known_classes)
 
 
-def _check_for_wrapper(root: AnyPath, paths: Strings, config: DataConfig, decides_classes: bool) -> None:
+def _check_for_wrapper(root: AnyPath, paths: Strings, decides_classes: bool) -> None:
     """Catch `root/images/CLASS/`, whose one folder is no class but holds them. `paths` are all under that folder."""
     folders = {posixpath.dirname(path) for path in paths}
     wrapper = posixpath.commonpath(list(folders))
@@ -111,6 +109,5 @@ def _check_for_wrapper(root: AnyPath, paths: Strings, config: DataConfig, decide
     problem = f"{root} is read as one class, since all its images are under {wrapper}, in {abbreviate(sorted(inner))}."
     cure = f"If those are the classes or the splits, name the folder that holds them: {root / wrapper}."
     if decides_classes:
-        format1.refuse_unless_stored(config, problem, cure)
-    else:  # an evaluation on one class is sound, however its images are arranged
-        log.warning(f"{problem} {cure}")
+        raise UserError(f"{problem} {cure}")
+    log.warning(f"{problem} {cure}")  # an evaluation on one class is sound, however its images are arranged

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from dtrain.config import DataConfig
-from dtrain.data import format1
-from dtrain.data.index.archive.path import AnyPath
+from dtrain.data.index.any_path import AnyPath
 from dtrain.data.index.class_list import class_list_of, read_classes
 from dtrain.data.index.folder.listing import holds_images, is_folder, visible
 from dtrain.data.index.image_files import is_image_name
@@ -55,14 +54,13 @@ def choose_splits(root: AnyPath, config: DataConfig) -> dict[str, AnyPath]:
     named_for_splits = [folder for folder in folders if split_name(folder.name)]
     if not named_for_splits:
         return {}
-    rules = format1.rules(config)
-    if rules.listed_classes_are_no_splits and all(is_listed_class(folder.name, config) for folder in named_for_splits):
+    if all(is_listed_class(folder.name, config) for folder in named_for_splits):
         return {}
 
     others = [folder for folder in folders if folder not in named_for_splits]
     with_images = [folder for folder in others if holds_images(folder)]
     splits = split_folders(root)
-    if not splits and not with_images and rules.lone_split_stays_a_split:
+    if not splits and not with_images:
         # A lone `val` is a split, and stays one when a folder such as `runs` appears beside it.
         splits = {str(split_name(folder.name)): folder for folder in named_for_splits}
     if not splits:
@@ -71,7 +69,7 @@ def choose_splits(root: AnyPath, config: DataConfig) -> dict[str, AnyPath]:
     unread = [folder for folder in with_images if not _is_named_by_flag(folder, config)]
     flags_say_splits = config.classes or len(unread) < len(with_images)
     if list(splits) == ["train"] and not flags_say_splits:
-        _refuse_two_readings(root, splits["train"], unread, config)
+        _refuse_two_readings(root, splits["train"], unread)
     if unread:
         log.warning(
             f"{root}: left out the images in {abbreviate(folder.name for folder in unread)}, since only "
@@ -91,16 +89,15 @@ def refuse_parts_as_classes(root: AnyPath, classes: Sequence[str], config: DataC
     """
     splits = {split for name in classes for split in splits_named_in(name)}
     if not config.classes and len(splits) > 1 and all(_is_named_like_a_part(root / name) for name in classes):
-        format1.refuse_unless_stored(
-            config,
-            problem=f"The classes of {root} look like splits: {abbreviate(classes)}.",
-            cure="Give the splits with --data and --val-data. If these are the classes, list them in --classes FILE.",
+        raise UserError(
+            f"The classes of {root} look like splits: {abbreviate(classes)}. Give the splits with --data and "
+            "--val-data. If these are the classes, list them in --classes FILE."
         )
 
 
 def is_listed_class(name: str, config: DataConfig) -> bool:
     """Whether `--classes` says that a folder called `name` is a class."""
-    if config.classes_text and format1.rules(config).class_lists_are_parsed:
+    if config.classes_text:
         listed = class_list_of(config)
         return listed is not None and nfc(name) in listed.names
     if not config.classes or not Path(config.classes).expanduser().exists():  # a trained run can do without the file
@@ -116,7 +113,7 @@ def training_folder_beside(folder: AnyPath) -> AnyPath | None:
     return split_folders(folder.parent).get("train")
 
 
-def _refuse_two_readings(root: AnyPath, train: AnyPath, siblings: list[AnyPath], config: DataConfig) -> None:
+def _refuse_two_readings(root: AnyPath, train: AnyPath, siblings: list[AnyPath]) -> None:
     """Refuse if `train` could as well be a class among its `siblings`, as it is beside `ferry` and `tram`."""
     rivals = [folder for folder in siblings if not _is_named_like_a_part(folder)]
     train_looks_like_a_class = _has_loose_images(train) or len(_folders_in(train)) < 2
@@ -124,11 +121,9 @@ def _refuse_two_readings(root: AnyPath, train: AnyPath, siblings: list[AnyPath],
         rivals = [folder for folder in rivals if not _has_loose_images(folder)]
     if rivals:
         names = abbreviate(folder.name for folder in rivals)
-        format1.refuse_unless_stored(
-            config,
-            problem=f"{train} may be the training split, which leaves out {names}; or it may be a class beside them.",
-            cure=f"For the split, give --data {train}. For classes, list the folders of {root} in --classes FILE, "
-            "a name a line.",
+        raise UserError(
+            f"{train} may be the training split, which leaves out {names}; or it may be a class beside them. For the "
+            f"split, give --data {train}. For classes, list the folders of {root} in --classes FILE, a name a line."
         )
 
 

@@ -4,9 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from dtrain.config import DataConfig
-from dtrain.data import format1
-from dtrain.data.index.archive.path import AnyPath
+from dtrain.data.index.any_path import AnyPath
 from dtrain.data.index.folder.listing import Listing, is_folder, kind_of_file, visible
 from dtrain.data.index.folder.own_output import own_names
 from dtrain.data.index.image_files import is_heif_name, is_image_name
@@ -17,7 +15,7 @@ from dtrain.runtime.logs import log
 HEIF_CURE = "`pip install pillow-heif` lets dtrain read them."
 
 
-def report_listing(root: AnyPath, listing: Listing, config: DataConfig) -> None:
+def report_listing(root: AnyPath, listing: Listing) -> None:
     """Name the files and folders under `root` that are no images."""
     other_files, ignored_folders, own_output = listing.left_out
     parts = []
@@ -31,9 +29,7 @@ def report_listing(root: AnyPath, listing: Listing, config: DataConfig) -> None:
         log.info(f"{root}: left out {'; '.join(parts)}.")
 
     photos = heif_photos_left_out(listing)
-    if photos and not format1.rules(config).heic_photos_are_images:
-        format1.warn(f"{root}: left out {photos:,} HEIC photos.")
-    elif photos:
+    if photos:
         log.warning(f"{root}: left out {photos:,} HEIC photos. {HEIF_CURE}")
 
 

@@ -3,33 +3,29 @@
 import os
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from dtrain.data.index.archive.path import AnyPath, ArchivePath, Entry
+from dtrain.data.index.any_path import AnyPath
 from dtrain.data.index.folder.own_output import own_names
 from dtrain.data.index.image_files import is_heif_name, is_image_name
 from dtrain.data.index.spelling import nfc
 from dtrain.data.index.strings import Strings
 from dtrain.errors import UserError
-from dtrain.runtime.progress import note_progress, track
+from dtrain.runtime.progress import track
 
 _SYSTEM_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 
-AnyEntry = os.DirEntry[str] | Entry  # on a disk, or in an archive
 
+class AnyEntry(Protocol):
+    """An `os.DirEntry`, or its like in an archive."""
 
-class Rules(NamedTuple):
-    """Which files with an image's name are samples.
+    @property
+    def name(self) -> str: ...
 
-    Attributes:
-        takes_heif: Whether HEIC and HEIF photos are.
-        takes_own_output: Whether the pictures that dtrain itself wrote are.
-    """
-
-    takes_heif: bool = True
-    takes_own_output: bool = False
+    def is_dir(self) -> bool: ...
 
 
 class LeftOut(NamedTuple):
@@ -83,7 +79,7 @@ def is_folder(entry: AnyEntry) -> bool:
 def holds_images(folder: str | AnyPath) -> bool:
     """Whether any image of the user's is under `folder`. It stops at the first, and passes over what it cannot list."""
     visited = set()
-    walk = folder.walk() if isinstance(folder, ArchivePath) else os.walk(folder, followlinks=True)
+    walk = os.walk(folder, followlinks=True) if isinstance(folder, str | Path) else folder.walk()
     for parent, subfolders, files in walk:
         inode = _inode(parent)
         if inode in visited:
@@ -104,10 +100,10 @@ def kind_of_file(name: str) -> str:
     return os.path.splitext(name)[1].lower() or "no extension"
 
 
-def scan(root: AnyPath, rules: Rules) -> tuple[Listing, Strings]:
+def scan(root: AnyPath, takes_heif: bool) -> tuple[Listing, Strings]:
     """Walk `root`, following links. Returns its listing, and the relative path of every folder that was visited."""
-    walk = _Walk(root, rules)
-    paths = Strings.of(walk.images())
+    walk = _Walk(root, takes_heif)
+    paths = Strings.of(track(walk.images(), None, f"Listing {root}"))
     left_out = LeftOut(dict(walk.other_files), walk.ignored_folders, walk.own_output)
     return Listing(paths, walk.tops, np.array(walk.counts), left_out), Strings.of(walk.folders)
 
@@ -115,9 +111,9 @@ def scan(root: AnyPath, rules: Rules) -> tuple[Listing, Strings]:
 class _Walk:
     """One walk through a root. `images` yields the paths, and fills in the other attributes as it goes."""
 
-    def __init__(self, root: AnyPath, rules: Rules) -> None:
+    def __init__(self, root: AnyPath, takes_heif: bool) -> None:
         self._root = root
-        self._rules = rules
+        self._takes_heif = takes_heif
         self.counts: list[int] = []
         self.folders: list[str] = []
         self.other_files: Counter[str] = Counter()
@@ -136,7 +132,7 @@ class _Walk:
         self.tops = ["", *(entry.name for entry in top_folders)]
 
     def images(self) -> Iterator[str]:
-        for top in track(self.tops, len(self.tops), f"Indexing {self._root}"):
+        for top in self.tops:
             self.counts.append(0)
             yield from self._images_under(top)
 
@@ -169,8 +165,6 @@ class _Walk:
     def _users_entries(self, folder: str) -> list[AnyEntry]:
         """The folder's entries, without those that dtrain wrote."""
         entries = _entries(self._root / folder)
-        if self._rules.takes_own_output:
-            return entries
         own = own_names({entry.name for entry in entries})
         if own:
             self.own_output.append(folder)
@@ -179,12 +173,11 @@ class _Walk:
     def _is_sample(self, name: str) -> bool:
         if _is_hidden(name) or not is_image_name(name):
             return False
-        return self._rules.takes_heif or not is_heif_name(name)
+        return self._takes_heif or not is_heif_name(name)
 
 
 def _entries(folder: str | AnyPath) -> list[AnyEntry]:
-    note_progress()
-    if isinstance(folder, ArchivePath):
+    if not isinstance(folder, str | Path):
         return sorted(folder.entries(), key=_sort_key)
     try:
         with os.scandir(folder) as entries:
@@ -203,14 +196,14 @@ def _sort_key(entry: AnyEntry) -> tuple[str, str]:
 
 def _ancestors(root: AnyPath) -> set[Hashable]:
     """`root` and the folders above it, to which a link could lead back. An archive has no links to folders."""
-    if isinstance(root, ArchivePath):
+    if not isinstance(root, Path):
         return set()
     return {_inode(path) for start in (root.resolve(), root.absolute()) for path in (start, *start.parents)}
 
 
 def _inode(path: str | AnyPath) -> Hashable:
     """What identifies a folder, whichever link leads to it."""
-    if isinstance(path, ArchivePath):
+    if not isinstance(path, str | Path):
         return path.parts
     status = os.stat(path)
     return status.st_dev, status.st_ino
