@@ -1,9 +1,10 @@
 """The lines that open a run and say what it has read, so that a wrong reading shows before any training."""
 
 from dtrain.config import DataConfig
-from dtrain.data.splits import Splits
 from dtrain.runs.dataset import Dataset
 from dtrain.runs.validation_split import describe_draw
+
+NOT_LOOKED_FOR = "copies were not looked for: this data is not read in advance"
 
 
 def describe_data(dataset: Dataset, config: DataConfig) -> list[str]:
@@ -16,7 +17,11 @@ def describe_data(dataset: Dataset, config: DataConfig) -> list[str]:
     """
     splits, task = dataset.splits, dataset.task
     counts = ", ".join(f"{len(source):,} {split}" for split, source in splits.items())
-    details = [f"{split}: {_origin(split, splits, config)}" for split in splits]
+    details = [f"{split}: {_origin(split, dataset, config)}" for split in splits]
+    if dataset.record:
+        details += dataset.record.get("notes", [])
+        if any(part["digests"] is None for part in dataset.record.get("parts", {}).values()):
+            details.append(NOT_LOOKED_FOR)
 
     train = splits["train"]
     fields = train.describe_fields()
@@ -31,10 +36,9 @@ def describe_data(dataset: Dataset, config: DataConfig) -> list[str]:
     return [f"Data: {counts}; {task.describe()}", *(f"  {detail}" for detail in details)]
 
 
-def _origin(split: str, splits: Splits, config: DataConfig) -> str:
-    source = splits[split]
-    if split == "val" and source is splits.get("test"):
-        return "the test set"
-    if split == "val" and config.draws_validation_set and not config.val_data and source.name == splits["train"].name:
+def _origin(split: str, dataset: Dataset, config: DataConfig) -> str:
+    if split == "val" and dataset.is_drawn:
         return f"held out by {describe_draw(config)}"
-    return source.name
+    if split == "val" and dataset.parts["val"].origin == "test":
+        return "the test set"
+    return dataset.splits[split].name

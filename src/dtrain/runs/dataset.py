@@ -1,21 +1,31 @@
 """A run's data: its splits, and the task that says what their labels mean."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from dtrain.config import DataConfig
-from dtrain.data import format1, vector_columns
+from dtrain.data import vector_columns
 from dtrain.data.class_checks import Doubt, combined_labels, find_doubt
 from dtrain.data.class_numbers import ClassNumbering
 from dtrain.data.sampling import selection
 from dtrain.data.sources.base import WHOLE, Source
+from dtrain.data.sources.view import View
 from dtrain.data.splits import Splits, open_splits, pick
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, abbreviate
-from dtrain.runs.validation_split import warn_of_flawed_splits, with_validation_set
+from dtrain.runs.validation_split import draw, must_be_drawn, warn_of_flawed_splits
 from dtrain.runtime.logs import log
 from dtrain.tasks import Task, choose_task, with_label_form
+
+
+class Part(NamedTuple):
+    """Where one of a run's splits lies in the data."""
+
+    origin: str  # the key in `Dataset.given`
+    rows: np.ndarray | None  # in ascending order; None for all
 
 
 @dataclass(frozen=True)
@@ -26,13 +36,30 @@ class Dataset:
         splits: The samples that the run uses.
         task: What the labels mean.
         class_list: The name of each class. None if nothing names them, and the labels are bare numbers.
-        whole_splits: `splits` as they are before `--max-samples` takes subsets.
+        given: The splits as the data gives them, before anything is drawn. Undivided data is `train`.
+        parts: Where each of `splits` lies in `given`, with any samples that are left out of it.
+        record: The stored split, once `split.for_new_run` or `split.take_up` has settled it.
     """
 
     splits: Splits
     task: Task
     class_list: Sequence[str] | None
-    whole_splits: Splits
+    given: Splits
+    parts: Mapping[str, Part]
+    record: Mapping[str, Any] | None = None
+
+    @property
+    def is_drawn(self) -> bool:
+        """Whether the validation set was taken out of the training data."""
+        return "val" in self.parts and self.parts["val"].origin == "train"
+
+    @property
+    def whole_splits(self) -> Splits:
+        return self.splits
+
+    def source_of(self, part: Part) -> Source:
+        source = self.given[part.origin]
+        return source if part.rows is None else View(source, part.rows)
 
 
 def open_dataset(
@@ -72,16 +99,32 @@ def _open(config: DataConfig, world: World, data: Any, head_classes: Sequence[st
         splits = {name: _matched_to_outputs(source, task, numbering, config) for name, source in splits.items()}
     for source in splits.values():
         _check_labels(source, task)
-    splits = with_validation_set(splits, task, config)
-    subsets = {
-        name: selection.subset(source, config.max_samples, config.seed, config.balance_subset)
-        for name, source in splits.items()
-    }
-    return Dataset(splits=subsets, task=task, class_list=class_list, whole_splits=splits)
+    whole = Dataset(splits, task, class_list, given=_with_train(splits), parts={})
+    return divide(whole, config)
 
 
-def open_for_training(config: DataConfig, world: World, data: Any = None) -> Dataset:
-    """`open_dataset`, with a `train` split for certain, and with `val` standing for whatever picks the best weights."""
+def divide(dataset: Dataset, config: DataConfig) -> Dataset:
+    """Every rank must call this. It draws the validation set and the subsets of a dataset whose splits are whole."""
+    splits = dict(dataset.splits)
+    parts = {name: Part("train" if name == WHOLE else name, None) for name in splits}
+    if must_be_drawn(splits, config):
+        is_held_out = draw(splits["train"], dataset.task, config)
+        for name, rows in (("train", np.flatnonzero(~is_held_out)), ("val", np.flatnonzero(is_held_out))):
+            parts[name] = Part("train", rows)
+            splits[name] = dataset.source_of(parts[name])
+    for name, (origin, rows) in parts.items():
+        chosen = selection.subset_rows(splits[name], config.max_samples, config.seed, config.balance_subset)
+        if chosen is not None:
+            parts[name] = Part(origin, chosen if rows is None else rows[chosen])
+            splits[name] = View(splits[name], chosen)
+    return replace(dataset, splits=splits, parts=parts)
+
+
+def open_for_training(config: DataConfig, world: World, data: Any = None, may_be_stored: bool = False) -> Dataset:
+    """`open_dataset`, with a `train` split for certain, and with `val` standing for whatever picks the best weights.
+
+    With `may_be_stored`, what only a new run is refused for is left to `split.for_new_run`.
+    """
     if config.fold_field and config.fold is None:
         raise UserError(f"--fold-field {config.fold_field} needs --fold: the one to validate on.")
     dataset = _open(config, world, data, head_classes=None)
@@ -91,24 +134,32 @@ def open_for_training(config: DataConfig, world: World, data: Any = None) -> Dat
     doubt = _doubt_about_classes(dataset, config)
     if doubt and doubt.is_deliberate:
         log.warning(doubt.problem)
-    elif doubt:
-        format1.refuse_unless_stored(config, doubt.problem, doubt.cure)
+    elif not may_be_stored:
+        refuse_doubtful_classes(dataset, config)
     warn_of_flawed_splits(splits, dataset.task, config)
     if "val" not in dataset.splits and "test" in splits:
         log.info("There is no validation set, so the test set picks the best weights. --val-fraction keeps it apart.")
     elif "val" not in splits:
         log.info("There is no validation set. --val-data or --val-fraction gives one.")
-    return replace(dataset, splits=splits, whole_splits=_by_role(dataset.whole_splits))
+    return replace(dataset, splits=splits, parts=_by_role(dataset.parts))
 
 
-def _by_role(splits: Splits) -> Splits:
-    """`splits`, with undivided data as `train`, and with the test set as `val` too if there is no other."""
-    splits = dict(splits)
-    if WHOLE in splits:
-        splits["train"] = splits.pop(WHOLE)
-    if "val" not in splits and "test" in splits:
-        splits["val"] = splits["test"]
-    return splits
+def refuse_doubtful_classes(dataset: Dataset, config: DataConfig) -> None:
+    doubt = _doubt_about_classes(dataset, config)
+    if doubt and not doubt.is_deliberate:
+        raise UserError(f"{doubt.problem} {doubt.cure}")
+
+
+def _with_train(by_split: Mapping[str, Any]) -> dict[str, Any]:
+    return {"train" if name == WHOLE else name: value for name, value in by_split.items()}
+
+
+def _by_role(by_split: Mapping[str, Any]) -> dict[str, Any]:
+    """`by_split`, with undivided data as `train`, and with the test set as `val` too if there is no other."""
+    by_role = _with_train(by_split)
+    if "val" not in by_role and "test" in by_role:
+        by_role["val"] = by_role["test"]
+    return by_role
 
 
 def _matched_to_outputs(source: Source, task: Task, numbering: ClassNumbering, config: DataConfig) -> Source:
@@ -120,7 +171,7 @@ def _matched_to_outputs(source: Source, task: Task, numbering: ClassNumbering, c
 def _doubt_about_classes(dataset: Dataset, config: DataConfig) -> Doubt | None:
     if dataset.task.label_form != "class":
         return None
-    return find_doubt(pick(dataset.whole_splits, "train"), dataset.task.class_names, config)
+    return find_doubt(pick(dataset.given, "train"), dataset.task.class_names, config)
 
 
 def _warn_if_multi_label(train: Source, classes: Sequence[str]) -> None:

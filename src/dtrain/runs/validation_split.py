@@ -7,54 +7,71 @@ from itertools import combinations
 import numpy as np
 
 from dtrain.config import DataConfig
-from dtrain.data import format1
+from dtrain.data.facts import UNREADABLE
 from dtrain.data.index.categories import Categories
 from dtrain.data.index.spelling import numeral
 from dtrain.data.sampling import folds, selection
 from dtrain.data.sources.base import Source
-from dtrain.data.sources.view import View
 from dtrain.data.splits import Splits
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
 from dtrain.tasks import Task
 
 
-def with_validation_set(splits: Splits, task: Task, config: DataConfig) -> Splits:
-    """Every rank must call this. It returns `splits`, with `train` divided into `train` and `val` if a flag asks."""
-    if not config.draws_validation_set or "train" not in splits:
-        return splits
+def must_be_drawn(given: Splits, config: DataConfig) -> bool:
+    """Whether a flag asks for a validation set out of `train`, and the data has none of its own."""
+    if not config.draws_validation_set or "train" not in given:
+        return False
     if config.fold is not None and not (config.folds or config.fold_field):
         raise UserError("--fold needs --folds K, or --fold-field with the column that gives each sample's fold.")
-    if "val" in splits and config.fold is not None:
+    if "val" in given and config.fold is not None:
         raise UserError(
             f"--fold {config.fold}: the data has a validation set already, so every fold would be scored on that one. "
             "Name the training set alone with --data, and the other with --test-data; or give a manifest "
             "--split-field ignore."
         )
-    if "val" in splits:
+    if "val" in given:
         log.info("--val-fraction is not used: the data has a validation set.")
-        return splits
-    train, val = _divide(splits["train"], task, config)
-    return splits | {"train": train, "val": val}
+    return "val" not in given
 
 
-def _divide(source: Source, task: Task, config: DataConfig) -> tuple[Source, Source]:
+def draw(source: Source, task: Task, config: DataConfig, digests: np.ndarray | None = None) -> np.ndarray:
+    """Every rank must call this. It returns bool [samples], whether each goes into the validation set.
+
+    With each sample's `digests`, the copies of an image stay on one side. Folds that a column gives are the user's
+    own, and are taken as they are.
+    """
     if config.fold_field:
-        return _views(source, _is_in_given_fold(source, config))
+        return _is_in_given_fold(source, config)
     strata = task.strata(source.labels)
     if config.folds:
         # A fold is the same whatever --seed is, so that runs with several seeds can be compared sample by sample.
-        fold_of_sample = _deal(source, strata, config.folds, config.split_seed or 0)
-        return _views(source, fold_of_sample == config.fold)
+        parts, held_out = _deal(source, strata, config.folds, config.split_seed or 0), config.fold
+    else:
+        parts, held_out = _in_two(source, strata, config), 1
+    if digests is None:
+        return parts == held_out
 
+    _, firsts, which = np.unique(digests, return_index=True, return_inverse=True)
+    originals = np.where(digests == UNREADABLE, np.arange(len(digests)), firsts[which])
+    is_held_out = folds.keep_copies_together(parts, strata, originals, source.groups) == held_out
+    if is_held_out.all() or not is_held_out.any():
+        copy = int(np.argmax(parts != parts[originals]))
+        raise UserError(
+            f"{describe_draw(config)} cannot divide {source.name} so that the copies of an image stay on one side. For "
+            f"example, {source.key(copy)} is a copy of {source.key(int(originals[copy]))}. Remove the copies, or give "
+            "--val-data instead."
+        )
+    return is_held_out
+
+
+def _in_two(source: Source, strata: np.ndarray, config: DataConfig) -> np.ndarray:
+    """Each sample's part under `--val-fraction`: 0 for training, and 1 for validation."""
     seed = config.seed if config.split_seed is None else config.split_seed
     if source.groups:
         _check_enough_groups(source, source.groups, 2, "--val-fraction")
-        shares = (1 - config.val_fraction, config.val_fraction)
-        return _views(source, folds.deal_groups(strata, source.groups, shares, seed) == 1)
-    if not format1.rules(config).task_chooses_strata:
-        strata = format1.strata(source.labels, strata)
-    return selection.hold_out(source, strata, config.val_fraction, seed)
+        return folds.deal_groups(strata, source.groups, (1 - config.val_fraction, config.val_fraction), seed)
+    return selection.hold_out(source, strata, config.val_fraction, seed).astype(np.int64)
 
 
 def _deal(source: Source, strata: np.ndarray, count: int, seed: int) -> np.ndarray:
@@ -96,10 +113,6 @@ def _is_in_given_fold(source: Source, config: DataConfig) -> np.ndarray:
     if set(numbers) == {config.fold}:
         raise UserError(f"--fold {config.fold} is all of {source.name}, and leaves nothing to train on.")
     return np.array(numbers)[given.codes] == config.fold
-
-
-def _views(source: Source, is_held_out: np.ndarray) -> tuple[Source, Source]:
-    return View(source, np.flatnonzero(~is_held_out)), View(source, np.flatnonzero(is_held_out))
 
 
 def describe_draw(config: DataConfig) -> str:

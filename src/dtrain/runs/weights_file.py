@@ -13,7 +13,6 @@ from torch import Tensor
 from dtrain.config import Config
 from dtrain.config.python_objects import is_placeholder
 from dtrain.config.values import flag, size
-from dtrain.data import format1
 from dtrain.errors import UserError, abbreviate
 from dtrain.models import hub
 from dtrain.models.hub import of_timm
@@ -67,10 +66,6 @@ def describe(path: Path, data: bytes, contents: Mapping[str, Any], config: Confi
     """
     bare = Weights(str(path), state=_state_dict_in(contents, path), digest=digest(data))
     described = _from_export(path, data) or _from_hub_config(path, config) or _from_architecture(data, config)
-    if not format1.rules(config).weights_files_bring_preprocessing:
-        if described:
-            format1.warn(f"The preprocessing of {described.name} is not applied to {path}.")
-        return bare
     if described is None:
         log.info(f"{path} does not say what input it expects. Check --image-size, --crop-pct, --mean and --std.")
         return bare
@@ -147,6 +142,12 @@ def _state_dicts(contents: Mapping[Any, Any], keys: tuple[str, ...]) -> dict[tup
     return found
 
 
+def description_in(export: Path) -> dict[str, Any]:
+    """The description in a safetensors file that `describe` has found to be an export."""
+    with safetensors.safe_open(export, "pt") as file:
+        return json.loads(file.metadata()["dtrain"])
+
+
 def _from_export(path: Path, data: bytes) -> Weights | None:
     """`dtrain export` stores a JSON description among the metadata of a safetensors file."""
     if path.suffix != ".safetensors":
@@ -171,7 +172,7 @@ def _from_export(path: Path, data: bytes) -> Weights | None:
         classes = about["classes"]
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"The description in {path} is damaged ({error!r}). Export the run again.") from None
-    outputs = about.get("outputs", len(classes) or 1)  # dtrain 0.1.0 stored only the classes
+    outputs = about.get("outputs") or len(classes) or 1
     return Weights(
         "its own description",
         preprocessing,

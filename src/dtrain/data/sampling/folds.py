@@ -5,6 +5,7 @@ a class, of which each part should get its fair share.
 """
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -55,6 +56,50 @@ def deal_groups(strata: np.ndarray, groups: Categories, shares: Sequence[float],
         chosen.add(content, size)
         part_of_group[group] = parts.index(chosen)
     return part_of_group[groups.codes]
+
+
+def keep_copies_together(
+    parts: np.ndarray, strata: np.ndarray, originals: np.ndarray, groups: Categories | None
+) -> np.ndarray:
+    """`parts`, changed so that all copies of an image are in one part, and still no group is parted.
+
+    Only samples that must move do so. Data without copies is therefore divided as if nobody had looked for any.
+
+    Args:
+        parts: int [samples], each sample's part.
+        strata: int [samples].
+        originals: int [samples], the index of the first sample that has the same image as each.
+        groups: Each sample's group. Groups that share an image go together.
+    """
+    units = originals if groups is None else _linked_groups(groups, originals)
+    torn = np.flatnonzero(np.isin(units, units[parts != parts[originals]]))
+    members: dict[int, list[int]] = defaultdict(list)
+    for row, unit in zip(torn.tolist(), units[torn].tolist(), strict=True):
+        members[unit].append(row)
+
+    # Each torn unit joins the part that has got back the least of what it had of that stratum. Part 0 wins a tie.
+    had = Counter(zip(strata[torn].tolist(), parts[torn].tolist(), strict=True))
+    got_back: Counter[tuple[int, int]] = Counter()
+    parts = parts.copy()
+    for rows in sorted(members.values(), key=len, reverse=True):
+        places = set(zip(strata[rows].tolist(), parts[rows].tolist(), strict=True))
+        _, chosen = min((got_back[stratum, part] / had[stratum, part], part) for stratum, part in places)
+        got_back.update((stratum, chosen) for stratum in strata[rows].tolist())
+        parts[rows] = chosen
+    return parts
+
+
+def _linked_groups(groups: Categories, originals: np.ndarray) -> np.ndarray:
+    """For each sample, the lowest of the groups that a chain of shared images links to its own."""
+    copies = np.flatnonzero(groups.codes != groups.codes[originals])
+    ends = groups.codes[copies], groups.codes[originals[copies]]
+    lowest = np.arange(len(groups.names))
+    while (lowest[ends[0]] != lowest[ends[1]]).any():
+        lower = np.minimum(lowest[ends[0]], lowest[ends[1]])
+        for end in ends:
+            np.minimum.at(lowest, end, lower)
+        lowest = lowest[lowest]
+    return lowest[groups.codes]
 
 
 def _contents_of_groups(strata: np.ndarray, groups: Categories) -> list[dict[int, float]]:

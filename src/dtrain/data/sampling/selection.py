@@ -8,8 +8,8 @@ from dtrain.errors import UserError
 from dtrain.runtime.seeding import key, permute
 
 
-def hold_out(source: Source, strata: np.ndarray, fraction: float, seed: int) -> tuple[Source, Source]:
-    """Divide `source` into (train, validation).
+def hold_out(source: Source, strata: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """bool [samples], whether each sample of `source` goes into the validation set.
 
     `strata` gives each sample a *stratum*, such as its class. About `fraction` of every stratum is held out, and every
     stratum keeps at least one sample for training.
@@ -23,15 +23,22 @@ def hold_out(source: Source, strata: np.ndarray, fraction: float, seed: int) -> 
     if not spare:
         raise UserError(f"--val-fraction: {source.name} has no class with a sample to spare. Give --val-data.")
     count = min(max(1, round(fraction * len(source))), spare)
-    order = order[np.argsort(quantiles, kind="stable")]
-    return View(source, np.sort(order[count:])), View(source, np.sort(order[:count]))
+    is_held_out = np.zeros(len(source), bool)
+    is_held_out[order[np.argsort(quantiles, kind="stable")[:count]]] = True
+    return is_held_out
+
+
+def subset_rows(source: Source, count: int | None, seed: int, balanced: bool) -> np.ndarray | None:
+    """The indices of `count` of the samples, in ascending order; or None, if the source has no more than that."""
+    if count is None or count >= len(source):
+        return None
+    return np.sort(choose(source, count, seed, "balanced" if balanced else "random"))
 
 
 def subset(source: Source, count: int | None, seed: int, balanced: bool) -> Source:
-    """`count` of the samples, in their stored order; or the source itself, if it has no more than that."""
-    if count is None or count >= len(source):
-        return source
-    return View(source, np.sort(choose(source, count, seed, "balanced" if balanced else "random")))
+    """The samples that `subset_rows` names."""
+    rows = subset_rows(source, count, seed, balanced)
+    return source if rows is None else View(source, rows)
 
 
 def choose(source: Source, count: int, seed: int, how: str) -> np.ndarray:
@@ -45,19 +52,19 @@ def choose(source: Source, count: int, seed: int, how: str) -> np.ndarray:
         order = choose(source, len(source), seed, "random")
         places, _ = _places_in_strata(source.labels[order])
         return order[np.argsort(places, kind="stable")[:count]]  # each class's first, then each one's second, ...
-    if source.shards:
-        return _choose_shard_by_shard(source.shards.sizes, count, seed)
+    if source.block_sizes is not None:
+        return _choose_block_by_block(source.block_sizes, count, seed)
     return permute(np.arange(count), len(source), key("subset", seed))
 
 
-def _choose_shard_by_shard(sizes: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Use up one shard before the next, so that few need to be fetched."""
+def _choose_block_by_block(sizes: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Use up one block before the next, so that few need to be fetched."""
     starts = np.cumsum(sizes) - sizes
     chosen = []
-    for shard in _shuffled(len(sizes), key("subset", seed)).tolist():
-        taken = min(count, int(sizes[shard]))
+    for block in _shuffled(len(sizes), key("subset", seed)).tolist():
+        taken = min(count, int(sizes[block]))
         if taken:
-            chosen.append(starts[shard] + permute(np.arange(taken), sizes[shard], key("subset", seed, shard)))
+            chosen.append(starts[block] + permute(np.arange(taken), sizes[block], key("subset", seed, block)))
             count -= taken
     return np.concatenate(chosen)
 

@@ -1,0 +1,263 @@
+"""The stored split: which samples a run trains on, and which it holds out.
+
+A sample is known by a digest of its bytes, so a leak is a set intersection, whatever the files are called and
+whichever format holds them. A new run settles its split once, in `for_new_run`, and its checkpoints keep the record.
+A later start asks for the `differences` from that record and then calls `take_up`, so it decides nothing anew.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from dtrain.config import DataConfig
+from dtrain.data.facts import DATES, UNREADABLE
+from dtrain.data.loading.bad_samples import Place
+from dtrain.data.sampling.ranges import Ranges
+from dtrain.data.sources.base import Source
+from dtrain.distributed.world import World
+from dtrain.errors import UserError, abbreviate
+from dtrain.models.weights import Weights
+from dtrain.runs import run_files
+from dtrain.runs.ancestry import history_of
+from dtrain.runs.dataset import Dataset, Part, refuse_doubtful_classes
+from dtrain.runs.split_record import (
+    Record,
+    StoredPart,
+    digest_set,
+    labels_hash,
+    make_record,
+    parts_in,
+    read_digests,
+    rows_among,
+    without,
+)
+from dtrain.runs.validation_split import describe_draw, draw
+from dtrain.runtime.seeding import digest
+from dtrain.tasks import Task
+
+SETS = {"train": "training set", "val": "validation set", "test": "test set"}
+_NO_ROWS = np.zeros(0, np.int64)
+
+
+def for_new_run(dataset: Dataset, config: DataConfig, world: World, ancestors: Mapping[str, Weights]) -> Dataset:
+    """Every rank must call this. It returns `dataset` with nothing held out that is trained on, and with its record.
+
+    Args:
+        dataset: What `open_for_training` returned.
+        config: The run's settings.
+        world: The ranks, which share the reading.
+        ancestors: The weights that the run starts or learns from, each by its flag and value: "--teacher runs/big".
+
+    Raises:
+        UserError: If a class would lose all its training samples, or a score over half of its samples.
+    """
+    refuse_doubtful_classes(dataset, config)
+    dataset = _with_copies_together(dataset, config, world)
+    histories = {name: history_of(weights, dataset, config, world) for name, weights in ancestors.items()}
+    inherited, notes = Ranges(), []
+    for name, history in histories.items():
+        inherited |= history.trained_on
+        notes += history.check_can_tell(name, dataset, [split for split in dataset.splits if split != "train"], world)
+
+    left_out, held_out = {}, Ranges()
+    for name, source in dataset.splits.items():
+        if name == "train":
+            continue
+        left_out[name] = rows_among(source, inherited, world)
+        if len(left_out[name]):
+            seen_by = [flag for flag, one in histories.items() if len(rows_among(source, one.trained_on, world))]
+            _check_enough_to_score(dataset, config, name, left_out[name], " and ".join(seen_by))
+            notes.append(f"left out of {name}: {len(left_out[name]):,} that {' or '.join(seen_by)} has trained on")
+        held_out |= digest_set(without(source, left_out[name]), world)
+
+    train = dataset.splits["train"]
+    left_out["train"] = rows_among(train, held_out, world)
+    _check_enough_to_train(train, left_out["train"], dataset.task)
+    if len(left_out["train"]):
+        notes.append(f"left out of train: {len(left_out['train']):,} that are copies of held-out images")
+    return _recorded(_leaving_out(dataset, left_out), left_out, inherited, notes, world)
+
+
+def _with_copies_together(dataset: Dataset, config: DataConfig, world: World) -> Dataset:
+    """Subsets stay as they are drawn, since only their digests are read. Their copies are left out of training."""
+    whole = dataset.given["train"]
+    if not dataset.is_drawn or len(dataset.splits["train"]) + len(dataset.splits["val"]) < len(whole):
+        return dataset
+    digests = read_digests(whole, world)
+    if digests is None or len(np.unique(digests)) == len(digests):
+        return dataset
+    is_held_out = draw(whole, dataset.task, config, digests)
+    drawn = {"train": Part("train", np.flatnonzero(~is_held_out)), "val": Part("train", np.flatnonzero(is_held_out))}
+    return _with_parts(dataset, {**dataset.parts, **drawn})
+
+
+def _check_enough_to_score(dataset: Dataset, config: DataConfig, name: str, seen: np.ndarray, seen_by: str) -> None:
+    source = dataset.splits[name]
+    if 2 * len(seen) <= len(source):
+        return
+    origin = dataset.parts[name].origin
+    cure = f"Give --{origin}-data with images that it never saw."
+    if origin == "train":
+        cure = (
+            "Hold out what that run did, with its data, its split's flags and its seed. Or leave out "
+            f"{describe_draw(config)}, and give --val-data with images that it never saw."
+        )
+    raise UserError(
+        f"{seen_by} has trained on {len(seen):,} of the {len(source):,} samples of the {SETS[name]}, such as "
+        f"{source.describe(int(seen[0]))}, so too few are left for a held-out score. {cure}"
+    )
+
+
+def _check_enough_to_train(train: Source, copies: np.ndarray, task: Task) -> None:
+    if not len(copies):
+        return
+    lost = []
+    if len(copies) < len(train) and train.labels_at_hand:
+        absent_anyway = set(task.absent_classes(train.labels))
+        lost = [name for name in task.absent_classes(without(train, copies).labels) if name not in absent_anyway]
+    if lost or len(copies) == len(train):
+        what = f"every training image of {abbreviate(map(repr, lost))}" if lost else "every training image"
+        raise UserError(
+            f"In {train.name}, {what} is also in the validation set or the test set, so none is left to train on. "
+            "Remove the copies from the held-out data, or hold out a part of the training set with --val-fraction "
+            "instead. `dtrain doctor` lists the copies."
+        )
+
+
+def _with_parts(dataset: Dataset, parts: Mapping[str, Part]) -> Dataset:
+    return replace(dataset, parts=parts, splits={name: dataset.source_of(part) for name, part in parts.items()})
+
+
+def _leaving_out(dataset: Dataset, left_out: Mapping[str, np.ndarray]) -> Dataset:
+    splits = {name: without(source, left_out[name]) for name, source in dataset.splits.items()}
+    if "val" in splits and dataset.parts["val"].origin == "test":
+        splits["val"] = splits["test"]  # one source, by which others tell that the two are the same
+    return replace(dataset, splits=splits)
+
+
+def _recorded(
+    dataset: Dataset, left_out: Mapping[str, np.ndarray], inherited: Ranges, notes: list[str], world: World
+) -> Dataset:
+    parts = {name: StoredPart.of(dataset, part, left_out[name], world) for name, part in dataset.parts.items()}
+    return replace(dataset, record=make_record(dataset, parts, inherited, notes))
+
+
+def record_without_digests(fingerprints: Mapping[str, str]) -> Record:
+    """The record of a run that knows only each split's `Source.fingerprint`. Its split was drawn blind to copies."""
+    return {"fingerprints": dict(fingerprints)}
+
+
+class Differences(NamedTuple):
+    """What tells some data from a stored run's, in words. If both lists are empty, it is the same data.
+
+    Attributes:
+        samples: Differences in the samples or their labels.
+        versions: Differences in nothing but the dates of files that are too large to read.
+    """
+
+    samples: list[str]
+    versions: list[str]
+
+
+def differences(dataset: Dataset, record: Record, world: World, folder: Path, read: bool = True) -> Differences:
+    """Every rank must call this. It compares the data with that of the stored run in `folder`, wherever each lies.
+
+    The same data has the same labels and digests in the same order. A sample that the run has found unreadable may
+    have been replaced, and one that cannot be read now proves nothing. Without `read`, no digest is compared.
+    """
+    if "fingerprints" in record:
+        before, now = record["fingerprints"], {name: source.fingerprint for name, source in dataset.splits.items()}
+        changed = [name for name in SETS if before.get(name) != now.get(name)]
+        return Differences([f"the {SETS[name]}'s files or labels" for name in changed], [])
+
+    parts = parts_in(record)
+    origins = {name: part.origin for name, part in dataset.parts.items()}
+    if origins != {name: part.origin for name, part in parts.items()}:
+        return Differences(["the splits that the data has"], [])
+    samples, versions = [], []
+    if record["classes"] != digest(*dataset.task.class_names):
+        samples.append("the class list")
+    for part in parts.values():
+        whole, what = dataset.given[part.origin], f"the {SETS[part.origin]}'s"
+        if labels_hash(whole) != part.labels:
+            samples.append(f"{what} files or labels")
+            continue
+        source = dataset.source_of(part.part_in(dataset))
+        digests = read_digests(source, world) if read and part.digests is not None else None
+        if digests is not None:
+            replaced = _replaced(part, digests, world, folder)
+            if len(replaced):
+                samples.append(f"the content of {len(replaced):,} image(s), such as {source.describe(replaced[0])}")
+        elif whole.fingerprint != part.fingerprint and (read or part.digests is None):
+            samples.append(f"{what} files or labels")
+        if whole.version().startswith(DATES) and part.version.startswith(DATES):
+            if whole.version() != part.version:
+                versions.append(f"the dates of {what} files")
+        elif whole.version() != part.version:
+            samples.append(f"{what} files or labels")
+    return Differences(list(dict.fromkeys(samples)), list(dict.fromkeys(versions)))
+
+
+def _replaced(part: StoredPart, now: np.ndarray, world: World, folder: Path) -> list[int]:
+    """The places in `part` at which a sound image has given way to another."""
+    before = np.asarray(part.digests)
+    rows = np.flatnonzero((before != now) & (before != UNREADABLE) & (now != UNREADABLE))
+    if not len(rows):
+        return []
+    events = world.broadcast(run_files.events_of_run(folder, "unreadable") if world.rank == 0 else [])
+    damaged = np.array([int(event["digest"], 16) for event in events], np.uint64)
+    return rows[~np.isin(before[rows], damaged)].tolist()
+
+
+def note_unreadable(folder: Path, record: Record, place: Place) -> None:
+    """Write into the run's event log that a sample could not be decoded, so that the user may replace it.
+
+    It goes there and not into a checkpoint, because that sample may be about to end the run.
+    """
+    part = StoredPart.from_stored(record["parts"][place.split])
+    if part.digests is not None:
+        damaged = int(np.delete(part.digests, part.left_out.rows())[place.sample])
+        if damaged != UNREADABLE:
+            run_files.record(folder, "unreadable", digest=f"{damaged:016x}")
+
+
+def take_up(dataset: Dataset, record: Record, world: World, read: bool = True) -> Dataset:
+    """Every rank must call this. It returns `dataset` with exactly the split of a stored run that has this data.
+
+    With `read`, its record is of the data as it is now, so a repaired sample gets its digest, and so does every sample
+    of a record that had none.
+    """
+    if "fingerprints" in record:
+        if not read:
+            return replace(dataset, record=record)
+        return _recorded(dataset, dict.fromkeys(dataset.parts, _NO_ROWS), Ranges(), [], world)
+
+    before = parts_in(record)
+    left_out = {name: part.left_out.rows() for name, part in before.items()}
+    dataset = _with_parts(dataset, {name: part.part_in(dataset) for name, part in before.items()})
+    dataset = _leaving_out(dataset, left_out)
+    if not read:
+        return replace(dataset, record=record)
+    parts = {}
+    for name, part in dataset.parts.items():
+        now, old = StoredPart.of(dataset, part, left_out[name], world), before[name].digests
+        if now.digests is not None and old is not None:  # an image that has since been lost was still trained on
+            now = replace(now, digests=np.where(now.digests == UNREADABLE, old, now.digests))
+        parts[name] = now
+    inherited = Ranges.from_stored(record["inherited"])
+    return replace(dataset, record=make_record(dataset, parts, inherited, record["notes"]))
+
+
+def data_id(record: Record) -> str:
+    """A hash of a run's data and split, which leaves out where the data lies, what its files are called, and dates."""
+    if "fingerprints" in record:
+        return digest(sorted(record["fingerprints"].items()))
+    hashes = [record["classes"]]
+    for name, part in sorted(parts_in(record).items()):
+        version = "" if part.version.startswith(DATES) else part.version
+        samples = part.fingerprint if part.digests is None else part.digests
+        hashes.append(digest(name, part.labels, version, part.rows.firsts, part.rows.lasts, samples))
+    return digest(*hashes)
