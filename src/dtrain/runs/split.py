@@ -151,15 +151,17 @@ def record_without_digests(fingerprints: Mapping[str, str]) -> Record:
 
 
 class Differences(NamedTuple):
-    """What tells some data from a stored run's, in words. If both lists are empty, it is the same data.
+    """What tells some data from a stored run's, in words. If all lists are empty, it is the same data.
 
     Attributes:
         samples: Differences in the samples or their labels.
         versions: Differences in nothing but the dates of files that are too large to read.
+        behaviour: Differences in nothing but what a user's dataset returns.
     """
 
     samples: list[str]
     versions: list[str]
+    behaviour: list[str]
 
 
 def differences(dataset: Dataset, record: Record, world: World, folder: Path, read: bool = True) -> Differences:
@@ -171,13 +173,13 @@ def differences(dataset: Dataset, record: Record, world: World, folder: Path, re
     if "fingerprints" in record:
         before, now = record["fingerprints"], {name: source.fingerprint for name, source in dataset.splits.items()}
         changed = [name for name in SETS if before.get(name) != now.get(name)]
-        return Differences([f"the {SETS[name]}'s files or labels" for name in changed], [])
+        return Differences([f"the {SETS[name]}'s files or labels" for name in changed], [], [])
 
     parts = parts_in(record)
     origins = {name: part.origin for name, part in dataset.parts.items()}
     if origins != {name: part.origin for name, part in parts.items()}:
-        return Differences(["the splits that the data has"], [])
-    samples, versions = [], []
+        return Differences(["the splits that the data has"], [], [])
+    samples, versions, behaviour = [], [], []
     if record["classes"] != digest(*dataset.task.class_names):
         samples.append("the class list")
     for part in parts.values():
@@ -193,12 +195,15 @@ def differences(dataset: Dataset, record: Record, world: World, folder: Path, re
                 samples.append(f"the content of {len(replaced):,} image(s), such as {source.describe(replaced[0])}")
         elif whole.fingerprint != part.fingerprint and (read or part.digests is None):
             samples.append(f"{what} files or labels")
+        if whole.version() == part.version:
+            continue
         if whole.version().startswith(DATES) and part.version.startswith(DATES):
-            if whole.version() != part.version:
-                versions.append(f"the dates of {what} files")
-        elif whole.version() != part.version:
+            versions.append(f"the dates of {what} files")
+        elif whole.runs_user_code:
+            behaviour.append(f"{what} samples")
+        else:
             samples.append(f"{what} files or labels")
-    return Differences(list(dict.fromkeys(samples)), list(dict.fromkeys(versions)))
+    return Differences(*(list(dict.fromkeys(found)) for found in (samples, versions, behaviour)))
 
 
 def _replaced(part: StoredPart, now: np.ndarray, world: World, folder: Path) -> list[int]:
