@@ -27,6 +27,7 @@ FACTS = np.dtype(
 )
 BYTES, UINT16, OTHER_INTEGERS, FLOATS = range(4)
 UNREADABLE = 0  # in place of a digest
+DATES = "dates:"  # begins a `Source.version` that is made only of the dates of files
 _GLANCED_AT = 32  # samples, where not all are read
 
 
