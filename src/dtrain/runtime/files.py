@@ -2,10 +2,7 @@
 
 import errno
 import fcntl
-import functools
-import multiprocessing
 import os
-import socket
 import tempfile
 import time
 import uuid
@@ -17,13 +14,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dtrain.errors import UserError
-from dtrain.runtime.logs import log
-from dtrain.runtime.progress import note_progress_elsewhere, showing_progress_in, waiting_for
+from dtrain.runtime.progress import progress_bar
 
 # What reading a missing, cut or damaged `.npy` or `.npz` file can raise.
 DAMAGED_ARRAYS = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error)
 
-_QUIET_WAIT_SECONDS = 2.0  # a shorter wait for a lock is not worth a word
 _LONGEST_PAUSE_SECONDS = 0.02
 
 
@@ -84,80 +79,71 @@ def remove_unfinished(folder: Path) -> None:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Wait for the lock file `path`, and hold it for the block. One process on a node holds it at a time.
+def locked(path: Path) -> Iterator[BinaryIO]:
+    """Wait for the lock on the file `path`, which is made if need be, and hold it for the block.
 
-    The kernel frees the lock when its holder dies, so a killed run leaves no stale one. The holder writes its name
-    in the file, and shows its progress there. So a long wait says whom it is for, and is no hang while they get on.
+    The kernel frees the lock when its holder dies, so a killed run leaves no stale one. The holder gets the open file,
+    which it may write, rename or delete. While it writes or touches the file, waiting for it counts as progress.
     """
-    with path.open("a+b", buffering=0) as file:
-        if not _lock_within(file, _QUIET_WAIT_SECONDS):
-            _wait_for_holder(file, path)
-        try:
-            with suppress(OSError):  # the disk may be full
-                file.truncate(0)
-                file.write(_own_name().encode())
-            with showing_progress_in(path):
-                yield
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if a worker was forked meanwhile
+    while True:
+        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+            if not try_lock(file):
+                _wait_for_lock(file, path)
+            try:
+                if is_at(file, path):  # or else the last holder has taken it away, and another file is the lock
+                    yield file
+                    return
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if a worker was forked meanwhile
 
 
-def _own_name() -> str:
-    return f"process {os.getpid()} on {socket.gethostname()}"
+def try_lock(file: BinaryIO) -> bool:
+    """Lock `file` until it is closed, unless another has. Returns whether it did."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
-def _lock_within(file: BinaryIO, seconds: float) -> bool:
-    """Try to lock `file` for that long. Meanwhile the progress of its holder counts as this process's."""
-    deadline = time.monotonic() + seconds
+def is_at(file: BinaryIO, path: Path) -> bool:
+    """Whether `path` still names the open `file`."""
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False
+
+
+def _wait_for_lock(file: BinaryIO, path: Path) -> None:
     pause = 0.0005
-    touched_at = None
-    while True:
-        with suppress(BlockingIOError):
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        touched_before, touched_at = touched_at, os.fstat(file.fileno()).st_mtime_ns
-        if touched_before not in (None, touched_at):
-            note_progress_elsewhere()
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-
-
-def _wait_for_holder(file: BinaryIO, path: Path) -> None:
-    while True:
-        holder = os.pread(file.fileno(), 300, 0).decode(errors="replace") or "another process"
-        # Loader threads and workers wait for each other's downloads all the time.
-        if holder != _own_name() and not multiprocessing.current_process().daemon:
-            _say_once(f"Waiting for {holder}, which is working in {path.parent}.")
-        with waiting_for(f"{holder}, which holds the lock {path}"):
-            if _lock_within(file, _QUIET_WAIT_SECONDS):
-                return
-
-
-@functools.cache
-def _say_once(message: str) -> None:
-    log.info(message)
+    touched_at = os.fstat(file.fileno()).st_mtime_ns
+    with progress_bar(f"Waiting for another process, which is working in {path.parent}") as advance:
+        while not try_lock(file):
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            touched_before, touched_at = touched_at, os.fstat(file.fileno()).st_mtime_ns
+            if touched_at != touched_before:
+                advance(1)
 
 
 def cache_folder(cache_dir: str | None, name: str) -> Path:
-    """The folder `name` in this node's cache, created if need be.
+    """The folder `dtrain-UID/name` on this node, which only this user can enter. It is made if need be.
 
-    The cache is `cache_dir` (the value of `--cache-dir`), or else `$DTRAIN_CACHE`, or else a folder of this user's
-    own in the system's temporary folder.
+    It lies in `cache_dir` (the value of `--cache-dir`), or else in `$DTRAIN_CACHE`, or else in the system's temporary
+    folder. Several users may share any of those.
     """
-    chosen = cache_dir or os.environ.get("DTRAIN_CACHE")
-    root = Path(chosen).expanduser() if chosen else Path(tempfile.gettempdir(), f"dtrain-{os.getuid()}")
-    try:
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # Anyone can make a folder of the default's name first, and could then change what a run reads.
-        if not chosen and root.stat().st_uid != os.getuid():
+    root = Path(cache_dir or os.environ.get("DTRAIN_CACHE") or tempfile.gettempdir()).expanduser()
+    own = root / f"dtrain-{os.getuid()}"
+    with using_cache(own):
+        own.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = own.lstat()
+        # Anyone can make a folder of that name first, and could then change what a run reads.
+        if status.st_uid != os.getuid():
             raise PermissionError(0, "another user owns it")
-        (root / name).mkdir(exist_ok=True)
-    except OSError as error:
-        raise CacheError(f"Cannot use {root} as the cache: {error.strerror}. Set --cache-dir.") from error
-    return root / name
+        if status.st_mode & 0o077:
+            own.chmod(0o700)
+        (own / name).mkdir(mode=0o700, exist_ok=True)
+    return own / name
 
 
 @contextmanager

@@ -1,26 +1,23 @@
 """`--cache`: a source's samples in one mapped file, built once on each node and shared by its ranks.
 
-The first rank to take the lock builds the file, and the others then find it. In RAM the file is anonymous: it
-needs no /dev/shm, and goes with the last process that maps it. `cache_file` has its layout.
+The first rank to take the lock builds the file, and the others then find it. On disk it is an entry of the byte cache.
+In RAM it is anonymous: it needs no /dev/shm, and goes with the last process that maps it. `cache_file` has its layout.
 """
 
-import math
 import os
-import shutil
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
 from dtrain.config import DataConfig
-from dtrain.data.image_defaults import SMALL_SIDE, first_shapes
-from dtrain.data.loading.cache_file import FORMAT, Cached, CacheWriter, is_whole
+from dtrain.data.facts import survey
+from dtrain.data.image_defaults import SMALL_SIDE
+from dtrain.data.loading.cache_file import FORMAT, Cached, CacheWriter
 from dtrain.data.sources.base import Sample, Source
-from dtrain.data.sources.shard_set import fetcher_of
+from dtrain.data.store.byte_cache import ByteCache, Opened, Writer
 from dtrain.data.transforms import seekable
-from dtrain.data.transforms.bit_depth import PixelRange
 from dtrain.data.transforms.decode import Stored, open_picture, pixels_of
 from dtrain.data.transforms.geometry import shrink
 from dtrain.data.transforms.jpeg import Jpeg
@@ -28,9 +25,9 @@ from dtrain.distributed.per_node import once_on_each_node
 from dtrain.distributed.world import World
 from dtrain.errors import BadImage, UserError, format_bytes
 from dtrain.runtime import resources
-from dtrain.runtime.files import atomic, cache_folder, locked, using_cache
+from dtrain.runtime.files import locked, using_cache
 from dtrain.runtime.logs import log
-from dtrain.runtime.progress import note_progress, track
+from dtrain.runtime.progress import progress_bar, track
 from dtrain.runtime.seeding import digest
 
 _MAX_AUTO_BYTES = 2e9  # `--cache auto` caches nothing larger
@@ -39,47 +36,50 @@ _SAMPLES_TO_ESTIMATE = 64
 _SAMPLES_TO_LOOK_AT = 8
 _TABLE_ROW_BYTES = 40
 _SEEKABLE = "-seekable"  # ends the name of a cache of seekable JPEGs, which also serves those who need none
-_ENTRY_SALT = 1  # part of the names on disk: with another value, outdated files would not be found and deleted
 
 
-def with_cache(source: Source, config: DataConfig, world: World | None = None, *, for_crops: bool = False) -> Source:
+def with_cache(
+    source: Source, config: DataConfig, world: World | None = None, *, train: bool = False, for_crops: bool = False
+) -> Source:
     """Every rank of `world` must call this. Returns `source` read through the cache that `config` asks for, if any.
 
-    The cache is built if this node lacks it. `config.channels` must have been decided. `for_crops` says that
-    random crops will be taken, so that an encoded cache does well to make its JPEGs seekable.
+    The cache is built if this node lacks it. `config.channels` must have been decided. `train` says that `source` is
+    the training set, and `for_crops` that random crops will be taken, which are cheaper in seekable JPEGs.
     """
     wants_cache = _wants_cache(source, config)
     if config.cache == "none":
         return source
-    # A stamp looks at every image file. Under `--cache auto` the ranks may decide differently, so all take part.
-    stamp = once_on_each_node(lambda: source.stamp() if wants_cache else None, world or World(), config.cache_dir)
+    # A stamp may look at every image file. Under `--cache auto` the ranks may decide differently, so all take part.
+    stamp = once_on_each_node(lambda: source.stamp() if wants_cache else None, world or World())
     if not wants_cache:
         return source
-    decoded = config.cache != "encoded"
-    makes_seekable = for_crops and not decoded and _can_make_seekable(source)
-    builder = _Builder(
-        source,
-        decoded=decoded,
-        makes_seekable=makes_seekable,
-        channels=config.channels,
-        max_side=config.cache_max_side,
-        pixel_range=config.pixel_range,
-    )
-    folder = cache_folder(config.cache_dir, "images")
-    # The first half of the name is the data set and the settings. The second changes when an image does, or
-    # the format, and the new file then replaces the old.
-    entry = digest(_ENTRY_SALT, source.name, source.fingerprint, decoded, config.channels, config.cache_max_side)[:16]
-    if decoded and config.pixel_range:
-        entry = digest(entry, config.pixel_range)[:16]
-    name = f"{entry}-{digest(FORMAT, stamp or source.stamp())[:16]}"
-    if makes_seekable:
+    builder = _Builder(source, config, for_crops)
+    cache = ByteCache(config.cache_dir, config.cache_size)
+    series = _series(source, config, train)
+    name = f"{series}-{digest(FORMAT, stamp or source.stamp())[:32]}"
+    if builder.makes_seekable or cache.touch(name + _SEEKABLE):
         name += _SEEKABLE
-    with using_cache(folder), locked(folder / f"{entry}.lock"):
-        if config.cache_in == "ram" and hasattr(os, "memfd_create"):
-            descriptor = _open_in_ram(folder / f"{entry}.ram", name, builder)
-        else:
-            descriptor = _open_on_disk(folder / name, entry, builder)
-        return Cached(source, descriptor)
+    if config.cache_in == "ram" and hasattr(os, "memfd_create"):
+        return Cached(source, _open_in_ram(cache, series, name, builder))
+
+    def write(writer: Writer) -> None:
+        cure = "Give a larger --cache-size, on a --cache-dir that has the room"
+        builder.build(writer.write, room=cache.limit, place=str(cache.folder), cure=cure)
+
+    cache.touch(name)
+    return Cached(source, cache.open(name, write, replaces=series))
+
+
+def _series(source: Source, config: DataConfig, train: bool) -> str:
+    """What the caches of one split have in common as its images come and go. The newest replaces the others."""
+    pixels = None
+    if config.cache != "encoded":
+        pixels = (config.channels, config.cache_max_side, config.pixel_range)
+    part = None
+    if config.draws_validation_set or config.max_samples:  # then several parts have the source's name
+        seed = config.seed if config.val_fraction or config.max_samples else None
+        part = (train, config.val_fraction, config.folds, config.fold, config.max_samples, config.split_seed, seed)
+    return digest(source.name, pixels, part)[:16]
 
 
 def _wants_cache(source: Source, config: DataConfig) -> bool:
@@ -98,7 +98,7 @@ def _can_make_seekable(source: Source) -> bool:
     """Whether jpegtran is installed. If it is not, say what the source would gain by it."""
     if seekable.has_jpegtran():
         return True
-    if fetcher_of(source.shards):  # a look at its files could fetch a shard that a finished cache makes needless
+    if source.is_fetched:  # a look at its files could start a download that a finished cache makes needless
         return False
     for index in range(min(len(source), _SAMPLES_TO_LOOK_AT)):
         with suppress(BadImage):
@@ -114,151 +114,127 @@ def _can_make_seekable(source: Source) -> bool:
 
 def _is_worth_caching(source: Source, config: DataConfig) -> bool:
     """Decide for `--cache auto`: it takes local files of small images that fit in memory with ease."""
-    if source.pixels is not None or fetcher_of(source.shards) or source.runs_user_code:
-        return False
-    largest_sample = 0
-    for shapes in first_shapes(source):
-        if any(max(height, width) > SMALL_SIDE for height, width, _ in shapes):
-            return False
-        largest_sample = max(largest_sample, sum(math.prod(shape) for shape in shapes))
     room = min(_MAX_AUTO_BYTES, resources.free_memory() / 4)
-    if len(source) * largest_sample >= room:
+    if source.pixels is not None or source.is_fetched or source.runs_user_code:
         return False
-    # Those were only the first few samples. The estimate looks all over the source.
-    builder = _Builder(source, decoded=True, channels=config.channels, max_side=None, pixel_range=config.pixel_range)
-    return builder.estimate_bytes() < room
+    if len(source) * _TABLE_ROW_BYTES > room:
+        return False
+    facts = source.known_facts(np.arange(len(source)))
+    if facts is None:
+        facts = survey(source, None)
+    if np.maximum(facts["height"], facts["width"]).mean() > SMALL_SIDE:
+        return False
+    channels = np.maximum(facts["channels"], (config.channels or 0) // facts.shape[1])
+    sample_bytes = (facts["height"].astype(np.float64) * facts["width"] * channels).sum(axis=1).mean()
+    return bool(len(source) * (sample_bytes + _TABLE_ROW_BYTES) < room)
 
 
-def _open_in_ram(pointer: Path, name: str, builder: "_Builder") -> int:
-    """Return a descriptor of the anonymous cache file `name`, building it unless a living process has it.
+def _open_in_ram(cache: ByteCache, series: str, name: str, builder: "_Builder") -> Opened:
+    """Open the anonymous cache file `name`, building it unless a living process has it.
 
-    Such a file has no path but its builder's /proc/PID/fd/N, which is written to `pointer`.
+    Such a file has no path but its builder's /proc/PID/fd/N, which is written into the lock file.
     """
-    with suppress(OSError, ValueError):  # nobody has built it, its builder has gone, or the pointer is damaged
-        path = pointer.read_text()
-        if f"dtrain-{name}" in os.readlink(path):
-            return os.open(path, os.O_RDONLY)
-    with open(os.memfd_create(f"dtrain-{name}"), "wb") as file:
-        builder.write(file, room=resources.free_memory() * 0.8, place="RAM")
-        descriptor = os.dup(file.fileno())
-    try:
-        pointer.write_text(f"/proc/{os.getpid()}/fd/{descriptor}")
-    except OSError as error:
-        log.warning(
-            f"Cannot write {pointer}: {error.strerror}. Each rank keeps a cache of its own in RAM; with another "
-            "--cache-dir they share one."
-        )
-    return descriptor
-
-
-def _open_on_disk(path: Path, entry: str, builder: "_Builder") -> int:
-    """Return a descriptor of the cache file `path`. If it is missing or cut, build it in place of `entry`'s others."""
-    folder = path.parent
-    seekable_path = folder / (path.name + _SEEKABLE)
-    if is_whole(seekable_path):
-        path = seekable_path
-    elif not is_whole(path):
-        outdated = list(folder.glob(f"{entry}-*"))
-        unfinished = list(folder.glob(f".{entry}-*"))
-        for stale in outdated + unfinished:
-            stale.unlink()
-        with atomic(path) as file:
-            builder.write(file, room=shutil.disk_usage(folder).free, place=str(folder))
-    return os.open(path, os.O_RDONLY)
+    with using_cache(cache.folder), locked(cache.folder / f"ram-{series}") as lock:
+        with suppress(OSError, ValueError):  # nobody has built it, or its builder has gone
+            path = lock.read().decode()
+            if f"dtrain-{name}" in os.readlink(path):
+                return Opened(os.open(path, os.O_RDONLY), os.stat(path).st_size)
+        with open(os.memfd_create(f"dtrain-{name}"), "wb") as file:
+            builder.build(
+                file.write,
+                room=resources.free_memory() * 0.8,
+                place="RAM",
+                cure="Use --cache-in disk with a --cache-dir that has the room",
+                on_progress=lambda: os.utime(lock.fileno()),  # for those who wait
+            )
+            opened = Opened(os.dup(file.fileno()), file.tell())
+        with suppress(OSError):  # on a full disk, each rank builds a cache of its own
+            lock.truncate(0)
+            os.pwrite(lock.fileno(), f"/proc/{os.getpid()}/fd/{opened.descriptor}".encode(), 0)
+        return opened
 
 
 class _Builder:
-    """Loads a source's samples into a cache file.
+    """Loads a source's samples into a cache file. The arguments are those of `with_cache`."""
 
-    Args:
-        source: The samples.
-        decoded: Whether to store pixels, rather than the images as the source holds them.
-        channels: The channels of a decoded sample, all its images together. None keeps their own.
-        max_side: Decoded images are shrunk so that no side is longer. None keeps their size.
-        pixel_range: The values of a 16-bit, 32-bit or float image that are decoded to 0 and 255.
-        makes_seekable: Whether JPEGs that stay encoded are rewritten, without loss, so that a crop decodes alone.
-    """
-
-    def __init__(
-        self,
-        source: Source,
-        decoded: bool,
-        channels: int | None,
-        max_side: int | None,
-        pixel_range: PixelRange | None,
-        makes_seekable: bool = False,
-    ) -> None:
+    def __init__(self, source: Source, config: DataConfig, for_crops: bool) -> None:
         self._source = source
-        self._decoded = decoded
-        self._channels = channels
-        self._max_side = max_side
-        self._pixel_range = pixel_range
-        self._makes_seekable = makes_seekable
+        self._config = config
+        self._decodes = config.cache != "encoded"
+        #: Whether JPEGs are rewritten, without loss, so that a crop decodes alone.
+        self.makes_seekable = for_crops and not self._decodes and _can_make_seekable(source)
+
+    def build(
+        self,
+        write: Callable[[bytes], object],
+        room: float,
+        place: str,
+        cure: str,
+        on_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Hand the file to `write`, or raise `UserError` if it needs more than `room` bytes in `place`."""
+        count = len(self._source)
+
+        def check_room(size: float) -> None:
+            if size > room:
+                smaller = "--cache encoded or a small --cache-max-side" if self._decodes else "--cache none"
+                raise UserError(
+                    f"--cache: {self._source.name} needs about {format_bytes(size)}, but {place} has room for "
+                    f"{format_bytes(room)}. {cure}, or use {smaller}."
+                )
+
+        expected = self._estimate_bytes()
+        check_room(expected)
+        how = ", with restart markers added to its JPEGs" if self.makes_seekable else ""
+        log.info(f"Caching {self._source.name} in {place}{how}: about {format_bytes(expected)}")
+
+        writer = CacheWriter(write, count)
+        # With tiny images the time goes to Python, and threads would only contend for the GIL.
+        is_tiny = expected / count < 3 * SMALL_SIDE**2 and not self.makes_seekable
+        with ThreadPoolExecutor(resources.cores()) as executor, progress_bar("Caching", count) as advance:
+            for first in range(0, count, _CHUNK):
+                indices = range(first, min(count, first + _CHUNK))
+                samples = map(self._load, indices) if is_tiny else executor.map(self._load, indices)
+                for index, sample in zip(indices, samples, strict=True):
+                    if sample is not None:
+                        writer.add(index, *sample)
+                    advance(1)
+                on_progress()
+                if writer.image_bytes > room:  # the estimate was too low
+                    check_room(writer.image_bytes * count / indices.stop)
+        writer.finish()
+
+    def _estimate_bytes(self) -> float:
+        """Estimate the file's size from a few samples. Their facts would not tell what stays encoded, or its size."""
+        count = len(self._source)
+        tried = min(count, _SAMPLES_TO_ESTIMATE)
+        last = tried - 1 if self._source.is_fetched else count - 1  # samples from all over would each fetch a block
+        indices = np.linspace(0, last, tried).astype(np.int64).tolist()
+        total = sum(_size_of(self._load(index)) for index in track(indices, tried, "Sizing the cache"))
+        return count * (total / tried + _TABLE_ROW_BYTES)
 
     def _load(self, index: int) -> Sample | None:
         """Return a sample as the cache stores it, or None if it is unreadable."""
-        note_progress()
         try:
             images, label = self._source.read(index)
-            if self._decoded:
-                channels = self._channels // len(images) if self._channels else None
+            if self._decodes:
+                channels = self._config.channels // len(images) if self._config.channels else None
                 images = tuple(self._decode(image, channels) for image in images)
-            if self._makes_seekable:
+            if self.makes_seekable:
                 images = tuple(seekable.rewrite(image) if isinstance(image, bytes) else image for image in images)
         except BadImage:
             return None
         return images, label
 
     def _decode(self, image: Stored, channels: int | None) -> Stored:
-        picture = open_picture(image, channels, self._pixel_range)
-        if isinstance(picture, Jpeg) and picture.is_large and not self._max_side:
+        max_side = self._config.cache_max_side
+        picture = open_picture(image, channels, self._config.pixel_range)
+        if isinstance(picture, Jpeg) and picture.is_large and not max_side:
             return image  # its crops are decoded at a reduced scale, which full-size pixels would not match
         pixels = pixels_of(picture)
-        if isinstance(picture, Jpeg) and picture.losses and not self._max_side:
+        if isinstance(picture, Jpeg) and picture.losses and not max_side:
             return image  # so that the loader meets the damage, and names the file
-        return shrink(pixels, self._max_side)
-
-    def estimate_bytes(self) -> float:
-        """Estimate the file's size from a few samples."""
-        count = len(self._source)
-        tried = min(count, _SAMPLES_TO_ESTIMATE)
-        if fetcher_of(self._source.shards):  # samples from all over would each fetch a shard
-            indices = np.arange(tried)
-        else:
-            indices = np.linspace(0, count - 1, tried).astype(np.int64)
-        total = sum(_size_of(self._load(index)) for index in indices.tolist())
-        return count * (total / tried + _TABLE_ROW_BYTES)
-
-    def write(self, file: BinaryIO, room: float, place: str) -> None:
-        """Write the cache, or raise `UserError` if it needs more than `room` bytes. `place` is for messages."""
-        count = len(self._source)
-        expected = self.estimate_bytes()
-        if expected > room:
-            raise self._too_large(expected, room, place)
-        how = ", with restart markers added to its JPEGs" if self._makes_seekable else ""
-        log.info(f"Caching {self._source.name} in {place}{how}: about {format_bytes(expected)}")
-
-        writer = CacheWriter(file, samples=count, images_per_sample=len(first_shapes(self._source)[0]))
-        # With tiny images the time goes to Python, and threads would only contend for the GIL.
-        is_tiny = expected / count < 3 * SMALL_SIDE**2 and not self._makes_seekable
-        chunk_starts = range(0, count, _CHUNK)
-        with ThreadPoolExecutor(resources.cores()) as executor:
-            for first in track(chunk_starts, len(chunk_starts), "Caching"):
-                indices = range(first, min(count, first + _CHUNK))
-                samples = map(self._load, indices) if is_tiny else executor.map(self._load, indices)
-                for index, sample in zip(indices, samples, strict=True):
-                    if sample is not None:
-                        writer.add(index, *sample)
-                if writer.image_bytes > room:  # the estimate was too low
-                    raise self._too_large(writer.image_bytes * count / indices.stop, room, place)
-        writer.finish()
-
-    def _too_large(self, size: float, room: float, place: str) -> UserError:
-        smaller = "--cache encoded or a small --cache-max-side" if self._decoded else "--cache none"
-        return UserError(
-            f"--cache: {self._source.name} needs about {format_bytes(size)}, but {place} has room for "
-            f"{format_bytes(room)}. Use --cache-in disk with a --cache-dir that has the room, or {smaller}."
-        )
+        return shrink(pixels, max_side)
 
 
 def _size_of(sample: Sample | None) -> int:

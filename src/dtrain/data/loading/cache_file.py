@@ -14,70 +14,68 @@ import math
 import mmap
 import os
 import weakref
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from dtrain.data.sources.base import Sample, Source
 from dtrain.data.sources.shard_set import ShardSet
 from dtrain.data.sources.view import View
+from dtrain.data.store.byte_cache import Opened
 from dtrain.data.transforms.decode import Stored
 
 FORMAT = 2
 _LENGTH_BYTES = 8
-_MOST_FOOTER_BYTES = 4096
 
 
 class CacheWriter:
-    """Writes a cache into `file`. Call `add` for each readable sample, in ascending order, and then `finish`."""
+    """Hands a cache file to `write`. Call `add` for each readable sample, in ascending order, and then `finish`."""
 
-    def __init__(self, file: BinaryIO, samples: int, images_per_sample: int) -> None:
-        self._file = file
-        self._table = np.zeros((samples, images_per_sample, 5), np.int64)
-        self._labels: np.ndarray | None = None  # the first label decides their shape
+    def __init__(self, write: Callable[[bytes], object], samples: int) -> None:
+        self._write = write
+        self._table = np.zeros((samples, 1, 5), np.int64)
+        self._labels = np.zeros(samples)
+        self._is_empty = True
         self.image_bytes = 0  # written so far
 
     def add(self, index: int, images: Sequence[Stored], label: Any) -> None:
         """Write one sample. Its label is a number or an array, of the same shape for every sample."""
-        if self._labels is None:
+        if self._is_empty:  # the first sample decides the shapes
+            self._is_empty = False
             # A plain number may be whole in one sample and fractional in the next, and float64 holds both.
             dtype = label.dtype if isinstance(label, np.ndarray) else np.float64
             self._labels = np.zeros((len(self._table), *np.shape(label)), dtype)
+            self._table = np.zeros((len(self._table), len(images), 5), np.int64)
         self._labels[index] = label
         for row, image in zip(self._table[index], images, strict=False):
-            if isinstance(image, bytes):
-                size = self._file.write(image)
-                row[:2] = self.image_bytes, size
-            else:
-                size = self._file.write(np.ascontiguousarray(image).data)
-                row[:] = self.image_bytes, size, *image.shape
-            self.image_bytes += size
+            data, shape = (image, (0, 0, 0)) if isinstance(image, bytes) else (image.tobytes(), image.shape)
+            self._write(data)
+            row[:] = self.image_bytes, len(data), *shape
+            self.image_bytes += len(data)
 
     def finish(self) -> None:
         """Write all that follows the images."""
-        labels = self._labels if self._labels is not None else np.zeros(len(self._table))
+        labels = self._labels
         layout = {"table_shape": self._table.shape, "labels_shape": labels.shape, "labels_dtype": labels.dtype.str}
         footer = json.dumps(layout).encode()
-        self._file.write(bytes(-self.image_bytes % 8))
-        self._file.write(self._table.data)
-        self._file.write(labels.data)
-        self._file.write(footer + len(footer).to_bytes(_LENGTH_BYTES, "little"))
-        self._file.flush()
+        self._write(bytes(-self.image_bytes % 8))
+        self._write(self._table.tobytes())
+        self._write(labels.tobytes())
+        self._write(footer + len(footer).to_bytes(_LENGTH_BYTES, "little"))
 
 
 class Cached(View):
-    """The source `base`, read from the cache file that is open as `descriptor`. It closes the file when it goes."""
+    """The source `base`, read from the cache `file`, which it closes."""
 
-    def __init__(self, base: Source, descriptor: int) -> None:
+    def __init__(self, base: Source, file: Opened) -> None:
         super().__init__(base)
-        weakref.finalize(self, os.close, descriptor)
+        weakref.finalize(self, os.close, file.descriptor)
         # A private mapping shares its pages all the same, and torch wants arrays that it may write.
-        self._bytes = np.frombuffer(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY), np.uint8)
+        self._bytes = np.frombuffer(mmap.mmap(file.descriptor, file.size, access=mmap.ACCESS_COPY), np.uint8)
         self._table, self._labels = _table_and_labels(self._bytes)
         self.pixels = self._as_one_array()
-        self.is_fetched = False
+        self.is_fetched = False  # the blocks keep their order, but none is fetched again
         if base.shards:  # they keep their order, but none is fetched again
             self.shards = ShardSet(base.shards.sizes)
         if not base.labels_at_hand:
@@ -105,21 +103,10 @@ class Cached(View):
         return tuple(images), self._labels[index]
 
 
-def is_whole(path: Path) -> bool:
-    """Whether there is a cache file at `path` that has not been cut."""
-    try:
-        _table_and_labels(np.memmap(path, np.uint8, mode="r"))
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return False
-    return True
-
-
 def _table_and_labels(contents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return views of both in a cache file's bytes, found by working back from its end."""
     footer_end = len(contents) - _LENGTH_BYTES
     footer_start = footer_end - int.from_bytes(contents[footer_end:].tobytes(), "little")
-    if not 0 < footer_end - footer_start <= _MOST_FOOTER_BYTES:
-        raise ValueError("the file does not end in a footer")
     layout = json.loads(contents[footer_start:footer_end].tobytes())
     labels_dtype = np.dtype(layout["labels_dtype"])
     labels_start = footer_start - math.prod(layout["labels_shape"]) * labels_dtype.itemsize

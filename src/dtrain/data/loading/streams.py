@@ -36,6 +36,7 @@ def train_stream(
     transform: Transform | None,
     stop: int | None = None,
     dtype: torch.dtype = torch.float32,
+    forgiving: bool = False,
 ) -> Prefetcher:
     """This rank's shuffled and augmented batches, by their step from the start of the run.
 
@@ -47,6 +48,7 @@ def train_stream(
         transform: The user's own, in place of the crop and the flip.
         stop: The step from which on nothing is read ahead.
         dtype: Of the images.
+        forgiving: Whether an unreadable image is reported in `Batch.bad` even without `--max-bad-samples`.
     """
     steps = steps_per_epoch(source, config)
     group_size = mixing.group_size(config)
@@ -57,7 +59,7 @@ def train_stream(
             f"Raise it to {world.size * group_size}, or use at most {most_ranks} ranks."
         )
     pipeline = Pipeline(config, config.seed, True, transform)
-    source = with_cache(source, config, world, for_crops=decodes_only_crops(config, transform))
+    source = with_cache(source, config, world, train=True, for_crops=decodes_only_crops(config, transform))
     sampler = TrainSampler(_order(source, config, config.seed), world.rank, world.size, group_size, steps)
     sampler.stop = stop
     block_checks.check_for_training(source, config, world)
@@ -71,7 +73,7 @@ def train_stream(
         size_at=lambda step: size_at(config, step, total_steps),
         largest_size=largest_size,
         depth=read_ahead.training_depth(batch_bytes, config.read_ahead, world.local_size),
-        **_worker_settings(config, world),
+        **_worker_settings(config, world, forgiving),
     )
     return Prefetcher(loader, world.device, dtype, label_rules)
 
@@ -90,6 +92,7 @@ def eval_stream(
     *,
     transform: Transform | None,
     dtype: torch.dtype = torch.float32,
+    forgiving: bool = False,
     is_repeated: bool = False,
 ) -> Prefetcher:
     """This rank's part of a split, in order and without augmentation.
@@ -117,7 +120,7 @@ def eval_stream(
         size_at=lambda step: size,
         largest_size=size,
         depth=read_ahead.LEAST_DEPTH,  # more would hold memory all through training, for little gain
-        **_worker_settings(config, world),
+        **_worker_settings(config, world, forgiving),
     )
     return Prefetcher(loader, world.device, dtype, label_rules)
 
@@ -177,7 +180,7 @@ def _order(source: Source, config: BatchConfig, seed: int) -> order.Order:
     return order.Repeated(chosen, config.batch_size) if config.repeats > 1 else chosen
 
 
-def _worker_settings(config: ResolvedConfig, world: World) -> dict[str, Any]:
+def _worker_settings(config: ResolvedConfig, world: World, forgiving: bool) -> dict[str, Any]:
     workers = config.workers
     if workers is None:
         spare_cores = world.cores - 1 if world.device.type == "cuda" else world.cores  # one launches the GPU's kernels
@@ -185,7 +188,7 @@ def _worker_settings(config: ResolvedConfig, world: World) -> dict[str, Any]:
     return {
         "workers": workers,
         "worker_type": config.worker_type,
-        "forgiving": config.max_bad_samples > 0,
+        "forgiving": forgiving or config.max_bad_samples > 0,
         "device": world.device,
         "rank": world.rank,
     }

@@ -16,6 +16,10 @@ TAR = r"\.(tar|tgz|tar\.(gz|xz|bz2))"
 _ENDS_IN_TAR = re.compile(TAR + "$", re.IGNORECASE)
 # The start of a URL: `https://`, `s3://`.
 _SCHEME = re.compile(r"[a-z0-9]+://")
+# `hf://datasets/timm/imagenet-1k-wds@main/train/0000.tar`, in which `datasets/`, `@main` and the path are optional.
+HUB_LOCATION = re.compile(
+    r"(?P<root>hf://(?P<datasets>(datasets/)?+)(?P<repository>[^/]+/[^/@]+)(@(?P<revision>[^/]+))?)(?P<path>(/.*)?)"
+)
 # The last shard or index that a command names: the `train-000.tar` of `pipe:curl -s https://host/train-000.tar`.
 _FILE_IN_COMMAND = re.compile(rf"[\w.+-]+({TAR}|\.json)\b(?!.*({TAR}|\.json)\b)", re.IGNORECASE)
 # A name in which the shell sees nothing special: `train/shard-000.tar`, but not `a;rm b` or `-o`.
@@ -25,6 +29,13 @@ _SHELL_SAFE_NAME = re.compile(r"\w[\w./+-]*")
 def is_remote(location: str) -> bool:
     """Whether `location` is a URL or a command, and not a path."""
     return is_command(location) or bool(_SCHEME.match(location))
+
+
+def is_hub_folder(location: str) -> bool:
+    """Whether `location` may be a dataset's repository on the hub, or a folder in one."""
+    parts = HUB_LOCATION.fullmatch(location)
+    names_files = re.search(r"\.(tar|tgz|gz|xz|bz2|json|txt|parquet)$|::|[*{]", location)
+    return bool(parts and parts["datasets"]) and not names_files
 
 
 def split_query(location: str) -> tuple[str, str]:

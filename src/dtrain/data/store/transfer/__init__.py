@@ -1,92 +1,100 @@
 """Reaching a file wherever it is.
 
-Each transport is a module with the functions of `Transport`: disk.py, web.py (HTTP and the Hugging Face hub),
-buckets.py (S3, GCS and whatever else fsspec reads) and command.py (`pipe:`). retries.py tries again after a failure
-that may pass, and explains one that will not.
+Each transport is a module, which is imported when it is first used: disk.py, web.py (HTTP), hub.py (`hf://`),
+buckets.py (S3, GCS and whatever else fsspec reads) and command.py (`pipe:`). It has `reader` and `status`, and where it
+can, `read_range` and `statuses_in`. retries.py tries again after a failure that may pass, and explains one that won't.
+
+Everywhere, `timeout` is the seconds to wait for a silent server, or 0 to wait for ever. A `version` is one that
+`status` gave: a reply that names another is a `Mismatch`. With "", any version will do.
 """
 
 import glob
 import gzip
+import importlib
 import io
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from functools import partial
-from typing import Any, Protocol
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 from dtrain.config.pipes import is_command
 from dtrain.config.redaction import redact
-from dtrain.data.store.locations import is_remote
-from dtrain.data.store.transfer import buckets, command, disk, web
-from dtrain.data.store.transfer.file_status import HubFile, Status
-from dtrain.data.store.transfer.ranges import Ranges
-from dtrain.data.store.transfer.retries import Denied, Mismatch, Missing, retrying
-from dtrain.data.store.transfer.web import is_hub_folder
+from dtrain.data.store.compression import GZIP_MAGIC
+from dtrain.data.store.locations import is_hub_folder, is_remote
+from dtrain.data.store.transfer.file_status import HubFile, Status, check_version
+from dtrain.data.store.transfer.retries import Changed, Denied, Mismatch, Missing, retrying
 from dtrain.errors import UserError, format_bytes
-from dtrain.runtime.progress import note_progress
 
-__all__ = ["Denied", "Mismatch", "Missing", "Ranges", "Status", "is_hub_folder", "retrying"]
+__all__ = ["Changed", "Denied", "HubFile", "Mismatch", "Missing", "Status", "is_hub_folder", "retrying"]
 
-GZIP_MAGIC = b"\x1f\x8b\x08"  # what a gzip file starts with
 _CHUNK_BYTES = 1 << 20
+_BUCKETS = ("s3://", "gs://", "gcs://")
 
 
-class Transport(Protocol):
-    """One way to reach files. `timeout` is the seconds to wait for a silent server, or 0 to wait for ever."""
-
-    def reader(self, location: str, timeout: float) -> AbstractContextManager[Any]:
-        """Open the file as something with `read(n)`, which raises rather than ends early."""
-
-    def status(self, location: str, timeout: float) -> Status:
-        """The file's size and version, as far as they can be known without reading it."""
-
-
-def _transport(location: str) -> Transport:
+def _transport(location: str) -> Any:
     if is_command(location):
-        return command
-    if location.startswith(web.SCHEMES):
-        return web
-    if is_remote(location):
-        return buckets
-    return disk
+        name = "command"
+    elif location.startswith("hf://"):
+        name = "hub"
+    elif location.startswith(("http://", "https://")):
+        name = "web"
+    elif is_remote(location):
+        name = "buckets"
+    else:
+        name = "disk"
+    return importlib.import_module(f"{__name__}.{name}")
 
 
-def reader(location: str, timeout: float) -> AbstractContextManager[Any]:
-    """Open the file as something with `read(n)`. This is a single attempt: use it within `retrying`."""
-    return _transport(location).reader(location, timeout)
+@contextmanager
+def reader(location: str, timeout: float, version: str = "") -> Iterator[Any]:
+    """Open the file as something with `read(n)`, which raises rather than ends early.
+
+    This is a single attempt: use it within `retrying`. Where the reply names no version, the file must still have
+    `version` when the block ends.
+    """
+    transport = _transport(location)
+    with transport.reader(location, timeout, version) as reply:
+        check_version(reply.version, version)
+        yield reply.stream
+    if version and not reply.version:
+        check_version(transport.status(location, timeout).version, version)
 
 
 def status(location: str, timeout: float) -> Status:
     """The file's size and version, as far as they can be known without reading it."""
-    found = retrying(location, lambda: _transport(location).status(location, timeout))
-    note_progress()
-    return found
+    return retrying(location, lambda: _transport(location).status(location, timeout))
 
 
 def is_in_bucket(location: str) -> bool:
     """Whether `location` is on S3 or GCS."""
-    return location.startswith(buckets.SCHEMES)
+    return location.startswith(_BUCKETS)
+
+
+def commits(locations: Any, timeout: float) -> list[str]:
+    return []
+
+
+def can_list(location: str) -> bool:
+    """Whether `statuses_in` works for the folder of `location`."""
+    return location.startswith((*_BUCKETS, "hf://"))
 
 
 def statuses_in(folder: str, timeout: float) -> dict[str, Status]:
-    """The status of each file in a bucket's `folder`, by its name."""
-    return retrying(folder, lambda: buckets.statuses_in(folder, timeout))
+    """The status of the files in `folder`, by their names. It takes one request for each 1,000."""
+    return retrying(folder, lambda: _transport(folder).statuses_in(folder, timeout))
 
 
 def hub_files(folder: str, timeout: float) -> list[HubFile]:
     """Every file below a `folder` on the Hugging Face hub, sorted."""
-    return retrying(folder, lambda: web.hub_files(folder, timeout))
+    return retrying(folder, lambda: _transport(folder).files_below(folder))
 
 
-def commits(locations: Sequence[str], timeout: float) -> list[str]:
-    """The commit of each of the hub's repositories that `locations` are in; or [] unless all are known.
+def matching(pattern: str, timeout: float) -> list[str]:
+    """The locations that match a path or a URL with wildcards, sorted."""
+    if not is_remote(pattern):
+        return sorted(glob.glob(pattern, recursive=True))
+    from dtrain.data.store.transfer import buckets
 
-    While these stay the same, so do all the files.
-    """
-    file_by_repository = {web.repository_of(location): location for location in locations}
-    if None in file_by_repository:
-        return []
-    found = [retrying(file, partial(web.commit, file, timeout)) for file in file_by_repository.values()]
-    return found if all(found) else []
+    return retrying(pattern, lambda: buckets.matching(pattern, timeout))
 
 
 def read_whole(location: str, limit: int, timeout: float) -> bytes:
@@ -95,7 +103,6 @@ def read_whole(location: str, limit: int, timeout: float) -> bytes:
     def read_all(stream: Any) -> bytes:
         data = bytearray()
         while chunk := stream.read(_CHUNK_BYTES):
-            note_progress()
             data += chunk
             if len(data) > limit:
                 raise UserError(redact(f"{location} is over the limit of {format_bytes(limit)} for an index."))
@@ -111,8 +118,28 @@ def read_whole(location: str, limit: int, timeout: float) -> bytes:
     return retrying(location, attempt)
 
 
-def matching(pattern: str, timeout: float) -> list[str]:
-    """The locations that match a path or a URL with wildcards, sorted."""
-    if is_remote(pattern):
-        return retrying(pattern, lambda: buckets.matching(pattern, timeout))
-    return sorted(glob.glob(pattern, recursive=True))
+class Ranges:
+    """Reads parts of the file at `location`, which is a path or a URL. Several threads may use it at once."""
+
+    def __init__(self, location: str, timeout: float, version: str = "") -> None:
+        self._location = location
+        self._timeout = timeout
+        self._version = version
+        self._direct_url = ""  # where the last reply said that more of the same version can be had
+
+    def read(self, start: int, count: int) -> bytes:
+        """The `count` bytes from `start`. A transfer that fails is tried again."""
+        return retrying(self._location, lambda: self._read_once(start, count))
+
+    def _read_once(self, start: int, count: int) -> bytes:
+        part = None
+        if url := self._direct_url:
+            with suppress(Denied, Missing):  # it has expired
+                part = _transport(url).read_range(url, start, count, self._timeout, "")
+        if part is None:
+            part = _transport(self._location).read_range(self._location, start, count, self._timeout, self._version)
+            check_version(part.version, self._version)
+            self._direct_url = part.direct_url
+        if len(part.data) != count:
+            raise Mismatch("it is cut short")
+        return part.data

@@ -1,26 +1,29 @@
 """The transport for `s3://`, `gs://` and whatever else fsspec reads."""
 
 import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import fsspec
 
-from dtrain.data.store.transfer.file_status import Status
+from dtrain.data.store.transfer.file_status import Part, Reply, Status
 from dtrain.errors import UserError, require
 
-SCHEMES = ("s3://", "gs://", "gcs://")  # whose listings have each file's size and ETag
-_PACKAGE_OF_SCHEME = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "hf": "huggingface_hub"}
+_PACKAGE_OF_SCHEME = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 # For the libraries that use aiohttp.
 _TIMEOUT_OPTION_OF_SCHEME = {"gs": "requests_timeout", "gcs": "requests_timeout", "http": "timeout", "https": "timeout"}
 # The libraries fetch a whole block before they hand over its first byte, and only that counts as progress.
 _BLOCK_BYTES = 16 << 20
 
 
-def reader(location: str, timeout: float) -> Any:
-    """The open file."""
+@contextmanager
+def reader(location: str, timeout: float, expected: str) -> Iterator[Reply]:
+    """The open file. s3fs asks for each block of the version that it opened; the others name none."""
     file_system, path = _file_system(location, timeout)
     file_system.invalidate_cache(path)  # or an earlier listing would give the size of a file that has been replaced
-    return file_system.open(path, "rb", block_size=_BLOCK_BYTES)
+    with file_system.open(path, "rb", block_size=_BLOCK_BYTES) as file:
+        yield Reply(file, _status_from(file.details).version if location.startswith("s3://") else "")
 
 
 def status(location: str, timeout: float) -> Status:
@@ -30,14 +33,14 @@ def status(location: str, timeout: float) -> Status:
     return _status_from(file_system.info(path))
 
 
-def read_range(location: str, start: int, count: int, timeout: float) -> bytes:
+def read_range(location: str, start: int, count: int, timeout: float, expected: str) -> Part:
     """The `count` bytes from `start`."""
     file_system, path = _file_system(location, timeout)
-    return file_system.cat_file(path, start=start, end=start + count)
+    return Part(file_system.cat_file(path, start=start, end=start + count))
 
 
 def statuses_in(folder: str, timeout: float) -> dict[str, Status]:
-    """The status of each file in `folder`, by its name. It takes one request for each 1,000."""
+    """The status of each file in `folder`, by its name."""
     file_system, path = _file_system(folder, timeout)
     file_system.invalidate_cache(path)
     files = [info for info in file_system.ls(path, detail=True) if info["type"] == "file"]

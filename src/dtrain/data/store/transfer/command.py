@@ -7,12 +7,13 @@ import select
 import signal
 import subprocess
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, cast
 
 from dtrain.config.pipes import PIPE_PREFIX
 from dtrain.config.redaction import redact
-from dtrain.data.store.transfer.file_status import Status
+from dtrain.data.store.transfer.file_status import Reply, Status
 from dtrain.data.store.transfer.retries import Missing
 
 _CANNOT_RUN = (126, 127)  # the shell's exit statuses for "not executable" and "not found"
@@ -22,9 +23,11 @@ _LASTING_FAILURE = re.compile(r"\b40[134]\b(?![\w.-]*\.t(ar|gz))|No such file")
 _MOST_QUOTED_BYTES = 500
 
 
-def reader(location: str, timeout: float) -> "CommandOutput":
-    """Start the command, and return its output as a stream."""
-    return CommandOutput(location, timeout)
+@contextmanager
+def reader(location: str, timeout: float, expected: str) -> Iterator[Reply]:
+    """Start the command, and give its output as a stream."""
+    with CommandOutput(location, timeout) as output:
+        yield Reply(output)
 
 
 def status(location: str, timeout: float) -> Status:

@@ -1,20 +1,23 @@
 """The transport for paths."""
 
 import os
-from typing import BinaryIO
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from dtrain.data.store.transfer.file_status import Status
-
-
-def reader(location: str, timeout: float) -> BinaryIO:
-    """The open file."""
-    return open(location, "rb")
+from dtrain.data.store.transfer.file_status import Part, Reply, Status
 
 
-def read_range(location: str, start: int, count: int) -> bytes:
+@contextmanager
+def reader(location: str, timeout: float, expected: str) -> Iterator[Reply]:
+    """The open file. It can be written to while it is read, so its version is known only afterwards."""
+    with open(location, "rb") as file:
+        yield Reply(file)
+
+
+def read_range(location: str, start: int, count: int, timeout: float, expected: str) -> Part:
     """The `count` bytes from `start`."""
     with open(location, "rb") as file:
-        return os.pread(file.fileno(), count, start)
+        return Part(os.pread(file.fileno(), count, start), version(os.fstat(file.fileno())))
 
 
 def status(location: str, timeout: float) -> Status:

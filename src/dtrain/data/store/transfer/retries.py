@@ -8,7 +8,7 @@ from dtrain.config.redaction import redact
 from dtrain.data.store.locations import is_remote
 from dtrain.errors import StoppedWaiting, UserError
 from dtrain.runtime.logs import duration, log
-from dtrain.runtime.progress import note_progress
+from dtrain.runtime.progress import progress_bar
 from dtrain.runtime.signals import stop_was_requested
 
 T = TypeVar("T")
@@ -32,8 +32,12 @@ class Denied(UserError):
     """The credentials do not give access to the file."""
 
 
+class Changed(UserError):
+    """Every attempt was a `Mismatch`."""
+
+
 class Mismatch(Exception):
-    """What arrived is whole, but not what the index describes."""
+    """What arrived has another size, checksum or version than was expected."""
 
 
 class Busy(Exception):
@@ -52,6 +56,7 @@ def retrying(location: str, attempt: Callable[[], T]) -> T:
     Raises:
         Missing: At once, if there is no such file.
         Denied: At once, if access is denied.
+        Changed: If what arrives is not the file that was expected.
         UserError: At once if `attempt` raises one, and otherwise when the attempts are used up.
     """
     waits = list(_WAIT_SECONDS) if is_remote(location) else []
@@ -80,7 +85,10 @@ def retrying(location: str, attempt: Callable[[], T]) -> T:
                 raise Denied(redact(f"Access to {location} is denied ({why}). Check your credentials.")) from None
             if isinstance(error, Mismatch):
                 mismatches += 1
-            if not waits or mismatches == _MOST_MISMATCHES:
+                if not waits or mismatches == _MOST_MISMATCHES:
+                    cure = "Check the file and the connection, and then run the same command again."
+                    raise Changed(redact(f"Cannot read {location}: {why}. {cure}")) from None
+            if not waits:
                 raise UserError(redact(f"Cannot read {location}: {why}. Check the file and the connection.")) from None
             time.sleep(waits.pop(0))
 
@@ -93,10 +101,11 @@ def _wait_for_server(location: str, busy: Busy) -> None:
         _announced_until = until
         # Of all levels, only this one is printed by every rank, and rank 0 may not be among those that wait.
         log.critical(f"The server of {location} is busy ({busy}). Waiting {duration(busy.seconds)}, as it asks.")
-    while time.monotonic() < until:
-        _give_up_if_told_to_stop(location, until)
-        note_progress()  # this wait has a known end, so it is no hang
-        time.sleep(_POLL_SECONDS)
+    with progress_bar("Waiting for the server", round(busy.seconds / _POLL_SECONDS)) as advance:
+        while time.monotonic() < until:
+            _give_up_if_told_to_stop(location, until)
+            time.sleep(_POLL_SECONDS)
+            advance(1)  # this wait has a known end, so it is no hang
 
 
 def _give_up_if_told_to_stop(location: str, until: float) -> None:
