@@ -91,6 +91,7 @@ def main():
     arguments = parse_arguments()
     arguments.work.mkdir(parents=True, exist_ok=True)
     os.environ["DTRAIN_CACHE"] = str(arguments.work / "cache")
+    os.environ["DTRAIN_TABLES"] = str(arguments.work / "tables")
     kept = arguments.work / "results.json"
     results = json.loads(kept.read_text()) if kept.exists() else {}
 

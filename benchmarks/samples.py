@@ -1,9 +1,11 @@
 """The benchmarks' data, made once from a folder of photos and one of CIFAR-10."""
 
+import os
 import shutil
 import subprocess
 import sys
 import tarfile
+import time
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -23,6 +25,24 @@ def many_photos(data, work):
             (folder / path.parent.name).mkdir(parents=True, exist_ok=True)
             for copy in range(16):
                 (folder / path.parent.name / f"{copy}-{path.name}").hardlink_to(path)
+    return folder
+
+
+def many_files(data, work, count):
+    """A folder of `count` links to the photos, with a manifest of them beside it."""
+    if not (folder := work / f"files-{count}").exists():
+        originals = sorted(photos(data, work).glob("*/*"))
+        for label in range(count // 1300):
+            (folder / f"{label:04}").mkdir(parents=True)
+            for n in range(1300):
+                os.link(originals[n % len(originals)], f"{folder}/{label:04}/image_{n:06}.JPEG")
+        rows = (
+            f"{folder.name}/{label:04}/image_{n:06}.JPEG,c{label}\n"
+            for label in range(count // 1300)
+            for n in range(1300)
+        )
+        folder.with_suffix(".csv").write_text("".join(rows))
+        time.sleep(2)  # dtrain keeps nothing about a file that is younger
     return folder
 
 

@@ -1,7 +1,6 @@
 """Costs that must stay small as things grow: planning, indexing, workers' memory, and saving."""
 
 import json
-import os
 import shutil
 import signal
 import statistics
@@ -56,27 +55,10 @@ def planning(work, count):
     )
 
     def seek():
-        sampler = TrainSampler(Lanes(opened(index).shards.sizes, 4096, 0, 16, 2), 3, 64)
+        sampler = TrainSampler(Lanes(opened(index).block_sizes, 4096, 0, 16, 2), 3, 64)
         sampler.local_batch(sampler.steps * 79 // 10)
 
     return f"open an index of {count:,} samples, plan an epoch and seek", cost(seek)
-
-
-def many_files(photos, folder, count):
-    if not folder.exists():
-        originals = sorted(photos.glob("*/*"))
-        for label in range(count // 1300):
-            (folder / f"{label:04}").mkdir(parents=True)
-            for n in range(1300):
-                os.link(originals[n % len(originals)], f"{folder}/{label:04}/image_{n:06}.JPEG")
-        rows = (
-            f"{folder.name}/{label:04}/image_{n:06}.JPEG,c{label}\n"
-            for label in range(count // 1300)
-            for n in range(1300)
-        )
-        folder.with_suffix(".csv").write_text("".join(rows))
-        time.sleep(2)
-    return folder
 
 
 def first_batch(folder):
@@ -94,10 +76,10 @@ def first_batch(folder):
 
 def indexing(data, work):
     for count in (130_000, 1_300_000):
-        folder = many_files(samples.photos(data, work), work / f"files-{count}", count)
+        folder = samples.many_files(data, work, count)
 
         def index(folder=folder):
-            shutil.rmtree(work / "cache/folders", ignore_errors=True)
+            shutil.rmtree(work / "tables", ignore_errors=True)
             opened(folder)
 
         yield f"index a folder of {count:,} files", cost(index)

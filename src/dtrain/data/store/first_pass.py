@@ -6,7 +6,9 @@ changed, and so costs one `stat` a file. No tool can set a ctime back.
 
 import os
 import time
+from array import array
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import xxhash
@@ -16,7 +18,7 @@ from dtrain.data.index.table import Table
 from dtrain.data.sources.base import Source
 from dtrain.data.store.table_cache import TableCache, is_settled
 from dtrain.distributed.world import World
-from dtrain.runtime.progress import progress_bar, track
+from dtrain.runtime.progress import progress_bar
 from dtrain.runtime.seeding import hashed
 
 # A hash of where an image is, a hash of its file's size and times, and the ctime.
@@ -53,25 +55,35 @@ def stamps_of(table: Table, rows: np.ndarray) -> np.ndarray:
     """`STAMP` [rows, images of a sample], for one `stat` of each of their containers."""
     places = table.places[rows]
     numbers, which = np.unique(places["container"], return_inverse=True)
-    statuses = (_status(os.path.join(table.root, table.containers[number])) for number in numbers.tolist())
-    statuses = track(statuses, len(numbers), f"Checking {table.name}")
-    of_files = np.fromiter(statuses, np.dtype("<u8,<i8,<i8,<i8"), len(numbers))[which.reshape(places.shape)]
-    path, size, mtime, ctime = (of_files[name] for name in ("f0", "f1", "f2", "f3"))
+    path, size, mtime, ctime = _stat(table, numbers)[:, which.reshape(places.shape)]
 
     stamps = np.zeros(places.shape, STAMP)
-    stamps["place"] = hashed(hashed(path, places["offset"]), places["size"])
+    stamps["place"] = hashed(hashed(path.view(np.uint64), places["offset"]), places["size"])
     stamps["version"] = hashed(hashed(hashed(0, size), mtime), ctime)
     stamps["ctime"] = ctime
     return stamps
 
 
-def _status(path: str) -> tuple[int, int, int, int]:
-    encoded = os.fsencode(path)
-    try:
-        status = os.stat(encoded)
-    except OSError:  # it is reported when it is read
-        return xxhash.xxh3_64_intdigest(encoded), -1, 0, 0
-    return xxhash.xxh3_64_intdigest(encoded), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def _stat(table: Table, numbers: np.ndarray) -> np.ndarray:
+    """int64 [4, numbers]: for each of these containers, a hash of its path, its size, its mtime and its ctime."""
+    paths = table.containers.text.tobytes().split(b"\0")
+    found = array("q")
+    with ExitStack() as stack, progress_bar(f"Checking {table.name}", len(numbers)) as advance:
+        root = None
+        if os.path.isdir(table.root):  # so that the system finds it once, and not for each file
+            root = os.open(table.root, os.O_RDONLY)
+            stack.callback(os.close, root)
+        for start in range(0, len(numbers), _ROWS_TOGETHER):
+            run = numbers[start : start + _ROWS_TOGETHER].tolist()
+            for number in run:
+                path_hash = xxhash.xxh3_64_intdigest(paths[number]) >> 1
+                try:
+                    status = os.stat(paths[number], dir_fd=root)
+                    found.extend((path_hash, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+                except OSError:  # it is reported when it is read
+                    found.extend((path_hash, -1, 0, 0))
+            advance(len(run))
+    return np.array(found, np.int64).reshape(-1, 4).T
 
 
 def _gather(own: np.ndarray, rank_of_row: np.ndarray, world: World) -> np.ndarray:
