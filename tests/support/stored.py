@@ -1,9 +1,15 @@
-"""Opening the runs that a release stored in tests/fixtures, and comparing them with the answers that it gave."""
+"""Opening what a release stored in tests/fixtures, and comparing it with the answers that the release gave.
 
-import importlib.util
+Each release has one archive. Every folder in it is a place where that release made runs, and holds their data, the
+answers in expected/, and the script that wrote them. Only that release can write them, so they are never written again.
+"""
+
+import hashlib
+import io
 import json
-import shutil
-import sys
+import lzma
+import tarfile
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -12,6 +18,7 @@ import torch
 from dtrain.cli import main
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+RELEASE_OF_PLACE = {"v1": "0.1.0", "v1-release": "0.1.0", "v2-release": "0.2.0", "formats": "0.2.0"}
 
 # Another kernel may round a resampled pixel differently. A crop that is a pixel off falls far below this.
 LOWEST_PSNR = 35
@@ -29,37 +36,48 @@ ONE_TASK_OF_JOB_7 = {
 }
 
 
-def runs_of(release):
-    """By name, each run's `command`, its `folder`, and whether it has `exact_pixels`."""
-    return json.loads((FIXTURES / release / "runs.json").read_text())
+@cache
+def _files_of(release):
+    unpacked = io.BytesIO(lzma.decompress((FIXTURES / f"{release}.tar.xz").read_bytes()))
+    with tarfile.open(fileobj=unpacked) as archive:
+        return {member.name: archive.extractfile(member).read() for member in archive if member.isfile()}
 
 
-def copy_release(release):
-    """Make the working directory the place where the release made its runs."""
+def stored_file(place, path):
+    """The bytes of one file, such as `stored_file("v1", "runs/shapes/config.toml")`."""
+    return _files_of(RELEASE_OF_PLACE[place])[f"{place}/{path}"]
+
+
+def stored_json(place, path):
+    return json.loads(stored_file(place, path))
+
+
+def expected_of(place, name):
+    """What the release gave for a run: some `batches`, its `val` samples, and its `model` and `scores` at its end."""
+    return torch.load(io.BytesIO(stored_file(place, f"expected/{name}.pt")), weights_only=True)
+
+
+def unpack(place, leave_out=()):
+    """Make the working directory the place where a release made its runs, without the folders in `leave_out`."""
     if not Path("/proc/self/cwd").exists():
         pytest.skip("these runs name their files through Linux's /proc/self/cwd")
-    shutil.copytree(FIXTURES / release, ".", dirs_exist_ok=True)
-
-
-def start_again(command, monkeypatch):
-    """Repeat the command, or the Python program, that started a run. Neither names the run's folder."""
-    if command:
-        assert main.run(command.split()) == 0
-        return
-    spec = importlib.util.spec_from_file_location("own_parts", Path("own_parts.py").absolute())
-    program = importlib.util.module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, "own_parts", program)
-    spec.loader.exec_module(program)
-    program.train()
-
-
-def expected_of(name):
-    return torch.load(f"expected/{name}.pt", weights_only=True)
+    for name, content in _files_of(RELEASE_OF_PLACE[place]).items():
+        top, *parts = name.split("/")
+        if top == place and parts[0] not in ("expected", *leave_out):
+            path = Path(*parts)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
 
 
 def replayed(folder, step, *flags):
     assert main.run(["replay", folder, "--step", str(step), "--out", "replayed", *flags]) == 0
     return torch.load("replayed/batch.pt", weights_only=True)
+
+
+def batch_digest(batch):
+    """Of the keys, labels and pixels of a result of `replayed`."""
+    described = json.dumps([batch["keys"], batch["labels"].tolist(), list(batch["images"].shape)])
+    return hashlib.sha256(described.encode() + batch["images"].contiguous().numpy().tobytes()).hexdigest()[:10]
 
 
 def lowest_psnr(images, reference):
