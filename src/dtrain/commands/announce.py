@@ -38,10 +38,6 @@ def beginning(plan: Plan, world: World, trainer: Trainer, folder: Path) -> None:
             f"The model returns {heads} more output(s) shaped like its logits. As an auxiliary head, each is trained "
             f"against the labels too, with the weight {auxiliary_weight(heads)}. For anything else, give --train-step."
         )
-    if config.superseded_by:
-        log.warning(
-            f"This recipe is kept so that its runs continue. For a new run, use --recipe {config.superseded_by}."
-        )
     _settings_without_effect(plan)
     _parameters_outside_the_model(plan)
     if "val" in plan.dataset.splits:

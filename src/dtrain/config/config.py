@@ -2,10 +2,10 @@
 
 import dataclasses
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from dtrain.config.derived import without_outdated
-from dtrain.config.recipes import read_recipe
+from dtrain.config.recipes import names_file, read_recipe, recipe_names
 from dtrain.config.sections import (
     BatchConfig,
     DataConfig,
@@ -30,18 +30,50 @@ class Config(DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, Dis
         recipe: A built-in recipe's name, or a TOML file such as a run's `config.toml`. Keywords override it.
         **settings: Values as Python objects, or as the text that the flag would take.
 
+    Attributes:
+        given: The settings that the user gave, as keywords or in a file. A run is found by these, and by `recipe`.
+        recipe: The built-in recipe's name, if one was given.
+
     Example:
         config = dtrain.Config(recipe="cifar10", data="cifar10", lr=0.2, image_size="32x32")
     """
 
+    __slots__ = ("given", "recipe")  # which keeps them out of `vars(config)`, for they are no settings
+    if TYPE_CHECKING:
+        given: ClassVar[dict[str, Any]]
+        recipe: ClassVar[str | None]
+
     def __init__(self, *, recipe: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-        values = checked(settings, Config)
-        if recipe:
-            values = _override(checked(read_recipe(recipe), Config, str(recipe)), values)
-        values.setdefault("model_args", {})
-        for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, values.get(field.name, field.default))
-        self._check()
+        given = checked(settings, Config)
+        if recipe and names_file(recipe):
+            given = _override(checked(read_recipe(recipe), Config, str(recipe)), given)
+            recipe = None
+        values = given
+        if recipe in recipe_names():
+            values = _override(checked(read_recipe(recipe), Config, str(recipe)), given)
+        values = {"model_args": {}} | values
+        every_setting = {field.name: values.get(field.name, field.default) for field in dataclasses.fields(self)}
+        self.__setstate__((every_setting, {"given": given, "recipe": recipe or None}))
+        if not self.recipe or self.recipe in recipe_names():
+            self._check()
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        settings, slots = state
+        for name, value in (settings | slots).items():
+            object.__setattr__(self, name, value)
+
+    def keywords(self) -> dict[str, Any]:
+        """The keywords that make this config again."""
+        return self.given | {"recipe": self.recipe}
+
+    def overridden(self, **settings: Any) -> "Config":
+        """The same command with more flags. `dataclasses.replace` would take every default for the user's choice."""
+        return Config(**self.keywords() | settings)
+
+    def check_recipe(self) -> None:
+        """Refuse a recipe that dtrain does not have. A stored run continues without its recipe, and nothing else."""
+        if self.recipe:
+            read_recipe(self.recipe)
 
     def _check(self) -> None:
         """Refuse values that are each in range, but cannot be meant."""
@@ -97,5 +129,6 @@ def _override(recipe: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
             kept.pop(field.name, None)
     if "model" in given and given["model"] != recipe.get("model"):
         kept.pop("model_args", None)
-    model_args = kept.get("model_args", {}) | given.get("model_args", {})
-    return kept | given | {"model_args": model_args}
+    if "model_args" in kept and "model_args" in given:
+        given = given | {"model_args": kept["model_args"] | given["model_args"]}
+    return kept | given

@@ -2,6 +2,8 @@
 
 import dataclasses
 import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +20,17 @@ BUILT_IN = Path(__file__).parent.parent / "recipes"
 
 # These say what to do at one start. In a stored config they would act again on every use of it.
 _NOT_STORED = {"out", "fresh", "time_budget", "requeue", "profile", "data_format", "classes_text", "label_form"}
-_NOT_STORED |= {"superseded_by"}
 
 
 def recipe_names() -> list[str]:
     return sorted(path.stem for path in BUILT_IN.glob("*.toml"))
+
+
+def names_file(recipe: str | os.PathLike[str]) -> bool:
+    """Whether `recipe` is the user's own file, and not the name of a recipe that dtrain has, or once had."""
+    if recipe in recipe_names():
+        return False
+    return not (isinstance(recipe, str) and re.fullmatch(r"[\w-]+", recipe)) or os.path.isfile(recipe)
 
 
 def read_recipe(recipe: str | os.PathLike[str]) -> dict[str, Any]:
@@ -38,7 +46,7 @@ def read_recipe(recipe: str | os.PathLike[str]) -> dict[str, Any]:
     version = table.pop("format", FORMAT)
     if version != FORMAT:
         raise UserError(f"{path} has format {version!r}, and this dtrain reads {FORMAT}. Upgrade dtrain.")
-    # dtrain 0.1.0 did not record what it had derived. This one value can be told.
+    # Where a run's config does not list what was derived, this one value can be told.
     if is_a_runs_config and "eval_image_size" in table and table["eval_image_size"] == table.get("image_size"):
         table.setdefault("derived", ["eval_image_size"])
     return table
@@ -61,16 +69,20 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def stored(config: Any) -> dict[str, Any]:
     """A config as plain values without credentials, for a checkpoint or `config.toml`."""
-    settings = {}
-    for name, value in sorted(dataclasses.asdict(config).items()):
-        if value is None or name in _NOT_STORED:
-            continue
+    return stored_values({name: value for name, value in dataclasses.asdict(config).items() if value is not None})
+
+
+def stored_values(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Some settings in the form that `stored` gives them."""
+    values = {}
+    for name, value in sorted(settings.items()):
         if isinstance(value, str):
             value = redact(value)
         elif isinstance(value, tuple):
             value = list(value)
-        settings[name] = value
-    return settings
+        if name not in _NOT_STORED:
+            values[name] = value
+    return values
 
 
 def to_toml(config: Any) -> str:

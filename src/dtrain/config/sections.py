@@ -1,6 +1,5 @@
 """Every setting, once. The flags, their help and the TOML keys all come from here.
 
-A default is part of the stored format: a run's identity lists only what differs from it.
 `None` means "work it out from the data and the model"; `config.toml` records the outcome.
 """
 
@@ -169,7 +168,7 @@ class ImageConfig:
     image_size: Size | None = _size(
         "the size of the model's input (that of the pretrained weights, or of small images; otherwise 224)", True
     )
-    max_upscale: float | None = _operational(
+    max_upscale: float | None = setting(
         None, "without --image-size, enlarge small images at most this many times", low=1
     )
     eval_image_size: Size | None = _size("the size of the input in evaluation (--image-size)")
@@ -385,7 +384,6 @@ class RunConfig:
     hang_timeout: float = _time(900.0, "end a job that makes no progress for this long, such as 15m; 0 is never")
     max_nonfinite: int = _operational(10, "stop after N steps in a row whose loss or gradient is not finite", low=1)
     requeue: bool = _operational(False, "under SLURM, requeue on preemption and at the time limit")
-    superseded_by: str | None = _operational(None, "in a recipe: the recipe to use for new runs. It has no flag")
     derived: tuple[str, ...] = _operational((), "in a stored config: the settings that dtrain chose. It has no flag")
 
 
