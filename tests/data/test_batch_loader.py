@@ -7,15 +7,19 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from support.disks import cached_files
 from support.images import encoded
 
 from dtrain import Config
+from dtrain.data.facts import FACTS
 from dtrain.data.loading import cache, workers
 from dtrain.data.loading.batch_loader import BatchLoader
 from dtrain.data.loading.buffers import BufferPool
 from dtrain.data.sampling.sampler import EvalSampler
 from dtrain.data.sources.base import Source
+from dtrain.data.sources.view import View
 from dtrain.data.transforms.pipeline import Pipeline
+from dtrain.errors import UserError
 
 WORKERS = [(0, "auto"), (2, "threads"), (2, "processes")]
 LABELS = {
@@ -94,16 +98,59 @@ def test_vector_labels_keep_their_shape_when_a_whole_batch_is_unreadable(how):
     np.testing.assert_array_equal(labels_in(batches), LABELS["vectors"][[2, 3, 4, 6, 7, 8, 9]])
 
 
-def test_a_cache_of_another_format_is_replaced(tmp_path, monkeypatch):
-    config = Config(cache="decoded", cache_in="disk", cache_dir=str(tmp_path / "cache"), channels=3)
-    with monkeypatch.context() as patch:
-        patch.setattr(cache, "FORMAT", cache.FORMAT - 1)
-        cache.with_cache(Greys(LABELS["numbers"]), config)
-    (outdated,) = (tmp_path / "cache").rglob("*-*")
-    outdated.write_bytes(b"another layout")
-    cached = cache.with_cache(Greys(LABELS["numbers"]), config)
-    assert cached.read(3)[1] == 0.75
-    assert not outdated.exists()
+def on_disk(source, train=False, **settings):
+    return cache.with_cache(source, Config(cache="decoded", cache_in="disk", channels=3, **settings), train=train)
+
+
+def test_a_cache_on_disk_is_found_again_and_replaced_when_its_data_changes():
+    source = Greys(LABELS["numbers"])
+    on_disk(source)
+    (first,) = cached_files()
+    source.unreadable = range(10)  # so that only the cache can answer
+    assert on_disk(source).read(3)[0][0][0, 0].tolist() == [60, 60, 60]
+
+    grown = Greys(np.arange(11) / 4)
+    grown.fingerprint = "one more"
+    assert on_disk(grown).read(10)[1] == 2.5
+    (second,) = cached_files()
+    assert second != first
+
+
+def test_the_parts_of_one_source_do_not_replace_each_others_caches():
+    source = Greys(LABELS["numbers"])
+    for fold in range(2):
+        on_disk(View(source, np.arange(fold, 10, 2)), folds=2, fold=fold)
+        on_disk(View(source, np.arange(1 - fold, 10, 2)), folds=2, fold=fold, train=True)
+    assert len(cached_files()) == 4
+
+
+def test_caches_on_disk_stay_within_the_cache_size():
+    for name in "abcde":
+        source = Greys(LABELS["numbers"])
+        source.name = name
+        on_disk(source, cache_size=6000)
+    assert len(cached_files()) == 2  # each has 10 x 8 x 8 x 3 bytes of pixels, and some 600 more
+    with pytest.raises(UserError, match="larger --cache-size"):
+        on_disk(Greys(LABELS["numbers"]), cache_size=1000)
+
+
+@pytest.mark.parametrize(("known_side", "is_cached"), [(None, True), (8, True), (500, False)])
+def test_auto_goes_by_the_known_facts_or_a_glance_and_starts_no_first_pass(known_side, is_cached):
+    source = Greys(LABELS["numbers"])
+    source.facts = None  # calling it would fail
+    if known_side:
+        facts = np.ones((10, 1), FACTS)
+        facts["height"] = facts["width"] = known_side
+        source.known_facts = lambda rows: facts[rows]
+    assert (cache.with_cache(source, Config(channels=3)) is not source) == is_cached
+
+
+def test_a_users_code_is_never_cached():
+    source = Greys(LABELS["numbers"])
+    source.runs_user_code = True
+    assert cache.with_cache(source, Config(channels=3)) is source
+    with pytest.raises(UserError, match="would freeze the randomness"):
+        on_disk(source)
 
 
 def test_stacked_jpegs_do_not_overwrite_each_other():

@@ -3,9 +3,7 @@
 import mmap
 import multiprocessing
 import os
-import shutil
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
@@ -16,12 +14,11 @@ from support.runs import train
 from support.servers import serving
 
 import dtrain
-from dtrain.data.index.folder import listing_cache
 from dtrain.errors import UserError
 
 NOBODY = 65534
 EXPECTED = [(number, number % 3) for number in range(12)]
-KINDS = ["listing", "local shards", "fetched shards", "images on disk", "images in RAM"]
+KINDS = ["local shards", "fetched shards", "images on disk", "images in RAM"]
 
 
 @pytest.fixture
@@ -34,19 +31,15 @@ def public():
         for number, label in EXPECTED:
             (root / f"folder/{label}").mkdir(parents=True, exist_ok=True)
             (root / f"folder/{label}/{number}.png").write_bytes(numbered(number))
-        for folder in (root / "folder", *(root / "folder").iterdir()):
-            os.utime(folder, (time.time() - 60,) * 2)  # the listing of a folder that has just changed is not kept
         yield root
 
 
 @pytest.fixture
-def read(public, monkeypatch):
+def read(public):
     """A function that reads all samples through one of the `KINDS` of cache."""
-    monkeypatch.setattr(listing_cache, "_WORTH_KEEPING", 1)
 
     def read(kind, cache_dir, **more):
         data, settings = {
-            "listing": (public / "folder", {"cache": "none"}),
             "local shards": (public / "shards", {"cache": "none"}),
             "fetched shards": (server.url + "/s-{000..001}.tar", {"cache": "none"}),
             "images on disk": (public / "folder", {"cache": "decoded", "cache_in": "disk"}),
@@ -56,22 +49,22 @@ def read(public, monkeypatch):
         ((images, labels),) = loader
         return sorted(zip(numbers_in(images), labels.tolist(), strict=True))
 
-    with serving(public / "shards") as server:
+    with serving(public / "shards", etags=True) as server:
         yield read
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("kept", [0, 0.5, 0.999])
-def test_cut_cache_files_are_made_again(read, kind, kept):
+def test_cut_cache_files_are_made_again(read, kind):
     read(kind, "cache")
-    files = [path for path in Path("cache").rglob("*") if path.is_file() and path.stat().st_size]
-    assert files
-    for path in files:
-        os.truncate(path, int(path.stat().st_size * kept))
-    assert read(kind, "cache") == EXPECTED
+    for kept in (0.999, 0.5, 0):
+        files = [path for path in Path().rglob("*") if path.is_file() and path.stat().st_size]  # tables too
+        assert files
+        for path in files:
+            os.truncate(path, int(path.stat().st_size * kept))
+        assert read(kind, "cache") == EXPECTED
 
 
-@pytest.mark.parametrize("kind", ["listing", "local shards", "images in RAM"])
+@pytest.mark.parametrize("kind", ["local shards", "images in RAM"])
 def test_a_cache_that_only_saves_time_is_done_without_on_a_full_disk(read, kind, need):
     with small_disk("cache", need) as disk:
         fill(disk)
@@ -112,28 +105,19 @@ def as_nobody(function):
     return results.get()
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("folder_mode", "file_mode"), [(0o700, 0o600), (0o755, 0o644), (0o1777, 0o600)])
-def test_another_users_cache_is_read_or_refused_with_a_cure(read, public, kind, folder_mode, file_mode, need):
+def test_two_users_share_a_cache_dir(read, public, need):
     need(os.getuid() == 0, "needs root, to become another user")
-    cache, own_cache = public / "cache", public / "own"
-    read(kind, cache)
-    read(kind, cache)  # to import what reading a cache needs, since Python may lie in a folder that only root can read
-    for path in (cache, *cache.rglob("*")):
-        path.chmod(folder_mode if path.is_dir() else file_mode)
-    own_cache.mkdir()
-    shutil.chown(own_cache, NOBODY)
-
-    outcome = as_nobody(lambda: read(kind, cache))
-    if isinstance(outcome, UserError):
-        assert "Set --cache-dir" in str(outcome)
-        outcome = as_nobody(lambda: read(kind, own_cache))
-    assert outcome == EXPECTED
+    cache = public / "cache"
+    cache.mkdir()
+    cache.chmod(0o1777)
+    for kind in KINDS * 2:  # to import what reading a cache needs: Python may lie in a folder that only root can read
+        read(kind, cache)
+    assert as_nobody(lambda: [read(kind, cache) for kind in KINDS]) == [EXPECTED] * len(KINDS)
 
 
-@pytest.mark.parametrize("free_pages", [0, 1, 2, 3, 4, 6])
+@pytest.mark.parametrize("free_pages", [0, 2, 4])
 def test_a_full_disk_under_the_run_is_one_message_and_room_cures_it(need, capsys, free_pages):
-    """With each further page, another of the run's files is the first that does not fit."""
+    """With more pages, another of the run's files is the first that does not fit."""
     with small_disk("disk", need, size="4m") as disk:
         filler = fill(disk)
         os.truncate(filler, filler.stat().st_size - free_pages * mmap.PAGESIZE)

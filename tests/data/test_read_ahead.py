@@ -9,8 +9,7 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import ExitStack, closing, nullcontext
-from pathlib import Path
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
@@ -24,10 +23,9 @@ from dtrain.data.loading.ring import Ring
 from dtrain.data.sampling.order import Lanes, Order
 from dtrain.data.sampling.sampler import TrainSampler
 from dtrain.data.sources.base import Source
-from dtrain.data.sources.shard_set import ShardSet
 from dtrain.data.transforms.pipeline import Pipeline
 from dtrain.errors import UserError
-from dtrain.runtime import files, resources
+from dtrain.runtime import resources
 
 SAMPLES, BATCH = 240, 4
 MB, GB = 10**6, 10**9
@@ -185,18 +183,17 @@ def test_labels_that_are_larger_than_a_pipe_arrive(open_loader):
         np.testing.assert_array_equal(loader.get(step).labels, source.labels[samples_of(step)])
 
 
-class KeepsShards:
-    def __init__(self):
-        self.kept = []
+class Fetched(Counted):
+    is_fetched = True
+    block_sizes = np.full(12, 20)
 
-    def prefetch(self, shards):
-        self.kept = shards
+    def fetch_ahead(self, blocks):
+        self.kept = blocks
 
 
-def test_reading_further_ahead_stays_within_the_shards_that_the_cache_keeps(open_loader, monkeypatch):
-    source, fetcher = Counted(), KeepsShards()
-    source.shards = ShardSet(np.full(12, 20), fetcher)
-    lanes = Lanes(source.shards.sizes, BATCH, seed=0, lanes=1, window=1)
+def test_reading_further_ahead_stays_within_the_blocks_that_the_cache_keeps(open_loader, monkeypatch):
+    source = Fetched()
+    lanes = Lanes(source.block_sizes, BATCH, seed=0, lanes=1, window=1)
     loader = open_loader(source, "threads", depth=32, order=lanes)
     submitted = note_submitted(loader, monkeypatch)
     depths = []
@@ -204,8 +201,8 @@ def test_reading_further_ahead_stays_within_the_shards_that_the_cache_keeps(open
         loader.get(step)
         depths.append(len(submitted) - step)
         further_ahead = submitted[step + read_ahead.LEAST_DEPTH :]
-        assert {index // 20 for batch in further_ahead for index in batch} <= set(fetcher.kept)
-    assert max(depths) >= 9  # two shards hold ten batches
+        assert {index // 20 for batch in further_ahead for index in batch} <= set(source.kept)
+    assert max(depths) >= 9  # two blocks hold ten batches
 
 
 class NeedsTwoArguments(Exception):
@@ -248,26 +245,6 @@ def test_a_dead_worker_is_reported_at_every_later_step(open_loader, killed):
     for step in [0, 0, 1, *range(10, 60, 5)]:
         with pytest.raises(UserError, match="A loader worker died"):
             loader.get(step)
-
-
-def test_a_worker_that_waits_for_a_download_says_nothing(open_loader, monkeypatch, capfd):
-    def mark_the_wait(what):
-        Path("waiting").touch()
-        return nullcontext()
-
-    class Fetched(Counted):
-        def read(self, index):
-            with files.locked(Path("lock")):
-                return super().read(index)
-
-    monkeypatch.setattr(files, "_QUIET_WAIT_SECONDS", 0.01)
-    monkeypatch.setattr(files, "waiting_for", mark_the_wait)
-    loader = open_loader(Fetched(), "processes", workers=1)
-    with files.locked(Path("lock")):
-        loader.start(0)
-        wait_until(Path("waiting").exists)
-    assert greys(loader.get(0)) == samples_of(0)
-    assert "Waiting" not in "".join(capfd.readouterr())
 
 
 def test_workers_ignore_the_stop_signals(open_loader):

@@ -1,9 +1,15 @@
-"""A small disk that a test can fill."""
+"""A small disk that a test can fill, and what the byte cache has put on one."""
 
 import os
 import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+
+def cached_files(cache_dir="node-cache"):
+    """The entries of the byte cache in `cache_dir`, sorted, with any that are unfinished."""
+    files = Path(cache_dir).glob("dtrain-*/bytes/*")
+    return sorted(path for path in files if not path.name.startswith((".", "ram-")))
 
 
 @contextmanager

@@ -59,13 +59,14 @@ class Handler(BaseHTTPRequestHandler):
         if fault == "drop":
             return
 
-        body = self._body(name)
+        body = fault if isinstance(fault, bytes) else self._body(name)
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if wanted and server.ranges:
             first, size = int(wanted[1]), len(body)
+            headers = self._etag_of(body)
             body = body[first : int(wanted[2]) + 1]
             part = f"bytes {first}-{first + len(body) - 1}/{size}"
-            self._send_status(206, {"Content-Length": str(len(body)), "Content-Range": part})
+            self._send_status(206, headers | {"Content-Length": str(len(body)), "Content-Range": part})
         else:
             self._send_headers(body)
         if fault in ("cut", "stall"):
@@ -94,10 +95,11 @@ class Handler(BaseHTTPRequestHandler):
         body = (self.server.root / name).read_bytes()
         return gzip.compress(body, mtime=0) if self.server.encode else body
 
+    def _etag_of(self, body):
+        return {"ETag": f'"{hashlib.sha256(body).hexdigest()}"'} if self.server.etags else {}
+
     def _send_headers(self, body):
-        headers = self.server.headers | {"Content-Length": str(len(body))}
-        if self.server.etags:
-            headers["ETag"] = f'"{hashlib.sha256(body).hexdigest()}"'
+        headers = self.server.headers | {"Content-Length": str(len(body))} | self._etag_of(body)
         if self.server.encode:
             headers["Content-Encoding"] = "gzip"
         self._send_status(200, headers)
@@ -119,7 +121,8 @@ def serving(
         root: The folder to serve.
         fault: Called for each GET with the file's name and the number of earlier GETs of it. It returns None for an
             honest answer; an HTTP status, or a tuple of one and its headers; "drop" to close without a word; "cut" to
-            send half of the file; "stall" to send half and then fall silent; or "corrupt" to change three bytes.
+            send half of the file; "stall" to send half and then fall silent; "corrupt" to change three bytes; or
+            bytes, to send those as another version of the file.
         authorization: The `Authorization` header to demand, if any.
         prefix: The start of a URL's path that stands for `root`.
         etags: Whether to send each file's checksum as its ETag.

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dtrain.errors import UserError
-from dtrain.runtime.progress import progress_bar
+from dtrain.runtime.progress import progress_bar, waiting_for
 
 # What reading a missing, cut or damaged `.npy` or `.npz` file can raise.
 DAMAGED_ARRAYS = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error)
@@ -117,7 +117,10 @@ def is_at(file: BinaryIO, path: Path) -> bool:
 def _wait_for_lock(file: BinaryIO, path: Path) -> None:
     pause = 0.0005
     touched_at = os.fstat(file.fileno()).st_mtime_ns
-    with progress_bar(f"Waiting for another process, which is working in {path.parent}") as advance:
+    with (
+        waiting_for(f"the process that holds the lock {path}"),
+        progress_bar(f"Waiting for another process, which is working in {path.parent}") as advance,
+    ):
         while not try_lock(file):
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)

@@ -1,13 +1,15 @@
-"""Servers that are busy, silent, or compress what they send."""
+"""Servers that are busy, silent or out of date, or that compress what they send."""
 
 import bz2
 import gzip
+import hashlib
 import json
 import multiprocessing
 import os
 import signal
 import socket
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +17,7 @@ import fsspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.disks import cached_files
 from support.images import numbered, write_shards, write_tar
 from support.servers import serving
 
@@ -22,13 +25,17 @@ from dtrain import Config
 from dtrain.cli.main import run
 from dtrain.data.index.formats import open_source
 from dtrain.data.store import transfer
+from dtrain.data.store.byte_cache import ByteCache
+from dtrain.data.store.download import download
 from dtrain.data.store.transfer import retries
-from dtrain.data.store.transfer.rate_limits import requested_wait
+from dtrain.data.store.transfer.web import requested_wait
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.runtime.logs import configure_logging
 from dtrain.runtime.progress import last_progress
 from dtrain.runtime.signals import catch_signals
+
+MONDAY, TUESDAY = "Mon, 19 Oct 2015 07:30:00 GMT", "Tue, 20 Oct 2015 07:30:00 GMT"
 
 
 def opened(data, **settings):
@@ -49,6 +56,15 @@ def clock(monkeypatch):
     return clock
 
 
+def fetched(location, **expected):
+    """What a download puts into an empty cache."""
+    cache = ByteCache(None, None)
+    descriptor, size, _ = cache.open("entry", lambda writer: download(location, writer, 30, **expected))
+    cache.remove("entry")
+    with open(descriptor, "rb") as file:
+        return file.read(size)
+
+
 def busy_server(status, headers, times=1):
     def fault(name, attempt):
         return (status, headers) if attempt < times else None
@@ -60,7 +76,6 @@ def busy_server(status, headers, times=1):
     ("headers", "seconds"),
     [
         ({"Retry-After": "120"}, 120),
-        ({"Retry-After": "Wed, 21 Oct 2015 07:30:00 GMT", "Date": "Wed, 21 Oct 2015 07:28:30 GMT"}, 90),
         ({"Retry-After": "Wed, 21 Oct 2015 07:30:00 GMT"}, 0),
         ({"RateLimit": '"resolvers";r=0;t=55'}, 55),
         ({"RateLimit": '"day";r=40;t=9000, "minute";r=0;t=7'}, 7),
@@ -74,7 +89,7 @@ def test_the_wait_is_read_from_the_headers(headers, seconds):
     assert requested_wait(headers) == seconds
 
 
-@given(st.dictionaries(st.sampled_from(["Retry-After", "RateLimit", "Date"]), st.text(' ,:;="rt019OctGM-')))
+@given(st.dictionaries(st.sampled_from(["Retry-After", "RateLimit"]), st.text(' ,:;="rt019OctGM-')))
 def test_no_header_gives_an_error_or_a_negative_wait(headers):
     assert (requested_wait(headers) or 0) >= 0
 
@@ -82,7 +97,7 @@ def test_no_header_gives_an_error_or_a_negative_wait(headers):
 @pytest.mark.parametrize(("status", "headers"), [(429, {"RateLimit": '"a";r=0;t=60'}), (503, {"Retry-After": "60"})])
 def test_a_busy_server_is_waited_for_as_long_as_it_asks(clock, logged, status, headers):
     with busy_server(status, headers, times=10) as server:
-        assert opened(f"{server.url}/s-000.tar").read(3) == ((numbered(3),), 0)
+        assert fetched(f"{server.url}/s-000.tar") == Path("d/s-000.tar").read_bytes()
     assert clock.now == pytest.approx(600, abs=3)
     assert logged().count("Waiting 0:01:00, as it asks") == 10
 
@@ -91,7 +106,7 @@ def test_a_wait_is_announced_on_any_rank(clock, capsys):
     configure_logging(rank=5)
     try:
         with busy_server(429, {"Retry-After": "60"}) as server:
-            opened(f"{server.url}/s-000.tar")
+            fetched(f"{server.url}/s-000.tar")
     finally:
         configure_logging(rank=0)
     assert "s-000.tar is busy (HTTP 429" in capsys.readouterr().err
@@ -103,7 +118,7 @@ def test_a_wait_past_the_limit_is_refused_without_waiting_for_it(clock, seconds,
         busy_server(429, {"Retry-After": str(seconds)}, times=99) as server,
         pytest.raises(UserError, match=r"s-000\.tar: the server asks to wait .* the limit is 900"),
     ):
-        opened(f"{server.url}/s-000.tar")
+        fetched(f"{server.url}/s-000.tar")
     assert clock.now == pytest.approx(waited, abs=1)
 
 
@@ -141,13 +156,62 @@ def test_a_short_wait_is_seen_through_after_a_stop_signal(clock):
 
 
 def test_a_download_counts_as_progress():
-    write_shards(Path("d"), [4, 4])
-    Path("d/sizes.json").write_text(json.dumps({"s-000.tar": 4, "s-001.tar": 4}))
-    with serving(Path("d")) as server:
-        source = opened(server.url)
+    with serving(write_shards(Path("d"), [4])) as server:
         before = time.monotonic()
-        source.read(7)
+        fetched(f"{server.url}/s-000.tar")
     assert last_progress() > before
+
+
+@pytest.fixture
+def new():
+    """A folder whose file `f` holds b"new", where it once held b"old"."""
+    Path("d").mkdir()
+    Path("d/f").write_bytes(b"new")
+    return Path("d")
+
+
+@pytest.mark.parametrize("known_by", ["version", "sha256"])
+def test_a_reply_of_another_version_is_tried_again_and_never_cached(clock, new, known_by):
+    with serving(new, lambda name, attempt: b"old" if attempt != 1 else None, etags=True) as server:
+        url = f"{server.url}/f"
+        known = {"version": transfer.status(url, 30).version, "sha256": hashlib.sha256(b"new").hexdigest()}
+        assert fetched(url, **{known_by: known[known_by]}) == b"new"
+        with pytest.raises(transfer.Changed, match=r"Cannot read http://127\.0\.0\.1:\d+/f"):
+            fetched(url, **{known_by: known[known_by]})
+    assert server.gets["f"] == 5
+    assert cached_files() == []
+
+
+def test_a_range_of_another_version_is_tried_again(clock, new):
+    with serving(new, lambda name, attempt: None if attempt else b"old", etags=True) as server:
+        url = f"{server.url}/f"
+        assert transfer.Ranges(url, 30, transfer.status(url, 30).version).read(1, 2) == b"ew"
+
+
+@pytest.mark.parametrize(
+    ("asked", "replied", "is_same"),
+    [
+        ({"ETag": '"a"'}, {"ETag": 'W/"a"'}, True),
+        ({"ETag": '"a"', "Last-Modified": MONDAY}, {"ETag": '"a"', "Last-Modified": TUESDAY}, True),
+        ({"Last-Modified": TUESDAY}, {"Last-Modified": TUESDAY, "ETag": '"a"'}, True),
+        ({"Last-Modified": TUESDAY}, {"Last-Modified": MONDAY}, False),
+    ],
+)
+def test_a_version_is_compared_with_its_like(clock, new, asked, replied, is_same):
+    with serving(new) as server:
+        server.headers = asked
+        version = transfer.status(f"{server.url}/f", 30).version
+        server.headers = replied
+        with nullcontext() if is_same else pytest.raises(transfer.Changed):
+            assert fetched(f"{server.url}/f", version=version) == b"new"
+
+
+def test_where_the_reply_names_no_version_the_file_is_asked_about_afterwards(new):
+    version = transfer.status("d/f", 30).version
+    assert fetched("d/f", version=version) == b"new"
+    os.utime("d/f", ns=(1, 1))
+    with pytest.raises(transfer.Changed, match="d/f: it has changed"):
+        fetched("d/f", version=version)
 
 
 @pytest.mark.parametrize("index", [None, "wids", "dtrain"])
@@ -210,6 +274,7 @@ def test_the_fetch_timeout_ends_a_wait_for_s3(silent_server, monkeypatch):
     monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
     monkeypatch.setattr(s3fs.S3FileSystem, "read_timeout", None)  # so only the flag can end the wait
     monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": silent_server, "key": "dummy", "secret": "dummy"})
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
     with pytest.raises(UserError, match=r"Cannot read s3://bucket/index\.json: .*[Tt]imeout"):
         opened("s3://bucket/index.json", fetch_timeout=0.2)

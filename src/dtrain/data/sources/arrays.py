@@ -5,7 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
+from dtrain.data.facts import read_facts
 from dtrain.data.sources.base import Sample, Source
+from dtrain.distributed.world import World
 from dtrain.runtime.seeding import digest
 
 
@@ -38,6 +40,13 @@ class ArraySource(Source):
 
     def version(self) -> str:
         return self._hash_of_contents
+
+    def facts(self, world: World, rows: np.ndarray | None = None) -> np.ndarray:
+        return self._facts if rows is None else self._facts[rows]
+
+    @cached_property
+    def _facts(self) -> np.ndarray:
+        return read_facts(self, range(len(self)), images_per_sample=1)
 
     def stamp(self) -> str:
         return self._hash_of_contents

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from dtrain.config.text_files import read_text
-from dtrain.errors import UserError, require
+from dtrain.errors import UserError
 from dtrain.models.hub import names
+from dtrain.runtime.progress import slow_call
 from dtrain.runtime.seeding import digest
 
 _MAX_JSON_BYTES = 20_000_000  # a config names every class
@@ -77,16 +78,18 @@ class Repository:
         return files
 
     def _download(self, file_name: str, revision: str | None) -> Path | None:
-        hub = require("huggingface_hub", f"--model {self.name}")
-        errors = require("huggingface_hub.errors", f"--model {self.name}")
+        import huggingface_hub  # it takes a while, and most runs need no hub
+        from huggingface_hub import errors
+
         repository, _ = names.hub_id(self.name)
-        cached = hub.try_to_load_from_cache(repository, file_name, revision=revision)
+        cached = huggingface_hub.try_to_load_from_cache(repository, file_name, revision=revision)
         if isinstance(cached, str):
             return Path(cached)
         if cached is not None:  # the cache has noted that there is no such file
             return None
         try:
-            return Path(hub.hf_hub_download(repository, file_name, revision=revision))
+            with slow_call(f"Fetching {file_name} of {repository}"):
+                return Path(huggingface_hub.hf_hub_download(repository, file_name, revision=revision))
         except errors.RemoteEntryNotFoundError:
             return None
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):

@@ -1,6 +1,7 @@
-"""CIFAR and the MNISTs by name: `--data cifar10`, or `--data cifar10:FOLDER`.
+"""Datasets by name: `--data cifar10`, `--data cifar10:FOLDER`, or one of generated.py.
 
-torchvision downloads them. They are read here, because torchvision's CIFAR reader would run whatever a pickle holds.
+torchvision downloads CIFAR and the MNISTs. They are read here, because torchvision's CIFAR reader would run whatever a
+pickle holds.
 """
 
 import os
@@ -12,6 +13,8 @@ from typing import Any
 import numpy as np
 from torchvision import datasets
 
+from dtrain.data.index.formats import Request
+from dtrain.data.sources import generated
 from dtrain.data.sources.arrays import ArraySource
 from dtrain.data.sources.base import Source
 from dtrain.data.sources.named.cifar import read_cifar
@@ -19,7 +22,7 @@ from dtrain.data.sources.named.mnist import read_mnist
 from dtrain.errors import UserError
 from dtrain.runtime.files import is_disk_full, locked
 from dtrain.runtime.logs import log
-from dtrain.runtime.progress import watching_files
+from dtrain.runtime.progress import slow_call
 
 # For each split: uint8 pixels [N, H, W, C], labels [N], and the class names.
 Arrays = dict[str, tuple[np.ndarray, np.ndarray, list[str]]]
@@ -53,6 +56,13 @@ NAMED = {
     "mnist": NamedDataset(datasets.MNIST, read_mnist, {"mean": (0.1307,), "std": (0.3081,), "flip": False}),
     "fashion-mnist": NamedDataset(datasets.FashionMNIST, read_mnist, {"mean": (0.2860,), "std": (0.3530,)}),
 }
+
+
+def index(request: Request) -> dict[str, Source]:
+    """The splits of the dataset that `request` names, or {} if it names a folder of the user's own."""
+    if is_name_among(request.text, generated.GENERATED):
+        return generated.open_generated(request.text)
+    return open_named(request.text) if is_name_among(request.text, NAMED) else {}
 
 
 def is_name_among(text: str, names: Container[str]) -> bool:
@@ -115,12 +125,11 @@ def _download_and_read(name: str, root: Path) -> Arrays:
     dataset = NAMED[name]
     try:
         root.mkdir(parents=True, exist_ok=True)
-        with locked(root / ".lock"):
+        with slow_call(f"Fetching {name}"), locked(root / ".lock"):
             (root / _DOWNLOADING).touch()
             log.info(f"Fetching {name} into {root}")
             try:
-                with watching_files(root, "**/*"):
-                    dataset.torchvision_class(root, download=True)
+                dataset.torchvision_class(root, download=True)
             finally:
                 (root / _DOWNLOADING).unlink()
         return dataset.read(dataset.torchvision_class, root)
