@@ -13,15 +13,12 @@ If nothing names the classes, the label n is the head's output n, and so is a fo
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
 from dtrain.config import DataConfig
-from dtrain.data import format1
-from dtrain.data.index.class_list import ClassList, class_list_of, class_list_text, parse_class_list
+from dtrain.data.index.class_list import ClassList, class_list_of
 from dtrain.data.index.spelling import numeral
 from dtrain.data.sources.base import Sample, Source
 from dtrain.data.sources.view import View
@@ -56,7 +53,7 @@ class ClassNumbering:
         self._has_trained_head = bool(head_classes)
         if head_classes:
             self.classes, self._origin = head_classes, "the run's classes"
-            if not format1.rules(config).numbers_are_matched_by_name or self._only_renames(head_classes):
+            if self._only_renames(head_classes):
                 self._listed = None
         elif self._listed:
             self.classes, self._origin = self._listed.names, str(config.classes)
@@ -66,10 +63,9 @@ class ClassNumbering:
     def _refuse_a_title(self, listed: ClassList, train: Source) -> None:
         """A title that is taken for the first class moves every other name by one. The data may show it is a class."""
         if listed.may_have_title and listed.names[0] not in (train.classes or ()):
-            format1.refuse_unless_stored(
-                self._config,
-                problem=f"The first line of {self._origin}, {listed.names[0]!r}, may be a title or the class 0.",
-                cure="If it is a title, remove it. If it is a class, write the names as a JSON list.",
+            raise UserError(
+                f"The first line of {self._origin}, {listed.names[0]!r}, may be a title or the class 0. "
+                "If it is a title, remove it. If it is a class, write the names as a JSON list."
             )
 
     def _only_renames(self, head_classes: Sequence[str]) -> bool:
@@ -82,10 +78,6 @@ class ClassNumbering:
         """Every rank must call this. It returns `splits` with each label as the number of one of the head's outputs."""
         bare = {split: source for split, source in splits.items() if source.classes is None}
         numbered = {split: self.by_name(source) for split, source in splits.items() if split not in bare}
-        if not format1.rules(self._config).numbers_are_matched_by_name:
-            self._warn_of_wrong_reading(list(bare.values()))
-            return splits | numbered
-
         for split, source in list(bare.items()):
             if source.wrapped_classes and self._places.keys() >= set(source.wrapped_classes):
                 numbered[split] = self._relabelled(source, dict(enumerate(source.wrapped_classes)))
@@ -217,25 +209,6 @@ class ClassNumbering:
         if places == {place: place for place in self._places.values()}:
             return source
         return _Relabelled(source, places, self.classes, self._origin)
-
-    def _warn_of_wrong_reading(self, sources: list[Source]) -> None:
-        """In a format-1 run, every line of a class list is a name, and every bare number is a place in the list."""
-        names = list(self.classes or ())
-        if self._config.classes:
-            with suppress(UserError):
-                listed = parse_class_list(class_list_text(self._config) or "", Path(self._config.classes))
-                as_lines = class_list_of(self._config)
-                if sources and as_lines and list(listed.names) != list(as_lines.names):
-                    format1.warn(f"Each line of {self._config.classes} is taken whole for a class's name, from 0.")
-        used = _used_labels([source for source in sources if source.labels_at_hand])
-        numbers = {numeral(name) for name in names}
-        if sources and ClassList(names).has_misplaced_numerals() and None not in numbers and used <= numbers:
-            format1.warn(
-                f"The labels of {_names_of(sources)} are taken as places in the list {abbreviate(names)}, "
-                "and not as those names."
-            )
-        elif used and min(used) == 1 and max(used) == len(names):
-            format1.warn(f"The labels of {_names_of(sources)} run from 1, but the class names are counted from 0.")
 
 
 class _Relabelled(View):

@@ -1,12 +1,12 @@
 import json
+import random
 from pathlib import Path
 
 import pytest
 
 from dtrain import Config
-from dtrain.distributed.world import World
+from dtrain.data.index.manifest import open_manifest
 from dtrain.errors import UserError
-from dtrain.runs.dataset import open_dataset
 
 ROWS = [("i/a 1.jpg", "cat"), ("i/b.png", "dog"), ("i/\u00e9.jpg", "cat")]
 CLEAN = "path,label\n" + "".join(f"{path},{label}\n" for path, label in ROWS)
@@ -23,9 +23,10 @@ def images(own_folder):
 def read(text, name="m.csv", encoding="utf-8", **settings):
     Path(name).parent.mkdir(exist_ok=True)
     Path(name).write_bytes(text.encode(encoding))
-    dataset = open_dataset(Config(data=name, **settings), World())
-    label = dataset.class_list.__getitem__ if dataset.class_list else lambda number: number
-    found = {split: [(s.key(n), label(s.labels[n])) for n in range(len(s))] for split, s in dataset.splits.items()}
+    found = {}
+    for split, table in open_manifest(Path(name), Config(**settings)).items():
+        labels = [table.classes[label] if table.classes else label for label in table.labels.tolist()]
+        found[split] = list(zip(table.keys[0], labels, strict=True))
     return found.get("all", found)
 
 
@@ -60,16 +61,14 @@ SAME = {
 
 
 @pytest.mark.parametrize("form", SAME)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_every_ordinary_form_gives_the_clean_files_dataset(form, encoding):
-    assert read(SAME[form], "m.json" if "json" in form else "m.txt", encoding) == ROWS
+def test_every_ordinary_form_gives_the_clean_files_dataset(form):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        assert read(SAME[form], "m.json" if "json" in form else "m.txt", encoding) == ROWS
 
 
 def test_labels_may_be_numbers_or_floats():
     assert [label for _, label in read("i/b.png 10\ni/a 1.jpg 2\n")] == [10, 2]
     assert [label for _, label in read("path,age\ni/b.png,1.5\ni/a 1.jpg,2e1\n")] == [1.5, 20]
-    Path("c.txt").write_text("cat\ndog\n")
-    assert [label for _, label in read("i/b.png,1\ni/a 1.jpg,0\n", classes="c.txt")] == ["dog", "cat"]
 
 
 def test_splits_roots_and_named_columns():
@@ -87,6 +86,8 @@ def test_splits_roots_and_named_columns():
         (CLEAN.replace("dog", "Cat"), r"'cat' \(line 2\) and 'Cat' \(line 3\) differ only by case"),
         (CLEAN.replace("dog", "c at"), "differ only by case or spacing"),
         (CLEAN.replace("dog", ""), "line 3: column 'label' is empty.* marks one tag with 1 and 0"),
+        ('[{"path": "i/b.png", "label": ["a", "b"]}]', "entry 1: the labels look multi-label"),
+        ('[{"path": "i/b.png", "label": {"a": 1}}]', "entry 1: the label is no flat list"),
         (CLEAN.replace("dog", "#N/A"), "line 3.*missing value"),
         (CLEAN.replace("dog", "dog, big"), "line 3: 3 cells"),
         (CLEAN.replace("dog", '"dog'), "line 3: a quote"),
@@ -103,7 +104,7 @@ def test_splits_roots_and_named_columns():
         ("a" * 2_000_000, "the limit"),
         ("", "lists no images"),
     ],
-    ids=range(18),
+    ids=range(20),
 )
 def test_what_is_unclear_is_refused_with_its_line(text, message):
     with pytest.raises(UserError, match=message):
@@ -156,7 +157,65 @@ def test_a_true_or_false_column_of_unknown_sense_is_refused():
 def test_a_column_is_the_split_only_if_its_cells_name_splits(logged):
     assert read(with_columns(phase=["solid", "gas", "gas"], seen=["train", "train", "bus"], invalid=[0, 0, 1])) == ROWS
     assert "Left out: 'phase', 'seen', 'invalid'" in logged()
-    assert read(CLEAN.replace("label", "set")) == ROWS
+    assert read("i/b.png,train\n") == [("i/b.png", "train")]
+
+
+@pytest.mark.parametrize("column", [{"partition": [0, 0, 1]}, {"valid": [0, 0, 1]}])
+def test_a_column_that_may_hold_rows_out_is_not_passed_over(column):
+    with pytest.raises(UserError, match="--split-field ignore"):
+        read(with_columns(**column))
+    assert read(with_columns(**column), split_field="ignore") == ROWS
+
+
+@pytest.mark.parametrize("name", ["m.csv", "m.jsonl"])
+@pytest.mark.parametrize(("title", "value"), [("is_valid", "1"), ("split", "val"), ("note", "blurred")])
+def test_a_column_that_is_first_filled_far_down_counts(name, title, value, logged):
+    rows = [{"path": f"{n}.png", "label": "a"} | ({title: value} if n > 110 else {}) for n in range(128)]
+    lines = list(map(json.dumps, rows))
+    if name == "m.csv":
+        lines = [f"path,label,{title}", *(",".join(row.values()) for row in rows)]
+    text = "\n".join(lines)
+    if title != "note":
+        with pytest.raises(UserError, match=r"line [12]: .* is empty.*--split-field ignore"):
+            read(text, name, max_bad_samples=128)
+    assert len(read(text, name, max_bad_samples=128, split_field=None if title == "note" else "ignore")) == 128
+    assert f"Left out: {title.replace('_', '') if name == 'm.jsonl' else title!r}" in logged()
+
+
+@pytest.mark.parametrize("title", ["patient", "patient_id", "site", "fold", "weight"])
+def test_the_column_that_happens_to_be_left_is_not_the_label(title):
+    text = CLEAN.replace("label", title)
+    as_json = json.dumps([{"path": path, title: label} for path, label in ROWS])
+    with_split = with_columns(split=["train", "train", "val"]).replace("label", title)
+    for written in (text, as_json, with_split):
+        with pytest.raises(UserError, match=r"has no labels.*--label-field"):
+            read(written)
+    assert read(text, label_field=title) == read(as_json, label_field=title) == ROWS
+
+
+def test_a_subjects_title_is_the_label_only_where_it_stands_alone():
+    assert read(with_columns(age=[1, 2, 3])) == ROWS
+    assert read(with_columns(index=[1, 2, 3]).replace("label", "diagnosis")) == ROWS
+    with pytest.raises(UserError, match="--label-field"):
+        read(with_columns(patient=[1, 2, 3]).replace("label", "age"))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_table_comes_back_as_it_was_written(seed):
+    rng = random.Random(seed)
+    columns = {
+        "File Name": [f"{n}.jpg" for n in range(150)],
+        "Class": rng.choices(["cat", "sea lion", "target", "train"], k=150),
+        "split": rng.choices(["train", "val", "test"], k=150),
+        "patient": [str(rng.randrange(9)) for _ in range(150)],
+    }
+    titles, separator = rng.sample(list(columns), 4), rng.choice(",;\t|")
+    rows = [titles, *zip(*(columns[title] for title in titles), strict=True)]
+    text = rng.choice(["", "Pets\n\n"]) + "".join(separator.join(row) + rng.choice(["\n", "\n\n"]) for row in rows)
+    expected = {}
+    for path, label, split, _ in zip(*columns.values(), strict=True):
+        expected.setdefault(split, []).append((path, label))
+    assert read(text, max_bad_samples=150) == expected
 
 
 def test_two_likely_label_columns_are_refused_unless_they_agree():
@@ -200,7 +259,7 @@ def test_leading_rows_are_read_or_refused(header):
 def test_skipped_titles_and_the_columns_taken_are_named(logged):
     read(SAME["titles"])
     assert "line 1 ('My pets 2026'), line 2 ('Exported today')" in logged()
-    assert "the images are in column 'path' (by the file names); the label is in column 'label'" in logged()
+    assert "the images are in column 'path'; the label is in column 'label'" in logged()
 
 
 def test_a_leading_slash_starts_from_the_root():
@@ -239,16 +298,3 @@ def test_json_may_be_keyed_by_class_or_by_column_or_laid_out_as_coco(document):
 def test_other_json_layouts_are_refused_for_what_they_are(document, message):
     with pytest.raises(UserError, match=message):
         read(json.dumps(document), "m.json")
-
-
-@pytest.mark.parametrize(
-    ("text", "rows", "warning"),
-    [
-        (with_columns(is_valid=[0, 0, 1]), ROWS, "'is_valid' is ignored"),
-        (with_columns(class_id=[0, 1, 2]), ROWS, "'label' is taken as the label"),
-        (CLEAN.replace("i/a 1.jpg", "gone"), ROWS[1:], "samples above line 3 are left out"),
-    ],
-)
-def test_a_format_1_run_keeps_its_rows_and_is_warned(text, rows, warning, logged):
-    assert read(text, data_format=1) == rows
-    assert warning in logged()

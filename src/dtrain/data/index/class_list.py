@@ -19,7 +19,6 @@ from typing import Any
 
 from dtrain.config import DataConfig
 from dtrain.config.text_files import read_text
-from dtrain.data import format1
 from dtrain.data.index.spelling import nfc, numeral
 from dtrain.errors import UserError, abbreviate
 
@@ -81,8 +80,6 @@ def class_list_of(config: DataConfig) -> ClassList | None:
     text = class_list_text(config)
     if config.classes is None or text is None:
         return None
-    if not format1.rules(config).class_lists_are_parsed:
-        return _as_plain_list(_lines(text))
     return parse_class_list(text, Path(config.classes).expanduser())
 
 
@@ -165,10 +162,6 @@ def _from_plain_lines(lines: list[str], path: Path) -> ClassList:
             f"--classes {path} numbers its lines, but these lack a number or a name: {abbreviate(strays)}. "
             "Correct or remove them."
         )
-    return _as_plain_list(lines)
-
-
-def _as_plain_list(lines: list[str]) -> ClassList:
     return ClassList(lines, may_have_title=len(lines) > 1 and bool(_TITLE.fullmatch(lines[0])))
 
 

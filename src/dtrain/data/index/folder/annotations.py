@@ -6,13 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from dtrain.config import DataConfig
-from dtrain.data import format1
-from dtrain.data.index.archive.path import AnyPath, read_text
-from dtrain.data.index.archive.source import image_files
+from dtrain.data.index.any_path import AnyPath, read_text
 from dtrain.data.index.folder import imagenet
+from dtrain.data.index.image_files import image_files
 from dtrain.data.index.spelling import split_name
 from dtrain.data.index.strings import Strings
-from dtrain.data.sources.base import Source
+from dtrain.data.index.table import Table
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
 
@@ -46,14 +45,14 @@ def find_imagenet_labels(root: AnyPath) -> AnyPath:
     )
 
 
-def annotated_images(root: AnyPath, paths: Strings, file: AnyPath, config: DataConfig) -> Source:
+def annotated_images(root: AnyPath, paths: Strings, file: AnyPath, config: DataConfig | None = None) -> Table:
     """The images `paths` under `root`, labelled by `file`."""
     log.info(f"{root}: the labels are from {file}.")
     image_ids = [_image_id(path) for path in paths]
     if file.name.startswith(imagenet.DEVKIT):
         class_of_image = imagenet.validation_classes(file)
     else:
-        class_of_image = _classes_in_lines(file, set(image_ids), config)
+        class_of_image = _classes_in_lines(file, set(image_ids))
     missing = [paths[index] for index, image_id in enumerate(image_ids) if image_id not in class_of_image]
     if missing:
         raise UserError(f"{file} has no label for {abbreviate(missing)}. Add it, or take the image out of {root}.")
@@ -66,10 +65,9 @@ def _nearby(root: AnyPath) -> list[AnyPath]:
     return [root, *root.parents[:4]]
 
 
-def _classes_in_lines(file: AnyPath, image_ids: set[str], config: DataConfig) -> dict[str, str]:
+def _classes_in_lines(file: AnyPath, image_ids: set[str]) -> dict[str, str]:
     """The class of each of these images. A line has an image's name, and then its class alone or its boxes."""
     class_of_image: dict[str, str] = {}
-    problems = []
     for number, line in enumerate(read_text(file, _MAX_BYTES, "label file").split("\n"), start=1):
         words = _WORD.findall(line)
         if len(words) < 2 or _image_id(words[0]) not in image_ids:
@@ -77,13 +75,14 @@ def _classes_in_lines(file: AnyPath, image_ids: set[str], config: DataConfig) ->
         image, label = _image_id(words[0]), words[1]
         # A stray tab or space would make a part of a name the class, and only the count of the words shows it.
         if len(words) > 2 and (len(words) - 1) % _WORDS_OF_A_BOX != 0:
-            problems.append(f"line {number}: {line.strip()[:80]!r} is not an image's name with a class and its box.")
-        elif class_of_image.get(image, label) != label:
-            problems.append(f"line {number}: an earlier line gives {words[0]} another class.")
-        class_of_image[image] = label
-    if problems:
-        format1.refuse_unless_stored(config, f"{file}, {problems[0]}", "Correct the line, or download the file again.")
+            raise _damaged(file, number, f"{line.strip()[:80]!r} is not an image's name with a class and its box")
+        if class_of_image.setdefault(image, label) != label:
+            raise _damaged(file, number, f"an earlier line gives {words[0]} another class")
     return class_of_image
+
+
+def _damaged(file: AnyPath, line: int, problem: str) -> UserError:
+    return UserError(f"{file}, line {line}: {problem}. Correct the line, or download the file again.")
 
 
 def _image_id(path: str) -> str:

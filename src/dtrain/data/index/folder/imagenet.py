@@ -11,7 +11,7 @@ import tarfile
 import zlib
 
 from dtrain.config.text_files import decode_text
-from dtrain.data.index.archive.path import AnyPath, read_bytes
+from dtrain.data.index.any_path import AnyPath, read_bytes
 from dtrain.errors import UserError, format_bytes, require
 
 DEVKIT = "ILSVRC2012_devkit_t12"

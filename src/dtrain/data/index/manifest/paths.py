@@ -2,11 +2,11 @@
 
 import os
 import posixpath
+from pathlib import Path
 
-from dtrain.data.index.archive.path import ArchivePath
+from dtrain.data.index.any_path import AnyPath
 from dtrain.data.index.image_files import EXTENSIONS, is_image_name
 from dtrain.data.index.spelling import nfc
-from dtrain.runtime.progress import note_progress
 
 _MAX_PATH_LENGTH = 4096
 
@@ -17,9 +17,8 @@ class Finder:
     It lists each folder once, which on a network file system is much faster than a look-up for each file.
     """
 
-    def __init__(self, root: str | ArchivePath, slash_may_be_root: bool = True) -> None:
-        self.root = root
-        self._slash_may_be_root = slash_may_be_root
+    def __init__(self, root: str | AnyPath) -> None:
+        self.root = os.path.expanduser(root) if isinstance(root, str | Path) else root
         self._names_by_folder: dict[str, set[str]] = {}
         self._loose_names_by_folder: dict[str, dict[str, str | None]] = {}
 
@@ -30,7 +29,7 @@ class Finder:
         `Cats\\001` finds `cats/001.jpg`. A path with a leading `/` that is not on the disk starts from the root too.
         """
         path = self._find(written)
-        if path is None and self._slash_may_be_root and written.startswith(("/", "\\")):
+        if path is None and written.startswith(("/", "\\")):
             return self._find(written.lstrip("/\\"))
         return path
 
@@ -78,7 +77,6 @@ class Finder:
 
     def _names_in(self, folder: str) -> set[str]:
         if folder not in self._names_by_folder:
-            note_progress()
             try:
                 self._names_by_folder[folder] = self._list(folder)
             except (OSError, ValueError):
@@ -86,9 +84,9 @@ class Finder:
         return self._names_by_folder[folder]
 
     def _list(self, folder: str) -> set[str]:
-        if isinstance(self.root, ArchivePath):
-            return {entry.name for entry in (self.root / folder).entries()}
-        return set(os.listdir(os.path.join(self.root, folder)))
+        if isinstance(self.root, str):
+            return set(os.listdir(os.path.join(self.root, folder)))
+        return {entry.name for entry in (self.root / folder).entries()}
 
     def _loose_names_in(self, folder: str) -> dict[str, str | None]:
         """The entries of `folder` by their loose spelling. Where two share one, it matches neither."""
@@ -99,13 +97,6 @@ class Finder:
                 entries[spelling] = None if spelling in entries else entry
             self._loose_names_by_folder[folder] = entries
         return self._loose_names_by_folder[folder]
-
-
-class RowNumbers(Finder):
-    """The finder for a table that holds its images. A cell of theirs is its row's number, and names no file."""
-
-    def find(self, written: str) -> str | None:
-        return written
 
 
 def _loose(name: str) -> str:

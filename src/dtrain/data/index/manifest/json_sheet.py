@@ -1,4 +1,4 @@
-"""JSON and JSON Lines manifests as a table, with a row for each record and a column for each key.
+"""JSON and JSON Lines manifests as a sheet, with a row for each record and a column for each key.
 
 These all hold the same sample:
 
@@ -8,30 +8,23 @@ These all hold the same sample:
     {"a.jpg": "cat"}                                an object keyed by path
     {"version": 1, "images": [["a.jpg", "cat"]]}    an object with one list of records
     {"train": [["a.jpg", "cat"]]}                   an object keyed by split
-    {"cat": ["a.jpg"]}                              an object keyed by class
+    {"cat": ["a.jpg"]}                              an object keyed by class, as Food-101 has
     {"path": ["a.jpg"], "label": ["cat"]}           an object of columns, as pandas writes
 
-COCO's layout, in which `annotations` give the `images` their `categories`, is read too.
+COCO's layout, in which `annotations` give the `images` their `categories`, is read too. Any other is refused.
 """
 
-import itertools
+import functools
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from dtrain.data.index.image_files import is_image_name
-from dtrain.data.index.manifest.table import (
-    HEAD_ROWS,
-    LABEL_TITLES,
-    MAX_COLUMNS,
-    PATH_TITLES,
-    ListCell,
-    Table,
-    clean_cell,
-    column_key,
-)
+from dtrain.data.index.labels.cells import Cell, cell_of, title_key
+from dtrain.data.index.labels.columns import PATH_TITLES
+from dtrain.data.index.labels.sheet import MAX_COLUMNS, Sheet
 from dtrain.data.index.spelling import split_name
 from dtrain.errors import UserError, abbreviate
 
@@ -48,37 +41,24 @@ def is_json(text: str, name: str) -> bool:
     return bool(_JSON_START.match(text)) or name.lower().endswith((".json", ".jsonl", ".ndjson"))
 
 
-def read_json_table(text: str, name: str, on_late_key: Callable[[str, str], None], as_tags: bool = False) -> Table:
-    """The table in `text`, whose columns are the keys of its first records. `name` is its path, for messages.
-
-    A key that only later records have is no column. `on_late_key` gets it, with the record's place.
-    With `as_tags`, an image of COCO's layout may have any number of categories.
-    """
-    records = ((place, _cells_of(record)) for place, record in _records(text, name, as_tags))
-    head = list(itertools.islice(records, HEAD_ROWS))
-    header = list(dict.fromkeys(key for _, cells in head for key in cells))
-    if len(header) > MAX_COLUMNS:
-        raise UserError(f"{name} has more than {MAX_COLUMNS:,} fields, the limit. Is it a manifest?")
-
-    def rows() -> Iterator[tuple[str, list[str]]]:
-        known = set(header)
-        for place, cells in itertools.chain(head, records):
-            for key in cells.keys() - known:
-                on_late_key(key, place)
-            yield place, [cells.get(key, "") for key in header]
-
-    return Table(header, rows())
-
-
-def _records(text: str, name: str, as_tags: bool) -> Iterator[Record]:
-    values = _parse_values(text, name)
-    if len(values) != 1:
-        return iter(values)
-    _, only = values[0]
-    is_one_record = isinstance(only, dict) and any(_is_image_name(value) for value in only.values())
-    if is_one_record:
-        return iter(values)
-    return _records_in(only, name, as_tags, added_fields={})
+def read_json(text: str, name: str, as_tags: bool) -> Sheet:
+    """The table in `text`. `name` is its path. With `as_tags`, an image of COCO's may have any number of categories."""
+    records = _parse_values(text, name)
+    if len(records) == 1:
+        records = list(_records_in(records[0][1], name, as_tags))
+    key_of = functools.cache(title_key)
+    columns: dict[str, list[Cell]] = defaultdict(lambda: [""] * len(records))
+    for row, (_, record) in enumerate(records):
+        for title, value in _as_object(record).items():
+            if isinstance(value, list) and value and all(map(_is_image_name, value)):  # stacked as channels
+                for number, path in enumerate(value, 1):
+                    columns[f"{key_of(title)}{number}"][row] = cell_of(path)
+            else:
+                columns[key_of(title)][row] = cell_of(value)
+            if len(columns) > MAX_COLUMNS:
+                raise UserError(f"{name} has more than {MAX_COLUMNS:,} fields, the limit. Is it a manifest?")
+    places = [place for place, _ in records]
+    return Sheet(name, list(columns), list(columns.values()), len(places), places.__getitem__)
 
 
 def _parse_values(text: str, name: str) -> list[Record]:
@@ -114,47 +94,46 @@ def _parse_values(text: str, name: str) -> list[Record]:
     return values
 
 
-def _records_in(document: Any, name: str, as_tags: bool, added_fields: dict[str, str]) -> Iterator[Record]:
-    """The records in a list or an object, each with `added_fields`: the split, where the document is keyed by it."""
-    if isinstance(document, list):
-        for number, record in enumerate(document, 1):
-            yield f"entry {number}", _as_object(record) | added_fields
-        return
+def _records_in(document: Any, name: str, as_tags: bool) -> Iterator[Record]:
     if not isinstance(document, dict):
-        return
-    if not added_fields and _is_keyed_by_split(document):
-        for split, part in document.items():
-            yield from _records_in(part, name, as_tags, {"split": split})
-        return
-    if not any(is_image_name(key.strip()) for key in document):
-        records = _records_of_other_layouts(document, name, as_tags)
-        if records is not None:
-            yield from _records_in(records, name, as_tags, added_fields)
-            return
-    for path, value in document.items():
-        fields = value if isinstance(value, dict) else {"label": value}
-        yield f"key {path[:200]!r}", fields | {"path": path} | added_fields
-
-
-def _records_of_other_layouts(document: dict[str, Any], name: str, as_tags: bool) -> list[Any] | None:
-    """The records of an object whose keys are not image files. None if its keys are the images' ids."""
-    lists = [key for key, value in document.items() if _is_list_of_records(value)]
-    if len(lists) == 1 and not _is_keyed_by_column(document):
-        return document[lists[0]]
-    if {"images", "annotations"} <= set(lists):
-        return _coco_records(document, name, as_tags)
+        return _numbered(document if isinstance(document, list) else [])
+    if any(map(_is_image_name, document.values())):  # JSON Lines with one line
+        return _numbered([document])
+    if any(is_image_name(key.strip()) for key in document):
+        return _keyed_by_path(document)
+    if all(split_name(key) and isinstance(part, list | dict) for key, part in document.items()):
+        return (
+            (place, _as_object(record) | {"split": split})
+            for split, part in document.items()
+            for place, record in _records_in(part, name, as_tags)
+        )
     if _is_keyed_by_column(document):
         columns = {key: _by_row(cells) for key, cells in document.items()}
         rows = next(iter(columns.values()))
-        return [{key: cells.get(row) for key, cells in columns.items()} for row in rows]
-    if document and all(_is_list_of_text(value) for value in document.values()):
-        return [{"path": path, "label": label} for label, paths in document.items() for path in paths]
-    if lists:
+        return _numbered([{key: cells.get(row) for key, cells in columns.items()} for row in rows])
+    if all(isinstance(paths, list) and all(isinstance(path, str) for path in paths) for paths in document.values()):
+        return _numbered([{"path": path, "label": label} for label, paths in document.items() for path in paths])
+
+    lists = [key for key, value in document.items() if _is_list_of_records(value)]
+    if {"images", "annotations"} <= set(lists):
+        return _numbered(_coco_records(document, name, as_tags))
+    if len(lists) > 1:
         raise UserError(
             f"{name} has several lists ({abbreviate(lists)}), a layout that dtrain does not read. "
             'Write one list of records, such as [{"path": "a.jpg", "label": "cat"}].'
         )
-    return None
+    return _numbered(document[lists[0]]) if lists else _keyed_by_path(document)  # by ids, without extensions
+
+
+def _numbered(records: list[Any]) -> Iterator[Record]:
+    for number, record in enumerate(records, 1):
+        yield f"entry {number}", record
+
+
+def _keyed_by_path(document: dict[str, Any]) -> Iterator[Record]:
+    for path, value in document.items():
+        fields = value if isinstance(value, dict) else {"label": value}
+        yield f"key {path[:200]!r}", fields | {"path": path}
 
 
 def _coco_records(document: dict[str, Any], name: str, as_tags: bool) -> list[dict[str, Any]]:
@@ -193,21 +172,13 @@ def _is_keyed_by_column(document: dict[str, Any]) -> bool:
     """Whether the values are equally long columns, and one key is a usual title for the images."""
     if not all(isinstance(cells, list | dict) for cells in document.values()):
         return False
-    paths = [_by_row(cells) for key, cells in document.items() if column_key(key) in PATH_TITLES]
+    paths = [_by_row(cells) for key, cells in document.items() if title_key(key) in PATH_TITLES]
     has_paths = bool(paths) and all(isinstance(cell, str | int) for cell in paths[0].values())
     return has_paths and len({len(cells) for cells in document.values()}) == 1
 
 
 def _by_row(cells: list[Any] | dict[str, Any]) -> dict[Any, Any]:
     return cells if isinstance(cells, dict) else dict(enumerate(cells))
-
-
-def _is_list_of_text(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, str) for item in value)
-
-
-def _is_keyed_by_split(document: dict[str, Any]) -> bool:
-    return all(split_name(key) and isinstance(value, list | dict) for key, value in document.items())
 
 
 def _is_list_of_records(value: Any) -> bool:
@@ -224,28 +195,3 @@ def _as_object(record: Any) -> dict[str, Any]:
         return record
     items = record if isinstance(record, list) else [record]
     return {str(number): item for number, item in enumerate(items, 1)}
-
-
-def _cells_of(record: Any) -> dict[str, str]:
-    """A record's cells by column.
-
-    A list of images becomes a column for each, and a list of labels one cell, `a|b`. Other nested values are empty,
-    though a list keeps its items for `--label-field` to name.
-    """
-    cells = {}
-    for key, value in _as_object(record).items():
-        column = column_key(key)
-        if isinstance(value, str | int | float):
-            cells[column] = clean_cell(str(value))
-        elif isinstance(value, list) and value and all(_is_image_name(item) for item in value):
-            for number, path in enumerate(value, 1):
-                cells[f"{column}{number}"] = clean_cell(path)
-        elif isinstance(value, list):
-            items = ["" if item is None else clean_cell(str(item)) for item in value]
-            plain = [text for item, text in zip(value, items, strict=True) if isinstance(item, str | int | float)]
-            text = "|".join(plain) if column in LABEL_TITLES else ""
-            is_flat = not any(isinstance(item, list | dict) for item in value)
-            cells[column] = ListCell.of(text, items) if is_flat else text
-        else:
-            cells[column] = ""
-    return cells

@@ -1,0 +1,66 @@
+"""A cell: one value of a table or of a shard's sample, in the form that the rules for labels read."""
+
+import math
+import re
+from typing import Any
+
+Cell = str | tuple[str, ...]  # text, or the items of a list
+NESTED = "{...}"  # stands for an object or a list of lists, which no rule reads
+
+_TRUTHS = {"true": 1.0, "yes": 1.0, "y": 1.0, "t": 1.0, "false": 0.0, "no": 0.0, "n": 0.0, "f": 0.0}
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_PUNCTUATION = re.compile(r"[\W_]+")
+# A cell in quotes: Excel's `="007"`, `"cat"`, `'cat'`, or the same in curly quotes.
+_QUOTED = re.compile(r"""="(.*)"|"(.*)"|'(.*)'|\u201c(.*)\u201d""")
+_CLOSING_QUOTES = ('"', "'", "\u201d")
+# A table for `str.translate` that deletes byte-order marks, zero-width spaces and word joiners.
+_DELETE_INVISIBLE = str.maketrans("", "", "\ufeff\u200b\u2060")
+
+
+def cell_of(value: Any) -> Cell:
+    """A value from JSON or Arrow as a cell: `7` gives "7", `None` gives "", and `["a", 1]` gives ("a", "1")."""
+    if isinstance(value, list) and not any(isinstance(item, list | dict) for item in value):
+        return tuple(map(_text_of_value, value))
+    return _text_of_value(value)
+
+
+def _text_of_value(value: Any) -> str:
+    if isinstance(value, list | dict):
+        return NESTED
+    if value is None or value != value:  # pandas writes NaN for a missing number
+        return ""
+    return clean(str(value))
+
+
+def clean(text: str) -> str:
+    """`text` without stray spaces, or the quotes and invisible marks that spreadsheets put around it."""
+    if not text.isascii():
+        text = text.translate(_DELETE_INVISIBLE)
+    text = text.strip()
+    if text.endswith(_CLOSING_QUOTES):  # spares most cells the regular expression
+        quoted = _QUOTED.fullmatch(text)
+        if quoted:
+            return quoted[quoted.lastindex or 0].strip()
+    return text
+
+
+def as_text(cell: Cell) -> str:
+    """The cell's text. A list's items are joined by bars."""
+    return cell if isinstance(cell, str) else "|".join(cell)
+
+
+def plain_number(text: str) -> float | None:
+    """The number in `7`, `-0.5` or `1e-3`. None for any other text, such as `1,5`, `nan` or `1e999`."""
+    if _NUMBER.fullmatch(text) and math.isfinite(float(text)):
+        return float(text)
+    return None
+
+
+def number_or_truth(text: str) -> float | None:
+    """`plain_number`, which also takes words such as `true` and `no` for 1 and 0."""
+    return _TRUTHS.get(text.casefold(), plain_number(text))
+
+
+def title_key(title: str) -> str:
+    """The spelling by which titles are compared: "File name" and "file_name" both give "filename"."""
+    return _PUNCTUATION.sub("", title.casefold())

@@ -1,0 +1,177 @@
+"""Which columns of a sheet hold the label, the split, the group and the fold.
+
+A flag names a column. Without one, the label is found by a known title or in a plain layout, and is never just the
+column that happens to be left: that is how a table that has lost its labels would train on its patients.
+"""
+
+import shlex
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from dtrain.config import DataConfig
+from dtrain.config.labels import NO_COLUMN, LabelForm
+from dtrain.data.index.categories import MissingGroups
+from dtrain.data.index.labels import splits
+from dtrain.data.index.labels.cells import number_or_truth
+from dtrain.data.index.labels.sheet import Sheet
+from dtrain.data.index.labels.vectors import is_mark
+from dtrain.errors import UserError, abbreviate
+
+# The known titles, as `title_key` spells them.
+PATH_TITLES = (
+    "path", "file", "filename", "filepath", "image", "img", "imagepath", "imgpath", "imagename", "imageid", "id",
+)  # fmt: skip
+LABEL_TITLES = (
+    "label", "class", "target", "category", "classname", "labelname", "labels", "cls", "classid", "labelid",
+)  # fmt: skip
+# These say what an image shows, but are often mere notes beside the label. They are it only where nothing else is.
+SUBJECT_TITLES = (
+    "y", "tags", "breed", "species", "diagnosis", "disease", "findinglabels", "grade", "level", "age", "score",
+)  # fmt: skip
+_ROW_NUMBER_TITLES = ("", "index", "idx", "id", "row", "unnamed0")
+_MOST_COLUMNS_IN_A_CURE = 50
+
+
+class NoLabels(UserError):
+    """No column is known to hold the label, or it holds none, as in a competition's test set."""
+
+
+class Columns(NamedTuple):
+    """Positions in a sheet.
+
+    Attributes:
+        labels: One column, or one for each class or target. Empty if labels are not wanted.
+        splits: Empty if the sheet has no splits, or they are not wanted.
+        group: The column of `--group-field`.
+        fold: That of `--fold-field`.
+        unused: The filled columns that are left out.
+    """
+
+    labels: list[int]
+    splits: list[int]
+    group: int | None
+    fold: int | None
+    unused: list[int]
+
+
+def named_columns(sheet: Sheet, config: DataConfig, labelled: bool, by_split: bool) -> Columns:
+    """The columns that flags name. Groups and folds are never found in another way."""
+    labels, split_columns, group, fold = [], [], None, None
+    if by_split and config.split_field and (config.split_field != NO_COLUMN or NO_COLUMN in sheet.keys):
+        split_columns = [sheet.named(config.split_field, "--split-field")]
+    if labelled:
+        labels = [sheet.named(wanted, "--label-field", NoLabels) for wanted in config.label_field]
+        if len(set(labels)) < len(labels):
+            raise UserError(f"--label-field names a column of {sheet.name} twice. Name each once.")
+        if config.group_field and config.group_field != NO_COLUMN:
+            group = sheet.named(config.group_field, "--group-field", MissingGroups)
+        if config.fold_field:
+            fold = sheet.named(config.fold_field, "--fold-field")
+    taken = {*labels, *split_columns, group, fold}
+    unused = [column for column, cells in enumerate(sheet.columns) if column not in taken and any(cells)]
+    return Columns(labels, split_columns, group, fold, unused)
+
+
+def choose_columns(
+    sheet: Sheet, images: Sequence[int], config: DataConfig, labelled: bool, by_split: bool, not_labels: Collection[str]
+) -> Columns:
+    """`named_columns`, completed by titles and layout. The arguments are those of `label_rows`."""
+    named = named_columns(sheet, config, labelled, by_split)
+    labels, split_columns = named.labels, named.splits
+    taken = {*images, *labels, *split_columns, named.group, named.fold}
+    free = [column for column in range(len(sheet.titles)) if column not in taken]
+    eligible = [column for column in free if sheet.titles[column] not in not_labels]
+    unused = [column for column in free if sheet.values(column)]
+
+    titled = [] if labels else titled_labels(sheet, eligible, config.label_form)
+    unused = [column for column in unused if column not in titled]
+    needs_split = by_split and not config.split_field
+    last_is_label = labelled and not (labels or titled) and len(unused) == 1  # even if it says "train"
+    if needs_split and not last_is_label:
+        split_columns = splits.find_split_columns(sheet, unused)
+
+    if labelled and titled:
+        labels = [_one_of(sheet, titled)]
+    elif labelled and not labels:
+        left = [column for column in eligible if column not in split_columns]
+        labels = _stored_classes(sheet, left) or _plain_labels(sheet, left, unused, config.label_form)
+    unused = [column for column in unused if column not in labels and column not in split_columns]
+    if needs_split and not split_columns:
+        splits.refuse_unread_split(sheet, unused)
+    return named._replace(labels=labels, splits=split_columns, unused=unused)
+
+
+def titled_labels(sheet: Sheet, among: Sequence[int], form: LabelForm | None) -> list[int]:
+    """The columns whose titles call them the label. An empty one counts only if all are, to be reported as empty."""
+    titled = sheet.titled(("tags", *LABEL_TITLES) if form == "tags" else LABEL_TITLES, among)
+    with_classes = [column for column in titled if sheet.titles[column] in sheet.classes]
+    return with_classes[:1] or [column for column in titled if sheet.values(column)] or titled[:1]
+
+
+def _one_of(sheet: Sheet, titled: Sequence[int]) -> int:
+    """Two label columns are one reading only if they group the rows alike, as `class_id` and `class_name` do."""
+    first, *others = titled
+    for other in others:
+        cells, other_cells = sheet.columns[first], sheet.columns[other]
+        if not len(set(zip(cells, other_cells, strict=True))) == len(set(cells)) == len(set(other_cells)):
+            raise UserError(
+                f"{sheet.name}: the columns {sheet.titles[first]!r} and {sheet.titles[other]!r} could each hold the "
+                "label, and they group the rows differently. Name one with --label-field."
+            )
+    return first
+
+
+def _stored_classes(sheet: Sheet, among: Sequence[int]) -> list[int]:
+    """The column whose classes the file itself names, if there is one."""
+    columns = [column for column in among if sheet.titles[column] in sheet.classes]
+    if len(columns) > 1:
+        titles = abbreviate(sheet.titles[column] for column in columns)
+        raise UserError(f"{sheet.name} has several columns of classes: {titles}. Choose with --label-field.")
+    return columns
+
+
+def _plain_labels(sheet: Sheet, left: Sequence[int], filled: Collection[int], form: LabelForm | None) -> list[int]:
+    """The label in a plain layout: one column without a title or with a subject's, or a column for each class."""
+    # A rare tag's column may be all blank.
+    left = [
+        column
+        for column in left
+        if sheet.keys[column] not in _ROW_NUMBER_TITLES and (column in filled or form == "tags")
+    ]
+    if len(left) == 1 and (sheet.keys[left[0]] in SUBJECT_TITLES or sheet.keys[left[0]].isdecimal()):
+        return left
+
+    marked = [column for column in left if all(map(is_mark, sheet.values(column)))]
+    rows = zip(*map(sheet.texts, marked), strict=True)
+    is_one_hot = form != "tags" and len(marked) > 1 and all(_count_ones(row) == 1 for row in rows)
+    if marked and marked == left and (form == "tags" or (form == "class" and is_one_hot)):
+        return marked
+    if len(marked) > 1 and (is_one_hot or marked == left or form == "tags"):
+        others = [column for column in left if column not in marked]
+        raise UserError(f"{sheet.name}: {_advice_on_marks(sheet, marked, others, is_one_hot)}")
+    raise NoLabels(
+        f"{sheet.name} has no labels: none of its columns ({abbreviate(sheet.titles, 20)}) has a title such as "
+        "`label`. If one holds them, name it with --label-field, which also takes several."
+    )
+
+
+def _count_ones(row: Sequence[str]) -> int:
+    return [number_or_truth(text) for text in row].count(1)
+
+
+def _advice_on_marks(sheet: Sheet, marked: Sequence[int], others: Sequence[int], is_one_hot: bool) -> str:
+    """Naming only one column of marks with `--label-field` would train its class against all the others."""
+    fields = "--label-field " + shlex.join(sheet.titles[column] for column in marked[:_MOST_COLUMNS_IN_A_CURE])
+    if len(marked) > _MOST_COLUMNS_IN_A_CURE:
+        fields += " and so on"
+    advice = f"the columns {sheet.listed(marked)} look multi-label. If each is a tag, give --task multi-label {fields}."
+    if is_one_hot:
+        advice = (
+            f"the columns {sheet.listed(marked)} are one-hot, a column for each class. To read them as one class, "
+            f"give --task classification {fields}. If an image can have several, the task is multi-label."
+        )
+    reasons = []
+    for column in others:  # one of them may be a class too, with a mistyped cell
+        odd = next(text for text in sheet.values(column) if not is_mark(text))
+        reasons.append(f"{sheet.titles[column]!r} (it holds {odd[:40]!r})")
+    return f"{advice} That leaves out {abbreviate(reasons, 20)}." if reasons else advice
