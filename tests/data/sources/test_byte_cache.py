@@ -167,7 +167,7 @@ def test_an_entry_that_is_being_written_is_not_evicted_and_a_failed_one_leaves_n
     with pytest.raises(KeyError):
         cache.open("a", write)
     assert sorted(sizes_in(cache)) == ["c"]
-    with pytest.raises(UserError, match="--cache-size 2kB has no room"):
+    with pytest.raises(UserError, match="--cache-size 2KB has no room"):
         put(cache, "d", size=2001)
 
 
