@@ -185,6 +185,7 @@ def test_lines_that_are_the_folders_names_stay_whole():
         ("{0: 'cat'}", "not valid JSON"),
         ('{"cat": 0, "dog": 0}', "number 0 to several"),
         ("0,cat\n1,dog\nTotal\n", "lack a number or a name: 'Total'"),
+        ("id,name,remarks\n0,cat,checked\n1,dog,\n", "Keep only the number and the name"),
         ("0,cat\n1,cat\n", "more than once"),
     ],
 )

@@ -25,7 +25,10 @@ from dtrain.errors import UserError, abbreviate
 _MAX_BYTES = 100_000_000
 _EMPTY_ROW = " \t,;"  # a spreadsheet saves an empty row as its separators
 _MOST_TITLE_LINES = 3  # above numbered lines
-_TITLE = re.compile(r"#\s.*|((class(es)?|labels?|category|categories)[ _-]?(names?)?|names?|species):?", re.IGNORECASE)
+_TITLE = re.compile(
+    r"#\s.*|((class(es)?|labels?|category|categories)[ _-]?(names?|id)?|names?|species|id|index):?", re.IGNORECASE
+)
+_THREE_TITLES = re.compile(r'[\w "]+([,;\t])[\w "]+(\1[\w "]+)+')  # `id,name,remarks`
 _JSON_START = re.compile(r"""\s*(\{\s*("|'|\d+\s*:)|\[\s*["'\[{\d])""")
 # `3 cat`, `3,cat`, `3: cat`, `3. cat`, `3 - cat`. Not `003.cat`, which is how some datasets name their folders.
 _NUMBER_FIRST = re.compile(r'"?(?P<number>[0-9]{1,15})"?(?:(?:\.0)?\s*[,;:=|]|[.)]\s|\s+-\s|\s)(?P<name>.*[^\s,;].*)')
@@ -109,7 +112,7 @@ def parse_class_list(text: str, path: Path) -> ClassList:
         classes = _from_json(text, path)
     else:
         lines = _lines(text)
-        classes = _from_numbered_lines(lines) or _from_plain_lines(lines, path)
+        classes = _from_numbered_lines(lines, path) or _from_plain_lines(lines, path)
     if not classes.names:
         raise UserError(f"--classes {path} is empty. It takes one class name a line.")
     if _repeated(classes.names):
@@ -128,7 +131,7 @@ def _lines(text: str) -> list[str]:
     return [nfc(_unquoted(line.strip())) for line in text.split("\n") if line.strip(_EMPTY_ROW)]
 
 
-def _from_numbered_lines(lines: list[str]) -> ClassList | None:
+def _from_numbered_lines(lines: list[str], path: Path) -> ClassList | None:
     """The list, if its lines hold a number and a name, below a title such as `id,name` if there is one.
 
     Lines such as `grade 0` and `grade 1`, or `Boeing 737` and `Airbus 320`, are plain names.
@@ -141,6 +144,9 @@ def _from_numbered_lines(lines: list[str]) -> ClassList | None:
         title_count = len(lines) - len(numbered)
         if len(numbered) < 2 or title_count > _MOST_TITLE_LINES or any(matches[:title_count]):
             continue
+        titles = _THREE_TITLES.fullmatch(lines[title_count - 1]) if title_count else None
+        if titles and any(titles[1] in match["name"].strip(_EMPTY_ROW) for match in numbered):
+            raise UserError(f"--classes {path} has the columns {titles[0][:80]!r}. Keep only the number and the name.")
         numbered.sort(key=lambda match: int(match["number"]))
         numbers = [int(match["number"]) for match in numbered]
         names = [_unquoted(match["name"].strip(_EMPTY_ROW).strip('"')) for match in numbered]

@@ -26,7 +26,7 @@ LABEL_TITLES = (
 )  # fmt: skip
 # These say what an image shows, but are often mere notes beside the label. They are it only where nothing else is.
 SUBJECT_TITLES = (
-    "y", "tags", "breed", "species", "diagnosis", "disease", "findinglabels", "grade", "level", "age", "score",
+    "tags", "breed", "species", "diagnosis", "disease", "findinglabels", "grade", "level", "age", "score",
 )  # fmt: skip
 _ROW_NUMBER_TITLES = ("", "index", "idx", "id", "row", "unnamed0")
 _MOST_COLUMNS_IN_A_CURE = 50
@@ -104,6 +104,8 @@ def choose_columns(
 def titled_labels(sheet: Sheet, among: Sequence[int], form: LabelForm | None) -> list[int]:
     """The columns whose titles call them the label. An empty one counts only if all are, to be reported as empty."""
     titled = sheet.titled(("tags", *LABEL_TITLES) if form == "tags" else LABEL_TITLES, among)
+    if "x" not in sheet.keys:  # beside that, `y` is a coordinate
+        titled += [column for column in among if sheet.titles[column] in ("y", "Y")]
     with_classes = [column for column in titled if sheet.titles[column] in sheet.classes]
     return with_classes[:1] or [column for column in titled if sheet.values(column)] or titled[:1]
 

@@ -67,7 +67,7 @@ def read_labels(
     if not found.rows.size:
         raise UserError(f"{name}: no image has a tag. Name the column of tags with --label-field.")
     form = reading.form
-    if form is None and not vectors.are_marks(found.rows).all():
+    if form is None and len(titles) > 1 and not vectors.are_marks(found.rows).all():  # a list may be of tags
         form = "numbers"
     if form in ("class", None):
         return Labels(vectors.as_classes(found.rows, form, list(places.values()).__getitem__)[which], found.names)

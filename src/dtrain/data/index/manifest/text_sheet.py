@@ -122,7 +122,7 @@ def _find_header(
         titled = [at for at, cells in enumerate(rows) if known & _keys(cells)]
         return (rows[titled[0]], titled[0] + 1) if titled else (None, 0)
 
-    wide = [at for at in range(first) if _is_as_wide(rows[at], rows[first], separator)]
+    wide = [at for at in range(first) if _is_as_wide(rows[at], rows[first:], separator)]
     titled = [at for at in wide if known & _keys(rows[at])]
     if not titled:
         first = next((at for at in wide if _is_like_data(rows[at], rows[first:])), first)
@@ -145,11 +145,11 @@ def _is_sample(cells: list[str], named: set[str], finder: Finder) -> bool:
     return not is_header and not cells[0].startswith("#") and any(cell and finder.finds_image(cell) for cell in cells)
 
 
-def _is_as_wide(cells: list[str], sample: list[str], separator: str | None) -> bool:
+def _is_as_wide(cells: list[str], data: list[list[str]], separator: str | None) -> bool:
     if separator is None:
-        return len(cells) == len(sample)
+        return len(cells) in map(len, data)
     # One title may be missing, as pandas leaves out that of its index. But a lone cell is a caption, not a header.
-    return _width(cells) >= max(_width(sample) - 1, min(_width(sample), 2))
+    return _width(cells) >= max(_width(data[0]) - 1, min(_width(data[0]), 2))
 
 
 def _is_like_data(cells: list[str], data: list[list[str]]) -> bool:
