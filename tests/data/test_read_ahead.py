@@ -4,8 +4,6 @@ import mmap
 import multiprocessing
 import os
 import signal
-import subprocess
-import sys
 import threading
 import time
 import traceback
@@ -271,35 +269,24 @@ def test_closing_does_not_wait_for_a_slow_read_and_a_closed_loader_says_so(open_
         loader.get(1)
 
 
-LEAVES_ITS_LOADER_OPEN = """
-import multiprocessing, os, sys, time
-import numpy as np
-import dtrain
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_workers_that_are_stuck_in_a_read_end_with_their_parent(open_loader, is_killed):
+    source = Counted()
+    source.held[:] = True
 
-RANK = os.getpid()
+    def leave_a_loader_open():
+        open_loader(source, "processes").start(0)
+        wait_until(lambda: source.reads.sum() == 2)
+        if is_killed:
+            os.kill(os.getpid(), signal.SIGKILL)
 
-class Stuck:
-    def __len__(self):
-        return 8
-
-    def __getitem__(self, index):
-        if index >= 4 and os.getpid() != RANK:
-            time.sleep(600)
-        return np.zeros((8, 8, 3), np.uint8), index % 2
-
-loader = dtrain.Loader(Stuck(), 4, train=False, workers=2, num_classes=2, cache="none", device="cpu")
-next(iter(loader))
-print(*(worker.pid for worker in multiprocessing.active_children()), flush=True)
-"""
-
-
-@pytest.mark.processes
-@pytest.mark.parametrize("ending", ["", "os.kill(RANK, 9)"])
-def test_workers_that_are_stuck_in_a_read_end_with_their_parent(ending):
-    # The workers share the pipe of the output, so this returns only once they have closed it by ending.
-    done = subprocess.run([sys.executable, "-c", LEAVES_ITS_LOADER_OPEN + ending], capture_output=True, timeout=200)
-    assert done.returncode == (-signal.SIGKILL if ending else 0), done.stderr
-    assert len(done.stdout.split()) == 2
+    reader, writer = multiprocessing.Pipe(duplex=False)  # the workers inherit it, so it ends only once they have
+    parent = multiprocessing.get_context("fork").Process(target=leave_a_loader_open)
+    parent.start()
+    writer.close()
+    assert reader.poll(100)  # a stuck read gives up only after that
+    parent.join()
+    assert parent.exitcode == (-signal.SIGKILL if is_killed else 0)
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,9 @@ from dtrain.distributed.world import World
 from dtrain.runtime.logs import log
 
 
-def check_for_training(source: Source, config: BatchConfig, world: World) -> None:
+def check_for_training(source: Source, block_sizes: np.ndarray, config: BatchConfig, world: World) -> None:
     """Refuse a cache that is too small for the order, and warn of what would be slow or poorly shuffled."""
-    if source.block_sizes is None:
-        return
-    filled = source.block_sizes[source.block_sizes > 0]
+    filled = block_sizes[block_sizes > 0]
     if config.shuffle == "none":
         source.check_room(min(len(filled), 2), "reading in order")
         return
@@ -40,10 +38,9 @@ def check_for_training(source: Source, config: BatchConfig, world: World) -> Non
         )
 
 
-def check_for_evaluation(source: Source, world: World) -> None:
+def check_for_evaluation(source: Source, block_sizes: np.ndarray, world: World) -> None:
     """Each rank of the node holds the block that it is reading, and fetches its next one."""
-    if source.block_sizes is not None:
-        source.check_room(min(len(source.block_sizes), 2 * world.local_size), "evaluation")
+    source.check_room(min(len(block_sizes), 2 * world.local_size), "evaluation")
 
 
 def _is_sorted_by_class(source: Source, first_block_size: int) -> bool:

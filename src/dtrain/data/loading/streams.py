@@ -62,7 +62,8 @@ def train_stream(
     source = with_cache(source, config, world, train=True, for_crops=decodes_only_crops(config, transform))
     sampler = TrainSampler(_order(source, config, config.seed), world.rank, world.size, group_size, steps)
     sampler.stop = stop
-    block_checks.check_for_training(source, config, world)
+    if source.block_sizes is not None:
+        block_checks.check_for_training(source, source.block_sizes, config, world)
     total_steps = config.steps or config.epochs * steps
     largest_size = height_width(config.image_size)
     batch_bytes = sampler.local_batch_size * math.prod(largest_size) * pipeline.channels
@@ -102,7 +103,8 @@ def eval_stream(
     """
     pipeline = Pipeline(config, config.seed, False, transform)
     source = with_cache(source, config, world)
-    block_checks.check_for_evaluation(source, world)
+    if source.block_sizes is not None:
+        block_checks.check_for_evaluation(source, source.block_sizes, world)
     batch_size = config.eval_batch_size or config.batch_size
     if config.micro_batch_size and not config.eval_batch_size:
         batch_size = min(batch_size, config.micro_batch_size * world.size)
