@@ -12,7 +12,6 @@ from typing import Any
 
 from dtrain.cli.flags import Parser, as_words
 from dtrain.cli.process import prepare_process
-from dtrain.cluster.sweep import combinations
 from dtrain.config import SECTIONS, Config, DataConfig
 from dtrain.config.comparing import CompareConfig
 from dtrain.config.packing import PackConfig
@@ -61,9 +60,14 @@ def train(parser: Parser, words: Words) -> int:
     config = Config(**_read_train_flags(parser, words))
     with catch_signals():  # already during torch's slow import, when a job may be preempted too
         prepare_process(config.device)
-        from dtrain.cluster.requeue import train_and_requeue
+        if config.requeue:
+            from dtrain.cluster.requeue import train_and_requeue
 
-        train_and_requeue(config)
+            train_and_requeue(config)
+        else:
+            from dtrain.commands.train import train
+
+            train(config)
     return 0
 
 
@@ -169,6 +173,8 @@ def sweep(parser: Parser, words: Words) -> int:
     parser.add_settings([LocalSweepConfig], short_help=False)
     given = _read_train_flags(parser, words)
     sharing = LocalSweepConfig(**_pop_settings(given, LocalSweepConfig))
+    from dtrain.cluster.sweep import combinations
+
     swept = combinations(given.pop("sweep"))
     configs = {name: Config(**given | settings) for name, settings in swept.items()}
     prepare_process(next(iter(configs.values())).device)
@@ -245,6 +251,13 @@ def doctor(parser: Parser, words: Words) -> int:
     from dtrain.commands.doctor import examine
 
     return examine(config, only)
+
+
+def job_task(words: Words) -> int:
+    """One task of a submitted job. It is not among `COMMANDS`, because only `cluster/job.py` gives this command."""
+    from dtrain.cluster.job import carry_out
+
+    return carry_out(int(words[0]), prepare_process)
 
 
 def _pop_settings(given: dict[str, Any], section: Any) -> dict[str, Any]:

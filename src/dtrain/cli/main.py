@@ -1,20 +1,39 @@
-"""The `dtrain` command: it picks the subcommand and hands it the remaining words."""
+"""The `dtrain` command: it picks the subcommand, and ends with a message for a mistake and a traceback for a bug."""
 
+import os
 import sys
+import time
+import traceback
 from collections.abc import Sequence
 from importlib import metadata
+from typing import NoReturn
 
-from dtrain.cli.commands import COMMANDS
-from dtrain.cli.exits import run_or_exit
+from dtrain.cli.commands import COMMANDS, job_task
 from dtrain.cli.flags import Parser
-from dtrain.errors import UserError, did_you_mean
+from dtrain.config.redaction import redact
+from dtrain.errors import PeerFailed, UserError, did_you_mean
 from dtrain.runtime.signals import allow_exit
+
+_FAILED = 1
+_USER_ERROR = 2  # as argparse has it
+_INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
 def main() -> int:
-    """The entry point of `dtrain` and `python -m dtrain`. Returns the exit status."""
-    with allow_exit():
-        return run_or_exit(lambda: run(sys.argv[1:]))
+    """The entry point of `dtrain` and `python -m dtrain`. Returns the exit status, or reports an error and exits."""
+    try:
+        with allow_exit():
+            return run(sys.argv[1:])
+    except (PeerFailed, BrokenPipeError):  # another rank has said why, or the reader of the output has gone
+        _exit_now(_FAILED)
+    except KeyboardInterrupt:
+        _exit_now(_INTERRUPTED)
+    except Exception as error:
+        if _another_rank_reports():
+            time.sleep(5)  # the launcher would kill that rank as soon as this one exits
+        else:
+            print(redact(_format_error(error)), file=sys.stderr)
+        _exit_now(_USER_ERROR if isinstance(error, UserError) else _FAILED)
 
 
 def run(words: Sequence[str]) -> int:
@@ -26,6 +45,8 @@ def run(words: Sequence[str]) -> int:
     if list(words) == ["--version"]:
         print("dtrain", metadata.version("dtrain"))
         return 0
+    if words and words[0] == "job-task":
+        return job_task(words[1:])
 
     if words and not words[0].startswith("-"):
         name, words = words[0], words[1:]
@@ -42,3 +63,28 @@ def run(words: Sequence[str]) -> int:
     if show_all:
         words = ["--help"]
     return command(Parser(name, (command.__doc__ or "") + epilogue, show_all=show_all), words)
+
+
+def _another_rank_reports() -> bool:
+    """Every rank finds the same mistake in the flags, so only each node's first rank prints it.
+
+    That holds until the flags are accepted and `launch` is imported. From there on, the ranks settle among themselves
+    which of them failed first.
+    """
+    local_rank = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0"))
+    return local_rank != "0" and "dtrain.distributed.launch" not in sys.modules
+
+
+def _format_error(error: Exception) -> str:
+    if isinstance(error, UserError):
+        return f"dtrain: error: {error}"
+    return "".join(traceback.format_exception(error)).rstrip()
+
+
+def _exit_now(status: int) -> NoReturn:
+    """End the process at once. An orderly exit would wait for downloads, and for collectives that will never end."""
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)

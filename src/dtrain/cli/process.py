@@ -1,6 +1,6 @@
 """Tuning that changes the whole process for good.
 
-The `dtrain` command and a submitted job own their process, so they do this. The library never does: a program that
+The `dtrain` command owns its process, so it does this. The library never does: a program that
 calls `dtrain.train` keeps its own allocator, garbage collector and warning filters.
 """
 

@@ -46,7 +46,7 @@ class ScriptedSlurmExecutor(submitit.SlurmExecutor):
             return script
         # A queued job may start after dtrain has been upgraded, so this command line is a stored format.
         supervise = [sys.executable, "-m", "dtrain", "supervise", "--fault-requeues", str(self.fault_requeues)]
-        supervise += ["--notes", str(self.folder), "--"]
+        supervise += ["--notes", str(self.folder.parent), "--"]
         # SLURM answers a requeue with SIGTERM. If that ended the shell, the faulty node would not be excluded.
         outlive_sigterm = '[ -n "$(trap -p TERM)" ] || trap : TERM'
         before, srun, after = script.rpartition("\nsrun ")

@@ -1,19 +1,34 @@
-"""What each task of a submitted job runs. A task is one rank, and its process starts here instead of in `cli/`."""
+"""What each task of a submitted job runs. A task is one rank.
+
+submitit starts the task's process, and calls `run_task` or `examine_task` in it. Those turn the process into the
+`dtrain` command, so that it is set up and ends like any other, and is rid of submitit's signal handler, which would
+requeue in the middle of a step. The command then calls `carry_out`.
+"""
 
 import os
+import pickle
+import signal
+import sys
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import submitit
 
-from dtrain.cli.exits import exit_now, run_or_exit
-from dtrain.cli.process import prepare_process
 from dtrain.config import Config
 from dtrain.config.redaction import redact
-from dtrain.runs.run_files import JOB_DONE, JOB_ERROR
-from dtrain.runtime.signals import allow_exit, catch_signals
+from dtrain.errors import PeerFailed
+from dtrain.runs import migrate, run_files
+from dtrain.runtime.signals import SIGNALS, catch_signals
+
+
+class _Task(NamedTuple):
+    settings: dict[str, Any]
+    number: int
+    trains: bool  # otherwise it examines the cluster
+    folder: Path  # whose event log learns how the job ends
 
 
 def run_task(settings: dict[str, Any], number: int, local_port: int | None) -> None:
@@ -27,33 +42,7 @@ def run_task(settings: dict[str, Any], number: int, local_port: int | None) -> N
         number: The run's number within its sweep, or 0.
         local_port: Where the ranks of a `--local` job meet. None under SLURM.
     """
-    settings = _with_secrets(settings, number)
-    _set_rank_variables(local_port)
-    folder = Path(settings["out"])
-    is_first_task = submitit.JobEnvironment().global_rank == 0
-
-    def train() -> int:
-        if is_first_task and "SLURM_RESTART_COUNT" in os.environ:
-            (folder / JOB_ERROR).unlink(missing_ok=True)  # it is the error of the job's previous start
-        config = Config(**settings)
-        prepare_process(config.device)
-        from dtrain.cluster.requeue import train_and_requeue
-
-        result = train_and_requeue(config)
-        if is_first_task and result.status == "finished":
-            with suppress(OSError):
-                (folder / JOB_DONE).touch()
-        return 0
-
-    def record_error(message: str) -> None:
-        """For `dtrain status`, since a job can fail before its run has a summary.
-
-        Only the first error is kept. A later one may just say that the first rank has gone.
-        """
-        with suppress(OSError), (folder / JOB_ERROR).open("x", errors="replace") as file:
-            file.write(message)
-
-    _run_and_exit(train, on_error=record_error)
+    _become_the_command(_Task(settings, number, trains=True, folder=Path(settings["out"])), local_port)
 
 
 def examine_task(settings: dict[str, Any], number: int, local_port: int | None) -> None:
@@ -61,33 +50,57 @@ def examine_task(settings: dict[str, Any], number: int, local_port: int | None) 
 
     The arguments are `run_task`'s, and like those they are a stored format.
     """
-    settings = _with_secrets(settings, number)
+    logs = submitit.JobEnvironment().paths.folder
+    _become_the_command(_Task(settings, number, trains=False, folder=logs), local_port)
+
+
+def _become_the_command(task: _Task, local_port: int | None) -> NoReturn:
     _set_rank_variables(local_port)
-    task = submitit.JobEnvironment()
-
-    def examine_cluster() -> int:
-        config = Config(**settings)
-        prepare_process(config.device)
-        from dtrain.commands.doctor import examine
-
-        status = examine(config, "cluster")
-        if task.global_rank == 0 and status == 0:
-            passed_file(task.paths.folder, task.job_id).touch()
-        return status
-
-    _run_and_exit(examine_cluster, on_error=lambda message: None)
+    with tempfile.TemporaryFile() as file:
+        pickle.dump(task, file)
+        file.seek(0)
+        os.set_inheritable(file.fileno(), True)
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # a signal waits until `carry_out` is ready for it
+        os.execv(sys.executable, [sys.executable, "-u", "-m", "dtrain", "job-task", str(file.fileno())])
 
 
-def passed_file(logs: Path, job_id: str) -> Path:
-    """The file that `examine_task` makes if it finds no fault. Without accounting, SLURM forgets an exit status."""
-    return logs / f"{job_id}_passed"
+def carry_out(descriptor: int, prepare_process: Callable[[str], None]) -> int:
+    """Do the task that waits in the open file `descriptor`, record how it ends, and return the exit status."""
+    with open(descriptor, "rb") as file:
+        task: _Task = pickle.load(file)
+    job = submitit.JobEnvironment()
+
+    def record(kind: str, **facts: Any) -> None:
+        with suppress(OSError):  # the disk may be full
+            run_files.record(task.folder, kind, job=job.job_id, **facts)
+
+    with catch_signals():
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+        try:
+            config = Config(**migrate.job_settings(_with_secrets(task.settings, task.number)))
+            prepare_process(config.device)
+            status, is_finished = _train(config) if task.trains else _examine(config)
+        except PeerFailed:
+            raise
+        except Exception as error:  # for `dtrain status`, since a job can fail before its run has a summary
+            record("job failed", error=redact(str(error)), restart=int(os.environ.get("SLURM_RESTART_COUNT", 0)))
+            raise
+        if is_finished and job.global_rank == 0:
+            record("job finished")
+    return status
 
 
-def _run_and_exit(work: Callable[[], int], on_error: Callable[[str], None]) -> NoReturn:
-    # submitit's own signal handler would requeue in the middle of a step. The process ends inside this block, so
-    # that handler never gets the signals back.
-    with allow_exit(), catch_signals():
-        exit_now(run_or_exit(work, on_error=on_error))
+def _train(config: Config) -> tuple[int, bool]:
+    from dtrain.cluster.requeue import train_and_requeue
+
+    return 0, train_and_requeue(config).status == "finished"
+
+
+def _examine(config: Config) -> tuple[int, bool]:
+    from dtrain.commands.doctor import examine
+
+    status = examine(config, "cluster")
+    return status, status == 0
 
 
 def _set_rank_variables(local_port: int | None) -> None:

@@ -20,7 +20,6 @@ from dtrain.cluster.slots import Slot, divide_machine
 from dtrain.commands.train import train
 from dtrain.config import Config
 from dtrain.config.slurm import LocalSweepConfig
-from dtrain.data.index.shards import asking_once
 from dtrain.distributed.rendezvous import place_from
 from dtrain.errors import UserError, abbreviate
 from dtrain.runs import run_files
@@ -79,7 +78,6 @@ def run_sweep(configs: dict[str, Config], words: dict[str, list[str]], sharing: 
     return 0
 
 
-@asking_once()
 def _plan(configs: dict[str, Config], words: dict[str, list[str]], ranks: int) -> tuple[Path, list[_Job]]:
     """Check every run before the first one trains. Returns the sweep's folder, and the runs that have work left."""
     log.info(f"Checking {len(configs)} run(s).")

@@ -5,14 +5,16 @@ A job whose ranks hang or die is requeued from its batch script instead (`superv
 """
 
 import os
+from contextlib import suppress
+
+import torch.distributed as dist
 
 from dtrain.cluster import scheduler
-from dtrain.commands.train import Result, train_then
+from dtrain.commands.train import Result, train
 from dtrain.config import Config
-from dtrain.distributed.rendezvous import place_from
+from dtrain.distributed import rendezvous
 from dtrain.engine.stopping import TIME_BUDGET
 from dtrain.errors import UserError
-from dtrain.runs.parts import Objects
 from dtrain.runtime.logs import log
 from dtrain.runtime.signals import last_action
 from dtrain.runtime.slurm_job import slurm_job
@@ -21,30 +23,29 @@ _OUT_OF_TIME = ("SIGUSR1", "SIGUSR2", TIME_BUDGET)  # SLURM sends one of the sig
 
 
 def train_and_requeue(config: Config) -> Result:
-    """Every rank must call this. It trains, and with `--requeue` has rank 0 requeue a job that was cut short.
-
-    The other ranks wait for that. torchrun exits with 1 after a signal, so the first node to leave would have srun
-    kill rank 0 while it still talks to SLURM.
-    """
+    """Every rank must call this. It trains, and with `--requeue` has rank 0 requeue a job that was cut short."""
     job = slurm_job()
-    refusals: list[UserError] = []
-
-    def requeue(result: Result) -> None:
-        if not (config.requeue and job and result.stopped_by):
-            return
-        try:
-            _requeue_unless_cancelled(job, result)
-        except UserError as refusal:  # raised among the ranks, it would mark a run that was saved as failed
-            refusals.append(refusal)
+    if not (config.requeue and job):
+        return train(config)
+    place = rendezvous.place_from(os.environ)
 
     def requeue_before_first_step() -> None:
-        if config.requeue and job and place_from(os.environ).rank == 0:
+        if place.rank == 0:
             _requeue_if_preempted(job, scheduler.job_fields(job))
 
     with last_action(requeue_before_first_step):
-        result = train_then(config, Objects(), before_leaving=requeue)
-    if refusals:
-        raise refusals[0]
+        result = train(config)
+    if not result.stopped_by:
+        return result
+    try:
+        if place.rank == 0:
+            _requeue_unless_cancelled(job, result)
+    finally:
+        # The others wait for rank 0. torchrun exits with 1 after a signal, so the first node to leave would have srun
+        # kill rank 0 while it still talks to SLURM.
+        if place.size > 1:
+            with suppress(dist.DistError):  # the store's host has left
+                rendezvous.connect(place, when_connected=lambda store: None)
     return result
 
 

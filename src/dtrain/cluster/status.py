@@ -23,7 +23,6 @@ from dtrain.runs import run_files
 from dtrain.runtime.logs import duration
 from dtrain.runtime.tables import to_json
 
-_SEARCH_DEPTH = 4
 _SILENT_SECONDS = 1800  # after this long without news, a run on another node counts as dead
 _HEADLINE_SCORES = ("top1", "mae")
 _COLUMNS = ("run", "state", "job", "progress", "best", "time left", "restarts", "last error")
@@ -35,7 +34,7 @@ Row = dict[str, Any]
 def show_status(folder: str, as_json: bool) -> None:
     """Print a table of the runs in or below `folder`, or with `as_json` the list that `describe` returns."""
     root = Path(folder).expanduser()
-    rows = describe(find_runs(root)) if root.is_dir() else []
+    rows = describe(run_files.find_runs(root)) if root.is_dir() else []
     if not rows:
         raise UserError(f"There are no runs in {root}. Name the folder: dtrain status DIR.")
     if as_json:
@@ -44,23 +43,10 @@ def show_status(folder: str, as_json: bool) -> None:
         _print_table(rows, root)
 
 
-def find_runs(root: Path, depth: int = _SEARCH_DEPTH) -> list[Path]:
-    """The folders of the runs at most `depth` levels below `root`, sorted. `root` may be a run itself."""
-    if run_files.read_summary(root) or run_files.read_job(root):
-        return [root]
-    if depth == 0:
-        return []
-    runs = []
-    for path in sorted(root.iterdir()):
-        if path.is_dir() and os.access(path, os.R_OK | os.X_OK):
-            runs += find_runs(path, depth - 1)
-    return runs
-
-
 def describe(folders: list[Path]) -> list[Row]:
     """One dict for each run's folder, as `dtrain status --json` prints it. SLURM is asked once for all of them."""
     runs = [_read_run(folder) for folder in folders]
-    queue = queue_states([run.job for run in runs if run.job and not run.submitted.get("local")])
+    queue = queue_states([run.job for run in runs if run.job and not run.is_local])
     return [_row(run, _state(run, queue)) for run in runs]
 
 
@@ -76,31 +62,35 @@ def is_alive(pid: int) -> bool:
 class _Run:
     folder: Path
     summary: dict[str, Any]  # empty until the run has begun
-    submitted: dict[str, Any]  # what `dtrain submit` noted; empty unless it made the latest start
     job: str | None  # SLURM's job id, or the process id of a --local job
-    job_has_begun: bool  # False while the summary is still that of a start before the submitted job
+    is_submitted: bool = False  # whether that job is one of `dtrain submit`'s
+    is_local: bool = False
+    job_has_begun: bool = True  # False while the summary is still that of a start before the submitted job
+    job_error: str | None = None
 
 
 def _read_run(folder: Path) -> _Run:
     summary = run_files.read_summary(folder)
-    submitted = run_files.read_job(folder)
     starts = summary.get("starts")
-    latest_job = starts[-1].get("job") if starts else None
-    ran_since_submission = submitted.get("submitted", 0) < summary.get("updated", 0)
-    if ran_since_submission and latest_job != submitted.get("job") and not submitted.get("local"):
-        submitted = {}  # the run was continued in some other way, so the note is out of date
-    if submitted.get("error") and summary.get("status") != "failed" and _summary_is_newer_than_error(folder):
-        submitted["error"] = None  # the job was requeued, and has got further
-    summary_is_older = "earlier_update" in submitted and submitted["earlier_update"] == summary.get("updated")
-    job_has_begun = not summary_is_older or (folder / run_files.JOB_DONE).exists()
-    return _Run(folder, summary, submitted, job=submitted.get("job") or latest_job, job_has_begun=job_has_begun)
+    started_by_hand = _Run(folder, summary, job=starts[-1].get("job") if starts else None)
+    events = run_files.read_events(folder)
+    submissions = [event for event in events if event["event"] == "submitted"]
+    if not submissions:
+        return started_by_hand
 
-
-def _summary_is_newer_than_error(folder: Path) -> bool:
-    try:
-        return (folder / "summary.json").stat().st_mtime > (folder / run_files.JOB_ERROR).stat().st_mtime
-    except OSError:
-        return False
+    job, is_local = submissions[-1]["job"], submissions[-1]["local"]
+    has_begun = False
+    failure = None
+    for event in events[submissions[-1]["earlier_events"] :]:
+        if event["event"] == "start" and event.get("job") != job and not is_local:
+            return started_by_hand
+        if event["event"] in ("start", "job finished"):
+            has_begun, failure = True, None
+        # Of one start's errors the first counts. A later one may just say that the first rank has gone.
+        elif event["event"] == "job failed" and (failure is None or event["restart"] > failure["restart"]):
+            failure = event
+    error = failure["error"] if failure else None
+    return _Run(folder, summary, job, is_submitted=True, is_local=is_local, job_has_begun=has_begun, job_error=error)
 
 
 def _state(run: _Run, queue: dict[str, str] | None) -> str:
@@ -111,15 +101,15 @@ def _state(run: _Run, queue: dict[str, str] | None) -> str:
     job_state = queue.get(run.job) if queue and run.job else None
     if run_files.is_live(run.folder):
         return "finished" if recorded == "finished" else "running"
-    if run.submitted.get("error") and job_state not in ("PENDING", "RUNNING"):  # in those it has been requeued
+    if run.job_error and job_state not in ("PENDING", "RUNNING"):  # in those it has been requeued
         return "failed"
-    if run.submitted.get("local") and recorded == "running" and is_alive(int(run.job or 0)):
+    if run.is_local and recorded == "running" and is_alive(int(run.job or 0)):
         return "running"
 
     if job_state == "PENDING":
         return "queued"
     # A job that `dtrain submit` made does nothing but this run. The user's own job may go on to other work after it.
-    job_is_on_this_run = recorded == "running" or (bool(run.submitted) and recorded != "finished")
+    job_is_on_this_run = recorded == "running" or (run.is_submitted and recorded != "finished")
     if job_state and job_is_on_this_run:
         return "running" if job_state == "RUNNING" else "queued"
 
@@ -144,7 +134,7 @@ def _row(run: _Run, state: str) -> Row:
     if state != "finished":
         steps_left = summary.get("total_steps", 0) - summary.get("step", 0)
         seconds_left = steps_left * summary.get("step_seconds", 0)
-    error = run.submitted.get("error")
+    error = run.job_error
     if not error and run.job_has_begun:
         error = summary.get("error")
     if not error and state == "died" and not run.job_has_begun:
@@ -158,7 +148,7 @@ def _row(run: _Run, state: str) -> Row:
         "step": summary.get("step", 0),
         "total_steps": summary.get("total_steps"),
         "best": summary.get("best"),
-        "best_by": summary.get("best_by"),  # older summaries lack it
+        "best_by": summary.get("best_by"),
         "seconds_left": seconds_left or None,
         "restarts": max(0, len(summary.get("starts", ())) - 1),
         "error": error or None,

@@ -1,10 +1,8 @@
 """`dtrain submit`: check a run here, where a mistake costs seconds, and then queue it."""
 
-import json
 import os
 import shlex
 import socket
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -22,16 +20,13 @@ from dtrain.cluster.snapshot import snapshot
 from dtrain.cluster.sweep import combinations
 from dtrain.config import Config
 from dtrain.config.slurm import SlurmConfig
-from dtrain.data.index.shards import asking_once
 from dtrain.errors import UserError
 from dtrain.runs import run_files
 from dtrain.runs.earlier import DEFAULT_ROOT
 from dtrain.runs.plan import Plan
-from dtrain.runtime.files import output
 from dtrain.runtime.logs import configure_logging, log
 
 
-@asking_once()
 def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
     """Queue the run that `flags` describe, or each run of a sweep. Returns the command's exit status."""
     configure_logging(0, "stderr" if slurm.dry_run else "stdout")
@@ -66,15 +61,13 @@ def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
         if copies:
             try_out(config, ranks, "The job runs a copy of your .py files, without the other files beside them. ")
         port = _free_port() if slurm.local else None
-        arguments.append((job.without_secrets(vars(config) | {"data_format": base.data_format}, number), number, port))
-    earlier_summaries = {root / name: run_files.read_summary(root / name) for name in runs}
-    for folder in earlier_summaries:
-        (folder / run_files.JOB_ERROR).unlink(missing_ok=True)
-        (folder / run_files.JOB_DONE).unlink(missing_ok=True)
+        arguments.append((job.without_secrets(vars(config), number), number, port))
+    # Counted beforehand, because a job may record something before sbatch has even returned.
+    earlier_events = {root / name: len(run_files.read_events(root / name)) for name in runs}
     queued = _queue(slurm, root, job.run_task, arguments)
     jobs = {root / name: one for name, one in zip(runs, queued, strict=True)}
     for folder, one in jobs.items():
-        _note_job(folder, one.job_id, slurm.local, earlier_summaries[folder])
+        _record_submission(folder, one.job_id, slurm.local, earlier_events[folder])
     _announce(jobs, root)
     return follow(jobs, root / "slurm", slurm.local) if slurm.wait else 0
 
@@ -87,12 +80,15 @@ def _submit_doctor(slurm: SlurmConfig, config: Config) -> int:
         print(batch_script.slurm_executor(slurm, logs, root.name).script(runs=1))
         return 0
     port = _free_port() if slurm.local else None
+    earlier_events = len(run_files.read_events(logs))
     (queued,) = _queue(slurm, root, job.examine_task, [(job.without_secrets(vars(config), 0), 0, port)])
     log.info(f"Submitted job {queued.job_id}, which checks the cluster.\nIts report: {_first_log(queued)}")
     if not slurm.wait:
         return 0
     show_logs([queued.job_id], logs, slurm.local)
-    return 0 if job.passed_file(logs, queued.job_id).exists() else 1
+    # Without accounting, SLURM forgets a job's exit status.
+    endings = [(event["event"], event.get("job")) for event in run_files.read_events(logs)[earlier_events:]]
+    return 0 if ("job finished", queued.job_id) in endings else 1
 
 
 def _free_port() -> int:
@@ -115,13 +111,12 @@ def _queue(slurm: SlurmConfig, root: Path, task: Callable[..., None], arguments:
         raise UserError(f"SLURM refused the job: {str(error).strip()}") from None
 
 
-def _note_job(folder: Path, job_id: str, local: bool, earlier_summary: dict[str, Any]) -> None:
-    """Record the job in its run's folder, for `dtrain status`."""
-    note = {"format": 1, "job": job_id, "local": local, "submitted": time.time()}
-    if "updated" in earlier_summary:
-        note["earlier_update"] = earlier_summary["updated"]  # until that changes, the summary is not this job's
-    with output(folder / run_files.JOB) as file:
-        file.write(json.dumps(note).encode())
+def _record_submission(folder: Path, job_id: str, local: bool, earlier_events: int) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        run_files.record(folder, "submitted", job=job_id, local=local, earlier_events=earlier_events)
+    except OSError as error:
+        raise UserError(f"Job {job_id} is queued, but cannot write to {folder}: {error.strerror}.") from None
 
 
 def _first_log(queued: submitit.Job[None]) -> Path:

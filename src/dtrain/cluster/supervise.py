@@ -1,7 +1,7 @@
 """`dtrain supervise -- srun ...`: run a job's srun, and requeue the job if a rank hangs or is lost.
 
-It runs in the batch script, which outlives the ranks. Once srun has failed, two things tell why: the note that the
-first rank to fail has left (`runtime/slurm_job.py`), and srun's own reports of how each task ended. A hang or a lost
+It runs in the batch script, which outlives the ranks. Once srun has failed, two things tell why: the event that the
+first rank to fail has recorded (`runtime/slurm_job.py`), and srun's own reports of how each task ended. A hang or a lost
 rank is worth another start, and so is a step that still waited for a busy server at the time limit. An error in the
 config or the code would come again. But a job that is being preempted is requeued however it fails, since stopping
 may be what made it fail.
@@ -9,7 +9,6 @@ may be what made it fail.
 Nothing here imports torch.
 """
 
-import json
 import os
 import re
 import signal
@@ -24,9 +23,10 @@ from dtrain.cluster import scheduler
 from dtrain.cluster.exclusion import excluded_nodes
 from dtrain.config.slurm import SuperviseConfig
 from dtrain.errors import UserError
-from dtrain.runtime.files import atomic
+from dtrain.runs import run_files
+from dtrain.runtime.event_log import Event
 from dtrain.runtime.signals import catch_signals
-from dtrain.runtime.slurm_job import NOTE_VARIABLE, slurm_job
+from dtrain.runtime.slurm_job import LOG_VARIABLE, slurm_job
 
 # For example "srun: error: gpu07: task 12: Killed", or "srun: error: gpu08: tasks 16-23: Exited with exit code 1".
 _SRUN_REPORT = re.compile(r"srun: error: (?P<node>\S+): tasks? [\d,-]+: (?P<ending>.+)")
@@ -53,20 +53,19 @@ def supervise(command: Sequence[str], settings: SuperviseConfig) -> int:
 
     Args:
         command: srun and its arguments.
-        settings: How often to requeue, and the folder for the ranks' note and the list of the job's requeues.
+        settings: How often to requeue, and the folder whose event log takes the job's faults and requeues.
     """
     job = slurm_job()
     if not job or not command:
         raise UserError("Run this in a SLURM batch script, as `dtrain supervise -- srun ...`.")
-    start = os.environ.get("SLURM_RESTART_COUNT", "0")
     notes = Path(settings.notes).expanduser().absolute()
     if not notes.is_dir():
         raise UserError(f"--notes {notes}: no such folder. Name one that all the job's nodes share.")
-    note = notes / f"slurm-{job}.failure-{start}"
+    earlier_faults = len(_events(notes, job, "fault"))
 
     with catch_signals() as told_to_stop:
-        status, endings = _run(command, os.environ | {NOTE_VARIABLE: str(note)})
-        failure = _take_note(note)
+        status, endings = _run(command, os.environ | {LOG_VARIABLE: str(notes / run_files.EVENTS)})
+        failure, *_ = _events(notes, job, "fault")[earlier_faults:] or [{}]
         fault = _fault(failure, endings)
         if status != 0 and (fault or failure):
             # Requeueing has SLURM send SIGTERM to this script. The scontrol that starts next must not get it even
@@ -76,7 +75,7 @@ def supervise(command: Sequence[str], settings: SuperviseConfig) -> int:
             if fields.get("JobState") == "RUNNING" and scheduler.is_preempted(fields):
                 _requeue_preempted(job)
             elif fault and told_to_stop.signal_number != signal.SIGTERM:
-                _requeue(job, fields, fault, settings.fault_requeues, record=notes / f"slurm-{job}.requeues")
+                _requeue(job, fields, fault, settings.fault_requeues, notes)
     return status
 
 
@@ -113,35 +112,33 @@ def _parse_ending(line: str) -> _Ending | None:
     return None
 
 
-def _take_note(note: Path) -> dict[str, str]:
-    """Read and delete the ranks' note. It is {} if they left none."""
-    contents = {}
-    with suppress(OSError, ValueError):
-        contents = json.loads(note.read_bytes())
-    with suppress(OSError):
-        note.unlink()
-    return contents
+def _events(folder: Path, job: str, kind: str) -> list[Event]:
+    """Several jobs may share a log."""
+    return [event for event in run_files.read_events(folder) if (event["event"], event.get("job")) == (kind, job)]
 
 
-def _fault(note: dict[str, str], endings: list[_Ending]) -> _Fault | None:
-    """The fault that ended the job, or None if it was something that would come again."""
-    if note.get("cause") == "error":
+def _fault(failure: Event, endings: list[_Ending]) -> _Fault | None:
+    """The fault that ended the job, or None if it was something that would come again.
+
+    `failure` is what the first rank to fail has recorded, or {}.
+    """
+    if failure.get("cause") == "error":
         return None
     if any(ending.text == "Out Of Memory" for ending in endings):  # the job needs a larger --mem
         return None
-    if note.get("cause") in ("hang", "busy server"):
-        return _Fault(note["cause"], note["node"])
+    if failure.get("cause") in ("hang", "busy server"):
+        return _Fault(failure["cause"], failure["node"])
     # Only the first ending is a cause. After it srun kills the other tasks.
     fatal_texts = tuple(signal.strsignal(number) or "" for number in _FATAL_SIGNALS)
     if endings and endings[0].text.startswith(fatal_texts):
         return _Fault("lost rank", endings[0].node)
-    if note.get("cause") == "lost rank":
+    if failure.get("cause") == "lost rank":
         return _Fault("lost rank", "")
     return None
 
 
-def _requeue(job: str, fields: dict[str, str], fault: _Fault, fault_requeues: int, record: Path) -> None:
-    """Requeue the job, unless it has been cancelled or has used up its requeues. `record` has a line for each."""
+def _requeue(job: str, fields: dict[str, str], fault: _Fault, fault_requeues: int, notes: Path) -> None:
+    """Requeue the job, unless it has been cancelled or has used up its requeues."""
     if not fields:
         _say(f"SLURM does not answer, so job {job} is not requeued. Submit it again to continue.")
         return
@@ -149,16 +146,15 @@ def _requeue(job: str, fields: dict[str, str], fault: _Fault, fault_requeues: in
         return
 
     # Not SLURM's own count of restarts, which includes preemptions and time limits.
-    earlier = record.read_text().splitlines() if record.exists() else []
+    earlier = _events(notes, job, "requeued")
     what = f"a {fault.cause} on {fault.node}" if fault.node else f"a {fault.cause}"
     if len(earlier) >= fault_requeues:
         _say(f"Job {job} ends after {what}, with no requeue left (--fault-requeues {fault_requeues}).")
         return
     try:
-        with atomic(record) as file:
-            file.write("".join(f"{line}\n" for line in [*earlier, what]).encode())
+        run_files.record(notes, "requeued", job=job, cause=fault.cause, node=fault.node)
     except OSError as error:  # uncounted, the job could come back for ever
-        _say(f"Job {job} is not requeued after {what}, because {record} cannot be written: {error.strerror}.")
+        _say(f"Job {job} is not requeued after {what}, because {notes} cannot be written to: {error.strerror}.")
         return
 
     to_exclude = excluded_nodes(fields, fault.node) if fault.node else None
@@ -171,6 +167,9 @@ def _requeue(job: str, fields: dict[str, str], fault: _Fault, fault_requeues: in
     elif to_exclude:
         refusal = scheduler.exclude(job, to_exclude)  # SLURM takes this only for a job that is pending
         _say(f"SLURM refused to exclude {fault.node}: {refusal}." if refusal else f"It will avoid {fault.node}.")
+        if not refusal:
+            with suppress(OSError):
+                run_files.record(notes, "excluded", job=job, node=fault.node)
 
 
 def _requeue_preempted(job: str) -> None:

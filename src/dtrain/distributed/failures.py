@@ -16,7 +16,7 @@ from dtrain.distributed.watchdog import Watchdog
 from dtrain.errors import PeerFailed, StoppedWaiting, UserError
 from dtrain.runtime.files import is_disk_full
 from dtrain.runtime.signals import request_to_leave
-from dtrain.runtime.slurm_job import Cause, note_failure
+from dtrain.runtime.slurm_job import Cause, record_fault
 
 # The first three are gloo's words, and the last is NCCL's.
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
@@ -36,7 +36,7 @@ def failing_together(watchdog: Watchdog) -> Iterator[None]:
         explained = _explain(error)
         failure = watchdog.report_failure(_describe(explained))
         if failure.is_own:
-            note_failure(_cause(error))
+            record_fault(_cause(error))
         watchdog.on_failure(failure.message)
         if not failure.is_own:
             time.sleep(1)  # a launcher kills the rest when one rank exits, so let the first one speak
@@ -45,7 +45,7 @@ def failing_together(watchdog: Watchdog) -> Iterator[None]:
             raise
         raise explained from error
     except SystemExit:
-        note_failure("error")  # to the other ranks, `sys.exit` in the user's code looks like a lost rank
+        record_fault("error")  # to the other ranks, `sys.exit` in the user's code looks like a lost rank
         raise
     finally:
         watchdog.stop_listening()

@@ -35,7 +35,7 @@ from dtrain.errors import abbreviate
 from dtrain.runtime import signals
 from dtrain.runtime.logs import log
 from dtrain.runtime.progress import last_progress
-from dtrain.runtime.slurm_job import node_name, note_failure
+from dtrain.runtime.slurm_job import node_name, record_fault
 
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 3.0  # for the main thread to raise by itself, which is a cleaner end
@@ -174,7 +174,7 @@ class Watchdog:
             except dist.DistError:
                 if not self._stopped_listening.wait(_GRACE_SECONDS):
                     print(f"dtrain: rank {self._rank} lost the launcher's store.", file=sys.stderr, flush=True)
-                    note_failure("lost rank")
+                    record_fault("lost rank")
                     os._exit(1)
 
     def _end_hung_job(self, store: dist.Store) -> NoReturn:
@@ -192,7 +192,7 @@ class Watchdog:
             message += f"Each rank's latest collectives are in {hang.records}, which torchfrtrace reads.\n"
         failure = self.report_failure(redact(message))
         if failure.is_own:
-            note_failure("hang", suspects.node)
+            record_fault("hang", suspects.node)
             print(f"dtrain: error: {failure.message}", file=sys.stderr, flush=True)
         self._exit(failure.message)
 
@@ -219,7 +219,7 @@ class Watchdog:
         whereabouts = hang_report.whereabouts_of(self._watched_thread).text
         message = self._no_progress(f"rank {self._rank}")
         message += redact(f" It has no contact with the other ranks, and is at:\n{whereabouts}")
-        note_failure("hang")
+        record_fault("hang")
         print(f"dtrain: error: {message}", file=sys.stderr, flush=True)
         self._exit(message)
 

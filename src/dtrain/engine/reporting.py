@@ -13,7 +13,7 @@ from dtrain.engine.callbacks import Report, call_back
 from dtrain.engine.progress import Progress
 from dtrain.engine.stragglers import StragglerWatch
 from dtrain.runs.plan import Plan
-from dtrain.runs.summary import SummaryFile
+from dtrain.runs.run_files import SummaryFile
 from dtrain.runtime import pictures
 from dtrain.runtime.logs import log
 from dtrain.trackers import Scalars, Trackers

@@ -2,7 +2,7 @@
 
 **Rank 0 writes.** DDP gives every rank the same gradients, so all ranks hold the same weights and optimizer
 state, and one copy is enough. If every rank saved, they would only race for the same file. Saving therefore needs
-no communication: every rank calls `save`, and on most of them it does nothing.
+no communication: the other ranks go on with the next step.
 
 **So does one rank of each node that cannot see rank 0's folder.** Nodes need not share a file system, and after
 a restart rank 0 may be on another node, whose disk would otherwise be empty. A rank that writes is called a
@@ -28,6 +28,7 @@ from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.runs import checkpoint, ownership, run_files
 from dtrain.runs.checkpoint import Checkpoints, Saved, State
+from dtrain.runtime import event_log
 from dtrain.runtime.files import remove_unfinished
 from dtrain.runtime.logs import log
 
@@ -62,8 +63,8 @@ class RunFolder:
         self._keep_last = keep_last
         self._lock: int | None = None  # the descriptor of the lock file, on a keeper
         self._checkpoints: Checkpoints | None = None  # set by `restore`, on a keeper
-        self._is_training = False  # a start that is refused, or finds the run finished, must not note a save
-        self._has_noted_a_save = False
+        self._is_saving = False  # a start that is refused, or finds the run finished, leaves the event log alone
+        self._has_recorded_a_save = False
 
         # Rank 0 writes a random token in the lock file, and only then tells it to the others. A node that finds
         # the token in its own `path` shares the folder with a keeper, and any other node needs a keeper of its own.
@@ -73,13 +74,16 @@ class RunFolder:
         token = world.broadcast(token)
         if world.rank != 0 and world.local_rank == 0:
             self._claim(token)
-        if self.kept_here and ownership.is_vacant(path):
-            (path / run_files.HISTORY).unlink(missing_ok=True)  # `rm -r RUN/*` leaves hidden files behind
 
     @property
     def kept_here(self) -> bool:
         """Whether this rank is a keeper, and so writes the checkpoints, the log and the summary."""
         return self._lock is not None
+
+    @property
+    def needs_own_copy(self) -> bool:
+        """Whether this rank saves as well as rank 0, because its node cannot see rank 0's folder."""
+        return self.kept_here and self._world.rank != 0
 
     def summary(self) -> dict[str, Any]:
         """Every rank must call this. It returns the run's `summary.json`, or {} for a new run.
@@ -90,7 +94,7 @@ class RunFolder:
         own = {}
         if self.kept_here:
             own = run_files.read_summary(self.path)
-            starts = run_files.read_history(self.path).get("starts", [])
+            starts = run_files.starts_of(self.path)
             if len(starts) > len(own.get("starts", ())):
                 own["starts"] = starts
 
@@ -109,14 +113,17 @@ class RunFolder:
         if not self.kept_here:
             return
         ownership.refuse_users_files(self.path)  # `restore` would, but only after the run was moved for nothing
-        present = ownership.files_of_run(self.path)
-        if not present:
+        if not ownership.holds_a_run(self.path):
             return
         aside = _unused_old_name(self.path.resolve())
-        for path in present:
+        aside.mkdir()
+        # The log itself stays, because it also follows the job that this start may belong to.
+        event_log.append(aside / run_files.EVENTS, run_files.events_of_run(self.path))
+        for path in ownership.files_of_run(self.path):
             target = aside / path.relative_to(self.path)
             target.parent.mkdir(parents=True, exist_ok=True)
             path.rename(target)
+        run_files.record(self.path, "moved aside", to=aside.name)
         log.info(f"Moved the earlier run to {aside}")
 
     def restore(self) -> State | None:
@@ -162,22 +169,21 @@ class RunFolder:
 
         It becomes `last.pt`, and also `best.pt` or a milestone if asked.
         """
-        self._is_training = True
+        self._is_saving = True
         if self._checkpoints:
             self._checkpoints.save(state, best, milestone)
 
     def check(self) -> None:
         """On a keeper, raise the error of a `save` that has failed. It does not wait for one to finish."""
-        self._is_training = True
         if self._checkpoints:
             self._checkpoints.check()
-            self._note_first_save()
+            self._record_first_save()
 
     def wait(self) -> None:
         """On a keeper, wait until the latest `save` is on disk, and raise its error if it failed."""
         if self._checkpoints:
             self._checkpoints.wait()
-            self._note_first_save()
+            self._record_first_save()
 
     def close(self) -> None:
         """Finish writing and unlock the folder. It is not a collective, so it is safe after an error on one rank."""
@@ -218,13 +224,14 @@ class RunFolder:
         os.fsync(descriptor)  # so that other nodes see the token through a network file system
         return True
 
-    def _note_first_save(self) -> None:
+    def _record_first_save(self) -> None:
         """Record that the run has a checkpoint, so that a later start can tell if they have all been taken away."""
-        if self._has_noted_a_save or not (self._is_training and self._checkpoints and self._checkpoints.has_last):
+        if self._has_recorded_a_save or not (self._is_saving and self._checkpoints and self._checkpoints.has_last):
             return
-        self._has_noted_a_save = True
+        self._has_recorded_a_save = True
         with suppress(OSError):  # the next checkpoint reports a full disk, with its cure
-            run_files.update_history(self.path, has_saved=True)
+            if not run_files.events_of_run(self.path, "saved"):
+                run_files.record(self.path, "saved")
 
     def _refuse_if_checkpoints_are_gone(self) -> None:
         """Every rank must call this. Training from step 0 would replace the curves and results of an archived run."""
@@ -278,15 +285,8 @@ class RunFolder:
 
 def _has_saved(folder: Path) -> bool:
     """Whether the run in `folder` has ever had a checkpoint."""
-    summary = run_files.read_summary(folder)
-    if summary.get("status") in ("finished", "interrupted"):  # both come after a save
-        return True
-    history = run_files.read_history(folder)
-    if history:
-        return history.get("has_saved", False)
-    # dtrain 0.1.0 kept no history. It updated the summary and saved at the end of each epoch.
-    starts = summary.get("starts")
-    return bool(starts) and summary.get("step", 0) > summary["starts"][0]["step"]
+    has_ended = run_files.read_summary(folder).get("status") in ("finished", "interrupted")  # both come after a save
+    return has_ended or bool(run_files.events_of_run(folder, "saved"))
 
 
 def _unused_old_name(path: Path) -> Path:

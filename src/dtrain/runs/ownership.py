@@ -19,14 +19,9 @@ _WRITTEN_BY_OTHER_COMMANDS = ("eval", "export", "replay", "profile", "hangs")
 _STDOUT, _STDERR = 1, 2
 
 
-def is_vacant(folder: Path) -> bool:
-    """Whether `folder` has nothing under the names that training writes."""
-    return not any((folder / name).exists() for name in (*_WRITTEN_BY_TRAINING, "checkpoints"))
-
-
 def holds_a_run(folder: Path) -> bool:
     """Whether a run has started in `folder`. Any one sign will do, since a crash or the user may remove the others."""
-    if run_files.read_history(folder) or _is_runs_summary(_json_in(folder / "summary.json")):
+    if run_files.starts_of(folder) or _is_runs_summary(_json_in(folder / "summary.json")):
         return True
     # A config.toml alone proves nothing: users copy a run's, and edit it into a recipe.
     has_runs_layout = (folder / "log.txt").is_file() and (folder / "checkpoints").is_dir()
@@ -51,14 +46,12 @@ def refuse_users_files(folder: Path) -> None:
 
 
 def files_of_run(folder: Path) -> list[Path]:
-    """The files and folders of the run in `folder`, if there is one. Those that prove it a run's come last."""
-    if not holds_a_run(folder):
-        return []
+    """The files and folders of the run that `folder` holds. Those that prove it a run's come last."""
     checkpoints = checkpoint.files_in(folder)
     with suppress(OSError):
         if set((folder / "checkpoints").iterdir()) == set(checkpoints):  # nothing of the user's is among them
             checkpoints = [folder / "checkpoints"]
-    others = [folder / name for name in (*_WRITTEN_BY_OTHER_COMMANDS, *_WRITTEN_BY_TRAINING, run_files.HISTORY)]
+    others = [folder / name for name in (*_WRITTEN_BY_OTHER_COMMANDS, *_WRITTEN_BY_TRAINING)]
     return [path for path in checkpoints + others if path.exists()]
 
 

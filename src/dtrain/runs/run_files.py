@@ -1,22 +1,43 @@
-"""The small files through which other processes, such as `dtrain status`, follow a run without disturbing it."""
+"""The three files through which a run is followed and continued: its lock, its summary and its event log.
+
+The lock says whether the run is alive, and the summary how far it has got. The event log says what has happened to
+it. It is only ever appended to, so it survives a crash that empties the summary. Its events are:
+
+    start          a start begins to train; it has that start's entry in the summary
+    saved          the run has its first checkpoint
+    unreadable     a sample could not be read
+    moved aside    `--fresh` has moved the run away, so the events above are of another run
+    submitted      `dtrain submit` has queued `job`; `earlier_events` counts the events from before it did
+    job finished   that job has come to its end, even if it found nothing left to train
+    job failed     an `error` has ended it, in its start number `restart`
+    fault          a rank says why its job is failing (`runtime/slurm_job.py`)
+    requeued       `dtrain supervise` has requeued the job after a fault
+    excluded       and keeps it off a `node`
+
+Nothing here imports torch.
+"""
 
 import errno
 import fcntl
 import json
 import os
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from dtrain.errors import UserError
+from dtrain.runtime import event_log
+from dtrain.runtime.event_log import Event
 from dtrain.runtime.files import atomic
 from dtrain.runtime.tables import to_json
 
 FORMAT = 1  # of summary.json
-HISTORY = ".history.json"  # what a run must not forget, whatever happens to its summary
 LOCK = ".lock"  # locked by the process that writes to the folder, for as long as it lives
-JOB = "job.json"  # what `dtrain submit` noted about the run's latest SLURM job
-JOB_ERROR = "job-error.txt"  # the error that ended that job, if one did
-JOB_DONE = ".job-done"  # that job has come to its end, even if it found nothing left to train
+EVENTS = "dtrain-events.jsonl"
+_OF_A_JOB = ("submitted", "job finished", "job failed", "fault", "requeued", "excluded")
+_SEARCH_DEPTH = 4
+JOB = "job.json"
 
 
 def read_summary(folder: Path) -> dict[str, Any]:
@@ -46,23 +67,82 @@ def write_summary(folder: Path, summary: dict[str, Any], durable: bool = False) 
         file.write(text.encode())
 
 
-def read_history(folder: Path) -> dict[str, Any]:
-    """The facts that `update_history` has stored, or {} if there are none, as in a run of dtrain 0.1.0.
+class SummaryFile:
+    """Records a start, which is the last of `fields["starts"]`, and then keeps the summary up to date.
 
-    `starts` is a copy of the summary's. `has_saved` is True once the run has had a checkpoint.
+    On a rank that keeps no folder, `folder` is None and nothing is written.
     """
-    try:
-        history = json.loads((folder / HISTORY).read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return history if isinstance(history, dict) and "dtrain_format" in history else {}
+
+    def __init__(self, folder: Path | None, fields: dict[str, Any]) -> None:
+        self._folder = folder
+        self._fields = fields | {"updated": round(time.time(), 1)}
+        if folder is None:
+            return
+        known = {(start.get("id"), start.get("time")) for start in starts_of(folder)}
+        *earlier, own = fields["starts"]
+        missed = [start for start in earlier if (start.get("id"), start.get("time")) not in known]  # by this node
+        for start in (*missed, own):
+            record(folder, "start", **start)
+        write_summary(folder, self._fields, durable=True)
+
+    def update(self, **changes: Any) -> None:
+        self._fields |= changes | {"updated": round(time.time(), 1)}
+        if self._folder:
+            write_summary(self._folder, self._fields)
+
+    def record_failure(self, message: str) -> None:
+        with suppress(OSError):  # the failure may be a full disk
+            self.update(status="failed", error=message)
 
 
-def update_history(folder: Path, **facts: Any) -> None:
-    """Store `facts` so that they survive a crash of the machine, which can leave `summary.json` empty."""
-    history = read_history(folder) | facts | {"dtrain_format": FORMAT}
-    with atomic(folder / HISTORY) as file:
-        file.write(to_json(history).encode())
+def read_events(folder: Path) -> list[Event]:
+    """All that has happened in `folder`, oldest first."""
+    if (folder / EVENTS).exists():
+        return event_log.read(folder / EVENTS)
+    from dtrain.runs import migrate  # which imports this module
+
+    return migrate.events_of(folder)
+
+
+def record(folder: Path, kind: str, /, **facts: Any) -> None:
+    """Append an event to the log in `folder`, as in `record(folder, "excluded", job="41", node="gpu07")`."""
+    not_yet_logged = [] if (folder / EVENTS).exists() else read_events(folder)
+    event_log.append(folder / EVENTS, [*not_yet_logged, event_log.event(kind, **facts)])
+
+
+def events_of_run(folder: Path, kind: str | None = None) -> list[Event]:
+    """The events of the run that is now in `folder`, or those of one `kind`. A job's are not among them."""
+    events: list[Event] = []
+    for event in read_events(folder):
+        if event["event"] == "moved aside":
+            events.clear()
+        elif event["event"] not in _OF_A_JOB and kind in (None, event["event"]):
+            events.append(event)
+    return events
+
+
+def starts_of(folder: Path) -> list[dict[str, Any]]:
+    """The run's starts by its event log, as the summary lists them."""
+    starts = events_of_run(folder, "start")
+    return [{name: value for name, value in start.items() if name != "event"} for start in starts]
+
+
+def was_submitted(folder: Path) -> bool:
+    """Whether `dtrain submit` has ever queued a job for `folder`."""
+    return any(event["event"] == "submitted" for event in read_events(folder))
+
+
+def find_runs(root: Path, depth: int = _SEARCH_DEPTH) -> list[Path]:
+    """The folders of the runs at most `depth` levels below `root`, sorted. `root` may be a run itself."""
+    if read_summary(root) or was_submitted(root):
+        return [root]
+    if depth == 0:
+        return []
+    runs = []
+    for path in sorted(root.iterdir()):
+        if path.is_dir() and os.access(path, os.R_OK | os.X_OK):
+            runs += find_runs(path, depth - 1)
+    return runs
 
 
 def try_lock(descriptor: int, mode: int = fcntl.LOCK_EX) -> bool:
@@ -89,17 +169,3 @@ def is_live(folder: Path) -> bool:
         return not try_lock(descriptor, fcntl.LOCK_SH)
     finally:
         os.close(descriptor)
-
-
-def read_job(folder: Path) -> dict[str, Any]:
-    """What `dtrain submit` noted about the run's latest job, or {} if there is no such note.
-
-    The key `error` is added. It holds the error that ended the job, or None.
-    """
-    try:
-        job = dict(json.loads((folder / JOB).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
-    error_file = folder / JOB_ERROR
-    job["error"] = error_file.read_text() if error_file.exists() else None
-    return job

@@ -31,7 +31,7 @@ _SLOW_CALL_SECONDS = 3600.0
 _latest = ctypes.c_double.from_buffer(mmap.mmap(-1, ctypes.sizeof(ctypes.c_double)))
 _main_process = os.getpid()
 _display: Progress | None = None  # it holds all bars that are on the terminal, which has room for one live display
-_display_lock = threading.Lock()
+_display_lock = threading.RLock()  # the garbage collector may close an abandoned `track` at any moment
 _waits: list[str] = []
 
 

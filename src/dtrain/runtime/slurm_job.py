@@ -1,11 +1,10 @@
-"""What a process knows of its SLURM job, and the note that a failing rank leaves for the job's batch script.
+"""What a process knows of its SLURM job, and how a failing rank tells the job's batch script why.
 
 The ranks of a failing job cannot be relied on to requeue it, because srun kills them all as soon as one has exited.
-The batch script outlives them. So `dtrain supervise`, which runs there, names a file in `NOTE_VARIABLE`, and reads
-what the first rank to fail has written to it.
+The batch script outlives them. So `dtrain supervise`, which runs there, names an event log in `LOG_VARIABLE`, and
+reads what the first rank to fail has recorded there.
 """
 
-import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
@@ -14,7 +13,9 @@ from typing import Literal
 
 import psutil
 
-NOTE_VARIABLE = "DTRAIN_FAILURE_NOTE"
+from dtrain.runtime import event_log
+
+LOG_VARIABLE = "DTRAIN_EVENT_LOG"
 
 # An error lies in the config or the code, and would come again. The others may not, so the job is requeued.
 # A "busy server" kept the step waiting for its data when the time limit came.
@@ -61,8 +62,8 @@ def _is_batch_script(task: psutil.Process) -> bool:
     return False
 
 
-def note_failure(cause: Cause, node: str = "") -> None:
-    """Say why the job is failing, before any rank exits. Only the first note counts.
+def record_fault(cause: Cause, node: str = "") -> None:
+    """Say why the job is failing, before any rank exits. Only the first to do so counts.
 
     It does nothing unless the job runs under `dtrain supervise`.
 
@@ -70,7 +71,8 @@ def note_failure(cause: Cause, node: str = "") -> None:
         cause: What went wrong.
         node: The `node_name` of the rank at fault, if that is known. The requeued job avoids that node.
     """
-    if NOTE_VARIABLE not in os.environ:
+    if LOG_VARIABLE not in os.environ:
         return
-    with suppress(OSError), Path(os.environ[NOTE_VARIABLE]).open("x") as file:
-        json.dump({"cause": cause, "node": node}, file)
+    with suppress(OSError):
+        fault = event_log.event("fault", job=slurm_job(), cause=cause, node=node)
+        event_log.append(Path(os.environ[LOG_VARIABLE]), [fault])
