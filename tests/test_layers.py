@@ -1,38 +1,50 @@
+"""Imports point down the table of packages."""
+
 import ast
+import functools
 from pathlib import Path
 
 import dtrain
 
 ROOT = Path(dtrain.__file__).parent
-PARTS = {"tasks", "data", "models", "optim", "trackers"}
 LAYERS = [
-    {"cli", "__main__"},
-    {"commands", "cluster"},
+    {"__main__"},
+    {"cli"},
+    {"cluster"},
+    {"commands"},
     {"engine"},
     {"runs"},
-    PARTS,
+    {"data"},
+    {"tasks", "models", "optim", "trackers"},
     {"distributed", "runtime"},
-    {"config"},
+    {"config", "recipes"},
     {"errors"},
 ]
 DEPTH = {package: depth for depth, layer in enumerate(LAYERS) for package in layer}
-# A submitted job starts in this file, which therefore owns its process as the command line does.
-JOB_ENTRY_POINT = ROOT / "cluster" / "job.py"
+PARTS = {"tasks", "models", "optim", "trackers"}
 
 
+@functools.cache
 def imports():
-    """(file, its package, a package of dtrain that it imports) for the whole source."""
-    for path in sorted(set(ROOT.rglob("*.py")) - {ROOT / "__init__.py", JOB_ENTRY_POINT}):
+    """(file, its package, a package of dtrain that it imports) for all but `dtrain/__init__.py`, the public names."""
+    found = []
+    for path in sorted(set(ROOT.rglob("*.py")) - {ROOT / "__init__.py"}):
         own = path.relative_to(ROOT).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "dtrain":
-                for other in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
-                    yield path, own, other
+            names = []
+            if isinstance(node, ast.Import):
+                names = [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{path} has a relative import"
+                names = [f"{node.module}.{alias.name}" for alias in node.names]
+            found += [(path, own, name.split(".")[1]) for name in names if name.startswith("dtrain.")]
+    return found
 
 
 def test_imports_point_down():
     assert [(path, other) for path, own, other in imports() if DEPTH[other] < DEPTH[own]] == []
 
 
-def test_the_parts_know_nothing_of_each_other():
-    assert [(path, other) for path, own, other in imports() if own != other and {own, other} <= PARTS] == []
+def test_the_parts_know_nothing_of_each_other_and_the_data_nothing_of_them():
+    apart = PARTS | {"data"}
+    assert [(path, other) for path, own, other in imports() if own != other and {own, other} <= apart] == []

@@ -1,4 +1,4 @@
-"""`dtrain status`, on summaries written by hand."""
+"""`dtrain status`, on summaries and events that are written here."""
 
 import json
 import os
@@ -12,6 +12,8 @@ import pytest
 
 from dtrain.cli import main
 from dtrain.cluster.status import describe
+from dtrain.runs import run_files
+from dtrain.runtime import event_log
 
 
 def write_run(**fields):
@@ -67,11 +69,51 @@ def test_status_imports_no_torch():
     assert "torch" not in done.stderr
 
 
+START = {"event": "start", "job": "7"}
+BY_HAND = {"event": "start", "job": None}
+DONE = {"event": "job finished"}
+
+
+def failed(error, restart=0):
+    return {"event": "job failed", "error": error, "restart": restart}
+
+
+@pytest.mark.parametrize(
+    ("events", "in_queue", "state", "error"),
+    [
+        ([], {"7": "PENDING"}, "queued", None),
+        ([], {}, "died", "its job ended before it began to train; see the job's log"),
+        ([DONE], {}, "finished", None),
+        ([START], {}, "finished", None),
+        ([START, failed("first"), failed("Another rank died.")], {}, "failed", "first"),
+        ([failed("Another rank died."), failed("later", restart=1)], {}, "failed", "later"),
+        ([failed("Another rank died.")], {"7": "PENDING"}, "queued", "Another rank died."),
+        ([failed("Another rank died."), START], {}, "finished", None),
+        ([failed("first"), BY_HAND], {}, "finished", None),
+    ],
+)
+@pytest.mark.parametrize("is_quicker_than_submit", [False, True])
+def test_a_job_for_a_finished_run_is_judged_by_its_own_events(
+    events, in_queue, state, error, is_quicker_than_submit, monkeypatch
+):
+    monkeypatch.setattr("dtrain.cluster.status.queue_states", lambda jobs: in_queue)
+    write_run()
+    earlier = [BY_HAND, failed("an earlier job's")]
+    submitted = {"event": "submitted", "job": "7", "local": False, "earlier_events": len(earlier)}
+    later = [*events, submitted] if is_quicker_than_submit else [submitted, *events]
+    event_log.append(Path("run", run_files.EVENTS), [*earlier, *later])
+    (row,) = describe([Path("run")])
+    assert (row["state"], row["error"]) == (state, error)
+
+
 @pytest.mark.parametrize(("error_age", "state"), [(60, "finished"), (-60, "failed")])
-def test_a_jobs_error_counts_only_until_a_later_start_gets_further(error_age, state):
+def test_an_older_jobs_error_counts_only_until_a_later_start_gets_further(error_age, state):
     write_run()
     Path("run/job.json").write_text(json.dumps({"job": "1", "local": True, "submitted": 0}))
     Path("run/job-error.txt").write_text("Another rank died.")
     written = time.time() - error_age
     os.utime("run/job-error.txt", (written, written))
+    assert describe([Path("run")])[0]["state"] == state
+    run_files.record(Path("run"), "saved")  # from here on, the log stands for the old files
+    Path("run/job.json").unlink()
     assert describe([Path("run")])[0]["state"] == state

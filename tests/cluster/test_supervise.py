@@ -1,4 +1,7 @@
-"""How `dtrain supervise` reads the end of a job. test_faults.py has it requeue real ones."""
+"""How `dtrain supervise` reads the end of a job. test_jobs.py has it requeue real ones."""
+
+import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -9,7 +12,8 @@ from dtrain.cli import main
 from dtrain.cluster import scheduler
 from dtrain.cluster.supervise import _fault, _parse_ending
 from dtrain.errors import UserError
-from dtrain.runtime.slurm_job import NOTE_VARIABLE
+from dtrain.runs import run_files
+from dtrain.runtime.slurm_job import LOG_VARIABLE
 
 KILLED = "srun: error: gpu07: task 12: Killed"
 EXITED = "srun: error: gpu08: tasks 16-23,25: Exited with exit code 1"
@@ -53,7 +57,8 @@ def requeued_after(cause, fields, monkeypatch, *flags):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setattr(scheduler, "job_fields", lambda job: fields)
     monkeypatch.setattr(scheduler, "requeue", requeued.append)
-    failing_rank = f"""echo '{{"cause": "{cause}"}}' > "${NOTE_VARIABLE}"; exit 2"""
+    fault = json.dumps({"event": "fault", "job": "7", "cause": cause, "node": ""})
+    failing_rank = f"""echo '{fault}' >> "${LOG_VARIABLE}"; exit 2"""
     assert main.run(["supervise", *flags, "--", "sh", "-c", failing_rank]) == 2
     return requeued
 
@@ -73,6 +78,14 @@ def test_with_no_requeue_left_only_a_job_that_is_being_preempted_is_requeued(cau
 
 def test_an_error_is_not_requeued_though_requeues_are_left(monkeypatch):
     assert requeued_after("error", {"JobState": "RUNNING", "PreemptTime": "None"}, monkeypatch) == []
+
+
+def test_a_log_that_jobs_and_their_starts_share_gives_each_its_own_fault_and_count(monkeypatch):
+    running = {"JobState": "RUNNING", "PreemptTime": "None"}
+    run_files.record(Path(), "requeued", job="6")
+    causes = ["error", "hang", "lost rank", "hang"]
+    requeued = [requeued_after(cause, running, monkeypatch, "--fault-requeues", "2") for cause in causes]
+    assert requeued == [[], ["7"], ["7"], []]
 
 
 @pytest.mark.parametrize(

@@ -7,43 +7,54 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.hangs import SHORTEN_TIMEOUT
 from support.jobs import job
 from support.runs import NETS, command, cue, summary, tiny_flags, train, wait_until
 
 pytestmark = pytest.mark.processes
 
-TIMEOUT = 5
+TIMEOUT = 3
 NO_PROGRESS = f"made no progress for {TIMEOUT} s"
 
 
-def model_that(*lines):
-    """A `--model` that runs these lines before it is built. `rank` is defined for them."""
+def model_that(*lines, timeout=TIMEOUT):
+    """A `--model` that runs these lines before it is first built. `rank` is defined for them.
+
+    The ranks begin the lines together, and the short `timeout` holds until they have all ended them.
+    """
     body = "".join(f"    {line}\n" for line in lines)
     Path("slow.py").write_text(
-        "import os, pathlib, signal, time, torch\n"
+        "import functools, os, pathlib, signal, time, torch, torch.distributed as dist\n"
         "from dtrain.runtime.files import locked\n"
-        "from dtrain.runtime.progress import note_progress\n"
-        "def model(num_classes):\n"
-        "    rank = int(os.environ.get('RANK', 0))\n"
+        "from dtrain.runtime.progress import slow_call, track\n"
+        f"{SHORTEN_TIMEOUT}\n"
+        "@functools.cache\n"
+        "def misbehave(rank):\n"
+        "    if dist.is_initialized(): dist.barrier()\n"
+        f"    set_hang_timeout({timeout})\n"
         f"{body}"
+        "    if dist.is_initialized(): dist.barrier()\n"
+        "    set_hang_timeout(0)\n"
+        "def model(num_classes):\n"
+        "    misbehave(int(os.environ.get('RANK', 0)))\n"
         "    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 32 * 32, num_classes))\n"
     )
     return "slow.py:model"
 
 
 def short_run(**settings):
-    return tiny_flags(**{"steps": 2, "hang_timeout": TIMEOUT} | settings)
+    return tiny_flags(**{"steps": 2, "max_samples": 48, "workers": 0} | settings)
 
 
 def test_a_rank_that_never_starts_is_named():
-    with job(3, *short_run(), ranks=[0, 2]) as started:
+    with job(3, *short_run(hang_timeout=TIMEOUT), ranks=[0, 2]) as started:
         assert started.statuses() == [1, 1]
     assert started.said().count(f"rank 1 {NO_PROGRESS}") == 1
     assert "has not started" in started.said()
 
 
 def test_a_rank_that_finds_no_store_says_where_it_looked():
-    with job(2, *short_run(), ranks=[1]) as started:
+    with job(2, *short_run(hang_timeout=TIMEOUT), ranks=[1]) as started:
         assert started.statuses() == [1]
     assert f"rank 1 {NO_PROGRESS}" in started.said()
     assert "waiting for the store at 127.0.0.1:" in started.said()
@@ -67,7 +78,7 @@ def test_a_rank_ends_by_itself_when_the_stores_host_is_frozen():
 
 
 def test_a_hang_while_leaving_the_process_group_ends():
-    model = model_that("if rank == 1: torch.distributed.destroy_process_group = lambda: time.sleep(602)")
+    model = model_that(f"if rank: dist.destroy_process_group = lambda: (set_hang_timeout({TIMEOUT}), time.sleep(602))")
     with job(2, *short_run(model=model)) as started:
         assert started.statuses() == [0, 1]
     assert "time.sleep(602)" in started.said()
@@ -78,7 +89,7 @@ def test_ranks_wait_for_as_long_as_another_ranks_worker_makes_progress():
     model = model_that(
         "if rank == 1:",
         "    if os.fork() == 0:",
-        f"        for _ in range({15 * TIMEOUT}): time.sleep(0.1); note_progress()",
+        f"        for _ in track(range({20 * TIMEOUT}), None, 'Working'): time.sleep(0.1)",
         "        os._exit(0)",
         "    os.wait()",
     )
@@ -86,15 +97,15 @@ def test_ranks_wait_for_as_long_as_another_ranks_worker_makes_progress():
         assert started.statuses() == [0, 0], started.said()
 
 
-def test_compiling_is_progress():
-    busy = f"import time\\nend = time.monotonic() + {1.5 * TIMEOUT}\\nwhile time.monotonic() < end: pass"
-    backend = f"lambda graph, inputs: subprocess.run([sys.executable, '-c', '{busy}']) and graph"
+def test_a_slow_call_gets_a_longer_limit_on_every_rank_but_not_for_ever():
     model = model_that(
-        "import subprocess, sys",
-        f"if rank == 1: torch.compile(lambda x: x + 1, backend={backend})(torch.ones(1))",
+        f"import dtrain.runtime.progress as progress; progress._SLOW_CALL_SECONDS = {2 * TIMEOUT}",
+        "if rank == 1:",
+        f"    with slow_call('Compiling'): time.sleep({2 * TIMEOUT}); print('so far, so good'); time.sleep(600)",
     )
     with job(2, *short_run(model=model)) as started:
-        assert started.statuses() == [0, 0], started.said()
+        assert started.statuses() == [1, 1]
+    assert started.said().index("so far, so good") < started.said().index(f"rank 1 {NO_PROGRESS}")
 
 
 @pytest.mark.parametrize("words", [["eval", "run"], ["predict", "run", "--split", "val"], ["doctor"]], ids=" ".join)
@@ -165,7 +176,7 @@ def test_a_wait_for_a_lock_obeys_sigterm_and_a_preempted_job_is_requeued(hold_lo
     stand_in.write_text('#!/bin/sh\necho "$@" >> asked\nprintf "JobId=41\\n PreemptTime=2026-01-01T00:00:00\\n"\n')
     stand_in.chmod(0o755)
     env = {"PATH": str(stand_in.parent), "SLURM_JOB_ID": "41"}
-    with job(2, *short_run(model=model_that(TAKE_LOCK), hang_timeout=0, requeue=True), env=env) as started:
+    with job(2, *short_run(model=model_that(TAKE_LOCK, timeout=0), requeue=True), env=env) as started:
         wait_until(lambda: "Waiting for process" in started.said())
         started.signal(0, signal.SIGTERM)
         started.signal(1, signal.SIGTERM)
@@ -175,7 +186,7 @@ def test_a_wait_for_a_lock_obeys_sigterm_and_a_preempted_job_is_requeued(hold_lo
 
 
 def test_ctrl_c_in_a_long_start_up_raises_in_the_users_own_program():
-    model = model_that("os.kill(os.getpid(), signal.SIGINT)", "time.sleep(600)")
+    model = model_that("os.kill(os.getpid(), signal.SIGINT)", "time.sleep(600)", timeout=0)
     program = (
         "import dtrain\n"
         f"try: dtrain.train(dtrain.Config(model='{model}', device='cpu'))\n"

@@ -1,11 +1,10 @@
 """What `--compile` hands to the compiler, seen by a backend that only takes notes."""
 
-import time
-
 import pytest
 import torch
 import torch.nn.functional as F
 from support.own_steps import train_with
+from support.runs import wait_until
 
 from dtrain.runtime.progress import last_progress
 
@@ -62,18 +61,9 @@ def test_the_log_says_when_the_compiler_gives_up(logged):
     assert logged().count("runs uncompiled") == 1
 
 
-def test_a_compilation_that_is_getting_on_counts_as_progress():
-    seen = []
-
+def test_compiling_counts_as_progress():
     def work_until_it_is_noticed():
         for _ in range(2):  # and not only at its start
-            before = last_progress()
-            for _ in range(500):
-                time.sleep(0.03)
-                if last_progress() > before:
-                    break
-                time.sleep(0.03)
-            seen.append(last_progress() > before)
+            wait_until(lambda before=last_progress(): last_progress() > before)  # noqa: B008
 
-    compiled_shapes(None, work_until_it_is_noticed, steps=1)
-    assert seen == [True, True]
+    assert compiled_shapes(None, work_until_it_is_noticed, steps=1)

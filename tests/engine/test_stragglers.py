@@ -35,17 +35,29 @@ dist.destroy_process_group()
 """
 
 DOCTOR = """
-import os, sys, time, torch, torch.distributed as dist
+import types, torch, torch.distributed as dist
 from dtrain.cli.main import run
 dist.init_process_group("gloo")
 
-def delayed(function, seconds):
-    return lambda *arguments: (time.sleep(seconds), function(*arguments))[1]
+from dtrain.commands.doctor import cluster
 
-plain_product, plain_send = torch.mm, dist.send
+now = 0.0
+def read_clock():
+    global now
+    now += 1e-6
+    return now
+cluster.time = types.SimpleNamespace(perf_counter=read_clock)
+
+def taking(function, is_slow):
+    def call(tensor, other):
+        global now
+        now += 6 if is_slow(other) else 1
+        return function(tensor, other)
+    return call
+
+torch.mm = taking(torch.mm, lambda _: dist.get_rank() == product_rank)
+dist.send = taking(dist.send, lambda peer: link_rank in (dist.get_rank(), peer))
 for product_rank, link_rank in ((None, None), (1, 2)):
-    torch.mm = delayed(plain_product, 0.3 if dist.get_rank() == product_rank else 0.05)
-    dist.send = delayed(plain_send, 0.3 if dist.get_rank() == link_rank else 0.02)
     status = run(["doctor", "--only", "cluster", "--threads", "1"])
     if dist.get_rank() == 0:
         print("STATUS", status, flush=True)

@@ -10,13 +10,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from support.runs import assert_same_run, cue, saved, summary, train
 
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
-from dtrain.runs import checkpoint
+from dtrain.runs import checkpoint, run_files
 from dtrain.runs.checkpoint import Checkpoints
 from dtrain.runs.folder import RunFolder
+from dtrain.runtime import event_log
 
 SHORT = {"steps": 2, "max_samples": 48}
 
@@ -121,17 +124,17 @@ def test_peek_finds_the_newest_readable_checkpoint_and_changes_nothing():
     assert contents("run") == before
 
 
-@pytest.mark.parametrize("keeps_history", [True, False], ids=["format 2", "format 1"])
+@pytest.mark.parametrize("has_event_log", [True, False])
 @pytest.mark.parametrize("ending", ["finished", "failed"])
-def test_a_run_whose_checkpoints_were_archived_is_refused_until_they_are_back(monkeypatch, ending, keeps_history):
+def test_a_run_whose_checkpoints_were_archived_is_refused_until_they_are_back(monkeypatch, ending, has_event_log):
     if ending == "failed":
         cue(monkeypatch, [10, 0, "raise"])
         with pytest.raises(ZeroDivisionError):
             train()
     else:
         train()
-    if not keeps_history:
-        Path("run/.history.json").unlink()
+    if not has_event_log:
+        Path("run", run_files.EVENTS).unlink()
     shutil.move("run/checkpoints", "archive")
     before = contents("run")
 
@@ -149,6 +152,30 @@ def test_fresh_moves_an_archived_run_aside():
 
     assert train(fresh=True, **SHORT).steps_now == 2
     assert summary("run.old-1")["status"] == "finished"
+
+
+def test_fresh_leaves_the_job_in_the_log_and_gives_the_earlier_run_its_events():
+    train(**SHORT)
+    run_files.record(Path("run"), "submitted", job="7", local=False, earlier_events=2)
+    with closing(RunFolder(Path("run"), World(), keep_last=1)) as folder:
+        folder.move_aside()
+        assert folder.summary() == {}
+        assert folder.restore() is None
+
+    assert run_files.was_submitted(Path("run"))
+    assert [event["event"] for event in run_files.read_events(Path("run.old-1"))] == ["start", "saved"]
+
+
+@given(st.lists(st.dictionaries(st.sampled_from("ab"), st.text()), min_size=1, max_size=3), st.integers(1, 200))
+def test_a_writer_that_is_killed_midway_costs_the_log_no_other_event(facts, bytes_lost):
+    events = [{"event": "saved", **one} for one in facts]
+    path = Path("log")
+    path.unlink(missing_ok=True)
+    event_log.append(path, events)
+    whole = path.read_bytes()
+    path.write_bytes(whole + whole.splitlines()[0][:-bytes_lost])
+    event_log.append(path, events)
+    assert event_log.read(path) == events + events
 
 
 def test_a_run_that_died_before_its_first_checkpoint_starts_again(monkeypatch):

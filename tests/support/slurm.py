@@ -1,11 +1,12 @@
 """Driving the SLURM that the `cluster` fixture starts."""
 
-import json
 import os
 import subprocess
+import time
 from pathlib import Path
 
 from dtrain.cli import main
+from dtrain.runs import run_files
 from support.runs import tiny_flags, wait_until
 
 
@@ -22,7 +23,12 @@ def submit(*words, **settings):
 
 def job_of(run="run"):
     """The id of the job that was last submitted for a run."""
-    return json.loads(Path(run, "job.json").read_text())["job"]
+    return events_in(run, "submitted")[-1]["job"]
+
+
+def events_in(folder, kind):
+    """The events of one kind in a folder's event log."""
+    return [event for event in run_files.read_events(Path(folder)) if event["event"] == kind]
 
 
 def job_field(job, name):
@@ -37,7 +43,12 @@ def logs(folder="."):
 
 def wait_for_the_end(job):
     """Wait until `job` has left the queue. A requeued job stays in it."""
-    wait_until(lambda: job not in slurm("squeue", "-h", "-o%i").split(), 600)
+    wait_for(lambda: job not in slurm("squeue", "-h", "--array", "-o%i").split())
+
+
+def wait_for(condition):
+    """`wait_until`, with the patience that a queue needs, and without taking the jobs' CPU time to ask."""
+    wait_until(lambda: condition() or time.sleep(0.5), 900)
 
 
 def in_an_interactive_shell(commands, folder):
