@@ -1,22 +1,25 @@
 """dtrain as a library leaves its host's process as it was, and never ends it."""
 
 import json
+import os
 import random
 import signal
-import subprocess
-import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support.runs import TINY, command, cue, run, summary, tiny_flags, train, wait_until
+from support import forking
+from support.hangs import be_patient_until_a_cue
+from support.jobs import job
+from support.runs import TINY, cue, run, summary, tiny_flags, train, wait_until
 
 from dtrain.config import Config
 from dtrain.distributed.launch import launch
 
 HOST = Path(__file__).parent / "support" / "host_program.py"
-SETTINGS = TINY | {"out": "run", "steps": 3}
+SETTINGS = TINY | {"out": "run", "steps": 3, "max_samples": 48}
 STATE = [
     "warning filters", "allocator", "garbage collector", "deterministic mode", "cuBLAS workspace", "cudnn.benchmark",
     "threads", "signal handlers", "random", "numpy.random", "torch generator", "CUDA initialised",
@@ -33,13 +36,15 @@ def host_states(tmp_path_factory):
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("part", STATE)
+@pytest.mark.xdist_group("host")
 @pytest.mark.parametrize("moment", ["imported", "returned", "raised"])
-def test_the_host_process_is_as_it_was(host_states, moment, part):
-    assert host_states[moment][part] == host_states["before"][part]
+def test_the_host_process_is_as_it_was(host_states, moment):
+    for part in STATE:
+        assert host_states[moment][part] == host_states["before"][part], part
 
 
 @pytest.mark.processes
+@pytest.mark.xdist_group("host")
 def test_the_command_tunes_its_own_process(host_states):
     before, after = host_states["before"], host_states["command"]
     assert "Grad strides do not match" in after["warning filters"][0]
@@ -79,11 +84,16 @@ def test_a_run_on_a_gpu_leaves_its_generator_and_cudnn_as_they_were():
     assert not torch.backends.cudnn.benchmark
 
 
+@contextmanager
 def start_host(program, **settings):
     """A Python program in which `config` is a tiny run's. Its stdout and stderr go to the file `said`."""
     Path("host.py").write_text(f"import dtrain\nconfig = dtrain.Config(**{SETTINGS | settings!r})\n{program}")
-    with open("said", "w") as file:
-        return subprocess.Popen([sys.executable, "-u", "host.py"], stdout=file, stderr=subprocess.STDOUT)
+    Path("said").touch()
+    process = forking.start(["host.py"], "said", "said", set_up=be_patient_until_a_cue)
+    try:
+        yield process
+    finally:
+        forking.end(process)
 
 
 def said():
@@ -91,8 +101,13 @@ def said():
 
 
 def assert_stays_alive(process, seconds):
-    with pytest.raises(subprocess.TimeoutExpired):
-        process.wait(seconds)
+    process.join(seconds)
+    assert process.is_alive(), said()
+
+
+def status_of(process):
+    process.join(240)
+    return process.exitcode
 
 
 @pytest.mark.processes
@@ -106,16 +121,13 @@ def test_a_long_step_gets_one_warning_and_a_second_ctrl_c_raises(monkeypatch):
         "print('the next run:', dtrain.train(config).status)\n"
     )
     with start_host(program, hang_timeout=3) as host:
-        try:
-            wait_until(lambda: "time.sleep(600)" in said() or host.poll() is not None)
-            assert_stays_alive(host, 4)  # longer than the command takes to end a hung job
-            host.send_signal(signal.SIGINT)
-            wait_until(lambda: "Press Ctrl-C again" in said())
-            assert_stays_alive(host, 2)  # a Ctrl-C that follows at once counts as the same one
-            host.send_signal(signal.SIGINT)
-            assert host.wait(120) == 0, said()
-        finally:
-            host.kill()
+        wait_until(lambda: "time.sleep(600)" in said() or not host.is_alive())
+        assert_stays_alive(host, 4)  # longer than the command takes to end a hung job
+        os.kill(host.pid, signal.SIGINT)
+        wait_until(lambda: "Press Ctrl-C again" in said())
+        assert_stays_alive(host, 1)  # a Ctrl-C that follows at once counts as the same one
+        os.kill(host.pid, signal.SIGINT)
+        assert status_of(host) == 0, said()
     assert "warning: The run has made no progress for 3 s (--hang-timeout)" in said()
     assert said().count("time.sleep(600)") == 1
     assert "the host caught it" in said()
@@ -137,22 +149,26 @@ def test_a_single_rank_outlives_the_launcher_that_started_it(monkeypatch):
         "print('still here')\n"
     )
     with start_host(program) as launcher:
-        assert launcher.wait(240) == 0
-    wait_until(lambda: "still here" in said(), 60)
+        wait_until(lambda: "still here" in said())
+        assert status_of(launcher) == 0
 
 
 @pytest.mark.processes
 def test_the_command_ends_a_hung_run_even_with_one_rank(monkeypatch):
     cue(monkeypatch, [1, 0, "hang"])
-    done = subprocess.run(command(0, *tiny_flags(hang_timeout=3)), capture_output=True, text=True, timeout=240)
-    assert done.returncode == 1
-    assert "rank 0 made no progress for 3 s" in done.stderr
+    with job(1, *tiny_flags(hang_timeout=3, max_samples=48), set_up={0: be_patient_until_a_cue}) as started:
+        assert started.statuses() == [1]
+    assert "rank 0 made no progress for 3 s" in started.said()
     assert summary()["status"] == "failed"
 
 
 @pytest.mark.processes
 def test_a_hung_run_with_several_ranks_ends_even_when_called_from_python(monkeypatch):
     cue(monkeypatch, [1, 1, "hang"])
-    settings = SETTINGS | {"hang_timeout": 5}
-    Path("host.py").write_text(f"import dtrain\ndtrain.train(dtrain.Config(**{settings!r}))\n")
+    settings = SETTINGS | {"hang_timeout": 3}
+    Path("host.py").write_text(
+        "import dtrain, support.hangs\n"
+        "support.hangs.be_patient_until_a_cue()\n"
+        f"dtrain.train(dtrain.Config(**{settings!r}))\n"
+    )
     assert "rank 1 made no progress" in run(2, target=["host.py"], ok=False).stderr

@@ -7,14 +7,15 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.hangs import SHORTEN_TIMEOUT
+from support.hangs import SHORTEN_TIMEOUT, be_patient_until_a_cue
 from support.jobs import job
-from support.runs import NETS, command, cue, summary, tiny_flags, train, wait_until
+from support.runs import cue, run, summary, tiny_flags, train, wait_until
 
 pytestmark = pytest.mark.processes
 
 TIMEOUT = 3
 NO_PROGRESS = f"made no progress for {TIMEOUT} s"
+PATIENT = {0: be_patient_until_a_cue, 1: be_patient_until_a_cue}
 
 
 def model_that(*lines, timeout=TIMEOUT):
@@ -69,7 +70,10 @@ def test_a_rank_that_hangs_before_training_is_named_with_its_stack():
 
 
 def test_a_rank_ends_by_itself_when_the_stores_host_is_frozen():
-    model = model_that("if rank == 0: os.kill(os.getpid(), signal.SIGSTOP)")
+    model = model_that(
+        "from dtrain.distributed import watchdog; watchdog._REPORT_SECONDS = 1",  # no report can come
+        "if rank == 0: os.kill(os.getpid(), signal.SIGSTOP)",
+    )
     with job(2, *short_run(model=model)) as started:
         wait_until(lambda: f"rank 1 {NO_PROGRESS}" in started.said())
         started.signal(0, signal.SIGKILL)
@@ -111,11 +115,12 @@ def test_a_slow_call_gets_a_longer_limit_on_every_rank_but_not_for_ever():
 @pytest.mark.parametrize("words", [["eval", "run"], ["predict", "run", "--split", "val"], ["doctor"]], ids=" ".join)
 def test_the_other_commands_end_a_hang_too(words, monkeypatch):
     if words == ["doctor"]:
-        words = ["doctor", "--only", "speed", *tiny_flags(model=model_that("if rank == 1: time.sleep(600)"))]
+        model = model_that("if rank == 1: open('cue-', 'w'); time.sleep(600)")
+        words = ["doctor", "--only", "speed", *short_run(model=model)]
     else:
-        train(steps=1)
+        train(steps=1, max_samples=48)
         cue(monkeypatch, ["eval", 1, "hang"])
-    with job(2, *words, "--hang-timeout", TIMEOUT) as started:
+    with job(2, *words, "--hang-timeout", TIMEOUT, set_up=PATIENT) as started:
         assert started.statuses() == [1, 1]
     assert f"rank 1 {NO_PROGRESS}" in started.said()
     assert "time.sleep(600)" in started.said()
@@ -123,7 +128,7 @@ def test_the_other_commands_end_a_hang_too(words, monkeypatch):
 
 def test_a_hang_leaves_each_ranks_flight_record_in_the_runs_folder(monkeypatch):
     cue(monkeypatch, [1, 1, "hang"])
-    with job(2, *short_run(model=f"{NETS}:Tiny")) as started:
+    with job(2, *short_run(hang_timeout=TIMEOUT), set_up=PATIENT) as started:
         assert started.statuses() == [1, 1]
     (folder,) = Path("run/hangs").iterdir()
     waiting, stuck = (pickle.loads((folder / f"gloo_rank_{rank}").read_bytes())["entries"] for rank in (0, 1))
@@ -141,7 +146,6 @@ def hold_lock():
         program = (
             "import os, pathlib, time\n"
             "from dtrain.runtime.files import locked\n"
-            "from dtrain.runtime.progress import note_progress\n"
             f"with locked(pathlib.Path('cache.lock')):\n    print(flush=True)\n    {line}\n"
         )
         holders.append(subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE))
@@ -154,19 +158,19 @@ def hold_lock():
         holder.communicate()
 
 
-TAKE_LOCK = "with locked(pathlib.Path('cache.lock')): pass"
+TAKE_LOCK = "open(f'waits-{rank}', 'w'); locked(pathlib.Path('cache.lock')).__enter__()"
 
 
 def test_a_wait_for_a_lock_lasts_while_its_holder_gets_on_and_then_names_it(hold_lock):
-    holder = hold_lock("while True: time.sleep(0.1); note_progress()")
+    holder = hold_lock("while True: time.sleep(0.1); os.utime('cache.lock')")
     with job(1, *short_run(model=model_that(TAKE_LOCK))) as started:
-        wait_until(lambda: f"Waiting for process {holder.pid} " in started.said())
+        wait_until(Path("waits-0").exists)
         with pytest.raises(subprocess.TimeoutExpired):
             holder.wait(1.5 * TIMEOUT)
         assert NO_PROGRESS not in started.said()
         holder.send_signal(signal.SIGSTOP)
         assert started.statuses() == [1]
-    assert f"It is waiting for process {holder.pid} " in started.said()
+    assert "It is waiting for the process that holds the lock cache.lock" in started.said()
 
 
 def test_a_wait_for_a_lock_obeys_sigterm_and_a_preempted_job_is_requeued(hold_lock):
@@ -177,7 +181,7 @@ def test_a_wait_for_a_lock_obeys_sigterm_and_a_preempted_job_is_requeued(hold_lo
     stand_in.chmod(0o755)
     env = {"PATH": str(stand_in.parent), "SLURM_JOB_ID": "41"}
     with job(2, *short_run(model=model_that(TAKE_LOCK, timeout=0), requeue=True), env=env) as started:
-        wait_until(lambda: "Waiting for process" in started.said())
+        wait_until(lambda: Path("waits-0").exists() and Path("waits-1").exists())
         started.signal(0, signal.SIGTERM)
         started.signal(1, signal.SIGTERM)
         assert started.statuses() == [128 + signal.SIGTERM] * 2
@@ -189,8 +193,7 @@ def test_ctrl_c_in_a_long_start_up_raises_in_the_users_own_program():
     model = model_that("os.kill(os.getpid(), signal.SIGINT)", "time.sleep(600)", timeout=0)
     program = (
         "import dtrain\n"
-        f"try: dtrain.train(dtrain.Config(model='{model}', device='cpu'))\n"
+        f"try: dtrain.train(dtrain.Config(model='{model}', device='cpu', max_samples=48))\n"
         "except KeyboardInterrupt: print('the program caught it')\n"
     )
-    done = subprocess.run(command(0, program, target=["-c"]), capture_output=True, text=True, timeout=240)
-    assert "the program caught it" in done.stdout
+    assert "the program caught it" in run(0, program, target=["-c"]).stdout

@@ -77,7 +77,7 @@ def carry_out(descriptor: int, prepare_process: Callable[[str], None]) -> int:
     with catch_signals():
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         try:
-            config = Config(**migrate.queued_settings(_with_secrets(task.settings, task.number)))
+            config = Config(**migrate.job_settings(_with_secrets(task.settings, task.number)))
             prepare_process(config.device)
             status, is_finished = _train(config) if task.trains else _examine(config)
         except PeerFailed:
