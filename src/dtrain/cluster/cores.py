@@ -16,7 +16,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from dtrain.config import ResolvedConfig
 from dtrain.data.image_defaults import SMALL_SIDE
 from dtrain.data.loading.streams import MOST_WORKERS
-from dtrain.data.sources.shard_set import fetcher_of
 from dtrain.data.transforms.decode import Picture, open_picture, pixels_of
 from dtrain.data.transforms.geometry import shrink
 from dtrain.data.transforms.jpeg import Jpeg
@@ -85,7 +84,7 @@ def _cure(config: ResolvedConfig, cores: int, needed: int, most_workers: int) ->
 def _seconds_per_image(plan: Plan) -> float | None:
     """The CPU time to decode and augment a training sample. None where a trial would fetch or run more than that."""
     source, config = plan.dataset.splits["train"], plan.config
-    if source.runs_user_code or plan.parts.transform or fetcher_of(source.shards):
+    if source.runs_user_code or plan.parts.transform or source.is_fetched:
         return None
     pipeline = Pipeline(config, config.seed, train=True, transform=None)
     channels, height, width = config.input_shape

@@ -38,7 +38,7 @@ def run_task(settings: dict[str, Any], number: int, local_port: int | None) -> N
     upgraded. So the function's name, module and arguments are a stored format.
 
     Args:
-        settings: The run's `Config` as a dict, from `without_secrets`.
+        settings: The keywords of the run's `Config`, from `without_secrets`.
         number: The run's number within its sweep, or 0.
         local_port: Where the ranks of a `--local` job meet. None under SLURM.
     """

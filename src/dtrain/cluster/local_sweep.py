@@ -11,7 +11,6 @@ import sys
 import time
 import traceback
 from collections import deque
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,7 +30,7 @@ _ERROR_PREFIX = "dtrain: error: "
 
 
 class _Job(NamedTuple):
-    """A run that has yet to finish."""
+    """One run of the sweep."""
 
     folder: Path
     config: Config
@@ -61,13 +60,12 @@ def run_sweep(configs: dict[str, Config], words: dict[str, list[str]], sharing: 
         raise UserError("--requeue: a sweep on one machine is not requeued. Use `dtrain submit --sweep`.")
     slots = divide_machine(min(sharing.parallel, len(configs)), sharing.ranks_per_run, list(configs.values()))
     root, jobs = _plan(configs, words, sharing.ranks_per_run)
-    log.info(f"The sweep is in {root}, with {len(jobs)} of {len(configs)} run(s) left to train.")
 
     with catch_signals() as stop:
         if len(slots) == 1 and sharing.ranks_per_run == 1:
             finished = _train_in_this_process(jobs, stop)
         else:
-            finished = _train_in_processes(jobs, slots[: len(jobs)], sharing.ranks_per_run, stop)
+            finished = _train_in_processes(jobs, slots, sharing.ranks_per_run, stop)
 
     unfinished = [job.folder.name for job in jobs if job.folder not in finished]
     if unfinished:
@@ -79,15 +77,19 @@ def run_sweep(configs: dict[str, Config], words: dict[str, list[str]], sharing: 
 
 
 def _plan(configs: dict[str, Config], words: dict[str, list[str]], ranks: int) -> tuple[Path, list[_Job]]:
-    """Check every run before the first one trains. Returns the sweep's folder, and the runs that have work left."""
+    """Check every run before the first one trains. Returns the sweep's folder, and its runs.
+
+    The finished ones are among them. Only a start reads the images, and so can tell that they are still the same.
+    """
     log.info(f"Checking {len(configs)} run(s).")
     root, runs = plan_runs(configs, ranks)
     jobs = []
     for name, run in runs.items():
         check_folder(run)
-        if not run.is_finished:
-            out = str(run.folder)
-            jobs.append(_Job(run.folder, replace(configs[name], out=out), [*words[name], f"--out={out}"]))
+        out = str(run.folder)
+        jobs.append(_Job(run.folder, configs[name].overridden(out=out), [*words[name], f"--out={out}"]))
+    left = sum(not run.is_finished for run in runs.values())
+    log.info(f"The sweep is in {root}, with {left} of {len(runs)} run(s) left to train.")
     return root, jobs
 
 

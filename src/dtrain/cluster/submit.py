@@ -4,7 +4,6 @@ import os
 import shlex
 import socket
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +41,7 @@ def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
         if batch_script.has_gpus(slurm) and base.device != "cpu" and not slurm.local:
             warn_of_too_few_cores(plan, batch_script.cpus_per_task(slurm), ranks)
 
-    configs = {name: replace(config, requeue=not slurm.local) for name, config in configs.items()}
+    configs = {name: config.overridden(requeue=not slurm.local) for name, config in configs.items()}
     root, runs = plan_runs(configs, ranks, examine_first=check_cores)
     if slurm.local and len(runs) > 1:
         log.warning(
@@ -57,11 +56,11 @@ def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
     for number, (name, run) in enumerate(runs.items()):
         check_folder(run)
         copies = snapshot(run.config, root / "slurm" / "snapshot")
-        config = replace(run.config, out=str(root / name), **copies)
+        config = run.config.overridden(out=str(root / name), **copies)
         if copies:
             try_out(config, ranks, "The job runs a copy of your .py files, without the other files beside them. ")
         port = _free_port() if slurm.local else None
-        arguments.append((job.without_secrets(vars(config), number), number, port))
+        arguments.append((job.without_secrets(config.keywords(), number), number, port))
     # Counted beforehand, because a job may record something before sbatch has even returned.
     earlier_events = {root / name: len(run_files.read_events(root / name)) for name in runs}
     queued = _queue(slurm, root, job.run_task, arguments)
@@ -81,7 +80,7 @@ def _submit_doctor(slurm: SlurmConfig, config: Config) -> int:
         return 0
     port = _free_port() if slurm.local else None
     earlier_events = len(run_files.read_events(logs))
-    (queued,) = _queue(slurm, root, job.examine_task, [(job.without_secrets(vars(config), 0), 0, port)])
+    (queued,) = _queue(slurm, root, job.examine_task, [(job.without_secrets(config.keywords(), 0), 0, port)])
     log.info(f"Submitted job {queued.job_id}, which checks the cluster.\nIts report: {_first_log(queued)}")
     if not slurm.wait:
         return 0
