@@ -36,11 +36,8 @@ def test_a_plain_run_imports_nothing_of_the_cluster_or_of_another_command():
     program = "import sys, dtrain.cli.main as cli\ncli.run(sys.argv[1:])\nprint(*sys.modules)"
     imported = run(0, program, *tiny_flags(steps=1, max_samples=24), target=["-c"]).stdout.splitlines()[-1].split()
     assert "dtrain.commands.train" in imported
-    others = (
-        "cluster",
-        *(f"commands.{name}" for name in ("evaluate", "predict", "export", "pack", "compare", "doctor")),
-    )
-    assert [name for name in imported if name.removeprefix("dtrain.").startswith(others)] == []
+    others = r"dtrain\.(cluster|commands\.(evaluate|predict|export|pack|compare|doctor))"
+    assert [name for name in imported if re.match(others, name)] == []
 
 
 @pytest.mark.parametrize("name", [name for name in COMMANDS if name != "submit"])  # which is its own launcher

@@ -20,6 +20,7 @@ from rich.text import Text
 from dtrain.cluster.scheduler import queue_states
 from dtrain.errors import UserError
 from dtrain.runs import run_files
+from dtrain.runs.run_files import find_runs
 from dtrain.runtime.logs import duration
 from dtrain.runtime.tables import to_json
 
@@ -34,7 +35,7 @@ Row = dict[str, Any]
 def show_status(folder: str, as_json: bool) -> None:
     """Print a table of the runs in or below `folder`, or with `as_json` the list that `describe` returns."""
     root = Path(folder).expanduser()
-    rows = describe(run_files.find_runs(root)) if root.is_dir() else []
+    rows = describe(find_runs(root)) if root.is_dir() else []
     if not rows:
         raise UserError(f"There are no runs in {root}. Name the folder: dtrain status DIR.")
     if as_json:

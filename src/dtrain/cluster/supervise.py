@@ -1,9 +1,9 @@
 """`dtrain supervise -- srun ...`: run a job's srun, and requeue the job if a rank hangs or is lost.
 
 It runs in the batch script, which outlives the ranks. Once srun has failed, two things tell why: the event that the
-first rank to fail has recorded (`runtime/slurm_job.py`), and srun's own reports of how each task ended. A hang or a lost
-rank is worth another start, and so is a step that still waited for a busy server at the time limit. An error in the
-config or the code would come again. But a job that is being preempted is requeued however it fails, since stopping
+first rank to fail has recorded (`runtime/slurm_job.py`), and srun's own reports of how each task ended. A hang or a
+lost rank is worth another start, and so is a step that still waited for a busy server at the time limit. An error in
+the config or the code would come again. But a job that is being preempted is requeued however it fails, since stopping
 may be what made it fail.
 
 Nothing here imports torch.
