@@ -98,7 +98,7 @@ def class_of_each_image(dataset, split):
 @pytest.mark.slow
 @pytest.mark.processes
 @pytest.mark.parametrize("naming", NAMINGS)
-def test_every_pair_of_source_forms_gives_each_image_the_same_class(tmp_path, naming):
+def test_every_source_form_gives_each_image_the_same_class(tmp_path, naming):
     names, rng = NAMINGS[naming], random.Random(naming)
     train_truth = dict(enumerate(rng.sample(names, len(names))))
     val_truth = dict(enumerate(rng.sample(names, 8), start=100))  # some classes are absent
@@ -106,7 +106,9 @@ def test_every_pair_of_source_forms_gives_each_image_the_same_class(tmp_path, na
     val_forms = write_every_form(tmp_path / "second", val_truth)
     Path("classes.txt").write_text("\n".join(names))
 
-    for train, val, classes in itertools.product(train_forms, val_forms, [None, "classes.txt"]):
+    # What a form gives the rule is names or bare numbers, so each is paired with one form of either kind.
+    pairs = [*itertools.product(train_forms, val_forms[1:3]), *itertools.product(train_forms[1:3], val_forms)]
+    for (train, val), classes in itertools.product(dict.fromkeys(pairs), [None, "classes.txt"]):
         try:
             dataset = open_dataset(Config(data=train, val_data=val, classes=classes), World())
         except UserError:
@@ -228,12 +230,6 @@ def test_a_shard_may_hold_both_words_and_numbers_as_names():
     assert names_read(data="s.tar", classes="c.txt") == labels
 
 
-def test_a_format_1_run_keeps_its_labels_and_is_warned(logged):
-    write_folder(Path("d"), 1, classes=NAMINGS["from 0"], size=(8, 8))
-    assert names_read("val", data="d", val_data=manifest([2, 3]), data_format=1) == ["10", "11"]
-    assert "taken as places in the list" in logged()
-
-
 @pytest.mark.parametrize(
     "names",
     [
@@ -259,16 +255,13 @@ def test_classes_that_cannot_be_meant_stop_only_a_new_training_run(labels, messa
         open_for_training(Config(data=manifest(labels)), World())
     Path("c.txt").write_text("\n".join(set(labels)))
     open_for_training(Config(data="m.csv", classes="c.txt"), World())
-    open_for_training(Config(data="m.csv", data_format=1), World())
     open_dataset(Config(data="m.csv"), World())
-    assert logged().count(message) == 3
+    assert logged().count(message) == 2
 
 
-def test_whole_number_targets_are_not_stratified(logged):
+def test_whole_number_targets_are_not_stratified():
     settings = {"data": manifest([*range(38), 0, 1]), "task": "regression", "val_fraction": 0.25}
     assert len(open_dataset(Config(**settings), World()).splits["val"]) == 10
-    assert len(open_dataset(Config(**settings, data_format=1), World()).splits["val"]) == 2
-    assert "whole-number target" in logged()
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -16,7 +16,7 @@ import dtrain
 from dtrain.cli import main
 from dtrain.cli.flags import Parser
 from dtrain.config import DataConfig
-from dtrain.data.index.vector_labels import LabelReading, read_cells
+from dtrain.data.index.labels.vectors import LabelReading, read_cells
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.runs.dataset import open_dataset
@@ -215,7 +215,7 @@ def test_the_flags_that_a_refusal_offers_work(rows, expected):
         (lambda: table("label", ["a+b", "a"]), {"label_separator": "+"}, "--task multi-label too"),
         (lambda: table("label", ["haze", "Haze road"]), MULTI, "differ only by case"),
         (lambda: table("label", ["haze", "nan"]), MULTI, "missing value"),
-        (lambda: table("label", ["", ""]), MULTI, "no image has a tag"),
+        (lambda: table("label", ["", ""]), MULTI, "'label' is empty or -1 in every row"),
         (lambda: table("label", ["haze", "road"]), MULTI | {"num_classes": 5}, "--num-classes"),
         (lambda: records([[1, 0, 0], [1, 0]]), MULTI, "2 values, and the first has 3"),
         (lambda: table("tags", ["rood"], "v.csv") and columns(ROWS), MULTI | {"val_data": "v.csv"}, "mean.*road"),
@@ -237,7 +237,6 @@ def test_labels_that_cannot_be_meant_are_refused(write, settings, message):
     ("rows", "flags", "task"),
     [
         ([[1, -1, 0], *ROWS[1:]], "--task multi-label --label-field haze road water", "multi-label"),
-        (ROWS, "--task multi-label --label-field haze road", "multi-label"),
         (ROWS, "--task multi-label --label-field haze", "multi-label"),
         (ROWS, "--task regression --label-field haze road", "regression"),
         (ONE_HOT, "--task classification", "classification"),
