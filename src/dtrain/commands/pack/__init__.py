@@ -12,19 +12,23 @@ from pathlib import Path
 from typing import Any
 
 from dtrain.commands.pack import index_files
-from dtrain.commands.pack.samples import SampleEncoder
+from dtrain.commands.pack.samples import SampleEncoder, carried
 from dtrain.commands.pack.shards import RECEIPT_SUFFIX, Packer, ShardPlan, in_workers
 from dtrain.config import Config
 from dtrain.config.packing import PackConfig
-from dtrain.data.index.shards import index
-from dtrain.data.pixel_checks import warn_of_lost_pixels
-from dtrain.data.sources.shard_set import fetcher_of
+from dtrain.data.facts import digests_of, survey
+from dtrain.data.index.shards import index_file
+from dtrain.data.pixel_range import decide_pixel_range
 from dtrain.data.splits import pick
+from dtrain.data.store.measuring import measure_shards
+from dtrain.data.store.shard import Shard
+from dtrain.data.store.shard_files import note_as_checked
+from dtrain.data.store.table_cache import TableCache
 from dtrain.data.transforms import seekable
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.runs.dataset import open_dataset
-from dtrain.runtime.files import cache_folder, locked
+from dtrain.runtime.files import locked
 from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import digest
 
@@ -49,17 +53,17 @@ def pack(config: Config, packing: PackConfig, out_dir: str) -> None:
     out = Path(out_dir).expanduser()
     dataset = open_dataset(config, World())
     for source in dataset.splits.values():
-        fetcher = fetcher_of(source.shards)
-        if fetcher:
-            fetcher.check_room(len(source), "shuffling, which reads every shard all the time,")
+        source.check_room(len(source), "shuffling, which reads every shard all the time,")
 
     train = pick(dataset.splits, "train")
-    config = replace(config, pixel_range=config.pixel_range or train.defaults.get("pixel_range"))
+    facts = survey(train, World())
+    pixel_range = config.pixel_range or train.defaults.get("pixel_range")
     if packing.max_side or packing.quality or train.runs_user_code:  # otherwise the files are packed as they are
-        warn_of_lost_pixels(train, config, is_range_given=False)
-    encoder = SampleEncoder(config, packing, dataset.task.label_form, train.label_shape())
-    packer = Packer(dataset.splits, encoder, work=out / index.UNFINISHED)
-    header = index_files.header(dataset, config, packing)
+        pixel_range = decide_pixel_range(config, train, {}, facts, is_new_run=True)
+    config = replace(config, pixel_range=pixel_range)
+    encoder = SampleEncoder(config, packing, dataset.task.label_form, train.label_shape(), facts.shape[1])
+    packer = Packer(dataset.splits, encoder, work=out / index_file.UNFINISHED)
+    header = index_files.header(dataset, encoder)
     stamp = _stamp(packer, header)
     try:
         if not packer.work.exists() and out.is_dir() and any(out.iterdir()):
@@ -77,15 +81,23 @@ def pack(config: Config, packing: PackConfig, out_dir: str) -> None:
         raise UserError(
             f"Cannot write to {out}: {error.strerror}. Put that right; the same command then continues."
         ) from None
-    _remember_as_current(out, config, stamp)
     log.info(f"Train on it with --data {out}")
 
 
 def _stamp(packer: Packer, header: dict[str, Any]) -> str:
-    """A hash that changes with an image, a label, or any setting that shows in the shards."""
-    sources = packer.sources.values()
-    contents = [digest(source.stamp(), source.version()) for source in sources]
-    return digest(header, *contents, *packer.encoder.settings())
+    """A hash that changes with an image, a label, or any setting that shows in the shards, but not with a move."""
+    encoder = packer.encoder
+    parts = [
+        header,
+        *encoder.settings(),
+        encoder.config.seed,
+        encoder.packing.shard_samples,
+        encoder.packing.shard_size,
+    ]
+    for split, source in packer.sources.items():
+        parts += [split, source.fingerprint, digests_of(source, World()).values, source.version()]
+        parts += [column.digest() for column in carried(source)]
+    return digest(*parts)
 
 
 def _write_pack(out: Path, packer: Packer, header: dict[str, Any], stamp: str) -> None:
@@ -103,7 +115,8 @@ def _write_pack(out: Path, packer: Packer, header: dict[str, Any], stamp: str) -
 
         splits = index_files.write_tables(out, packer, plans)
         _move_into_place(out, work, plans)
-        index_files.write_index(out, header, splits)
+        _note_checksums(out, splits, TableCache(packer.encoder.config.cache_dir))
+        index_files.write_index(out, header, stamp, splits)
         shutil.rmtree(work)
 
 
@@ -126,27 +139,21 @@ def _move_into_place(out: Path, work: Path, plans: list[ShardPlan]) -> None:
 def _holds_this_pack(out: Path, packer: Packer, header: dict[str, Any], stamp: str) -> bool:
     """Whether packing again would give the shards that are in `out`.
 
-    File names and labels do not show that an image was replaced. So unless the node's cache remembers that this pack
-    was made from these very files, each shard is encoded again, and compared by its checksum.
+    Where the index's stamp does not show that, each shard is encoded again, and compared by its checksum.
     """
-    config = packer.encoder.config
-    checksums = index_files.listed_checksums(out, header)
-    if checksums is None:
+    listed = index_files.read_index(out, header)
+    if listed is None:
         return False
-    runs_user_code = any(source.runs_user_code for source in packer.sources.values())  # no stamp covers its results
-    if not runs_user_code and _marker(out, config, stamp).exists():
+    packed_from, checksums = listed
+    covers_images = all(source.facts(World()) is not None for source in packer.sources.values())
+    if packed_from == stamp and covers_images:
         return True
-    if in_workers(Packer.checksum, packer, packer.plan(), f"Comparing with {out}") != checksums:
-        return False
-    _remember_as_current(out, config, stamp)
-    return True
+    return in_workers(Packer.checksum, packer, packer.plan(), f"Comparing with {out}") == checksums
 
 
-def _marker(out: Path, config: Config, stamp: str) -> Path:
-    """An empty file in the node's cache, which says that the pack in `out` was made from the data with `stamp`."""
-    return cache_folder(config.cache_dir, "packs") / digest(stamp, (out / index_files.INDEX).read_bytes())[:32]
-
-
-def _remember_as_current(out: Path, config: Config, stamp: str) -> None:
-    with suppress(OSError, UserError):  # without the marker, the next call compares the shards
-        _marker(out, config, stamp).touch()
+def _note_checksums(out: Path, splits: dict[str, Any], cache: TableCache) -> None:
+    """Spare the first run the reading of every shard, by which it would find out that none has been edited."""
+    entries = [entry for split in splits.values() for entry in split["shards"]]
+    shards = [Shard(str(out / entry["name"]), sha256=entry["sha256"]) for entry in entries]
+    for shard in measure_shards(shards, str(out), timeout=0, world=World()):
+        note_as_checked(shard, cache)

@@ -1,114 +1,106 @@
-"""The files that describe a pack: `index.json`, and a table of labels and offsets for each split."""
+"""The files that describe a pack: `index.json`, and for each split the columns of its sample table.
 
+With those a run divides the data, and finds the samples that it shares with other data, without fetching a shard.
+"""
+
+import hashlib
+import io
 import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dtrain.commands.pack import groups
-from dtrain.commands.pack.samples import image_fields
-from dtrain.commands.pack.shards import Packer, Receipt, ShardPlan
-from dtrain.config import Config
-from dtrain.config.packing import PackConfig
-from dtrain.data.image_defaults import first_shapes
-from dtrain.data.index.shards import index
+from dtrain.commands.pack.samples import SampleEncoder, carried
+from dtrain.commands.pack.shards import Packer, ShardPlan
+from dtrain.data.index.shards import index_file
 from dtrain.data.loading.bad_samples import BadSamples
 from dtrain.data.splits import pick
 from dtrain.errors import format_bytes
 from dtrain.runs.dataset import Dataset
 from dtrain.runtime.files import output
 from dtrain.runtime.logs import log
-from dtrain.runtime.seeding import digest
 
 INDEX = "index.json"
 
 
-def header(dataset: Dataset, config: Config, packing: PackConfig) -> dict[str, Any]:
-    """All of the index but its list of shards.
-
-    `packed_from` is a hash of which samples are packed, and how. `settings` are the defaults of a run on the shards.
-    """
-    fingerprints = [source.fingerprint for source in dataset.splits.values()]
-    sizes = (packing.shard_samples, packing.shard_size)
-    # The None is in the hash of every stored pack.
-    recipe = digest(*fingerprints, config.seed, *sizes, packing.max_side, packing.quality, None)
-    if packing.seekable:
-        recipe = digest(recipe, "seekable")
+def header(dataset: Dataset, encoder: SampleEncoder) -> dict[str, Any]:
+    """What the index says of the whole pack. `settings` are the defaults of a run on it."""
     train = pick(dataset.splits, "train")
     settings = dict(train.defaults)
-    if config.pixel_range:
-        recipe = digest(recipe, config.pixel_range)
-        settings["pixel_range"] = config.pixel_range
-    for source in dataset.splits.values():
-        for column in groups.carried(source):
-            recipe = digest(recipe, column.digest())
-    channels_of_images = [channels for _, _, channels in first_shapes(train)[0]]
-    if channels_of_images == [1]:
-        settings["channels"] = 1
+    if encoder.config.pixel_range:
+        settings["pixel_range"] = encoder.config.pixel_range
     fields = {
-        "kind": index.KIND,
-        "format": 1,  # which every release reads
-        "packed_from": recipe,
+        "kind": index_file.KIND,
+        "format": 1,
         "classes": dataset.task.class_names,
-        "image_field": image_fields(train),
+        "image_field": encoder.image_fields,
         "settings": settings,
-        **({"group_field": train.groups.field} if train.groups else {}),
     }
-    if train.label_shape():
+    if train.groups:
+        fields["group_field"] = train.groups.field
+    if encoder.label_shape:
         vectors = {"form": dataset.task.label_form, "width": dataset.task.num_outputs}
-        fields |= {"format": index.FORMAT, "vectors": vectors}
+        fields |= {"format": index_file.FORMAT, "vectors": vectors}
     return fields
 
 
 def write_tables(out: Path, packer: Packer, plans: list[ShardPlan]) -> dict[str, Any]:
-    """Write each split's table from its shards' receipts, and return the index's `splits`.
+    """Write each split's columns from its shards' receipts, and return the index's `splits`.
 
     Raises:
         UserError: More samples were unreadable than `--max-bad-samples` allows.
     """
     bad_samples = BadSamples(packer.encoder.config.max_bad_samples)
     splits = {}
-    for split in packer.sources:
+    for split, source in packer.sources.items():
         receipts = [packer.receipt(plan) for plan in plans if plan.split == split]
-        for receipt in receipts:
-            bad_samples.add([receipt.unreadable])
-        rows = np.concatenate([receipt.rows for receipt in receipts])
-        table_name = f"{split}.index.npy"
-        with output(out / table_name) as file:
-            np.save(file, rows)
-        entries = [receipt.entry for receipt in receipts]
-        splits[split] = {"table": table_name, "shards": entries}
-        if groups.carried(packer.sources[split]):
-            indices = _packed_indices(packer, split, receipts)
-            splits[split]["fields"] = groups.write_fields_file(out, split, packer.sources[split], indices)
-        size = sum(entry["size"] for entry in entries)
-        log.info(f"{split}: {len(rows):,} samples in {len(entries)} shards, {format_bytes(size)}")
+        left_out = {index: image for receipt in receipts for index, image in receipt.unreadable.items()}
+        bad_samples.add_from(split, [left_out])
+        files = {
+            "table": (f"{split}.index.npy", _as_npy([receipt.rows for receipt in receipts])),
+            "facts": (f"{split}.facts.npy", _as_npy([receipt.facts for receipt in receipts])),
+        }
+        if carried(source):
+            indices = [index for index in packer.indices(split, range(len(source))) if index not in left_out]
+            values = {column.field: [column[index] for index in indices] for column in carried(source)}
+            files["fields"] = f"{split}.fields.json", json.dumps(values).encode()
+        for name, data in files.values():
+            with output(out / name) as file:
+                file.write(data)
+
+        shards = [receipt.entry for receipt in receipts]
+        splits[split] = {
+            **{kind: name for kind, (name, _) in files.items()},
+            "sha256": {kind: hashlib.sha256(data).hexdigest() for kind, (_, data) in files.items()},
+            "shards": shards,
+        }
+        size = format_bytes(sum(shard["size"] for shard in shards))
+        log.info(f"{split}: {len(source) - len(left_out):,} samples in {len(shards)} shards, {size}")
     return splits
 
 
-def _packed_indices(packer: Packer, split: str, receipts: list[Receipt]) -> list[int]:
-    """The samples of the split that are in the shards, in the shards' order."""
-    source = packer.sources[split]
-    indices = packer.indices(split, range(len(source)))
-    left_out = {name for receipt in receipts for name in receipt.unreadable}
-    return [index for index in indices if not left_out or source.describe(index) not in left_out]
+def _as_npy(parts: list[np.ndarray]) -> bytes:
+    file = io.BytesIO()
+    np.save(file, np.concatenate(parts))
+    return file.getvalue()
 
 
-def write_index(out: Path, header: dict[str, Any], splits: dict[str, Any]) -> None:
-    """Write `index.json`, by which readers find the shards."""
+def write_index(out: Path, header: dict[str, Any], stamp: str, splits: dict[str, Any]) -> None:
+    """Write `index.json`, by which readers find the shards. `stamp` is a hash of what was packed, and how."""
     with output(out / INDEX) as file:
-        file.write(json.dumps(header | {"splits": splits}, indent=1).encode() + b"\n")
+        file.write(json.dumps(header | {"packed_from": stamp, "splits": splits}, indent=1).encode() + b"\n")
 
 
-def listed_checksums(out: Path, header: dict[str, Any]) -> list[str] | None:
-    """The checksums of the shards in `out`; or None unless its index has this `header`, and each shard is there."""
+def read_index(out: Path, header: dict[str, Any]) -> tuple[str, list[str]] | None:
+    """The stamp and the shards' checksums of the pack in `out`; or None unless it has this `header`, and is whole."""
     try:
         document = json.loads((out / INDEX).read_bytes())
+        stamp = document.pop("packed_from")
         entries = [entry for split in document.pop("splits").values() for entry in split["shards"]]
         has_header = document == json.loads(json.dumps(header))  # JSON turns tuples into lists
         if has_header and all((out / entry["name"]).stat().st_size == entry["size"] for entry in entries):
-            return [entry["sha256"] for entry in entries]
+            return stamp, [entry["sha256"] for entry in entries]
     except (OSError, ValueError, KeyError, TypeError, AttributeError):  # it is not dtrain's index, or a shard has gone
         pass
     return None

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 import simplejpeg
 
-from dtrain.commands.pack import groups
 from dtrain.config import Config
 from dtrain.config.labels import LabelForm
 from dtrain.config.packing import PackConfig
-from dtrain.data.image_defaults import first_shapes
+from dtrain.data.facts import FACTS, facts_of
+from dtrain.data.index.categories import Categories
+from dtrain.data.index.shards.tar_fields import PACKED_FIELD
 from dtrain.data.sources.base import Source
 from dtrain.data.transforms import seekable
 from dtrain.data.transforms.decode import Stored, decode, file_ending, to_pillow
@@ -33,24 +34,35 @@ class SampleEncoder:
         packing: Whether images are shrunk, encoded again or made seekable.
         label_form: The task's, which decides how a label is written.
         label_shape: () if a label is one number, and (K,) if it is a vector.
+        images_per_sample: More than one if they are stacked.
     """
 
     config: Config
     packing: PackConfig
     label_form: LabelForm
     label_shape: tuple[int, ...]
+    images_per_sample: int
 
     @property
     def label_type(self) -> str:
         """The labels' NumPy type."""
         return {"class": "<i8", "numbers": "<f8", "tags": "i1"}[self.label_form]
 
-    def settings(self) -> tuple[Any, ...]:
-        """What shows in a sample's bytes, besides the source and `packing`."""
-        return self.config.channels, self.label_form
+    @property
+    def image_fields(self) -> tuple[str, ...]:
+        """The fields that hold a sample's images, "0", "1" and so on; or none if it has only one."""
+        return tuple(map(str, range(self.images_per_sample))) if self.images_per_sample > 1 else ()
 
-    def encode(self, source: Source, index: int) -> dict[str, Any]:
-        """Return the sample's `__key__`, and the bytes of each of its fields, such as `jpg` and `cls`.
+    def settings(self) -> tuple[Any, ...]:
+        """What shows in a sample's bytes, besides the source."""
+        packing = self.packing
+        return self.config.channels, self.label_form, packing.max_side, packing.quality, packing.seekable
+
+    def encode(self, source: Source, index: int) -> tuple[dict[str, Any], np.ndarray]:
+        """The sample's `__key__` with the bytes of each of its fields, such as `jpg` and `cls`; and its `FACTS`.
+
+        The facts are those of the packed images, but with the digests of the originals. A pack thus has the same
+        samples as the data that it was made from, even if it is resized.
 
         Raises:
             BadImage: An image of the sample cannot be read or decoded.
@@ -59,11 +71,14 @@ class SampleEncoder:
             seed_global_rng(key("pack sample", self.config.seed, index))
         images, label = source.read(index)
         fields: dict[str, Any] = {"__key__": _sample_key(source, index)}
+        facts = np.zeros(len(images), FACTS)
         for position, image in enumerate(images):
             extension, data = self._image_file(image, channels=(self.config.channels or 0) // len(images))
-            field = f"{position}.{extension}" if len(images) > 1 else extension
-            fields[field] = data
-        return fields | self._label_field(label) | groups.sample_members(source, index)
+            fields[f"{position}.{extension}" if len(images) > 1 else extension] = data
+            facts[position] = facts_of(data)
+        known = source.known_facts(np.array([index]))  # the source may itself be a pack
+        facts["digest"] = [facts_of(image)[0] for image in images] if known is None else known[0]["digest"]
+        return fields | self._label_field(label) | _group_and_fold(source, index), facts
 
     def _label_field(self, label: Any) -> dict[str, bytes]:
         if self.label_form == "class":
@@ -94,12 +109,14 @@ class SampleEncoder:
         return "npy", file.getvalue()
 
 
-def image_fields(source: Source) -> list[str]:
-    """The fields that hold a packed sample's images, "0", "1" and so on; or [] if it has only one."""
-    count = len(first_shapes(source)[0])
-    if count == 1:
-        return []
-    return [str(position) for position in range(count)]
+def carried(source: Source) -> list[Categories]:
+    """The columns of text that go into the pack."""
+    return [column for column in (source.groups, source.folds) if column]
+
+
+def _group_and_fold(source: Source, index: int) -> dict[str, bytes]:
+    values = {column.field: column[index] for column in carried(source)}
+    return {PACKED_FIELD: json.dumps(values).encode()} if values else {}
 
 
 def _sample_key(source: Source, index: int) -> str:

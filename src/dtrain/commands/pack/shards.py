@@ -18,12 +18,17 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import webdataset
 
-from dtrain.commands.pack.samples import SampleEncoder, image_fields
+from dtrain.commands.pack.samples import SampleEncoder
+from dtrain.data.facts import FACTS
+from dtrain.data.index.labels.vectors import LabelReading
 from dtrain.data.index.shards import tar
-from dtrain.data.index.vector_labels import LabelReading
+from dtrain.data.index.table import Table
+from dtrain.data.loading.reading import Unreadable
 from dtrain.data.loading.workers import become_worker
 from dtrain.data.sampling.sampler import split_evenly
 from dtrain.data.sources.base import WHOLE, Source
+from dtrain.data.store.byte_cache import Opened
+from dtrain.data.store.shard import Shard
 from dtrain.errors import BadImage
 from dtrain.runtime import resources
 from dtrain.runtime.files import atomic
@@ -54,12 +59,14 @@ class Receipt(NamedTuple):
     Attributes:
         entry: Its entry in the index: `name`, `count`, `size` and `sha256`.
         rows: For each sample, its `label`, and the `offset` and `size` of each of its images.
-        unreadable: The samples that were left out, each with the reason.
+        facts: `FACTS` [samples, images of a sample].
+        unreadable: The samples that were left out, by their index in the source.
     """
 
     entry: dict[str, Any]
     rows: np.ndarray
-    unreadable: dict[str, str]
+    facts: np.ndarray
+    unreadable: dict[int, Unreadable]
 
 
 @dataclass(frozen=True)
@@ -84,13 +91,14 @@ class Packer:
         """Write the shard, and then its receipt, whose presence means that the shard is done."""
         path = self.work / plan.name
         with atomic(path) as file:
-            unreadable = self._write_tar(plan, file)
+            facts, unreadable = self._write_tar(plan, file)
+        size = path.stat().st_size
         with path.open("rb") as file:
-            table = tar.scan(file.fileno(), plan.name, self._fields(plan))
+            table = tar.index_shard(Shard(plan.name), Opened(file.fileno(), size), self._fields())
             checksum = hashlib.file_digest(file, "sha256").hexdigest()
-        entry = {"name": plan.name, "count": len(table.keys), "size": path.stat().st_size, "sha256": checksum}
+        entry = {"name": plan.name, "count": len(table), "size": size, "sha256": checksum}
         with atomic(self.receipt_path(plan)) as file:
-            np.savez(file, rows=self._rows(table), notes=json.dumps([entry, unreadable]))
+            np.savez(file, rows=self._rows(table), facts=facts, notes=json.dumps([entry, unreadable]))
 
     def checksum(self, plan: ShardPlan) -> str:
         """The SHA-256 that the shard would have. Nothing is written."""
@@ -106,13 +114,14 @@ class Packer:
         """Read the receipt of a shard that is done."""
         with np.load(self.receipt_path(plan)) as arrays:
             entry, unreadable = json.loads(str(arrays["notes"]))
-            return Receipt(entry, arrays["rows"], unreadable)
+            by_index = {int(index): Unreadable(*image) for index, image in unreadable.items()}
+            return Receipt(entry, arrays["rows"], arrays["facts"], by_index)
 
-    def _fields(self, plan: ShardPlan) -> tar.Fields:
+    def _fields(self) -> tar.Fields:
         """Those by which a run reads the shard."""
         form = self.encoder.label_form
         classes = {str(number): number for number in range(math.prod(self.encoder.label_shape))}
-        return tar.Fields(image_fields(self.sources[plan.split]), classes=classes, reading=LabelReading(form))
+        return tar.Fields(self.encoder.image_fields, classes=classes, reading=LabelReading(form))
 
     def indices(self, split: str, places: range) -> list[int]:
         """The samples at these places of the split's shuffled order."""
@@ -133,37 +142,41 @@ class Packer:
         sizes = []
         for index in self.indices(split, range(min(len(source), _SAMPLES_TO_ESTIMATE))):
             with suppress(BadImage):  # it is reported when its shard is written
-                fields = self.encoder.encode(source, index)
+                fields, _ = self.encoder.encode(source, index)
                 member_count = len(fields) - 1  # `__key__` is no member
                 sizes.append(sum(len(data) for data in fields.values()) + member_count * _MEMBER_OVERHEAD_BYTES)
         return float(np.mean(sizes)) if sizes else 1.0
 
-    def _write_tar(self, plan: ShardPlan, file: Any) -> dict[str, str]:
-        """Write the shard's samples to `file`. Returns those that `--max-bad-samples` left out, with the reasons."""
+    def _write_tar(self, plan: ShardPlan, file: Any) -> tuple[np.ndarray, dict[int, Unreadable]]:
+        """Write the shard's samples to `file`. Returns their facts, and the samples that were unreadable."""
         source = self.sources[plan.split]
+        facts = []
         unreadable = {}
         with webdataset.TarWriter(file, encoder=False, mtime=0, format=tarfile.USTAR_FORMAT) as writer:
             for index in self.indices(plan.split, plan.places):
                 try:
-                    writer.write(self.encoder.encode(source, index))
+                    fields, its_facts = self.encoder.encode(source, index)
                 except BadImage as error:
                     if not self.encoder.config.max_bad_samples:
                         raise source.unreadable(index, error) from None
-                    unreadable[source.describe(index)] = str(error)
-        return unreadable
+                    unreadable[index] = Unreadable(source.describe(index), str(error))
+                else:
+                    writer.write(fields)
+                    facts.append(its_facts)
+        return np.array(facts, FACTS).reshape(len(facts), self.encoder.images_per_sample), unreadable
 
-    def _rows(self, table: tar.Table) -> np.ndarray:
+    def _rows(self, table: Table) -> np.ndarray:
         label_shape = self.encoder.label_shape
-        images_shape = (table.spans.shape[1],)
+        images_shape = table.places.shape[1:]
         columns = [
             ("label", self.encoder.label_type, label_shape),
             ("offset", "<i8", images_shape),
             ("size", "<i8", images_shape),
         ]
-        rows = np.zeros(len(table.keys), columns)
+        rows = np.zeros(len(table), columns)
         rows["label"] = table.labels.reshape(len(rows), *label_shape)
-        rows["offset"] = table.spans[..., 0]
-        rows["size"] = table.spans[..., 1]
+        rows["offset"] = table.places["offset"]
+        rows["size"] = table.places["size"]
         return rows
 
 

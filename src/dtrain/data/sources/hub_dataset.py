@@ -7,30 +7,33 @@ from their column without touching an image. They are chosen as those of a Parqu
 import os
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import datasets
 import numpy as np
-import pyarrow as pa
 
 from dtrain.config import DataConfig
-from dtrain.data.index.manifest.table import column_key
+from dtrain.data.index.labels.cells import title_key
+from dtrain.data.index.labels.columns import NoLabels
+from dtrain.data.index.labels.rows import label_rows
+from dtrain.data.index.labels.sheet import Sheet
 from dtrain.data.index.parquet import cells
 from dtrain.data.index.parquet.footer import class_names
-from dtrain.data.index.parquet.rows import Part, Rows
 from dtrain.data.index.spelling import nfc
 from dtrain.data.index.strings import Strings
-from dtrain.data.sources.base import Sample, Source
-from dtrain.data.sources.view import View
+from dtrain.data.sources.base import WHOLE, Sample, Source
+from dtrain.data.sources.labelled_rows import LabelledRows
+from dtrain.data.store.block_facts import BlockFacts
 from dtrain.data.store.reader import read_file
+from dtrain.data.store.table_cache import TableCache
+from dtrain.distributed.world import World
 from dtrain.errors import BadImage, UserError, abbreviate
 from dtrain.runtime.logs import log
-from dtrain.runtime.progress import note_progress
+from dtrain.runtime.progress import track
 from dtrain.runtime.seeding import digest
 
 _ROWS_AT_ONCE = 1000
-_SAMPLES_DIGESTED = 16
+_ROWS_OF_A_BLOCK = 5000  # which one rank reads for their facts
 
 
 def holds_image_files(dataset: Any) -> bool:
@@ -43,7 +46,7 @@ def open_hub_dataset(
 ) -> dict[str, Source]:
     """The rows by the split that a column gives them, or as `WHOLE`; or {} if labels are wanted and no row has one.
 
-    `labelled` and `by_split` are as for `open_manifest`. `train` is the training split, if `dataset` is another split
+    `labelled` and `by_split` are as for `label_rows`. `train` is the training split, if `dataset` is another split
     of the same data.
     """
     if not len(dataset):
@@ -59,69 +62,63 @@ def open_hub_dataset(
     if unread:
         log.info(f"{name}: left out the columns {abbreviate(map(repr, unread))}, which are large or nested.")
 
-    table = pa.table({images[0]: pa.nulls(len(dataset))})  # it has the right length, even with no other column
-    for title in others:
-        table = table.append_column(title, as_arrow.select_columns([title])[:].column(0))
-    rows = Rows([Part(name, table)], titles, images, class_names(dataset.features.arrow_schema))
-    training_label = train.label_column if isinstance(train, HubDataset) else None
-    sources = rows.as_sources(name, Path(), config, labelled, by_split, training_label)
-    label_column = rows.label_column(name, config) if labelled else None
-    image_columns = as_arrow.select_columns(images)
-    keys = _keys(image_columns)
-    return {split: HubDataset(source, image_columns, keys, label_column) for split, source in sources.items()}
+    columns = [cells.cells_of(as_arrow.select_columns([t])[:].column(0)) if t in others else [] for t in titles]
+    classes = {title: names for title, names in class_names(dataset.features.arrow_schema).items() if title in titles}
+    sheet = Sheet(name, titles, columns, len(dataset), "row {}".format, classes)
+    unused = train.unused if isinstance(train, LabelledRows) else ()
+    positions = [titles.index(title) for title in images]
+    try:
+        rows = label_rows(sheet, positions, config, labelled=labelled, by_split=by_split, not_labels=unused)
+    except NoLabels:
+        return {}
+    source = _Images(name, as_arrow.select_columns(images), TableCache(config.cache_dir))
+    keys = _keys(source.columns)
+    return {
+        split: LabelledRows(name if split == WHOLE else f"{name} ({split})", source, part, keys, images, rows.unused)
+        for split, part in rows.splits.items()
+    }
 
 
-class HubDataset(View):
-    """Rows of a `datasets.Dataset`.
+class _Images(Source):
+    """A dataset's `columns` of images, which are formatted as Arrow."""
 
-    Args:
-        rows: The labels. Each sample's key there is the number of its row.
-        images: The dataset's columns of images, formatted as Arrow.
-        keys: Each row's key.
-        label_column: The label's column, if a flag, the stored classes or its title tell.
-    """
-
-    def __init__(self, rows: Source, images: Any, keys: Strings, label_column: str | None) -> None:
-        super().__init__(rows)
-        self.label_column = label_column
-        self._images = images
-        self._keys = keys
-        self._rows = np.array([int(rows.key(index)) for index in range(len(rows))], np.int64)
+    def __init__(self, name: str, columns: Any, cache: TableCache) -> None:
+        self.name = name
+        self.labels = np.zeros(len(columns), np.int8)
+        self.columns = columns
+        self._shared_stamp: str | None = None
+        starts = [*range(0, len(columns), _ROWS_OF_A_BLOCK), len(columns)]
+        self._facts = BlockFacts(self, starts, columns.num_columns, cache, lambda block: (self._shared_stamp, block))
 
     def read(self, index: int) -> Sample:
-        row = self._images[int(self._rows[index])]
-        return tuple(_file_bytes(column[0].as_py()) for column in row.columns), self.labels[index]
-
-    def key(self, index: int) -> str:
-        return self._keys[int(self._rows[index])]
+        return tuple(_file_bytes(column[0].as_py()) for column in self.columns[index].columns), 0
 
     def describe(self, index: int) -> str:
-        return f"{self.key(index)} (row {self._rows[index]} of {self.name})"
+        return f"row {index} of {self.name}"
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(self._base.fingerprint, self._keys.text, *self._images.column_names)
+        return digest(len(self), *self.columns.column_names)
 
-    def version(self) -> str:
-        """Tells two folds apart whose images have no names, and whose labels are alike."""
-        images: list[Any] = []
-        for index in np.linspace(0, len(self) - 1, _SAMPLES_DIGESTED).astype(np.int64).tolist():
-            with suppress(BadImage):
-                images += self.read(index)[0]
-        return digest(*images)
+    def facts(self, world: World, rows: np.ndarray | None = None) -> np.ndarray:
+        if self._shared_stamp is None:
+            self._shared_stamp = world.broadcast(self.stamp() if world.rank == 0 else "")
+        return self._facts.find(world, np.arange(len(self)) if rows is None else rows)
+
+    def known_facts(self, rows: np.ndarray) -> np.ndarray | None:
+        return self._facts.known(rows)
 
     def stamp(self) -> str:
         """The library's own fingerprint covers what is in its tables, but not the files that they only name."""
-        paths = [file["filename"] for file in self._images.cache_files]
-        for column in range(self._images.num_columns):
-            paths += [path for path in _paths(self._images, column) if path]
-        versions = np.zeros((len(paths), 2), np.int64)
-        for number, path in enumerate(paths):
-            note_progress()
-            with suppress(OSError):  # a missing file is reported when it is read
+        paths = [file["filename"] for file in self.columns.cache_files]
+        for column in range(self.columns.num_columns):
+            paths += [path for path in _paths(self.columns, column) if path]
+        versions = np.zeros((len(paths), 3), np.int64)
+        for number, path in enumerate(track(paths, len(paths), f"Checking {self.name}")):
+            with suppress(OSError, ValueError):  # a missing file is reported when it is read
                 status = os.stat(path)
-                versions[number] = status.st_size, status.st_mtime_ns
-        return digest(self._images._fingerprint, self.fingerprint, versions)
+                versions[number] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return digest(self.columns._fingerprint, versions)
 
 
 def _image_columns(dataset: Any) -> list[str]:
@@ -137,15 +134,14 @@ def _small_columns(dataset: Any, config: DataConfig) -> list[str]:
         field.name
         for field in cells.data_fields(first_rows.schema)
         if cells.has_cells(field.type)
-        and (first_rows[field.name].nbytes <= most_bytes or column_key(field.name) in named)
+        and (first_rows[field.name].nbytes <= most_bytes or title_key(field.name) in named)
     ]
 
 
 def _paths(images: Any, column: int) -> list[str | None]:
     """The path that is stored with each image of a column, if there is one."""
     paths = []
-    for batch in images.iter(_ROWS_AT_ONCE):
-        note_progress()
+    for batch in track(images.iter(_ROWS_AT_ONCE), None, "Listing the images"):
         values = batch.column(column)
         paths += values.flatten()[values.type.get_field_index("path")].to_pylist()
     return paths

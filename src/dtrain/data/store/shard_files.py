@@ -1,244 +1,247 @@
-"""One split's shards as open, checked files: in place on a disk, or through the node's cache.
+"""One split's shards as open, checked files with their tables: in place on a disk, or through the byte cache.
 
 A shard's table says where its images are and what their labels are, so it holds only for the bytes that it was made
-from. A shard that is rewritten under a run must stop it. For a shard that is read in place, each read checks its size
-and modification time. For a copy in the cache, each read checks that the copy's checksum is the one in the table.
+from, and a shard that is rewritten under a run must stop it. For a shard that is read in place, each read checks its
+size and mtime. For a copy, each read checks that the copy's checksum is the one in the table.
 """
 
 import functools
-import io
-import itertools
+import hashlib
+import json
 import os
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import numpy as np
 
-from dtrain.config.redaction import redact
-from dtrain.data.index.shards import tar
-from dtrain.data.index.shards.container import Container
-from dtrain.data.index.shards.tar_fields import Members
+from dtrain.config import DataConfig
+from dtrain.data.index.categories import Categories
 from dtrain.data.index.strings import Strings
 from dtrain.data.store import locations, transfer
-from dtrain.data.store.byte_cache import Opened, Store, Writer
-from dtrain.data.store.measuring import FEW_SHARDS, REQUEST_THREADS, Measured, is_current
-from dtrain.data.store.transfer import disk
+from dtrain.data.store.byte_cache import ByteCache, Opened, Writer
+from dtrain.data.store.download import download
+from dtrain.data.store.measuring import is_unchanged
+from dtrain.data.store.shard import Shard, ShardFormat, ShardTable
+from dtrain.data.store.table_cache import TableCache
 from dtrain.errors import UserError
 from dtrain.runtime.files import CacheError
+from dtrain.runtime.progress import track
 from dtrain.runtime.seeding import digest
 
-T = TypeVar("T")
-
-_FORMAT = 2  # of the tables kept in the node's cache
-
 # A process keeps the tables that it used last in memory.
-_SAMPLES_IN_MEMORY = 4_000_000  # about 200 MB
+_SAMPLES_IN_MEMORY = 4_000_000  # about 250 MB
 _LEAST_TABLES_IN_MEMORY = 64
 _ASSUMED_COUNT = 30_000  # of a shard that no index has counted
-
-
-class _Contents(NamedTuple):
-    """A shard's table, and the checksum of the cached copy that it describes; empty for a shard read in place."""
-
-    table: tar.Table
-    checksum: bytes
+_CHUNK_BYTES = 1 << 20
 
 
 class ShardFiles:
-    """Opens shards by their number, and knows where in each its samples are.
-
-    Args:
-        measured: The shards, with their sizes and versions.
-        container: The kind of file that they are, and what is read from it.
-        store: The node's cache.
-        timeout: The seconds to wait for a silent server.
+    """Opens measured `shards` by their numbers, and knows where in each its samples are.
 
     Attributes:
-        needs_fetch: For each shard, whether it is read from a copy in the cache, because it is remote or compressed.
-        on_change: Called when a shard is found to have changed, to drop what else was worked out from it.
+        is_copied: For each shard, whether it is read from a copy, because it is remote, compressed or unpacked.
     """
 
-    def __init__(self, measured: Measured, container: Container, store: Store, timeout: float) -> None:
-        shards = self.shards = measured.shards
-        self.store = store
-        self.needs_fetch = [container.needs_copy(shard) for shard in shards]
-        self.container = container
-        self.on_change: Callable[[], None] = lambda: None
-        self._fields_id = digest(_FORMAT, *container.settings)
-        self._timeout = timeout
+    def __init__(self, shards: Sequence[Shard], shard_format: ShardFormat, config: DataConfig) -> None:
+        self.shards = shards
+        self.format = shard_format
+        self.is_copied = [_is_downloaded(shard) or shard_format.unpack is not None for shard in shards]
+        self.tables = TableCache(config.cache_dir)
+        self._config = config
+        self._settings = digest(*shard_format.settings)
         self._refusals: dict[int, UserError] = {}  # a server that has said no is not asked again
-        self._first_checksums: dict[int, bytes] = {}  # these outlive the tables in memory
-        self._record = measured.record
-        self._provisional = measured.record if measured.is_provisional else None
-        self._confirmed = set(range(FEW_SHARDS))
+        self._table_locks: dict[tuple[int, int], threading.Lock] = {}
 
         largest_count = max(shard.count or _ASSUMED_COUNT for shard in shards)
         tables_in_memory = max(_LEAST_TABLES_IN_MEMORY, _SAMPLES_IN_MEMORY // largest_count)
-        self._contents = functools.lru_cache(tables_in_memory)(self._load_contents)
-        self._entry = functools.cache(self._entry_name)
+        self._table = functools.lru_cache(tables_in_memory)(self._load_table)
 
-    def name(self, number: int) -> str:
-        """The shard's location without its credentials, for messages."""
-        return redact(self.shards[number].location)
+    @functools.cached_property
+    def copies(self) -> ByteCache:
+        return ByteCache(self._config.cache_dir, self._config.cache_size)
 
-    def stamp(self) -> str:
-        """A hash that changes when a shard does, or the fields that are read from it."""
-        return digest(self._fields_id, *(self._entry(number) for number in range(len(self.shards))))
+    def table(self, number: int) -> ShardTable:
+        """The shard's samples. It is indexed, and fetched if need be, unless the table cache has them."""
+        # One thread does the work for all. A forked worker has locks of its own, since it may inherit a held one.
+        with self._table_locks.setdefault((os.getpid(), number), threading.Lock()):
+            return self._table(number)
 
-    def confirm(self, numbers: Iterable[int]) -> None:
-        """Make sure that these shards have the sizes and versions in `stamp`, where those were kept from before."""
-        if self._provisional:
-            with ThreadPoolExecutor(REQUEST_THREADS) as pool:
-                list(pool.map(self._confirm, numbers))
+    def has_table(self, number: int) -> bool:
+        """Whether the shard has been indexed before."""
+        return self.tables.load(self._table_name(number)) is not None
 
-    def _confirm(self, number: int) -> None:
-        if self._provisional and number not in self._confirmed:
-            self._provisional.confirm(number, functools.partial(self._check_version, number))
-            self._confirmed.add(number)
-
-    def _check_version(self, number: int) -> None:
-        if not is_current(self.shards[number], self._timeout):
-            raise self.changed(number)
-
-    def table(self, number: int) -> tar.Table:
-        """The shard's samples. It is scanned, and fetched if need be, unless the node's cache has its table."""
-        return self._contents(number).table
-
-    def open(self, number: int) -> Opened:
-        """The shard, or its copy, which is fetched first if need be. The caller closes it."""
-        shard = self.shards[number]
-        if self.needs_fetch[number]:
-            self._confirm(number)
-            return self.store.open(self._entry(number), functools.partial(self._fetch, number))
-        try:
-            return Opened(os.open(shard.location, os.O_RDONLY), shard.size or 0)
-        except OSError as error:
-            raise UserError(f"Cannot open the shard {self.name(number)}: {error.strerror}. Restore it.") from None
-
-    def read_images(self, number: int, row: int) -> tuple[bytes, ...]:
-        """The images of the sample in that `row` of the shard's table."""
-        table, checksum = self._contents(number)
-        spans = table.spans[row].tolist()
-        with self._reading(number) as opened:
-            if opened.checksum != checksum:
-                raise self.changed(number)
-            images = tuple(os.pread(opened.descriptor, size, offset) for offset, size in spans)
-        if any(len(image) < size for image, (_, size) in zip(images, spans, strict=True)):
+    def read(self, number: int, table: ShardTable, offset: int, size: int) -> bytes:
+        """A range of the shard that its `table` names."""
+        with self.reading(number) as opened:
+            if opened.checksum != table.checksum:
+                self._index(number)  # for the next start, in case the server gives the old version to new contents
+                raise _changed(self.shards[number])
+            data = os.pread(opened.descriptor, size, offset)
+        if len(data) < size:
             raise CacheError(
-                f"The copy of {self.name(number)} in {self.store.folder} was cut while it was being read. "
+                f"The copy of {table.name} in {self.copies.folder} was cut while it was being read. "
                 "Run the same command again."
             )
-        return images
+        return data
 
-    def describe_fields(self, number: int, fields: tar.Fields) -> str:
-        """Say which fields are read of a tar file's first sample."""
-        key = self.table(number).keys[0]
-        with self._reading(number) as opened:
-            return tar.describe_fields(opened.descriptor, key, fields, opened.size)
-
-    def map_samples(self, number: int, read: Callable[[int, Members], T], most: int | None = None) -> list[T]:
-        """`read(descriptor, members)` of each sample in the shard, or of the first `most`."""
-        keys = itertools.islice(self.table(number).keys, most)
-        with self._reading(number) as opened:
-            members = tar.members_by_key(opened.descriptor, opened.size)
-            return [read(opened.descriptor, members[key]) for key in keys]
-
-    @contextmanager
-    def _reading(self, number: int) -> Iterator[Opened]:
-        """Keep the shard open for the block, and then make sure that it was not rewritten before or during it."""
-        shard = self.shards[number]
-        opened = self.open(number)
-        try:
-            yield opened
-        finally:
-            status = os.fstat(opened.descriptor)
-            os.close(opened.descriptor)
-            # This takes the place of the block's own error, which a half-written shard would explain wrongly.
-            if not self.needs_fetch[number] and (status.st_size, disk.version(status)) != (shard.size, shard.version):
-                raise self.changed(number)
-
-    def changed(self, number: int) -> UserError:
-        """Drop what the cache says of the shard's earlier contents, and return the error that stops the run."""
-        self.on_change()
-        if self._record:
-            self._record.forget()
-        if self.needs_fetch[number]:
-            self.store.remove(self._table_entry(number))
-        return UserError(
-            f"The shard {self.name(number)} has changed since dtrain first looked at it, so its images may not be "
-            "those of its labels. Once the shards are as they should be, run the same command again."
-        )
+    def reading(self, number: int) -> AbstractContextManager[Opened]:
+        """The open shard; or its copy, which is made first if need be."""
+        if not self.is_copied[number]:
+            return _in_place(self.shards[number])
+        return _closing(self.copies.open(self._copy_name(number), functools.partial(self._write_copy, number)))
 
     def keep(self, number: int) -> bool:
-        """Make the shard the last that the cache evicts. Returns False if it has yet to be fetched."""
-        return not self.needs_fetch[number] or self.store.touch(self._entry(number))
+        """Make the shard's copy the last that the cache evicts. Returns False if it has yet to be made."""
+        return not self.is_copied[number] or self.copies.touch(self._copy_name(number))
 
-    def _entry_name(self, number: int) -> str:
-        """The shard's name in the cache, which changes when the shard is replaced."""
+    def check(self, number: int) -> None:
+        """Refuse a local shard that lacks its index's checksum. It is read only if it is new to the table cache."""
         shard = self.shards[number]
-        copy_settings = self.container.copy_settings
-        if shard.sha256 and self.needs_fetch[number]:
-            return (digest(shard.sha256, *copy_settings) if copy_settings else shard.sha256)[:32]
-        location = shard.location if locations.is_remote(shard.location) else os.path.abspath(shard.location)
-        return digest(location, shard.size, shard.version, *copy_settings)[:32]
+        if not shard.sha256 or _is_downloaded(shard) or self.tables.load(_checked(shard)) is not None:
+            return
+        sha256 = hashlib.sha256()
+        with _in_place(shard) as opened:
+            starts = range(0, opened.size, _CHUNK_BYTES)
+            for start in track(starts, len(starts), f"Checking {shard.name}"):
+                sha256.update(os.pread(opened.descriptor, _CHUNK_BYTES, start))
+        if sha256.hexdigest() != shard.sha256:
+            raise UserError(
+                f"The shard {shard.name} has changed since its index was written, so the labels and digests beside it "
+                "may not be its own. Restore it, or pack the data again."
+            )
+        note_as_checked(shard, self.tables)
 
-    def _table_entry(self, number: int) -> str:
-        return f"{self._entry(number)}-{self._fields_id[:8]}.table"
+    def _copy_name(self, number: int) -> str:
+        key = self.shards[number].cache_key
+        return (digest(key, self._settings) if self.format.unpack else key)[:32]
 
-    def _fetch(self, number: int, writer: Writer) -> None:
+    def _table_name(self, number: int) -> tuple[str, ...]:
+        return "shard", self.shards[number].cache_key, self._settings
+
+    def _write_copy(self, number: int, writer: Writer) -> None:
+        shard = self.shards[number]
+        if not self.format.unpack:
+            self._download(number, writer)
+        elif not shard.is_remote:
+            with _in_place(shard) as opened:
+                self.format.unpack(shard, opened, writer)
+        else:
+            name = f"{self._copy_name(number)}-packed"
+            with _closing(self.copies.open(name, functools.partial(self._download, number))) as opened:
+                self.copies.remove(name)  # it stays readable, and leaves its room to the copy
+                self.format.unpack(shard, opened, writer)
+
+    def _download(self, number: int, writer: Writer) -> None:
         if number in self._refusals:
             raise self._refusals[number]
         shard = self.shards[number]
+        fetch = functools.partial(download, shard.location, writer, self._config.fetch_timeout, sha256=shard.sha256)
+        if not shard.is_remote:
+            with _in_place(shard):
+                fetch(size=shard.size)
+            return
         try:
-            self.container.copy(shard, writer, self._timeout)
+            fetch(size=shard.size, version=shard.version)
         except (transfer.Missing, transfer.Denied) as error:
             self._refusals[number] = error
             raise
-        # The entry is named for the version that was measured, so another one must not be stored in it.
-        if shard.version and not shard.sha256:
-            self._check_version(number)
 
-    def _load_contents(self, number: int) -> _Contents:
-        """Each node scans the shard itself, once, so that a stale index cannot mislead it."""
-        self._confirm(number)
-        try:
-            contents = self._contents_through_cache(number)
-        except CacheError:
-            if self.needs_fetch[number]:
-                raise
-            contents = self._scan(number)  # a shard that is read in place can do without the cache
-        if self._first_checksums.setdefault(number, contents.checksum) != contents.checksum:
-            raise self.changed(number)
-        count, listed_count = len(contents.table.spans), self.shards[number].count
-        if listed_count is not None and listed_count != count:
+    def _load_table(self, number: int) -> ShardTable:
+        shard = self.shards[number]
+        self.check(number)
+        kept = self.tables.load(self._table_name(number))
+        table = _from_arrays(shard, kept) if kept else self._index(number)
+        if shard.count not in (None, len(table)):
             raise UserError(
-                f"The shard {self.name(number)} holds {count} samples, but its index says "
-                f"{listed_count}. Restore the shard, or delete the index so that dtrain counts for itself."
+                f"The shard {shard.name} holds {len(table)} samples, but its index says {shard.count}. "
+                "Restore the shard, or delete the index so that dtrain counts for itself."
             )
-        return contents
+        if self.format.relabel:
+            table.labels = self.format.relabel(table.labels, table.describe)
+        return table
 
-    def _contents_through_cache(self, number: int) -> _Contents:
-        opened = self.store.open(self._table_entry(number), functools.partial(self._write_table, number))
-        with open(opened.descriptor, "rb") as file:
-            table = tar.Table(keys=Strings(np.load(file)), spans=np.load(file), labels=np.load(file))
-            return _Contents(table, checksum=np.load(file).tobytes())
-
-    def _write_table(self, number: int, writer: Writer) -> None:
-        """Scan the shard, and write its table and its checksum as `.npy` arrays in a row."""
-        table, checksum = self._scan(number)
-        for array in (table.keys.text, table.spans, table.labels, np.frombuffer(checksum, np.uint8)):
-            buffer = io.BytesIO()
-            np.save(buffer, array)
-            writer.write(buffer.getvalue())
-
-    def _scan(self, number: int) -> _Contents:
-        with self._reading(number) as opened:
+    def _index(self, number: int) -> ShardTable:
+        with self.reading(number) as opened:
             try:
-                table = self.container.scan(self.shards[number], opened.descriptor, opened.size)
+                table = self.format.index(self.shards[number], opened)
             except UserError:
-                if self.needs_fetch[number]:  # so that a repaired one is fetched anew
-                    self.store.remove(self._entry(number))
+                if self.is_copied[number]:  # its transfer may have been cut
+                    self.copies.remove(self._copy_name(number))
                 raise
-        return _Contents(table, opened.checksum)
+        table.checksum = opened.checksum
+        self.tables.save(self._table_name(number), _as_arrays(table))
+        return table
+
+
+def note_as_checked(shard: Shard, tables: TableCache) -> None:
+    """Record that the measured, local `shard` has its checksum, which spares `ShardFiles.check` the reading."""
+    tables.save(_checked(shard), {})
+
+
+def _checked(shard: Shard) -> tuple[Any, ...]:
+    return "checksum", shard.cache_key, shard.sha256
+
+
+def _is_downloaded(shard: Shard) -> bool:
+    return shard.is_remote or locations.is_compressed(shard.location)
+
+
+@contextmanager
+def _closing(opened: Opened) -> Iterator[Opened]:
+    try:
+        yield opened
+    finally:
+        os.close(opened.descriptor)
+
+
+@contextmanager
+def _in_place(shard: Shard) -> Iterator[Opened]:
+    """Keep a local shard open for the block, and then make sure that it was not rewritten before or during it."""
+    try:
+        descriptor = os.open(shard.location, os.O_RDONLY)
+    except OSError as error:
+        raise UserError(f"Cannot open the shard {shard.name}: {error.strerror}. Restore it.") from None
+    try:
+        yield Opened(descriptor, shard.size or 0)
+    finally:
+        status = os.fstat(descriptor)
+        os.close(descriptor)
+        if not is_unchanged(shard, status):  # in place of the block's own error, which would explain it wrongly
+            raise _changed(shard)
+
+
+def _changed(shard: Shard) -> UserError:
+    return UserError(
+        f"The shard {shard.name} has changed since dtrain first looked at it, so its images may not be those of its "
+        "labels. Once the shards are as they should be, run the same command again."
+    )
+
+
+def _as_arrays(table: ShardTable) -> dict[str, Any]:
+    arrays = {"spans": np.stack([table.places["offset"], table.places["size"]], -1), "labels": table.labels}
+    notes: dict[str, Any] = {"fields": table.fields, "checksum": table.checksum.hex()}
+    if table.keys:
+        arrays["keys"] = table.keys[0].text
+    for name, column in (("groups", table.groups), ("folds", table.folds)):
+        if column:
+            arrays[name], notes[name] = column.codes, (column.field, column.names)
+    return arrays | {"notes": np.frombuffer(json.dumps(notes).encode(), np.uint8)}
+
+
+def _from_arrays(shard: Shard, arrays: dict[str, np.ndarray]) -> ShardTable:
+    notes = json.loads(arrays["notes"].tobytes())
+    columns = {}
+    for name in arrays.keys() & {"groups", "folds"}:
+        field, names = notes[name]
+        columns[name] = Categories(field, names, arrays[name])
+    return ShardTable.of(
+        shard,
+        arrays["spans"],
+        keys=[Strings(arrays["keys"])] if "keys" in arrays else [],
+        labels=arrays["labels"],
+        fields=notes["fields"],
+        checksum=bytes.fromhex(notes["checksum"]),
+        **columns,
+    )

@@ -1,14 +1,13 @@
-"""A Parquet file's columns as a manifest's cells, so that the same rules find the label, the split and the groups."""
+"""Which of a Parquet file's columns are read, and their values as the cells that the rules for labels take."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dtrain.config import DataConfig
-from dtrain.data.index.manifest.table import PATH_TITLES, ListCell, clean_cell, column_key
+from dtrain.data.index.labels.cells import Cell, cell_of, title_key
+from dtrain.data.index.labels.columns import PATH_TITLES
 from dtrain.data.index.parquet.footer import chunks_of
 from dtrain.errors import UserError, abbreviate
 
@@ -32,14 +31,14 @@ def image_columns(file: pq.ParquetFile, name: str, config: DataConfig) -> dict[s
 def choose_images(embedded: list[str], name: str, config: DataConfig) -> list[str]:
     """Those of the columns that hold images which are read. There are none if `--image-field` names others."""
     if config.image_field:
-        by_key = {column_key(title): title for title in embedded}
-        titles = [wanted if wanted in embedded else by_key.get(column_key(wanted)) for wanted in config.image_field]
+        by_key = {title_key(title): title for title in embedded}
+        titles = [wanted if wanted in embedded else by_key.get(title_key(wanted)) for wanted in config.image_field]
         if any(titles) and not all(titles):
             raise UserError(f"--image-field: the columns of {name} that hold images are {abbreviate(embedded)}.")
         return [title for title in titles if title]
     if len(embedded) <= 1:
         return embedded
-    titled = [title for title in embedded if column_key(title) in PATH_TITLES]
+    titled = [title for title in embedded if title_key(title) in PATH_TITLES]
     if len(titled) != 1:
         raise UserError(f"{name} has several columns of images: {abbreviate(embedded)}. Choose with --image-field.")
     return titled
@@ -53,7 +52,7 @@ def other_columns(file: pq.ParquetFile, config: DataConfig) -> list[str]:
     titles = []
     for field in data_fields(file.schema_arrow):
         size = sum(chunk.total_compressed_size for chunk in chunks_of(file.metadata, [field.name], groups))
-        if has_cells(field.type) and (size <= most_bytes or column_key(field.name) in named):
+        if has_cells(field.type) and (size <= most_bytes or title_key(field.name) in named):
             titles.append(field.name)
     return titles
 
@@ -64,9 +63,9 @@ def data_fields(schema: pa.Schema) -> list[pa.Field]:
 
 
 def named_columns(config: DataConfig) -> set[str]:
-    """The columns that flags name, as `column_key` spells them."""
+    """The columns that flags name, as `title_key` spells them."""
     flags = (config.split_field, config.group_field, config.fold_field)
-    return {column_key(title) for title in (*config.label_field, *config.image_field, *flags) if title}
+    return {title_key(title) for title in (*config.label_field, *config.image_field, *flags) if title}
 
 
 def path_columns(schema: pa.Schema) -> dict[str, str]:
@@ -75,24 +74,13 @@ def path_columns(schema: pa.Schema) -> dict[str, str]:
     return {field.name: f"{field.name}.path" for field in structs if field.type.get_field_index("path") >= 0}
 
 
-def cells_of(column: pa.ChunkedArray, names: Sequence[str] | None = None) -> list[str]:
-    """A column's values as text. With `names`, a number gives its class's name, or raises `IndexError`."""
+def cells_of(column: pa.ChunkedArray) -> list[Cell]:
+    """A column's values as cells."""
     if pa.types.is_struct(column.type):  # an image, of which only the path was read
         (column,) = column.flatten()
     if pa.types.is_float32(column.type):  # Python would write 0.1 as 0.10000000149011612
         column = column.cast(pa.string())
-    return [_cell(value, names) for value in column.to_pylist()]
-
-
-def _cell(value: Any, names: Sequence[str] | None) -> str:
-    if value is None or value != value:  # pandas writes NaN for a missing number
-        return ""
-    if isinstance(value, list):
-        items = [_cell(item, names) for item in value]
-        return ListCell.of("|".join(items), items)
-    if names is not None and isinstance(value, int):
-        return names[value] if value >= 0 else ""
-    return clean_cell(str(value))
+    return [cell_of(value) for value in column.to_pylist()]
 
 
 def _path_of_bytes(field: pa.Field) -> str | None:

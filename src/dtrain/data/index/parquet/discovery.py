@@ -18,10 +18,10 @@ from dtrain.config.pipes import is_command
 from dtrain.data.index.folder.listing import is_folder, visible
 from dtrain.data.index.image_files import is_image_name
 from dtrain.data.index.shards import patterns
-from dtrain.data.index.shards.index import Shard
 from dtrain.data.index.spelling import SPLITS, split_name
 from dtrain.data.sources.base import WHOLE
 from dtrain.data.store import locations, transfer
+from dtrain.data.store.shard import Shard
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
 

@@ -1,7 +1,8 @@
-"""A Parquet file's footer: its columns, its counts, where each part lies, and the hub's names of the classes."""
+"""A Parquet file's footer: its columns, its counts, and the hub's names of the classes."""
 
+import io
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -9,17 +10,54 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dtrain.config.redaction import redact
-from dtrain.data.index.parquet.partial_file import SeekableFile
-from dtrain.data.index.shards.index import MAX_SAMPLES_PER_SHARD
 from dtrain.data.index.spelling import nfc
 from dtrain.errors import UserError
 
 DAMAGE = (pa.ArrowException, OSError, ValueError, KeyError)  # what reading a damaged file raises
-MAX_ROWS = 10 * MAX_SAMPLES_PER_SHARD
+MAX_ROWS = 30_000_000
 _LFS_POINTER = b"version https://git-lfs"
 _MOST_POINTER_BYTES = 1024
-# The encodings that leave a value's bytes as they are. RLE and BIT_PACKED only mark the missing values.
-_VERBATIM_ENCODINGS = {"PLAIN", "PLAIN_DICTIONARY", "RLE_DICTIONARY", "RLE", "BIT_PACKED"}
+
+
+class FileView(io.RawIOBase):
+    """A file of `size` bytes that pyarrow can read, given a function `read_at(start, count)`.
+
+    Attributes:
+        failure: What `read_at` last raised. It tells a failed transfer from a damaged file, as pyarrow reports both.
+    """
+
+    def __init__(self, size: int, read_at: Callable[[int, int], bytes]) -> None:
+        self.size = size
+        self.read_at = read_at
+        self.failure: Exception | None = None
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self.size}[whence]
+        return self._position
+
+    def read(self, count: int = -1, /) -> bytes:
+        left = self.size - self._position
+        if count < 0 or count > left:
+            count = left
+        if count <= 0:
+            return b""
+        try:
+            data = self.read_at(self._position, count)
+        except Exception as error:
+            self.failure = error
+            raise
+        self._position += len(data)
+        return data
 
 
 def unusable(location: str, why: object) -> UserError:
@@ -28,7 +66,7 @@ def unusable(location: str, why: object) -> UserError:
     return UserError(redact(f"The Parquet file {location} is unusable: {reason}. Download it or write it again."))
 
 
-def read_footer(file: SeekableFile, location: str) -> pq.ParquetFile:
+def read_footer(file: FileView, location: str) -> pq.ParquetFile:
     """Read the footer of `file`, which messages call `location`."""
     if 0 < file.size < _MOST_POINTER_BYTES and file.read_at(0, file.size).startswith(_LFS_POINTER):
         raise UserError(redact(f"{location} is only a Git LFS pointer. Run `git lfs pull`, or use `hf download`."))
@@ -39,7 +77,7 @@ def read_footer(file: SeekableFile, location: str) -> pq.ParquetFile:
         groups = range(metadata.num_row_groups)
         counts = [metadata.row_group(group).num_rows for group in groups]
         paths = {opened.schema.column(number).path for number in range(metadata.num_columns)}
-        is_whole = all(column_chunks(metadata, group).keys() == paths for group in groups)
+        is_whole = all(_column_chunks(metadata, group).keys() == paths for group in groups)
         class_names(opened.schema_arrow)  # the schema is parsed on first use
     except DAMAGE as error:
         raise file.failure or unusable(location, f"it is cut short, or its footer is damaged ({error})") from None
@@ -50,11 +88,8 @@ def read_footer(file: SeekableFile, location: str) -> pq.ParquetFile:
     return opened
 
 
-class _Unread(SeekableFile):
-    """A file of the right size that stops a reader at its first read."""
-
-    def read_at(self, start: int, count: int) -> bytes:
-        raise EOFError
+def _refuse_to_read(start: int, count: int) -> bytes:
+    raise EOFError
 
 
 def _check_chunks(metadata: pq.FileMetaData, size: int) -> None:
@@ -63,13 +98,13 @@ def _check_chunks(metadata: pq.FileMetaData, size: int) -> None:
     Asking `metadata` for such an entry aborts the process, because pyarrow lets a C++ exception escape there. Its
     reader looks at the same entries before it reads a byte, and raises in Python.
     """
-    reader = pq.ParquetFile(_Unread(size), metadata=metadata, buffer_size=1, pre_buffer=False)
+    reader = pq.ParquetFile(FileView(size, _refuse_to_read), metadata=metadata, buffer_size=1, pre_buffer=False)
     for group in range(metadata.num_row_groups):
         with suppress(EOFError):
             next(reader.iter_batches(1, [group], use_threads=False), None)
 
 
-def column_chunks(metadata: pq.FileMetaData, group: int) -> dict[str, Any]:
+def _column_chunks(metadata: pq.FileMetaData, group: int) -> dict[str, Any]:
     """What the footer says of each column of one row group, by the column's path, such as "image.bytes"."""
     row_group = metadata.row_group(group)
     chunks = [row_group.column(number) for number in range(row_group.num_columns)]
@@ -82,22 +117,9 @@ def chunks_of(metadata: pq.FileMetaData, columns: Iterable[str], groups: Iterabl
     return [
         chunk
         for group in groups
-        for path, chunk in column_chunks(metadata, group).items()
+        for path, chunk in _column_chunks(metadata, group).items()
         if f"{path}.".startswith(prefixes)
     ]
-
-
-def byte_span(chunk: Any) -> tuple[int, int]:
-    """Where a column's chunk starts in the file, and its bytes."""
-    start = chunk.data_page_offset
-    if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
-        start = chunk.dictionary_page_offset
-    return start, chunk.total_compressed_size
-
-
-def is_verbatim(chunk: Any) -> bool:
-    """Whether each of the chunk's values stands in the file as it is."""
-    return chunk.compression == "UNCOMPRESSED" and set(chunk.encodings) <= _VERBATIM_ENCODINGS
 
 
 def class_names(schema: pa.Schema) -> dict[str, list[str]]:

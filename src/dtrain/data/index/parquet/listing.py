@@ -1,140 +1,142 @@
-"""All that one split's Parquet files say, apart from their images: counts, keys and labels.
+"""All that one split's Parquet files say, apart from their images.
 
 Only the footers and the small columns are read. From a server that is a few kilobytes for each row group, and the
-node's cache keeps them.
+table cache keeps them.
 """
 
+import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from dtrain.config import DataConfig
-from dtrain.config.redaction import redact
 from dtrain.data.index.parquet import cells
-from dtrain.data.index.parquet.footer import (
-    DAMAGE,
-    byte_span,
-    chunks_of,
-    class_names,
-    is_verbatim,
-    read_footer,
-    unusable,
-)
-from dtrain.data.index.parquet.partial_file import PartialFile
-from dtrain.data.index.parquet.rows import Part, Rows
-from dtrain.data.index.shards.index import Shard
-from dtrain.data.index.strings import Strings
-from dtrain.data.sources.base import Source
-from dtrain.data.store import locations
+from dtrain.data.index.parquet.footer import DAMAGE, FileView, class_names, read_footer, unusable
+from dtrain.data.store import transfer
+from dtrain.data.store.shard import Shard
+from dtrain.data.store.table_cache import TableCache
 from dtrain.errors import UserError, abbreviate
-from dtrain.runtime.logs import log
 from dtrain.runtime.progress import track
 
-_THREADS = 8
+_THREADS = 32  # each waits for one small range at a time
+_LEAST_BYTES_FETCHED = 4096  # so that a row group's small columns, which are neighbours, take one request
 
 
-@dataclass(frozen=True)
-class Listing:
-    """Some Parquet files' samples.
+class Layout(NamedTuple):
+    """The columns of some Parquet files, by their titles.
 
     Attributes:
-        counts: The number of rows in each file.
-        image_columns: The paths of the images' bytes. There are none in a table of paths.
-        unpacked: The numbers of the files that cannot be read in place.
-        keys: Each row's key.
-        label_column: The label's column, if a flag, the stored classes or its title tell.
-        sources: The labelled rows, as a manifest's sources. Where the files hold the images, a sample's "path" in
-            these is the number of its row, counted through all the files. It is empty if no row has a label.
+        titles: Those that are used, in the files' order.
+        images: Those that hold the images, each with the path of its bytes. There are none in a table of paths.
+        small: Those that are read at the start, each with its path. Of an image column, that is the files' names.
+        unread: Those that are too large, or nested.
+        classes: The names of the classes, for each column that holds class numbers.
     """
 
+    titles: list[str]
+    images: dict[str, str]
+    small: dict[str, str]
+    unread: list[str]
+    classes: dict[str, list[str]]
+
+
+class Listing(NamedTuple):
+    """Some Parquet files' `layout`, and for each file its number of rows and its small columns."""
+
+    layout: Layout
     counts: list[int]
-    image_columns: list[str]
-    unpacked: list[int]
-    keys: Strings
-    label_column: str | None
-    sources: dict[str, Source]
+    columns: list[pa.Table]
 
 
-@dataclass(frozen=True)
-class _File(Part):
-    is_verbatim: bool
+def list_files(shards: Sequence[Shard], name: str, config: DataConfig) -> Listing:
+    """Read the measured `shards`, which messages call `name`, unless the table cache has them."""
+    cache = TableCache(config.cache_dir)
+    flags = (config.image_field, sorted(cells.named_columns(config)))
+    entry_name = ("parquet", *flags, *(shard.cache_key for shard in shards))
+    kept = cache.load(entry_name)
+    if kept:
+        layout, counts = json.loads(kept["notes"].item())
+        columns = [pa.ipc.open_stream(kept[str(number)].tobytes()).read_all() for number in range(len(shards))]
+        return Listing(Layout(*layout), counts, columns)
 
+    first = _open(shards[0], config)
+    layout = _choose_columns(first[1], shards, name, config)
 
-def list_samples(
-    shards: Sequence[Shard], name: str, config: DataConfig, labelled: bool, by_split: bool, training_label: str | None
-) -> Listing:
-    """Read the files' footers and small columns. The last three arguments are as for `Rows.as_sources`."""
-    first_file = PartialFile(shards[0], config)
-    first = read_footer(first_file, shards[0].location)
-    first_file.keep()
-    images = cells.image_columns(first, name, config)
-    if not images and (len(shards) > 1 or locations.is_remote(shards[0].location)):
-        if config.image_field:
-            raise UserError(
-                f"--image-field {' '.join(config.image_field)}: {name} has no such column that holds images. Its "
-                f"columns are {abbreviate(first.schema_arrow.names, 20)}."
-            )
-        raise UserError(f"{name} has no column that holds images. A table of paths must be one file, on a disk.")
-    paths = cells.path_columns(first.schema_arrow)
-    # Of an image column, only the files' names are read here.
-    wanted = {title: title for title in cells.other_columns(first, config)}
-    wanted |= {title: path for title, path in paths.items() if not images or title == next(iter(images))}
-    classes = class_names(first.schema_arrow)
-
-    def read(shard: Shard) -> _File:
-        return _read_file(shard, list(wanted.values()), list(images.values()), classes, config)
+    def read(shard: Shard) -> tuple[int, pa.Table]:
+        return _read_columns(*(first if shard is shards[0] else _open(shard, config)), shard, layout)
 
     with ThreadPoolExecutor(_THREADS) as pool:
         files = list(track(pool.map(read, shards), len(shards), "Reading the Parquet files' labels"))
-    titles = [title for title in first.schema_arrow.names if title in wanted or title in images]
-    unread = [field.name for field in cells.data_fields(first.schema_arrow) if field.name not in titles]
-    if unread:
-        log.info(f"{name}: left out the columns {abbreviate(map(repr, unread))}, which are large or nested.")
-
-    rows = Rows(files, titles, list(images), classes)
-    return Listing(
-        counts=[file.columns.num_rows for file in files],
-        image_columns=list(images.values()),
-        unpacked=[number for number, file in enumerate(files) if not file.is_verbatim],
-        keys=_keys(files, next((title for title in images if title in wanted), None)),
-        label_column=rows.label_column(name, config) if labelled else None,
-        sources=rows.as_sources(name, Path(shards[0].location).parent, config, labelled, by_split, training_label),
-    )
+    listing = Listing(layout, [count for count, _ in files], [columns for _, columns in files])
+    arrays = {str(number): _as_bytes(columns) for number, columns in enumerate(listing.columns)}
+    cache.save(entry_name, {"notes": json.dumps([layout, listing.counts]), **arrays})
+    return listing
 
 
-def _read_file(
-    shard: Shard, wanted: list[str], images: list[str], classes: dict[str, list[str]], config: DataConfig
-) -> _File:
-    partial = PartialFile(shard, config)
-    file = read_footer(partial, shard.location)
-    groups = range(file.metadata.num_row_groups)
+def _open(shard: Shard, config: DataConfig) -> tuple[FileView, pq.ParquetFile]:
+    """The file, of which only the parts that are read are fetched."""
+    if shard.size is None:
+        raise UserError(f"The server of {shard.name} does not give its size. Download the files first.")
+    size = shard.size
+    ranges = transfer.Ranges(shard.location, config.fetch_timeout, shard.version if shard.is_remote else "")
+    part_start, part = 0, b""
+
+    def read_at(start: int, count: int) -> bytes:
+        nonlocal part_start, part
+        if start < part_start or start + count > part_start + len(part):
+            part_start, part = start, ranges.read(start, min(max(count, _LEAST_BYTES_FETCHED), size - start))
+        return part[start - part_start :][:count]
+
+    view = FileView(size, read_at)
+    return view, read_footer(view, shard.location)
+
+
+def _choose_columns(first: pq.ParquetFile, shards: Sequence[Shard], name: str, config: DataConfig) -> Layout:
+    schema = first.schema_arrow
+    images = cells.image_columns(first, name, config)
+    if not images and (len(shards) > 1 or shards[0].is_remote):
+        if config.image_field:
+            raise UserError(
+                f"--image-field {' '.join(config.image_field)}: {name} has no such column that holds images. Its "
+                f"columns are {abbreviate(schema.names, 20)}."
+            )
+        raise UserError(f"{name} has no column that holds images. A table of paths must be one file, on a disk.")
+    small = {title: title for title in cells.other_columns(first, config)}
+    for title, path in cells.path_columns(schema).items():
+        if not images or title == next(iter(images)):
+            small[title] = path
+    titles = [title for title in schema.names if title in small or title in images]
+    unread = [field.name for field in cells.data_fields(schema) if field.name not in titles]
+    return Layout(titles, images, small, unread, class_names(schema))
+
+
+def _read_columns(view: FileView, file: pq.ParquetFile, shard: Shard, layout: Layout) -> tuple[int, pa.Table]:
     present = tuple(f"{file.schema.column(number).path}." for number in range(len(file.schema)))
-    for path in (*images, *wanted):
+    for path in (*layout.images.values(), *layout.small.values()):
         if not any(leaf.startswith(f"{path}.") for leaf in present):
-            raise UserError(redact(f"{shard.location} lacks the column {path!r}, which the first file has."))
-    if class_names(file.schema_arrow) != classes:
-        raise UserError(redact(f"{shard.location} has other classes than the first file. Write the files together."))
+            raise UserError(f"{shard.name} lacks the column {path!r}, which the first file has.")
+    if class_names(file.schema_arrow) != layout.classes:
+        raise UserError(f"{shard.name} has other classes than the first file. Write the files together.")
 
+    paths = list(layout.small.values())
     try:
-        partial.prefetch(map(byte_span, chunks_of(file.metadata, wanted, groups)))
-        columns = file.read(wanted, use_threads=False)
+        # Row group by row group, since that is the order in which the columns' parts lie.
+        groups = [file.read_row_group(group, paths, use_threads=False) for group in range(file.num_row_groups)]
+        columns = pa.concat_tables(groups) if groups else file.read(paths, use_threads=False)
         columns.validate(full=True)
     except DAMAGE as error:
-        raise partial.failure or unusable(shard.location, error) from None
-    if columns.num_rows != file.metadata.num_rows:
+        raise view.failure or unusable(shard.location, error) from None
+    if paths and columns.num_rows != file.metadata.num_rows:
         raise unusable(shard.location, "its columns are not as long as its footer says")
-    partial.keep()
-    in_place = not locations.is_remote(shard.location) and all(
-        map(is_verbatim, chunks_of(file.metadata, images, groups))
-    )
-    return _File(locations.name_of(shard.location), columns, in_place)
+    return file.metadata.num_rows, columns
 
 
-def _keys(files: list[_File], image_column: str | None) -> Strings:
-    """The images' file names, if each row has one of its own; otherwise the Parquet file's name and the row."""
-    if image_column:
-        names = [name for file in files for name in cells.cells_of(file.columns[image_column])]
-        if len(set(names)) == len(names) and all(name and "\0" not in name for name in names):
-            return Strings.of(names)
-    return Strings.of(f"{file.name}:{row}" for file in files for row in range(file.columns.num_rows))
+def _as_bytes(columns: pa.Table) -> np.ndarray:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, columns.schema) as writer:
+        writer.write_table(columns)
+    return np.frombuffer(sink.getvalue(), np.uint8)

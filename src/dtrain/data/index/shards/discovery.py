@@ -8,12 +8,13 @@ from pathlib import Path
 
 from dtrain.config.pipes import is_command
 from dtrain.data.index.folder.layout import split_folders
-from dtrain.data.index.shards import index, patterns
-from dtrain.data.index.shards.index import Index, Shard
+from dtrain.data.index.shards import index_file, patterns
+from dtrain.data.index.shards.index_file import Index
 from dtrain.data.index.shards.recognition import names_shards
 from dtrain.data.index.spelling import SPLITS, split_name
 from dtrain.data.sources.base import WHOLE
 from dtrain.data.store import locations, transfer
+from dtrain.data.store.shard import Shard
 from dtrain.errors import UserError
 
 # The limits on the search for an index that the user did not name.
@@ -38,7 +39,7 @@ def discover(text: str, timeout: float) -> list[Index]:
     """
     parts = [part if locations.is_remote(part) else os.path.expanduser(part) for part in patterns.parts_of(text)]
     if len(parts) == 1:
-        if locations.name_of(parts[0]).lower().endswith(index.EXTENSIONS):
+        if locations.name_of(parts[0]).lower().endswith(index_file.EXTENSIONS):
             return [_split_by_shard_names(_read_index(parts[0], timeout))]
         if _is_folder(parts[0]):
             return _discover_in_folder(parts[0], timeout)
@@ -91,11 +92,11 @@ def _tars_in(folder: str, timeout: float) -> list[str]:
 
 def _read_index(location: str, timeout: float) -> Index:
     _refuse_unfinished(locations.parent(location))
-    return index.parse(transfer.read_whole(location, index.MAX_BYTES, timeout), location)
+    return index_file.parse(transfer.read_whole(location, index_file.MAX_BYTES, timeout), location)
 
 
 def _refuse_unfinished(folder: str) -> None:
-    if os.path.exists(os.path.join(folder, index.UNFINISHED)):
+    if os.path.exists(os.path.join(folder, index_file.UNFINISHED)):
         raise UserError(f"{folder} is only partly packed. Run the same `dtrain pack` again to finish it.")
 
 
@@ -107,14 +108,14 @@ def _find_index(folder: str, timeout: float, raise_if_denied: bool = False) -> I
     """
     _refuse_unfinished(folder)
     denial = None
-    for name in (*index.NAMES, *_local_indexes(folder)):
+    for name in (*index_file.NAMES, *_local_indexes(folder)):
         try:
             return _read_index(locations.inside(folder, name), timeout)
         except transfer.Denied as error:
             denial = error
             if "HTTP 401" in str(error):  # the credentials are wrong, whichever file is asked for
                 break
-        except (transfer.Missing, index.NotAnIndex):
+        except (transfer.Missing, index_file.NotAnIndex):
             pass
     if denial and raise_if_denied:
         raise denial
@@ -145,23 +146,7 @@ def _index_of_shards(names: list[str], timeout: float, split: str = WHOLE) -> In
         for listed in found.splits.values():
             known.update({_comparable(shard.location): shard for shard in listed})
     shards = [replace(known.get(_comparable(name), Shard(name)), location=name) for name in names]
-
-    # A split's labels and groups hold only if `names` are all of that split's shards, in the same order.
-    same = _split_made_of(names, first)
-    return replace(
-        first,
-        splits={split: shards},
-        tables={split: first.tables[same]} if same in first.tables else {},
-        field_files={split: first.field_files[same]} if same in first.field_files else {},
-    )
-
-
-def _split_made_of(names: list[str], found: Index) -> str | None:
-    wanted = [_comparable(name) for name in names]
-    for split, shards in found.splits.items():
-        if [_comparable(shard.location) for shard in shards] == wanted:
-            return split
-    return None
+    return replace(first, splits={split: shards})
 
 
 def _comparable(location: str) -> str:
@@ -183,7 +168,7 @@ def _split_by_shard_names(found: Index) -> Index:
             f"{groups[None][0].location} is named for no split, but its neighbours are. Give --data and "
             "--val-data a pattern each."
         )
-    return replace(found, splits={str(split): shards for split, shards in groups.items()}, tables={}, field_files={})
+    return replace(found, splits={str(split): shards for split, shards in groups.items()})
 
 
 def _split_in_name(shard: Shard) -> str | None:

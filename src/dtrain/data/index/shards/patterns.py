@@ -8,6 +8,7 @@ import re
 from braceexpand import braceexpand
 
 from dtrain.config.pipes import PIPE_PREFIX, is_command
+from dtrain.config.redaction import MASK, redact
 from dtrain.data.store import locations, transfer
 from dtrain.errors import UserError
 
@@ -36,6 +37,13 @@ def parts_of(text: str) -> list[str]:
     if is_command(text) or os.path.exists(text):
         return _COMMAND_SEPARATOR.split(text)
     return _LIST_SEPARATOR.split(text)
+
+
+def shown(text: str) -> str:
+    """`text` for messages. It refuses one that comes from a stored run, which has masked its credentials."""
+    if MASK in text and redact(text) == text:
+        raise UserError(f"{text} was stored without its credentials. Give --data again.")
+    return redact(text)[:300]
 
 
 def absolute(text: str) -> str:

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from dtrain.data.index.folder.layout import split_folders
 from dtrain.data.index.folder.listing import holds_images, is_folder, visible
-from dtrain.data.index.shards import index, patterns
+from dtrain.data.index.shards import index_file, patterns
 from dtrain.data.store import locations
 
 _SNIFFED_BYTES = 4096
 # What an index has and a manifest lacks: a key of wids's, timm's or dtrain's format, or a shard's name, either as a
 # key (`"s-000.tar": 100`) or at the end of a line.
 _INDEX_TEXT = re.compile(
-    rf'"shardlist"|"shard_lengths"|"{index.KIND}"|^[^\n]*{locations.TAR}("\s*:|\s*$)'.encode(), re.MULTILINE
+    rf'"shardlist"|"shard_lengths"|"{index_file.KIND}"|^[^\n]*{locations.TAR}("\s*:|\s*$)'.encode(), re.MULTILINE
 )
 # A shard's name among alternatives: `{a.tar,b.tar}`.
 _TAR_IN_BRACES = re.compile(locations.TAR + "[,}]")
@@ -30,7 +30,7 @@ def names_shards(text: str) -> bool:
 
 
 def _is_index_file(path: str) -> bool:
-    if not os.path.isfile(path) or not path.lower().endswith(index.EXTENSIONS):
+    if not os.path.isfile(path) or not path.lower().endswith(index_file.EXTENSIONS):
         return False
     with open(path, "rb") as file:
         start = file.read(_SNIFFED_BYTES).replace(b"\0", b"")  # without its NULs, UTF-16 reads as ASCII
@@ -44,7 +44,7 @@ def _first_split_holds_shards(root: Path) -> bool:
 
 def _holds_shards(folder: Path) -> bool:
     entries = visible(folder)
-    if (folder / index.UNFINISHED).exists():
+    if (folder / index_file.UNFINISHED).exists():
         return True
     if any(entry.name == "index.json" and names_shards(str(folder / entry.name)) for entry in entries):
         return True

@@ -1,104 +1,152 @@
-"""The samples of one tar file.
+"""The table of one tar shard.
 
-In a WebDataset shard, the members `dogs/001.jpg` and `dogs/001.cls` are the *fields* `jpg` and `cls` of the sample
-whose *key* is `dogs/001`. tar_headers.py finds the members, tar_fields.py picks out the images and the label,
-and tar_labels.py makes an array of the labels.
+The members `dogs/001.jpg` and `dogs/001.cls` are the *fields* `jpg` and `cls` of the sample whose *key* is `dogs/001`.
 """
 
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from dtrain.data.index.shards.tar_fields import Fields, Members, image_spans, label_origin
-from dtrain.data.index.shards.tar_headers import Damage, list_files
-from dtrain.data.index.shards.tar_labels import read_labels
+from dtrain.config.labels import LabelForm
+from dtrain.data.index.categories import Categories
+from dtrain.data.index.labels.cells import cell_of
+from dtrain.data.index.labels.values import shard_labels
+from dtrain.data.index.labels.vectors import LabelReading, as_classes
+from dtrain.data.index.shards.tar_fields import Members, find_label, find_text, image_fields
 from dtrain.data.index.strings import Strings
+from dtrain.data.index.tar_members import Damage, list_files
+from dtrain.data.store.byte_cache import Opened
+from dtrain.data.store.shard import Shard, ShardFormat, ShardTable
 from dtrain.errors import UserError, abbreviate
-from dtrain.runtime.seeding import digest
-
-__all__ = ["Fields", "Table", "describe_fields", "members_by_key", "scan"]
+from dtrain.runtime.progress import track
 
 # Files such as README.md and classes.txt, which describe a dataset and are not samples of it.
 _NOT_SAMPLES = {"readme", "license", "classes", "labels", "meta", "metadata", "info", "_info", "thumbs"}
 
 
-class Table(NamedTuple):
-    """A shard's samples, in the order of their first members.
+class Fields(NamedTuple):
+    """What to read of each sample.
 
     Attributes:
-        keys: Each sample's key.
-        spans: int64 [samples, images, 2], each image's offset in the file and its size.
-        labels: [samples], or [samples, K] if a label is a vector. All are 0 if labels were not asked for.
+        images: The fields that hold its images. If there are none, its one image is found by its extension.
+        label: The field that holds its label, or `json.KEY` for a key in one. If there is none, the usual ones are
+            tried. Several give a value each.
+        labelled: False if no label is read.
+        classes: The number of each class, for labels that are names. A shard by itself cannot show them all.
+        reading: How labels of several values are read.
+        wants_one_class: Whether a label that is a vector marks one class.
+        form: What the user or the index says that a label is.
+        group: The field that holds its group, if that is read.
+        fold: Likewise its fold.
     """
 
-    keys: Strings
-    spans: np.ndarray
-    labels: np.ndarray
+    images: tuple[str, ...] = ()
+    label: tuple[str, ...] = ()
+    labelled: bool = True
+    classes: Mapping[str, int] = {}
+    reading: LabelReading = LabelReading()
+    wants_one_class: bool = False
+    form: LabelForm | None = None
+    group: str | None = None
+    fold: str | None = None
 
-    def version(self) -> str:
-        """A hash of the samples' keys, their labels and the sizes of their images."""
-        return digest(self.keys.text, self.labels, self.spans[..., 1])
+    def as_wanted(self, labels: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
+        """`labels`, or the class that each marks if they are vectors and one class is wanted."""
+        return as_classes(labels, self.form, place) if labels.ndim == 2 and self.wants_one_class else labels
 
 
-def scan(descriptor: int, name: str, fields: Fields, size: int | None = None) -> Table:
-    """Read a shard's headers and labels, but none of its images.
+def tar_format(fields: Fields) -> ShardFormat:
+    """The format of tar shards of which `fields` are read."""
+    return ShardFormat(
+        index=partial(index_shard, fields=fields),
+        settings=("tar", *fields._replace(form=None, wants_one_class=False)),
+        images=fields.images,
+        has_labels=fields.labelled,
+        relabel=fields.as_wanted,
+    )
 
-    Args:
-        descriptor: The open, uncompressed tar file.
-        name: What messages call the shard.
-        fields: Which members of a sample are its images and its label.
-        size: The tar file's bytes, where the open file goes on after it.
+
+def index_shard(shard: Shard, opened: Opened, fields: Fields) -> ShardTable:
+    """Read the headers and labels of an open, uncompressed shard, but none of its images.
+
+    Its samples are in the order of their first members. If no labels are asked for, all are 0.
     """
     try:
-        return _table(descriptor, name, fields, size)
+        return _table(shard, opened, fields)
     except Damage as error:
-        raise UserError(f"The shard {name} is unusable: {error}. Replace it, or pack it again.") from None
+        raise UserError(f"The shard {shard.name} is unusable: {error}. Replace it, or pack it again.") from None
 
 
-def describe_fields(descriptor: int, key: str, fields: Fields, size: int | None = None) -> str:
-    """Say which fields of the sample `key` are read and which are not. The shard must have passed `scan`."""
-    members = members_by_key(descriptor, size)[key]
-    spans = image_spans(key, members, fields.images)
-    field_of_span = {span: field for field, span in members.items()}
-    images = [field_of_span[span] for span in spans]
+def _table(shard: Shard, opened: Opened, fields: Fields) -> ShardTable:
+    samples = {}
+    spans = []
+    for key, members in _members_by_key(shard, opened).items():
+        images = image_fields(key, members, fields.images)
+        if images:
+            samples[key] = members
+            spans.append([members[field] for field in images])
+        elif key.rpartition("/")[2].lower() not in _NOT_SAMPLES:
+            raise Damage(f"the sample {key} has no image, only {abbreviate(members)}. --image-field names the field")
+
+    def texts(field: str | None) -> Categories | None:
+        if not field:
+            return None
+        return Categories.of(field, [find_text(opened.descriptor, members, field) for members in samples.values()])
+
+    return ShardTable.of(
+        shard,
+        np.array(spans, np.int64).reshape(len(samples), len(fields.images) or 1, 2),
+        keys=[Strings.of(samples)],
+        labels=_labels(shard, opened.descriptor, samples, fields),
+        groups=texts(fields.group),
+        folds=texts(fields.fold),
+        fields=_describe(opened.descriptor, *next(iter(samples.items())), fields) if samples else "",
+    )
+
+
+def _members_by_key(shard: Shard, opened: Opened) -> dict[str, Members]:
+    """A sample's members need not be neighbours: plain `tar cf` does not keep them together."""
+    samples: dict[str, Members] = {}
+    for path, span in track(list_files(opened.descriptor, opened.size), None, f"Indexing {shard.name}"):
+        folder, slash, name = path.rpartition("/")
+        stem, _, field = name.partition(".")
+        if not stem or not field or path.startswith("__MACOSX/"):  # without a stem: ._001.jpg, .DS_Store
+            continue
+        members = samples.setdefault(folder + slash + stem, {})
+        if members.setdefault(field.lower(), span) != span:  # a link to the member itself repeats nothing
+            raise Damage(f"it holds {path} twice")
+    return samples
+
+
+def _labels(shard: Shard, descriptor: int, samples: dict[str, Members], fields: Fields) -> np.ndarray:
+    if not fields.labelled or not samples:
+        return np.zeros(len(samples))
+    keys = list(samples)
+
+    def place(row: int) -> str:
+        return f"{keys[row]} in {shard.name}"
+
+    columns = []
+    for wanted in fields.label or [None]:
+        values = [find_label(descriptor, key, members, wanted)[0] for key, members in samples.items()]
+        if len(fields.label) <= 1 and None in values:  # among several, a null is a blank
+            raise Damage(f"the sample {keys[values.index(None)]} has no label, only null. --label-field names another")
+        columns.append([cell_of(value) for value in values])
+    return shard_labels(columns, fields.label, fields.reading, fields.classes, place)
+
+
+def _describe(descriptor: int, key: str, members: Members, fields: Fields) -> str:
+    """Say which of a sample's fields are read and which are not."""
+    images = image_fields(key, members, fields.images)
     parts = [f"images from {', '.join(images)}"]
     labels = []
     if fields.labelled:
-        labels = [str(label_origin(descriptor, members, wanted)) for wanted in fields.label or [None]]
+        labels = [find_label(descriptor, key, members, wanted)[1] for wanted in fields.label or [None]]
         parts.append(f"labels from {abbreviate(labels, 20)}")
     with_labels = [field for field in members for label in labels if f"{label}.".startswith(f"{field}.")]
     unread = [field for field in members if field not in images and field not in with_labels]
     if unread:
         parts.append(f"left out {abbreviate(unread)}")
     return "; ".join(parts)
-
-
-def _table(descriptor: int, name: str, fields: Fields, size: int | None) -> Table:
-    samples = {}
-    spans = []
-    for key, members in members_by_key(descriptor, size).items():
-        images = image_spans(key, members, fields.images)
-        if not images:
-            if key.rpartition("/")[2].lower() in _NOT_SAMPLES:
-                continue
-            raise Damage(f"the sample {key} has no image, only {abbreviate(members)}. --image-field names the field")
-        samples[key] = members
-        spans.append(images)
-    labels = read_labels(descriptor, samples, fields, name)
-    shape = (len(samples), max(1, len(fields.images)), 2)
-    return Table(Strings.of(samples), np.array(spans, np.int64).reshape(shape), labels)
-
-
-def members_by_key(descriptor: int, size: int | None) -> dict[str, Members]:
-    """A sample's members need not be neighbours: plain `tar cf` does not keep them together."""
-    samples: dict[str, Members] = {}
-    for path, span in list_files(descriptor, size):
-        folder, slash, name = path.rpartition("/")
-        stem, _, field = name.partition(".")
-        if not stem or not field or path.startswith("__MACOSX/"):  # without a stem: ._001.jpg, .DS_Store
-            continue
-        members = samples.setdefault(folder + slash + stem, {})
-        # A link to the member itself gives the very same span, and repeats nothing.
-        if members.setdefault(field.lower(), span) is not span:
-            raise Damage(f"it holds {path} twice")
-    return samples

@@ -2,8 +2,9 @@
 
 import json
 import re
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 from dtrain.config import Config
 from dtrain.config.labels import LabelForm
@@ -13,6 +14,7 @@ from dtrain.data.index.shards import patterns
 from dtrain.data.index.spelling import nfc, split_name
 from dtrain.data.sources.base import WHOLE
 from dtrain.data.store import locations
+from dtrain.data.store.shard import Shard
 from dtrain.errors import UserError
 
 # What marks dtrain's own index, and the newest format of it that can be read.
@@ -31,25 +33,36 @@ _MAX_LABEL_WIDTH = 1_000_000
 _SHA256 = re.compile("[0-9a-f]{64}")  # as `sha256sum` prints it
 
 
-@dataclass(frozen=True)
-class Shard:
-    """One tar file, and what is known of it without opening it. What is not known is None.
-
-    Attributes:
-        location: A path, a URL or a `pipe:` command.
-        count: The number of samples in it.
-        size: Its bytes, as stored.
-        sha256: Its checksum, as stored.
-        version: Changes when the file is replaced: its modification time, or its ETag.
-        has_fields: Whether `dtrain pack` gave each of its samples a group or a fold.
-    """
+class SideFile(NamedTuple):
+    """A file beside dtrain's index, and its checksum if the index has it."""
 
     location: str
-    count: int | None = None
-    size: int | None = None
-    sha256: str | None = None
-    version: str = ""
-    has_fields: bool = False
+    sha256: str | None
+
+
+@dataclass(frozen=True)
+class PackedSplit:
+    """The files in which `dtrain pack` wrote the columns of one split's samples.
+
+    Attributes:
+        count: The split's samples.
+        table: A `.npy` file with each sample's label.
+        facts: A `.npy` file with each sample's `FACTS`.
+        fields: A JSON file with each sample's group and fold, if it has any.
+    """
+
+    count: int
+    table: SideFile | None
+    facts: SideFile | None
+    fields: SideFile | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedShard(Shard):
+    """A shard that dtrain's own index lists. Its samples are the rows of `split` from `first_row` on."""
+
+    split: PackedSplit
+    first_row: int
 
 
 @dataclass(frozen=True)
@@ -63,8 +76,6 @@ class Index:
         label_width: The values of each such vector.
         image_field: The fields that hold a sample's images, where there are several.
         settings: Defaults that suit the dataset.
-        tables: For each split, the location of a `.npy` file that has every sample's label.
-        field_files: For each split, the location of a JSON file that has every sample's group and fold.
         group_field: The field that holds the groups, if the data was packed with any.
     """
 
@@ -74,8 +85,6 @@ class Index:
     label_width: int = 1
     image_field: tuple[str, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
-    tables: dict[str, str] = field(default_factory=dict)
-    field_files: dict[str, str] = field(default_factory=dict)
     group_field: str | None = None
 
 
@@ -125,13 +134,7 @@ def _from_dtrain(document: dict[str, Any], location: str) -> Index:
     """What `dtrain pack` writes."""
     if document["format"] > FORMAT:
         raise UserError(f"{location} has format {document['format']}, and this dtrain reads {FORMAT}. Upgrade dtrain.")
-    splits = {}
-    for split, entry in document["splits"].items():
-        shards = [
-            _shard(location, shard["name"], count=shard["count"], size=shard["size"], sha256=shard.get("sha256"))
-            for shard in entry["shards"]
-        ]
-        splits[split] = [replace(shard, has_fields="fields" in entry) for shard in shards]
+    splits = {split: _packed_shards(entry, location) for split, entry in document["splits"].items()}
     classes = [nfc(name) for name in document.get("classes") or ()]
     settings = {name: value for name, value in document.get("settings", {}).items() if name in CARRIED_SETTINGS}
     vectors = document.get("vectors", {})
@@ -143,15 +146,23 @@ def _from_dtrain(document: dict[str, Any], location: str) -> Index:
         classes=classes or None,
         image_field=tuple(nfc(name) for name in document.get("image_field", ())),
         settings=checked(settings, Config, location),
-        tables=_files_by_split(document, "table", location),
-        field_files=_files_by_split(document, "fields", location),
         group_field=nfc(document.get("group_field", "")) or None,
     )
 
 
-def _files_by_split(document: dict[str, Any], key: str, location: str) -> dict[str, str]:
-    entries = document["splits"].items()
-    return {split: locations.beside(location, entry[key]) for split, entry in entries if key in entry}
+def _packed_shards(entry: dict[str, Any], location: str) -> list[Shard]:
+    def side_file(kind: str) -> SideFile | None:
+        if kind not in entry:
+            return None
+        return SideFile(locations.beside(location, entry[kind]), entry.get("sha256", {}).get(kind))
+
+    shards = [
+        _shard(location, shard["name"], count=shard["count"], size=shard["size"], sha256=shard.get("sha256"))
+        for shard in entry["shards"]
+    ]
+    starts = [0, *accumulate(shard["count"] for shard in entry["shards"])]
+    split = PackedSplit(starts[-1], side_file("table"), side_file("facts"), side_file("fields"))
+    return [PackedShard(**vars(shard), split=split, first_row=row) for shard, row in zip(shards, starts, strict=False)]
 
 
 def _from_wids(document: dict[str, Any], location: str) -> Index:
