@@ -3,14 +3,13 @@
 Code, class lists and manifests are copied. Images and shards are not.
 """
 
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from dtrain.config import Config
-from dtrain.data.index import shards
+from dtrain.data.index.formats import is_manifest
 from dtrain.runtime import user_code
 from dtrain.runtime.files import output
 from dtrain.runtime.seeding import digest
@@ -44,7 +43,7 @@ def _copy_manifests(config: Config, folder: Path) -> dict[str, str]:
     manifests = {}
     for setting in _DATA_SETTINGS:
         value = getattr(config, setting)
-        if _is_manifest(value):
+        if value and is_manifest(value):
             manifests[setting] = Path(value)
     roots = {config.data_root or str(path.parent) for path in manifests.values()}
     if len(roots) != 1:
@@ -52,12 +51,6 @@ def _copy_manifests(config: Config, folder: Path) -> dict[str, str]:
     changes = {setting: str(_copy(path, folder)) for setting, path in manifests.items()}
     changes["data_root"] = roots.pop()
     return changes
-
-
-def _is_manifest(value: str | None) -> bool:
-    if not value or not os.path.isfile(value):
-        return False
-    return not value.lower().endswith((".beton", ".parquet", ".zip")) and not shards.names_shards(value)
 
 
 def _modules_beside(file: Path) -> list[Path]:

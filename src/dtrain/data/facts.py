@@ -71,9 +71,10 @@ def survey(source: Source, world: World | None) -> np.ndarray:
             return facts
 
     reach = count = len(source)
-    if source.shards:  # another block would have to be fetched
-        reach = count = int(source.shards.sizes[source.shards.sizes > 0][0])
-    if not (world and source.shards):
+    sizes = source.block_sizes
+    if sizes is not None:  # another block might have to be fetched
+        reach = count = int(sizes[sizes > 0][0])
+    if world is None or sizes is None:
         count = min(count, _GLANCED_AT)
     found, errors = [], []
     with preserve_global_rng():

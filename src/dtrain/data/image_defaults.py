@@ -123,7 +123,3 @@ def _per_channel(name: str, values: tuple[float, ...], channels: int) -> tuple[f
     average = round(sum(values) / len(values), 6)
     log.warning(f"--{name} has {len(values)} values for {channels} channel(s): using their average, {average}.")
     return (average,) * channels
-
-
-def first_shapes(source: Source) -> list[list[tuple[int, ...]]]:
-    return [row[["height", "width", "channels"]].tolist() for row in survey(source, None)]

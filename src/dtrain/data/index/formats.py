@@ -112,10 +112,7 @@ def open_source(
     file_names = "\n".join(_files_near_top(request.path))
     for module, in_text, in_folder in FORMATS:
         if _is_in(in_text, given) or (in_folder and _is_in(in_folder, file_names)):
-            index = getattr(importlib.import_module(module), "index", None)
-            if not callable(index):
-                index = getattr(importlib.import_module("dtrain.data.index.interim"), module.rpartition(".")[2])
-            opened = index(request)
+            opened = importlib.import_module(module).index(request)
             if opened:
                 return {name: _as_source(samples, config) for name, samples in opened.items()}
     from dtrain.data.index.near_misses import suggestion
@@ -140,6 +137,15 @@ def absolute(given: str) -> str:
 
         return patterns.absolute(given)
     return given
+
+
+def is_manifest(given: str) -> bool:
+    """Whether `given` is a file that only lists images, and so could be copied without them."""
+    if not os.path.isfile(given) or _is_in(rf"{_PACKED}|\.beton$", given):
+        return False
+    from dtrain.data.index.shards.recognition import names_shards
+
+    return not names_shards(given)
 
 
 def _is_in(pattern: str, lines: str) -> bool:

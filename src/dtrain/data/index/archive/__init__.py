@@ -7,6 +7,8 @@ An archive is shown to the code in folder/ as a tree of folders, so it gives the
 - path.py is the tree: `ArchivePath` stands in for `pathlib.Path`.
 """
 
+from dtrain.data.index import folder, manifest
+from dtrain.data.index.archive import opening
 from dtrain.data.index.formats import Request
 from dtrain.data.index.table import Table
 from dtrain.distributed.per_node import once_on_each_node
@@ -14,13 +16,10 @@ from dtrain.distributed.per_node import once_on_each_node
 
 def index(request: Request) -> dict[str, Table]:
     """The tables of an archive, of a place in one, or of a folder with one for each split. Shards give none."""
-    return once_on_each_node(lambda: _index_here(request), request.world, request.config.cache_dir)
+    return once_on_each_node(lambda: _index_here(request), request.world)
 
 
 def _index_here(request: Request) -> dict[str, Table]:
-    from dtrain.data.index import folder, manifest
-    from dtrain.data.index.archive import opening
-
     path, config = request.path, request.config
     if opening.holds_split_archives(path):
         return folder.index_splits(opening.open_split_archives(path, config), request)

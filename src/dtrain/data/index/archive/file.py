@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 
 from dtrain.config import DataConfig
-from dtrain.data.index import shards  # noqa: F401
 from dtrain.data.index.archive import zip_format
 from dtrain.data.index.archive.members import IN_TAR, Member, most_unpacked_bytes, unusable
 from dtrain.data.index.tar_members import BLOCK
-from dtrain.data.store.byte_cache import Opened, Store, Writer
-from dtrain.data.store.download import decompressor_for, is_plain_tar
+from dtrain.data.store.byte_cache import ByteCache, Opened, Writer
+from dtrain.data.store.compression import decompressor_for, is_plain_tar
 from dtrain.errors import UserError, format_bytes
 from dtrain.runtime.logs import log
 from dtrain.runtime.progress import track
@@ -50,7 +49,8 @@ class ArchiveFile:
         self.is_compressed = self._decompress is not None
         is_tar = self.is_compressed or is_plain_tar(start)
         self.is_zip = not is_tar and (start.startswith(zip_format.LOCAL_HEADER_MAGIC) or path.suffix.lower() == ".zip")
-        self.stamp = digest("archive", path.resolve(), *self._version, status.st_ctime_ns)[:32]
+        self._name = digest("archive", path.resolve())[:16]
+        self.stamp = f"{self._name}-{digest(*self._version, status.st_ctime_ns)[:16]}"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_opened": None}  # another rank opens it for itself
@@ -59,7 +59,7 @@ class ArchiveFile:
         """The archive or its copy. It stays open as long as this object lives, even if the cache evicts the copy."""
         if self._opened is None:
             if self.is_compressed:
-                opened = Store(*self._cache).open(self.stamp, self._write_copy)
+                opened = ByteCache(*self._cache).open(self.stamp, self._write_copy, replaces=self._name)
             else:
                 opened = Opened(self._open_in_place(), self.size)
             weakref.finalize(self, os.close, opened.descriptor)
@@ -109,7 +109,7 @@ class ArchiveFile:
     def discard_copy(self) -> None:
         """Take a compressed tar's copy out of the cache."""
         if self.is_compressed:
-            Store(*self._cache).remove(self.stamp)
+            ByteCache(*self._cache).remove(self.stamp)
 
     def _open_in_place(self) -> int:
         try:

@@ -16,6 +16,7 @@ from dtrain.data.index.folder.layout import is_listed_class
 from dtrain.data.index.folder.listing import holds_images, is_folder, visible
 from dtrain.data.index.formats import TAR
 from dtrain.data.index.image_files import is_image_name
+from dtrain.data.index.shards import index_file
 from dtrain.data.index.spelling import SPLITS, split_name
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
@@ -24,7 +25,6 @@ _EXTENSION = rf"(\.zip|{TAR})$"
 _IS_ARCHIVE = re.compile(_EXTENSION, re.IGNORECASE)
 # An archive that holds one split: `train.zip`, or ImageNet's `ILSVRC2012_img_test_v10102019.tar`.
 _OF_A_SPLIT = re.compile(rf"(ILSVRC2012_img_)?(?P<split>[a-z]+)(_v\d{{8}})?{_EXTENSION}", re.IGNORECASE)
-_SHARD_INDEXES = ("index.json", "_info.json", "shardindex.json", "sizes.json")
 
 
 def holds_split_archives(folder: Path) -> bool:
@@ -32,7 +32,7 @@ def holds_split_archives(folder: Path) -> bool:
     if not os.path.isdir(folder) or not _split_archives(folder):
         return False
     for entry in visible(folder):
-        if entry.name in _SHARD_INDEXES or is_image_name(entry.name):
+        if entry.name in index_file.NAMES or is_image_name(entry.name):
             return False
         if is_folder(entry) and holds_images(folder / entry.name):
             return False

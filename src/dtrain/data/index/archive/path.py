@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from dtrain.data.index.any_path import AnyPath, read_bytes, read_text  # noqa: F401
+from dtrain.data.index.any_path import AnyPath
 from dtrain.data.index.archive.members import MAX_DEPTH, Member, unusable
 from dtrain.data.index.strings import Strings
 from dtrain.data.index.table import Table, places_in_one_file

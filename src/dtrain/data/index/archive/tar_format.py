@@ -11,7 +11,7 @@ from dtrain.data.index.archive.file import ArchiveFile
 from dtrain.data.index.archive.members import Member
 from dtrain.data.index.folder import imagenet
 from dtrain.data.index.image_files import is_image_name
-from dtrain.data.index.shards.tar_fields import Members, label_value
+from dtrain.data.index.shards.tar_fields import Members, has_label
 from dtrain.data.index.tar_members import MAX_MEMBERS, Damage, Span, list_files
 from dtrain.errors import UserError
 from dtrain.runtime.progress import track
@@ -88,12 +88,9 @@ def _has_labelled_sample(files: Iterable[tuple[str, Span]], descriptor: int, fie
             images.add(key)
         else:
             other_fields.setdefault(key, {})[field.lower()] = span
-        if key in images and key in other_fields:
-            if fields_are_named:
-                return True
-            with suppress(Damage):
-                label_value(descriptor, key, other_fields[key], wanted=None, may_be_null=True)
-                return True
+        has_both = key in images and key in other_fields
+        if has_both and (fields_are_named or has_label(descriptor, key, other_fields[key])):
+            return True
     return False
 
 

@@ -33,7 +33,7 @@ from dtrain.runtime.logs import log
 def index(request: Request) -> dict[str, Table]:
     if not os.path.isdir(request.path):
         return {}
-    return once_on_each_node(lambda: index_folder(request.path, request), request.world, request.config.cache_dir)
+    return once_on_each_node(lambda: index_folder(request.path, request), request.world)
 
 
 def index_folder(root: AnyPath, request: Request) -> dict[str, Table]:
@@ -41,7 +41,7 @@ def index_folder(root: AnyPath, request: Request) -> dict[str, Table]:
     config = request.config
     if not request.labelled:  # then all the images are one table, however they are arranged, unless a split is wanted
         return index_splits(split_folders(root) if request.split else {}, request) or {WHOLE: _unlabelled(root, config)}
-    root = metadata.data_folder(root, config)
+    root = metadata.data_folder(root)
     folders = choose_splits(root, config)
     if folders:
         report_files_beside_splits(root)

@@ -69,9 +69,9 @@ def labelled_images(
     if len(classes) <= 1:
         annotations = find_annotations(root)
         if annotations:
-            return annotated_images(root, listing.paths, annotations, config)
+            return annotated_images(root, listing.paths, annotations)
     if not classes and imagenet.is_validation_image(listing.paths[0]):
-        return annotated_images(root, listing.paths, find_imagenet_labels(root), config)
+        return annotated_images(root, listing.paths, find_imagenet_labels(root))
 
     known_classes = (train.classes or ()) if train else classes
     if not classes or _is_placeholder(classes, known_classes):

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar, cast
 
 from dtrain.config import DataConfig
 from dtrain.data.index.any_path import AnyPath
-from dtrain.data.index.class_list import class_list_of, read_classes
+from dtrain.data.index.class_list import class_list_of
 from dtrain.data.index.folder.listing import holds_images, is_folder, visible
 from dtrain.data.index.image_files import is_image_name
 from dtrain.data.index.spelling import nfc, split_name, splits_named_in
@@ -97,12 +98,10 @@ def refuse_parts_as_classes(root: AnyPath, classes: Sequence[str], config: DataC
 
 def is_listed_class(name: str, config: DataConfig) -> bool:
     """Whether `--classes` says that a folder called `name` is a class."""
-    if config.classes_text:
+    with suppress(UserError):  # a faulty list is reported where it is needed, and a trained run can do without
         listed = class_list_of(config)
         return listed is not None and nfc(name) in listed.names
-    if not config.classes or not Path(config.classes).expanduser().exists():  # a trained run can do without the file
-        return False
-    return nfc(name) in (read_classes(config.classes) or ())
+    return False
 
 
 def training_folder_beside(folder: AnyPath) -> AnyPath | None:

@@ -8,15 +8,14 @@ import re
 from collections.abc import Collection
 
 _RUN_ENTRIES = {"config.toml", "summary.json", "metrics.jsonl", "log.txt", ".lock", "checkpoints", "tensorboard"}
+_RUN_ENTRIES |= {"dtrain-events.jsonl"}
 _REPLAY_FILES = {"batch.pt", "batch.png", "samples.csv"}
 _EVAL_TABLES = {"predictions.csv", "per_class.csv", "confusion.csv", "mistakes.csv", "samples.npz"}
 _EVAL_PICTURES = {"confusion.png", "per_class.png", "mistakes.png", "roc.png", "precision_recall.png"}
 _EVAL_EVENTS_SUFFIX = ".dtrain-eval"
-# A shard, or a split's table of labels: `train-000012.tar`, `train.index.npy`.
-_PACKED_FILE = re.compile(r"(train|val|test|shard)-\d{6}\.tar|(train|val|test|all)\.index\.npy")
-# The node's cache names its entries by hashes, and keeps a lock for each: `3.lock`, `0f3c9a71d2b84e65.ram`.
-_CACHE_LOCK = re.compile(r"([0-9a-f]|[0-9a-f]{16})\.lock")
-_CACHE_FILE = re.compile(r"[0-9a-f-]+(\.lock|\.ram)?")
+# A shard, or a split's table: `train-000012.tar`, `train.index.npy`.
+_PACKED_FILE = re.compile(r"(train|val|test|shard)-\d{6}\.tar|(train|val|test|all)\.(index|facts)\.npy")
+_CACHE = re.compile(r"dtrain-\d+")  # the byte cache of the user with that id
 
 
 def own_names(names: Collection[str]) -> set[str]:
@@ -34,6 +33,5 @@ def own_names(names: Collection[str]) -> set[str]:
         packed = {name for name in names if _PACKED_FILE.fullmatch(name)}
         if packed:
             own |= packed | {"index.json", ".packing"}
-    if any(_CACHE_LOCK.fullmatch(name) for name in names if name.endswith(".lock")):
-        own |= {name for name in names if _CACHE_FILE.fullmatch(name)}
+    own |= {name for name in names if name.startswith("dtrain-") and _CACHE.fullmatch(name)}
     return own.intersection(names)
