@@ -18,6 +18,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.disks import cached_files
+from support.hub_server import hub
 from support.images import numbered, write_shards, write_tar
 from support.servers import serving
 
@@ -214,6 +215,47 @@ def test_where_the_reply_names_no_version_the_file_is_asked_about_afterwards(new
         fetched("d/f", version=version)
 
 
+@pytest.mark.parametrize(("name", "revision"), [("a/b", "main"), ("a/b@refs%2Fpr%2F1", "refs/pr/1")])
+def test_the_hub_lists_describes_and_sends_a_file_as_one_version(clock, monkeypatch, name, revision):
+    files = {"README.md": b"about", **{f"data/a b/{number}.tar": b"%d" % number for number in range(4)}}
+    Path("d/data/a b").mkdir(parents=True)
+    for path, data in files.items():
+        Path("d", path).write_bytes(data)
+    root = f"hf://datasets/{name}"
+    with hub(Path("d"), monkeypatch, revision):
+        listed = transfer.hub_files(root, 30)
+        assert [(file.location, file.size) for file in listed] == [
+            (f"{root}/{path}", len(files[path])) for path in files
+        ]
+        assert [file.sha256 for file in listed[:2]] == [None, hashlib.sha256(b"0").hexdigest()]
+        assert transfer.statuses_in(root, 30) == {"README.md": transfer.status(f"{root}/README.md", 30)}
+
+        location = f"{root}/data/a b/3.tar"
+        status = transfer.statuses_in(f"{root}/data/a b", 30)["3.tar"]
+        assert status == transfer.status(location, 30)
+        assert fetched(location, version=status.version) == b"3"
+        Path("d/data/a b/3.tar").write_bytes(b"4")
+        with pytest.raises(transfer.Changed):
+            fetched(location, version=status.version)
+        with pytest.raises(transfer.Missing):
+            transfer.status(f"{root}/other.tar", 30)
+        with pytest.raises(transfer.Missing):
+            transfer.hub_files(f"{root}/other", 30)
+
+
+def test_a_gated_repository_needs_the_token_and_ranges_count_once_against_its_limit(new, monkeypatch):
+    location = "hf://datasets/a/b/f"
+    with hub(new, monkeypatch, token="hf_dummy") as server:
+        monkeypatch.setenv("HF_TOKEN", "hf_other")
+        for ask in (transfer.status, transfer.hub_files, lambda location, timeout: fetched(location)):
+            with pytest.raises(transfer.Denied, match="HF_TOKEN"):
+                ask(location, 30)
+        monkeypatch.setenv("HF_TOKEN", "hf_dummy")
+        ranges = transfer.Ranges(location, 30, hashlib.sha256(b"new").hexdigest())
+        assert [ranges.read(start, 1) for start in range(3)] == [b"n", b"e", b"w"]
+    assert len(server.resolved) == 1
+
+
 @pytest.mark.parametrize("index", [None, "wids", "dtrain"])
 @pytest.mark.parametrize("extension", ["tar", "tar.gz"])
 def test_gzip_encoded_replies_give_the_same_samples(index, extension):
@@ -260,6 +302,32 @@ def test_a_command_that_fails_on_shard_404_is_tried_again(clock):
     assert len(opened("pipe:sh get.sh d/s-404.tar")) == 4
 
 
+@pytest.mark.slow
+def test_a_file_on_s3_that_was_replaced_after_its_listing_is_refused(clock, monkeypatch):
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    try:
+        use_s3_at(f"http://127.0.0.1:{server.get_host_and_port()[1]}", monkeypatch)
+        bucket = fsspec.filesystem("s3")
+        bucket.mkdir("versions")
+        bucket.pipe("versions/d/f", b"old")
+        version = transfer.statuses_in("s3://versions/d", 30)["f"].version
+        assert fetched("s3://versions/d/f", version=version) == b"old"
+        bucket.pipe("versions/d/f", b"new")
+        with pytest.raises(transfer.Changed):
+            fetched("s3://versions/d/f", version=version)
+    finally:
+        server.stop()
+
+
+def use_s3_at(url, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": url, "key": "dummy", "secret": "dummy"})
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+
+
 @pytest.fixture
 def silent_server(monkeypatch):
     """The URL of a server that takes connections and never answers. dtrain makes one attempt at it."""
@@ -273,8 +341,6 @@ def test_the_fetch_timeout_ends_a_wait_for_s3(silent_server, monkeypatch):
 
     monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
     monkeypatch.setattr(s3fs.S3FileSystem, "read_timeout", None)  # so only the flag can end the wait
-    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": silent_server, "key": "dummy", "secret": "dummy"})
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    use_s3_at(silent_server, monkeypatch)
     with pytest.raises(UserError, match=r"Cannot read s3://bucket/index\.json: .*[Tt]imeout"):
         opened("s3://bucket/index.json", fetch_timeout=0.2)

@@ -15,7 +15,7 @@ import requests
 from huggingface_hub import HfApi, get_hf_file_metadata
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub.utils import build_hf_headers
 
 from dtrain.data.store.locations import HUB_LOCATION
 from dtrain.data.store.transfer import web
