@@ -16,7 +16,7 @@ from dtrain.distributed.world import World
 T = TypeVar("T")
 
 
-def once_on_each_node(work: Callable[[], T], world: World, cache_dir: str | None = None) -> T:
+def once_on_each_node(work: Callable[[], T], world: World) -> T:
     """Every rank must call this. The first rank of each node calls `work`, and all of that node's get its result.
 
     It is for looking at files, which may differ from node to node. The result passes through a temporary file, so it

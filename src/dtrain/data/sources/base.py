@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -77,6 +76,8 @@ class Source:
     folds: Categories | None = None
     defaults: dict[str, Any] = {}  # noqa: RUF012 - replaced, never changed in place
     shards: ShardSet | None = None
+    block_sizes: np.ndarray | None = None
+    is_fetched = False
     runs_user_code = False
 
     def __len__(self) -> int:
@@ -90,23 +91,11 @@ class Source:
         """
         raise NotImplementedError
 
-    @cached_property
-    def block_sizes(self) -> np.ndarray | None:
-        return self.shards.sizes if self.shards else None
-
-    @cached_property
-    def is_fetched(self) -> bool:
-        return bool(self.shards and self.shards.fetcher)
-
     def fetch_ahead(self, blocks: Sequence[int]) -> None:
         """Start fetching the blocks with these numbers, the most urgent first, and keep them. Returns at once."""
-        if self.shards and self.shards.fetcher:
-            self.shards.fetcher.prefetch(blocks)
 
     def check_room(self, blocks: int, purpose: str) -> None:
         """Raise a `UserError` if the byte cache cannot hold so many blocks at once. `purpose` goes into the message."""
-        if self.shards and self.shards.fetcher:
-            self.shards.fetcher.check_room(blocks, purpose)
 
     def label_shape(self) -> tuple[int, ...]:
         """() if a label is one number, and (K,) if it is a vector. This never reads the whole dataset."""

@@ -176,9 +176,6 @@ class ByteCache:
         )
 
 
-Store = ByteCache
-
-
 def _open_if_whole(path: str) -> Opened | None:
     """None if the entry is missing, or does not end in its trailer."""
     try:

@@ -8,7 +8,6 @@ from typing import Any
 from dtrain.data.store import locations, transfer
 from dtrain.data.store.byte_cache import Writer
 from dtrain.data.store.compression import decompressor_for
-from dtrain.data.store.compression import is_plain_tar as is_plain_tar
 from dtrain.runtime.progress import progress_bar
 
 _BUFFER_BYTES = 1 << 16
@@ -56,8 +55,6 @@ def download(
     Raises:
         transfer.Changed: Every attempt brought another file. For the other errors, see `transfer.retrying`.
     """
-    if not isinstance(location, str):
-        location, size, version, sha256 = location.location, location.size, location.version, location.sha256
     hashes = sha256 is not None
 
     def attempt() -> None:

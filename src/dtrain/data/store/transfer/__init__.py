@@ -27,7 +27,6 @@ from dtrain.errors import UserError, format_bytes
 __all__ = ["Changed", "Denied", "HubFile", "Mismatch", "Missing", "Status", "is_hub_folder", "retrying"]
 
 _CHUNK_BYTES = 1 << 20
-_BUCKETS = ("s3://", "gs://", "gcs://")
 
 
 def _transport(location: str) -> Any:
@@ -64,18 +63,9 @@ def status(location: str, timeout: float) -> Status:
     return retrying(location, lambda: _transport(location).status(location, timeout))
 
 
-def is_in_bucket(location: str) -> bool:
-    """Whether `location` is on S3 or GCS."""
-    return location.startswith(_BUCKETS)
-
-
-def commits(locations: Any, timeout: float) -> list[str]:
-    return []
-
-
 def can_list(location: str) -> bool:
     """Whether `statuses_in` works for the folder of `location`."""
-    return location.startswith((*_BUCKETS, "hf://"))
+    return location.startswith(("s3://", "gs://", "gcs://", "hf://"))
 
 
 def statuses_in(folder: str, timeout: float) -> dict[str, Status]:
