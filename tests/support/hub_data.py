@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from support.servers import Handler, serving
 
-_PAGE = 3  # entries of a listing
+_PAGE = 8  # entries of a listing
 
 
 def write_split(folder, split, files, labels, names, sizes, layout="new", **columns):
@@ -49,6 +49,10 @@ def write_from_folder(images, folder, split, sizes, layout="new"):
     write_split(folder, split, files, [names.index(path.parent.name) for path in paths], names, sizes, layout)
 
 
+def _sha256(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
 class _HubHandler(Handler):
     """Lists a repository page by page, and redirects a request for a file to another path, as the hub does."""
 
@@ -59,9 +63,24 @@ class _HubHandler(Handler):
         elif "/resolve/" in url.path:
             self.server.resolved.append(self.path)
             name = url.path.partition("/resolve/")[2].partition("/")[2]
-            self._send_status(302, {"Location": f"/store/{name}?signature=1", "Content-Length": "0"})
+            self._redirect(name)
         else:
             super().do_GET()
+
+    def do_HEAD(self):
+        if "/resolve/" in self.path:
+            self.do_GET()
+        else:
+            super().do_HEAD()
+
+    def _redirect(self, name):
+        path = self.server.root / unquote(name)
+        if not path.is_file():
+            self.send_error(404)
+            return
+        headers = {"X-Linked-ETag": f'"{_sha256(path)}"', "X-Linked-Size": str(path.stat().st_size)}
+        store = self.server.url.replace("127.0.0.1", "localhost")  # the hub's files are on another host
+        self._send_status(302, headers | {"Location": f"{store}/store/{name}?signature=1", "Content-Length": "0"})
 
     def _list(self, url):
         revision, _, folder = unquote(url.path.partition("/tree/")[2]).partition("/")
@@ -71,10 +90,10 @@ class _HubHandler(Handler):
             return
         entries = []
         for path in sorted((root / folder).rglob("*")):
-            entry = {"type": "directory", "path": str(path.relative_to(root)), "size": 0}
+            entry = {"type": "directory", "path": str(path.relative_to(root)), "size": 0, "oid": "0" * 40}
             if path.is_file():
-                checksum = hashlib.sha256(path.read_bytes()).hexdigest()
-                entry |= {"type": "file", "size": path.stat().st_size, "lfs": {"oid": checksum}}
+                size = path.stat().st_size
+                entry |= {"type": "file", "size": size, "lfs": {"oid": _sha256(path), "size": size, "pointerSize": 130}}
             entries.append(entry)
         start = int(parse_qs(url.query).get("cursor", ["0"])[0])
         body = json.dumps(entries[start : start + _PAGE]).encode()

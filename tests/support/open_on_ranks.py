@@ -53,6 +53,14 @@ def opened(data, world, **settings):
     return {**counts, "fingerprint": source.fingerprint, "labels": source.labels.tolist(), "classes": source.classes}
 
 
+def facts_of(data, world):
+    (source,) = open_source(data, "--data", dtrain.Config(), world).values()
+    reads, read = [], source.read
+    source.read = lambda index: reads.append(index) or read(index)
+    digests = source.facts(world)["digest"][:, 0].tolist()
+    return {"digests": digests, "samples read": len(reads), "version": source.version()}
+
+
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 one_node = World(rank=rank, size=3, local_rank=rank, local_size=3, control=dist.group.WORLD)
@@ -67,10 +75,10 @@ count_traffic("all_gather", lambda tensors: sum(tensor.nbytes for tensor in tens
 results = {
     "manifest": opened("list.csv", one_node),
     "manifest on two nodes": opened("list.csv", two_nodes, cache_dir=f"node{rank // 2}"),
-    "manifest without a cache": opened("list.csv", one_node, cache_dir="list.csv/cache"),
     "bad manifest": opened("bad.csv", one_node),
     "cached images": opened("photos", one_node, cache="encoded"),
     "shards": opened("shards", one_node, cache_dir="cache3"),
+    "facts": facts_of("shards", one_node),
     "fewer shards than ranks": opened(f"{sys.argv[1]}/s-{{000..001}}.tar", one_node),
     "served shards": opened(f"{sys.argv[1]}/s-{{000..019}}.tar", one_node),
 }

@@ -1,32 +1,30 @@
-"""Data that is written again, between runs or during one."""
+"""What shards are known by, and what happens when they are written again, between runs or during one."""
 
 import gzip
 import json
 import os
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from support import runs
-from support.images import numbered, write_shards
-from support.runs import train
+import xxhash
+from support.disks import cached_files
+from support.images import numbered, write_shards, write_tar
 from support.servers import serving
+from support.sources import identity_of, source_of
 
-from dtrain import Config
 from dtrain.cli.main import run
-from dtrain.data.index.beton import Beton
-from dtrain.data.index.formats import open_source
-from dtrain.data.sources.arrays import ArraySource
+from dtrain.data.facts import DATES
+from dtrain.data.store import sharded_source
+from dtrain.data.store.sharded_source import ShardedSource
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 
 PATTERN = "s-{000..002}.tar"
-
-
-def opened(data, **settings):
-    (source,) = open_source(str(data), "--data", Config(**settings), World()).values()
-    return source
 
 
 def write(folder, index=None, corrected=False, sizes=(4, 4, 4)):
@@ -41,140 +39,155 @@ def write(folder, index=None, corrected=False, sizes=(4, 4, 4)):
     elif index == "counts":
         counts = {f"s-{number:03}.tar": size for number, size in enumerate(sizes)}
         (target / "sizes.json").write_text(json.dumps(counts))
+    return Path(folder)
+
+
+def write_file(kind, shard, numbers):
+    """One tar or Parquet shard in the folder `d`, whose samples all have the label 0."""
+    images = [numbered(number).ljust(100, b"\0") for number in numbers]
+    path = Path(f"d/{shard}.{kind}")
+    path.parent.mkdir(exist_ok=True)
+    if kind == "tar":
+        write_tar(path, [pair for n, image in enumerate(images) for pair in ((f"{n}.png", image), (f"{n}.cls", b"0"))])
+    else:
+        table = pa.table({"image": images, "label": [0] * len(images)})
+        pq.write_table(table, path, compression="none", write_statistics=False)
+    os.utime(path, (1, 1))
+    return [xxhash.xxh3_64_intdigest(image) for image in images]
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The indices of the samples that are read from shards."""
+    indices = []
+    read = ShardedSource.read
+    monkeypatch.setattr(ShardedSource, "read", lambda self, index: indices.append(index) or read(self, index))
+    return indices
+
+
+@pytest.mark.parametrize("kind", ["tar", "parquet"])
+def test_a_local_shard_is_read_for_its_facts_once_and_again_when_it_is_replaced_with_its_size_and_date(kind, reads):
+    first, second = write_file(kind, "a", [0, 1, 2]), write_file(kind, "b", [3, 4])
+    some = source_of("d").facts(World(), np.array([4, 1]))
+    assert (some["digest"].tolist(), reads) == ([[second[1]], [first[1]]], [1, 4])
+    facts = source_of("d").facts(World())
+    assert facts["digest"][:, 0].tolist() == first + second
+    assert set(facts[["height", "width", "channels"]].ravel().tolist()) == {(8, 8, 3)}
+    assert Counter(reads) == Counter(range(5))
+
+    before = source_of("d")
+    second = write_file(kind, "b", [5, 6])
+    reads.clear()
+    after = source_of("d")
+    assert after.facts(World())["digest"][:, 0].tolist() == first + second
+    assert reads == [3, 4]
+    assert after.fingerprint == before.fingerprint
+    assert after.stamp() != before.stamp()
 
 
 @pytest.mark.parametrize("index", [None, "counts", "dtrain"])
-def test_a_corrected_label_makes_other_data_and_a_move_to_a_server_does_not(index):
-    write("d", index)
-    before = opened("d").version()
-    with serving(Path("d")) as server:
-        assert opened(server.url if index else f"{server.url}/{PATTERN}").version() == before
-    write("d", index)
-    assert opened("d").version() == before
-    write("d", index, corrected=True)
-    assert opened("d").version() != before
+def test_a_corrected_label_makes_other_data_and_a_copy_does_not(index):
+    before = identity_of(source_of(write("d", index)))
+    assert identity_of(source_of(shutil.copytree("d", "copy", copy_function=shutil.copyfile))) == before
+    assert identity_of(source_of(write("d", index, corrected=True))) != before
 
 
-def test_a_packed_shard_that_is_corrected_beside_its_old_index_makes_other_data(capsys):
-    write("d", "dtrain")
-    write("corrected", "dtrain", corrected=True)
-    before = opened("d").version()
-    shutil.copytree("d", "copied", copy_function=shutil.copyfile)
-    assert opened("copied").version() == before
-    for shard in Path("corrected").glob("*.tar"):
-        shutil.copyfile(shard, Path("d", shard.name))
-    assert opened("d").version() != before
-    assert "has changed since its index was written" in "".join(capsys.readouterr())
+def test_local_shards_that_are_too_large_to_read_are_known_by_their_dates(monkeypatch, reads):
+    monkeypatch.setattr(sharded_source, "MOST_BYTES_READ_AHEAD", 20_000)
+    source = source_of(write("d", "counts"))
+    copy = source_of(shutil.copytree("d", "copy", copy_function=shutil.copyfile))
+    assert source.facts(World()) is None
+    assert identity_of(source_of("d")) == identity_of(source)
+    assert identity_of(copy)[:2] == identity_of(source)[:2]
+    assert copy.version() != source.version()
+    assert copy.version().startswith(DATES)
+    assert not reads
 
 
-def test_a_run_on_corrected_labels_is_a_new_run():
-    settings = {"data": "d", "out": None, "batch_size": 4, "steps": 1, "image_size": 8}
-    write("d")
-    first = train(**settings)
-    write("d")
-    assert train(**settings).steps_now == 0
-    write("d", corrected=True)
-    assert train(**settings).out != first.out
+def test_remote_shards_are_known_by_the_version_of_every_one_and_none_is_fetched_for_that():
+    with serving(write("d", "counts", sizes=[1] * 20), etags=True) as server:
+        before = source_of(server.url)
+        assert before.facts(World()) is None
+        assert identity_of(source_of(server.url)) == identity_of(before)
+        assert not any(name.endswith(".tar") for name in server.gets)
+        assert before.read(19)[1] == 1
+        write("d", "counts", corrected=True, sizes=[1] * 20)
+        after = source_of(server.url)
+        assert after.version() != before.version()
+        assert (after.read(19)[1], after.labels[19]) == (0, 0)
 
 
-@pytest.mark.processes
-def test_shards_that_two_ranks_scanned_are_the_same_data_to_one():
-    settings = {"data": "d", "batch_size": 4, "steps": 1, "image_size": 8}
-    write("d")
-    runs.run(2, *runs.tiny_flags(**settings))
-    shutil.rmtree("node-cache")
-    assert train(**settings).steps_now == 0
-
-
-def test_labels_that_are_not_compared_are_neither_fetched_nor_passed_over_in_silence(capsys):
-    write("d", "counts", sizes=[1] * 20)
-    with serving(Path("d")) as server:
-        opened(server.url).version()
-    said = "".join(capsys.readouterr())
-    assert sum(name.endswith(".tar") for name in server.gets) == 16
-    assert "only the first 16 of its 20 shards" in said
-    assert "no checksums, ETags or dates" in said
+@pytest.mark.parametrize("etags", [True, False])
+def test_only_a_shard_without_a_version_is_fetched_anew_at_each_start(etags):
+    with serving(write("d"), etags=etags) as server:
+        first, second = (source_of(f"{server.url}/{PATTERN}") for _ in range(2))
+        assert second.read(11)[1] == 2
+        assert second.version() == first.version()
+        assert server.gets["s-002.tar"] == (1 if etags else 2)
+        write("d", corrected=True)
+        third = source_of(f"{server.url}/{PATTERN}")
+        assert third.read(11)[1] == 0
+        assert third.version() != first.version()
 
 
 @pytest.mark.parametrize("was_read", [False, True])
 def test_a_local_shard_that_is_rewritten_stops_the_reading(was_read):
-    write("d", "counts")
-    source = opened("d")
+    source = source_of(write("d", "counts"))
     if was_read:
         source.read(11)
     write("d", "counts", corrected=True)
     with pytest.raises(UserError, match=r"d/s-002\.tar has changed"):
         source.read(11)
-    assert opened("d").read(11)[1] == 0
+    assert source_of("d").read(11)[1] == 0
 
 
-def evict(pattern):
-    for entry in Path("node-cache/shards").glob(pattern):
-        entry.unlink()
+@pytest.mark.parametrize("etags", [True, False])
+def test_a_shard_that_is_fetched_again_after_its_eviction_never_gets_its_earlier_labels(etags, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    with serving(write("d", "counts"), etags=etags) as server:
+        source = source_of(server.url)
+        assert [source.read(index)[1] for index in (1, 11)] == [1, 2]
+        write("d", "counts", corrected=True)
+        for entry in cached_files():
+            entry.unlink()
+        assert source.read(1) == ((numbered(1),), 1)
+        with pytest.raises(UserError, match=r"s-002\.tar.* has (changed|been replaced)"):
+            source.read(11)
+        assert source_of(server.url).read(11)[1] == 0
 
 
-@pytest.mark.parametrize("index", [None, "counts"])
-@pytest.mark.parametrize("evicted", ["?" * 32, "*"], ids=["shards", "shards and tables"])
-@pytest.mark.parametrize("reopened", [False, True])
-def test_a_shard_that_is_fetched_again_never_gets_its_earlier_labels(index, evicted, reopened):
-    write("d", index)
-    with serving(Path("d")) as server:
-        url = f"{server.url}/{PATTERN}"
-        source = opened(url)
-        assert source.read(11)[1] == 2
-        write("d", index, corrected=True)
-        evict(evicted)
-        if reopened:
-            source = opened(url)
-        nothing_is_remembered = reopened and index and evicted == "*"
-        if not nothing_is_remembered:
-            with pytest.raises(UserError, match=r"s-002\.tar has changed"):
-                source.read(11)
-        again = opened(url)
-        assert again.read(11)[1] == 0
-        assert again.labels[11] == 0
-
-
-def test_an_unchanged_shard_is_fetched_again_after_its_eviction():
-    write("d")
-    with serving(Path("d")) as server:
-        source = opened(f"{server.url}/{PATTERN}")
-        evict("*")
-        assert source.read(11) == ((numbered(11),), 2)
-
-
-def test_a_shard_with_another_version_than_at_the_start_is_not_cached():
+def test_a_compressed_shard_with_another_version_than_at_the_start_is_not_cached():
     write("d")
     Path("a.tar.gz").write_bytes(gzip.compress(Path("d/s-000.tar").read_bytes(), 0))
     Path("sizes.json").write_text('{"a.tar.gz": 4}')
-    source = opened("a.tar.gz")
+    source = source_of("a.tar.gz")
     os.utime("a.tar.gz", (1, 1))
     with pytest.raises(UserError, match=r"a\.tar\.gz has changed"):
         source.read(0)
-    assert not os.listdir("node-cache/shards")
+    assert not cached_files()
 
 
-def test_a_served_pack_that_is_replaced_stops_the_reading():
+def test_a_pack_whose_shards_were_replaced_is_refused_on_a_disk_and_from_a_server(monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
     write("d", "dtrain")
+    for shard in write("corrected", "dtrain", corrected=True).glob("*.tar"):
+        shutil.copyfile(shard, Path("d", shard.name))
+        os.utime(Path("d", shard.name), (1, 1))
+    with pytest.raises(UserError, match="has changed since its index was written"):
+        source_of("d").facts(World())
     with serving(Path("d")) as server:
-        source = opened(server.url)
-        write("d", "dtrain", corrected=True)
-        with pytest.raises(UserError, match=r"shard-00000\d\.tar: .* packed again"):
-            [source.read(number) for number in range(12)]
+        for data, message in (("d", "has changed since its index"), (server.url, "packed again")):
+            with pytest.raises(UserError, match=rf"shard-00000\d\.tar.*{message}"):
+                list(map(source_of(data).read, range(12)))
 
 
 def test_a_beton_file_with_other_pixels_is_other_data_and_stops_the_reading(shared):
     path = Path(shutil.copyfile(shared / "beton/cifar-raw.beton", "a.beton"))
     os.utime(path, (1, 1))
-    source = Beton(path)
-    before = source.version()
+    source = source_of(path)
+    before = identity_of(source)
     pixels = source.read(7)[0][0].tobytes()
     path.write_bytes(path.read_bytes().replace(pixels, pixels[::-1]))
-    assert Beton(path).version() != before
+    assert identity_of(source_of(path)) != before
     with pytest.raises(UserError, match=r"a\.beton has changed"):
         source.read(7)
-
-
-def test_arrays_with_the_same_labels_and_other_pixels_are_other_data():
-    dark, light = (ArraySource("a", np.full((2, 4, 4, 1), shade, np.uint8), np.arange(2), "ab") for shade in (0, 9))
-    assert dark.version() != light.version()

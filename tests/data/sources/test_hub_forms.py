@@ -92,7 +92,6 @@ def test_class_folders_beside_metadata(logged):
     assert opened("d", label_field="text")["all"].classes == ["x", "y", "z"]
     write_metadata("d/metadata.csv", dict(zip(names, "xyy", strict=True)))
     assert opened("d")["all"].classes == ["x", "y"]
-    assert opened("d", data_format=1)["all"].classes == ["a", "b"]
 
     write_metadata("d/metadata.csv", dict(zip(names, "xxy", strict=True)))
     with pytest.raises(UserError, match=r"could each give the labels.*--label-field.*--classes"):
@@ -135,8 +134,16 @@ def test_a_selection_of_rows_is_followed_and_is_other_data():
     assert samples_of(opened(in_memory().select([2, 0]))["all"]) == [EXPECTED[2], EXPECTED[0]]
     unnamed = in_memory([0, 1, 0, 1], named=False)
     first, second = (opened(unnamed.select(rows))["all"] for rows in ([0, 1], [2, 3]))
-    assert first.version() != second.version()
+    assert set(first.facts(World())["digest"].flat).isdisjoint(second.facts(World())["digest"].flat)
     assert first.stamp() != second.stamp()
+
+
+def test_a_dataset_has_the_facts_of_its_files_and_notices_a_replaced_one(photos):
+    root = shutil.copytree(photos / "val", Path("d"))
+    dataset = from_folder(root)
+    for _ in range(2):
+        assert opened(dataset)["all"].facts(World()).tolist() == opened("d")["all"].facts(World()).tolist()
+        min(root.glob("*/*")).write_bytes(numbered(1))
 
 
 def test_unlabelled_and_unknown_splits_are_left_out_and_named(logged):
@@ -157,11 +164,10 @@ def test_flags_name_a_datasets_columns():
     assert source.groups.codes.tolist() == [0, 1, 0]
 
 
-def test_a_datasets_own_transform_is_run_and_a_stored_run_keeps_its_reading():
+def test_a_datasets_own_transform_is_run():
     dataset = in_memory().rename_columns({"img": "image", "kind": "label"})
     relabelled = dataset.with_transform(lambda batch: batch | {"label": [7] * len(batch["label"])})
     assert opened(relabelled)["all"].labels.tolist() == [7, 7, 7]
-    assert opened(dataset, data_format=1)["all"].runs_user_code
 
 
 def test_a_function_that_returns_a_dataset_is_packed():

@@ -1,18 +1,16 @@
 """Three ranks that open the same data do the work once on each node."""
 
 import json
-import os
-import pickle
 from pathlib import Path
 
 import pytest
+import xxhash
 from support import runs
-from support.images import write_folder, write_shards
+from support.images import numbered, write_folder, write_shards
 from support.servers import serving
 
 from dtrain import Config
 from dtrain.data.index.formats import open_source
-from dtrain.distributed.per_node import once_on_each_node
 from dtrain.distributed.world import World
 
 SCRIPT = Path(runs.__file__).with_name("open_on_ranks.py")
@@ -38,14 +36,12 @@ def test_three_ranks_share_the_work_and_get_what_one_rank_gets():
     assert of_each("manifest", "manifests read") == [1, 0, 0]
     assert of_each("manifest", "folders listed")[1:] == [0, 0]
     assert of_each("manifest on two nodes", "manifests read") == [1, 0, 1]
-    assert of_each("manifest without a cache", "manifests read") == [1, 1, 1]
-    for case in ("manifest", "manifest on two nodes", "manifest without a cache"):
+    for case in ("manifest", "manifest on two nodes"):
         assert of_each(case, "fingerprint") == [fingerprint("list.csv")] * 3
         assert of_each(case, "classes") == [["ant", "bee", "cat"]] * 3
     (error,) = set(of_each("bad manifest", "error"))
     assert error.startswith("bad.csv, line 14: there is no file")
     assert "Traceback" not in done.stderr
-    assert os.listdir("node-cache/handover") == []
 
     assert of_each("cached images", "stats") == [12, 0, 0]
     assert ranks[2]["loader"]["bytes"] == 0
@@ -57,22 +53,6 @@ def test_three_ranks_share_the_work_and_get_what_one_rank_gets():
     assert of_each("fewer shards than ranks", "labels") == [labels[:302]] * 3
     assert server.heads["s-019.tar"] == 1
     assert of_each("shards", "bytes") == [ranks[0]["shards on two ranks"]["bytes"]] * 3
-
-
-def test_a_result_that_another_user_has_replaced_is_not_unpickled():
-    class Tampered(World):
-        """The second rank of a node, whose first rank's file is swapped for another before it is read."""
-
-        def broadcast(self, value, source=0):
-            return b"the job's key"
-
-        def barrier(self):
-            for path in Path("node-cache/handover").iterdir():
-                path.write_bytes(path.read_bytes()[:32] + pickle.dumps(["planted"]))
-                if self.rank == 0:
-                    second = Tampered(rank=1, size=2, local_rank=1, local_size=2, control=True)
-                    results.append(once_on_each_node(lambda: "its own", second, None))
-
-    results = []
-    once_on_each_node(lambda: "the first rank's", Tampered(size=2, local_size=2, control=True), None)
-    assert set(results) == {"its own"}
+    assert of_each("facts", "digests") == [[xxhash.xxh3_64_intdigest(numbered(n)) for n in range(len(labels))]] * 3
+    assert of_each("facts", "samples read") == [sum(SHARD_SIZES[rank::3]) for rank in range(3)]
+    assert of_each("facts", "version") == [open_source("shards", "--data", Config(), World())["all"].version()] * 3

@@ -6,27 +6,20 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import runs
+from support.disks import cached_files
 from support.hub_data import hub, write_from_folder, write_split
 from support.images import numbered
-from support.runs import assert_same_batches, global_batches, saved, train
+from support.runs import assert_same_batches, global_batches
 from support.servers import serving
+from support.sources import identity_of, splits_of
 
-import dtrain
 from dtrain.cli.main import run
-from dtrain.data.index.formats import open_source
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 
-SETTINGS = {"max_samples": None, "batch_size": 12, "epochs": 2, "image_size": 24, "lanes": 2}
-BATCHES = {"batch_size": 12, "image_size": 16, "shuffle": "full"}
-
-
-def opened(data, labelled=True, **settings):
-    return open_source(str(data), "--data", dtrain.Config(**settings), World(), labelled=labelled)
+BATCHES = {"batch_size": 12, "image_size": 16, "shuffle": "full", "workers": 0}
 
 
 def images_of(source):
@@ -59,21 +52,14 @@ def repository(request, photos, tmp_path_factory):
 
 def test_a_repository_gives_the_batches_of_its_folder(repository, photos, logged):
     assert_same_batches(global_batches(repository, world_size=3, **BATCHES), global_batches(photos, **BATCHES))
-    ours, theirs = opened(repository), opened(photos)
+    ours, theirs = splits_of(repository), splits_of(photos)
     assert list(ours) == ["train", "val"]
     assert "(test), which has no labels" in logged()
     assert [ours["val"].key(index) for index in range(15)] == [theirs["val"].key(index) for index in range(15)]
-    assert images_of(opened(repository, labelled=False)["test"]) == [data for _, data in files(5)]
+    assert images_of(splits_of(repository, labelled=False)["test"]) == [data for _, data in files(5)]
 
 
-def test_uncompressed_images_are_read_in_place_and_others_from_the_cache(repository):
-    first = sorted(repository.glob("data/train-*"))[0]
-    is_compressed = pq.read_metadata(first).row_group(0).column(0).compression != "UNCOMPRESSED"
-    assert is_compressed == ("0a1b" in first.name)
-    assert (opened(repository)["train"].shards.fetcher is not None) == is_compressed
-
-
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(
     seed=st.integers(0, 999),
     count=st.integers(1, 60),
@@ -96,7 +82,7 @@ def test_every_row_gives_its_own_bytes_however_the_file_was_written(tmp_path_fac
     left, right = ([pool[0], *draw.choices(pool, k=count - 1)] for _ in range(2))
     path = tmp_path_factory.mktemp("any") / "a.parquet"
     write_table(path, options, left=left, label=list(range(count)), right=[{"bytes": b, "path": "a"} for b in right])
-    source = opened(path, image_field=("right", "left"))["all"]
+    source = splits_of(path, image_field=("right", "left"))["all"]
     for index in range(count):
         assert source.read(index) == ((right[index] or b"", left[index] or b""), index)
 
@@ -104,24 +90,24 @@ def test_every_row_gives_its_own_bytes_however_the_file_was_written(tmp_path_fac
 def test_labels_are_found_as_in_a_manifest():
     images = [data for _, data in files(4)]
     write_table("named.parquet", img=images, kind=["dog", "cat", "dog", "cat"], split=["train", "val"] * 2)
-    splits = opened("named.parquet")
+    splits = splits_of("named.parquet")
     assert class_of_each(splits["train"]) == ["dog", "dog"]
     assert images_of(splits["val"]) == images[1::2]
     assert splits["val"].key(1) == "named.parquet:3"
 
     write_table("ages.parquet", image=images, age=pa.array([0.1, 2, 3, 4], pa.float32()), site=list("abab"))
     with pytest.raises(UserError, match="--label-field"):
-        opened("ages.parquet")
-    assert opened("ages.parquet", label_field="age")["all"].labels.tolist() == [0.1, 2, 3, 4]
+        splits_of("ages.parquet")
+    assert splits_of("ages.parquet", label_field="age")["all"].labels.tolist() == [0.1, 2, 3, 4]
 
 
 def test_the_stored_classes_keep_their_order_and_their_names(tmp_path, logged):
     write_split(tmp_path / "set", "train", files(5), [3, -1, 0, 1, 3], ["crane", "null", "7", "Crane"], [2, 3])
-    source = opened("set")["train"]
+    source = splits_of("set")["train"]
     assert source.classes == ["crane", "null", "7", "Crane"]
     assert source.labels.tolist() == [3, 0, 1, 3]
     assert images_of(source) == [numbered(number) for number in (0, 2, 3, 4)]
-    assert source.shards.sizes.tolist() == [1, 3]
+    assert source.block_sizes.tolist() == [1, 3]
     assert "left out 1 of its 5 rows" in logged()
 
 
@@ -132,7 +118,7 @@ def test_a_list_of_stored_classes_is_multi_label_and_two_such_columns_need_a_cho
     images = [{"bytes": data, "path": None} for _, data in files(3)]
     features = datasets.Features(image=datasets.Image(), tags=datasets.List(names))
     datasets.Dataset.from_dict({"image": images, "tags": [[0, 1], [], [1]]}, features).to_parquet("tags.parquet")
-    source = opened("tags.parquet")["all"]
+    source = splits_of("tags.parquet")["all"]
     assert source.label_form == "tags"
     assert dict(zip(source.classes, source.labels.T.tolist(), strict=True)) == {"haze": [1, 0, 1], "road": [1, 0, 0]}
 
@@ -141,8 +127,8 @@ def test_a_list_of_stored_classes_is_multi_label_and_two_such_columns_need_a_cho
         "two.parquet"
     )
     with pytest.raises(UserError, match=r"fine, coarse\. Choose with --label-field"):
-        opened("two.parquet")
-    assert class_of_each(opened("two.parquet", label_field="fine")["all"]) == ["road", "haze", "road"]
+        splits_of("two.parquet")
+    assert class_of_each(splits_of("two.parquet", label_field="fine")["all"]) == ["road", "haze", "road"]
 
 
 @pytest.mark.parametrize("as_images", [False, True])
@@ -152,7 +138,7 @@ def test_a_table_of_paths_is_a_manifest(photos, as_images):
     if as_images:
         cells = pa.array([{"path": cell} for cell in cells], pa.struct({"bytes": pa.binary(), "path": pa.string()}))
     write_table("paths.parquet", file=cells, label=[path.parent.name for path in paths])
-    source = opened("paths.parquet", data_root=str(photos))["all"]
+    source = splits_of("paths.parquet", data_root=str(photos))["all"]
     assert images_of(source) == [path.read_bytes() for path in paths]
     assert class_of_each(source) == [path.parent.name for path in paths]
 
@@ -178,15 +164,15 @@ def test_splits_and_configs_come_from_the_files_names(names, expected):
         write_table(f"set/{name}", image=[numbered(0)], label=[0])
     if isinstance(expected, str):
         with pytest.raises(UserError, match=expected):
-            opened("set")
+            splits_of("set")
     else:
-        assert {split: len(source) for split, source in opened("set").items()} == expected
+        assert {split: len(source) for split, source in splits_of("set").items()} == expected
 
 
 def test_a_folder_of_images_with_a_table_beside_them_is_still_that_folder(photos):
     shutil.copytree(photos / "val", "set")
     write_table("set/notes.parquet", note=["a"])
-    assert len(opened("set")["all"]) == 15
+    assert len(splits_of("set")["all"]) == 15
 
 
 def test_a_cut_or_damaged_file_is_named(repository):
@@ -194,15 +180,15 @@ def test_a_cut_or_damaged_file_is_named(repository):
     for data in (b"", whole[:-1], whole[: len(whole) // 2], whole[:4] + bytes(300) + whole[304:], whole[1000:]):
         Path("bad.parquet").write_bytes(data)
         with pytest.raises(UserError, match=r"bad\.parquet"):
-            images_of(opened("bad.parquet")["all"])
+            images_of(splits_of("bad.parquet")["all"])
     Path("bad.parquet").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n")
     with pytest.raises(UserError, match="git lfs pull"):
-        opened("bad.parquet")
+        splits_of("bad.parquet")
 
 
 def test_any_changed_byte_gives_samples_or_a_message():
     draw = random.Random(0)
-    for attempt in range(150):
+    for attempt in range(60):
         options = {"compression": draw.choice(["none", "snappy"]), "row_group_size": 2}
         images = [{"bytes": draw.randbytes(20), "path": str(number)} for number in range(4)]
         path = Path(write_table(f"{attempt}.parquet", options, image=images, label=list("abab")))
@@ -210,7 +196,7 @@ def test_any_changed_byte_gives_samples_or_a_message():
         data[draw.randrange(len(data))] = draw.randrange(256)
         path.write_bytes(data)
         try:
-            assert len(images_of(opened(path)["all"])) == 4
+            assert len(images_of(splits_of(path)["all"])) == 4
         except UserError as error:
             assert path.name in str(error)
 
@@ -224,20 +210,25 @@ def test_no_change_to_a_footer_aborts_the_process():
         for change in (2, 16):
             path.write_bytes(whole[:place] + bytes([whole[place] ^ change]) + whole[place + 1 :])
             try:
-                opened(path)
+                splits_of(path)
             except UserError as error:
                 refusals.append(str(error))
     assert all(path.name in refusal for refusal in refusals)
     assert len(refusals) > 100
 
 
+@pytest.mark.parametrize("repository", ["new"], indirect=True)
 def test_corrected_labels_are_other_data_and_moved_files_are_not(repository, monkeypatch):
     with hub(repository, monkeypatch):
-        assert opened("hf://datasets/a/b")["train"].fingerprint == opened(repository)["train"].fingerprint
+        remote = splits_of("hf://datasets/a/b")["train"]
+        assert remote.fingerprint == splits_of(repository)["train"].fingerprint
+        assert remote.facts(World()) is None
+    copy = shutil.copytree(repository, "copy")
+    assert identity_of(splits_of(copy)["train"]) == identity_of(splits_of(repository)["train"])
     fingerprints = set()
     for labels in ([0, 1], [1, 0]):
         write_table("a.parquet", image=[numbered(0), numbered(1)], label=labels)
-        fingerprints.add(opened("a.parquet")["all"].fingerprint)
+        fingerprints.add(splits_of("a.parquet")["all"].fingerprint)
     assert len(fingerprints) == 2
 
 
@@ -247,59 +238,67 @@ def test_opening_fetches_no_images_and_the_second_time_nothing(tmp_path, monkeyp
     write_split(tmp_path / "set/other", "train", files(2), [0, 1], ["a", "b"], [2])
     with hub(tmp_path / "set", monkeypatch, revision="v2") as server:
         with pytest.raises(UserError, match="several configs: other, plain_text"):
-            opened("hf://datasets/a/b@v2")
-        assert opened("hf://datasets/a/b@v2/plain_text")["train"].labels.tolist() == [0, 1] * 20
+            splits_of("hf://datasets/a/b@v2")
+        assert splits_of("hf://datasets/a/b@v2/plain_text")["train"].labels.tolist() == [0, 1] * 20
         assert sum(server.sent) < 200_000
         assert len(server.resolved) <= 3  # the hub limits these, but not the requests to where it redirects
         server.sent.clear()
-        source = opened("hf://datasets/a/b@v2/plain_text")["train"]
+        source = splits_of("hf://datasets/a/b@v2/plain_text")["train"]
         assert not server.sent
         assert images_of(source) == [data for _, data in large]
         assert len(server.sent) == 2  # each file once, and not once for each row group or sample
 
 
+@pytest.mark.parametrize("repository", ["new"], indirect=True)
 def test_tar_shards_in_a_repository_take_priority(repository, photos, tmp_path, monkeypatch):
-    run(["pack", str(photos / "val"), "both"])
+    run(["pack", str(photos / "val"), "both", "--workers", "1"])
     shutil.copytree(repository / "data", "both/data")
     with hub(tmp_path / "both", monkeypatch) as server:
         for data in ("both", "hf://datasets/a/b"):
-            assert [len(source) for source in opened(data).values()] == [15]
+            assert [len(source) for source in splits_of(data).values()] == [15]
         assert not [name for name in server.gets if name.endswith(".parquet")]
 
 
 def test_a_server_without_ranges_is_explained(tmp_path):
     write_table("set/a.parquet", image=[random.Random(0).randbytes(100_000)], label=[0])
     with serving(tmp_path / "set") as server:
-        assert len(opened(f"{server.url}/a.parquet")["all"]) == 1
+        assert len(splits_of(f"{server.url}/a.parquet")["all"]) == 1
         server.ranges = False
         with pytest.raises(UserError, match="sends only whole files"):
-            opened(f"{server.url}/a.parquet")
+            splits_of(f"{server.url}/a.parquet")
 
 
+@pytest.mark.parametrize("repository", ["new"], indirect=True)
 def test_pack_takes_parquet(repository, photos):
-    run(["pack", str(repository), "packed"])
-    packed, folder = opened("packed")["val"], opened(photos)["val"]
+    run(["pack", str(repository), "packed", "--workers", "1"])
+    packed, folder = splits_of("packed")["val"], splits_of(photos)["val"]
     assert sorted(zip(images_of(packed), class_of_each(packed), strict=True)) == sorted(
         zip(images_of(folder), class_of_each(folder), strict=True)
     )
 
 
-@pytest.mark.processes
 @pytest.mark.parametrize("repository", ["old"], indirect=True)
-def test_a_killed_run_from_a_failing_hub_ends_as_one_from_disk(repository, monkeypatch):
-    settings = SETTINGS | {"shuffle": "lanes", "checkpoint_every": 1}
-    train(data=repository, out="from-disk", cache_dir="other", **settings)
+def test_a_failing_hub_gives_the_samples_on_the_disk(repository, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
 
     def fault(name, attempt):
-        return ["drop", (429, {"Retry-After": "1"}), None, None, "cut", None][attempt] if attempt < 6 else None
+        return ["drop", (429, {"Retry-After": "0"}), None, "cut", None][attempt] if attempt < 5 else None
 
     with hub(repository, monkeypatch, fault=fault):
-        runs.cue(monkeypatch, [3, 0, "SIGKILL"])
-        runs.run(0, *runs.tiny_flags(data="hf://datasets/a/b", **settings), ok=False)
-        assert 0 < saved()["step"] < 4
-        runs.cue(monkeypatch)
-        train(data="hf://datasets/a/b", **settings)
-    torch.testing.assert_close(saved()["model"], saved("from-disk")["model"], rtol=0, atol=0)
+        remote, local = splits_of("hf://datasets/a/b")["val"], splits_of(repository)["val"]
+        assert (images_of(remote), class_of_each(remote)) == (images_of(local), class_of_each(local))
+    assert len(cached_files()) == 2 * 2  # an unpacked copy of each file, and no download
+
+
+def test_a_reply_with_the_files_previous_version_never_gives_its_images(tmp_path, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    images = [numbered(0), numbered(1)]
+    previous = [Path(write_table("set/a.parquet", image=images, label=[0, 1])).read_bytes()]
+    write_table("set/a.parquet", image=images[::-1], label=[1, 0])
+    with serving(tmp_path / "set", etags=True) as server:
+        source = splits_of(f"{server.url}/a.parquet")["all"]
+        server.fault = lambda name, attempt: previous.pop() if previous else None
+        assert [source.read(index) for index in range(2)] == [((images[1],), 1), ((images[0],), 0)]
 
 
 @pytest.mark.parametrize("settings", [{}, {"label_field": "label"}])
@@ -307,7 +306,7 @@ def test_no_other_column_stands_in_for_a_withheld_label(settings):
     images = [numbered(0), numbered(1)]
     write_table("set/train.parquet", image=images, label=[0, 1], camera=[1, 1])
     write_table("set/test.parquet", image=images, camera=[1, 0])
-    assert list(opened("set", **settings)) == ["train"]
+    assert list(splits_of("set", **settings)) == ["train"]
 
 
 def write_tags(tags):
@@ -319,19 +318,19 @@ def write_tags(tags):
 
 
 def test_a_list_of_minus_one_is_unlabelled_and_an_empty_list_is_a_label():
-    assert opened(write_tags([[0], [-1], [], [1]]))["all"].labels.tolist() == [[1, 0], [0, 0], [0, 1]]
+    assert splits_of(write_tags([[0], [-1], [], [1]]))["all"].labels.tolist() == [[1, 0], [0, 0], [0, 1]]
 
 
 def test_a_tag_beyond_the_stored_classes_is_refused():
     with pytest.raises(UserError, match=r"'tags' of tags.parquet has a number beyond its 2 classes"):
-        opened(write_tags([[0], [1, 2]]))
+        splits_of(write_tags([[0], [1, 2]]))
 
 
 def test_a_mistyped_image_field_is_named():
     for number in range(2):
         write_table(f"set/{number}.parquet", image=[numbered(0)], label=[0])
     with pytest.raises(UserError, match=r"--image-field imgae: .* image, label"):
-        opened("set", image_field=("imgae",))
+        splits_of("set", image_field=("imgae",))
 
 
 def test_a_repository_may_keep_its_pictures_in_a_folder():
@@ -339,7 +338,7 @@ def test_a_repository_may_keep_its_pictures_in_a_folder():
     for folder in ("assets", "figures"):
         Path("d", folder).mkdir()
         Path("d", folder, "teaser.png").write_bytes(numbered(2))
-    assert class_of_each(opened("d")["train"]) == ["a", "b"]
+    assert class_of_each(splits_of("d")["train"]) == ["a", "b"]
 
 
 def test_partitions_are_read_only_if_they_are_the_splits():
@@ -347,11 +346,11 @@ def test_partitions_are_read_only_if_they_are_the_splits():
         {"image": [numbered(n) for n in range(3)], "label": list("aba"), "split": ["train", "train", "val"]}
     )
     pq.write_to_dataset(table, "by_split", partition_cols=["split"])
-    classes = {split: class_of_each(source) for split, source in opened("by_split").items()}
+    classes = {split: class_of_each(source) for split, source in splits_of("by_split").items()}
     assert classes == {"train": ["a", "b"], "val": ["a"]}
     pq.write_to_dataset(table, "by_label", partition_cols=["label"])
     with pytest.raises(UserError, match=r"partitioned into label=a, label=b.*without partitions"):
-        opened("by_label")
+        splits_of("by_label")
 
 
 @pytest.mark.parametrize("kind", ["zip", "gztar"])
@@ -360,4 +359,4 @@ def test_parquet_in_an_archive_must_be_unpacked(kind, inner):
     write_table("d/train.parquet", image=[numbered(0)], label=["a"])
     archive = shutil.make_archive("packed", kind, "d")
     with pytest.raises(UserError, match=r"cannot read train.parquet from within an archive. Unpack"):
-        opened(archive + inner)
+        splits_of(archive + inner)

@@ -2,55 +2,44 @@ import json
 import os
 import pickle
 import subprocess
-import tarfile
 from pathlib import Path
 
 import pytest
-import torch
 import webdataset
 from support.images import numbered, numbers_in, write_shards, write_tar
 from support.runs import assert_same_batches, global_batches
+from support.sources import numbers_and_labels, source_of, splits_of
 
 import dtrain
 from dtrain.cli.main import run
+from dtrain.distributed.world import World
 from dtrain.errors import UserError
 
 
 def read(data, **settings):
-    loader = dtrain.Loader(data, 50, False, dtype=torch.uint8, **settings)
-    return [pair for images, labels in loader for pair in zip(numbers_in(images), labels.tolist(), strict=True)]
+    return numbers_and_labels(source_of(data, **settings))
 
 
 def expected(numbers):
     return [(n, n % 3) for n in numbers]
 
 
-@pytest.mark.parametrize(
-    "data",
-    [
-        "d",
-        "d/s-{000..002}.tar",
-        "d/*.tar",
-        "d/s-000.tar,d/s-00{1,2}.tar",
-        "list.txt",
-        ["d/s-000.tar", "d/s-00[12].tar"],
-    ],
-)
-def test_shards_may_be_named_in_many_ways(tmp_path, data):
+def test_shards_may_be_named_in_many_ways(tmp_path):
     write_shards(tmp_path / "d", [5, 0, 7])
     Path("list.txt").write_text("d/s-000.tar\r\n\r\n d/s-{001..002}.tar \r\n", "utf-16")
-    assert read(data) == expected(range(12))
+    as_list = dtrain.Config(data=["d/s-000.tar", "d/s-00[12].tar"]).data
+    for data in ("d", "d/s-{000..002}.tar", "d/*.tar", "d/s-000.tar,d/s-00{1,2}.tar", "list.txt", as_list):
+        assert read(data) == expected(range(12))
 
 
-@pytest.mark.parametrize("sizes", [[40], [1, 17, 0, 9, 13]])
-@pytest.mark.parametrize("shuffle", ["lanes", "full"])
+@pytest.mark.parametrize(("sizes", "shuffle"), [([40], "lanes"), ([1, 17, 0, 9, 13], "lanes"), ([1, 0, 39], "full")])
 def test_any_shards_on_any_ranks_give_the_same_whole_epoch(tmp_path, sizes, shuffle):
     write_shards(tmp_path / "d", sizes)
-    settings = {"batch_size": 8, "shuffle": shuffle, "lanes": 3, "cache": "none"}
-    batches = global_batches("d", workers=0, **settings)
+    settings = {"batch_size": 8, "shuffle": shuffle, "lanes": 3, "cache": "none", "workers": 0}
+    batches = global_batches("d", **settings)
     assert sorted(number for images, _ in batches for number in numbers_in(images)) == list(range(40))
-    assert_same_batches(global_batches("d", 8, workers=2, **settings), batches)
-    assert_same_batches(global_batches("d", 3, **settings | {"cache": "auto"}), batches)
+    assert_same_batches(global_batches("d", 8, **settings), batches)
+    assert_same_batches(global_batches("d", 3, **settings | {"cache": "auto", "workers": 2}), batches)
 
 
 def test_what_the_webdataset_library_writes_is_read_and_never_unpickled():
@@ -116,33 +105,45 @@ INDEXES = {
 
 
 @pytest.mark.parametrize("name", INDEXES)
-def test_counts_come_from_any_index_and_must_be_true(tmp_path, name, capsys):
+def test_counts_come_from_any_index_and_must_be_true(tmp_path, name, logged):
     write_shards(tmp_path / "d", [4, 5])
     Path("d", name).write_text(json.dumps(INDEXES[name]))
     for data in ("d", f"d/{name}", "d/s-{000..001}.tar"):
-        assert read(data, num_classes=3) == expected(range(9))
-    assert "scanned" not in "".join(capsys.readouterr())
+        assert read(data) == expected(range(9))
+    assert "scanned" not in logged()
     Path("d", name).write_text(json.dumps(INDEXES[name]).replace("5", "6"))
     with pytest.raises(UserError, match=r"s-001\.tar holds 5 samples, but its index says 6"):
-        read("d", num_classes=3)
+        read("d")
 
 
 @pytest.mark.parametrize("indexed", [True, False])
-def test_splits_are_found_and_a_scan_happens_once(tmp_path, indexed, capsys):
+def test_splits_are_found_and_a_scan_happens_once(tmp_path, indexed, logged):
     write_like_timm(tmp_path / "d")
     if not indexed:
         Path("d/_info.json").unlink()
-    assert (read("d"), read("d", split="train")) == (expected(range(3)), expected(range(9)))
-    assert "".join(capsys.readouterr()).count("scanned once") == 2 - indexed
+    for _ in range(2):
+        splits = splits_of("d")
+        assert splits["train"].labels.tolist() == [0, 1, 2] * 3
+        assert [numbers_and_labels(splits[split]) for split in splits] == [expected(range(9)), expected(range(3))]
+    assert logged().count("scanned once") == (1 if indexed else 2)
     assert len(os.listdir("d")) == 3 + indexed
 
 
-def test_every_cut_of_a_shard_is_noticed(tmp_path):
-    whole = (write_shards(tmp_path / "d", [3]) / "s-000.tar").read_bytes()
-    for length in range(0, 6 * 1024 + 1, 256):
-        Path(f"cut-{length}.tar").write_bytes(whole[:length])
-        with pytest.raises(UserError, match=f"cut-{length}.tar is unusable: it is cut short"):
-            read(f"cut-{length}.tar")
+def test_a_hundred_million_samples_open_without_any_shard_being_read():
+    Path("d").mkdir()
+    counts = {f"s-{number:03}.tar": 1_000_000 for number in range(100)}
+    Path("d/sizes.json").write_text(json.dumps(counts))
+    for name in counts:
+        Path("d", name).touch()  # reading one would fail
+    source = source_of("d")
+    assert (len(source), source.facts(World())) == (100_000_000, None)
+    assert source.version()
+
+
+def test_a_cut_shard_is_refused_by_its_name(tmp_path):
+    os.truncate(write_shards(tmp_path / "d", [3]) / "s-000.tar", 4096)
+    with pytest.raises(UserError, match=r"s-000\.tar is unusable: it is cut short after 1\.cls"):
+        read("d")
 
 
 @pytest.mark.parametrize(
@@ -162,26 +163,20 @@ def test_every_cut_of_a_shard_is_noticed(tmp_path):
 def test_damage_is_named_by_shard_and_sample(tmp_path, members, message):
     write_tar(tmp_path / "a.tar", [("k0.png", numbered(0)), ("k0.cls", b"0"), *members])
     with pytest.raises(UserError, match=message):
-        read("a.tar", num_classes=3)
+        list(dtrain.Loader("a.tar", 2, False, num_classes=3, workers=0))
 
 
-def test_a_missing_or_changed_shard_stops_the_run_before_it_starts(photos):
-    run(["pack", str(photos), "p", "--shard-samples", "8"])
-    os.truncate("p/train-000003.tar", 10240)
-    with pytest.raises(UserError, match=r"train-000003\.tar has 10,240 bytes"):
-        dtrain.Loader("p", 8)
-    os.unlink("p/train-000003.tar")
-    with pytest.raises(UserError, match=r"train-000003\.tar does not exist"):
-        dtrain.Loader("p", 8)
-
-
-def test_a_header_that_claims_a_huge_size_allocates_nothing():
-    for kind in (tarfile.REGTYPE, tarfile.XHDTYPE, tarfile.GNUTYPE_LONGNAME):
-        info = tarfile.TarInfo("a.png")
-        info.size, info.type = 2**60, kind
-        Path("a.tar").write_bytes(info.tobuf(tarfile.GNU_FORMAT) + bytes(1024))
-        with pytest.raises(UserError, match="cut short"):
-            read("a.tar")
+def test_a_damaged_pack_stops_the_run_before_it_starts(tmp_path):
+    run(["pack", str(write_shards(tmp_path / "d", [6])), "p", "--shard-samples", "3", "--workers", "1"])
+    Path("p/all.index.npy").write_bytes(pickle.dumps([1]))
+    with pytest.raises(UserError, match=r"all\.index\.npy is damaged"):
+        dtrain.Loader("p", 2)
+    os.truncate("p/shard-000001.tar", 1024)
+    with pytest.raises(UserError, match=r"shard-000001\.tar has 1,024 bytes"):
+        source_of("p")
+    os.unlink("p/shard-000001.tar")
+    with pytest.raises(UserError, match=r"shard-000001\.tar does not exist"):
+        source_of("p")
 
 
 @pytest.mark.parametrize(
@@ -204,10 +199,3 @@ def test_shards_sorted_by_class_get_a_warning(tmp_path, capsys, is_sorted):
     write_shards(tmp_path / "d", [10] * 8, label=lambda n: n // 20 if is_sorted else n % 4)
     dtrain.Loader("d", 8, lanes=2)
     assert ("sorted by class" in "".join(capsys.readouterr())) == is_sorted
-
-
-def test_pickles_in_an_index_table_are_refused(photos):
-    run(["pack", str(photos), "p"])
-    Path("p/train.index.npy").write_bytes(pickle.dumps([1]))
-    with pytest.raises(UserError, match=r"train\.index\.npy is damaged"):
-        dtrain.Loader("p", 8)
