@@ -89,7 +89,7 @@ def test_every_row_gives_its_own_bytes_however_the_file_was_written(tmp_path_fac
 
 def test_labels_are_found_as_in_a_manifest():
     images = [data for _, data in files(4)]
-    write_table("named.parquet", img=images, kind=["dog", "cat", "dog", "cat"], split=["train", "val"] * 2)
+    write_table("named.parquet", img=images, category=["dog", "cat", "dog", "cat"], split=["train", "val"] * 2)
     splits = splits_of("named.parquet")
     assert class_of_each(splits["train"]) == ["dog", "dog"]
     assert images_of(splits["val"]) == images[1::2]

@@ -131,7 +131,7 @@ def test_pipes_give_the_same_samples_and_their_failures_are_noticed(packed, no_p
 def test_credentials_reach_no_file_and_no_message(packed, capsys):
     with serving(packed, authorization="Basic bWU6aHVudGVyMg==") as server:
         url = server.url.replace("//", "//me:hunter2@") + "/index.json?signature=hunter2"
-        train(data=url, out=None, max_samples=None, epochs=None, steps=1, workers=0, **BATCHES)
+        train(data=url, out=None, max_samples=None, steps=1, workers=0, **BATCHES)
         with pytest.raises(UserError, match="HTTP 404") as raised:
             source_of(url.replace("index.json", "nothing.tar"))
     assert "hunter2" not in str(raised.value) + "".join(capsys.readouterr())
