@@ -6,18 +6,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dtrain.cluster import status
-from dtrain.config import Config, ResolvedConfig
+from dtrain.config import Config
 from dtrain.distributed.world import World
 from dtrain.engine.batch_split import micro_batch_rows
 from dtrain.engine.trainer import Trainer
 from dtrain.errors import UserError
 from dtrain.models.sync_batch_norm import synchronize_batch_norms
 from dtrain.runs import checkpoint, run_files
-from dtrain.runs.comparison import Run
-from dtrain.runs.earlier import DEFAULT_ROOT
-from dtrain.runs.lookup import look_up
+from dtrain.runs.lookup import Lookup
 from dtrain.runs.parts import Objects
-from dtrain.runs.plan import Plan
+from dtrain.runs.plan import Plan, make_plan
+from dtrain.runs.stored_runs import DEFAULT_ROOT
 from dtrain.runtime.seeding import digest
 
 
@@ -25,9 +24,8 @@ class PlannedRun(NamedTuple):
     """All that is kept of a run that was tried out. The models and datasets of a whole sweep would fill the memory."""
 
     folder: Path
-    config: ResolvedConfig
-    is_finished: bool = False
-    refusal: str | None = None  # why it cannot continue the run that its folder holds
+    config: Config  # the user's settings, with absolute paths. What they leave open is decided when the run starts.
+    is_finished: bool = False  # as far as can be told without reading its images
 
 
 def plan_runs(
@@ -46,10 +44,10 @@ def plan_runs(
     for name, config in configs.items():
         out = str(Path(base.out, name)) if base.out else None
         places = [sweep / name for sweep in sweeps] if name else None
-        tried = try_out(replace(config, out=out), ranks, places=places)
+        run, plan = try_out(config.overridden(out=out), ranks, places=places)
         if examine_first and not runs:
-            examine_first(tried.plan)
-        runs[name] = _planned(tried)
+            examine_first(plan)
+        runs[name] = run
 
     root = _root_folder(base, runs)
     for name, run in runs.items():
@@ -57,7 +55,7 @@ def plan_runs(
         if run.folder.absolute() == folder:
             runs[name] = run._replace(folder=folder)
         elif checkpoint.files_in(folder):  # a default folder, which only all the runs together could name
-            runs[name] = _planned(try_out(replace(configs[name], out=str(folder)), ranks))
+            runs[name], _ = try_out(configs[name].overridden(out=str(folder)), ranks)
         else:
             runs[name] = PlannedRun(folder, run.config)
     return root, runs
@@ -69,42 +67,42 @@ def check_folder(run: PlannedRun) -> None:
     if row["state"] in ("running", "queued"):
         job = f" (job {row['job']})" if row["job"] else ""
         raise UserError(f"{run.folder} is already {row['state']}{job}. Stop that run, or choose another --out.")
-    if run.refusal:
-        raise UserError(run.refusal)
-
-
-def _planned(run: Run) -> PlannedRun:
-    config = run.plan.config
-    state = None if config.fresh else checkpoint.peek(run.folder)
-    if state is None:
-        return PlannedRun(run.folder, config)
-    summary = run_files.read_summary(run.folder)
-    try:
-        run.check_continues(state, summary)
-    except UserError as error:
-        return PlannedRun(run.folder, config, refusal=str(error))
-    is_finished = summary.get("status") == "finished" and state["step"] == run.plan.total_steps
-    return PlannedRun(run.folder, config, is_finished)
 
 
 def _earlier_sweeps(names: set[str]) -> list[Path]:
-    """The default folders of sweeps over these very values."""
-    sweeps = [folder for folder in DEFAULT_ROOT.glob("sweep-*") if folder.is_dir()]
-    return [sweep for sweep in sweeps if {note.parent.name for note in sweep.glob(f"*/{run_files.JOB}")} == names]
+    """The default folders of sweeps over these values. One on this machine may have begun only some of its runs."""
+    sweeps = []
+    for sweep in DEFAULT_ROOT.glob("sweep-*/"):
+        submitted = {run.name for run in sweep.glob("*/") if run_files.was_submitted(run)}
+        begun = {summary.parent.name for summary in sweep.glob("*/summary.json")}
+        if submitted == names or (begun and not submitted and begun <= names):
+            sweeps.append(sweep)
+    return sweeps
 
 
-def try_out(config: Config, ranks: int, preface: str = "", places: list[Path] | None = None) -> Run:
-    """Open the data, fetch the weights and try the model, all on this machine's CPU."""
+def try_out(
+    command: Config, ranks: int, preface: str = "", places: list[Path] | None = None
+) -> tuple[PlannedRun, Plan]:
+    """Open the data, fetch the weights and try the model, all on this machine's CPU. It computes no digests."""
+    objects, world = Objects(), World()
     try:
-        run = look_up(config, Objects(), World(), places=places)
+        lookup = Lookup(command, objects, world, places=places)
+        likeliest = lookup.compare_data()
+        plan = make_plan(lookup.command, objects, world, lookup.data_for(likeliest), likeliest)
+        stored = lookup.find(plan)
+        if stored is not likeliest:
+            plan = make_plan(lookup.command, objects, world, lookup.data_for(stored), stored)
     except OSError as error:
         raise UserError(f"{preface}{error}. Name such files by absolute paths.") from error
-    on_this_cpu = replace(run.plan.config, compile=False, precision="fp32", micro_batch_size=None)
-    Trainer(replace(run.plan, config=on_this_cpu), World())
-    if config.sync_bn and config.device != "cpu":  # as the job will on its GPUs
-        synchronize_batch_norms(run.plan.model)
-    micro_batch_rows(run.plan, ranks, rank=0)  # it refuses a batch that these ranks cannot split
-    return run
+    on_this_cpu = replace(plan.config, compile=False, precision="fp32", micro_batch_size=None)
+    Trainer(replace(plan, config=on_this_cpu), world)
+    if plan.config.sync_bn and plan.config.device != "cpu":  # as the job will on its GPUs
+        synchronize_batch_norms(plan.model)
+    micro_batch_rows(plan, ranks, rank=0)  # it refuses a batch that these ranks cannot split
+    if stored is None:
+        return PlannedRun(lookup.folder_of_new_run(plan), lookup.command), plan
+    is_finished = stored.has_ended and stored.header["step"] == plan.total_steps
+    return PlannedRun(stored.folder, lookup.command, is_finished), plan
 
 
 def _root_folder(base: Config, runs: dict[str, PlannedRun]) -> Path:

@@ -4,17 +4,17 @@ A run that is preempted twice has three starts. Each is a new process, which kno
 """
 
 from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from dtrain.commands import announce
 from dtrain.config.recipes import stored, to_toml
-from dtrain.config.values import flag
 from dtrain.data.loading import streams
-from dtrain.data.loading.fetch_estimate import announce_fetching
 from dtrain.data.loading.prefetch import Prefetcher
-from dtrain.data.sources.shard_set import fetcher_of
 from dtrain.distributed.watchdog import Watchdog
 from dtrain.distributed.world import World
+from dtrain.engine import behaviour
 from dtrain.engine.loop import Loop, Scores
 from dtrain.engine.progress import Progress
 from dtrain.engine.reporting import Reporter
@@ -24,10 +24,11 @@ from dtrain.engine.validation import Interrupted
 from dtrain.errors import UserError
 from dtrain.runs import checkpoint, provenance
 from dtrain.runs.checkpoint import State
-from dtrain.runs.comparison import Run, say_what_is_not_compared
 from dtrain.runs.folder import RunFolder
-from dtrain.runs.identity import run_id
-from dtrain.runs.summary import SummaryFile
+from dtrain.runs.plan import Plan
+from dtrain.runs.run_files import SummaryFile
+from dtrain.runs.settings import command_key
+from dtrain.runs.split import note_unreadable
 from dtrain.runs.trained import checkpoint_in
 from dtrain.runtime.files import output
 from dtrain.runtime.logs import LogFile, log
@@ -35,66 +36,75 @@ from dtrain.runtime.seeding import digest
 from dtrain.trackers import Tracker, Trackers
 from dtrain.trackers.console import Console
 from dtrain.trackers.metrics_file import MetricsFile
-from dtrain.trackers.mirror import Mirror, TrackedRun
-from dtrain.trackers.profiler import Profiler
-from dtrain.trackers.services import SERVICES
 from dtrain.trackers.tensorboard import TensorBoard
 
 Summary = dict[str, Any]
 
 
 class Start:
-    """Every rank must build one, call `restore`, and then `train`. Whatever it opens is closed by `cleanup`."""
+    """Every rank must build one, and call its methods in their order. Whatever it opens is closed by `cleanup`.
 
-    def __init__(self, run: Run, description: dict[str, Any], world: World, cleanup: ExitStack) -> None:
-        """`description` is this start's entry in `summary.json`: its command, versions, hosts and devices."""
-        self._run = run
-        self._plan = plan = run.plan
-        self._description = description
+    Args:
+        plan: The run.
+        trainer: Its model and optimizer.
+        header: What its checkpoints say about it, from `describe_run`.
+        folder: Its folder, which is locked here.
+        description: This start's command, versions, hosts and devices.
+        world: The ranks.
+        cleanup: What closes the folder, the streams and the trackers.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        trainer: Trainer,
+        header: State,
+        folder: Path,
+        description: dict[str, Any],
+        world: World,
+        cleanup: ExitStack,
+    ) -> None:
+        self._plan = plan
+        self._trainer = trainer
+        self._description = description | {"command_key": command_key(header["given"], header["recipe"])}
         self._world = world
         self._cleanup = cleanup
-        self._trainer = Trainer(plan, world)  # it tries the model, so a mistake shows before the folder is touched
-        checkpoint.check_storable(self._trainer.state_dict())
+        checkpoint.check_storable(trainer.state_dict())
+        self._header = header | {
+            "behaviour": behaviour.observe(plan, world, plan.total_steps),
+            "platform": provenance.platform_of(description),
+            "numerics": provenance.numerics(description, plan.config, trainer.dtype),
+        }
         self.progress = Progress(plan, world)
-        self._numerics = provenance.numerics(description, plan.config, self._trainer.dtype)
-        self.folder = cleanup.enter_context(closing(RunFolder(run.folder, world, plan.config.keep_last)))
+        self.folder = cleanup.enter_context(closing(RunFolder(folder, world, plan.config.keep_last)))
         self._earlier_starts: list[dict[str, Any]] = []
-        self._identity_header: State = {}  # what each checkpoint says about the run's identity and its parents
-        self._is_resuming = False
 
     def restore(self) -> Summary | None:
         """Take up the folder's newest checkpoint, or `--resume-from`. Returns the summary of a run that is finished."""
-        config, progress = self._plan.config, self.progress
+        plan, progress = self._plan, self.progress
         earlier = self.folder.summary()
-        is_restart = provenance.is_automatic_restart(self._description, earlier.get("starts", []))
-        if config.fresh and not self._world.any(is_restart):
+        is_restart = self._world.any(provenance.is_automatic_restart(self._description, earlier.get("starts", [])))
+        if plan.config.fresh and not plan.is_continued and not is_restart:
             self.folder.move_aside()
             earlier = {}
         self._earlier_starts = earlier.get("starts", [])
+        provenance.note_taken_up([*self._earlier_starts, self._description])
 
         state = self.folder.restore()
-        if state:
-            self._run.check_continues(state, earlier)
-        say_what_is_not_compared(self._run)
+        if (state and state["id"]) != (self._header["id"] if plan.is_continued else None):
+            raise UserError(f"Another command has just changed the run in {self.folder.path}. Run this one again.")
         if state is None:
-            self._identity_header = self._run.new_header(self._world)
-            if config.resume_from:
-                self._branch(config.resume_from)
+            if plan.config.resume_from:
+                self._branch(plan.config.resume_from)
             return None
 
-        self._identity_header = self._run.continued_header(state)
-        for setting in self._run.outdated_parents(state, earlier):
-            log.info(f"{flag(setting)} has changed or gone since this run began, and the run goes on without it.")
         self._trainer.load_state_dict(state)
         progress.load_state_dict(state["progress"])
         if progress.is_finished and earlier.get("status") == "finished" and earlier.get("step") == progress.step:
-            announce.already_finished(self._plan, earlier, self.folder.path)
+            announce.already_finished(plan, earlier, self.folder.path)
             self._trainer.load_for_evaluation(self.folder.best())
-            self._run.warn_of_other_initial_weights(state)
             return earlier
-        self._run.warn_of_other_initial_weights(state)
-        self._is_resuming = True
-        announce.resuming(progress.step, state["numerics"], self._numerics)
+        announce.resuming(progress.step, state["numerics"], self._header["numerics"])
         return None
 
     def _branch(self, origin: str) -> None:
@@ -108,18 +118,17 @@ class Start:
         self.progress.step = state["step"]
         log.info(f"Branching from {origin} at step {state['step']}.")
 
-    def train(self, watchdog: Watchdog, coordinator: Coordinator, log_file: LogFile) -> Summary:
-        """Run the loop until the run is finished or interrupted, and return its summary."""
+    def open_loop(self, watchdog: Watchdog, coordinator: Coordinator, log_file: LogFile) -> Loop:
+        """Start the loader's workers and the trackers, and print the lines that open a run."""
         plan = self._plan
+        if self.folder.kept_here:
+            self.progress.bad_samples.on_found = partial(note_unreadable, self.folder.path, self._header["split"])
         train_stream = self._train_stream()
         val_stream = self._eval_stream("val")
         reporter = self._open_reporter(log_file)
         watchdog.on_failure = reporter.summary.record_failure
         announce.beginning(plan, self._world, self._trainer, self.folder.path)
-        announce_fetching(
-            train_stream, val_stream, range(self.progress.step, plan.total_steps), plan.config, self._world
-        )
-        loop = Loop(
+        return Loop(
             plan=plan,
             world=self._world,
             trainer=self._trainer,
@@ -130,21 +139,22 @@ class Start:
             reporter=reporter,
             coordinator=coordinator,
             watchdog=watchdog,
-            checkpoint_header=self._checkpoint_header(),
+            checkpoint_header=self._header,
         )
-        loop.run()
-        self.folder.wait()
 
-        watchdog.is_preparing = True  # the run is saved, and building the test set's cache may take long
-        outcome = self._conclude(loop)
-        watchdog.is_preparing = False
+    def conclude(self, loop: Loop) -> Summary:
+        """Wait for the last checkpoint, test the best weights if the run has finished, and return its summary."""
+        self.folder.wait()
+        loop.watchdog.is_preparing = True  # the run is saved, and building the test set's cache may take long
+        outcome = self._outcome(loop)
+        loop.watchdog.is_preparing = False
         summary = self.progress.summary() | outcome
-        reporter.trackers.log_status(summary["status"])
-        reporter.trackers.flush()
-        reporter.summary.update(**summary)
+        loop.reporter.trackers.log_status(summary["status"])
+        loop.reporter.trackers.flush()
+        loop.reporter.summary.update(**summary)
         return summary
 
-    def _conclude(self, loop: Loop) -> Summary:
+    def _outcome(self, loop: Loop) -> Summary:
         """Score the test set if training has finished. Returns the fields of the summary that say how the run ended."""
         progress = self.progress
         if progress.is_finished:
@@ -184,6 +194,7 @@ class Start:
             plan.task,
             transform=plan.parts.transform,
             stop=plan.total_steps,
+            forgiving=True,  # so that all ranks learn of an unreadable image, and stop together
         )
         return self._cleanup.enter_context(closing(stream))
 
@@ -193,10 +204,16 @@ class Start:
             return None
         source = plan.dataset.splits[split]
         stream = streams.eval_stream(
-            source, plan.config, self._world, plan.task, transform=plan.parts.eval_transform, is_repeated=split == "val"
+            source,
+            plan.config,
+            self._world,
+            plan.task,
+            transform=plan.parts.eval_transform,
+            is_repeated=split == "val",
+            forgiving=True,
         )
         self._cleanup.enter_context(closing(stream))
-        if stream.sampler.steps and not fetcher_of(stream.source.shards):
+        if stream.sampler.steps and not stream.source.is_fetched:
             stream.loader.start(0)  # so that even the first validation begins at once
         return stream
 
@@ -224,14 +241,14 @@ class Start:
         with output(path / "config.toml") as file:
             file.write(to_toml(plan.config).encode(errors="replace"))
         trackers = self._cleanup.enter_context(closing(Trackers(self._trackers())))
-        if not self._is_resuming:
+        if not plan.is_continued:
             trackers.log_config(to_toml(plan.config), stored(plan.config), progress.step)
         return Reporter(plan, self._world, path, trackers, summary)
 
     def _trackers(self) -> list[Tracker]:
         plan, progress, path = self._plan, self.progress, self.folder.path
         first_step = 0  # the first that this start may report
-        if self._is_resuming:
+        if plan.is_continued:
             first_step = progress.step if progress.validation_is_pending else progress.step + 1
         metrics_file = MetricsFile(path / "metrics.jsonl", first_step)
         trackers = [
@@ -240,8 +257,13 @@ class Start:
             Console(progress.step, plan.total_steps, plan.steps_per_epoch, plan.hidden_scores),
         ]
         if plan.config.profile and self._world.rank == 0:
+            from dtrain.trackers.profiler import Profiler
+
             trackers.append(Profiler(path / "profile" / "trace.json"))
         if plan.config.tracker and self._world.rank == 0:
+            from dtrain.trackers.mirror import Mirror, TrackedRun
+            from dtrain.trackers.services import SERVICES
+
             tracked = TrackedRun(self._tracking_id(), path.absolute(), stored(plan.config))
             for name in dict.fromkeys(plan.config.tracker):
                 trackers.append(Mirror(SERVICES[name](tracked), metrics_file.reports()))
@@ -250,17 +272,4 @@ class Start:
     def _tracking_id(self) -> str:
         """It is the same at each start of this run, and another if the same command is trained anew."""
         first_start, *_ = *self._earlier_starts, self._description
-        return digest(run_id(self._identity_header["identity"]), first_start.get("id", first_start["time"]))[:16]
-
-    def _checkpoint_header(self) -> State:
-        plan = self._plan
-        return {
-            "config": stored(plan.config),
-            "classes": plan.task.class_names,
-            "class_list": list(plan.dataset.class_list or ()),
-            "outputs": plan.task.num_outputs,
-            "hub_config": getattr(plan.model, "hub_config", None),
-            "steps_per_epoch": plan.steps_per_epoch,
-            **self._identity_header,
-            "numerics": self._numerics,
-        }
+        return digest(self._header["id"], first_start.get("id", first_start["time"]))[:16]

@@ -13,12 +13,15 @@ from dtrain.commands import announce
 from dtrain.commands.start import Start
 from dtrain.config import Config
 from dtrain.distributed.launch import launch
+from dtrain.engine import behaviour
 from dtrain.engine.loop import Scores
 from dtrain.engine.stopping import Coordinator
+from dtrain.engine.trainer import Trainer
 from dtrain.runs import provenance
-from dtrain.runs.identity import remember_changes
-from dtrain.runs.lookup import look_up
-from dtrain.runs.parts import Objects, restoring_rates, restoring_trainable, take_objects
+from dtrain.runs.identity import describe_run
+from dtrain.runs.lookup import Lookup
+from dtrain.runs.parts import restoring_rates, restoring_trainable, take_objects
+from dtrain.runs.plan import make_plan
 from dtrain.runtime.logs import LogFile, configure_logging
 from dtrain.runtime.signals import catch_signals
 
@@ -104,40 +107,46 @@ def train(
         "schedule": schedule,
     }
     config, objects = take_objects(config or Config(), given, metric, callbacks)
-    return train_then(config, objects, before_leaving=lambda result: None)
-
-
-def train_then(config: Config, objects: Objects, before_leaving: Callable[[Result], None]) -> Result:
-    """Every rank must call this. It trains as `train` does, and then rank 0 calls `before_leaving` with the result.
-
-    The other ranks wait for that call to end. A launcher may kill all ranks as soon as one of them has exited.
-    """
     started_at = time.monotonic()
     # `cleanup` is the outermost, so that the folder stays locked until `launch` has recorded a failure there.
     with ExitStack() as cleanup, catch_signals() as signals, launch(config) as (world, watchdog):
         configure_logging(world.rank, "stdout")
         log_file = cleanup.enter_context(closing(LogFile()))
-        description = provenance.describe_start(world)
         cleanup.enter_context(restoring_trainable(objects.by_setting.get("model")))
-        run = look_up(config, objects, world, start=description)
-        cleanup.callback(remember_changes, run.plan, run.identity)
-        cleanup.enter_context(restoring_rates(run.plan.parts.optimizer))
-        watchdog.run_folder = run.folder
-        start = Start(run, description, world, cleanup)
+        cleanup.enter_context(restoring_rates(objects.by_setting.get("optimizer")))
+        description = provenance.describe_start(world)
+
+        # The data. If a stored run has it, and has this command's settings and code, that run's values stand.
+        lookup = Lookup(config, objects, world, description)
+        likeliest = lookup.compare_data()
+
+        # The model, and the other parts.
+        plan = make_plan(lookup.command, objects, world, lookup.data_for(likeliest), likeliest, read_images=True)
+
+        # The run. Only with the model can it be seen whether the user's code still behaves as it did.
+        stored = lookup.find(plan, behaviour.differences)
+        if stored is not likeliest:
+            plan = make_plan(lookup.command, objects, world, lookup.data_for(stored), stored, read_images=True)
+        trainer = Trainer(plan, world)  # it tries a step, so a mistake shows before the folder is touched
+        watchdog.run_folder = folder = stored.folder if stored else lookup.folder_of_new_run(plan)
+        header = describe_run(plan, lookup.command, lookup.texts, stored.header if stored else None)
+
+        # Its checkpoint, and the loop.
+        start = Start(plan, trainer, header, folder, description, world, cleanup)
         summary = start.restore()
         steps_before = start.progress.step
         if summary is None:
-            summary = start.train(watchdog, Coordinator(config, world, signals, started_at), log_file)
-        announce.ending(summary, start.folder.path, run.plan.hidden_scores)
+            loop = start.open_loop(watchdog, Coordinator(plan.config, world, signals, started_at), log_file)
+            loop.run()
+            summary = start.conclude(loop)
+
+        announce.ending(summary, folder, plan.hidden_scores)
         if summary["status"] == "finished":
-            announce.warn_if_trivial(run.plan, summary["best"])
-        result = Result(
-            **{name: summary[name] for name in ("status", "step", "epoch", "val", "best", "test")},
-            out=start.folder.path,
-            model=run.plan.model,
-            steps_now=start.progress.step - steps_before,
-            stopped_by=summary.get("stopped_by"),
-        )
-        if world.rank == 0:
-            before_leaving(result)
-    return result
+            announce.warn_if_trivial(plan, summary["best"])
+    return Result(
+        **{name: summary[name] for name in ("status", "step", "epoch", "val", "best", "test")},
+        out=folder,
+        model=plan.model,
+        steps_now=start.progress.step - steps_before,
+        stopped_by=summary.get("stopped_by"),
+    )

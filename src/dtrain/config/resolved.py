@@ -1,5 +1,6 @@
 """Configs in which every value has been decided."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -50,6 +51,10 @@ class ResolvedConfig(ResolvedImageConfig, Config):
         derived = tuple(sorted({*config.derived, *left_open}))
         settings: dict[str, Any] = {**vars(config), **decided, "derived": derived}
         return cls(**settings)
+
+
+# The settings that dtrain decides if they are None. For any other, None is the final value.
+DECIDED = {*inspect.get_annotations(ResolvedImageConfig), *inspect.get_annotations(ResolvedConfig), "num_classes"}
 
 
 def _is_open(value: Any) -> bool:

@@ -36,6 +36,7 @@ __all__ = [
     "convert",
     "flag",
     "height_width",
+    "is_optional",
     "keywords",
     "locations",
     "number_or_auto",
@@ -96,6 +97,11 @@ def plain_type(field: dataclasses.Field[Any]) -> Any:
     return field.type
 
 
+def is_optional(field: dataclasses.Field[Any]) -> bool:
+    """Whether the setting may be None."""
+    return types.NoneType in get_args(field.type)
+
+
 def checked(values: Mapping[str, Any], kind: type, origin: str = "") -> dict[str, Any]:
     """Convert and check settings that a user gave: `{"batch-size": "64"}` becomes `{"batch_size": 64}`.
 
@@ -131,8 +137,7 @@ def checked(values: Mapping[str, Any], kind: type, origin: str = "") -> dict[str
 
 
 def _checked_value(field: dataclasses.Field[Any], value: Any) -> Any:
-    is_optional = types.NoneType in get_args(field.type)
-    if is_optional and _means_unset(field, value):
+    if is_optional(field) and _means_unset(field, value):
         return None
     if field.default == () and _means_unset(field, value):
         return ()

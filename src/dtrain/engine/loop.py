@@ -13,7 +13,7 @@ from torch import nn
 from dtrain.data.loading.prefetch import Batch, Prefetcher
 from dtrain.distributed.watchdog import Watchdog
 from dtrain.distributed.world import World
-from dtrain.engine import validation
+from dtrain.engine import behaviour, validation
 from dtrain.engine.progress import Progress
 from dtrain.engine.reporting import Reporter
 from dtrain.engine.stopping import Coordinator, Flags
@@ -74,12 +74,15 @@ class Loop:
     def step(self, batch: Batch, waited: float) -> None:
         """One optimizer step, during which the ranks also agree on whether to stop or to save."""
         began_at = time.monotonic() - waited
+        stragglers = self.reporter.stragglers  # None on one rank
 
         def before_backward() -> None:
-            self.reporter.stragglers.note_end_of_forward()
+            if stragglers:
+                stragglers.note_end_of_forward()
             self.coordinator.send_flags(began_at, has_bad_samples=bool(batch.bad))
 
-        self.reporter.stragglers.note_batch(len(batch.labels), len(self.trainer.micro_batch_rows), waited)
+        if stragglers:
+            stragglers.note_batch(len(batch.labels), len(self.trainer.micro_batch_rows), waited)
         result = self.trainer.step(batch, self.progress.step, before_backward)
         self.progress.count_step(result)
 
@@ -117,7 +120,7 @@ class Loop:
             self.reporter.report(self.progress, self.trainer.lr(self.progress.step - 1), scores)
 
     def save(self, is_best: bool) -> None:
-        """Write a checkpoint, if one is due. All ranks hold the same state, so only the folder's keeper writes."""
+        """Write a checkpoint, if one is due."""
         self.folder.check()  # raises if the last write, which ran in the background, has failed
         is_milestone = self._every(self.plan.config.keep_every)
         is_last_chance = self.stop_reason or self.progress.is_finished
@@ -133,7 +136,10 @@ class Loop:
         self.trainer.broadcast_buffers()
         state = self.checkpoint_header | self.trainer.state_dict()
         state |= {"progress": self.progress.state_dict(), "step": self.progress.step}
-        self.folder.save(state, best=is_best, milestone=is_milestone)
+        state["trial_losses"] = behaviour.trial_losses(self.plan, self.world, sorted({0, max(0, state["step"] - 1)}))
+        # All ranks hold the same state, so one copy is enough. Only a node that cannot see rank 0's disk keeps another.
+        if self.world.rank == 0 or self.folder.needs_own_copy:
+            self.folder.save(state, best=is_best, milestone=is_milestone)
         self.coordinator.note_save()
 
     def evaluate(self, model: nn.Module, stream: Prefetcher) -> Scores:

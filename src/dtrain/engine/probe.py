@@ -12,7 +12,7 @@ from dtrain.config.values import height_width
 from dtrain.data.loading.streams import size_at
 from dtrain.distributed.devices import autocast
 from dtrain.engine.ddp import StepModule
-from dtrain.engine.train_step import StepOutput, TrainBatch
+from dtrain.engine.train_step import StepOutput, TrainBatch, TrainStep, default_train_step
 from dtrain.errors import UserError
 from dtrain.models.modes import set_training
 from dtrain.models.outputs import check_model
@@ -28,7 +28,12 @@ class Findings(NamedTuple):
 
 def _noise(count: int, channels: int, size: tuple[int, int], device: torch.device) -> torch.Tensor:
     """[count, channels, height, width], and channels-last as real batches are."""
-    return torch.randn(count, *size, channels, device=device).permute(0, 3, 1, 2)
+    return torch.randn(count, *size, channels).to(device).permute(0, 3, 1, 2)  # the same numbers on any device
+
+
+def train_step_of(plan: Plan) -> TrainStep:
+    """The user's step or the default one, without the teacher."""
+    return plan.parts.train_step or default_train_step(plan.task, plan.loss)
 
 
 def noise_batch(plan: Plan, count: int, step: int, device: torch.device) -> TrainBatch:

@@ -96,6 +96,5 @@ class Progress:
         self.validation_is_pending = state["unreported"]
         self.curves.load_state_dict(state["meters"])
         self._skips.copy_(torch.tensor([*state["skips"], 0]))
-        splits = self._plan.dataset.splits
-        self.bad_samples.load_state_dict(state, splits)
-        self.bad_samples.check_again(splits, self._plan.config, self._world)
+        self.bad_samples.load_state_dict(state)
+        self.bad_samples.check_again(self._plan.dataset.splits, self._plan.config, self._world)

@@ -1,6 +1,7 @@
 """One optimizer step, on one rank's part of a global batch."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -13,8 +14,8 @@ from dtrain.distributed.world import World
 from dtrain.engine.batch_split import micro_batch_rows
 from dtrain.engine.ddp import DistributedStep, StepModule
 from dtrain.engine.distillation import with_teacher
-from dtrain.engine.probe import noise_batch, probe
-from dtrain.engine.train_step import StepOutput, TrainBatch, default_train_step
+from dtrain.engine.probe import noise_batch, probe, train_step_of
+from dtrain.engine.train_step import StepOutput, TrainBatch
 from dtrain.errors import UserError
 from dtrain.models.checkpointing import add_checkpointing
 from dtrain.models.modes import set_training
@@ -25,7 +26,7 @@ from dtrain.optim.optimizers import build_optimizer
 from dtrain.optim.skipping import step_if_finite
 from dtrain.runs.checkpoint import State
 from dtrain.runs.plan import Plan
-from dtrain.runtime.logs import log
+from dtrain.runtime.logs import log, quiet
 from dtrain.runtime.seeding import key, seed_global_rng
 
 
@@ -57,7 +58,7 @@ class Trainer:
         if config.grad_checkpointing:
             add_checkpointing(self.model)
         self.micro_batch_rows = micro_batch_rows(plan, world.size, world.rank)
-        train_step = plan.parts.train_step or default_train_step(plan.task, plan.loss)
+        train_step = train_step_of(plan)
         if plan.teacher:
             train_step = with_teacher(train_step, plan.teacher, plan.task, config.distill_weight)
         module = StepModule(self.model, train_step)
@@ -68,7 +69,8 @@ class Trainer:
         self._distributed_step = DistributedStep(module, world, config, has_unused_parameters)
 
         self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        self._optimizer = build_optimizer(self.model, config, plan.schedule.peak, plan.head, plan.parts.optimizer)
+        with quiet() if plan.is_continued else nullcontext():  # what it says of the rates, the checkpoint overrules
+            self._optimizer = build_optimizer(self.model, config, plan.schedule.peak, plan.head, plan.parts.optimizer)
         self._unscaled_lrs = [float(group["lr"]) for group in self._optimizer.param_groups]
         self._scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
         self._buffers = BufferGuard(self.model.buffers())

@@ -54,6 +54,7 @@ def build_model(
     weights: Weights | None = None,
     new_head: bool = False,
     given: nn.Module | None = None,
+    load: bool = True,
 ) -> nn.Module:
     """Construct the model, load its weights, and apply `--drop-path` and `--eval-flip`.
 
@@ -67,6 +68,7 @@ def build_model(
         new_head: Leave the last layer as initialised, because `weights` were trained for other classes.
             Without it, every tensor of the model must be in `weights`.
         given: A model that the user built. It takes the place of `config.model`, and is changed in place.
+        load: False if `weights` only describe the architecture, and the caller loads a checkpoint afterwards.
     """
     name = config.model or ""
     is_timm, is_repository = name.startswith("timm/"), names.is_repository(name)
@@ -94,10 +96,9 @@ def build_model(
         if weights is not None and needs_download:
             weights = replace(weights, state=constructors.download_torchvision_state(name, weights.name))
 
-    if weights is not None and weights.state is not None:
+    if load and weights is not None and weights.state is not None:
         renewed = head_names(model, outputs) if new_head else set()
-        # A run of dtrain 0.1.0 may have started without its position embedding, and its checkpoint replaces it anyway.
-        load_what_fits(model, weights, renewed, shape[1:], needs_positions=config.data_format != 1)
+        load_what_fits(model, weights, renewed, shape[1:])
     if config.drop_path and not (is_timm or is_repository):  # those constructors take the rate themselves
         add_drop_path(model, config.drop_path)
     set_eval_flip(model, config.eval_flip)

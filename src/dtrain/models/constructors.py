@@ -6,11 +6,9 @@ In every function `outputs` is the width of the last layer, and `shape` is one i
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import torch
 import torchvision
 from torch import Tensor, nn
 
@@ -21,7 +19,7 @@ from dtrain.models.head_and_stem import adapt_stem
 from dtrain.models.resnet9 import ResNet9
 from dtrain.runtime import user_code
 from dtrain.runtime.logs import log
-from dtrain.runtime.progress import watching_files
+from dtrain.runtime.progress import slow_call
 
 
 def torchvision_model(name: str, config: ModelConfig, outputs: int, shape: tuple[int, int, int]) -> nn.Module:
@@ -48,7 +46,7 @@ def download_torchvision_state(name: str, variant: str) -> dict[str, Tensor]:
 
     torchvision loads weights only into a model with the original head, so they are taken out of such a model.
     """
-    with _explain_failed_download(name), _watching_downloads():
+    with _explain_failed_download(name), slow_call(f"Loading {name}"):
         original = torchvision.models.get_model(name, weights=variant)
     return original.state_dict()
 
@@ -81,7 +79,7 @@ def timm_model(
         size and height_width(size) != (height, width) for size in (config.start_image_size, config.eval_image_size)
     )
 
-    with _explain_failed_download(name), _watching_downloads(from_hub=pretrained):
+    with _explain_failed_download(name), slow_call(f"Loading {name}") if pretrained else nullcontext():
         model = _construct(timm.create_model, f"timm/{name}", **keywords)
         # Only the built model tells whether its class has this keyword, which others ignore or refuse.
         if takes_other_sizes and hasattr(model, "dynamic_img_size") and "dynamic_img_size" not in keywords:
@@ -125,17 +123,6 @@ def _construct(constructor: Callable[..., Any], name: str, /, **keywords: Any) -
         raise UserError(
             f"--model {name}: {error}. It is called with {', '.join(keywords)}; see --model-args."
         ) from None
-
-
-@contextmanager
-def _watching_downloads(from_hub: bool = False) -> Iterator[None]:
-    """Count it as progress while weights arrive in torch's cache, and with `from_hub` in Hugging Face's too."""
-    with ExitStack() as watchers:
-        watchers.enter_context(watching_files(Path(torch.hub.get_dir()), "checkpoints/*"))
-        if from_hub:
-            hub_cache = require("huggingface_hub.constants", "A download of timm's weights").HF_HUB_CACHE
-            watchers.enter_context(watching_files(Path(hub_cache), "models--*/blobs/*"))
-        yield
 
 
 @contextmanager

@@ -12,9 +12,7 @@ from dtrain.models.weights import Weights
 from dtrain.runtime.logs import log
 
 
-def load_what_fits(
-    model: nn.Module, weights: Weights, renewed: set[str], image_size: tuple[int, int], needs_positions: bool = True
-) -> None:
+def load_what_fits(model: nn.Module, weights: Weights, renewed: set[str], image_size: tuple[int, int]) -> None:
     """Load each tensor whose name and shape match the model's, and log what was left out on either side.
 
     Args:
@@ -23,7 +21,6 @@ def load_what_fits(
         renewed: The names of a new head's parameters, which keep their initial values. If there are none, the
             model is meant to be the very one that was trained, so all of its tensors must load.
         image_size: The (height, width) for which the model was built.
-        needs_positions: Refuse a position embedding that is for another size and cannot be resampled.
 
     Raises:
         UserError: If less than half of the model would load, or anything is missing while `renewed` is empty.
@@ -51,7 +48,7 @@ def load_what_fits(
             "Check --model and --model-args."
         )
     positions = [name for name in misshapen if position_embedding.depends_on_size(name)]
-    if positions and needs_positions:
+    if positions:
         raise UserError(
             f"{weights.name} is for another size of image, and dtrain cannot resample its {abbreviate(positions, 2)}. "
             "Give the --image-size that it was trained with."

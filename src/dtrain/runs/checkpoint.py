@@ -22,11 +22,10 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 
 from dtrain.errors import UserError
-from dtrain.runs import pickling
+from dtrain.runs import migrate, pickling
 from dtrain.runtime.files import atomic, remove_unfinished
-from dtrain.runtime.progress import note_progress
 
-FORMAT = 2  # stored in every checkpoint, so that an older dtrain can tell that it cannot read one
+FORMAT = 3  # stored in every checkpoint, so that an older dtrain can tell that it cannot read one
 State = dict[str, Any]
 
 _OWN_NAME = re.compile(r"(last|best|(step|milestone)-\d{8,})(\.pt|(\.\d+)?\.damaged)")
@@ -69,7 +68,11 @@ def parse(data: bytes, name: object) -> State:
     if state["format"] > FORMAT:
         raise UserError(f"{name} has format {state['format']}, and this dtrain reads up to {FORMAT}. Upgrade dtrain.")
     numpy_dtypes = state.pop(_NUMPY_DTYPES, None)
-    return pickling.restore_numpy(state, numpy_dtypes) if numpy_dtypes else state
+    return _in_todays_form(pickling.restore_numpy(state, numpy_dtypes) if numpy_dtypes else state)
+
+
+def _in_todays_form(state: State) -> State:
+    return state if state["format"] == FORMAT else migrate.checkpoint(state)
 
 
 def _load_verified(data: bytes, name: object) -> Any:
@@ -136,29 +139,46 @@ def files_in(folder: Path) -> list[Path]:
 def peek(folder: Path) -> State | None:
     """The newest readable checkpoint of the run in `folder`, or None if it has none. Nothing on disk is changed.
 
-    The files are memory-mapped, so a tensor is read only if it is used. Their checksums are therefore not verified.
+    The files are memory-mapped, so a tensor is read only if it is used. Only the header is verified.
     """
+    return _newest_in(folder, _mapped)
+
+
+def read_newest(folder: Path) -> State | None:
+    """Like `peek`, but the whole checkpoint is read and verified."""
+    return _newest_in(folder, read)
+
+
+def _newest_in(folder: Path, load: Callable[[Path], State]) -> State | None:
     newest = None
     # last.pt comes first, which spares opening the numbered files that are older.
     for path in sorted(files_in(folder), key=lambda path: (path.name == "last.pt", path.name), reverse=True):
         number = path.stem.rpartition("-")[2]
         if newest and number.isdecimal() and int(number) <= newest["step"]:
             continue
-        if path.suffix == ".damaged" and not _was_wrongly_set_aside(path):
+        if path.suffix == ".damaged" and not migrate.was_wrongly_set_aside(path):
             continue
         try:
-            state = pickling.load(path)
+            state = load(path)
         except Exception:  # `Checkpoints` reports what is wrong with the file, if the run goes on to need it
             continue
-        if _is_checkpoint(state) and (newest is None or state["step"] > newest["step"]):
+        if newest is None or state["step"] > newest["step"]:
             newest = state
     return newest
 
 
-def _was_wrongly_set_aside(path: Path) -> bool:
-    """dtrain 0.1.0 renamed every checkpoint that held a NumPy number to `NAME.damaged`, though it was intact."""
-    original = path.with_suffix(".pt")
-    return bool(_OWN_NAME.fullmatch(original.name)) and not original.exists() and is_whole(path)
+def _mapped(path: Path) -> State:
+    with zipfile.ZipFile(path) as archive:
+        state = pickling.load(path)
+        # Tensors are numbered in the order of the dict, in which the header's come before the model's.
+        in_header = pickling.count_tensors(state["split"]) if "split" in state else 0
+        for record in archive.infolist():
+            name = record.filename.rpartition("/")[2]
+            if name == "data.pkl" or (name.isdecimal() and int(name) < in_header):
+                archive.read(record)  # which checks its sum
+    if not _is_checkpoint(state) or state["format"] > FORMAT:
+        raise ValueError("it is another program's, or a newer dtrain's")
+    return _in_todays_form(state)
 
 
 def check_storable(state: State) -> None:
@@ -274,7 +294,7 @@ class Checkpoints:
         `best.pt` or a milestone and before writing `last.pt`.
         """
         for path in self.folder.glob("*.damaged"):
-            if _was_wrongly_set_aside(path):
+            if _OWN_NAME.fullmatch(path.name) and migrate.was_wrongly_set_aside(path):
                 path.rename(path.with_suffix(".pt"))
 
         newest = self.valid("last.pt")
@@ -347,7 +367,6 @@ class Checkpoints:
                 f"Cannot write {path}: {reason}. The previous checkpoint is intact. "
                 "Free some space, then run the same command to continue from it."
             ) from error
-        note_progress()
         if name == "last.pt":
             self._last_step = step
             self._delete_oldest()

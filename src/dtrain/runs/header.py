@@ -13,11 +13,6 @@ def header_of(state: State) -> State:
     return {key: value for key, value in state.items() if key not in _STATE_OF_TRAINING}
 
 
-def format_of(header: State) -> int:
-    """Of the run's identity, and of the way in which it reads its data. dtrain 0.1.0 did not store its 1."""
-    return header["identity"].get("format", 1)
-
-
 def read_header(path: Path) -> State | None:
     """None if the file is no checkpoint of dtrain's, such as a file of plain weights."""
     try:

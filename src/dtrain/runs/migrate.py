@@ -13,13 +13,15 @@ code's behaviour, and get those when the run first continues.
 
 import json
 import os
+import re
 import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from dtrain.config import Config
-from dtrain.config.recipes import stored_values
+from dtrain.config.recipes import names_file, stored_values
 from dtrain.config.values import checked
 from dtrain.runtime import user_code
 
@@ -33,7 +35,7 @@ _ADDED_IN_FORMAT_2 = {
     "distill_weight": 0.5,
     "temperature": 2.0,
 }
-_REMOVED_SETTINGS = ("data_format", "classes_text", "superseded_by")
+_REMOVED_SETTINGS = ("data_format", "superseded_by")
 # The settings whose values the releases chose, unless the user did. 0.1.0 did not record which it was.
 _LEFT_OPEN = {
     "augment", "best_by", "channels", "crop_mode", "crop_pct", "eval_image_size", "flip", "image_size",
@@ -51,8 +53,15 @@ def checkpoint(state: dict[str, Any]) -> dict[str, Any]:
     config = stored_values(checked(_ADDED_IN_FORMAT_2 | state["config"], Config))
     classes = state["classes"]
     has_made_up_names = list(classes) == [str(number) for number in range(len(classes))]
-    of_format_1 = {"class_list": [] if has_made_up_names else classes, "outputs": len(classes) or 1, "hub_config": None}
+    of_format_1 = {
+        "class_list": [] if has_made_up_names else classes,
+        "classes_text": None,
+        "outputs": len(classes) or 1,
+        "hub_config": None,
+    }
     kept = {key: value for key, value in (of_format_1 | state).items() if key not in _NO_LONGER_STORED}
+    fingerprints = {name: identity[name] for name in ("train", "val", "test") if name in identity}
+    may_be_misread = "format" not in identity and not os.path.isdir(config["data"])  # 0.1.0 misread some manifests
     migrated = kept | {
         "config": config,
         "id": _run_id(identity),
@@ -61,7 +70,7 @@ def checkpoint(state: dict[str, Any]) -> dict[str, Any]:
         "recipe": None,
         "code": _texts_of_files(config, identity),
         "parents": _parents(config, identity, state.get("parents", {})),
-        "split": record_without_digests({name: identity[name] for name in ("train", "val", "test") if name in identity}),
+        "split": record_without_digests(fingerprints, may_be_misread),
         "starting_weights": {},
         "behaviour": {},
         "trial_losses": [],
@@ -107,23 +116,32 @@ def _parents(config: Mapping[str, Any], identity: Mapping[str, Any], ids: Mappin
     return parents
 
 
-def with_first_command(header: dict[str, Any], starts: list[dict[str, Any]]) -> dict[str, Any]:
-    """`header`, with what the user gave recovered from the command of the run's first start, if that is needed."""
-    if header["given_is_known"] or not starts:
+def completed_header(header: dict[str, Any], folder: Path, starts: list[dict[str, Any]]) -> dict[str, Any]:
+    """`header`, with what only the run's `folder` and its `starts` can tell of an older run."""
+    if header["given_is_known"]:
         return header
-    flags = _flags_of_train(starts[0].get("command", ""))
+    header = header | {"config": _with_label_column(header["config"], folder)}
+    flags = _flags_of_train(starts[0].get("command", "")) if starts else {}
     recipe = flags.pop("recipe", None)
-    if not (flags or recipe) or (recipe and ("." in recipe or os.sep in recipe)):  # a file, which may have changed
+    if not (flags or recipe) or (recipe and names_file(recipe)):  # the file may have changed since
         return header
-    config = header["config"]
-    named = {name: config.get(name) for name in flags if name in Config.__dataclass_fields__}
+    fields, config = Config.__dataclass_fields__, header["config"]
     given = {name: value for name, value in header["given"].items() if name not in _LEFT_OPEN}
     if recipe:
-        fields = Config.__dataclass_fields__
         given = {name: given[name] for name in given if fields[name].metadata["may_change_on_resume"]}
         given.pop("data")
-    given |= {name: config[name] for name in ("epochs", "steps") if name in given}
-    return header | {"given": stored_values(given | named), "given_is_known": True, "recipe": recipe}
+    given |= {name: config.get(name) for name in flags if name in fields}
+    return header | {"given": stored_values(given), "given_is_known": True, "recipe": recipe}
+
+
+def _with_label_column(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """0.2.0 took a manifest's last unused column for the label, and said so only in its log."""
+    found = None
+    with suppress(OSError), (folder / "log.txt").open(errors="replace") as log:
+        found = re.search(r"the label is in column '([^']*)' \(the only column left\)", log.read(100_000))
+    if not found or config["label_field"]:
+        return config
+    return config | {"label_field": [found[1]], "derived": sorted({*config.get("derived", ()), "label_field"})}
 
 
 def _flags_of_train(command: str) -> dict[str, str]:

@@ -1,78 +1,117 @@
-"""The runs that a run starts from, through `--pretrained` or `--resume-from`.
+"""The weights that a run starts or learns from: a parent's, a teacher's, or those of the user's own model.
 
-A parent may go on training, or delete old checkpoints, long after its child has taken what it needed. Likewise a
-published model may be out of reach when a run that started from it is continued.
+A parent, which `--pretrained` or `--resume-from` names, may go on training or delete old checkpoints long after its
+child has taken what it needed. Likewise a published model may be out of reach when a run from it is continued.
 """
 
+import math
 import os
-from collections.abc import Collection
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+import torch
+from torch import nn
 
 from dtrain.config import Config
-from dtrain.distributed.world import World
 from dtrain.errors import UserError
-from dtrain.models import hub
 from dtrain.models.hub.names import is_repository
-from dtrain.runs import trained_on, weights_file
-from dtrain.runs.header import read_header
-from dtrain.runs.identity import run_id
-from dtrain.runs.plan import Plan
-from dtrain.runs.trained import checkpoint_in
+from dtrain.models.weights import Weights
+from dtrain.runs import pickling, trained
+from dtrain.runs.checkpoint import State
+from dtrain.runtime.seeding import digest
 
-# Each setting, and the checkpoints that it takes from a run's folder.
-_PREFERRED = {"pretrained": ("best.pt", "last.pt"), "resume_from": ("last.pt",)}
+Parent = dict[str, Any]  # "weights": a digest of them; "run": the id of the run that made them, or None
+Outline = dict[str, list[float]]
 
-
-class Parent(NamedTuple):
-    run_id: str
-    step: int
-    records: list[dict[str, Any]]  # of what it, and its own parents, were trained on
-
-
-def find_missing(config: Config, world: World) -> frozenset[str]:
-    """Every rank must call this. It returns the settings whose path holds no checkpoint, the same on each rank."""
-    missing = [setting for setting in _PREFERRED if _has_no_checkpoint(config, setting)]
-    return world.broadcast(frozenset(setting for of_rank in world.gather(missing) for setting in of_rank))
+MEANINGS = {
+    "pretrained": "the pretrained weights",
+    "resume_from": "the checkpoint that --resume-from names",
+    "teacher": "the teacher's weights, classes or input",
+}
 
 
-def _has_no_checkpoint(config: Config, setting: str) -> bool:
-    value = getattr(config, setting)
-    if value is True and config.model and is_repository(config.model):
-        return not hub.has_weights(config.model)
-    if not isinstance(value, str) or _is_hub_folder(value):
-        return False
-    try:
-        checkpoint_in(value, *_PREFERRED[setting])
-    except UserError:
-        return True
+def open_parents(config: Config) -> dict[str, Weights]:
+    """The weights that `--pretrained` and `--resume-from` name, by setting."""
+    found = {setting: _open(setting, config) for setting in ("pretrained", "resume_from")}
+    return {setting: weights for setting, weights in found.items() if weights}
+
+
+def _open(setting: str, config: Config) -> Weights | None:
+    if setting == "pretrained":
+        return trained.find_weights(config)
+    return trained.run_weights(trained.checkpoint_in(config.resume_from, "last.pt")) if config.resume_from else None
+
+
+def describe(setting: str, weights: Weights) -> Parent:
+    header = weights.header
+    if setting == "resume_from" and header:  # its file is written again if that run is stopped while validating
+        return {"run": header["id"], "weights": digest(header["id"], header["step"])}
+    return {"run": header["id"] if header else None, "weights": weights.digest}
+
+
+def as_they_are_now(config: Config) -> dict[str, Parent | None]:
+    """The parent that each setting names, or None if it has gone. A library's published weights are left out."""
+    parents: dict[str, Parent | None] = {}
+    for setting in ("pretrained", "resume_from"):
+        value = getattr(config, setting)
+        if not value or (value is True and not is_repository(config.model or "")):
+            continue
+        try:
+            weights = _open(setting, config)
+        except UserError:
+            weights = None
+        parents[setting] = describe(setting, weights) if weights else None
+    return parents
+
+
+def compare(
+    header: State, config: Config, now: Mapping[str, Parent | None], is_finished: bool
+) -> tuple[list[str], list[str]]:
+    """The settings whose parent is another than the stored run's, and those whose parent has only moved on or gone.
+
+    The latter is no reason to abandon a run. But a finished run is not the answer to a command that would now start
+    from better weights.
+    """
+    other, outdated = [], []
+    for setting, parent in now.items():
+        before = header["parents"].get(setting)
+        if before is None or (parent and parent["weights"] == before["weights"]):
+            continue
+        value, earlier_value = getattr(config, setting), header["config"][setting]
+        is_same_place = earlier_value in (value, os.path.abspath(os.path.expanduser(str(value))))
+        is_same_run = parent and parent["run"] and before.get("run", parent["run"]) == parent["run"]
+        cannot_tell = parent is None or before["weights"] is None
+        if is_same_place and (cannot_tell or (is_same_run and not is_finished)):
+            outdated.append(setting)
+        else:
+            other.append(setting)
+    return other, outdated
+
+
+def outline(weights: Mapping[str, Any]) -> Outline:
+    """The norm and the first value of each tensor of floats. A digest would differ with a CPU's rounding."""
+    numbers = {}
+    for name, tensor in weights.items():
+        is_counted = torch.is_tensor(tensor) and not nn.parameter.is_lazy(tensor) and tensor.is_floating_point()
+        if is_counted and tensor.numel() and tensor.layout == torch.strided:
+            values = tensor.detach().flatten().double().nan_to_num(0, 0, 0)
+            numbers[name] = [values.norm().item(), values[0].item()]
+    return numbers
+
+
+def are_alike(first: Outline, second: Outline) -> bool:
+    pairs = [pair for name in first.keys() & second.keys() for pair in zip(first[name], second[name], strict=True)]
+    return all(math.isclose(one, other, rel_tol=1e-5, abs_tol=1e-7) for one, other in pairs)
+
+
+def were_left_by(folder: Path, weights: Outline) -> bool:
+    """Whether these are weights that the run in `folder` has saved, as a model has after an earlier call."""
+    for name in ("last.pt", "best.pt"):
+        try:
+            state = pickling.load(folder / "checkpoints" / name)
+        except Exception:  # it is absent or damaged
+            continue
+        if any(state[kind] and are_alike(outline(state[kind]), weights) for kind in ("model", "ema")):
+            return True
     return False
-
-
-def _is_hub_folder(value: str) -> bool:
-    return weights_file.in_hub_folder(Path(value).expanduser()) is not None
-
-
-def names_same_path(config: Config, setting: str, earlier_settings: dict[str, Any]) -> bool:
-    value = getattr(config, setting)
-    if value is True and config.model and is_repository(config.model):
-        return earlier_settings.get(setting) is True and earlier_settings.get("model") == config.model
-    return isinstance(value, str) and os.path.abspath(os.path.expanduser(value)) == earlier_settings.get(setting)
-
-
-def read_parents(plan: Plan, missing: Collection[str], world: World) -> dict[str, Parent]:
-    """Every rank must call this. It returns a parent for each setting that names a checkpoint of dtrain's."""
-    headers = {}
-    if plan.weights and "pretrained" not in missing:
-        headers["pretrained"] = plan.weights.header
-    if plan.teacher:  # a student learns from what its teacher was trained on, so that is not held out either
-        headers["teacher"] = plan.teacher.header
-    origin = plan.config.resume_from
-    if origin and "resume_from" not in missing and world.rank == 0 and not _is_hub_folder(origin):
-        headers["resume_from"] = read_header(checkpoint_in(origin, *_PREFERRED["resume_from"]))
-    parents = {
-        setting: Parent(run_id(header["identity"]), header["step"], trained_on.records_in(header))
-        for setting, header in headers.items()
-        if header
-    }
-    return world.broadcast(parents)

@@ -52,8 +52,8 @@ def take_objects(config: Config, given: Mapping[str, Any], metric: Any, callback
         built_in = [name for name in config.metric if not own_code.names_code(name)]
         settings["metric"] = list(dict.fromkeys([*built_in, *metric_names, *map(placeholder, metrics)]))
 
-    kept = without_outdated(vars(config), settings)  # in a run's config.toml, the head's size followed from its data
-    return Config(**kept | settings), Objects(by_setting, metrics, _as_callbacks(callbacks))
+    kept = without_outdated(config.given, settings)  # in a run's config.toml, the head's size followed from its data
+    return Config(recipe=config.recipe, **kept | settings), Objects(by_setting, metrics, _as_callbacks(callbacks))
 
 
 def _check_objects(by_setting: Mapping[str, Any]) -> None:
@@ -176,8 +176,8 @@ class Parts:
 
 def load_parts(config: ResolvedConfig, objects: Objects) -> Parts:
     """It runs the files that the config names. The model, the data, the loss and the metrics load by themselves."""
-    callbacks = [user_code.load_callable(text, "--callback") for text in config.callback]
-    return Parts(
+    callbacks = (user_code.load_callable(text, "--callback") for text in config.callback)
+    return Parts(  # callbacks come last, so that a module which they share with another part counts as that part's
         transform=load_part("transform", config, objects),
         eval_transform=load_part("eval_transform", config, objects),
         optimizer=objects.by_setting.get("optimizer"),

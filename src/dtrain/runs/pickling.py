@@ -78,6 +78,13 @@ def map_entries(value: Any, function: Callable[[Any, Place], Any], place: Place 
     return function(value, place)
 
 
+def count_tensors(value: Any) -> int:
+    """How many tensors there are in nested dicts, lists and tuples."""
+    found: list[bool] = []
+    map_entries(value, lambda entry, _place: found.append(isinstance(entry, torch.Tensor)))
+    return sum(found)
+
+
 def to_storable(state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[Place, str]]:
     """`state` as data that `weights_only=True` loads: NumPy's scalars become Python's, and its arrays tensors.
 

@@ -6,8 +6,9 @@ from torch import nn
 
 from dtrain import models
 from dtrain.config import Config, ResolvedConfig
+from dtrain.config.own_code import names_code
+from dtrain.config.values import flag
 from dtrain.data.loading import streams
-from dtrain.data.pixel_checks import refuse_lost_pixels
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.models.head_and_stem import head_names, zero_parameters
@@ -16,17 +17,20 @@ from dtrain.models.sync_batch_norm import synchronize_batch_norms
 from dtrain.models.weights import Weights
 from dtrain.optim import optimizers
 from dtrain.optim.schedule import Schedule, peak_lr
-from dtrain.runs import parts, trained, trained_on
-from dtrain.runs.dataset import Dataset, open_for_training
+from dtrain.runs import parents, parts, split, trained
+from dtrain.runs.code_text import digest_of_file
+from dtrain.runs.dataset import Dataset, open_for_training, refuse_doubtful_classes
+from dtrain.runs.parents import Outline, Parent
 from dtrain.runs.parts import Objects, Parts
 from dtrain.runs.resolve import resolve, with_absolute_paths
+from dtrain.runs.settings import continued_config
+from dtrain.runs.stored_runs import StoredRun
 from dtrain.runs.teacher import Teacher, build_teacher, find_teacher_weights
 from dtrain.runtime.logs import log
-from dtrain.runtime.seeding import key, seed_global_rng
+from dtrain.runtime.seeding import digest, key, seed_global_rng
 from dtrain.tasks import Task
 from dtrain.tasks.base import Loss
 from dtrain.tasks.metrics.collection import BestBy, Metrics
-from dtrain.trackers import services
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +44,9 @@ class Plan:
     objects: Objects  # as they were passed in
     parts: Parts
     dataset: Dataset
-    weights: Weights | None  # the pretrained ones
+    is_continued: bool
+    parents: dict[str, Parent]  # by setting. A run that continues has only its teacher here.
+    starting_weights: Outline  # of a model of the user's, unless a parent's take their place
     model: nn.Module  # on the device, and without DDP
     head: set[str]  # the names of the last layer's parameters
     teacher: Teacher | None
@@ -67,40 +73,74 @@ class Plan:
         return self.task.uninformative_scores() - {self.best_by.key}
 
 
-def make_plan(given: Config, objects: Objects, world: World, weights: Weights | None = None) -> Plan:
-    """Every rank must call this. It opens the data, decides the open settings, and builds the model.
+def make_plan(
+    command: Config,
+    objects: Objects,
+    world: World,
+    dataset: Dataset | None = None,
+    stored: StoredRun | None = None,
+    read_images: bool = False,
+) -> Plan:
+    """Every rank must call this. It settles the split and the open settings, and builds the model.
 
-    `weights` take the place of those that `--pretrained` names.
+    Args:
+        command: The user's settings.
+        objects: What was passed in from Python.
+        world: The ranks.
+        dataset: The data, if it has been opened.
+        stored: The run that continues. Its split and its settings stand, and the model awaits its checkpoint.
+        read_images: False for a plan that is only tried out. It computes no digests, and so finds no copies.
     """
-    given = with_absolute_paths(given)
-    _check_names(given, objects)
-    if world.rank == 0:
-        services.import_libraries(given.tracker or ())
-    weights = weights or trained.find_weights(given)
-    teacher_weights = find_teacher_weights(given)
-    dataset = open_for_training(given, world, objects.by_setting.get("data"))
-    if given.patience and "val" not in dataset.splits:
+    if dataset is None:
+        command.check_recipe()
+        command = with_absolute_paths(command)
+        check_names(command, objects)
+        dataset = open_for_training(command, world, objects.by_setting.get("data"))
+    if stored:
+        config = continued_config(stored.header, command)
+        teacher_weights, of_parents = find_teacher_weights(config), {}
+        dataset = split.take_up(dataset, stored.header["split"], world, read_images)
+    else:
+        teacher_weights, of_parents = find_teacher_weights(command), parents.open_parents(command)
+        if read_images:
+            ancestors = of_parents | ({"teacher": teacher_weights} if teacher_weights else {})
+            by_flag = {f"{flag(name)} {getattr(command, name)}": weights for name, weights in ancestors.items()}
+            dataset = split.for_new_run(dataset, command, world, by_flag)
+        else:
+            refuse_doubtful_classes(dataset, command)
+        readers = world if read_images else None
+        config = resolve(command, dataset.splits["train"], dataset.task, of_parents.get("pretrained"), readers)
+    if config.patience and "val" not in dataset.splits:
         raise UserError("--patience needs a validation set. Give --val-data or --val-fraction.")
-    trained_on.warn_of_export(dataset, given, weights, "--pretrained")
-    trained_on.warn_of_export(dataset, given, teacher_weights, "--teacher")
+    if config.tracker and world.rank == 0:
+        from dtrain.trackers import services
+
+        services.import_libraries(config.tracker)
     train_set, task = dataset.splits["train"], dataset.task
-    config = resolve(given, train_set, task, weights)
-    refuse_lost_pixels(train_set, config)
     steps_per_epoch = streams.steps_per_epoch(train_set, config)
 
-    model, head = _build_model(config, task, weights, objects.by_setting.get("model"), world)
+    model, head = _build_model(config, task, objects.by_setting.get("model"), of_parents.get("pretrained"), stored)
+    has_own_weights = names_code(config.model) and not (config.pretrained or config.resume_from)
+    starting_weights = parents.outline(model.state_dict()) if has_own_weights and world.rank == 0 else {}
+    _prepare_model(model, head, config, world)
+
     losses = parts.load_losses(config, task, objects, train_set)
-    teacher = build_teacher(teacher_weights, config, task, losses.train, world.device) if teacher_weights else None
-    metrics = parts.load_metrics(config, task, losses.evaluation, objects)
     own_parts = parts.load_parts(config, objects)
+    metrics = parts.load_metrics(config, task, losses.evaluation, objects)
     schedule = Schedule(config, steps_per_epoch, peak_lr(config, config.lr, config.batch_size), own_parts.schedule)
     schedule.check()
+    described = {setting: parents.describe(setting, weights) for setting, weights in of_parents.items()}
+    teacher = build_teacher(teacher_weights, config, task, losses.train, world.device) if teacher_weights else None
+    if teacher:
+        described["teacher"] = {"weights": digest(teacher.digest, digest_of_file(teacher.config.model))}
     return Plan(
         config=config,
         objects=objects,
         parts=own_parts,
         dataset=dataset,
-        weights=weights,
+        is_continued=stored is not None,
+        parents=world.broadcast(described),
+        starting_weights=world.broadcast(starting_weights),
         model=model,
         head=head,
         teacher=teacher,
@@ -111,7 +151,7 @@ def make_plan(given: Config, objects: Objects, world: World, weights: Weights | 
     )
 
 
-def _check_names(config: Config, objects: Objects) -> None:
+def check_names(config: Config, objects: Objects) -> None:
     """A typing mistake should show before the data is scanned."""
     parts.check_objects_are_given(config, objects)
     if "optimizer" not in objects.by_setting:
@@ -121,20 +161,29 @@ def _check_names(config: Config, objects: Objects) -> None:
 
 
 def _build_model(
-    config: ResolvedConfig, task: Task, weights: Weights | None, given: nn.Module | None, world: World
+    config: ResolvedConfig, task: Task, given: nn.Module | None, weights: Weights | None, stored: StoredRun | None
 ) -> tuple[nn.Module, set[str]]:
-    """The model on its device, and the names of its head's parameters."""
+    """The model with its starting weights, and the names of its head's parameters."""
     if given is None:
         trained.check_can_be_built(config)  # a run named by --pretrained may have supplied the model's name
     seed_global_rng(key("initial weights", config.seed))
+    if stored:  # it needs neither its parent nor its model's repository
+        header = stored.header
+        architecture = Weights(str(stored.folder), settings=header["config"], state={}, hub_config=header["hub_config"])
+        model = models.build_model(config, task.num_outputs, config.input_shape, architecture, given=given, load=False)
+        return model, head_names(model, task.num_outputs)
     new_head = not (weights and _head_fits(weights, task))
     model = models.build_model(config, task.num_outputs, config.input_shape, weights, new_head=new_head, given=given)
     head = head_names(model, task.num_outputs)
     if config.zero_head and weights and new_head:
         zero_parameters(model, head)
+    if config.freeze_backbone and not config.pretrained and given is None:
+        log.warning("--freeze-backbone without --pretrained freezes whatever weights the model starts with.")
+    return model, head
+
+
+def _prepare_model(model: nn.Module, head: set[str], config: ResolvedConfig, world: World) -> None:
     if config.freeze_backbone:
-        if not config.pretrained and given is None:
-            log.warning("--freeze-backbone without --pretrained freezes whatever weights the model starts with.")
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in head)
     if config.sync_bn and world.device.type == "cuda":
@@ -143,7 +192,6 @@ def _build_model(
     elif config.sync_bn and world.size > 1:
         log.warning("--sync-bn needs CUDA. On the CPU each rank keeps its own batch statistics.")
     to_device(model, world.device)
-    return model, head
 
 
 def _head_fits(weights: Weights, task: Task) -> bool:

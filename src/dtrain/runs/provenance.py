@@ -25,7 +25,8 @@ from dtrain.distributed.world import World
 from dtrain.runtime.slurm_job import slurm_job
 
 _LIBRARIES = ("dtrain", "torch", "torchvision", "numpy", "pillow", "simplejpeg", "timm", "transformers")
-_FIRST_RELEASE = "0.1.0"  # its checkpoints do not name their version
+# The starts of the runs that this process has taken up, each with the launchers' counts of restarts at that time.
+_met: set[tuple[str | None, ...]] = set()
 
 
 def describe_start(world: World) -> dict[str, Any]:
@@ -40,11 +41,11 @@ def describe_start(world: World) -> dict[str, Any]:
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": shlex.join(redact(word) for word in sys.orig_argv),
         "git_commit": _git_commit() if world.rank == 0 else None,
-        "versions": _versions(),
+        "versions": world.broadcast(_versions()),
         "hosts": sorted(set(hosts)),
         "devices": world.broadcast(sorted(set(devices))),
         "world_size": world.size,
-        "threads": torch.get_num_threads(),
+        "threads": world.broadcast(torch.get_num_threads()),
         "job": slurm_job(),
         "launchers": sorted({launcher for launcher in launchers if launcher is not None}),
     }
@@ -59,6 +60,8 @@ def is_automatic_restart(start: Mapping[str, Any], earlier: Sequence[Mapping[str
         start: What `describe_start` returned.
         earlier: The records of the run's earlier starts.
     """
+    if any(_as_met(other) in _met for other in earlier):  # a script's second call is no restart of its first
+        return False
     was_requeued = int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
     for other in earlier:
         has_same_torchrun = not set(start["launchers"]).isdisjoint(other["launchers"])
@@ -66,6 +69,21 @@ def is_automatic_restart(start: Mapping[str, Any], earlier: Sequence[Mapping[str
         if has_same_torchrun or (was_requeued and has_same_job):
             return True
     return False
+
+
+def note_taken_up(starts: Sequence[Mapping[str, Any]]) -> None:
+    """Remember that this process has taken up the run with these starts."""
+    _met.update(map(_as_met, starts))
+
+
+def _as_met(start: Mapping[str, Any]) -> tuple[str | None, ...]:
+    counts = (os.environ.get(name) for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
+    return start.get("id", start.get("time")), *counts
+
+
+def platform_of(start: Mapping[str, Any]) -> dict[str, Any]:
+    """The hardware and the libraries. Where these are the same, the same code gives the same numbers."""
+    return {name: start[name] for name in ("devices", "world_size", "threads", "versions")}
 
 
 def numerics(start: Mapping[str, Any], config: Config, dtype: torch.dtype) -> dict[str, Any]:
@@ -92,8 +110,7 @@ def numerics(start: Mapping[str, Any], config: Config, dtype: torch.dtype) -> di
 
 
 def numerics_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """How `numerics` differs from a checkpoint's, as in `["dtrain 0.1.0 -> 0.2.0", "world_size 8 -> 4"]`."""
-    before = {"dtrain": _FIRST_RELEASE, **before}
+    """How `numerics` differs from a checkpoint's, as in `["torch 2.11 -> 2.14", "world_size 8 -> 4"]`."""
     return [f"{name} {before[name]} -> {now[name]}" for name in now if name in before and before[name] != now[name]]
 
 

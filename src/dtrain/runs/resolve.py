@@ -1,6 +1,5 @@
 """From what the user said to a config in which every value is decided."""
 
-import dataclasses
 import os
 from typing import Any
 
@@ -9,22 +8,28 @@ from dtrain.config.values import height_width
 from dtrain.data.image_defaults import SMALL_SIDE, decide_image_settings
 from dtrain.data.index import formats
 from dtrain.data.sources.base import Source
+from dtrain.distributed.world import World
 from dtrain.models.hub import names
 from dtrain.models.weights import Weights
 from dtrain.runtime import user_code
 from dtrain.tasks import Task
 
 
-def resolve(config: Config, source: Source, task: Task, weights: Weights | None = None) -> ResolvedConfig:
-    """Fill in what `config` leaves open, from the images of `source`, the task and the pretrained weights."""
+def resolve(
+    config: Config, source: Source, task: Task, weights: Weights | None = None, world: World | None = None
+) -> ResolvedConfig:
+    """Fill in what `config` leaves open, from the images of `source`, the task and the pretrained weights.
+
+    With `world`, every rank must call this, and all images count. Without it, only a few are looked at.
+    """
     preprocessing = weights.preprocessing if weights else {}
     if config.model == "inception_v3" and not weights:
         preprocessing = {"image_size": 299}
-    decided = decide_image_settings(config, source, preprocessing)
+    decided = decide_image_settings(config, source, preprocessing, world)
     decided |= task.settings()
     decided |= _decide_model(config, weights, decided["image_size"])
 
-    in_lanes = source.shards is not None and not config.balance_classes
+    in_lanes = source.block_sizes is not None and not config.balance_classes
     defaults = {
         "shuffle": "lanes" if in_lanes else "full",
         "lr": 0.1 if config.optimizer == "sgd" else 1e-3,
@@ -65,4 +70,4 @@ def with_absolute_paths(config: Config) -> Config:
         value = getattr(config, name)
         if isinstance(value, str) and os.path.exists(os.path.expanduser(value)):
             changes[name] = os.path.abspath(os.path.expanduser(value))
-    return dataclasses.replace(config, **changes)
+    return config.overridden(**{name: value for name, value in changes.items() if name in config.given})

@@ -1,9 +1,10 @@
 """Loading `file.py:function`."""
 
 import inspect
+import os
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,6 +94,7 @@ def accepts(function: Any, count: int) -> bool:
 
 
 _modules: dict[tuple[Path, bytes], types.ModuleType] = {}
+_first_imported_by: dict[str, Path] = {}  # by a module's name, the user's file that was running then
 
 
 def _run_file(file: Path) -> types.ModuleType:
@@ -103,9 +105,25 @@ def _run_file(file: Path) -> types.ModuleType:
         module.__file__ = str(file)
         sys.modules[module.__name__] = module
         _NeighbourFinder.allow(file.parent)
+        before = set(sys.modules)
         exec(compile(text, str(file), "exec"), vars(module))
+        _first_imported_by.update(dict.fromkeys(set(sys.modules) - before, file))
         _modules[file, text] = module
     return _modules[file, text]
+
+
+def imported_beside(file: Path, but_not_by: Collection[Path] = ()) -> list[Path]:
+    """The modules and packages next to `file` that have been imported, unless by one of the files `but_not_by`."""
+    folder, found = os.path.abspath(file.parent), []
+    for name, module in list(sys.modules.items()):
+        # Not `module.__file__`: asking a lazy module for an attribute would import it.
+        path = getattr(module, "__dict__", {}).get("__file__")
+        package = name.partition(".")[0]
+        beside = (f"{folder}/{package}.py", f"{folder}/{package}/")
+        is_own = isinstance(path, str) and path.endswith(".py") and os.path.abspath(path).startswith(beside)
+        if is_own and package != "dtrain" and _first_imported_by.get(name) not in but_not_by:
+            found.append(file.parent / os.path.relpath(str(path), folder))
+    return sorted(set(found) - {file})
 
 
 class _NeighbourFinder:

@@ -1,7 +1,5 @@
 """`dtrain doctor`: what is wrong with a run's data, what holds its speed back, and whether its ranks are sound."""
 
-from dataclasses import replace
-
 from dtrain.commands.doctor.census import take_census
 from dtrain.commands.doctor.cluster import check_cluster
 from dtrain.commands.doctor.timing import time_stages
@@ -33,7 +31,7 @@ def examine(config: Config, only: str | None) -> int:
             faults = take_census(config, world)
         if only in (None, "speed"):
             # Unreadable images are the census's business, and must not stop the timing.
-            forgiving = replace(config, max_bad_samples=_ANY_NUMBER)
+            forgiving = config.overridden(max_bad_samples=_ANY_NUMBER)
             time_stages(make_plan(forgiving, Objects(), world), world)
 
     # torchrun kills the other ranks as soon as one fails, so only the rank that prints the report may fail.

@@ -1,7 +1,7 @@
 """A user's own map-style dataset of (image, label), given as an object or as `--data file.py:function`."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +11,7 @@ from PIL import Image
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from dtrain.config import DataConfig
-from dtrain.data import format1
-from dtrain.data.index import vector_labels
+from dtrain.data.index.labels import vectors
 from dtrain.data.index.spelling import SPLITS, nfc, split_name
 from dtrain.data.sources import user_content
 from dtrain.data.sources.base import WHOLE, Sample, Source
@@ -91,7 +90,7 @@ def _open_splits(datasets: Mapping[Any, Any], name: str, config: DataConfig, lab
     for split in SPLITS:
         words = [word for word, dataset in datasets.items() if split_name(str(word)) == split and dataset is not None]
         if len(words) > 1:
-            format1.refuse_unless_stored(config, f"{name} has two {split} sets: {abbreviate(words)}.", "Keep one.")
+            raise UserError(f"{name} has two {split} sets: {abbreviate(words)}. Keep one.")
 
     sources: dict[str, Source] = {}
     for split in sorted(filter(None, by_split), key=lambda split: split != "train"):  # the others follow its label
@@ -113,7 +112,7 @@ def _open_dataset(
             f"{name} is a streaming dataset, which has no random access. Load it without streaming=True, or let "
             "dtrain stream it: give hf://datasets/OWNER/NAME as the data."
         )
-    if _class_path(dataset) == _HUB_DATASET and format1.rules(config).hub_datasets_are_read_as_files:
+    if _class_path(dataset) == _HUB_DATASET:
         from dtrain.data.sources import hub_dataset  # it needs pyarrow, which that library has
 
         if hub_dataset.holds_image_files(dataset):
@@ -154,7 +153,7 @@ class UserDataset(Source):
             self.classes = [nfc(str(class_name)) for class_name in classes]
         self.wrapped_classes = _classes_inside(dataset)
         self._as_tags = config.label_form == "tags"
-        self._wants_one_class = vector_labels.wants_one_class(config.label_form, self.classes, config)
+        self._wants_one_class = vectors.wants_one_class(config.label_form, self.classes, config)
         self._label_shape: tuple[int, ...] | None = None  # that of the first label that was read
         self._targets = _targets_of(dataset, self._as_tags)
         self.labels_at_hand = self._targets is not None
@@ -174,22 +173,12 @@ class UserDataset(Source):
             return read_file(os.fspath(image))
         if isinstance(image, bytes):
             return image
-        if not format1.rules(self._config).exif_and_channel_axis_are_read:
-            if isinstance(image, Image.Image) and user_images.is_turned(image):
-                self._note_once(format1.warn, f"The EXIF orientation of the images of {self.name} is ignored.")
-            return user_images.as_stored_by_convention(image)
         channels = self._config.channels // images_per_sample if self._config.channels else None
-        if user_images.has_channels_on_the_other_side(image, channels):
-            side = "last" if isinstance(image, torch.Tensor) else "first"
-            self._note_once(
-                log.info, f"Images of {self.name}, such as {list(image.shape)}, are read as channels {side}."
-            )
-        return user_images.as_stored(image, channels)
-
-    def _note_once(self, say: Callable[[str], None], text: str) -> None:
-        if not self._has_noted_reading:
+        if user_images.has_channels_on_the_other_side(image, channels) and not self._has_noted_reading:
             self._has_noted_reading = True
-            say(text)
+            side = "last" if isinstance(image, torch.Tensor) else "first"
+            log.info(f"Images of {self.name}, such as {list(image.shape)}, are read as channels {side}.")
+        return user_images.as_stored(image, channels)
 
     def _image_and_label(self, index: int) -> tuple[Any, Any]:
         albumentations.seed_like_global_rng(self._own_generators)
@@ -214,7 +203,7 @@ class UserDataset(Source):
                 "All must be alike. For tags, give a 1 or a 0 for every class."
             )
         if shape and self._wants_one_class:
-            return vector_labels.as_classes(label[None], self._config.label_form, lambda _: self.describe(index)).item()
+            return vectors.as_classes(label[None], self._config.label_form, lambda _: self.describe(index)).item()
         return label
 
     @cached_property
@@ -223,8 +212,8 @@ class UserDataset(Source):
         if labels is None:
             labels = self._read_every_label()
         if labels.ndim == 2 and self._wants_one_class:
-            return vector_labels.as_classes(labels, self._config.label_form, self.describe)
-        if self._as_tags and vector_labels.are_marks(labels).all():
+            return vectors.as_classes(labels, self._config.label_form, self.describe)
+        if self._as_tags and vectors.are_marks(labels).all():
             return labels.astype(np.int8)
         return labels.astype(np.float64 if labels.dtype.kind == "f" else np.int64)
 
@@ -239,12 +228,12 @@ class UserDataset(Source):
         return digest(len(self), self.labels if self.labels_at_hand else None)
 
     def version(self) -> str:
-        """Tells two folds of equal size apart. Large arrays count by evenly spaced parts: see `user_content`."""
+        """Tells two folds of equal size apart, by some of their samples."""
         return self._known_version
 
     @cached_property
     def _known_version(self) -> str:
-        return user_content.version(self._dataset, self._image_and_label)
+        return user_content.version(self._dataset, self.read)
 
 
 def _classes_inside(dataset: Any) -> list[str] | None:

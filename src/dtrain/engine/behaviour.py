@@ -1,0 +1,189 @@
+"""What the user's code does, in a few numbers. Code with the same text is the same only if these are too.
+
+So a changed global, a tensor in a closure or a helper in a library shows, though nothing looks for it. What only
+changes from launch to launch, such as a time that a step logs, does not. A dataset's samples are compared with the
+data (`data/sources/user_content.py`).
+"""
+
+import copy
+import json
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from dtrain.config.own_code import names_code
+from dtrain.config.values import height_width
+from dtrain.data.transforms.pipeline import Pipeline
+from dtrain.distributed.world import World
+from dtrain.engine.probe import noise_batch, train_step_of
+from dtrain.models.modes import set_training
+from dtrain.optim.optimizers import build_optimizer
+from dtrain.runs.plan import Plan
+from dtrain.runs.stored_runs import StoredRun
+from dtrain.runtime.logs import quiet
+from dtrain.runtime.seeding import digest, key, preserve_global_rng, seed_global_rng
+
+Behaviour = dict[str, Any]  # by the words that name each observation in a message
+
+_TOLERANCE = 1e-4
+_SAMPLES = 8
+_MOST_LOSS_ROWS = 2048
+_SCHEDULE_POINTS = 100
+
+
+def observe(plan: Plan, world: World, total_steps: int) -> Behaviour:
+    """Every rank must call this. It tries the user's parts that do not depend on the weights."""
+    config, parts = plan.config, plan.parts
+    seen: Behaviour = {"total_steps": total_steps}
+    if names_code(config.model):
+        frozen = [name for name, parameter in plan.model.named_parameters() if not parameter.requires_grad]
+        seen["the model's frozen parameters"] = digest(*frozen)
+    if names_code(config.loss):
+        seen["the values of --loss"] = [_loss_of_fixed_logits(plan, world.device)]
+    if names_code(config.optimizer):
+        seen["the settings of --optimizer"] = _optimizer_settings(plan)
+    if parts.schedule:
+        steps = np.unique(np.linspace(0, total_steps - 1, _SCHEDULE_POINTS).astype(int)).tolist()
+        seen["the values of --schedule"] = [float(parts.schedule(step, total_steps)) for step in steps]
+    for name, transform in (("--transform", parts.transform), ("--eval-transform", parts.eval_transform)):
+        if transform:
+            seen[f"the pixels of {name}"] = _pixels(plan, transform)
+    return world.broadcast(seen)
+
+
+def trial_losses(plan: Plan, world: World, steps: list[int]) -> list[list[float]]:
+    """Every rank must call this. It returns [step, loss] on a fixed batch, with the weights that the model has now.
+
+    There are none unless the model, the loss or the step is the user's. The model ends as it was.
+    """
+    config, model = plan.config, plan.model
+    if not (plan.parts.train_step or names_code(config.model) or names_code(config.loss)):
+        return []
+    losses = []
+    set_training(model, config.freeze_backbone)
+    for step in steps:
+        with _seeded(world.device), _keeping_buffers(model), torch.set_grad_enabled(bool(plan.parts.train_step)):
+            loss = train_step_of(plan)(model, noise_batch(plan, _SAMPLES, step, world.device))["loss"]
+            losses.append([step, loss.float().mean().item()])
+    return losses
+
+
+def differences(plan: Plan, run: StoredRun, world: World) -> list[str]:
+    """Every rank must call this. It names what behaves otherwise than in the stored run. The model ends as it was."""
+    before = dict(run.header["behaviour"])
+    has_own_code = len(before) > 1 or bool(run.header["trial_losses"])
+    stored = run.read_weights(world) if has_own_code else None
+    if stored is None:
+        return []
+    if not _fits(stored["model"], plan.model):
+        return ["the model's structure"]
+    steps = [step for step, _ in stored["trial_losses"]]
+    what = "the loss on a fixed batch, with the stored weights"
+    before[what] = [loss for _, loss in stored["trial_losses"]]
+    same_length = replace(plan.schedule, config=replace(plan.config, steps=before["total_steps"]))
+
+    def observe_all() -> Behaviour:
+        losses = trial_losses(replace(plan, schedule=same_length), world, steps)
+        return observe(plan, world, before["total_steps"]) | {what: world.broadcast([loss for _, loss in losses])}
+
+    with _with_weights(plan.model, stored["model"]):
+        now = observe_all()
+        changed = [name for name in before if not _are_close(before[name], now.get(name))]
+        again = observe_all() if changed else now
+    # What differs even from itself, as with a generator of its own that is not seeded, proves nothing.
+    return [name for name in changed if _are_close(now.get(name), again.get(name))]
+
+
+def _are_close(first: Any, second: Any) -> bool:
+    if not (isinstance(first, list) and isinstance(second, list)) or len(first) != len(second):
+        return bool(first == second)
+    return all(
+        math.isclose(one, other, rel_tol=_TOLERANCE, abs_tol=1e-9) or (math.isnan(one) and math.isnan(other))
+        for one, other in zip(first, second, strict=True)
+    )
+
+
+def _loss_of_fixed_logits(plan: Plan, device: torch.device) -> float:
+    """Over enough rows for each class to be a label, so that each class's weight shows."""
+    count = min(_SAMPLES + 2 * plan.task.num_outputs, _MOST_LOSS_ROWS)
+    with _seeded(device):
+        logits = torch.randn(count, plan.task.num_outputs).to(device)
+        return plan.loss(plan.task.outputs_from(logits), plan.task.example_labels(count).to(device)).item()
+
+
+def _optimizer_settings(plan: Plan) -> str:
+    with quiet():
+        optimizer = build_optimizer(plan.model, plan.config, plan.schedule.peak, plan.head, plan.parts.optimizer)
+    groups = []
+    for group in optimizer.param_groups:
+        groups.append({"size": len(group["params"])} | {name: group.get(name) for name in optimizer.defaults})
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+
+    return digest(type(optimizer).__name__, json.dumps(groups, sort_keys=True, default=plain))
+
+
+def _pixels(plan: Plan, transform: Callable[..., Any]) -> str:
+    """A digest of what the transform makes of one image of noise, with several seeds."""
+    pipeline = Pipeline(plan.config, 0, False, transform)
+    height, width = height_width(plan.config.image_size)
+    channels = pipeline.channels
+    noise = np.random.RandomState(0).randint(0, 256, (2 * height, 2 * width, channels), np.uint8)
+    results = np.zeros((2 * _SAMPLES, height, width, channels), np.uint8)
+    try:
+        with preserve_global_rng():
+            for result, draws in zip(results, pipeline.draw(0, np.arange(len(results))), strict=True):
+                pipeline.render([noise], draws, result)
+    except Exception as error:  # it may need a real image. If it fails on one too, the loader says so.
+        return type(error).__name__
+    return digest(results)
+
+
+def _fits(weights: dict[str, Any], model: nn.Module) -> bool:
+    own = model.state_dict()
+    shaped = [name for name, value in own.items() if torch.is_tensor(value) and not nn.parameter.is_lazy(value)]
+    return own.keys() == weights.keys() and all(own[name].shape == weights[name].shape for name in shaped)
+
+
+@contextmanager
+def _seeded(device: torch.device) -> Iterator[None]:
+    """Also without cuDNN, which rounds to TF32 and may choose other kernels at each start."""
+    seed, had_cudnn = key("behaviour"), torch.backends.cudnn.enabled
+    with preserve_global_rng():
+        seed_global_rng(seed)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(seed)  # each step seeds it again
+        torch.backends.cudnn.enabled = False
+        try:
+            yield
+        finally:
+            torch.backends.cudnn.enabled = had_cudnn
+
+
+@contextmanager
+def _keeping_buffers(model: nn.Module) -> Iterator[None]:
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for name, buffer in buffers.items():
+                model.get_buffer(name).copy_(buffer)
+
+
+@contextmanager
+def _with_weights(model: nn.Module, weights: dict[str, Any]) -> Iterator[None]:
+    """The model may be the caller's, and the stored run may turn out to be another. So its own weights come back."""
+    own = copy.deepcopy({name: value for name, value in model.state_dict().items() if not nn.parameter.is_lazy(value)})
+    model.load_state_dict(weights)
+    try:
+        yield
+    finally:
+        model.load_state_dict(own, strict=False)
