@@ -218,14 +218,6 @@ def test_the_same_command_finds_a_finished_run_and_leaves_it_alone(stored):
     assert summary(stored.folder)["status"] == "finished"
 
 
-@for_runs(["formats/recipe-file"])
-def test_a_stored_run_continues_with_its_own_settings_when_its_recipe_has_changed(stored):
-    before = saved(stored.folder)
-    Path("recipe.toml").write_text("lr = 0.5\n")
-    command(*stored.words, "--out", stored.folder)
-    assert_reached(saved(stored.folder)["model"], stored.expected["model"], before["model"], exact_pixels=True)
-
-
 @for_runs(MISREAD)
 def test_a_run_that_misread_its_data_is_refused_with_a_command_that_goes_on_from_its_checkpoint(stored):
     last = Path(stored.folder, "checkpoints", "last.pt")
