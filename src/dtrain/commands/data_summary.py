@@ -2,9 +2,8 @@
 
 from dtrain.config import DataConfig
 from dtrain.runs.dataset import Dataset
+from dtrain.runs.split_record import NOT_LOOKED_FOR
 from dtrain.runs.validation_split import describe_draw
-
-NOT_LOOKED_FOR = "copies were not looked for: this data is not read in advance"
 
 
 def describe_data(dataset: Dataset, config: DataConfig) -> list[str]:
@@ -21,7 +20,7 @@ def describe_data(dataset: Dataset, config: DataConfig) -> list[str]:
     if dataset.record:
         details += dataset.record.get("notes", [])
         if any(part["digests"] is None for part in dataset.record.get("parts", {}).values()):
-            details.append(NOT_LOOKED_FOR)
+            details.append(f"{NOT_LOOKED_FOR}: this data is not read in advance")
 
     train = splits["train"]
     fields = train.describe_fields()

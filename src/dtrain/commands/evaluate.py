@@ -26,7 +26,7 @@ from dtrain.engine import validation
 from dtrain.runs import inference_setup, parts, weights_checks
 from dtrain.runs.parts import Objects
 from dtrain.runs.resolve import resolve
-from dtrain.runs.scored_split import ScoredSplit, find_own_split, open_other_split
+from dtrain.runs.scored_split import ScoredSplit, split_to_score
 from dtrain.runtime.logs import configure_logging, log
 from dtrain.runtime.progress import track
 from dtrain.tasks import Task
@@ -44,7 +44,7 @@ _FLAGS_THAT_KEEP_THE_OUTPUTS = {
 
 
 class Evaluation(NamedTuple):
-    scores: dict[str, Any]  # with their intervals, and the remarks `groups`, `bad_samples` and `trained_on` if due
+    scores: dict[str, Any]  # with their intervals, and the remarks `groups`, `bad_samples` and `left_out` if due
     text: str  # the scores as one line
 
 
@@ -82,8 +82,8 @@ def evaluate_run(run: str | None, ema: bool, split: str | None, out: str | None,
         remarks["groups"] = len(set(samples.groups))
     if results.bad_samples.known:
         remarks["bad_samples"] = results.bad_samples.known
-    if results.split.was_trained_on:
-        remarks["trained_on"] = True
+    if results.split.left_out:
+        remarks["left_out"] = results.split.left_out
     return Evaluation(scores | remarks | scores, format_scores(scores, hidden))  # a user's score may end in _low too
 
 
@@ -94,8 +94,7 @@ def score_split(
     trained = inference_setup.open_weights(run, ema, flags)
     if split is None and "test_data" in flags and "val_data" not in flags:
         split = "test"
-    own_split = find_own_split(trained, split, world)
-    chosen = own_split or open_other_split(trained, split, world)
+    chosen = split_to_score(trained, split, world)
     weights, source, task = trained.weights, chosen.source, chosen.dataset.task
     given = _without_python_objects(chosen.config)
     weights_checks.check_head(weights, chosen.dataset.class_list, given)
@@ -129,14 +128,14 @@ def score_split(
         return None
 
     samples = ScoredSamples.joined(arrays_by_batch)
-    if own_split and ema and flags.keys() <= _FLAGS_THAT_KEEP_THE_OUTPUTS:
+    if chosen.is_own and ema and flags.keys() <= _FLAGS_THAT_KEEP_THE_OUTPUTS:
         samples = replace(samples, checkpoint=weights.digest)
     return SplitResults(
         scores=scores,
         samples=samples,
         predictions=everyones,
         split=chosen,
-        folder_name=chosen.name if own_split else _name_of_other_data(chosen, flags),
+        folder_name=chosen.name if chosen.is_own else _name_of_other_data(chosen, flags),
         hidden_scores=task.uninformative_scores() - {config.best_by},
         metrics=metrics,
         stream=stream,

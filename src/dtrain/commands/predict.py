@@ -28,6 +28,7 @@ from dtrain.runs.inference_setup import TrainedWeights
 from dtrain.runs.parts import load_part
 from dtrain.runs.resolve import resolve
 from dtrain.runs.scored_split import find_own_split
+from dtrain.runs.split_record import split_names
 from dtrain.runtime.files import output
 from dtrain.runtime.logs import configure_logging, log
 from dtrain.runtime.progress import track
@@ -109,7 +110,7 @@ def _refuse_to_replace_input(out: str, trained: TrainedWeights) -> None:
 def _may_be_own(split: str | None, trained: TrainedWeights) -> bool:
     """A test folder without labels is no split of the run, but is still there to be labelled."""
     if split == "test" and trained.header:
-        return "test" in trained.header["identity"]
+        return "test" in split_names(trained.header["split"])
     return split is not None
 
 

@@ -1,7 +1,6 @@
 """`dtrain replay`: the batch of any step. It is worked out again, so nothing had to be recorded."""
 
 import sys
-from collections.abc import Collection
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -13,15 +12,12 @@ from dtrain.config import Config
 from dtrain.config.python_objects import refuse_placeholders
 from dtrain.data.loading import streams
 from dtrain.data.loading.prefetch import Batch
-from dtrain.data.sources.base import Source
 from dtrain.data.transforms import mixing
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.optim.schedule import total_steps
-from dtrain.runs import checkpoint
+from dtrain.runs import checkpoint, identity, split
 from dtrain.runs.dataset import open_for_training
-from dtrain.runs.header import format_of
-from dtrain.runs.identity import code_digest
 from dtrain.runs.parts import load_part
 from dtrain.runs.resolve import resolve
 from dtrain.runs.run_files import read_summary
@@ -43,15 +39,21 @@ def replay(run: str, step: int, out: str | None, **flags: Any) -> dict[str, Any]
     refuse_placeholders(given, ["data", "transform"], "Give it as {flag} file.py:function.")
     if not given.cache_max_side:  # no other cache changes a pixel, and one batch is not worth building it
         given = replace(given, cache="none")
+    dataset = open_for_training(given, World(), may_be_stored=True)
     header = checkpoint.peek(folder)
     if header:
-        given = replace(given, data_format=format_of(header))
-        if "classes" not in flags:
-            given = replace(given, classes_text=header.get("classes_text"))
-    dataset = open_for_training(given, World())
+        code = [name for name in identity.changed_code(header, given) if name in ("data", "transform")]
+        changed = [f"the code of --{name}" for name in code if name not in flags]
+        found = split.differences(dataset, header["split"], World(), folder)
+        changed += found.samples + found.behaviour
+        if changed:
+            raise UserError(
+                f"This has changed since the run, so its batches cannot be made again: {changed[0]}. Restore it."
+            )
+        dataset = split.take_up(dataset, header["split"], World(), read=False)
+    else:  # it ended before its first checkpoint, so its split is settled as it was then
+        dataset = split.for_new_run(dataset, given, World(), ancestors={})
     source, task = dataset.splits["train"], dataset.task
-    if header:
-        _check_unchanged(header["identity"], given, source, overridden=flags)
     config = resolve(given, source, task)
     last_step = total_steps(config, streams.steps_per_epoch(source, config))
     if not 1 <= step <= last_step:
@@ -78,19 +80,6 @@ def replay(run: str, step: int, out: str | None, **flags: Any) -> dict[str, Any]
     sys.stdout.write(table.decode(errors="replace").replace("\r\n", "\n"))
     log.info(f"Wrote batch.png, batch.pt and samples.csv in {target}")
     return tensors
-
-
-def _check_unchanged(identity: dict[str, Any], config: Config, source: Source, overridden: Collection[str]) -> None:
-    changed = [
-        name
-        for name in ("data", "transform")
-        if name not in overridden and identity.get(f"{name} code") != code_digest(getattr(config, name))
-    ]
-    content = source.version()
-    if identity["train"] != source.fingerprint or identity.get("train content", content) != content:
-        changed.append("data")
-    if changed:
-        raise UserError(f"The {changed[0]} has changed since the run, so its batches cannot be made again. Restore it.")
 
 
 def _partners(batch: Batch) -> list[int]:

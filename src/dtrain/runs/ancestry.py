@@ -5,7 +5,7 @@ of the file; and a single file also names the way from itself to its run's folde
 """
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -44,26 +44,16 @@ class History:
 
     trained_on: Ranges = field(default_factory=Ranges)
     is_vague: bool = False
-    doubtful: Sequence[str] = ()
+    doubtful: Collection[str] = ()
 
-    def check_can_tell(self, name: str, dataset: Dataset, scored: Iterable[str], world: World) -> list[str]:
-        """Every rank must call this. It returns an opening line if the splits `scored` may hold unnoticed copies.
-
-        Raises:
-            UserError: If one of them comes from the data that the weights `name` were trained on, and that has changed
-                so that their samples cannot be found in it.
-        """
-        scored = list(scored)
-        for split in scored:
-            if dataset.parts[split].origin in self.doubtful:
-                raise UserError(
-                    f"{dataset.splits[split].name} has changed since {name} was trained on it, and that run has no "
-                    "digests by which to find its samples. Undo the change; or give --val-data, in place of any "
-                    "--val-fraction or --fold, with images that it never saw."
-                )
-        if self.is_vague and any(read_digests(dataset.splits[split], world) is not None for split in scored):
-            return [f"copies were not looked for among what {name} has trained on: its digests are not at hand"]
-        return []
+    def refuse_if_changed(self, name: str, dataset: Dataset, split: str) -> None:
+        """Refuse to score `split`, if the samples that the weights `name` have trained on cannot be found in it."""
+        if dataset.parts[split].origin in self.doubtful:
+            raise UserError(
+                f"{dataset.splits[split].name} has changed since {name} was trained on it, and that run has no digests "
+                "by which to find its samples. Undo the change; or give --val-data, in place of any --val-fraction or "
+                "--fold, with images that it never saw."
+            )
 
 
 def history_of(weights: Weights, dataset: Dataset, config: DataConfig, world: World) -> History:
@@ -82,14 +72,12 @@ def history_of(weights: Weights, dataset: Dataset, config: DataConfig, world: Wo
         train = _find_training_set(header, dataset, world)
         if train is not None:
             return History(digest_set(train, world), is_vague=read_digests(train, world) is None)
+        if not is_same_place or record.get("may_be_misread"):
+            return History(is_vague=True)
+        held_out = [fingerprint for name, fingerprint in record["fingerprints"].items() if name != "train"]
+        changed = [name for name, source in dataset.splits.items() if source.fingerprint not in held_out]
         named = [name for name in ("val", "test") if getattr(config, f"{name}_data")]
-        unchanged = [
-            part.origin
-            for name, part in dataset.parts.items()
-            if name != "train" and dataset.splits[name].fingerprint in _held_out_fingerprints(record)
-        ]
-        doubtful = [name for name in dataset.given if is_same_place and name not in (*named, *unchanged)]
-        return History(is_vague=True, doubtful=doubtful)
+        return History(is_vague=True, doubtful={dataset.parts[name].origin for name in changed}.difference(named))
 
     history = _recorded_history(record)
     whole = dataset.given.get("train")
@@ -101,10 +89,6 @@ def history_of(weights: Weights, dataset: Dataset, config: DataConfig, world: Wo
 def _recorded_history(record: Record) -> History:
     train = parts_in(record)["train"]
     return History(train.used() | Ranges.from_stored(record["inherited"]), is_vague=train.digests is None)
-
-
-def _held_out_fingerprints(record: Record) -> list[str]:
-    return [fingerprint for name, fingerprint in record["fingerprints"].items() if name != "train"]
 
 
 # A record without digests.
@@ -140,7 +124,7 @@ def open_as_trained(config: Config, header: State, world: World) -> Dataset:
 
 
 def open_if_possible(config: Config, header: State, world: World) -> Dataset | None:
-    """`open_as_trained`, or None if `config` does not fit the data. Each rank opens it alone, so none is left waiting."""
+    """`open_as_trained`, or None if `config` does not fit the data. Each rank tries alone, so none is left waiting."""
     dataset = None
     with suppress(UserError), quiet():
         dataset = open_as_trained(config, header, World())

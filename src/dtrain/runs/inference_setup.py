@@ -1,6 +1,7 @@
 """Setting up `dtrain eval` and `dtrain predict`: a run or pretrained weights, with flags on top."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,10 +10,8 @@ import torch
 from torch import nn
 
 from dtrain.config import Config, ResolvedConfig
-from dtrain.config.pipes import is_command
 from dtrain.config.python_objects import refuse_placeholders
 from dtrain.config.values import flag
-from dtrain.data.index.shards import parts_of
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.models.modes import to_device
@@ -39,6 +38,7 @@ WAY_OF_READING = (
 )
 _OF_THE_DATA = ("val_data", "test_data", *WAY_OF_READING)
 _OF_THE_MACHINE = ("workers", "threads", "device", "cache", "cache_dir", "cache_size")
+_COMMAND = re.compile(r"\bpipe:")  # anywhere in a list of places
 
 
 class TrainedWeights(NamedTuple):
@@ -55,8 +55,6 @@ def open_weights(run: str | None, ema: bool, flags: dict[str, Any]) -> TrainedWe
     weights = trained.run_weights(run, ema) if run is not None else _pretrained_weights(flags)
     header = weights.header
     stored = _settings_that_carry_over(weights, flags)
-    if header and header.get("classes_text") and "classes" not in flags:  # the file may have moved or changed
-        stored |= {"classes": weights.settings["classes"], "classes_text": header["classes_text"]}
     flags = dict(flags)
     if stored and "image_size" in flags:  # the model keeps the size that it was built for
         flags["eval_image_size"] = flags.pop("image_size")
@@ -86,7 +84,7 @@ def _settings_that_carry_over(weights: Weights, flags: dict[str, Any]) -> dict[s
         dropped.add("classes")
     stored = {name: value for name, value in weights.settings.items() if name not in dropped}
     for name in ("data", "val_data", "test_data"):
-        if name not in flags and any(map(is_command, parts_of(stored.get(name, "")))):
+        if name not in flags and _COMMAND.search(stored.get(name) or ""):
             raise UserError(
                 f"dtrain runs no command that is stored in a checkpoint. Give {flag(name)} {stored[name]!r}."
             )

@@ -1,148 +1,200 @@
-"""Choosing the samples that `dtrain eval` and `dtrain predict --split` work on.
+"""Choosing the samples that `dtrain eval` and `dtrain predict --split` work on."""
 
-A run's validation and test sets are the very samples that it held out. If the data has changed so that those cannot
-be found again, the command refuses. Any other data is scored as it is, with a warning if it is known to have been
-trained on.
-"""
-
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from dtrain.config import Config
+from dtrain.data.facts import UNREADABLE
 from dtrain.data.sampling import selection
+from dtrain.data.sampling.ranges import Ranges
 from dtrain.data.sources.base import WHOLE, Source
+from dtrain.data.sources.view import View
 from dtrain.data.splits import choose_split
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
-from dtrain.runs import trained_on
-from dtrain.runs.checkpoint import State
+from dtrain.runs.ancestry import history_of, open_as_trained, open_if_possible
 from dtrain.runs.dataset import Dataset, open_dataset
-from dtrain.runs.header import format_of
 from dtrain.runs.inference_setup import WAY_OF_READING, TrainedWeights
-from dtrain.runtime.logs import log, quiet
+from dtrain.runs.split import SETS
+from dtrain.runs.split_record import (
+    NOT_LOOKED_FOR,
+    StoredPart,
+    labels_hash,
+    parts_in,
+    read_digests,
+    rows_among,
+    stand_ins_of,
+    without,
+)
+from dtrain.runtime.logs import log
 
-_DESCRIPTIONS = {"val": "validation set", "test": "test set"}
+_DRAWING = ("val_fraction", "folds", "fold", "fold_field", "group_field", "seed", "split_seed")
 
 
 @dataclass(frozen=True)
 class ScoredSplit:
-    config: Config  # the one that opened it
+    """Some samples, and where they are from.
+
+    Attributes:
+        config: The settings that opened them.
+        dataset: The data that they are in.
+        name: Their split.
+        source: The samples.
+        is_own: Whether they are the run's own split, with the labels and the images that it had.
+        left_out: How many more there were, which the weights have trained on.
+    """
+
+    config: Config
     dataset: Dataset
     name: str
-    was_trained_on: bool = False
-
-    @property
-    def source(self) -> Source:
-        return self.dataset.splits[self.name]
+    source: Source
+    is_own: bool = False
+    left_out: int = 0
 
 
-def find_own_split(trained: TrainedWeights, wanted: str | None, world: World) -> ScoredSplit | None:
-    """Every rank must call this. It returns the run's own split, or None if the flags name other data.
+def split_to_score(trained: TrainedWeights, wanted: str | None, world: World) -> ScoredSplit:
+    """Every rank must call this. It returns the split `wanted`, less what the weights have trained on.
 
-    `wanted` is `--split`. Without `--data`, a held-out split that has changed is refused.
+    Only `--split train` scores such samples.
     """
-    header, flags = trained.header, trained.flags
-    if header is None or f"{wanted or 'val'}_data" in flags:
-        return None
-    config = replace(trained.config, data_format=format_of(header))
-    if "data" in flags:
-        stored = {name: header["config"][name] for name in WAY_OF_READING if name in header["config"]}
-        config = replace(config, **{name: value for name, value in stored.items() if name not in flags})
-        if not world.broadcast(world.rank == 0 and _holds_own_split(config, header, wanted)):
-            return None
+    split = find_own_split(trained, wanted, world) or _open_other_split(trained, wanted, world)
+    if wanted == "train":
+        return split
+    source, name = split.source, trained.weights.name
+    history = history_of(trained.weights, split.dataset, split.config, world)
+    if not split.is_own:
+        history.refuse_if_changed(name, split.dataset, split.name)
+    if history.is_vague or (history.trained_on and read_digests(source, world) is None):
+        log.info(f"{NOT_LOOKED_FOR.capitalize()} among what {name} has trained on.")
 
-    dataset = _open_as_trained(config, header, world)
-    name = choose_split(dataset.splits, wanted, config.data)
-    if name not in trained_on.HELD_OUT:
-        if dataset.task.class_names != header["classes"]:
-            return None  # the training set has changed, and must be numbered by the head
-        return _as_training_data(config, dataset, name, wanted)
-    if not _is_unchanged(dataset, name, header):
-        raise _changed(name, dataset, config)
-    return ScoredSplit(config, dataset, name)
+    seen = rows_among(source, history.trained_on, world)
+    if len(seen) == len(source) or (2 * len(seen) > len(source) and not split.is_own):
+        cure = "Give --val-data with images that it never saw; or --split train, to score training images."
+        if "data" in trained.flags and wanted is None and trained.header and _was_drawn(trained.header["config"]):
+            cure += " --split val scores those of these images that the run held out."
+        raise UserError(
+            f"{name} has trained on {len(seen):,} of the {len(source):,} samples to be scored, such as "
+            f"{source.describe(int(seen[0]))}, so too few are left for a held-out score. {cure}"
+        )
+    if len(seen):
+        log.info(f"Left out of the score: {len(seen):,} of {len(source):,} samples, which {name} has trained on.")
+    return replace(split, source=without(source, seen), left_out=len(seen))
 
 
-def open_other_split(trained: TrainedWeights, wanted: str | None, world: World) -> ScoredSplit:
-    """Every rank must call this. It opens data that is not known to be the run's own, numbered by the head."""
+def _open_other_split(trained: TrainedWeights, wanted: str | None, world: World) -> ScoredSplit:
+    """Data that is not known to be the run's own, numbered by the head."""
     config, weights = trained.config, trained.weights
     dataset = open_dataset(
         replace(config, num_classes=weights.outputs or config.num_classes), world, head_classes=weights.classes
     )
     name = choose_split(dataset.splits, wanted, config.data)
-    split = ScoredSplit(config, dataset, name)
-    if trained.header is None or wanted == "train":
-        return split
-    seen = world.broadcast(world.rank == 0 and _check_other_split(split, trained.header, trained.flags))
-    return _as_training_data(config, dataset, name, wanted) if seen else split
+    return ScoredSplit(config, dataset, name, dataset.splits[name])
 
 
-def _open_as_trained(config: Config, header: State, world: World) -> Dataset:
-    """With the run's own class list. For bare numbers the head has only made-up names, which must not count."""
-    classes = header["classes"]
-    are_made_up = classes == [str(number) for number in range(len(classes))]
-    class_list = header.get("class_list", [] if are_made_up else classes)  # dtrain 0.1.0 did not store it
-    return open_dataset(config, world, head_classes=class_list or None)
+def find_own_split(trained: TrainedWeights, wanted: str | None, world: World) -> ScoredSplit | None:
+    """Every rank must call this. It returns the run's split `wanted`, or None if the flags name other samples.
+
+    The split is found by its samples' places while the data has the same names and labels. One that the run drew is
+    otherwise found by their digests, as in data that has grown, or in a packed copy.
+    """
+    header, flags = trained.header, trained.flags
+    if header is None or f"{wanted or 'val'}_data" in flags or _draws_anew(header["config"], flags):
+        return None
+    settings = header["config"]
+    reading = {name: settings.get(name) for name in WAY_OF_READING if name not in flags and name in settings}
+    config = replace(trained.config, **reading)
+    as_trained = replace(config, max_samples=settings.get("max_samples"))
+    dataset = (open_if_possible if "data" in flags else open_as_trained)(as_trained, header, world)
+
+    split = _by_places(trained, config, dataset, wanted, world) if dataset else None
+    if split is None and _was_drawn(settings) and wanted != "test":
+        if "data" in flags:  # the run's way of reading may be wrong for this data
+            dataset = open_if_possible(replace(trained.config, max_samples=None), header, world)
+        split = _by_digests(trained, dataset, wanted, world) if dataset else None
+    if split is None and "data" not in flags and settings.get("classes") and not config.classes:
+        raise UserError(
+            f"The data is not the run's, or cannot be read without the run's class list {settings['classes']}, which "
+            "is gone. Give it with --classes."
+        )
+    return split
 
 
-def _holds_own_split(config: Config, header: State, wanted: str | None) -> bool:
-    """It uses no collective."""
-    try:
-        with quiet():
-            dataset = _open_as_trained(config, header, World())
+def _was_drawn(settings: dict[str, Any]) -> bool:
+    return bool(settings.get("val_fraction")) or settings.get("fold") is not None
+
+
+def _draws_anew(settings: dict[str, Any], flags: dict[str, Any]) -> bool:
+    """Whether the flags ask for another draw than the run's, or for more samples than it had."""
+    if settings.get("max_samples") and (flags.get("max_samples") or 0) > settings["max_samples"]:
+        return True
+    return any(flags[name] != settings.get(name) for name in _DRAWING if name in flags)
+
+
+def _subset(source: Source, config: Config) -> Source:
+    return selection.subset(source, config.max_samples, config.seed, config.balance_subset)
+
+
+def _by_places(
+    trained: TrainedWeights, config: Config, dataset: Dataset, wanted: str | None, world: World
+) -> ScoredSplit | None:
+    assert trained.header is not None
+    record, name = trained.header["split"], None
+    with suppress(UserError):  # the caller's next attempt says so
         name = choose_split(dataset.splits, wanted, config.data)
-    except UserError:  # the run's way of reading does not fit this data
-        return False
-    return (name in trained_on.HELD_OUT or wanted == "train") and _is_unchanged(dataset, name, header)
+    role = "train" if name == WHOLE else name
+    if name is None or (role == "train" and wanted != "train"):
+        return None
+    if dataset.splits[name].fingerprint == record.get("fingerprints", {}).get(role):
+        return ScoredSplit(config, dataset, name, _subset(dataset.splits[name], config), is_own=True)
+
+    part = parts_in(record).get(str(role))
+    if part is None or part.origin != dataset.parts[name].origin:
+        return None
+    whole = dataset.given[part.origin]
+    if whole.fingerprint != part.fingerprint:
+        return None
+    if part.digests is None and not part.stand_ins.overlaps(stand_ins_of(whole)):
+        return None
+    source = dataset.source_of(part.part_in(dataset))
+    chosen = _subset(source, config)
+    is_own = chosen is source and labels_hash(whole) == part.labels and _has_same_images(source, part, world)
+    return ScoredSplit(config, dataset, name, chosen, is_own)
 
 
-def _is_unchanged(dataset: Dataset, name: str, header: State) -> bool:
-    """Whether the split is the one in the run's identity. `--max-samples` may take more or less of it than the run."""
-    settings, identity = header["config"], header["identity"]
-    source = selection.subset(
-        dataset.whole_splits[name], settings.get("max_samples"), settings["seed"], settings["balance_subset"]
-    )
-    key = "train" if name == WHOLE else name
-    content = source.version()
-    return source.fingerprint == identity.get(key) and content == identity.get(f"{key} content", content)
+def _has_same_images(source: Source, part: StoredPart, world: World) -> bool:
+    digests = read_digests(source, world)
+    if digests is None or part.digests is None:
+        return True
+    return bool(((digests == part.digests) | (part.digests == UNREADABLE) | (digests == UNREADABLE)).all())
 
 
-def _check_other_split(split: ScoredSplit, header: State, flags: dict[str, Any]) -> bool:
-    """Refuse a changed copy of the run's own split. Returns whether the split is known to have been trained on."""
-    config, dataset, name = split.config, split.dataset, split.name
-    records = trained_on.records_in(header)
-    was_drawn = header["config"]["val_fraction"] or header["config"].get("fold") is not None
-    if f"{name}_data" not in flags and trained_on.is_same_data(dataset, config, records[0]):
-        if name in trained_on.HELD_OUT and not trained_on.is_recorded(dataset, name, records[0]["held_out"]):
-            raise _changed(name, dataset, config)
-        if name == WHOLE and was_drawn and "val" in header["identity"]:
-            raise UserError(
-                f"{config.data} holds images that the run was trained on, but has changed, so its validation set "
-                "cannot be told from them. Undo the change; or give --data with other images; or score all of them "
-                "regardless, with --split train."
-            )
-    if name == WHOLE and was_drawn and not records[0]["landmarks"]:
-        log.warning(
-            f"This run has no record of its training images. If {config.data} is its data, moved and changed, "
-            "most of it was trained on, and this is no held-out score."
+def _by_digests(trained: TrainedWeights, dataset: Dataset, wanted: str | None, world: World) -> ScoredSplit | None:
+    assert trained.header is not None
+    parts, name = parts_in(trained.header["split"]), wanted or "val"
+    whole = dataset.given.get("train")
+    if name not in parts or parts["val"].origin != "train" or whole is None or "val" in dataset.given:
+        return None
+    is_named = "data" in trained.flags
+    known = {split: _known(parts[split]) for split in ("train", "val")}
+    if is_named and wanted is None and len(rows_among(whole, known["train"] | known["val"], world)) < len(whole):
+        return None  # it has new images, which the user must mean too
+
+    rows, count = rows_among(whole, known[name], world), parts[name].rows.count()
+    if 2 * len(rows) < count:
+        if is_named:
+            return None
+        raise UserError(
+            f"{whole.name} has changed, and only {len(rows):,} of the {count:,} samples of the run's {SETS[name]} are "
+            "found in it. Undo the change; or give --val-data, with images that the run never saw."
         )
-    is_training_set = any(trained_on.is_recorded(dataset, name, [record["train"]]) for record in records)
-    return is_training_set or trained_on.has_landmarks(split.source, records)
+    log.info(f"{whole.name} is not as the run had it. It holds {len(rows):,} of the {count:,} in its {SETS[name]}.")
+    return ScoredSplit(trained.config, dataset, name, _subset(View(whole, rows), trained.config))
 
 
-def _changed(name: str, dataset: Dataset, config: Config) -> UserError:
-    if name == "val" and trained_on.is_drawn(dataset, config):
-        return UserError(
-            f"{trained_on.drawing_flag(config)} would now hold out other samples than it did for the run, and most of "
-            f"those were trained on. The data's files or labels, {trained_on.drawing_flags(config, 'or')} differ from "
-            "the run's. Undo that; or give --val-data, with images that the run never saw."
-        )
-    return UserError(
-        f"The {_DESCRIPTIONS[name]} is not the one that the run held out: its files or labels have changed. Undo "
-        f"that; or, if you know that none of it was trained on, score it as it is now by naming it with --{name}-data."
-    )
-
-
-def _as_training_data(config: Config, dataset: Dataset, name: str, wanted: str | None) -> ScoredSplit:
-    if wanted != "train":
-        log.warning(f"The model was trained on images of {dataset.splits[name].name}, so this is no held-out score.")
-    return ScoredSplit(config, dataset, name, was_trained_on=wanted != "train")
+def _known(part: StoredPart) -> Ranges:
+    if part.digests is None:
+        return part.stand_ins
+    return Ranges.of(np.setdiff1d(part.digests, np.array([UNREADABLE], np.uint64)))

@@ -24,6 +24,7 @@ from dtrain.runs import run_files
 from dtrain.runs.ancestry import history_of
 from dtrain.runs.dataset import Dataset, Part, refuse_doubtful_classes
 from dtrain.runs.split_record import (
+    NOT_LOOKED_FOR,
     Record,
     StoredPart,
     digest_set,
@@ -55,12 +56,15 @@ def for_new_run(dataset: Dataset, config: DataConfig, world: World, ancestors: M
         UserError: If a class would lose all its training samples, or a score over half of its samples.
     """
     refuse_doubtful_classes(dataset, config)
-    dataset = _with_copies_together(dataset, config, world)
+    dataset = with_copies_together(dataset, config, world)
     histories = {name: history_of(weights, dataset, config, world) for name, weights in ancestors.items()}
     inherited, notes = Ranges(), []
     for name, history in histories.items():
         inherited |= history.trained_on
-        notes += history.check_can_tell(name, dataset, [split for split in dataset.splits if split != "train"], world)
+        for split in dataset.splits.keys() - {"train"}:
+            history.refuse_if_changed(name, dataset, split)
+        if history.is_vague and "val" in dataset.splits:
+            notes.append(f"{NOT_LOOKED_FOR} among what {name} has trained on")
 
     left_out, held_out = {}, Ranges()
     for name, source in dataset.splits.items():
@@ -81,10 +85,15 @@ def for_new_run(dataset: Dataset, config: DataConfig, world: World, ancestors: M
     return _recorded(_leaving_out(dataset, left_out), left_out, inherited, notes, world)
 
 
-def _with_copies_together(dataset: Dataset, config: DataConfig, world: World) -> Dataset:
-    """Subsets stay as they are drawn, since only their digests are read. Their copies are left out of training."""
+def with_copies_together(dataset: Dataset, config: DataConfig, world: World) -> Dataset:
+    """Every rank must call this. It draws the validation set again, with the copies of an image on one side.
+
+    Subsets stay as they are drawn, since only their own digests are read. Their copies are left out of training.
+    """
+    if not dataset.is_drawn:
+        return dataset
     whole = dataset.given["train"]
-    if not dataset.is_drawn or len(dataset.splits["train"]) + len(dataset.splits["val"]) < len(whole):
+    if len(dataset.splits["train"]) + len(dataset.splits["val"]) < len(whole):
         return dataset
     digests = read_digests(whole, world)
     if digests is None or len(np.unique(digests)) == len(digests):
@@ -145,9 +154,12 @@ def _recorded(
     return replace(dataset, record=make_record(dataset, parts, inherited, notes))
 
 
-def record_without_digests(fingerprints: Mapping[str, str]) -> Record:
-    """The record of a run that knows only each split's `Source.fingerprint`. Its split was drawn blind to copies."""
-    return {"fingerprints": dict(fingerprints)}
+def record_without_digests(fingerprints: Mapping[str, str], may_be_misread: bool = False) -> Record:
+    """The record of a run that knows only each split's `Source.fingerprint`. Its split was drawn blind to copies.
+
+    With `may_be_misread`, other fingerprints are no proof that the data has changed.
+    """
+    return {"fingerprints": dict(fingerprints), "may_be_misread": may_be_misread}
 
 
 class Differences(NamedTuple):

@@ -3,7 +3,7 @@
     {"parts": {"train": PART, "val": PART, "test": PART}, "classes": HASH, "inherited": RANGES, "notes": [LINE, …]}
 
 A PART is a `StoredPart`. `inherited` has the digests that the run's parents and teacher trained on, and `notes` the
-opening lines that count what was left out. A record *without digests* is only `{"fingerprints": {"train": HASH, …}}`.
+opening lines that count what was left out. A record *without digests* has `{"fingerprints": {"train": HASH, …}}`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,6 +22,7 @@ from dtrain.runs.dataset import Dataset, Part
 from dtrain.runtime.seeding import digest
 
 Record = Mapping[str, Any]
+NOT_LOOKED_FOR = "copies were not looked for"
 _RANGES = ("rows", "left_out", "stand_ins")
 
 
@@ -141,3 +142,8 @@ def make_record(dataset: Dataset, parts: Mapping[str, StoredPart], inherited: Ra
 def parts_in(record: Record) -> dict[str, StoredPart]:
     """The run's splits by name. A record without digests has none."""
     return {name: StoredPart.from_stored(part) for name, part in record.get("parts", {}).items()}
+
+
+def split_names(record: Record) -> list[str]:
+    """The splits that the run had."""
+    return list(record.get("parts") or record["fingerprints"])

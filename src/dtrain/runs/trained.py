@@ -64,7 +64,7 @@ def _weights_in(data: bytes, path: Path, ema: bool = True) -> Weights:
     return Weights(
         name=str(path),
         preprocessing={name: settings[name] for name in _PREPROCESSING if name in settings},
-        outputs=state.get("outputs", len(state["classes"]) or 1),  # dtrain 0.1.0 stored only the classes
+        outputs=state["outputs"],
         classes=state["classes"],
         state=state["ema"] if ema and state["ema"] else state["model"],
         settings=settings,

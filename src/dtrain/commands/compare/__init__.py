@@ -1,7 +1,7 @@
 """`dtrain compare`: a table of runs, with the mean and the spread over seeds and folds.
 
-The table comes from each run's two small files, and needs no torch. Paired differences and out-of-fold predictions
-need each sample's outputs. `by_sample.py` adds those, and is imported only when they are wanted.
+The table comes from what each run has recorded. Paired differences and out-of-fold predictions need each sample's
+outputs, which `by_sample.py` adds.
 """
 
 import math
@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dtrain.commands.compare import report
+from dtrain.commands.compare import by_sample, report
 from dtrain.commands.compare.report import Comparison
 from dtrain.commands.compare.rows import Row, make_rows
 from dtrain.commands.compare.scores import choose_scores, higher_is_better, reported_losses
@@ -38,9 +38,7 @@ def compare(places: Sequence[str], settings: CompareConfig, eval_flags: dict[str
     keys = choose_scores(runs, settings.metric)
     _warn_of_misleading_scores(runs, keys)
     if any(run.scores and key not in run.scores for run in runs for key in keys):
-        from dtrain.commands.compare.by_sample import add_missing_scores
-
-        add_missing_scores(runs, keys, settings.split, eval_flags)
+        by_sample.add_missing_scores(runs, keys, settings.split, eval_flags)
 
     # Two runs that are named one by one are meant to be set against each other, even if only their seeds differ.
     are_two_named = len(places) == len(runs) == 2 and not settings.out_of_fold
@@ -100,10 +98,9 @@ def _fold_shares(row: Row) -> frozenset[tuple[int | None, float]]:
 def _add_intervals(
     comparison: Comparison, settings: CompareConfig, eval_flags: dict[str, Any], places: Sequence[str]
 ) -> None:
-    from dtrain.commands.compare.by_sample import add_intervals
-
     runs = [run for row in comparison.rows for run in row.runs]
-    add_intervals(comparison, settings, eval_flags, Path(settings.out or _default_out(places, runs)).expanduser())
+    out = Path(settings.out or _default_out(places, runs)).expanduser()
+    by_sample.add_intervals(comparison, settings, eval_flags, out)
 
 
 def _default_out(places: Sequence[str], runs: list[StoredRun]) -> Path:

@@ -1,4 +1,4 @@
-"""The parts of a comparison that need each sample's outputs, and therefore torch."""
+"""The parts of a comparison that need each sample's outputs."""
 
 import math
 from collections.abc import Sequence

@@ -14,8 +14,7 @@ import numpy as np
 
 from dtrain.commands.compare.predictions import Predictions
 from dtrain.commands.compare.rows import Estimate, Row
-from dtrain.errors import UserError, abbreviate
-from dtrain.runtime.logs import log
+from dtrain.errors import UserError
 from dtrain.tasks.resampling import Bootstrap, Statistic, difference
 from dtrain.tasks.scored_samples import ScoredSamples
 
@@ -111,14 +110,6 @@ def _estimate(bootstrap: Bootstrap, statistic: Statistic | None) -> Estimate:
 def _joined_folds(folds: list[ScoredSamples], name: str) -> ScoredSamples:
     if len({_meaning(fold) for fold in folds}) > 1:
         raise UserError(f"The folds of {name} have different classes. Train them all on the same data.")
-    keys = [key for fold in folds for key in fold.keys.tolist()]
-    keys_name_samples = all(len(set(fold.keys)) == len(fold.keys) for fold in folds)  # shards may each count from 0
-    repeated = [key for key, count in Counter(keys).items() if count > 1]
-    if keys_name_samples and repeated:
-        log.warning(
-            f"{name}: several folds hold {abbreviate(repeated)}. The data lists these twice, or has changed between "
-            "the runs. They may have been trained on, and they count twice."
-        )
     return ScoredSamples.joined(folds)
 
 

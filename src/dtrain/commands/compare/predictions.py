@@ -1,6 +1,5 @@
 """Each run's output for every sample of a split. A run does not store these, so it is evaluated once, on demand."""
 
-import math
 import os
 import shlex
 from contextlib import suppress
@@ -15,7 +14,6 @@ from dtrain.errors import UserError
 from dtrain.runs import checkpoint
 from dtrain.runs.trained import checkpoint_in
 from dtrain.runtime.files import output
-from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import digest
 from dtrain.tasks import scored_samples
 from dtrain.tasks.scored_samples import ScoredSamples
@@ -34,14 +32,7 @@ class Predictions:
         """What `dtrain eval` or an earlier comparison has left for the run's best weights, or else a new evaluation."""
         if not run.scores:
             raise UserError(f"{run.folder} has no {self.split} scores. Name the other runs.")
-        samples = self._stored_or_new(run)
-        recorded, losses = run.scores.get("loss"), samples.scores.get("loss")
-        if recorded and losses is not None and not math.isclose(losses.mean(), recorded, rel_tol=0.02, abs_tol=1e-4):
-            log.warning(
-                f"{run.name} now has the loss {losses.mean():.4g}, and had {recorded:.4g} when it trained. Its images "
-                "or its code may have changed, and its intervals are of what it scores now."
-            )
-        return samples
+        return self._stored_or_new(run)
 
     def _split_of(self, run: StoredRun) -> str:
         """The name by which `dtrain eval` knows the compared split of this run."""
@@ -69,11 +60,13 @@ class Predictions:
         try:
             with launch(Config(**flags)) as (world, _):
                 results = score_split(str(run.folder), ema=True, split=split, flags=flags, world=world)
+            assert results is not None, "there is only one rank"
+            if not results.split.is_own:
+                raise UserError("its images or labels are no longer those that it was scored on. Restore them.")
         except UserError as error:
             command = f"dtrain eval {shlex.quote(str(run.folder))} --split {self._split_of(run)} --data NEW_PLACE"
             raise UserError(
                 f"Cannot evaluate {run.folder}: {error}\nIf the data has only moved, run `{command}`, and compare "
                 "will use its results."
             ) from None
-        assert results is not None, "there is only one rank"
         return results.samples

@@ -1,7 +1,7 @@
 """Sorting runs into the rows of the table. A *row* holds the runs that differ only in their seeds and their fold.
 
-*Twins* are runs that agree in their seeds and their fold too. They are not repeats of one experiment, so they never
-share a row.
+Their checkpoints must record the same data and code. *Twins*, which agree in their seeds and their fold too, are not
+repeats of one experiment either.
 """
 
 import dataclasses
@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 from dtrain.commands.compare.stored_runs import StoredRun
 from dtrain.config import Config
+from dtrain.errors import abbreviate
+from dtrain.runtime.logs import log
 
 _REPEATS = ("seed", "split_seed", "fold")
 # A run may continue with other values of these, but its scores depend on them.
@@ -83,9 +85,9 @@ def make_rows(runs: Sequence[StoredRun], each_run: bool) -> list[Row]:
     groups = []
     needs_folders = each_run
     for alike in _grouped(runs, lambda run: _values(run, names)):
-        for group in _without_twins(alike):
-            needs_folders = needs_folders or len(group) < len(alike)
-            groups.append(group)
+        of_these_settings = [group for experiment in _by_experiment(alike) for group in _without_twins(experiment)]
+        needs_folders = needs_folders or len(of_these_settings) > 1
+        groups += of_these_settings
     shown = _worth_showing(names, runs)
     if each_run:
         groups = [[run] for run in runs]
@@ -100,8 +102,25 @@ def make_rows(runs: Sequence[StoredRun], each_run: bool) -> list[Row]:
     return rows
 
 
+def _by_experiment(runs: list[StoredRun]) -> list[list[StoredRun]]:
+    """Runs with the same settings, parted where their data, their code or the weights that they began with differ."""
+    experiments: list[tuple[dict[str, str], list[StoredRun]]] = []
+    for run in runs:
+        for facts, members in experiments:
+            if all(facts.get(name, value) == value for name, value in run.facts.items()):
+                facts.update(run.facts)
+                members.append(run)
+                break
+        else:
+            experiments.append((dict(run.facts), [run]))
+    if len(experiments) > 1:
+        names = abbreviate(members[0].name for _, members in experiments)
+        log.info(f"{names} have the same settings, but other data, code or pretrained weights, so each has its row.")
+    return [members for _, members in experiments]
+
+
 def _without_twins(runs: list[StoredRun]) -> list[list[StoredRun]]:
-    """Twins with the same settings differ in something unseen, such as their code. Their folders part them."""
+    """A mean would count the same draw twice. Twins are parted by their folders."""
     if not _has_twins(runs):
         return [runs]
     by_parent_folder = _grouped(runs, lambda run: run.folder.parent)
@@ -115,8 +134,11 @@ def _has_twins(runs: list[StoredRun]) -> bool:
 
 
 def _common_folder(runs: list[StoredRun]) -> str:
-    names = sorted({run.name.rpartition("/")[0] for run in runs})
-    return runs[0].name if len(runs) == 1 else " ".join(names)
+    """The folder that the runs are in, where that tells them from the others; or else their own."""
+    parents = sorted({run.name.rpartition("/")[0] for run in runs})
+    if len(runs) > 1 and all(parents):
+        return " ".join(parents)
+    return " ".join(run.name for run in runs)
 
 
 def _worth_showing(names: list[str], runs: Sequence[StoredRun]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Reading finished runs from their `config.toml` and `summary.json`. No checkpoint is opened."""
+"""Reading finished runs from their `config.toml`, their `summary.json` and a checkpoint's header."""
 
 import os
 import re
@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dtrain.cluster.status import find_runs
+from dtrain.commands.compare.experiments import facts_of_experiment, has_validated_on_test
 from dtrain.config import Config
 from dtrain.config.own_code import names_code
 from dtrain.config.recipes import read_recipe, stored
 from dtrain.errors import UserError, abbreviate
-from dtrain.runs import run_files
+from dtrain.runs import checkpoint, run_files
 from dtrain.runtime.logs import log
 
 _MOVED_ASIDE = re.compile(r".*\.old-\d+")  # by --fresh
@@ -32,6 +32,7 @@ class StoredRun:
         best_by: The score that picked those weights.
         best_mode: "max" or "min", or None if the run does not say.
         validated_on_test: Whether it had no validation set, so that its test set picked those weights.
+        facts: What `facts_of_experiment` gives, or nothing if its checkpoints have been deleted.
     """
 
     folder: Path
@@ -42,6 +43,7 @@ class StoredRun:
     best_by: str
     best_mode: str | None
     validated_on_test: bool
+    facts: dict[str, str]
 
     @property
     def fold(self) -> int | None:
@@ -70,7 +72,7 @@ def read_runs(places: Sequence[str], split: str) -> list[StoredRun]:
     folders: dict[Path, Path] = {}
     for place in places:
         root = Path(place).expanduser()
-        found = find_runs(root) if root.is_dir() else []
+        found = run_files.find_runs(root) if root.is_dir() else []
         if not found:
             raise UserError(f"There are no runs in {root}. Name a run's folder, or a folder of runs.")
         for folder in found:
@@ -105,6 +107,7 @@ def _read_run(folder: Path, name: str, summary: dict[str, Any], split: str) -> S
         if "model_args" in derived:
             derived.add(f"model_args.{key}")
     scores = summary.get("best" if split == "val" else "test") or {}
+    header = checkpoint.peek(folder)
     return StoredRun(
         folder=folder,
         name=name,
@@ -113,11 +116,6 @@ def _read_run(folder: Path, name: str, summary: dict[str, Any], split: str) -> S
         scores={key: value for key, value in scores.items() if key not in _NOT_SCORES},
         best_by=summary.get("best_by") or settings.get("best_by", "loss"),
         best_mode=summary.get("best_mode") or settings.get("best_mode"),
-        validated_on_test=_validated_on_test(summary),
+        validated_on_test=header is not None and has_validated_on_test(header),
+        facts=facts_of_experiment(header) if header else {},
     )
-
-
-def _validated_on_test(summary: dict[str, Any]) -> bool:
-    """Such a run records its best validation as its test, and two different sets would not agree in every digit."""
-    best, test = summary.get("best") or {}, summary.get("test") or {}
-    return bool(test.get("loss")) and all(best.get(key) == test.get(key) for key in ("count", "loss"))

@@ -1,12 +1,11 @@
 """The data half of `dtrain doctor`: reading every image once, and reporting what was found.
 
 The report gives each split's image sizes, mean and standard deviation, the labels, the unreadable files, the
-constant images, and the *leaks*: validation or test images that are also in the training split, and so inflate the
-results. With `--group-field`, a group that two splits share is a leak too.
+constant images, and the *leaks*: validation or test images that are also in the training split, which a run leaves out
+of training. With `--group-field`, a group that two splits share is a leak too.
 """
 
-import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -15,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dtrain.config import Config
-from dtrain.data.image_defaults import decide_pixel_range
-from dtrain.data.pixel_checks import warn_of_lost_pixels
+from dtrain.data.facts import FACTS, digests_in, facts_of, survey
+from dtrain.data.pixel_range import decide_pixel_range
 from dtrain.data.sampling.sampler import split_evenly
 from dtrain.data.sources.base import Source
 from dtrain.data.splits import pick
@@ -25,6 +24,8 @@ from dtrain.data.transforms.jpeg_damage import find_loss
 from dtrain.distributed.world import World
 from dtrain.errors import BadImage, abbreviate
 from dtrain.runs.dataset import open_dataset
+from dtrain.runs.split import with_copies_together
+from dtrain.runs.split_record import read_digests
 from dtrain.runs.trained import find_weights
 from dtrain.runs.validation_split import lacking_classes, shared_groups
 from dtrain.runtime.logs import log
@@ -42,7 +43,7 @@ class _Row(NamedTuple):
     label: float | np.ndarray
     height: int
     width: int
-    digest: bytes  # of its stored bytes, so only exact copies have the same one
+    digest: int  # of its stored bytes, where no table has that already
     is_constant: bool  # whether all its pixels are the same
 
 
@@ -60,18 +61,21 @@ def take_census(config: Config, world: World) -> int:
     Returns:
         The number of faults, which are unreadable images, constant images and leaks.
     """
-    dataset = open_dataset(config, world)
+    dataset = with_copies_together(open_dataset(config, world), config, world)
     sources = dataset.splits
 
-    is_range_given = config.pixel_range is not None
     weights = find_weights(config) if isinstance(config.pretrained, str) else None
-    pixel_range = decide_pixel_range(config, pick(sources, "train"), weights.preprocessing if weights else {})
+    train, of_weights = pick(sources, "train"), weights.preprocessing if weights else {}
+    pixel_range = decide_pixel_range(config, train, of_weights, survey(train, world), is_new_run=True)
     config = replace(config, pixel_range=pixel_range)
 
-    tallies = {}
+    tallies, digests = {}, {}
     for split, source in sources.items():
-        warn_of_lost_pixels(source, config, is_range_given)
-        tallies[split] = _tally_split(split, source, config, world)
+        in_table = read_digests(source, world)
+        tallies[split] = tally = _tally_split(split, source, config, world, must_hash=in_table is None)
+        digests[split] = {row.position: row.digest for row in tally.rows}
+        if in_table is not None:
+            digests[split] = {position: int(in_table[position]) for position in digests[split]}
         _describe_split(split, len(source), tallies[split])
 
     labels = {split: np.array([row.label for row in tally.rows]) for split, tally in tallies.items() if tally.rows}
@@ -81,17 +85,17 @@ def take_census(config: Config, world: World) -> int:
         log.info(f"Classes that the {split} set lacks: {abbreviate(names, _MOST_LISTED)}")
     unreadable_count = _list_unreadable(tallies)
     constant_count = _list_constant(sources, tallies)
-    leak_count = _list_leaks(sources, tallies) + _list_shared_groups(dataset.whole_splits)
+    leak_count = _list_leaks(sources, digests) + _list_shared_groups(sources)
     return unreadable_count + constant_count + leak_count
 
 
-def _tally_split(split: str, source: Source, config: Config, world: World) -> _Tally:
+def _tally_split(split: str, source: Source, config: Config, world: World, must_hash: bool) -> _Tally:
     """Every rank must call this. Each reads its part of the split, and all get the tally of the whole."""
     own = split_evenly(len(source), world.size)[world.rank]
     chunks = [own[start : start + _SAMPLES_PER_CHUNK] for start in range(0, len(own), _SAMPLES_PER_CHUNK)]
     threads = 1 if source.runs_user_code else world.cores  # a user's dataset may not be thread-safe
     with ThreadPoolExecutor(threads) as pool:
-        results = pool.map(partial(_tally_samples, source, config), chunks)
+        results = pool.map(partial(_tally_samples, source, config, must_hash), chunks)
         own_tallies = list(track(results, len(chunks), f"Reading {split}"))
 
     all_tallies = []
@@ -100,7 +104,7 @@ def _tally_split(split: str, source: Source, config: Config, world: World) -> _T
     return _combine(all_tallies)
 
 
-def _tally_samples(source: Source, config: Config, indices: range) -> _Tally:
+def _tally_samples(source: Source, config: Config, must_hash: bool, indices: range) -> _Tally:
     rows = []
     unreadable = []
     moments = []
@@ -115,11 +119,8 @@ def _tally_samples(source: Source, config: Config, indices: range) -> _Tally:
             continue
         height, width = decoded[0].shape[:2]
         is_constant = all(_is_constant(pixels) for pixels in decoded)
-        rows.append(
-            _Row(
-                position=index, label=label, height=height, width=width, digest=_digest(images), is_constant=is_constant
-            )
-        )
+        digest = _digest(images) if must_hash else 0
+        rows.append(_Row(index, label, height, width, digest, is_constant))
         moments.append(_moments(decoded))
     return _Tally(rows, unreadable, np.sum(moments, axis=0))
 
@@ -140,10 +141,9 @@ def _is_constant(pixels: np.ndarray) -> bool:
     return bool((pixels[0] == pixels[0, 0]).all() and (pixels == pixels[0]).all())
 
 
-def _digest(images: Iterable[Stored]) -> bytes:
-    """A hash of one sample's images, each of which is a file's bytes or an array of pixels."""
-    content = b"".join(image if isinstance(image, bytes) else image.tobytes() for image in images)
-    return hashlib.blake2b(content, digest_size=16).digest()
+def _digest(images: tuple[Stored, ...]) -> int:
+    """What a table would hold for this sample."""
+    return int(digests_in(np.array([[facts_of(image) for image in images]], FACTS))[0])
 
 
 def _moments(images: list[np.ndarray]) -> np.ndarray:
@@ -216,20 +216,23 @@ def _list_shared_groups(sources: dict[str, Source]) -> int:
     return count
 
 
-def _list_leaks(sources: Mapping[str, Source], tallies: dict[str, _Tally]) -> int:
-    """Log the first of the held-out samples that are copies of training samples, and return how many there are."""
-    if "train" not in tallies:
-        return 0
-    train_position_of = {row.digest: row.position for row in tallies["train"].rows}
-    leaks: list[tuple[str, _Row]] = []
-    for split, tally in tallies.items():
-        if split != "train":
-            leaks.extend((split, row) for row in tally.rows if row.digest in train_position_of)
+def _list_leaks(sources: Mapping[str, Source], digests: Mapping[str, Mapping[int, int]]) -> int:
+    """Log the first of the held-out samples that are copies of training samples, and return how many there are.
 
+    `digests` has, for each split, those of its readable samples by their indices.
+    """
+    if "train" not in sources:
+        return 0
+    held_out = [split for split in sources if split != "train"]
+    train_position_of = {digest: position for position, digest in digests["train"].items()}
+    leaks = [
+        (split, position, train_position_of[digest])
+        for split in held_out
+        for position, digest in digests[split].items()
+        if digest in train_position_of
+    ]
     lines = [f"Validation or test files identical to a training file: {len(leaks)}"]
-    for split, row in leaks[:_MOST_LISTED]:
-        held_out_file = sources[split].describe(row.position)
-        training_file = sources["train"].describe(train_position_of[row.digest])
-        lines.append(f"{held_out_file} = {training_file}")
+    for split, position, train_position in leaks[:_MOST_LISTED]:
+        lines.append(f"{sources[split].describe(position)} = {sources['train'].describe(train_position)}")
     log.info("\n  ".join(lines))
     return len(leaks)

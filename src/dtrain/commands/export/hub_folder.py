@@ -13,10 +13,13 @@ from dtrain.config import ResolvedConfig
 from dtrain.errors import UserError
 from dtrain.models.hub import names
 from dtrain.models.hub.of_transformers import TransformersModel
+from dtrain.models.hub.repository import file_digest
 from dtrain.models.outputs import set_eval_flip
 from dtrain.models.weights import Weights
+from dtrain.runs import ancestry
 from dtrain.runtime.files import output
 from dtrain.runtime.logs import log
+from dtrain.runtime.seeding import digest
 
 _FILES = ("README.md", "config.json", "model.safetensors", "preprocessor_config.json")
 
@@ -37,6 +40,8 @@ def write(folder: Path, model: nn.Module, config: ResolvedConfig, weights: Weigh
         text = card.model_card(config, weights, ema, library.NAME, library.snippet(model), caveats)
         (draft / "README.md").write_text(text, encoding="utf-8", errors="replace")
         _copy_files(draft, folder)
+    file = folder / "model.safetensors"  # `--pretrained FOLDER` knows it by one hash, and `--model FOLDER` by the other
+    ancestry.keep_record(weights, [digest(file.read_bytes()), file_digest([file])], config)
     return gap
 
 

@@ -17,7 +17,9 @@ from dtrain.config import ResolvedConfig
 from dtrain.errors import UserError, require
 from dtrain.models.hub.names import without_location
 from dtrain.models.weights import Weights
+from dtrain.runs import ancestry
 from dtrain.runtime.files import output
+from dtrain.runtime.seeding import digest
 
 FORMAT = 1  # of the description that each file carries
 _DESCRIBED = ("mean", "std", "pixel_range", "crop_pct", "crop_mode", "interpolation", "model_args", "eval_flip")
@@ -33,14 +35,16 @@ def write(path: Path, format: str, model: nn.Module, config: ResolvedConfig, wei
     """Write the file `path` if its outputs are the model's, and return the largest difference between the two."""
     images = trial_images(config)
     convert = {"safetensors": _to_safetensors, "torch": _to_program, "onnx": _to_onnx}[format]
-    exported = convert(model, images[:_TRACED_BATCH_SIZE], _description(config, weights))
+    exported = convert(model, images[:_TRACED_BATCH_SIZE], _description(path, config, weights))
     gap = check_outputs(model, exported.reopened, images, format)
     with output(path) as file:
         file.write(exported.data)
+    if format == "safetensors":  # the one that dtrain can start from
+        ancestry.keep_record(weights, [digest(exported.data)], config)
     return gap
 
 
-def _description(config: ResolvedConfig, weights: Weights) -> str:
+def _description(path: Path, config: ResolvedConfig, weights: Weights) -> str:
     """The JSON that tells a program without dtrain how to prepare an image, and what the outputs mean."""
     description = {
         "format": FORMAT,
@@ -50,6 +54,7 @@ def _description(config: ResolvedConfig, weights: Weights) -> str:
         "input_shape": config.eval_input_shape,
         **{name: getattr(config, name) for name in _DESCRIBED},
         "model": without_location(config.model),
+        "run": ancestry.way_to_record(weights, path),
     }
     if weights.hub_config:
         description["hub_config"] = weights.hub_config
