@@ -20,6 +20,7 @@ from dtrain.data.splits import choose_split
 from dtrain.data.transforms.mixing import Mix
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
+from dtrain.runs import migrate
 from dtrain.runs.dataset import Dataset, open_dataset
 from dtrain.runs.parts import load_part
 from dtrain.runs.resolve import resolve
@@ -27,8 +28,7 @@ from dtrain.runtime import resources
 from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import preserve_global_rng
 
-STATE_FORMAT = 2
-_RECORDED_IN_FORMAT_1 = ("seed", "batch_size", "shuffle", "data")
+STATE_FORMAT = 3
 # Keywords of torch's DataLoader, and what to do instead.
 _DATALOADER_KEYWORDS = {
     "num_workers": "Use workers.",
@@ -145,7 +145,7 @@ class Loader:
 
     @cached_property
     def _order(self) -> dict[str, Any]:
-        """All that a state is valid for. It waits until it is needed, since telling data apart may fetch shards."""
+        """All that a state is valid for. It waits until it is needed, since telling data apart may download some."""
         order = _order_settings(self._config)
         if self._train:
             order["steps_per_epoch"] = len(self)
@@ -198,13 +198,10 @@ class Loader:
             raise UserError("This is not a loader's state. Pass what Loader.state_dict() returned.")
         if state["format"] > STATE_FORMAT:
             raise UserError(f"This loader state has format {state['format']}. Upgrade dtrain.")
-        compared = _RECORDED_IN_FORMAT_1 if state["format"] == 1 else self._order
-        changed = [name for name in compared if name in state and state[name] != self._order[name]]
+        state = migrate.loader_state(state)
+        changed = [name for name, value in self._order.items() if state.get(name, value) != value]
         if "data" in changed or "content" in changed:
-            cure = "Use the same samples and labels."
-            if state["format"] == 1:
-                cure += " If they are the same, pass data_format=1, which reads them as dtrain 0.1.0 did."
-            raise UserError(f"This state is from a loader with other data. {cure}")
+            raise UserError("This state is from a loader with other data. Use the same samples and labels.")
         if "steps_per_epoch" in changed and len(changed) > 1:
             changed.remove("steps_per_epoch")  # it follows from the batch size, so naming it could mislead
         if changed:
@@ -260,4 +257,5 @@ def open_for_loading(data: Any, settings: dict[str, Any], world: World) -> Opene
         config, own_dataset = Config(**settings, data=data), None
     else:
         config, own_dataset = Config(**settings), data
+    config.check_recipe()
     return Opened(config, open_dataset(config, World(), own_dataset), world, is_object=own_dataset is not None)

@@ -111,8 +111,7 @@ def _find_training_set(header: State, dataset: Dataset, world: World) -> Source 
 
 def _places_to_look(settings: Config, header: State, dataset: Dataset, world: World) -> Iterator[Dataset]:
     yield dataset
-    # Only files are opened again: no command, code or address that a checkpoint names.
-    if world.broadcast(os.path.exists(settings.data)):
+    if world.broadcast(os.path.exists(settings.data)):  # nothing is downloaded for this, and no command is run
         reopened = open_if_possible(replace(settings, val_data=None, test_data=None), header, world)
         if reopened:
             yield reopened

@@ -1,7 +1,6 @@
 """Setting up `dtrain eval` and `dtrain predict`: a run or pretrained weights, with flags on top."""
 
 import os
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 
 from dtrain.config import Config, ResolvedConfig
+from dtrain.config.pipes import PIPE_PREFIX
 from dtrain.config.python_objects import refuse_placeholders
 from dtrain.config.values import flag
 from dtrain.distributed.world import World
@@ -38,7 +38,6 @@ WAY_OF_READING = (
 )
 _OF_THE_DATA = ("val_data", "test_data", *WAY_OF_READING)
 _OF_THE_MACHINE = ("workers", "threads", "device", "cache", "cache_dir", "cache_size")
-_COMMAND = re.compile(r"\bpipe:")  # anywhere in a list of places
 
 
 class TrainedWeights(NamedTuple):
@@ -84,7 +83,7 @@ def _settings_that_carry_over(weights: Weights, flags: dict[str, Any]) -> dict[s
         dropped.add("classes")
     stored = {name: value for name, value in weights.settings.items() if name not in dropped}
     for name in ("data", "val_data", "test_data"):
-        if name not in flags and _COMMAND.search(stored.get(name) or ""):
+        if name not in flags and PIPE_PREFIX in (stored.get(name) or ""):
             raise UserError(
                 f"dtrain runs no command that is stored in a checkpoint. Give {flag(name)} {stored[name]!r}."
             )

@@ -27,6 +27,7 @@ from dtrain.runs.split_record import (
     read_digests,
     rows_among,
     stand_ins_of,
+    undated,
     without,
 )
 from dtrain.runtime.logs import log
@@ -62,7 +63,8 @@ def split_to_score(trained: TrainedWeights, wanted: str | None, world: World) ->
     """
     split = find_own_split(trained, wanted, world) or _open_other_split(trained, wanted, world)
     if wanted == "train":
-        return split
+        part = parts_in(trained.header["split"]).get("train") if split.is_own and trained.header else None
+        return replace(split, source=without(split.source, part.left_out.rows())) if part else split
     source, name = split.source, trained.weights.name
     history = history_of(trained.weights, split.dataset, split.config, world)
     if not split.is_own:
@@ -160,7 +162,8 @@ def _by_places(
         return None
     source = dataset.source_of(part.part_in(dataset))
     chosen = _subset(source, config)
-    is_own = chosen is source and labels_hash(whole) == part.labels and _has_same_images(source, part, world)
+    has_same_labels = labels_hash(whole) == part.labels and undated(whole.version()) == undated(part.version)
+    is_own = chosen is source and has_same_labels and _has_same_images(source, part, world)
     return ScoredSplit(config, dataset, name, chosen, is_own)
 
 

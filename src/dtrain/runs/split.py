@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dtrain.config import DataConfig
-from dtrain.data.facts import DATES, UNREADABLE
+from dtrain.data.facts import UNREADABLE
 from dtrain.data.loading.bad_samples import Place
 from dtrain.data.sampling.ranges import Ranges
 from dtrain.data.sources.base import Source
@@ -33,6 +33,7 @@ from dtrain.runs.split_record import (
     parts_in,
     read_digests,
     rows_among,
+    undated,
     without,
 )
 from dtrain.runs.validation_split import describe_draw, draw
@@ -209,7 +210,7 @@ def differences(dataset: Dataset, record: Record, world: World, folder: Path, re
             samples.append(f"{what} files or labels")
         if whole.version() == part.version:
             continue
-        if whole.version().startswith(DATES) and part.version.startswith(DATES):
+        if undated(whole.version()) == undated(part.version):
             versions.append(f"the dates of {what} files")
         elif whole.runs_user_code:
             behaviour.append(f"{what} samples")
@@ -274,7 +275,6 @@ def data_id(record: Record) -> str:
         return digest(sorted(record["fingerprints"].items()))
     hashes = [record["classes"]]
     for name, part in sorted(parts_in(record).items()):
-        version = "" if part.version.startswith(DATES) else part.version
         samples = part.fingerprint if part.digests is None else part.digests
-        hashes.append(digest(name, part.labels, version, part.rows.firsts, part.rows.lasts, samples))
+        hashes.append(digest(name, part.labels, undated(part.version), part.rows.firsts, part.rows.lasts, samples))
     return digest(*hashes)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dtrain.data.facts import UNREADABLE, digests_in
+from dtrain.data.facts import DATES, UNREADABLE, digests_in
 from dtrain.data.sampling.ranges import Ranges
 from dtrain.data.sources.base import Source
 from dtrain.data.sources.view import View
@@ -66,6 +66,11 @@ def labels_hash(source: Source) -> str:
     """A hash of what the data says of each sample: its label, its group and its fold. It reads nothing."""
     columns = [column.digest() for column in (source.groups, source.folds) if column]
     return digest(source.labels if source.labels_at_hand else source.fingerprint, *columns)
+
+
+def undated(version: str) -> str:
+    """A `Source.version`, unless it is made only of dates, which a copy of the same data does not keep."""
+    return DATES if version.startswith(DATES) else version
 
 
 @dataclass(frozen=True, eq=False)

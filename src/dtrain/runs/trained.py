@@ -14,7 +14,7 @@ from dtrain.errors import UserError
 from dtrain.models import hub
 from dtrain.models.hub.names import is_repository
 from dtrain.models.weights import Weights, published
-from dtrain.runs import checkpoint, weights_file
+from dtrain.runs import checkpoint, migrate, weights_file
 from dtrain.runs.header import header_of
 from dtrain.runtime.seeding import digest
 
@@ -36,9 +36,9 @@ def checkpoint_in(run: str | os.PathLike[str], *preferred: str) -> Path:
     for candidate in (path, *(path / "checkpoints" / name for name in preferred)):
         if candidate.is_file():
             return candidate
-    for name in preferred:  # dtrain 0.1.0 set some intact checkpoints aside
+    for name in preferred:
         candidate = (path / "checkpoints" / name).with_suffix(".damaged")
-        if checkpoint.is_whole(candidate):
+        if migrate.was_wrongly_set_aside(candidate):
             return candidate
     inside = sorted(found.parent.name for found in path.glob("*/checkpoints"))
     if inside:

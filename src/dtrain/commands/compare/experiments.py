@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from dtrain.data.facts import DATES
 from dtrain.runs import identity
-from dtrain.runs.split_record import Record, parts_in
+from dtrain.runs.split_record import Record, parts_in, undated
 from dtrain.runtime.seeding import digest, hashed
 
 _DRAWING = ("val_fraction", "folds", "fold", "max_samples", "seed", "split_seed")
@@ -32,8 +31,7 @@ def _facts_of_data(record: Record) -> dict[str, str]:
     facts = {}
     for origin in {part.origin for part in parts}:
         first, *others = of_origin = [part for part in parts if part.origin == origin]
-        version = "" if first.version.startswith(DATES) else first.version
-        facts |= {f"{origin} names": first.fingerprint, f"{origin} labels": digest(first.labels, version)}
+        facts |= {f"{origin} names": first.fingerprint, f"{origin} labels": digest(first.labels, undated(first.version))}
         if first.digests is not None:
             rows = first.rows | others[0].rows if others else first.rows
             # A sum is the same however the samples were divided.
