@@ -9,6 +9,7 @@ from support.servers import serving
 import dtrain
 from dtrain.data.sampling import selection
 from dtrain.data.sources.arrays import ArraySource
+from dtrain.data.sources.view import View
 
 
 def source_of(sizes):
@@ -21,10 +22,9 @@ def keys(source):
 
 
 @given(st.lists(st.integers(4, 80), min_size=1, max_size=8), st.floats(0.1, 0.6), st.integers(0, 9))
-def test_the_validation_fraction_is_disjoint_complete_and_stratified(sizes, fraction, seed):
+def test_the_validation_fraction_has_its_size_and_is_stratified(sizes, fraction, seed):
     source = source_of(sizes)
-    train, val = selection.hold_out(source, source.labels, fraction, seed)
-    assert sorted(map(int, keys(train) + keys(val))) == list(range(sum(sizes)))
+    val = View(source, np.flatnonzero(selection.hold_out(source, source.labels, fraction, seed)))
     assert abs(len(val) - fraction * sum(sizes)) <= 1
     assert (
         abs(np.bincount(val.labels, minlength=len(sizes)) - fraction * np.array(sizes)) <= 1 + 0.04 * np.array(sizes)

@@ -43,7 +43,7 @@ def compare(capsys):
 
 
 def record(name, top1, status="finished", loss=1.0, **settings):
-    """The two files of a run that the table reads."""
+    """A run whose checkpoints have been deleted."""
     folder = Path("runs", name)
     folder.mkdir(parents=True)
     (folder / "config.toml").write_text(to_toml(dtrain.Config(**{"best_by": "top1"} | settings)))
@@ -196,6 +196,27 @@ def test_the_cure_for_data_that_has_moved_gives_the_paired_difference(compare, l
         assert main.run(shlex.split(cure.replace("NEW_PLACE", "moved"))) == 0
     assert "Paired differences" in compare("--paired", "--split", split)
     assert ("The test set picked the best weights" in logged()) == (val_fraction == 0)
+
+
+def test_seeds_make_one_row_only_if_their_images_labels_and_code_were_the_same(compare):
+    def train(seed):
+        settings = SETTINGS | {"model": "net.py:Remembering", "epochs": 1, "val_fraction": 0.25}
+        dtrain.train(dtrain.Config(**settings, data="d", seed=seed, out=f"runs/{seed}"))
+
+    shutil.copy(SETTINGS["model"].rpartition(":")[0], "net.py")
+    write_images("d", range(8))
+    train(0)
+    train(1)
+    add_image("new", 99)
+    Path("new/99.png").replace("d/ant/1.png")
+    train(2)
+    Path("d/ant/7.png").rename("d/bee/7.png")
+    train(3)
+    Path("net.py").write_text(Path("net.py").read_text().replace("self.head(colours)", "2 * self.head(colours)"))
+    train(4)
+    assert sorted(row["settings"]["run"] for row in compare("--json")["rows"]) == ["0 1", "2", "3", "4"]
+    with pytest.raises(UserError, match="no longer those that it was scored on"):
+        compare("runs/0", "runs/1", "--paired")
 
 
 def with_losses(losses, keys, groups=None):

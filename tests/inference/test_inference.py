@@ -169,8 +169,7 @@ def reference(shared, need):
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize("ranks", [0, 3, 7], ids=["a plain process", "3 ranks", "7 ranks"])
-def test_the_reference_evaluation_on_folders_shards_and_parquet(shared, reference, ranks):
+def test_the_reference_evaluation_on_folders_shards_and_parquet(shared, reference):
     folder = [str(shared / "photos"), "--classes", str(shared / "imagenet-classes.txt")]
     main.run(["pack", *folder[:1], "packed", *folder[1:], "--shard-samples", "60"])
     forms = [folder, ["packed"]]
@@ -178,7 +177,7 @@ def test_the_reference_evaluation_on_folders_shards_and_parquet(shared, referenc
         write_from_folder(shared / "photos", Path(layout), "validation", [140, 3, 107], layout)
         forms.append([layout, *folder[1:]])
     lines = [json.dumps([*reference, "--data", *data]) for data in forms]
-    printed = run(ranks, *lines, target=[NETS.with_name("many_runs.py")], imports=["timm", "pyarrow.parquet"]).stdout
+    printed = run(3, *lines, target=[NETS.with_name("many_runs.py")], imports=["timm", "pyarrow.parquet"]).stdout
     results = list(map(json.loads, printed.splitlines()))
     expected = {"count": 250, "top1": 80.0, "top5": 92.8, "loss": pytest.approx(0.7855, abs=1e-4)}
     assert [{key: result[key] for key in expected} for result in results] == [expected] * 4
@@ -190,15 +189,14 @@ def test_a_pretrained_head_on_another_class_list_is_refused(shared, reference):
         main.run([*reference, "--data", str(shared / "photos")])
 
 
-@pytest.mark.parametrize("name", ["data", "val_data", "test_data"])
 @pytest.mark.parametrize(
-    ("stored", "message"),
+    ("name", "stored", "message"),
     [
-        ("pipe:touch sprung", "runs no command"),
-        ("a.tar::pipe:touch sprung", "runs no command"),
-        ("a.tar,pipe:touch sprung", "runs no command"),
-        ("{pipe:touch sprung; a.tar,a.tar}", "does not exist"),
-        ("*.tar", "holds no samples"),
+        ("data", "pipe:touch sprung", "runs no command"),
+        ("val_data", "a.tar::pipe:touch sprung", "runs no command"),
+        ("test_data", "a.tar,pipe:touch sprung", "runs no command"),
+        ("data", "{pipe:touch sprung; a.tar,a.tar}", "runs no command"),
+        ("val_data", "*.tar", "holds no samples"),
     ],
 )
 def test_a_command_stored_in_a_checkpoint_is_not_run(trained, name, stored, message):

@@ -32,7 +32,7 @@ def test_the_log_has_the_splits_the_classes_and_what_was_left_out():
 
 def test_a_test_set_that_stands_in_for_validation_is_shown_as_such():
     write_folder(Path("d/train"), 1)
-    write_folder(Path("d/test"), 1)
+    write_folder(Path("d/test"), 1, seed=1)
     assert summary_of("d")[1:4] == ["train: d/train", "test: d/test", "val: the test set"]
 
 
