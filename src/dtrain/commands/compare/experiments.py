@@ -31,7 +31,10 @@ def _facts_of_data(record: Record) -> dict[str, str]:
     facts = {}
     for origin in {part.origin for part in parts}:
         first, *others = of_origin = [part for part in parts if part.origin == origin]
-        facts |= {f"{origin} names": first.fingerprint, f"{origin} labels": digest(first.labels, undated(first.version))}
+        facts |= {
+            f"{origin} names": first.fingerprint,
+            f"{origin} labels": digest(first.labels, undated(first.version)),
+        }
         if first.digests is not None:
             rows = first.rows | others[0].rows if others else first.rows
             # A sum is the same however the samples were divided.
