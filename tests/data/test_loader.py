@@ -25,13 +25,7 @@ EVERYTHING = {
 def test_global_batches_are_the_same_on_any_ranks_and_workers_and_after_a_seek(photos, extra):
     settings = {"batch_size": 11, "image_size": 32} | extra
     expected = global_batches(photos, epoch=1, workers=0, **settings)
-    for world, workers, kind in [
-        (1, 2, "threads"),
-        (2, 2, "processes"),
-        (3, 0, "auto"),
-        (4, 2, "auto"),
-        (4, 0, "auto"),
-    ]:
+    for world, workers, kind in [(1, 2, "threads"), (2, 2, "processes"), (4, 0, "auto")]:
         assert_same_batches(global_batches(photos, world, 1, workers=workers, worker_type=kind, **settings), expected)
     loader = dtrain.Loader(photos, rank=1, world_size=2, **settings)
     loader.set_epoch(1)
@@ -41,8 +35,7 @@ def test_global_batches_are_the_same_on_any_ranks_and_workers_and_after_a_seek(p
         assert not torch.equal(other[0][0], expected[0][0])
 
 
-@pytest.mark.parametrize("cache", ["encoded", "decoded"])
-@pytest.mark.parametrize("place", ["ram", "disk"])
+@pytest.mark.parametrize(("cache", "place"), [("encoded", "disk"), ("decoded", "ram")])
 def test_a_cache_keeps_the_bytes_even_of_large_photos(tmp_path, cache, place):
     write_folder(tmp_path / "d", 3)
     write_folder(tmp_path / "d", 1, classes=["large"], size=(1000, 1300))

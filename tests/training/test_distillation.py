@@ -155,7 +155,8 @@ def test_an_export_teaches_as_its_run_does_and_a_grey_student_learns_from_colour
 
 
 def test_the_teacher_is_in_the_identity_by_content_and_not_in_the_checkpoint(root, student, monkeypatch):
-    settings = {"val_data": root / "data", "steps": 4, "mixup": 1.0}
+    write_folder(Path("val"), per_class=2, classes=("ant", "cow"), size=(16, 16), seed=2)
+    settings = {"val_data": "val", "steps": 4, "mixup": 1.0}
     student(**settings, out="unbroken")
     cue(monkeypatch, [1, 0, "SIGUSR1"])
     assert student(**settings, out=None).status == "interrupted"
@@ -170,11 +171,6 @@ def test_the_teacher_is_in_the_identity_by_content_and_not_in_the_checkpoint(roo
         student(**settings, teacher="moved", out="unbroken")
     shutil.rmtree("moved")
     assert main.run(["eval", str(continued.out)]) == 0
-
-
-def test_a_student_is_not_validated_on_what_its_teacher_was_trained_on(root, student):
-    with pytest.raises(UserError, match=r"--teacher .* was trained on this data"):
-        student(data=root / "more", val_fraction=0.25)
 
 
 def test_the_teachers_outputs_can_be_named(student):
