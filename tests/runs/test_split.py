@@ -168,7 +168,6 @@ def test_the_same_data_may_move_and_be_renamed_but_not_be_edited_or_relabelled()
     os.rename("d", "moved")
     os.rename("moved/ant/29.png", "moved/ant/290.png")
     assert differences(record, "moved", val_fraction=0.2) == SAME
-    assert split.data_id(new_run("moved", val_fraction=0.2).record) == split.data_id(record)
 
     add_image("other", 99)
     os.replace("other/99.png", "moved/ant/11.png")
@@ -215,7 +214,8 @@ def test_a_record_without_digests_keeps_its_draw_and_then_gets_them():
     assert differences(without_digests(before), val_fraction=0.5) == SAME
     assert differences(without_digests(before), val_fraction=0.5, seed=1).samples
     continued = split.take_up(opened(val_fraction=0.5), without_digests(before), World())
-    assert numbers(continued, "val") == numbers(before, "val")
+    assert numbers(continued, "train") == numbers(before, "train")
+    assert numbers(continued, "val") == [n for n in numbers(before, "val") if n not in numbers(before, "train")]
     shutil.copy("d/ant/1.png", "d/ant/3.png")
     assert differences(continued.record, val_fraction=0.5).samples
 

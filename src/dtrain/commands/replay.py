@@ -39,8 +39,10 @@ def replay(run: str, step: int, out: str | None, **flags: Any) -> dict[str, Any]
     refuse_placeholders(given, ["data", "transform"], "Give it as {flag} file.py:function.")
     if not given.cache_max_side:  # no other cache changes a pixel, and one batch is not worth building it
         given = replace(given, cache="none")
-    dataset = open_for_training(given, World(), may_be_stored=True)
     header = checkpoint.peek(folder)
+    if header and "classes" not in flags:
+        given = replace(given, classes_text=header["classes_text"])
+    dataset = open_for_training(given, World(), may_be_stored=True)
     if header:
         code = [name for name in identity.changed_code(header, given) if name in ("data", "transform")]
         changed = [f"the code of --{name}" for name in code if name not in flags]

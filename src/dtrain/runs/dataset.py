@@ -53,10 +53,6 @@ class Dataset:
         """Whether the validation set was taken out of the training data."""
         return "val" in self.parts and self.parts["val"].origin == "train"
 
-    @property
-    def whole_splits(self) -> Splits:
-        return self.splits
-
     def source_of(self, part: Part) -> Source:
         source = self.given[part.origin]
         return source if part.rows is None else View(source, part.rows)

@@ -116,11 +116,6 @@ def find_own_split(trained: TrainedWeights, wanted: str | None, world: World) ->
         if "data" in flags:  # the run's way of reading may be wrong for this data
             dataset = open_if_possible(replace(trained.config, max_samples=None), header, world)
         split = _by_digests(trained, dataset, wanted, world) if dataset else None
-    if split is None and "data" not in flags and settings.get("classes") and not config.classes:
-        raise UserError(
-            f"The data is not the run's, or cannot be read without the run's class list {settings['classes']}, which "
-            "is gone. Give it with --classes."
-        )
     return split
 
 

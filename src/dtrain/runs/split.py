@@ -249,9 +249,7 @@ def take_up(dataset: Dataset, record: Record, world: World, read: bool = True) -
     of a record that had none.
     """
     if "fingerprints" in record:
-        if not read:
-            return replace(dataset, record=record)
-        return _recorded(dataset, dict.fromkeys(dataset.parts, _NO_ROWS), Ranges(), [], world)
+        return _with_first_digests(dataset, world) if read else replace(dataset, record=record)
 
     before = parts_in(record)
     left_out = {name: part.left_out.rows() for name, part in before.items()}
@@ -269,12 +267,15 @@ def take_up(dataset: Dataset, record: Record, world: World, read: bool = True) -
     return replace(dataset, record=make_record(dataset, parts, inherited, record["notes"]))
 
 
-def data_id(record: Record) -> str:
-    """A hash of a run's data and split, which leaves out where the data lies, what its files are called, and dates."""
-    if "fingerprints" in record:
-        return digest(sorted(record["fingerprints"].items()))
-    hashes = [record["classes"]]
-    for name, part in sorted(parts_in(record).items()):
-        samples = part.fingerprint if part.digests is None else part.digests
-        hashes.append(digest(name, part.labels, undated(part.version), part.rows.firsts, part.rows.lasts, samples))
-    return digest(*hashes)
+def _with_first_digests(dataset: Dataset, world: World) -> Dataset:
+    """The run has trained on its whole training set, so any copies must go from its scores."""
+    trained_on = digest_set(dataset.splits["train"], world)
+    left_out, notes = dict.fromkeys(dataset.splits, _NO_ROWS), []
+    for name, source in dataset.splits.items():
+        seen = rows_among(source, trained_on, world) if name != "train" else _NO_ROWS
+        if len(seen) == len(source):  # a stored run must go on, and has nothing else to be scored on
+            notes.append(f"{name} is not held out: the run trains on all of it")
+        elif len(seen):
+            left_out[name] = seen
+            notes.append(f"left out of {name}: {len(seen):,} that this run has trained on")
+    return _recorded(_leaving_out(dataset, left_out), left_out, Ranges(), notes, world)

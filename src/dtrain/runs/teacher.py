@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -78,7 +77,6 @@ class Teacher:
     model: TeacherModel  # on the device, in evaluation mode
     loss: Loss  # of the student's outputs and the teacher's
     config: ResolvedConfig  # the teacher's own
-    header: dict[str, Any] | None  # of its checkpoint, if a run of dtrain's made it
     digest: str  # of all that decides its answers, except for the code of a user's model
     description: str  # for the lines that open a run
 
@@ -173,7 +171,7 @@ def build_teacher(
     # A published model's digest is only a tag, such as IMAGENET1K_V1. Any other is of a file, wherever that lies.
     source = name if weights.state is None and not names.is_repository(name) else ""
     answers = digest(source, weights.digest, outputs, height, width, own.interpolation, own.mean, own.std)
-    return Teacher(fitted, loss, own, weights.header, answers, description)
+    return Teacher(fitted, loss, own, answers, description)
 
 
 def _settings_of_teacher(weights: Weights, student: ResolvedConfig) -> ResolvedConfig:

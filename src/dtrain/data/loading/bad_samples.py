@@ -56,11 +56,6 @@ class BadSamples:
             self._found[place] = image
         self._check_budget()
 
-    def add(self, reports: Iterable[Mapping[str, str]]) -> None:
-        for report in reports:
-            for where, reason in report.items():
-                self.add_from(where, [{0: Unreadable(where, reason)}])
-
     def _check_budget(self) -> None:
         known = self.known
         if known and not self.budget:
@@ -101,9 +96,9 @@ class BadSamples:
         """Its part of a checkpoint."""
         return {"placed_bad_samples": [[*place, *image] for place, image in self._found.items()]}
 
-    def load_state_dict(self, state: Mapping[str, Any], splits: Any = None) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take up a checkpoint's images. Call `check_again` next."""
-        stored = state.get("placed_bad_samples", [])
+        stored = state["placed_bad_samples"]
         self._found = {Place(split, index): Unreadable(where, reason) for split, index, where, reason in stored}
 
 
