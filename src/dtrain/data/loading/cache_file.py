@@ -20,7 +20,6 @@ from typing import Any
 import numpy as np
 
 from dtrain.data.sources.base import Sample, Source
-from dtrain.data.sources.shard_set import ShardSet
 from dtrain.data.sources.view import View
 from dtrain.data.store.byte_cache import Opened
 from dtrain.data.transforms.decode import Stored
@@ -76,8 +75,6 @@ class Cached(View):
         self._table, self._labels = _table_and_labels(self._bytes)
         self.pixels = self._as_one_array()
         self.is_fetched = False  # the blocks keep their order, but none is fetched again
-        if base.shards:  # they keep their order, but none is fetched again
-            self.shards = ShardSet(base.shards.sizes)
         if not base.labels_at_hand:
             self.labels = self._labels
 

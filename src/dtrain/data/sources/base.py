@@ -8,7 +8,6 @@ import numpy as np
 
 from dtrain.config.labels import LabelForm
 from dtrain.data.index.categories import Categories
-from dtrain.data.sources.shard_set import ShardSet
 from dtrain.data.transforms.decode import Stored
 from dtrain.distributed.world import World
 from dtrain.errors import BadImage, UserError
@@ -75,7 +74,6 @@ class Source:
     groups: Categories | None = None
     folds: Categories | None = None
     defaults: dict[str, Any] = {}  # noqa: RUF012 - replaced, never changed in place
-    shards: ShardSet | None = None
     block_sizes: np.ndarray | None = None
     is_fetched = False
     runs_user_code = False

@@ -34,9 +34,6 @@ class View(Source):
         self.runs_user_code = base.runs_user_code
         self.groups = _part_of(base.groups, indices)
         self.folds = _part_of(base.folds, indices)
-        self.shards = base.shards
-        if indices is not None and base.shards:
-            self.shards = base.shards.restricted_to(indices)
         self.is_fetched = base.is_fetched
         self.block_sizes = base.block_sizes
         if indices is not None and base.block_sizes is not None:
