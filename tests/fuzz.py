@@ -1,6 +1,6 @@
 """Coverage-guided fuzzing of one parser. It needs atheris, and is no part of the test suite.
 
-python tests/fuzz.py tar|jpeg|index|manifest|beton [SECONDS]
+python tests/fuzz.py tar|jpeg|index|manifest|classes|beton [SECONDS]
 """
 
 import logging
@@ -17,7 +17,7 @@ from dtrain.data.store import locations
 if __name__ == "__main__":
     parse, seeds = PARSERS[sys.argv[1]]
     for name, module in list(sys.modules.items()):
-        if name.startswith(("dtrain.data.sources", "dtrain.data.transforms.jpeg", "dtrain.config.text_files")):
+        if name.startswith(("dtrain.data.index", "dtrain.data.transforms.jpeg", "dtrain.config.text_files")):
             owners = [module, *(item for item in vars(module).values() if isinstance(item, type))]
             for function in (item for owner in owners for item in vars(owner).values()):
                 if getattr(function, "__module__", None) == name and hasattr(function, "__code__"):

@@ -14,13 +14,25 @@ from contextlib import suppress
 from pathlib import Path
 
 from dtrain import Config
-from dtrain.data.index.beton import Beton
+from dtrain.data.index import beton
+from dtrain.data.index.class_list import read_class_list
+from dtrain.data.index.formats import Request
 from dtrain.data.index.manifest import open_manifest
-from dtrain.data.index.shards import index, tar
+from dtrain.data.index.shards import index_file, tar
+from dtrain.data.store.byte_cache import Opened
+from dtrain.data.store.shard import Shard
+from dtrain.data.store.table_source import TableSource
+from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from support import jpeg_crops
 
-CONFIGS = [Config(), Config(max_bad_samples=9), Config(image_field="2", label_field="1"), Config(task="regression")]
+CONFIGS = [
+    Config(),
+    Config(max_bad_samples=9),
+    Config(image_field="2", label_field="1"),
+    Config(label_form="numbers"),
+    Config(label_form="tags"),
+]
 
 
 def _with_right_checksums(archive):
@@ -34,23 +46,34 @@ def _with_right_checksums(archive):
     return b"".join(blocks)
 
 
+def index_tar(data, fields):
+    """The table of a shard with these bytes."""
+    Path("input").write_bytes(data)
+    with open("input", "rb") as file:
+        return tar.index_shard(Shard("input"), Opened(file.fileno(), len(data)), fields)
+
+
+def open_beton(data):
+    """An FFCV file with these bytes, as a source."""
+    Path("input").write_bytes(data)
+    (table,) = beton.index(Request("input", "--data", CONFIGS[0], World(), labelled=True)).values()
+    return TableSource(table)
+
+
 def parse_tar(data):
     """Scan a shard, with guessed fields and with named ones. No sample may reach past the end of the file."""
-    Path("input").write_bytes(_with_right_checksums(data))
-    with open("input", "rb") as file:
-        for fields in (tar.Fields(), tar.Fields(("png",), "json.a", classes={"cat": 1})):
-            with suppress(UserError):
-                table = tar.scan(file.fileno(), "input", fields)
-                assert len(table.keys) == len(table.labels)
-                ends = table.spans.sum(2)  # a span is an offset and a length
-                assert (ends <= len(data)).all()
+    for fields in (tar.Fields(), tar.Fields(("png",), ("json.a",), classes={"cat": 1})):
+        with suppress(UserError):
+            table = index_tar(_with_right_checksums(data), fields)
+            assert len(table.keys[0]) == len(table.labels)
+            assert (table.places["offset"] + table.places["size"] <= len(data)).all()
 
 
 def parse_index(data):
     """Read an index of shards. Its shards are commands only if the user named the index itself by a command."""
     for location in ("d/index.json", "pipe:cat d/index.json", "d/list.txt"):
         with suppress(UserError):
-            shards = [shard for split in index.parse(data, location).splits.values() for shard in split]
+            shards = [shard for split in index_file.parse(data, location).splits.values() for shard in split]
             assert all(shard.location.startswith("pipe:") == location.startswith("pipe:") for shard in shards)
 
 
@@ -59,16 +82,23 @@ def parse_manifest(data):
     config = CONFIGS[zlib.crc32(data) % len(CONFIGS)]
     Path("input").write_bytes(data)
     with suppress(UserError):
-        for source in open_manifest(Path("input"), config).values():
+        for source in map(TableSource, open_manifest(Path("input"), config).values()):
             assert source.fingerprint
             assert source.key(len(source) - 1)
 
 
-def parse_beton(data):
-    """Open an FFCV file, and read its first few samples."""
+def parse_class_list(data):
+    """Read a class list. Each class has a name of its own."""
     Path("input").write_bytes(data)
     with suppress(UserError):
-        source = Beton(Path("input"))
+        names = read_class_list("input").names
+        assert len(set(names)) == len(names) > 0
+
+
+def parse_beton(data):
+    """Open an FFCV file, and read its first few samples."""
+    with suppress(UserError):
+        source = open_beton(data)
         for number in range(min(4, len(source))):
             source.read(number)
 
@@ -120,17 +150,21 @@ _INDEXES = [
 ]
 _MANIFESTS = [
     'Title\npath,label,split\na.jpg,cat,train\n"i\\b.png",dog,valid\n',
+    "path,is_valid,haze,road\na.jpg,0,1,0\ni/b.png,1,0,1\n",
+    '{"path": ["a.jpg", "i/b.png"], "labels": [[1, 0], [0, 1]]}',
     "a.jpg 1\ni/b.png 2\n",
     "face;body;age\na.jpg;i/b.png;1.5\n",
     '{"file": "a.jpg", "class": 1}\n{"file": ["a.jpg", "i/b.png"], "class": 2}',
     '{"train": {"a.jpg": "x"}, "test": [["i/b.png", "x"]]}',
 ]
+_CLASS_LISTS = [b"cat\ndog\n", b"id,name\n1,cat\n2,dog\n", b'{"0": ["n01", "cat"], "1": "dog"}']
 _LIST_OF_SHARDS = b"a-{0..3}.tar\n{b,c}.tar\n"
 
 PARSERS = {
     "tar": (parse_tar, [_tar(tarfile.GNU_FORMAT), _tar(tarfile.PAX_FORMAT)]),
     "index": (parse_index, [*(json.dumps(table).encode() for table in _INDEXES), _LIST_OF_SHARDS]),
     "manifest": (parse_manifest, [text.encode(encoding) for text in _MANIFESTS for encoding in ("utf-8", "utf-16")]),
+    "classes": (parse_class_list, _CLASS_LISTS),
     "jpeg": (jpeg_crops.decode_crops, jpeg_crops.SEEDS),
     "beton": (parse_beton, [_beton()]),
 }

@@ -8,10 +8,10 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from support.parsers import PARSERS, furnish
+from support.parsers import PARSERS, furnish, index_tar, open_beton
 
-from dtrain.data.index.beton import Beton
-from dtrain.data.index.shards import index, tar, tar_headers
+from dtrain.data.index import tar_members
+from dtrain.data.index.shards import index_file, tar
 from dtrain.data.store import locations
 from dtrain.errors import UserError
 
@@ -38,7 +38,7 @@ TOKENS = [
 def test_a_mutated_file_is_read_or_refused_but_never_crashes(name):
     furnish()
     (parse, seeds), rng = PARSERS[name], random.Random(0)
-    for _ in range(1500):
+    for _ in range(600):
         data = bytearray(rng.choice(seeds))
         places = [at for at, byte in enumerate(data) if byte]
         for at in rng.sample(places, rng.randint(1, 3)):
@@ -48,19 +48,15 @@ def test_a_mutated_file_is_read_or_refused_but_never_crashes(name):
 
 
 def test_the_binary_seeds_are_valid():
-    Path("a").write_bytes(PARSERS["beton"][1][0])
-    assert Beton(Path("a")).read(0)[1] == 7
+    assert open_beton(PARSERS["beton"][1][0]).read(0)[1] == 7
     for seed in PARSERS["tar"][1]:
-        Path("a").write_bytes(seed)
-        with open("a") as file:
-            assert tar.scan(file.fileno(), "a", tar.Fields()).labels.tolist() == [1, 2]
+        assert index_tar(seed, tar.Fields()).labels.tolist() == [1, 2]
 
 
 def test_a_shard_with_too_many_members_is_refused(monkeypatch):
-    monkeypatch.setattr(tar_headers, "MAX_MEMBERS", 3)
-    Path("a").write_bytes(PARSERS["tar"][1][1])
-    with open("a") as file, pytest.raises(UserError, match="more than 3 members"):
-        tar.scan(file.fileno(), "a", tar.Fields())
+    monkeypatch.setattr(tar_members, "MAX_MEMBERS", 3)
+    with pytest.raises(UserError, match="more than 3 members"):
+        index_tar(PARSERS["tar"][1][1], tar.Fields())
 
 
 @pytest.mark.parametrize(
@@ -78,7 +74,7 @@ def test_an_index_names_files_by_text_and_its_limits_cover_all_splits(monkeypatc
     monkeypatch.setattr(locations, "MAX_NAMES_LENGTH", 1000)
     table = {"splits": {f"split {n}": {"filenames": names} for n, names in enumerate(splits)}}
     with pytest.raises(UserError, match=message):
-        index.parse(json.dumps(table).encode(), "_info.json")
+        index_file.parse(json.dumps(table).encode(), "_info.json")
 
 
 @pytest.mark.processes

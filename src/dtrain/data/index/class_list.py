@@ -80,11 +80,17 @@ class ClassList:
 
 def class_list_of(config: DataConfig) -> ClassList | None:
     """The list that `--classes` names, or None."""
-    return None if config.classes is None else read_class_list(config.classes)
+    text = class_list_text(config)
+    if config.classes is None or text is None:
+        return None
+    return _parse(text, Path(config.classes).expanduser())
 
 
 def class_list_text(config: DataConfig) -> str | None:
-    return config.classes and read_text(Path(config.classes).expanduser(), _MAX_BYTES, "class list")
+    """What the `--classes` file holds. For a trained run that is what it held then, wherever the file is today."""
+    if config.classes is None:
+        return None
+    return config.classes_text or read_text(Path(config.classes).expanduser(), _MAX_BYTES, "class list")
 
 
 def read_classes(file: str | None) -> list[str] | None:
@@ -95,9 +101,13 @@ def read_classes(file: str | None) -> list[str] | None:
 
 
 def read_class_list(file: str) -> ClassList:
-    """The class list in `file`, in any of its forms. Numbered classes are sorted by their numbers."""
+    """The class list in `file`."""
     path = Path(file).expanduser()
-    text = read_text(path, _MAX_BYTES, "class list")
+    return _parse(read_text(path, _MAX_BYTES, "class list"), path)
+
+
+def _parse(text: str, path: Path) -> ClassList:
+    """Read the text of `path` as a class list in any of its forms. Numbered classes are sorted by their numbers."""
     if _JSON_START.match(text) or (path.suffix.lower() == ".json" and text.lstrip().startswith(("{", "["))):
         classes = _from_json(text, path)
     else:

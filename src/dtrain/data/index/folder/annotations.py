@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from dtrain.config import DataConfig
 from dtrain.data.index.any_path import AnyPath, read_text
 from dtrain.data.index.folder import imagenet
 from dtrain.data.index.image_files import image_files
@@ -45,7 +44,7 @@ def find_imagenet_labels(root: AnyPath) -> AnyPath:
     )
 
 
-def annotated_images(root: AnyPath, paths: Strings, file: AnyPath, config: DataConfig | None = None) -> Table:
+def annotated_images(root: AnyPath, paths: Strings, file: AnyPath) -> Table:
     """The images `paths` under `root`, labelled by `file`."""
     log.info(f"{root}: the labels are from {file}.")
     image_ids = [_image_id(path) for path in paths]

@@ -24,7 +24,7 @@ def file_in(folder: AnyPath) -> AnyPath | None:
     return folder / names[0] if names else None
 
 
-def data_folder(root: AnyPath, config: DataConfig | None = None) -> AnyPath:
+def data_folder(root: AnyPath) -> AnyPath:
     """`root/data`, where a downloaded repository keeps its images and their metadata there; or else `root`."""
     data = root / "data"
     if not data.is_dir() or file_in(root):

@@ -11,6 +11,7 @@ from dtrain.config.labels import LabelForm
 from dtrain.data.index.categories import Categories
 from dtrain.data.index.class_list import class_list_of
 from dtrain.data.index.labels import splits
+from dtrain.data.index.labels.cells import Cell
 from dtrain.data.index.labels.columns import Columns, NoLabels, choose_columns
 from dtrain.data.index.labels.sheet import Sheet
 from dtrain.data.index.labels.values import Labels, read_labels
@@ -108,7 +109,7 @@ def label_rows(
 def _rows_with_labels(sheet: Sheet, column: int, config: DataConfig) -> np.ndarray:
     """All rows, less those that a column with stored classes marks as unlabelled."""
     title, cells = sheet.titles[column], sheet.columns[column]
-    marks = () if config.label_form == "numbers" and title not in sheet.classes else _MINUS_ONE
+    marks: Sequence[Cell] = () if config.label_form == "numbers" and title not in sheet.classes else _MINUS_ONE
     if all(not cell or cell in marks for cell in cells):
         raise NoLabels(
             f"{sheet.name} has no labels: the column {title!r} is empty or -1 in every row. If another holds them, "
@@ -116,7 +117,9 @@ def _rows_with_labels(sheet: Sheet, column: int, config: DataConfig) -> np.ndarr
         )
     if title not in sheet.classes:
         return np.arange(len(cells))
-    kept = np.flatnonzero([cell != "" and cell not in marks for cell in cells])  # an empty list of tags is a label
+    if not _holds_lists(cells):  # among lists, a blank is an image without tags
+        marks = (*marks, "")
+    kept = np.flatnonzero([cell not in marks for cell in cells])
     if len(kept) < len(cells):
         log.warning(
             f"{sheet.name}: left out {len(cells) - len(kept):,} of its {len(cells):,} rows, which have no label."
@@ -130,8 +133,7 @@ def _read_labels(sheet: Sheet, named: Sheet, columns: Sequence[int], config: Dat
         return Labels(np.zeros(sheet.row_count, np.int64))
     if len(columns) == 1:
         cells, stored = sheet.columns[columns[0]], sheet.classes.get(sheet.titles[columns[0]])
-        is_list = isinstance(cells[0], tuple)
-        if stored and is_list:
+        if stored and _holds_lists(cells):
             config = replace(config, label_form=config.label_form or "tags")
         elif stored and config.label_form in (None, "class"):
             return Labels(np.array(cells, np.int64), _unless_renamed(stored, config))
@@ -139,6 +141,10 @@ def _read_labels(sheet: Sheet, named: Sheet, columns: Sequence[int], config: Dat
             named.full_texts(columns[0], "If it lists tags, or marks one tag with 1 and 0, give --task multi-label.")
     titles = [nfc(sheet.titles[column]) for column in columns]
     return read_labels([named.columns[column] for column in columns], titles, config, sheet.name, sheet.place)
+
+
+def _holds_lists(cells: Sequence[Cell]) -> bool:
+    return any(isinstance(cell, tuple) for cell in cells)
 
 
 def _unless_renamed(stored: Sequence[str], config: DataConfig) -> Sequence[str] | None:

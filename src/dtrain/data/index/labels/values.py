@@ -138,7 +138,8 @@ def _read_vectors(
     if not lists:
         return None
     are_numbers = all(vectors.is_mark(item) or plain_number(item) is not None for label, _ in lists for item in label)
-    if reading.form == "numbers" or (are_numbers and len(lists) == len(labels)):
+    are_alike = len(lists) == len(labels) and len(set(map(len, labels))) == 1
+    if reading.form == "numbers" or (are_numbers and are_alike):
         return vectors.read_cells(places, reading)
     label, where = lists[0]
     raise UserError(f"{where}: the labels look multi-label, as in {list(label)!r:.80}. --task multi-label reads those.")

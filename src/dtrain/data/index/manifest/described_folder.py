@@ -45,6 +45,8 @@ def read_described(
         log.warning(f"{file} does not name the images by their paths from {root}, so their folders give the labels.")
         return {}
 
+    if not sheet.row_count:
+        raise Unlabelled(f"{file} has no rows for the images in {root}. Add them.")
     not_labels: Collection[str] = ()
     if training_file and not _has_titled_label(sheet, config):
         training_sheet = _read(training_file, config)
