@@ -279,3 +279,12 @@ def _with_first_digests(dataset: Dataset, world: World) -> Dataset:
             left_out[name] = seen
             notes.append(f"left out of {name}: {len(seen):,} that this run has trained on")
     return _recorded(_leaving_out(dataset, left_out), left_out, Ranges(), notes, world)
+
+
+def data_id(record: Record) -> str:
+    """A hash of a new run's data and split. It leaves out where the data lies, its files' names, and their dates."""
+    hashes = [record["classes"]]
+    for name, part in sorted(parts_in(record).items()):
+        samples = part.fingerprint if part.digests is None else part.digests
+        hashes.append(digest(name, part.labels, undated(part.version), part.rows.firsts, part.rows.lasts, samples))
+    return digest(*hashes)
