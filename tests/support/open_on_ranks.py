@@ -26,7 +26,7 @@ def count_file_use(event, arguments):
 
 
 def counted_stat(path, stat=os.stat, **options):
-    if str(path).endswith((".jpg", ".tar")):
+    if not isinstance(path, int) and os.fsdecode(path).endswith((".jpg", ".tar")):
         counts["stats"] += 1
     return stat(path, **options)
 

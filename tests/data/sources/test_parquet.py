@@ -9,13 +9,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.disks import cached_files
-from support.hub_data import hub, write_from_folder, write_split
+from support.hub_data import write_from_folder, write_split
+from support.hub_server import hub
 from support.images import numbered
 from support.runs import assert_same_batches, global_batches
 from support.servers import serving
 from support.sources import identity_of, splits_of
 
+import dtrain
 from dtrain.cli.main import run
+from dtrain.data.index.parquet.listing import list_files
+from dtrain.data.store.shard import Shard
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 
@@ -205,12 +209,13 @@ def test_any_changed_byte_gives_samples_or_a_message():
 def test_no_change_to_a_footer_aborts_the_process():
     path = Path(write_table("a.parquet", {"store_schema": False}, image=[numbered(0)], label=["a"]))
     whole = path.read_bytes()
+    config = dtrain.Config()
     refusals = []
     for place in range(len(whole) - 8 - int.from_bytes(whole[-8:-4], "little"), len(whole)):
         for change in (2, 16):
             path.write_bytes(whole[:place] + bytes([whole[place] ^ change]) + whole[place + 1 :])
             try:
-                splits_of(path)
+                list_files([Shard(str(path), size=len(whole), cache_key=f"{place} {change}")], path.name, config)
             except UserError as error:
                 refusals.append(str(error))
     assert all(path.name in refusal for refusal in refusals)

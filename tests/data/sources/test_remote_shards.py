@@ -9,7 +9,7 @@ import s3fs
 import torch
 from moto.server import ThreadedMotoServer
 from support.disks import cached_files
-from support.hub_data import hub
+from support.hub_server import hub
 from support.images import numbers_in, write_shards
 from support.runs import assert_same_batches, global_batches, train
 from support.servers import serving

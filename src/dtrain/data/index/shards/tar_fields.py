@@ -96,7 +96,3 @@ def _content(descriptor: int, span: Span) -> str:
 
 def _first_present(candidates: Sequence[str], mapping: Mapping[str, Any]) -> str | None:
     return next((candidate for candidate in candidates if candidate in mapping), None)
-
-
-def label_value(descriptor, key, members, wanted, may_be_null):  # INTERIM
-    return find_label(descriptor, key, members, wanted)[0]
