@@ -193,7 +193,7 @@ def test_ctrl_c_in_a_long_start_up_raises_in_the_users_own_program():
     model = model_that("os.kill(os.getpid(), signal.SIGINT)", "time.sleep(600)", timeout=0)
     program = (
         "import dtrain\n"
-        f"try: dtrain.train(dtrain.Config(model='{model}', device='cpu', max_samples=48))\n"
+        f"try: dtrain.train(dtrain.Config(model='{model}', device='cpu'))\n"
         "except KeyboardInterrupt: print('the program caught it')\n"
     )
     assert "the program caught it" in run(0, program, target=["-c"]).stdout

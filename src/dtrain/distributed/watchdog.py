@@ -125,6 +125,7 @@ class Watchdog:
         self._stopped_listening.set()
         if self._listener:
             self._listener.join()
+            self._listener = None
 
     def close(self) -> None:
         """Stop both threads."""

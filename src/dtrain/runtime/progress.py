@@ -178,14 +178,6 @@ def note_progress() -> None:
     _latest.value = time.monotonic()
 
 
-note_progress_elsewhere = note_progress
-
-
-@contextmanager
-def showing_progress_in(path: object) -> Iterator[None]:
-    yield
-
-
 @contextmanager
 def watching_files(folder: object, pattern: str) -> Iterator[None]:
     with slow_call("Downloading"):
