@@ -146,8 +146,8 @@ def test_an_image_whose_damage_ended_the_run_may_be_replaced():
     sound = image.read_bytes()
     image.write_bytes(sound[:45])  # its header is whole
     with pytest.raises(UserError, match=r"Cannot read the image .*11\.png"):
-        train(save_every=1)
+        train(checkpoint_every=1)
     image.write_bytes(sound)
-    result = train(save_every=1)
+    result = train(checkpoint_every=1)
     assert result.status == "finished"
     assert result.steps_now < result.step

@@ -16,7 +16,7 @@ from dtrain.data.splits import choose_split
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.runs.ancestry import history_of, open_as_trained, open_if_possible
-from dtrain.runs.dataset import Dataset, open_dataset
+from dtrain.runs.dataset import Dataset, Part, open_dataset
 from dtrain.runs.inference_setup import WAY_OF_READING, TrainedWeights
 from dtrain.runs.split import SETS
 from dtrain.runs.split_record import (
@@ -62,9 +62,11 @@ def split_to_score(trained: TrainedWeights, wanted: str | None, world: World) ->
     Only `--split train` scores such samples.
     """
     split = find_own_split(trained, wanted, world) or _open_other_split(trained, wanted, world)
+    parts = parts_in(trained.header["split"]) if trained.header else {}
+    if wanted == "train" and split.is_own and parts:
+        return replace(split, source=without(split.source, parts["train"].left_out.rows()))
     if wanted == "train":
-        part = parts_in(trained.header["split"]).get("train") if split.is_own and trained.header else None
-        return replace(split, source=without(split.source, part.left_out.rows())) if part else split
+        return split
     source, name = split.source, trained.weights.name
     history = history_of(trained.weights, split.dataset, split.config, world)
     if not split.is_own:
@@ -75,7 +77,7 @@ def split_to_score(trained: TrainedWeights, wanted: str | None, world: World) ->
     seen = rows_among(source, history.trained_on, world)
     if len(seen) == len(source) or (2 * len(seen) > len(source) and not split.is_own):
         cure = "Give --val-data with images that it never saw; or --split train, to score training images."
-        if "data" in trained.flags and wanted is None and trained.header and _was_drawn(trained.header["config"]):
+        if "data" in trained.flags and wanted is None and "val" in parts and parts["val"].origin == "train":
             cure += " --split val scores those of these images that the run held out."
         raise UserError(
             f"{name} has trained on {len(seen):,} of the {len(source):,} samples to be scored, such as "
@@ -189,7 +191,8 @@ def _by_digests(trained: TrainedWeights, dataset: Dataset, wanted: str | None, w
             "found in it. Undo the change; or give --val-data, with images that the run never saw."
         )
     log.info(f"{whole.name} is not as the run had it. It holds {len(rows):,} of the {count:,} in its {SETS[name]}.")
-    return ScoredSplit(trained.config, dataset, name, _subset(View(whole, rows), trained.config))
+    dataset = replace(dataset, splits={name: View(whole, rows)}, parts={name: Part("train", rows)})
+    return ScoredSplit(trained.config, dataset, name, _subset(dataset.splits[name], trained.config))
 
 
 def _known(part: StoredPart) -> Ranges:
