@@ -71,7 +71,7 @@ def test_training_may_change_the_weights_as_soon_as_save_returns(tmp_path):
 
 
 def test_a_flipped_byte_is_found_or_harmless(tmp_path):
-    original = state_at(5) | {"format": 1}
+    original = state_at(5) | {"format": checkpoint.FORMAT}
     torch.save(original, tmp_path / "a.pt")
     data = (tmp_path / "a.pt").read_bytes()
 

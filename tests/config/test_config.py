@@ -1,4 +1,5 @@
 import dataclasses
+import pickle
 import tomllib
 from pathlib import Path
 
@@ -68,6 +69,12 @@ def test_a_bad_recipe_is_refused_by_file_and_cause(text, message):
 def test_a_bad_value_names_its_flag_and_the_cure(settings, message):
     with pytest.raises(UserError, match=message):
         Config(**settings)
+
+
+def test_a_config_remembers_what_was_given_also_in_a_copy():
+    config = Config(recipe="cifar10", lr="0.5").overridden(seed=1)
+    for same in (config, pickle.loads(pickle.dumps(config)), Config(**config.keywords())):
+        assert (same.recipe, same.given, same.epochs) == ("cifar10", {"lr": 0.5, "seed": 1}, 24)
 
 
 anything = st.recursive(

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from support.known_outputs import Numbered, classification
 from support.runs import TINY, saved, train
+from support.stored import stored_file
 from torch import nn
 
 import dtrain
@@ -17,7 +18,6 @@ from dtrain.runs.dataset import open_for_training
 from dtrain.runs.resolve import resolve
 from dtrain.runs.trained import find_weights
 
-RELEASED = Path(__file__).parents[1] / "fixtures" / "v1" / "runs" / "shapes" / "config.toml"
 DATA_FILE = """
 from PIL import Image
 
@@ -56,7 +56,7 @@ def test_another_image_size_is_evaluated_at_that_size_unless_the_user_chose_one(
 
 @pytest.mark.parametrize(("stored_size", "expected"), [(12, 48), (40, 40)])
 def test_so_it_is_with_a_config_that_the_first_release_wrote(stored_size, expected):
-    text = RELEASED.read_text()
+    text = stored_file("v1", "runs/shapes/config.toml").decode()
     assert "derived" not in tomllib.loads(text)
     assert tomllib.loads(text)["eval_image_size"] == tomllib.loads(text)["image_size"] == 12
     Path("config.toml").write_text(text.replace("eval_image_size = 12", f"eval_image_size = {stored_size}"))

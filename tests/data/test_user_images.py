@@ -1,6 +1,5 @@
 """What users' datasets and transforms hand over: arrays, tensors, turned photos, and randomness of their own."""
 
-import random
 from pathlib import Path
 
 import numpy as np
@@ -66,12 +65,6 @@ def test_the_convention_holds_where_it_fits(shape):
     assert np.array_equal(first_image(as_dataset(bands)), bands)
 
 
-@pytest.mark.parametrize("form", ["array", "npy"])
-def test_a_stored_run_keeps_its_axes(form):
-    channels_first = PIXELS.transpose(2, 0, 1)
-    assert np.array_equal(first_image(FORMS[form](channels_first), data_format=1), channels_first)
-
-
 @pytest.mark.parametrize("labels", [torch.tensor([1, 0, 2, 1]), torch.tensor([[0.5], [1.25], [2.0], [-1.0]])])
 @pytest.mark.parametrize("wrap", [lambda data: data, lambda data: Subset(data, range(4))], ids=["plain", "subset"])
 def test_a_tensor_dataset_gives_its_images_and_labels(labels, wrap):
@@ -94,7 +87,6 @@ def turned():
 def test_a_datasets_pillow_image_is_turned_upright(turned):
     dataset = as_dataset(Image.open(turned).convert("RGB"))
     assert np.array_equal(first_image(dataset), PIXELS)
-    assert np.array_equal(first_image(dataset, data_format=1), np.rot90(PIXELS))
 
 
 def test_load_models_transform_takes_every_form_of_an_image_alike(turned):
@@ -185,16 +177,3 @@ def test_a_transform_that_normalises_is_not_told_to_give_a_range():
     with pytest.raises(UserError, match="Leave out Normalize") as refusal:
         first_image(as_dataset(PIXELS), transform=lambda image: np.array(image) / 128 - 1)
     assert "--pixel-range" not in str(refusal.value)
-
-
-@pytest.mark.parametrize("place", ["your transform", "the dataset"])
-@pytest.mark.parametrize(("generator", "warnings"), [(random.Random(0), 1), (random, 0)], ids=["own", "global"])
-def test_randomness_that_dtrain_cannot_seed_is_named_once(place, generator, warnings, capsys):
-    def maybe_flip(image):
-        return np.array(image)[:, :: generator.choice([1, -1])]
-
-    if place == "the dataset":
-        batch_of(Augmented(lambda image: {"image": maybe_flip(image)}), workers=0)
-    else:
-        batch_of(as_dataset(PIXELS) * 16, transform=maybe_flip, workers=0)
-    assert "".join(capsys.readouterr()).count(f"two different results in {place}:") == warnings

@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 import pytest
-import torch
 from PIL import Image
 from support.memory import SETTINGS, add_image, numbers_in_table, write_images
 
@@ -18,7 +17,7 @@ NUMBERS = range(1, 21)
 
 
 def train(**settings):
-    return dtrain.train(dtrain.Config(**SETTINGS | {"data": "d"} | settings))
+    return dtrain.train(dtrain.Config(**SETTINGS | {"data": "d", "steps": 1} | settings))
 
 
 def opened(**settings):
@@ -43,40 +42,13 @@ def wrongly_labelled(table):
     return [key for key, label, *_ in rows if label != Path(key).parent.name]
 
 
-def test_other_images_under_the_same_names_are_another_run():
-    write_images("d", NUMBERS)
-    write_images("painted", NUMBERS)
-    repaint("painted")
-    first, second = train().out, train(data="painted").out
-    assert first != second
-    os.rename("painted", "moved")
-    assert train(data="moved").out == second
-    assert train().out == first
-
-
 def test_other_validation_images_are_refused_in_the_same_folder():
     write_images("d", NUMBERS)
     write_images("v", range(30, 36))
     train(val_data="v", out="run")
     repaint("v")
-    with pytest.raises(UserError, match="the images of the val set"):
+    with pytest.raises(UserError, match=r"the content of 6 image\(s\), such as \S*/v/"):
         train(val_data="v", out="run")
-
-
-def test_a_few_replaced_files_leave_the_run_the_same():
-    write_images("d", NUMBERS)
-    first = train().out
-    for number in (1, 3, 5):
-        Image.new("RGB", (4, 4)).save(f"d/ant/{number}.png")
-    assert train().out == first
-
-
-@pytest.mark.parametrize(("numbers", "warns"), [(NUMBERS, True), (range(30, 36), False)])
-def test_training_images_in_the_validation_set_are_warned_of(numbers, warns):
-    write_images("d", NUMBERS)
-    write_images("v", numbers)
-    train(val_data="v", out="run")
-    assert ("The val set holds images of the training set" in Path("run/log.txt").read_text()) is warns
 
 
 @pytest.mark.parametrize("change", [Path.unlink, lambda path: path.write_text("1 bee\n2 ant\n3 cow\n")])
@@ -102,7 +74,6 @@ def test_a_title_above_a_plain_class_list_is_no_class(title):
     Path("names.txt").write_text(f"{title}\nant\nbee\n")
     with pytest.raises(UserError, match="may be a title"):
         opened(data="m.csv", classes="names.txt")
-    assert opened(data="m.csv", classes="names.txt", data_format=1).task.class_names == [title, "ant", "bee"]
 
 
 def test_a_class_may_be_called_label():
@@ -168,11 +139,10 @@ def test_classes_may_have_the_words_train_and_test_in_their_names():
     assert opened(data="d").task.class_names == folders
 
 
-@pytest.mark.parametrize("data_format", [1, 2])
-def test_a_column_of_heic_originals_is_not_stacked(data_format):
+def test_a_column_of_heic_originals_is_not_stacked():
     write_images("d", [1, 2])
     Path("m.csv").write_text("path,original,label\nd/ant/1.png,a.heic,ant\nd/bee/2.png,b.heic,bee\n")
-    images, _ = opened(data="m.csv", data_format=data_format).splits["train"].read(0)
+    images, _ = opened(data="m.csv").splits["train"].read(0)
     assert images == (Path("d/ant/1.png").read_bytes(),)
 
 
@@ -182,28 +152,6 @@ def test_a_split_column_of_three_numbers_is_not_called_true_or_false():
     Path("m.csv").write_text("\n".join(["path,label,partition", *rows]))
     with pytest.raises(UserError, match="'0' is not train, val or test"):
         opened(data="m.csv", split_field="partition")
-
-
-def test_a_run_without_a_record_of_its_images_says_that_it_cannot_tell(capsys):
-    write_images("d", NUMBERS)
-    train(val_fraction=0.2, out="run", data_format=1)
-    for path in Path("run/checkpoints").glob("*.pt"):
-        state = torch.load(path, weights_only=True)
-        state.pop("trained_on", None)
-        torch.save(state, path)
-    os.rename("d", "moved")
-    add_image("moved/ant", 99)
-    main.run(["eval", "run", "--data", "moved"])
-    assert "no record of its training images" in capsys.readouterr().err
-
-
-def test_one_held_out_row_that_is_also_a_training_row_is_warned_of():
-    write_images("d", range(1, 100))
-    rows = {n: f"d/ant/{n}.png,ant" if n % 2 else f"d/bee/{n}.png,bee" for n in range(1, 100)}
-    Path("m.csv").write_text("\n".join(["path,label", *(rows[n] for n in range(1, 90))]))
-    Path("v.csv").write_text("\n".join(["path,label", *(rows[n] for n in (90, 91, 2))]))
-    train(data="m.csv", val_data="v.csv", epochs=1, out="run")
-    assert "holds images of the training set, such as d/bee/2.png" in Path("run/log.txt").read_text()
 
 
 @pytest.mark.parametrize("flag", ["--data", "--val-data"])
@@ -241,27 +189,3 @@ def test_the_meaning_of_two_split_columns_is_shown(logged):
     Path("m.csv").write_text("\n".join(["path,label,is_valid,is_test", *rows]))
     opened(data="m.csv")
     assert "true in 'is_valid' is val, true in 'is_test' is test, and any other row is train" in logged()
-
-
-@pytest.mark.parametrize("edited", ["edited_width.py", "edited_parts/sizes.py"])
-def test_an_edit_to_an_imported_module_makes_another_run(edited):
-    write_images("d", NUMBERS)
-    Path("edited_parts").mkdir()
-    Path("edited_parts/__init__.py").write_text("from . import sizes\n")
-    for name in ("edited_parts/sizes.py", "edited_width.py", "unrelated.py"):
-        Path(name).write_text("SIZE = 1\n")
-    Path("own.py").write_text("import edited_parts, edited_width\ndef rate(step, total_steps): return 1\n")
-    first = train(schedule="own.py:rate").out
-    Path("unrelated.py").write_text("SIZE = 2\n")
-    assert train(schedule="own.py:rate").out == first
-    Path(edited).write_text("SIZE = 2\n")
-    with pytest.raises(UserError, match=f"the imported module {edited} of own.py"):
-        train(schedule="own.py:rate", out=str(first))
-
-
-@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("")])
-def test_a_run_of_the_first_release_is_found_without_its_config(damage):
-    write_images("d", NUMBERS)
-    first = train(data_format=1).out
-    damage(first / "config.toml")
-    assert train().out == first

@@ -12,11 +12,6 @@ def test_numerics_name_the_installed_release():
     assert numerics["dtrain"] == metadata.version("dtrain")
 
 
-def test_a_checkpoint_that_names_no_release_is_from_the_first():
-    changes = provenance.numerics_changes({"threads": 1}, {"dtrain": "0.2.0", "threads": 1})
-    assert changes == ["dtrain 0.1.0 -> 0.2.0"]
-
-
 def test_the_same_release_and_a_newly_recorded_setting_are_no_change():
     assert provenance.numerics_changes({"dtrain": "0.2.0"}, {"dtrain": "0.2.0", "compile": False}) == []
 

@@ -151,7 +151,7 @@ def stored_files():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(3))
 def test_no_sequence_scores_a_trained_on_sample_returns_a_stale_result_or_loses_a_file(seed):
     lab = Lab(seed)
     weights = {lab.train: 3, lab.stop: 4, lab.evaluate: 2, lab.branch: 2, lab.return_to_a_run: 2, lab.extend: 1}

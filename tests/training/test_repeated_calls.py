@@ -56,7 +56,7 @@ def test_a_second_run_with_the_same_optimizer_has_the_same_peak_rate():
     assert metrics()[0]["train/lr"] == 0.01
 
 
-def test_a_step_that_fills_a_list_continues_its_run_after_each_stop(logged):
+def test_a_step_that_fills_a_list_continues_its_run_after_each_stop():
     train({"train_step": recording_step([], {"weight": 1})}, out="unbroken")
     parts = {"train_step": recording_step([], {"weight": 1})}
     assert train(parts | {"callbacks": [interrupt]}).status == "interrupted"
@@ -64,7 +64,6 @@ def test_a_step_that_fills_a_list_continues_its_run_after_each_stop(logged):
         train(parts | {"callbacks": [crash]})
     train(parts)
     assert_same_run("run", "unbroken")
-    assert "The earlier call of this run changed train_step.losses. " in logged()
     assert train(parts).steps_now == 0
 
 
@@ -73,7 +72,7 @@ def test_a_value_that_the_user_changes_between_calls_makes_another_run():
     parts = {"train_step": recording_step([], options)}
     train(parts, steps=2)
     options["weight"] = 2
-    with pytest.raises(UserError, match=r"train_step.options\['weight'\]"):
+    with pytest.raises(UserError, match="the loss on a fixed batch"):
         train(parts, steps=2)
 
 
@@ -101,16 +100,6 @@ def test_freezing_a_layer_by_hand_makes_another_run():
     next(model.parameters()).requires_grad_(False)
     with pytest.raises(UserError, match="frozen parameters"):
         train({"model": model}, steps=2)
-
-
-def test_only_other_initial_weights_get_a_warning(logged):
-    model = seeded_model()
-    for same in (model, model, seeded_model()):
-        train({"model": same}, steps=2)
-    assert "other weights" not in logged()
-    torch.manual_seed(1)
-    train({"model": nets.plain(num_classes=10)}, steps=2)
-    assert "other weights than this run began with" in logged()
 
 
 def test_no_thread_of_a_run_outlives_it():

@@ -74,11 +74,11 @@ def test_the_same_command_on_a_finished_run_only_gives_the_result(unbroken, caps
     assert "already finished" in capsys.readouterr().out and (unbroken / "summary.json").read_bytes() == before
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2"])
-def test_a_signal_finishes_the_step_and_loses_nothing(unbroken, monkeypatch, name):
+def test_a_signal_finishes_the_step_and_loses_nothing(unbroken, monkeypatch):
     handler_before = signal.getsignal(signal.SIGINT)  # a shell has its background jobs ignore this signal
-    cue(monkeypatch, [4, 0, name], ["eval", 0, name], [23, 0, name])
-    for step in (5, 8, 24):  # mid-epoch, inside a validation, and in the very last step
+    cue(monkeypatch, [4, 0, "SIGTERM"], ["eval", 0, "SIGINT"], [11, 0, "SIGUSR1"], [23, 0, "SIGUSR2"])
+    # Mid-epoch, inside a validation, and in the very last step.
+    for step, name in ((5, "SIGTERM"), (8, "SIGINT"), (12, "SIGUSR1"), (24, "SIGUSR2")):
         assert train().stopped_by == name
         assert (summary()["status"], saved()["step"]) == ("interrupted", step)
     train()
@@ -211,16 +211,16 @@ def test_a_named_folder_refuses_a_change_and_fresh_moves_it_aside():
 
 
 def test_a_run_may_grow_if_its_schedule_so_far_stands():
-    train(out="unbroken", schedule="constant")
+    train(out="unbroken", schedule="constant", epochs=2)
     train(schedule="constant", epochs=1)
-    train(schedule="constant")
+    train(schedule="constant", epochs=2)
     assert_same_run("run", "unbroken")
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "lamb", "muon"])
 def test_a_branch_takes_the_full_state_and_its_own_settings(optimizer):
-    train(out="parent", keep_every=10, optimizer=optimizer)
-    settings = {"resume_from": "parent/checkpoints/milestone-00000010.pt", "optimizer": optimizer}
+    train(out="parent", keep_every=10, optimizer=optimizer, steps=13)
+    settings = {"resume_from": "parent/checkpoints/milestone-00000010.pt", "optimizer": optimizer, "steps": 13}
     train(**settings)
     torch.testing.assert_close(saved()["model"], saved("parent")["model"], rtol=0, atol=0)
     assert curve("run", "train/loss")[0] == 12

@@ -5,7 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from dtrain.config.derived import without_outdated
-from dtrain.config.recipes import names_file, read_recipe, recipe_names
+from dtrain.config.recipes import is_mistyped, names_file, read_recipe, recipe_names
 from dtrain.config.sections import (
     BatchConfig,
     DataConfig,
@@ -56,6 +56,8 @@ class Config(DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, Dis
         self.__setstate__((every_setting, {"given": given, "recipe": recipe or None}))
         if not self.recipe or self.recipe in recipe_names():
             self._check()
+        elif is_mistyped(self.recipe):
+            self.check_recipe()
 
     def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
         settings, slots = state

@@ -1,6 +1,7 @@
 """Settings as TOML: the built-in recipes, users' own, and a run's `config.toml`."""
 
 import dataclasses
+import difflib
 import os
 import re
 from collections.abc import Mapping
@@ -27,10 +28,14 @@ def recipe_names() -> list[str]:
 
 
 def names_file(recipe: str | os.PathLike[str]) -> bool:
-    """Whether `recipe` is the user's own file, and not the name of a recipe that dtrain has, or once had."""
+    """Whether `recipe` is the user's own file, and not the name of a recipe that dtrain has, or may once have had."""
     if recipe in recipe_names():
         return False
     return not (isinstance(recipe, str) and re.fullmatch(r"[\w-]+", recipe)) or os.path.isfile(recipe)
+
+
+def is_mistyped(name: str) -> bool:
+    return name not in recipe_names() and bool(difflib.get_close_matches(name, recipe_names(), cutoff=0.95))
 
 
 def read_recipe(recipe: str | os.PathLike[str]) -> dict[str, Any]:

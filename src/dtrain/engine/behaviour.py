@@ -33,6 +33,7 @@ Behaviour = dict[str, Any]  # by the words that name each observation in a messa
 
 _TOLERANCE = 1e-4
 _SAMPLES = 8
+_DRAWS = 48
 _MOST_LOSS_ROWS = 2048
 _SCHEDULE_POINTS = 100
 
@@ -136,7 +137,7 @@ def _pixels(plan: Plan, transform: Callable[..., Any]) -> str:
     height, width = height_width(plan.config.image_size)
     channels = pipeline.channels
     noise = np.random.RandomState(0).randint(0, 256, (2 * height, 2 * width, channels), np.uint8)
-    results = np.zeros((2 * _SAMPLES, height, width, channels), np.uint8)
+    results = np.zeros((_DRAWS, height, width, channels), np.uint8)
     try:
         with preserve_global_rng():
             for result, draws in zip(results, pipeline.draw(0, np.arange(len(results))), strict=True):
