@@ -129,7 +129,7 @@ def test_the_least_recently_used_tables_are_evicted(monkeypatch):
         os.utime(path, (1, 1))
     cache.load(("a",))
     monkeypatch.setattr(table_cache, "_MOST_BYTES", 10_000)
-    table_cache._evict_once.cache_clear()
+    table_cache._evict.cache_clear()
     cache.save(("d",), {"x": np.zeros(1)})
     assert [name for name in "abcd" if cache.load((name,))] == ["a", "d"]
 

@@ -56,7 +56,7 @@ class Format(NamedTuple):
         module: It is imported only if a pattern matches. Its `index(request)` returns a table or a source for each
             split, or `{WHOLE: ...}` for data without splits, or {} if the data is not in this format after all.
         in_text: A regular expression to seek in what the user gave.
-        in_folder: If the user gave a folder, one to seek in the names of the files near its top.
+        in_folder: If the user gave a folder, one to seek in the names near its top.
     """
 
     module: str
@@ -109,9 +109,9 @@ def open_source(
         return user.open_datasets(given, "the dataset", config, labelled)
 
     request = Request(text=given, flag=flag, config=config, world=world, labelled=labelled, split=split)
-    file_names = "\n".join(_files_near_top(request.path))
+    names = "\n".join(_names_near_top(request.path))
     for module, in_text, in_folder in FORMATS:
-        if _is_in(in_text, given) or (in_folder and _is_in(in_folder, file_names)):
+        if _is_in(in_text, given) or (in_folder and _is_in(in_folder, names)):
             opened = importlib.import_module(module).index(request)
             if opened:
                 return {name: _as_source(samples, config) for name, samples in opened.items()}
@@ -156,11 +156,11 @@ def _as_source(samples: Table | Source, config: DataConfig) -> Source:
     return TableSource(samples, config.cache_dir) if isinstance(samples, Table) else samples
 
 
-def _files_near_top(root: Path) -> Iterator[str]:
-    """The names of the files under `root` that are no images, until the walk meets a folder of images."""
+def _names_near_top(root: Path) -> Iterator[str]:
+    """The names under `root` that are no image's, until the walk meets a folder of images."""
     for folder, subfolders, names in os.walk(root, followlinks=True):
         others = [name for name in names if not is_image_name(name)]
-        yield from others
+        yield from (*others, *subfolders)
         depth = len(Path(folder).relative_to(root).parts)
         if depth and len(names) - len(others) > _FEW_IMAGES:
             return

@@ -6,6 +6,7 @@ or damaged is worked out again, and one that cannot be written is not kept.
 
 import functools
 import os
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -43,7 +44,7 @@ class TableCache:
     def save(self, name: tuple[Any, ...], arrays: Mapping[str, Any]) -> None:
         with suppress(CacheError, OSError):
             path = self._path(name)
-            _evict_once(path.parent)
+            _evict(path.parent, minute=time.monotonic() // 60)
             with atomic(path, durable=False) as file:
                 np.savez(file, allow_pickle=False, **arrays)
 
@@ -66,8 +67,8 @@ def is_settled(ctimes: np.ndarray, read_at: int) -> np.ndarray:
 
 
 @functools.cache
-def _evict_once(folder: Path) -> None:
-    """Bring the cache within its limit. Once in a process is enough, and spares a listing for each of many shards."""
+def _evict(folder: Path, minute: float) -> None:
+    """Bring the cache within its limit. Once a minute is enough, and spares a listing for each of many shards."""
     entries = []
     for path in folder.glob("[0-9a-f]" * 32):
         with suppress(FileNotFoundError):

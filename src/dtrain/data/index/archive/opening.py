@@ -188,7 +188,3 @@ def _refuse_packed_data(root: ArchivePath) -> None:
 def _report_entering(top: ArchivePath, root: ArchivePath) -> None:
     if root != top:
         log.info(f"{top}: all its images are under {'/'.join(root.parts)}, so the data is read from there.")
-
-
-def names_archive(text: str) -> bool:
-    return _archive_in(Path(text).expanduser()) is not None
