@@ -2,7 +2,6 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -88,10 +87,6 @@ class ShardedSource(Source):
         self._counts = np.array(counts, np.int64)
         self._starts = [0, *np.cumsum(self._counts).tolist()]  # each shard's first index, then the total
         self.block_sizes = self._counts
-        with suppress(ImportError):  # INTERIM
-            from dtrain.data.sources.shard_set import ShardSet  # INTERIM
-
-            self.shards = ShardSet(self._counts)  # INTERIM
         self.is_fetched = any(self._files.is_copied)
         self.labels_at_hand = not self._index_has_counts
 

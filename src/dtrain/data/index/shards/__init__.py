@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def index(request: "Request") -> dict[str, Source]:
     """Every rank must call this. It returns a source for each split, or {} if the text names no shards."""
-    # A manifest or an archive is asked about too, and needs no more than this module.
+    # Imported here, since archives and Parquet use single modules of this package, and a manifest is asked about too.
     from dtrain.data.index.shards.recognition import names_shards
 
     if not names_shards(request.text):
@@ -24,11 +24,3 @@ def index(request: "Request") -> dict[str, Source]:
     from dtrain.data.index.shards.splits import open_splits
 
     return open_splits(request)
-
-
-def __getattr__(name):  # INTERIM
-    import importlib
-
-    if name not in ("parts_of", "names_shards"):
-        raise AttributeError(name)
-    return getattr(importlib.import_module(f"{__name__}.{'patterns' if name == 'parts_of' else 'recognition'}"), name)
