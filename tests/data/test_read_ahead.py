@@ -306,12 +306,6 @@ def test_the_depth_follows_the_memory_of_a_node_with_eight_ranks(monkeypatch, ba
     assert read_ahead.training_depth(batch_bytes, budget, ranks_on_node=8) == depth
 
 
-def test_a_budget_that_the_node_cannot_give_every_rank_is_refused(monkeypatch):
-    monkeypatch.setattr(resources, "free_memory", lambda: 32 * GB)
-    with pytest.raises(UserError, match="--read-ahead 5GB is for each rank, and each has only 4GB"):
-        read_ahead.training_depth(40 * MB, 5 * GB, ranks_on_node=8)
-
-
 def test_the_first_batches_are_shared_by_all_workers_and_later_ones_cost_fewer_messages():
     assert [read_ahead.parts_of_batch(256, 16, place) for place in (1, 3, 8, 13, 32)] == [16, 16, 8, 5, 2]
     assert read_ahead.parts_of_batch(5, 16, place=1) == 5

@@ -33,7 +33,6 @@ from dtrain.runtime.seeding import digest
 _MAX_AUTO_BYTES = 2e9  # `--cache auto` caches nothing larger
 _CHUNK = 256  # the samples loaded at a time
 _SAMPLES_TO_ESTIMATE = 64
-_SAMPLES_TO_LOOK_AT = 8
 _TABLE_ROW_BYTES = 40
 _SEEKABLE = "-seekable"  # ends the name of a cache of seekable JPEGs, which also serves those who need none
 
@@ -94,21 +93,13 @@ def _wants_cache(source: Source, config: DataConfig) -> bool:
     return True
 
 
-def _can_make_seekable(source: Source) -> bool:
-    """Whether jpegtran is installed. If it is not, say what the source would gain by it."""
+def _can_make_seekable() -> bool:
     if seekable.has_jpegtran():
         return True
-    if source.is_fetched:  # a look at its files could start a download that a finished cache makes needless
-        return False
-    for index in range(min(len(source), _SAMPLES_TO_LOOK_AT)):
-        with suppress(BadImage):
-            images, _ = source.read(index)
-            if any(seekable.would_gain(image) for image in images):
-                log.info(
-                    "With jpegtran, --cache encoded would decode only the crop of each JPEG, to the same pixels in "
-                    f"about a third less time. Install it with {seekable.HOW_TO_INSTALL}."
-                )
-                break
+    log.info(
+        "With jpegtran, --cache encoded would decode only the crop of each JPEG, to the same pixels in about a third "
+        f"less time. Install it with {seekable.HOW_TO_INSTALL}."
+    )
     return False
 
 
@@ -119,14 +110,25 @@ def _is_worth_caching(source: Source, config: DataConfig) -> bool:
         return False
     if len(source) * _TABLE_ROW_BYTES > room:
         return False
+    facts = facts_at_hand(source)
+    return are_small(facts) and len(source) * (decoded_bytes(facts, config) + _TABLE_ROW_BYTES) < room
+
+
+def facts_at_hand(source: Source) -> np.ndarray:
+    """The `FACTS` of all the samples if a run has them, and otherwise of a few. This never starts the first pass."""
     facts = source.known_facts(np.arange(len(source)))
-    if facts is None:
-        facts = survey(source, None)
-    if np.maximum(facts["height"], facts["width"]).mean() > SMALL_SIDE:
-        return False
+    return survey(source, None) if facts is None else facts
+
+
+def are_small(facts: np.ndarray) -> bool:
+    """Whether `--cache auto` takes such images."""
+    return bool(np.maximum(facts["height"], facts["width"]).mean() <= SMALL_SIDE)
+
+
+def decoded_bytes(facts: np.ndarray, config: DataConfig) -> float:
+    """What a sample's pixels take, on average."""
     channels = np.maximum(facts["channels"], (config.channels or 0) // facts.shape[1])
-    sample_bytes = (facts["height"].astype(np.float64) * facts["width"] * channels).sum(axis=1).mean()
-    return bool(len(source) * (sample_bytes + _TABLE_ROW_BYTES) < room)
+    return float((facts["height"].astype(np.float64) * facts["width"] * channels).sum(axis=1).mean())
 
 
 def _open_in_ram(cache: ByteCache, series: str, name: str, builder: "_Builder") -> Opened:
@@ -162,7 +164,7 @@ class _Builder:
         self._config = config
         self._decodes = config.cache != "encoded"
         #: Whether JPEGs are rewritten, without loss, so that a crop decodes alone.
-        self.makes_seekable = for_crops and not self._decodes and _can_make_seekable(source)
+        self.makes_seekable = for_crops and not self._decodes and _can_make_seekable()
 
     def build(
         self,

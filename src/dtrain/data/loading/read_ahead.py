@@ -7,7 +7,6 @@ with steps of 15 ms is 14 batches ahead.
 
 import math
 
-from dtrain.errors import UserError, format_bytes
 from dtrain.runtime import resources
 
 LEAST_DEPTH = 3  # the batch that is asked for, and two ahead of it
@@ -27,17 +26,10 @@ def training_depth(batch_bytes: int, budget: int | None, ranks_on_node: int) -> 
             5% of its free memory, and each at most 512 MB and 32 batches.
         ranks_on_node: How many ranks share the node's memory.
     """
-    free_for_rank = resources.free_memory() // ranks_on_node
-    if budget is None:
-        default = min(_DEFAULT_MOST_BYTES, int(free_for_rank * _DEFAULT_SHARE_OF_MEMORY))
-        return max(LEAST_DEPTH, min(_DEFAULT_MOST_DEPTH, default // batch_bytes))
-    depth = min(_MOST_DEPTH, budget // batch_bytes)
-    if depth > LEAST_DEPTH and depth * batch_bytes > free_for_rank:
-        raise UserError(
-            f"--read-ahead {format_bytes(budget)} is for each rank, and each has only {format_bytes(free_for_rank)} "
-            "of this node's memory free. Lower it, or leave it out."
-        )
-    return max(LEAST_DEPTH, depth)
+    if budget is not None:
+        return max(LEAST_DEPTH, min(_MOST_DEPTH, budget // batch_bytes))
+    default = min(_DEFAULT_MOST_BYTES, int(resources.free_memory() // ranks_on_node * _DEFAULT_SHARE_OF_MEMORY))
+    return max(LEAST_DEPTH, min(_DEFAULT_MOST_DEPTH, default // batch_bytes))
 
 
 def parts_of_batch(samples: int, workers: int, place: int) -> int:

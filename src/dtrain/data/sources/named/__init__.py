@@ -6,6 +6,7 @@ pickle holds.
 
 import os
 from collections.abc import Callable, Container
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from dtrain.data.sources.base import Source
 from dtrain.data.sources.named.cifar import read_cifar
 from dtrain.data.sources.named.mnist import read_mnist
 from dtrain.errors import UserError
-from dtrain.runtime.files import is_disk_full, locked
+from dtrain.runtime.files import locked
 from dtrain.runtime.logs import log
 from dtrain.runtime.progress import slow_call
 
@@ -88,7 +89,13 @@ def open_named(text: str) -> dict[str, Source]:
     name, _, folder = text.partition(":")
     dataset = NAMED[name]
     root = Path(folder).expanduser() if folder else _download_folder(name)
-    arrays = _read_if_present(dataset, root) or _download_and_read(name, root)
+    try:
+        arrays = _read_or_download(name, root)
+    except (OSError, RuntimeError) as error:
+        raise UserError(
+            f"{name} cannot be read from {root}, or fetched into it ({str(error).splitlines()[0]}). Give --data "
+            f"{name}:DIR, with a folder of your own that has room; or one that holds it, if there is no network."
+        ) from error
     sources: dict[str, Source] = {}
     for split, (pixels, labels, classes) in arrays.items():
         pixels = np.require(pixels, np.uint8, ["C_CONTIGUOUS", "WRITEABLE"])
@@ -102,41 +109,18 @@ def _download_folder(name: str) -> Path:
     return Path(user_cache, "dtrain", name)
 
 
-def _read_if_present(dataset: NamedDataset, root: Path) -> Arrays | None:
-    try:
-        if (root / _DOWNLOADING).exists():  # another rank is still unpacking the files
-            return None
-        return dataset.read(dataset.torchvision_class, root)
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise _unusable_folder(root, error) from None
-
-
-def _unusable_folder(root: Path, error: OSError) -> UserError:
-    return UserError(
-        f"Cannot keep the dataset in {root}: {error.strerror}. Give --data NAME:DIR, with a folder of your own that "
-        "has room."
-    )
-
-
-def _download_and_read(name: str, root: Path) -> Arrays:
+def _read_or_download(name: str, root: Path) -> Arrays:
     """One process at a time holds the lock. The first downloads, and torchvision finds the files there for the rest."""
     dataset = NAMED[name]
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        with slow_call(f"Fetching {name}"), locked(root / ".lock"):
-            (root / _DOWNLOADING).touch()
-            log.info(f"Fetching {name} into {root}")
-            try:
-                dataset.torchvision_class(root, download=True)
-            finally:
-                (root / _DOWNLOADING).unlink()
-        return dataset.read(dataset.torchvision_class, root)
-    except (OSError, RuntimeError) as error:
-        if isinstance(error, OSError) and (is_disk_full(error) or isinstance(error, PermissionError)):
-            raise _unusable_folder(root, error) from None
-        raise UserError(
-            f"{name} is not in {root}, and fetching it failed ({str(error).splitlines()[0]}). "
-            f"Fetch it on a machine with a network, and give --data {name}:DIR."
-        ) from error
+    if not (root / _DOWNLOADING).exists():  # or else another rank is still unpacking the files
+        with suppress(FileNotFoundError):
+            return dataset.read(dataset.torchvision_class, root)
+    root.mkdir(parents=True, exist_ok=True)
+    with slow_call(f"Fetching {name}"), locked(root / ".lock"):
+        (root / _DOWNLOADING).touch()
+        log.info(f"Fetching {name} into {root}")
+        try:
+            dataset.torchvision_class(root, download=True)
+        finally:
+            (root / _DOWNLOADING).unlink()
+    return dataset.read(dataset.torchvision_class, root)
