@@ -9,28 +9,31 @@ from support.runs import NETS, run
 
 from dtrain.engine.stragglers import Pace, find_stragglers
 
-# Sleeping takes as long on a busy machine as on an idle one.
+# The ranks' clocks leap by minutes, beside which the real work takes no time.
 TRAINING = f"""
-import os, time, torch, torch.distributed as dist, dtrain
+import time, types, torch, torch.distributed as dist, dtrain
+from dtrain.data.loading.prefetch import Prefetcher
+from dtrain.engine import loop, stragglers
 dist.init_process_group("gloo")
 
-class Images:
-    def __len__(self): return 240
-    def __getitem__(self, index):
-        time.sleep(float(os.environ["READ_SECONDS"]))
-        return torch.full((3, 12, 12), index, dtype=torch.uint8), index % 2
+leaps = []
+def clock(): return time.monotonic() + sum(leaps)
+loop.time = stragglers.time = types.SimpleNamespace(perf_counter=clock, monotonic=clock)
+
+def get(stream, step, plain_get=Prefetcher.get):
+    leaps.append(100 if is_slow and cause == "data" else 0)
+    return plain_get(stream, step)
+Prefetcher.get = get
 
 def step(model, batch):
-    loss = torch.nn.functional.cross_entropy(model(batch.images), batch.targets)
-    time.sleep(float(os.environ["STEP_SECONDS"]))
-    return {{"loss": loss}}
+    leaps.append(200 if is_slow and cause == "compute" else 100)
+    return {{"loss": torch.nn.functional.cross_entropy(model(batch.images), batch.targets)}}
 
+images = [(torch.full((3, 12, 12), index, dtype=torch.uint8), index % 2) for index in range(180)]
+is_slow = dist.get_rank() == 1
 for cause in ("nothing", "data", "compute"):
-    is_slow = dist.get_rank() == 1
-    os.environ["READ_SECONDS"] = "0.05" if is_slow and cause == "data" else "0"
-    os.environ["STEP_SECONDS"] = "0.2" if is_slow and cause == "compute" else "0.1"
-    config = dtrain.Config(model="{NETS}:Tiny", out=cause, batch_size=6, steps=40, log_every=10, workers=0, threads=1)
-    dtrain.train(config, data=Images(), train_step=step)
+    config = dtrain.Config(model="{NETS}:plain", out=cause, batch_size=6, steps=30, log_every=10, workers=0, threads=1)
+    dtrain.train(config, data={{"train": images}}, train_step=step)
 dist.destroy_process_group()
 """
 

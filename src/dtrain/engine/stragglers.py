@@ -73,15 +73,13 @@ class StragglerWatch:
 
     def note_batch(self, samples: int, micro_batches: int, data_wait: float) -> None:
         """Call it just before the forward pass."""
-        if self._world.size > 1:
-            self._samples = samples
-            self._micro_batches = micro_batches
-            self._data_waits.append(data_wait)
-            self._forward_began.append(_now(self._world.device))
+        self._samples = samples
+        self._micro_batches = micro_batches
+        self._data_waits.append(data_wait)
+        self._forward_began.append(_now(self._world.device))
 
     def note_end_of_forward(self) -> None:
-        if self._world.size > 1:
-            self._forward_ended.append(_now(self._world.device))
+        self._forward_ended.append(_now(self._world.device))
 
     def compare(self, step_seconds: float) -> None:
         """Every rank must call this at each report, when the device has caught up with the host."""

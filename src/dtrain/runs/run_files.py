@@ -37,7 +37,6 @@ LOCK = ".lock"  # locked by the process that writes to the folder, for as long a
 EVENTS = "dtrain-events.jsonl"
 _OF_A_JOB = ("submitted", "job finished", "job failed", "fault", "requeued", "excluded")
 _SEARCH_DEPTH = 4
-JOB = "job.json"
 
 
 def read_summary(folder: Path) -> dict[str, Any]:

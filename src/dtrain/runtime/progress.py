@@ -176,9 +176,3 @@ def current_waits() -> list[str]:
 
 def note_progress() -> None:
     _latest.value = time.monotonic()
-
-
-@contextmanager
-def watching_files(folder: object, pattern: str) -> Iterator[None]:
-    with slow_call("Downloading"):
-        yield

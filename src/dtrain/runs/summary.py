@@ -1,1 +1,0 @@
-from dtrain.runs.run_files import SummaryFile  # noqa: F401
