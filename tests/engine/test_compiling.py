@@ -50,17 +50,6 @@ def test_a_step_that_reads_its_number_is_compiled_twice_and_no_more():
     assert compiled_shapes(ramped, steps=12) == [(19, 3, 32, 32)] * 2
 
 
-def test_the_log_says_when_the_compiler_gives_up(logged):
-    weight_of_step = {step: step + 1 for step in range(6)}
-
-    def by_table(model, batch):
-        return {"loss": weight_of_step[batch.step] * F.cross_entropy(model(batch.images), batch.targets)}
-
-    with torch._dynamo.config.patch(recompile_limit=2):
-        assert len(compiled_shapes(by_table)) == 2
-    assert logged().count("runs uncompiled") == 1
-
-
 def test_compiling_counts_as_progress():
     def work_until_it_is_noticed():
         for _ in range(2):  # and not only at its start

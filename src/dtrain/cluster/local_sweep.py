@@ -19,7 +19,7 @@ from dtrain.cluster.slots import Slot, divide_machine
 from dtrain.commands.train import train
 from dtrain.config import Config
 from dtrain.config.slurm import LocalSweepConfig
-from dtrain.distributed.rendezvous import place_from
+from dtrain.distributed.world import place_from
 from dtrain.errors import UserError, abbreviate
 from dtrain.runs import run_files
 from dtrain.runtime.logs import configure_logging, log

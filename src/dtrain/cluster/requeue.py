@@ -13,6 +13,7 @@ from dtrain.cluster import scheduler
 from dtrain.commands.train import Result, train
 from dtrain.config import Config
 from dtrain.distributed import rendezvous
+from dtrain.distributed.world import place_from
 from dtrain.engine.stopping import TIME_BUDGET
 from dtrain.errors import UserError
 from dtrain.runtime.logs import log
@@ -27,7 +28,7 @@ def train_and_requeue(config: Config) -> Result:
     job = slurm_job()
     if not (config.requeue and job):
         return train(config)
-    place = rendezvous.place_from(os.environ)
+    place = place_from(os.environ)
 
     def requeue_before_first_step() -> None:
         if place.rank == 0:

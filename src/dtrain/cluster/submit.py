@@ -11,7 +11,6 @@ import submitit
 from submitit.core.utils import FailedJobError
 
 from dtrain.cluster import batch_script, job
-from dtrain.cluster.cores import warn_of_too_few_cores
 from dtrain.cluster.environment import outside_any_job
 from dtrain.cluster.follow import follow, show_logs
 from dtrain.cluster.planning import check_folder, plan_runs, try_out
@@ -22,7 +21,6 @@ from dtrain.config.slurm import SlurmConfig
 from dtrain.errors import UserError
 from dtrain.runs import run_files
 from dtrain.runs.stored_runs import DEFAULT_ROOT
-from dtrain.runs.plan import Plan
 from dtrain.runtime.logs import configure_logging, log
 
 
@@ -36,13 +34,8 @@ def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
     if slurm.doctor:
         return _submit_doctor(slurm, base)
     ranks = slurm.nodes * batch_script.tasks_per_node(slurm)
-
-    def check_cores(plan: Plan) -> None:
-        if batch_script.has_gpus(slurm) and base.device != "cpu" and not slurm.local:
-            warn_of_too_few_cores(plan, batch_script.cpus_per_task(slurm), ranks)
-
     configs = {name: config.overridden(requeue=not slurm.local) for name, config in configs.items()}
-    root, runs = plan_runs(configs, ranks, examine_first=check_cores)
+    root, runs = plan_runs(configs, ranks)
     if slurm.local and len(runs) > 1:
         log.warning(
             f"--local starts all {len(runs)} runs at once, on the same GPUs and cores. `dtrain sweep` takes the same "

@@ -1,54 +1,15 @@
-"""One rank's exception ends every rank, and the user reads one message.
-
-In plain DDP, a rank that raises leaves the others waiting in their next collective. When they do fail, each prints
-a traceback about a closed connection, which buries the real cause. Here the first rank to fail writes its message
-to the store and raises its own error. The others learn of it from the store, and leave quietly.
-"""
-
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""What a rank's exception means: for the user, for the other ranks, and for a job that may be requeued."""
 
 import torch
 
 from dtrain.config.redaction import redact
-from dtrain.distributed.watchdog import Watchdog
-from dtrain.errors import PeerFailed, StoppedWaiting, UserError
+from dtrain.errors import StoppedWaiting, UserError
 from dtrain.runtime.files import is_disk_full
 from dtrain.runtime.signals import request_to_leave
-from dtrain.runtime.slurm_job import Cause, record_fault
+from dtrain.runtime.slurm_job import Cause
 
 # The first three are gloo's words, and the last is NCCL's.
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
-
-
-@contextmanager
-def failing_together(watchdog: Watchdog) -> Iterator[None]:
-    """Tell the other ranks if this block raises. However the block ends, the watchdog stops listening.
-
-    Raises:
-        PeerFailed: In place of the block's error, if another rank failed earlier.
-    """
-    try:
-        yield
-    except Exception as error:
-        watchdog.stop_listening()  # this rank is leaving by itself, so its watchdog must not cut that short
-        explained = _explain(error)
-        failure = watchdog.report_failure(_describe(explained))
-        if failure.is_own:
-            record_fault(_cause(error))
-        watchdog.on_failure(failure.message)
-        if not failure.is_own:
-            time.sleep(1)  # a launcher kills the rest when one rank exits, so let the first one speak
-            raise PeerFailed(failure.message) from error
-        if explained is error:
-            raise
-        raise explained from error
-    except SystemExit:
-        record_fault("error")  # to the other ranks, `sys.exit` in the user's code looks like a lost rank
-        raise
-    finally:
-        watchdog.stop_listening()
 
 
 def is_lost_peer(error: Exception) -> bool:
@@ -56,7 +17,7 @@ def is_lost_peer(error: Exception) -> bool:
     return isinstance(error, RuntimeError) and any(symptom in str(error) for symptom in _LOST_PEER)
 
 
-def _cause(error: Exception) -> Cause:
+def cause_of(error: Exception) -> Cause:
     """What `dtrain supervise` is told, so that it can decide whether the job is worth another start."""
     if is_lost_peer(error):
         return "lost rank"
@@ -65,7 +26,7 @@ def _cause(error: Exception) -> Cause:
     return "error"
 
 
-def _explain(error: Exception) -> Exception:
+def explain(error: Exception) -> Exception:
     """A `UserError` with the cure if `error` is a failure with a known cure, and otherwise `error` itself."""
     text = str(error)
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
@@ -84,7 +45,7 @@ def _explain(error: Exception) -> Exception:
     return error
 
 
-def _describe(error: Exception) -> str:
+def describe(error: Exception) -> str:
     """The error as text that can be stored: without credentials, and without bytes that are not UTF-8."""
     text = str(error)
     if not isinstance(error, UserError):

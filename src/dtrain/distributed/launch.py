@@ -6,7 +6,7 @@ A launcher such as torchrun or srun starts the same program once for each GPU. E
 1. It starts to watch for hangs and for other ranks' failures (`watchdog.py`).
 2. It meets the others at a store, by the rank and the address in its environment (`rendezvous.py`).
 3. It takes a device (`devices.py`) and a network (`gloo_network.py`), and joins two process groups.
-4. It runs the caller's block, and an error on any rank ends all of them (`failures.py`).
+4. It runs the caller's block, and an error on any rank ends all of them (`watchdog.py`).
 5. It puts the process's settings back, and leaves the groups together with the others.
 
 The first process group is torch's default one. It carries the gradients, with NCCL on GPUs and gloo on CPUs. The
@@ -26,10 +26,9 @@ import torch.distributed as dist
 
 from dtrain.config import Config
 from dtrain.distributed import devices, flight_record, gloo_network, rendezvous
-from dtrain.distributed.failures import failing_together
-from dtrain.distributed.rendezvous import NEVER, Place
+from dtrain.distributed.rendezvous import NEVER
 from dtrain.distributed.watchdog import Watchdog
-from dtrain.distributed.world import World
+from dtrain.distributed.world import Place, World, place_from
 from dtrain.runtime import resources
 from dtrain.runtime.process_state import CUBLAS_VARIABLE, preserve_process_state
 from dtrain.runtime.seeding import digest
@@ -51,7 +50,7 @@ def launch(config: Config) -> Iterator[tuple[World, Watchdog]]:
         PeerFailed: On the other ranks, when one rank's block raises. That rank raises its own error.
     """
     callers_group = dist.is_initialized()
-    place = rendezvous.place_from(os.environ)
+    place = place_from(os.environ)
     if callers_group:
         place = place._replace(rank=dist.get_rank(), size=dist.get_world_size())
 
@@ -63,7 +62,7 @@ def launch(config: Config) -> Iterator[tuple[World, Watchdog]]:
         if callers_group and place.size > 1 and "LOCAL_RANK" not in os.environ:
             place = _place_by_host_names(place)
         store = _open_store(place, watchdog)
-        with failing_together(watchdog):
+        with watchdog.failing_together():
             device = devices.choose_device(config.device, place.local_rank)
             stack.enter_context(preserve_process_state(device))
             _set_up_device(device, config.deterministic)

@@ -8,51 +8,21 @@ uses it to report failures, because it still answers while a collective is stuck
 
 import functools
 import os
-import socket
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import timedelta
-from typing import NamedTuple
 
 import torch.distributed as dist
 
 from dtrain.distributed import slurm_store
+from dtrain.distributed.world import Place, place_from  # noqa: F401
 from dtrain.errors import UserError
 from dtrain.runtime.progress import progress_bar, waiting_for
-from dtrain.runtime.slurm_job import is_srun_task
 
 # The watchdog finds failures and hangs. A time-out of torch's would only cut short another rank's long download.
 NEVER = timedelta(days=7)
 _POLL_SECONDS = 0.02
-
-
-class Place(NamedTuple):
-    """Where a process stands in its job. The default is a process on its own."""
-
-    rank: int = 0
-    size: int = 1  # the number of ranks, which torch calls the world size
-    local_rank: int = 0  # the number among the ranks on this node
-    node: str = "0"  # the same for all ranks on one node
-
-
-def place_from(env: Mapping[str, str]) -> Place:
-    """This process's place, from the variables that torchrun or srun has set in `env`."""
-    if "RANK" in env and "WORLD_SIZE" in env:
-        return Place(
-            rank=int(env["RANK"]),
-            size=int(env["WORLD_SIZE"]),
-            local_rank=int(env.get("LOCAL_RANK", env.get("SLURM_LOCALID", 0))),
-            node=env.get("GROUP_RANK") or socket.gethostname(),
-        )
-    if is_srun_task(env):
-        return Place(
-            rank=int(env["SLURM_PROCID"]),
-            size=int(env["SLURM_STEP_NUM_TASKS"]),
-            local_rank=int(env["SLURM_LOCALID"]),
-            node=env["SLURM_NODEID"],
-        )
-    return Place()
 
 
 def connect(place: Place, when_connected: Callable[[dist.Store], None]) -> dist.Store:

@@ -23,15 +23,16 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import torch.distributed as dist
 
 from dtrain.config.redaction import redact
-from dtrain.distributed import hang_report
-from dtrain.errors import abbreviate
+from dtrain.distributed import failures, hang_report
+from dtrain.errors import PeerFailed, abbreviate
 from dtrain.runtime import signals
 from dtrain.runtime.logs import log
 from dtrain.runtime.progress import last_progress
@@ -108,7 +109,38 @@ class Watchdog:
         """Say that this rank has reached the next stage of its launch, or the next step."""
         self._own_progress_at = time.monotonic()
 
-    def report_failure(self, message: str) -> Failure:
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Tell the other ranks if this block raises. However the block ends, the watchdog stops listening.
+
+        In plain DDP, each rank that is left waiting prints a traceback about a closed connection, which buries the
+        real cause. Here the first rank to fail raises its own error, and the others leave quietly.
+
+        Raises:
+            PeerFailed: In place of the block's error, if another rank failed earlier.
+        """
+        try:
+            yield
+        except Exception as error:
+            self._stop_listening()  # this rank is leaving by itself, so the listener must not cut that short
+            explained = failures.explain(error)
+            failure = self._report_failure(failures.describe(explained))
+            if failure.is_own:
+                record_fault(failures.cause_of(error))
+            self.on_failure(failure.message)
+            if not failure.is_own:
+                time.sleep(1)  # a launcher kills the rest when one rank exits, so let the first one speak
+                raise PeerFailed(failure.message) from error
+            if explained is error:
+                raise
+            raise explained from error
+        except SystemExit:
+            record_fault("error")  # to the other ranks, `sys.exit` in the user's code looks like a lost rank
+            raise
+        finally:
+            self._stop_listening()
+
+    def _report_failure(self, message: str) -> Failure:
         """Tell the other ranks that this one has failed. Returns the job's first failure, which may be another's."""
         if self._store is None:
             return Failure(is_own=True, message=message)
@@ -120,7 +152,7 @@ class Watchdog:
             return Failure(is_own=True, message=message)
         return self._parse_failure(first)
 
-    def stop_listening(self) -> None:
+    def _stop_listening(self) -> None:
         """Take no more notice of the other ranks or the store. A hang of this rank still ends it."""
         self._stopped_listening.set()
         if self._listener:
@@ -129,7 +161,7 @@ class Watchdog:
 
     def close(self) -> None:
         """Stop both threads."""
-        self.stop_listening()
+        self._stop_listening()
         self._closed.set()
         self._own_watcher.join()
 
@@ -191,7 +223,7 @@ class Watchdog:
         message += f" Rank {suspects.ranks[0]} is at:\n{suspects.whereabouts}"
         if hang.records and hang.records.is_dir():
             message += f"Each rank's latest collectives are in {hang.records}, which torchfrtrace reads.\n"
-        failure = self.report_failure(redact(message))
+        failure = self._report_failure(redact(message))
         if failure.is_own:
             record_fault("hang", suspects.node)
             print(f"dtrain: error: {failure.message}", file=sys.stderr, flush=True)

@@ -6,9 +6,10 @@ rank skips it, the others wait for ever. Each method of `World` is a collective.
 
 import math
 import pickle
+import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,9 +17,38 @@ import torch.distributed as dist
 
 from dtrain.runtime import resources
 from dtrain.runtime.progress import track
+from dtrain.runtime.slurm_job import is_srun_task
 
 K = TypeVar("K")
 T = TypeVar("T")
+
+
+class Place(NamedTuple):
+    """Where a process stands in its job. The default is a process on its own."""
+
+    rank: int = 0
+    size: int = 1  # the number of ranks, which torch calls the world size
+    local_rank: int = 0  # the number among the ranks on this node
+    node: str = "0"  # the same for all ranks on one node
+
+
+def place_from(env: Mapping[str, str]) -> Place:
+    """This process's place, from the variables that torchrun or srun has set in `env`."""
+    if "RANK" in env and "WORLD_SIZE" in env:
+        return Place(
+            rank=int(env["RANK"]),
+            size=int(env["WORLD_SIZE"]),
+            local_rank=int(env.get("LOCAL_RANK", env.get("SLURM_LOCALID", 0))),
+            node=env.get("GROUP_RANK") or socket.gethostname(),
+        )
+    if is_srun_task(env):
+        return Place(
+            rank=int(env["SLURM_PROCID"]),
+            size=int(env["SLURM_STEP_NUM_TASKS"]),
+            local_rank=int(env["SLURM_LOCALID"]),
+            node=env["SLURM_NODEID"],
+        )
+    return Place()
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ compiler starts afresh at each stage of progressive resizing. Images only grow, 
 and however many stages there are, they do not add up to the compiler's limit of recompilations.
 """
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -16,7 +15,6 @@ import torch
 from torch import nn
 
 from dtrain.engine.train_step import StepOutput, TrainBatch
-from dtrain.runtime.logs import log
 from dtrain.runtime.progress import slow_call
 
 
@@ -27,7 +25,6 @@ class CompiledStep:
         self._module = module
         self._compiled: Any = None
         self._image_size: torch.Size | None = None
-        self._limit_warning = _LimitWarning()
 
     def __call__(self, batch: TrainBatch) -> StepOutput:
         for tensor in (batch.images, batch.labels, batch.targets):
@@ -36,34 +33,11 @@ class CompiledStep:
 
     @contextmanager
     def watched(self, image_size: torch.Size) -> Iterator[None]:
-        """Start afresh if the images have a new size. Within this, a step that the compiler gives up on is reported."""
+        """Start afresh if the images have a new size. That pass compiles, and gets longer than `--hang-timeout`."""
         is_new_size = image_size != self._image_size
         if is_new_size:
             torch.compiler.reset()
             self._compiled = torch.compile(self._module)
             self._image_size = image_size
-        compilers_log = logging.getLogger("torch._dynamo.convert_frame")
-        compilers_log.addFilter(self._limit_warning)
-        try:
-            with slow_call("Compiling") if is_new_size else nullcontext():
-                yield
-        finally:
-            compilers_log.removeFilter(self._limit_warning)
-
-
-class _LimitWarning(logging.Filter):
-    """Puts it in the run's log, once, when the compiler stops compiling a function that keeps changing."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._has_warned = False
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.WARNING and "recompile_limit" in record.getMessage() and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                "--compile: a part of the step was compiled so often that torch gave up, and it runs uncompiled from "
-                "here on. That happens to code that depends on Python values which keep changing, such as a "
-                "look-up by `batch.step`. TORCH_LOGS=recompiles names it. Look the value up in a tensor instead."
-            )
-        return True
+        with slow_call("Compiling") if is_new_size else nullcontext():
+            yield
