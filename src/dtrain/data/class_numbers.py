@@ -27,8 +27,6 @@ from dtrain.errors import UserError, abbreviate, did_you_mean
 from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import digest
 
-_MOST_NAMES_COMPARED = 5000  # when looking for the class that a mistyped name meant
-
 
 class ClassNumbering:
     """A run's classes, and the numbering of its data's labels by them.
@@ -125,9 +123,7 @@ class ClassNumbering:
         cure = "Rename or remove them, or list every class in --classes FILE, a name a line."
         if self._has_trained_head:  # no class list can give it another output
             cure = "Rename or remove them; or give --data the folder of one split that has only the run's classes."
-        if self.classes and all(numeral(name) is not None for name in unknown):
-            cure += f" If they are class numbers, give --classes FILE with numbered lines, as in `{unknown[0]} NAME`."
-        hint = did_you_mean(unknown[0], list(self._places)[:_MOST_NAMES_COMPARED])
+        hint = did_you_mean(unknown[0], self._places)
         raise UserError(
             f"{source.name} has classes that are not in {self._origin}: {abbreviate(map(repr, unknown))}.{hint} {cure}"
         )

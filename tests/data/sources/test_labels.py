@@ -23,24 +23,32 @@ def splits_of(classes=None, not_labels=(), settings=None, **columns):
 
 def test_each_split_has_the_classes_that_it_would_have_in_a_file_of_its_own():
     splits = splits_of(label=["eel", "cat", "eel", "dog"], split=["train", "train", "val", "train"])
-    assert (splits["train"].labels.tolist(), splits["train"].classes) == ([2, 0, 1], ["cat", "dog", "eel"])
-    assert (splits["val"].rows.tolist(), splits["val"].labels.tolist(), splits["val"].classes) == ([2], [0], ["eel"])
+    assert (splits["train"].read.labels.tolist(), splits["train"].read.classes) == ([2, 0, 1], ["cat", "dog", "eel"])
+    assert (splits["val"].rows.tolist(), splits["val"].read.labels.tolist(), splits["val"].read.classes) == (
+        [2],
+        [0],
+        ["eel"],
+    )
 
 
 def test_one_float_in_any_split_makes_all_labels_floats():
-    assert splits_of(label=[1, 2.0], split=["train", "val"])["train"].labels.dtype == np.int64
-    assert splits_of(label=[1, 2.5], split=["train", "val"])["train"].labels.dtype == np.float64
+    assert splits_of(label=[1, 2.0], split=["train", "val"])["train"].read.labels.dtype == np.int64
+    assert splits_of(label=[1, 2.5], split=["train", "val"])["train"].read.labels.dtype == np.float64
 
 
 def test_stored_classes_keep_their_order_and_rows_without_a_label_are_left_out():
     split = splits_of({"kind": ["dog", "cat"]}, kind=[1, -1, None, 0], patient=[1, 2, 3, 4])["all"]
-    assert (split.rows.tolist(), split.labels.tolist(), split.classes) == ([0, 3], [1, 0], ["dog", "cat"])
+    assert (split.rows.tolist(), split.read.labels.tolist(), split.read.classes) == ([0, 3], [1, 0], ["dog", "cat"])
     tags = splits_of({"kind": ["dog", "cat"]}, kind=[None, [-1], [], [0, 1]])["all"]
-    assert (tags.rows.tolist(), tags.labels.tolist(), tags.label_form) == ([0, 2, 3], [[0, 0], [0, 0], [1, 1]], "tags")
+    assert (tags.rows.tolist(), tags.read.labels.tolist(), tags.read.label_form) == (
+        [0, 2, 3],
+        [[0, 0], [0, 0], [1, 1]],
+        "tags",
+    )
 
 
 def test_a_column_that_the_training_set_leaves_out_does_not_stand_in_for_its_label():
-    assert splits_of(age=[30, 40])["all"].labels.tolist() == [30, 40]
+    assert splits_of(age=[30, 40])["all"].read.labels.tolist() == [30, 40]
     with pytest.raises(NoLabels):
         splits_of(age=[30, 40], not_labels=["age"])
 
@@ -69,5 +77,7 @@ def test_shards_read_one_at_a_time_give_the_labels_of_one_table(form):
     elif form == "tags":
         expected = [[name in tags for name in names] for tags in values]
     assert (
-        by_shard.tolist() == splits_of(label=values, settings={"label_form": form})["all"].labels.tolist() == expected
+        by_shard.tolist()
+        == splits_of(label=values, settings={"label_form": form})["all"].read.labels.tolist()
+        == expected
     )

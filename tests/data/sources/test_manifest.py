@@ -83,10 +83,10 @@ def test_splits_roots_and_named_columns():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CLEAN.replace("dog", "Cat"), r"'cat' \(line 2\) and 'Cat' \(line 3\) differ only by case"),
+        (CLEAN.replace("dog", "Cat"), r"'cat' \(m.csv, line 2\) and 'Cat' \(m.csv, line 3\) differ only by case"),
         (CLEAN.replace("dog", "c at"), "differ only by case or spacing"),
         (CLEAN.replace("dog", ""), "line 3: column 'label' is empty.* marks one tag with 1 and 0"),
-        ('[{"path": "i/b.png", "label": ["a", "b"]}]', "entry 1: the labels look multi-label"),
+        ('[{"path": "i/b.png", "label": ["a", "b"]}]', "entry 1: .*--task multi-label"),
         ('[{"path": "i/b.png", "label": {"a": 1}}]', "entry 1: the label is no flat list"),
         (CLEAN.replace("dog", "#N/A"), "line 3.*missing value"),
         (CLEAN.replace("dog", "dog, big"), "line 3: 3 cells"),
@@ -139,7 +139,7 @@ def with_columns(**columns):
 )
 def test_a_true_or_false_column_gives_the_split(title, cells, settings, logged):
     assert read(with_columns(**{title: cells}), **settings) == {"train": ROWS[:2], "val": ROWS[2:]}
-    assert f"the split is in column {title!r}, where true is" in logged()
+    assert f"the split is in column {title!r}, where true in" in logged()
 
 
 def test_several_true_or_false_columns_give_three_splits():
@@ -150,7 +150,7 @@ def test_several_true_or_false_columns_give_three_splits():
 
 
 def test_a_true_or_false_column_of_unknown_sense_is_refused():
-    with pytest.raises(UserError, match="Call it is_valid or is_train"):
+    with pytest.raises(UserError, match="Call a true/false column is_valid or is_train"):
         read(with_columns(flag=[0, 0, 1]), split_field="flag")
 
 
@@ -231,11 +231,9 @@ def test_a_coordinate_is_not_the_label():
         read(with_columns(x=[1, 2, 3], y=[4, 5, 6]).replace("label", "species"))
 
 
-@pytest.mark.parametrize(("dog", "message"), [(0, "are one-hot"), (1, "look multi-label")])
-def test_a_column_for_each_class_is_refused_without_advice_to_name_one(dog, message):
-    with pytest.raises(UserError, match=message) as refusal:
-        read(f"path,cat,dog\ni/a 1.jpg,1,{dog}\ni/b.png,0,1\n")
-    assert "--label-field cat dog." in str(refusal.value)
+def test_a_column_for_each_class_is_refused_without_advice_to_name_only_one():
+    with pytest.raises(UserError, match="If each class has a column, name them all"):
+        read("path,cat,dog\ni/a 1.jpg,1,0\ni/b.png,0,1\n")
 
 
 @pytest.mark.parametrize("settings", [{}, {"image_field": "scan_code"}, {"image_field": "1", "label_field": "2"}])
@@ -290,7 +288,7 @@ def test_json_may_be_keyed_by_class_or_by_column_or_laid_out_as_coco(document):
 @pytest.mark.parametrize(
     ("document", "message"),
     [
-        (COCO | {"annotations": [*COCO["annotations"], {"image_id": 0, "category_id": 3}]}, "look multi-label"),
+        (COCO | {"annotations": [*COCO["annotations"], {"image_id": 0, "category_id": 3}]}, "--task multi-label"),
         (COCO | {"annotations": [{"caption": "a"}]}, "layout that dtrain does not read"),
         ({"old": RECORDS, "new": RECORDS}, r"several lists \(old, new\)"),
     ],

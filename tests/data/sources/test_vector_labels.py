@@ -1,7 +1,6 @@
 """Tags, one-hot classes and several targets are read alike from every place that can hold them."""
 
 import json
-import shlex
 from pathlib import Path
 
 import numpy as np
@@ -192,23 +191,12 @@ def test_several_floats_are_a_regression():
         assert labels == TARGETS
 
 
-@pytest.mark.parametrize(("rows", "expected"), [(ROWS, ROWS), (ONE_HOT, [2, 0, 1, 0])])
-def test_the_flags_that_a_refusal_offers_work(rows, expected):
-    data = columns(rows, "haze,dirt road,water")
-    with pytest.raises(UserError) as refusal:
-        opened(data)
-    offered = str(refusal.value).partition("give ")[2].partition(".")[0]
-    parser = Parser("train", "", show_all=True)
-    parser.add_settings([DataConfig])
-    assert opened(data, **parser.read(shlex.split(offered)))[1] == expected
-
-
 @pytest.mark.parametrize(
     ("write", "settings", "message"),
     [
         (lambda: columns([[1, 0, 0], [1, "", 0]]), MULTI, "line 3: column 'road' is blank.*--blank-labels"),
         (lambda: columns([[1, 0, 2]]), MULTI | {"label_field": NAMES}, "line 2: column 'water' holds '2'"),
-        (lambda: columns([[1, 0, 57]], "haze,road,age"), MULTI, "haze road. That leaves out 'age' .it holds '57'"),
+        (lambda: columns([[1, 0, 57]], "haze,road,age"), MULTI, "--label-field"),
         (lambda: columns(ROWS), {"label_field": NAMES}, "--task multi-label"),
         (lambda: columns([[0.5, ""], [1, 2]], "a,b"), {"label_field": ["a", "b"], "blank_labels": "unknown"}, "blank"),
         (lambda: table("label", ["a|b", "a;c"]), MULTI, "--label-separator"),
@@ -217,7 +205,7 @@ def test_the_flags_that_a_refusal_offers_work(rows, expected):
         (lambda: table("label", ["haze", "nan"]), MULTI, "missing value"),
         (lambda: table("label", ["", ""]), MULTI, "'label' is empty or -1 in every row"),
         (lambda: table("label", ["haze", "road"]), MULTI | {"num_classes": 5}, "--num-classes"),
-        (lambda: records([[1, 0, 0], [1, 0]]), MULTI, "2 values, and the first has 3"),
+        (lambda: records([[1, 0, 0], [1, 0]]), MULTI, "line 2: .* as long as the others"),
         (lambda: table("tags", ["rood"], "v.csv") and columns(ROWS), MULTI | {"val_data": "v.csv"}, "mean.*road"),
         (lambda: shards(TAGS), MULTI, "--classes FILE"),
         (lambda: shards(TAGS), {}, "--task multi-label"),

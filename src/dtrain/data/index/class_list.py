@@ -9,7 +9,6 @@ These all say that the label 0 is a cat and the label 1 a dog:
 ImageNet's `{"0": ["n01440764", "tench"]}` names each class by its id, as ImageNet's folders do.
 """
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -19,6 +18,7 @@ from typing import Any
 
 from dtrain.config import DataConfig
 from dtrain.config.text_files import read_text
+from dtrain.data.index.json_text import parse_json
 from dtrain.data.index.spelling import nfc, numeral
 from dtrain.errors import UserError, abbreviate
 
@@ -172,18 +172,7 @@ def _from_plain_lines(lines: list[str], path: Path) -> ClassList:
 
 
 def _from_json(text: str, path: Path) -> ClassList:
-    def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        repeated = _repeated(key for key, _ in pairs)
-        if repeated:
-            raise ValueError(f"it has the key {repeated[0][:200]!r} twice")
-        return dict(pairs)
-
-    try:
-        document = json.loads(text, object_pairs_hook=as_object)
-    except (ValueError, RecursionError) as error:
-        raise UserError(
-            f"--classes {path} is not valid JSON: {error}. JSON has double quotes, and no comments or trailing commas."
-        ) from None
+    document = parse_json(text, f"--classes {path}")
     if isinstance(document, dict):
         document = document.get("id2label", document)  # a transformers config.json
     if isinstance(document, list) and all(type(name) in (str, int) for name in document):

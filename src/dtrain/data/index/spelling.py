@@ -5,7 +5,6 @@ import unicodedata
 from collections.abc import Iterable
 
 SPLITS = ("train", "val", "test")
-MISSING_VALUES = {"nan", "n/a", "#n/a", "null", "-", "?", "#ref!", "#value!", "#name?", "#div/0!", "inf", "-inf"}
 _MAX_DIGITS = 15  # a float64 holds every such number
 _SPLIT_OF_WORD = {
     "train": "train",

@@ -4,7 +4,6 @@ The kit has a line for each image with its class's number. Those numbers are the
 any pretrained head, so its `meta.mat` is needed too: it gives each number's WordNet id.
 """
 
-import gzip
 import io
 import re
 import tarfile
@@ -12,7 +11,7 @@ import zlib
 
 from dtrain.config.text_files import decode_text
 from dtrain.data.index.any_path import AnyPath, read_bytes
-from dtrain.errors import UserError, format_bytes, require
+from dtrain.errors import UserError, require
 
 DEVKIT = "ILSVRC2012_devkit_t12"
 _GROUND_TRUTH = "data/ILSVRC2012_validation_ground_truth.txt"
@@ -59,13 +58,9 @@ def _read_files(devkit: AnyPath) -> list[bytes]:
         return [read_bytes(devkit / name, _MAX_BYTES, "label file") for name in (_GROUND_TRUTH, _META)]
     data = read_bytes(devkit, _MAX_BYTES, "development kit")
     try:
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(_MAX_BYTES + 1)
-        if len(data) > _MAX_BYTES:
-            raise tarfile.TarError(f"it unpacks to more than the limit of {format_bytes(_MAX_BYTES)}")
-        with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as archive:
-            members = [archive.getmember(f"{DEVKIT}/{name}") for name in (_GROUND_TRUTH, _META)]
-        return [data[member.offset_data : member.offset_data + member.size] for member in members]
+        with tarfile.open(fileobj=io.BytesIO(data)) as archive:
+            files = [archive.extractfile(f"{DEVKIT}/{name}") for name in (_GROUND_TRUTH, _META)]
+            return [file.read(_MAX_BYTES) if file else b"" for file in files]
     except (OSError, EOFError, KeyError, zlib.error, tarfile.TarError) as error:
         raise _damaged(devkit, error) from None
 

@@ -2,11 +2,16 @@
 
 import math
 import re
+from collections.abc import Collection, Mapping
 from typing import Any
+
+from dtrain.data.index.spelling import lookalikes
+from dtrain.errors import UserError
 
 Cell = str | tuple[str, ...]  # text, or the items of a list
 NESTED = "{...}"  # stands for an object or a list of lists, which no rule reads
 
+_MISSING = {"nan", "n/a", "#n/a", "null", "-", "?", "#ref!", "#value!", "#name?", "#div/0!", "inf", "-inf"}
 _TRUTHS = {"true": 1.0, "yes": 1.0, "y": 1.0, "t": 1.0, "false": 0.0, "no": 0.0, "n": 0.0, "f": 0.0}
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _PUNCTUATION = re.compile(r"[\W_]+")
@@ -59,6 +64,20 @@ def plain_number(text: str) -> float | None:
 def number_or_truth(text: str) -> float | None:
     """`plain_number`, which also takes words such as `true` and `no` for 1 and 0."""
     return _TRUTHS.get(text.casefold(), plain_number(text))
+
+
+def refuse_misspelt(places: Mapping[str, str], listed: Collection[str]) -> None:
+    """Refuse class names that are hardly meant, unless `--classes` has `listed` them. `places` says where each is."""
+    for name, place in places.items():
+        if name.casefold() in _MISSING and name not in listed:
+            raise UserError(f"{place}: the label {name!r} marks a missing value. Correct it, or remove the row.")
+    twins = None if listed else lookalikes(places)
+    if twins:
+        first, second = twins
+        raise UserError(
+            f"The labels {first!r} ({places[first]}) and {second!r} ({places[second]}) differ only by case or "
+            "spacing. Spell them alike; or, if they are two classes, list both in --classes FILE."
+        )
 
 
 def title_key(title: str) -> str:

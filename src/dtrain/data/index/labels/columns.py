@@ -4,7 +4,6 @@ A flag names a column. Without one, the label is found by a known title or in a 
 column that happens to be left: that is how a table that has lost its labels would train on its patients.
 """
 
-import shlex
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -12,7 +11,6 @@ from dtrain.config import DataConfig
 from dtrain.config.labels import NO_COLUMN, LabelForm
 from dtrain.data.index.categories import MissingGroups
 from dtrain.data.index.labels import splits
-from dtrain.data.index.labels.cells import number_or_truth
 from dtrain.data.index.labels.sheet import Sheet
 from dtrain.data.index.labels.vectors import is_mark
 from dtrain.errors import UserError, abbreviate
@@ -29,7 +27,6 @@ SUBJECT_TITLES = (
     "tags", "breed", "species", "diagnosis", "disease", "findinglabels", "grade", "level", "age", "score",
 )  # fmt: skip
 _ROW_NUMBER_TITLES = ("", "index", "idx", "id", "row", "unnamed0")
-_MOST_COLUMNS_IN_A_CURE = 50
 
 
 class NoLabels(UserError):
@@ -143,37 +140,11 @@ def _plain_labels(sheet: Sheet, left: Sequence[int], filled: Collection[int], fo
     if len(left) == 1 and (sheet.keys[left[0]] in SUBJECT_TITLES or sheet.keys[left[0]].isdecimal()):
         return left
 
-    marked = [column for column in left if all(map(is_mark, sheet.values(column)))]
-    rows = zip(*map(sheet.texts, marked), strict=True)
-    is_one_hot = form != "tags" and len(marked) > 1 and all(_count_ones(row) == 1 for row in rows)
-    if marked and marked == left and (form == "tags" or (form == "class" and is_one_hot)):
-        return marked
-    if len(marked) > 1 and (is_one_hot or marked == left or form == "tags"):
-        others = [column for column in left if column not in marked]
-        raise UserError(f"{sheet.name}: {_advice_on_marks(sheet, marked, others, is_one_hot)}")
+    has_a_column_for_each_class = form == "tags" or (form == "class" and len(left) > 1)
+    if left and has_a_column_for_each_class and all(is_mark(text) for column in left for text in sheet.values(column)):
+        return left
     raise NoLabels(
         f"{sheet.name} has no labels: none of its columns ({abbreviate(sheet.titles, 20)}) has a title such as "
-        "`label`. If one holds them, name it with --label-field, which also takes several."
+        "`label`. Name the label's column with --label-field. If each class has a column, name them all, and give "
+        "--task multi-label, or --task classification if an image has only one."
     )
-
-
-def _count_ones(row: Sequence[str]) -> int:
-    return [number_or_truth(text) for text in row].count(1)
-
-
-def _advice_on_marks(sheet: Sheet, marked: Sequence[int], others: Sequence[int], is_one_hot: bool) -> str:
-    """Naming only one column of marks with `--label-field` would train its class against all the others."""
-    fields = "--label-field " + shlex.join(sheet.titles[column] for column in marked[:_MOST_COLUMNS_IN_A_CURE])
-    if len(marked) > _MOST_COLUMNS_IN_A_CURE:
-        fields += " and so on"
-    advice = f"the columns {sheet.listed(marked)} look multi-label. If each is a tag, give --task multi-label {fields}."
-    if is_one_hot:
-        advice = (
-            f"the columns {sheet.listed(marked)} are one-hot, a column for each class. To read them as one class, "
-            f"give --task classification {fields}. If an image can have several, the task is multi-label."
-        )
-    reasons = []
-    for column in others:  # one of them may be a class too, with a mistyped cell
-        odd = next(text for text in sheet.values(column) if not is_mark(text))
-        reasons.append(f"{sheet.titles[column]!r} (it holds {odd[:40]!r})")
-    return f"{advice} That leaves out {abbreviate(reasons, 20)}." if reasons else advice

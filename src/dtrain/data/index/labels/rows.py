@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dtrain.config import DataConfig
-from dtrain.config.labels import LabelForm
 from dtrain.data.index.categories import Categories
 from dtrain.data.index.class_list import class_list_of
 from dtrain.data.index.labels import splits
@@ -24,22 +23,16 @@ _MINUS_ONE = ("-1", ("-1",))  # how the hub marks a sample without a label
 
 
 class Split(NamedTuple):
-    """The samples of one split. `rows`, int64, are their numbers in the sheet. See `Source` for the rest."""
+    """The samples of one split. `rows`, int64, are their numbers in the sheet."""
 
     rows: np.ndarray
-    labels: np.ndarray
-    classes: Sequence[str] | None
-    label_form: LabelForm | None
-    lists_tags: bool
+    read: Labels
     groups: Categories | None
     folds: Categories | None
 
     def fill(self, target: Table | Source) -> None:
         """Give `target` these samples' labels, groups and folds."""
-        target.labels = self.labels
-        target.classes = self.classes
-        target.label_form = self.label_form
-        target.lists_tags = self.lists_tags
+        target.labels, target.classes, target.label_form, target.lists_tags, _ = self.read
         target.groups = self.groups
         target.folds = self.folds
 
@@ -91,18 +84,10 @@ def label_rows(
     if columns.fold is not None:  # a test row needs no fold
         folds = Categories.of(sheet.titles[columns.fold], named.texts(columns.fold))
 
-    result = {}
-    for split, rows in rows_by_split.items():
-        own = labels.take(rows)
-        result[split] = Split(
-            rows=kept[rows],
-            labels=own.labels,
-            classes=own.classes,
-            label_form=own.label_form,
-            lists_tags=own.lists_tags,
-            groups=groups.take(rows) if groups else None,
-            folds=folds.take(rows) if folds else None,
-        )
+    result = {
+        split: Split(kept[rows], labels.take(rows), groups and groups.take(rows), folds and folds.take(rows))
+        for split, rows in rows_by_split.items()
+    }
     return LabelledRows(result, [sheet.titles[column] for column in columns.unused])
 
 

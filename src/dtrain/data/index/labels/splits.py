@@ -31,15 +31,11 @@ def find_split_columns(sheet: Sheet, among: Sequence[int]) -> list[int]:
 def refuse_unread_split(sheet: Sheet, unused: Sequence[int]) -> None:
     """Where no column gives the split, refuse one that may be meant to, since its rows would all be trained on."""
     for column in unused:
-        title, values = sheet.titles[column], sheet.values(column)
-        if sheet.keys[column] in _SPLIT_TITLES:
+        # Without an "is", a true/false column `train` may as well be a tag.
+        if sheet.keys[column] in _SPLIT_TITLES or (_marked_split(sheet, column) and len(sheet.values(column)) > 1):
             raise UserError(
-                f"{sheet.name}: the column {title!r} has cells such as {next(iter(values))[:80]!r}, which are not "
-                f"train, val or test. Rename them. {_NO_SPLIT}"
-            )
-        if len(values) > 1 and _marked_split(sheet, column):  # without an "is", `train` may as well be a tag
-            raise UserError(
-                f"{sheet.name}: the column {title!r} may give the split: --split-field {title}. {_NO_SPLIT}"
+                f"{sheet.name}: the column {sheet.titles[column]!r} may give the split, though its cells are not "
+                f"train, val or test. If it does, name it with --split-field. {_NO_SPLIT}"
             )
 
 
@@ -54,33 +50,27 @@ def rows_of_splits(sheet: Sheet, columns: Sequence[int]) -> dict[str, np.ndarray
 
 def describe(sheet: Sheet, columns: Sequence[int]) -> str:
     """How the split is read, for the log."""
-    marks = [split for column in columns if (split := _marked_split(sheet, column))]
-    if not marks:
+    marks = [f"true in {sheet.titles[column]!r} is {_marked_split(sheet, column)}" for column in columns]
+    if not _marked_split(sheet, columns[0]):
         return sheet.listed(columns)
-    return f"{sheet.listed(columns)}, where true is {', '.join(marks)}"
+    rest = _split_of_unmarked_rows(sheet, columns) or "refused"
+    return f"{sheet.listed(columns)}, where {', '.join(marks)}, and any other row is {rest}"
 
 
 def _named_splits(sheet: Sheet, column: int) -> np.ndarray:
     texts = sheet.full_texts(column, _NO_SPLIT)
     split_of_text = {text: split_name(text) for text in dict.fromkeys(texts)}
-    if all(number_or_truth(text) in (0, 1) for text in split_of_text):
-        raise UserError(
-            f"The column {sheet.titles[column]!r} of {sheet.name} is true or false, and true could mean training or "
-            "validation. Call it is_valid or is_train."
-        )
     for text, split in split_of_text.items():
         if split is None:
-            raise sheet.error(texts.index(text), f"the split {text[:80]!r} is not train, val or test. Rename it.")
+            cure = "Rename it. Call a true/false column is_valid or is_train."
+            raise sheet.error(texts.index(text), f"the split {text[:80]!r} is not train, val or test. {cure}")
     return np.array([split_of_text[text] for text in texts], object)
 
 
 def _marked_splits(sheet: Sheet, columns: Sequence[int]) -> np.ndarray:
-    """A row that no column marks is in the first of train, val and test that has no column."""
     splits = np.full(sheet.row_count, "", object)
-    unmarked = list(SPLITS)
     for column in columns:
         split = _marked_split(sheet, column)
-        unmarked = [other for other in unmarked if other != split]
         for row, text in enumerate(sheet.full_texts(column, _NO_SPLIT)):
             truth = number_or_truth(text)
             if truth not in (0, 1):
@@ -90,11 +80,16 @@ def _marked_splits(sheet: Sheet, columns: Sequence[int]) -> np.ndarray:
                 raise sheet.error(row, f"the row is marked as both {splits[row]} and {split}. Keep one.")
             if truth:
                 splits[row] = split
-    if unmarked:
-        splits[splits == ""] = unmarked[0]
-    elif "" in splits:
+    splits[splits == ""] = _split_of_unmarked_rows(sheet, columns)
+    if "" in splits:
         raise sheet.error(splits.tolist().index(""), "the row is marked for no split. Mark one.")
     return splits
+
+
+def _split_of_unmarked_rows(sheet: Sheet, columns: Sequence[int]) -> str:
+    """The first of train, val and test that none of `columns` marks, or "" if they mark all three."""
+    marked = [_marked_split(sheet, column) for column in columns]
+    return next((split for split in SPLITS if split not in marked), "")
 
 
 def _names_a_split(sheet: Sheet, column: int) -> bool:

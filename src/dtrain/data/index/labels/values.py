@@ -14,22 +14,21 @@ from dtrain.config import DataConfig
 from dtrain.config.labels import LabelForm
 from dtrain.data.index.class_list import class_list_of
 from dtrain.data.index.labels import vectors
-from dtrain.data.index.labels.cells import NESTED, Cell, as_text, plain_number
+from dtrain.data.index.labels.cells import NESTED, Cell, as_text, plain_number, refuse_misspelt
 from dtrain.data.index.labels.vectors import LabelReading, Vectors
-from dtrain.data.index.spelling import MISSING_VALUES, lookalikes, nfc, numeral
+from dtrain.data.index.spelling import nfc, numeral
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
 
 # A number as a spreadsheet may show it: `1,234.5`, `$12`, `(3)`, `45%`. The escapes are a minus, a euro and a pound.
 _FORMATTED_NUMBER = re.compile(r"[-+\u2212'($\u20ac\u00a3\s]*\d[\d.,'\s]*[%)\u20ac$-]?")
-_SEVERAL_NUMBERS = re.compile(r"[0-9]+([\s|;]+[0-9]+)+")  # `16 0`, `3|7`
 _EXACT_FLOAT_LIMIT = 2**53  # from here on, two whole numbers can be the same float64
 
 Place = Callable[[int], str]  # says where a row stands, such as "list.csv, line 7"
 
 
 class Labels(NamedTuple):
-    """The labels of some rows. See `Source` for the first four attributes.
+    """The labels of some rows. See `Source` for all but the last attribute.
 
     Attributes:
         are_names: Whether `classes` are just the names that occur, so that some of the rows may have fewer.
@@ -59,8 +58,7 @@ def read_labels(
     listed = class_list_of(config)
     found = _read_vectors(places, titles, reading, set(listed.names) if listed else (), one_column_of_marks=True)
     if found is None:
-        texts = {as_text(label): place(row) for label, row in first_rows.items()}
-        return _read_single_labels(texts, config, name).take(which)
+        return _read_single_labels({as_text(label): where for label, where in places.items()}, config).take(which)
 
     log.info(f"{name}: the labels are read as {found.how}.")
     vectors.check_size(len(which), found.rows.shape[1], name)
@@ -134,37 +132,19 @@ def _read_vectors(
         return vectors.read_cells(places, reading, classes)
 
     labels = [vectors.as_list(label) if reading.form == "numbers" else label for label in places]
-    lists = [(label, where) for label, where in zip(labels, places.values(), strict=True) if isinstance(label, tuple)]
-    if not lists:
-        return None
-    are_numbers = all(vectors.is_mark(item) or plain_number(item) is not None for label, _ in lists for item in label)
-    are_alike = len(lists) == len(labels) and len(set(map(len, labels))) == 1
-    if reading.form == "numbers" or (are_numbers and are_alike):
-        return vectors.read_cells(places, reading)
-    label, where = lists[0]
-    raise UserError(f"{where}: the labels look multi-label, as in {list(label)!r:.80}. --task multi-label reads those.")
+    return vectors.read_cells(places, reading) if any(isinstance(label, tuple) for label in labels) else None
 
 
-def _read_single_labels(places: Mapping[str, str], config: DataConfig, name: str) -> Labels:
+def _read_single_labels(places: Mapping[str, str], config: DataConfig) -> Labels:
     """The distinct labels in `places` as numbers if all are, and otherwise as names."""
-    listed = _listed_names(config, places)
-    if not places.keys() <= set(listed):
-        for text, where in places.items():
-            if text.casefold() in MISSING_VALUES:
-                raise UserError(
-                    f"{name}, {where}: the label {text!r} marks a missing value. Fill it in, or remove the row."
-                )
-        words = [text for text in places if plain_number(text) is None]
-        if not words:
-            return Labels(_as_numbers(places, config, name))
-        _refuse_odd_label(places, words, config.label_form == "numbers", name)
-    twins = None if listed else lookalikes(places)
-    if twins:
-        first, second = twins
-        raise UserError(
-            f"{name}: the labels {first!r} ({places[first]}) and {second!r} ({places[second]}) differ "
-            "only by case or spacing. Spell them alike; or, if they are two classes, list both in --classes FILE."
-        )
+    listed = set(_listed_names(config, places))
+    are_listed = places.keys() <= listed
+    if not are_listed and all(_exact_number(text) is not None for text in places):
+        numbers = np.array([float(text) for text in places])
+        return Labels(numbers if (numbers % 1).any() else numbers.astype(np.int64))
+    refuse_misspelt(places, listed)
+    if not are_listed:
+        _refuse_unless_names(places, must_be_numbers=config.label_form == "numbers")
     number_of = {text: number for number, text in enumerate(sorted(places))}
     return Labels(np.array([number_of[text] for text in places], np.int64), list(number_of), are_names=True)
 
@@ -181,46 +161,29 @@ def _listed_names(config: DataConfig, texts: Collection[str]) -> Sequence[str]:
     return listed.as_spelled_in(texts).names
 
 
-def _as_numbers(places: Mapping[str, str], config: DataConfig, name: str) -> np.ndarray:
-    numbers = np.array([float(text) for text in places])
-    for text, number in zip(places, numbers, strict=True):
-        if abs(number) >= _EXACT_FLOAT_LIMIT:
-            raise UserError(
-                f"{name}, {places[text]}: the label {text[:40]} is too large. If it is a name, list it in --classes."
-            )
-    if (numbers % 1).any():
-        return numbers
-    if not config.label_form and any("." in text for text in places):
-        log.info(f"{name}: the labels are whole numbers, so they are classes. --task regression makes them targets.")
-    return numbers.astype(np.int64)
-
-
-def _refuse_odd_label(places: Mapping[str, str], words: list[str], must_be_numbers: bool, name: str) -> None:
-    """Refuse unless all labels are names. `words` are those that are not plain numbers, and there is at least one."""
-    formatted = [text for text in words if _FORMATTED_NUMBER.fullmatch(text)]
-    if len(formatted) < len(words) == len(places) and not must_be_numbers:
-        return
-    several = [text for text in words if _SEVERAL_NUMBERS.fullmatch(text)]
-    if several and not must_be_numbers:
+def _refuse_unless_names(places: Mapping[str, str], must_be_numbers: bool) -> None:
+    """Refuse numbers among names, and labels that all look like numbers in another notation."""
+    numbers = [text for text in places if plain_number(text) is not None]
+    words = [text for text in places if _exact_number(text) is None]
+    if must_be_numbers or numbers or all(map(_FORMATTED_NUMBER.fullmatch, words)):
+        odd = numbers[0] if 0 < len(numbers) < len(words) else words[0]
         raise UserError(
-            f"{name}, {places[several[0]]}: the labels look multi-label, as in {several[0][:80]!r}. If they are, "
-            "give --task multi-label. If not, write numbers as 1234.5."
+            f"{places[odd]}: the label {odd[:80]!r} is unlike the others, or is not a plain number. Write numbers as "
+            "1234.5. If these are class names, list them in --classes FILE; if they are tags, give --task multi-label."
         )
-    odd = min(formatted or words, key=len)
-    if not formatted and not must_be_numbers and len(words) > len(places) / 2:
-        odd = next(text for text in places if plain_number(text) is not None)
-    raise UserError(
-        f"{name}, {places[odd]}: the label {odd[:80]!r} is unlike the others, or is not a plain number. Write "
-        "numbers as 1234.5; if these are all class names, list them in --classes FILE."
-    )
+
+
+def _exact_number(text: str) -> float | None:
+    number = plain_number(text)
+    return number if number is not None and abs(number) < _EXACT_FLOAT_LIMIT else None
 
 
 def _number_in_shard(text: str, classes: Mapping[str, int], where: str) -> float:
     """A class name's number, or the number that `text` is. Digits are always a number, never a name."""
     if text in classes and not text.isdecimal():
         return classes[text]
-    number = {"True": 1.0, "False": 0.0}.get(text, plain_number(text))  # JSON's true and false
-    if number is None or abs(number) >= _EXACT_FLOAT_LIMIT:
+    number = {"True": 1.0, "False": 0.0}.get(text, _exact_number(text))  # JSON's true and false
+    if number is None:
         raise UserError(
             f"{where}: the label {text[:40]!r} is neither a number nor in --classes. Correct it, or list the classes. "
             "--task multi-label reads several tags."

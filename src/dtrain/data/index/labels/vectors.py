@@ -10,9 +10,7 @@ Every function takes *places*: each distinct label, with where it first stands, 
 returns a row for each of them, in their order.
 """
 
-import ast
 import re
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -20,12 +18,12 @@ import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.config.labels import UNKNOWN, LabelForm
-from dtrain.data.index.labels.cells import Cell, number_or_truth
-from dtrain.data.index.spelling import MISSING_VALUES, lookalikes, nfc
+from dtrain.data.index.labels.cells import Cell, clean, number_or_truth, refuse_misspelt
+from dtrain.data.index.spelling import nfc
 from dtrain.errors import UserError, abbreviate
 
 MOST_VALUES = 4_000_000_000  # samples times classes
-_MOST_LIST_CHARACTERS = 100_000
+_QUOTED_ITEM = re.compile(r"""'[^']*'|"[^"]*"|[^\s,]+""")  # or a number beside such items
 _SEPARATORS = "|;,"  # besides spaces
 _BLANKS = {"", "nan", "na", "n/a", "#n/a", "null", "none"}
 
@@ -94,7 +92,12 @@ def read_cells(places: Mapping[Cell, str], reading: LabelReading, classes: Colle
 
     separator = reading.separator or _guess_separator(labels, list(places.values()))
     tag_lists = [_split(label, separator, classes) for label in labels]
-    names = _checked_tags(tag_lists, list(places.values()))
+    first_places: dict[str, str] = {}
+    for tags, place in zip(tag_lists, places.values(), strict=True):
+        for tag in tags:
+            first_places.setdefault(tag, place)
+    refuse_misspelt(first_places, classes)
+    names = sorted(first_places)
     check_size(len(places), len(names), next(iter(places.values())))
     column_of = {name: column for column, name in enumerate(names)}
     rows = np.zeros((len(places), len(names)), np.int8)
@@ -111,16 +114,9 @@ def as_list(label: Cell) -> Cell:
     """Text such as `['haze', 'road']`, which pandas writes for a list, as its items. Other text stays as it is."""
     if isinstance(label, tuple) or not (label.startswith("[") and label.endswith("]")):
         return label
-    if len(label) <= _MOST_LIST_CHARACTERS:
-        try:
-            with warnings.catch_warnings(action="ignore"):  # of backslashes
-                # NumPy prints an array without commas, and Python would join its neighbouring strings.
-                items = ast.literal_eval(re.sub(r"""(?<=['"])\s+(?=['"])""", ",", label))
-            if isinstance(items, list) and all(isinstance(item, str | int | float) for item in items):
-                return tuple(str(item).strip() for item in items)
-        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            pass
     inside = label[1:-1]
+    if "'" in inside or '"' in inside:  # NumPy prints an array without commas
+        return tuple(map(clean, _QUOTED_ITEM.findall(inside)))
     return tuple(item.strip() for item in inside.split("," if "," in inside else None))
 
 
@@ -141,14 +137,9 @@ def as_classes(rows: np.ndarray, form: LabelForm | None, place_of: Callable[[int
         return rows.argmax(1).astype(np.int64)
     row = int(is_one_hot.argmin())
     problem = f"{place_of(row)}: the label is the vector [{abbreviate((f'{value:g}' for value in rows[row]), 20)}]"
-    if form == "class":
-        raise UserError(
-            f"{problem}, which is not one-hot. Correct it; or, if an image can have several classes, give "
-            "--task multi-label."
-        )
     raise UserError(
-        f"{problem}. Say what it means: --task multi-label for tags, --task classification for a one-hot class, "
-        "or --task regression for targets."
+        f"{problem}. Give --task multi-label for tags, --task regression for targets, or --task classification if "
+        "every label has a single 1."
     )
 
 
@@ -165,15 +156,15 @@ def _value_of(cell: str, where: str, reading: LabelReading) -> float:
     if cell.casefold() in _BLANKS:
         if reading.blank and reading.form in ("tags", "class"):
             return UNKNOWN if reading.blank == "unknown" else 0
-        cure = "--blank-labels negative or --blank-labels unknown"
-        if reading.form in ("tags", "class"):
-            raise UserError(f"{where} is blank. Say what a blank means, with {cure}.")
-        raise UserError(f"{where} is blank. Fill it in. If these are tags, give --task multi-label, with {cure}.")
+        raise UserError(
+            f"{where} is blank. Fill it in; or, with --task multi-label, give --blank-labels negative or "
+            "--blank-labels unknown."
+        )
     number = number_or_truth(cell)
     if reading.form == "tags" and number not in (1, 0, UNKNOWN):
         raise UserError(f"{where} holds {cell[:80]!r}. A tag is 1 if present, 0 if absent, and -1 if unknown.")
     if number is None:
-        raise UserError(f"{where} holds {cell[:80]!r}, which is not a plain number. Write numbers as 1234.5.")
+        raise UserError(f"{where} holds {cell[:80]!r}, which is no number. If it is a tag, give --task multi-label.")
     return number
 
 
@@ -191,10 +182,11 @@ def _read_vectors(labels: Sequence[Cell], places: Sequence[str], reading: LabelR
     width = len(labels[0])
     rows = []
     for label, place in zip(labels, places, strict=True):
-        if isinstance(label, str) or not label:
-            raise UserError(f"{place}: the label {label!r:.80} is no list of numbers. Write it as [0.5, 2].")
-        if len(label) != width:
-            raise UserError(f"{place}: the label has {len(label)} values, and the first has {width}. Correct it.")
+        if isinstance(label, str) or len(label) != width or not label:
+            raise UserError(
+                f"{place}: the label {label!r:.80} is not a list of numbers, as long as the others. Correct it; or, if "
+                "it lists tags, give --task multi-label."
+            )
         rows.append([_value_of(cell, f"{place}: a value of the label", reading) for cell in label])
     return Vectors(np.array(rows, np.int8 if reading.form == "tags" else np.float64), None, f"vectors of {width}")
 
@@ -220,25 +212,3 @@ def _split(label: Cell, separator: str, classes: Collection[str]) -> list[str]:
     if isinstance(label, str):
         tags = [label] if label in classes else label.split(None if separator == " " else separator)
     return [nfc(tag.strip()) for tag in tags if tag.strip()]
-
-
-def _checked_tags(tag_lists: Sequence[Sequence[str]], places: Sequence[str]) -> list[str]:
-    """Every tag, sorted as text."""
-    first_places: dict[str, str] = {}
-    for tags, place in zip(tag_lists, places, strict=True):
-        for tag in tags:
-            first_places.setdefault(tag, place)
-    for tag, place in first_places.items():
-        if tag.casefold() in MISSING_VALUES:
-            raise UserError(
-                f"{place}: the tag {tag!r} marks a missing value. Leave the cell empty if the image has no tag, "
-                "or remove the row."
-            )
-    twins = lookalikes(first_places)
-    if twins:
-        first, second = twins
-        raise UserError(
-            f"{first_places[second]}: the tags {second!r} and {first!r} ({first_places[first]}) differ only by case "
-            "or spacing. Spell them alike."
-        )
-    return sorted(first_places)

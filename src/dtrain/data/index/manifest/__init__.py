@@ -63,7 +63,7 @@ def read_sheet(path: AnyPath, config: DataConfig) -> Sheet:
     """The cells of the manifest at `path`."""
     name, text = str(path), read_text(path, MAX_BYTES, "manifest")
     if is_json(text, name):
-        return read_json(text, name, as_tags=config.label_form == "tags")
+        return read_json(text, name)
     return read_lines(text, name, config, Finder(config.data_root or path.parent))
 
 
@@ -106,7 +106,7 @@ def tables_of_rows(name: str, finder: Finder, files: Sequence[Sequence[str]], ro
     tables = {}
     for split, samples in rows.splits.items():
         paths = [Strings.of(column[row] for row in samples.rows.tolist()) for column in files]
-        table = tables[split] = image_files(finder.root, paths, samples.labels, samples.classes)
+        table = tables[split] = image_files(finder.root, paths, samples.read.labels, samples.read.classes)
         table.name = name if split == WHOLE else f"{name} ({split})"
         samples.fill(table)
     return tables

@@ -15,13 +15,13 @@ COCO's layout, in which `annotations` give the `images` their `categories`, is r
 """
 
 import functools
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from dtrain.data.index.image_files import is_image_name
+from dtrain.data.index.json_text import parse_json
 from dtrain.data.index.labels.cells import Cell, cell_of, title_key
 from dtrain.data.index.labels.columns import PATH_TITLES
 from dtrain.data.index.labels.sheet import MAX_COLUMNS, Sheet
@@ -30,8 +30,8 @@ from dtrain.errors import UserError, abbreviate
 
 # How JSON starts, or what was meant as JSON: `{"`, `[{`, `[[`, `{'`, `[ // comment`. Not so `[1] cat.jpg,3`.
 _JSON_START = re.compile(r"""\s*(\{\s*["'}/]|\[\s*[\[\]{"'/])""")
-# The first character of the next value: anything but white space or a byte-order mark.
-_VALUE_START = re.compile(r"[^\s\ufeff]")
+# A closing and an opening bracket with only a line's end between them, which no single JSON value has.
+_JSON_LINES = re.compile(r"[\]}][ \t]*\n[\s\ufeff]*[\[{]")
 
 Record = tuple[str, Any]  # where it is, such as "entry 7", and its JSON value
 
@@ -41,11 +41,13 @@ def is_json(text: str, name: str) -> bool:
     return bool(_JSON_START.match(text)) or name.lower().endswith((".json", ".jsonl", ".ndjson"))
 
 
-def read_json(text: str, name: str, as_tags: bool) -> Sheet:
-    """The table in `text`. `name` is its path. With `as_tags`, an image of COCO's may have any number of categories."""
-    records = _parse_values(text, name)
-    if len(records) == 1:
-        records = list(_records_in(records[0][1], name, as_tags))
+def read_json(text: str, name: str) -> Sheet:
+    """The table in `text`. `name` is its path."""
+    if _JSON_LINES.search(text):
+        lines = [(f"line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+        records = [(place, parse_json(line, f"{name}, {place},")) for place, line in lines]
+    else:
+        records = list(_records_in(parse_json(text, name), name)) if text.strip() else []
     key_of = functools.cache(title_key)
     columns: dict[str, list[Cell]] = defaultdict(lambda: [""] * len(records))
     for row, (_, record) in enumerate(records):
@@ -61,40 +63,7 @@ def read_json(text: str, name: str, as_tags: bool) -> Sheet:
     return Sheet(name, list(columns), list(columns.values()), len(places), places.__getitem__)
 
 
-def _parse_values(text: str, name: str) -> list[Record]:
-    """The JSON values that follow one another in `text`, each with the line on which it starts."""
-
-    def refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        fields = {}
-        for key, value in pairs:
-            if key in fields:
-                raise UserError(f"{name} has the key {key[:200]!r} twice in one object. Keep one.")
-            fields[key] = value
-        return fields
-
-    decoder = json.JSONDecoder(object_pairs_hook=refuse_repeated_keys)
-    values = []
-    end = 0
-    line = 1
-    try:
-        while found := _VALUE_START.search(text, end):
-            start = found.start()
-            line += text.count("\n", end, start)
-            value, end = decoder.raw_decode(text, start)
-            values.append((f"line {line}", value))
-            line += text.count("\n", start, end)
-    except UserError:
-        raise
-    except RecursionError:
-        raise UserError(f"{name}, line {line}: it nests too deeply. A manifest is a flat list of samples.") from None
-    except ValueError as error:
-        raise UserError(
-            f"{name} is not valid JSON: {error}. JSON has double quotes, and no comments or trailing commas."
-        ) from None
-    return values
-
-
-def _records_in(document: Any, name: str, as_tags: bool) -> Iterator[Record]:
+def _records_in(document: Any, name: str) -> Iterator[Record]:
     if not isinstance(document, dict):
         return _numbered(document if isinstance(document, list) else [])
     if any(map(_is_image_name, document.values())):  # JSON Lines with one line
@@ -105,7 +74,7 @@ def _records_in(document: Any, name: str, as_tags: bool) -> Iterator[Record]:
         return (
             (place, _as_object(record) | {"split": split})
             for split, part in document.items()
-            for place, record in _records_in(part, name, as_tags)
+            for place, record in _records_in(part, name)
         )
     if _is_keyed_by_column(document):
         columns = {key: _by_row(cells) for key, cells in document.items()}
@@ -116,7 +85,7 @@ def _records_in(document: Any, name: str, as_tags: bool) -> Iterator[Record]:
 
     lists = [key for key, value in document.items() if _is_list_of_records(value)]
     if {"images", "annotations"} <= set(lists):
-        return _numbered(_coco_records(document, name, as_tags))
+        return _numbered(_coco_records(document, name))
     if len(lists) > 1:
         raise UserError(
             f"{name} has several lists ({abbreviate(lists)}), a layout that dtrain does not read. "
@@ -136,8 +105,8 @@ def _keyed_by_path(document: dict[str, Any]) -> Iterator[Record]:
         yield f"key {path[:200]!r}", fields | {"path": path}
 
 
-def _coco_records(document: dict[str, Any], name: str, as_tags: bool) -> list[dict[str, Any]]:
-    """A record for each of the `images`, whose label is the name of its annotations' category, or else its id."""
+def _coco_records(document: dict[str, Any], name: str) -> list[dict[str, Any]]:
+    """A record for each of the `images`, whose label lists its annotations' categories, by name or else by id."""
     try:
         categories = document.get("categories") or []
         category_names = {category["id"]: category["name"] for category in categories if "name" in category}
@@ -152,20 +121,7 @@ def _coco_records(document: dict[str, Any], name: str, as_tags: bool) -> list[di
             f"{name} has images and annotations in a layout that dtrain does not read. It reads COCO's, in which an "
             "image has an id and a file_name, and an annotation has an image_id and a category_id."
         ) from None
-    if as_tags:
-        return [{"path": path, "label": [category_names.get(one, one) for one in found]} for path, found in images]
-    records = []
-    for path, found in images:
-        if not found:
-            raise UserError(f"{name}: the image {path!r:.200} has no annotation. Give it one, or remove it.")
-        if len(found) > 1:
-            raise UserError(
-                f"{name}: the annotations look multi-label, or are for detection: the image {path!r:.200} has "
-                f"{len(found)} categories. To take them as its tags, give --task multi-label."
-            )
-        (category,) = found
-        records.append({"path": path, "label": category_names.get(category, category)})
-    return records
+    return [{"path": path, "label": [category_names.get(one, one) for one in found]} for path, found in images]
 
 
 def _is_keyed_by_column(document: dict[str, Any]) -> bool:

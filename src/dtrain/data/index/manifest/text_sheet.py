@@ -129,10 +129,7 @@ def _find_header(
         titled = [at for at in wide if at < first and separator]  # split at spaces, any sentence would pass for one
     if not titled:
         return None, first
-    start = titled[-1] + 1
-    while start < first and _is_decoration(rows[start]):
-        start += 1
-    return rows[titled[-1]], start
+    return rows[titled[-1]], titled[-1] + 1
 
 
 def _is_sample(cells: list[str], named: set[str], finder: Finder) -> bool:
@@ -158,11 +155,6 @@ def _is_like_data(cells: list[str], data: list[list[str]]) -> bool:
         return False
     recurs = any(cell and cell == below for row in data for cell, below in zip(cells, row, strict=False))
     return recurs or (all(cells) and any("/" in cell or "\\" in cell for cell in cells))
-
-
-def _is_decoration(cells: list[str]) -> bool:
-    """Whether a row below the header is a comment, a rule such as `---|---`, or a caption."""
-    return cells[0].startswith("#") or not _keys(cells) or _width(cells) == 1
 
 
 def _are_column_numbers(cells: list[str]) -> bool:
