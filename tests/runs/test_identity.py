@@ -173,6 +173,14 @@ def test_a_requeued_job_continues_with_an_unseeded_model_but_its_next_call_is_an
     assert_is_new(first, train({"model": net(2)}))
 
 
+def test_a_requeued_job_that_no_longer_matches_its_run_does_not_start_from_nothing(monkeypatch):
+    monkeypatch.setattr(provenance, "slurm_job", lambda: "7")
+    train({"loss": make_focal(0)}, **STOP)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    with pytest.raises(UserError, match=r"loss\.gamma"):
+        train({"loss": make_focal(5)})
+
+
 @pytest.mark.processes
 def test_a_run_from_python_continues_on_other_ranks():
     Path("script.py").write_text(

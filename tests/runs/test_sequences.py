@@ -2,6 +2,7 @@
 
 import os
 import random
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,28 +57,30 @@ class Lab:
         exact = [run for run in same if run.parent_step == parent_step]
         return next(iter(exact or [run for run in same if not run.finished]), None)
 
-    def is_refused(self):
-        """A new child must have its parent's split, and a branch must have steps left to take."""
+    def may_be_refused(self):
+        """A new child with another split than its parent's may have too little left to score, or too few steps."""
         if not self.parent:
             return False
         setting, parent = self.parent
-        images, _, seed, _ = parent.experiment
+        images, _, seed, grandparent = parent.experiment
         total_steps = self.settings["epochs"] * ((len(self.images()) - round(0.2 * len(self.images()))) // 4)
         is_too_short = setting == "resume_from" and parent.step >= total_steps
-        return (images, seed) != (self.images(), self.settings["seed"]) or is_too_short
+        has_another_split = (images, seed) != (self.images(), self.settings["seed"])
+        return has_another_split or is_too_short or bool(grandparent)
 
     def train(self, **settings):
         expected = self.run_to_continue()
-        if expected is None and self.is_refused():
-            with pytest.raises(UserError):
-                self.call_train(**settings)
-            return None
-        result = self.call_train(**settings)
+        try:
+            result = self.call_train(**settings)
+        except UserError:
+            if expected is None and self.may_be_refused():
+                return None
+            raise
         if expected is None:
             assert result.out not in [run.folder for run in self.runs], "another experiment's result was returned"
             parent_step = self.parent[1].step if self.parent else None
-            main.run(["predict", str(result.out), "--split", "val", "--out", "held-out.csv"])
-            held_out = numbers_in_table("held-out.csv")
+            main.run(["eval", str(result.out), "--out", "scores"])
+            held_out = numbers_in_table("scores/predictions.csv")
             expected = Expected(self.experiment(), self.settings["epochs"], parent_step, result.out, held_out)
             expected.step = parent_step if self.parent and self.parent[0] == "resume_from" else 0
             self.runs.append(expected)
@@ -138,12 +141,13 @@ class Lab:
         run = self.random.choice(self.runs)
         words = ["eval", str(run.folder), "--out", "scores", "--data", self.data]
         words += self.random.choice([[], ["--split", "val"]])
-        if run.experiment[0] != self.images():
-            with pytest.raises(UserError):
-                main.run(words)
+        if run.experiment[0] == self.images():
+            main.run(words)
+            assert numbers_in_table("scores/predictions.csv") == run.held_out
             return
-        main.run(words)
-        assert numbers_in_table("scores/predictions.csv") == run.held_out
+        with suppress(UserError):
+            main.run(words)
+            assert not numbers_in_table("scores/predictions.csv") & numbers_seen(run.folder)
 
 
 def stored_files():

@@ -288,7 +288,7 @@ def test_a_dead_worker_ends_the_run(monkeypatch, photos):
 
 def test_unreadable_images_are_counted_once_and_listed(tmp_path):
     write_folder(tmp_path / "d/train", 8, size=(16, 16))
-    write_folder(tmp_path / "d/val", 3, size=(16, 16))
+    write_folder(tmp_path / "d/val", 3, size=(16, 16), seed=1)
     for path in ("d/train/bee/002.jpg", "d/val/cat/001.jpg"):
         Path(path).write_bytes(b"")
     with pytest.raises(UserError, match="2 images are unreadable, more than --max-bad-samples 1"):
@@ -308,7 +308,8 @@ def test_every_part_may_come_from_python_or_from_a_file():
     Path("mine.py").write_text(
         "import torch, torchvision.transforms as T\n"
         "from PIL import Image\n"
-        "def data(split): return [(Image.new('RGB', (9, 9), (9 * n, 0, 200 * (n % 2))), n % 2) for n in range(24)]\n"
+        "def data(split): return [(Image.new('RGB', (9, 9), (9 * n, len(split), 200 * (n % 2))), n % 2)"
+        " for n in range(24)]\n"
         "def transform(): return T.ColorJitter(0.3)\n"
         "def loss(output, target): return torch.nn.functional.cross_entropy(output, target, reduction='none')\n"
         "def optimizer(parameters, lr): return torch.optim.RMSprop(parameters, lr)\n"
@@ -349,11 +350,23 @@ def test_six_channels_and_float_targets_learn_what_needs_both_images():
     assert result.best["mae"] < 0.25  # one image alone cannot do better than 1
 
 
+NARROWER = {
+    "resnet9": {"width": 4},
+    "resnet50": {"width_per_group": 2},
+    "timm/resnet50": {"layers": [1, 1, 1, 1], "channels": [8, 8, 8, 8]},
+    "timm/resnet18.a1_in1k": {"channels": [8, 8, 8, 8]},
+    "timm/deit_small_patch16_224": {"depth": 2, "embed_dim": 48},
+}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", recipe_names())
 def test_every_recipe_runs(recipe):
     settings = {"data": "fake", "max_samples": 4, "batch_size": 4, "steps": 2, "image_size": 32, "eval_image_size": 32}
     settings |= {"start_image_size": 24 if recipe == "resnet50-fast" else None, "pretrained": False, "keep_last": 1}
+    model = dtrain.Config(recipe=recipe).model
+    if recipe != "resnet18":
+        settings["model_args"] = NARROWER[model]
     result = dtrain.train(dtrain.Config(recipe=recipe, out="run", threads=1, **settings))
     assert (result.status, result.val["count"], summary()["skipped_steps"]) == ("finished", 4, 0)
     shutil.rmtree("run")

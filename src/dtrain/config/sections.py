@@ -101,11 +101,11 @@ class DataConfig:
     cache_in: Literal["ram", "disk"] = _operational("ram", "where --cache keeps the images")
     cache_max_side: int | None = setting(None, "shrink images to this longer side as they are cached", low=1)
     cache_dir: str | None = _operational(
-        None, "the cache's folder, on the node's disk ($DTRAIN_CACHE, or a folder in $TMPDIR)", metavar="DIR"
+        None, "where the node's cache goes ($DTRAIN_CACHE, or $TMPDIR)", metavar="DIR"
     )
     cache_size: int | None = _operational(
         None,
-        "the most disk space for downloaded shards, such as 20GB (half of the free disk)",
+        "the most disk space for downloads, unpacked files and --cache-in disk, such as 20GB (half of the free disk)",
         low=1,
         parse=values.byte_count,
         metavar="SIZE",

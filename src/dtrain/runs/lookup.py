@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 
 from dtrain.config import Config, DataConfig, ResolvedConfig
 from dtrain.config.python_objects import is_placeholder
-from dtrain.config.recipes import stored, stored_values
+from dtrain.config.recipes import stored_values
 from dtrain.config.redaction import redact
 from dtrain.config.values import flag
 from dtrain.data.loading.streams import size_at
@@ -37,6 +37,7 @@ from dtrain.runtime.logs import log, quiet
 from dtrain.runtime.seeding import digest
 
 CompareBehaviour = Callable[[Plan, StoredRun, World], list[str]]
+_PATHS = ("data", "val_data", "test_data", "data_root", "classes", "model")
 
 
 @dataclass(eq=False)
@@ -78,6 +79,7 @@ class Lookup:
         self._objects, self._world, self._start = objects, world, start
         self._datasets: dict[str, Dataset] = {}
         self._replaced: Path | None = None
+        self._left_by_this_job: tuple[Path, list[str]] | None = None  # an unfinished run, and what differs
         files = code_text.of_files(command)
         self._check_ranks_agree(settings.command_key(command.given, command.recipe), files)
         self.texts = files | world.broadcast(code_text.of_objects(objects))
@@ -122,6 +124,8 @@ class Lookup:
         if compare_behaviour:
             self._narrow(lambda one: self._by_platform(one, compare_behaviour(plan, one.run, self._world)))
         best = min(self._candidates, key=lambda one: (bool(one.doubts), not self._is_named(one)), default=None)
+        if best is None and self._left_by_this_job:  # or a job whose code differs at each launch would never finish
+            _refuse_other_run(*self._left_by_this_job)
         if best is None:
             return None
         if self.command.fresh and not best.run.is_restarting:
@@ -168,6 +172,8 @@ class Lookup:
             found = differences(candidate)
             if found and self.command.out:
                 _refuse_other_run(candidate.run.folder, found)
+            if found and candidate.run.is_restarting and not candidate.run.has_ended:
+                self._left_by_this_job = candidate.run.folder, found
             gives_way = candidate.doubts and candidate.is_finished and not self._is_named(candidate)
             if not found and not gives_way:
                 kept.append(candidate)
@@ -261,15 +267,12 @@ class Lookup:
         )
 
 
-_PATHS = ("data", "val_data", "test_data", "data_root", "classes", "model")
-
-
 def _has_not_moved(candidate: _Candidate) -> bool:
     return _has_same_path(candidate.run, candidate.config)
 
 
 def _has_same_path(run: StoredRun, config: Config) -> bool:
-    return bool(run.header["config"]["data"] == stored(config)["data"]) and not is_placeholder(config.data)
+    return bool(run.header["config"]["data"] == redact(config.data)) and not is_placeholder(config.data)
 
 
 def _refuse_other_run(folder: Path, differences: list[str]) -> NoReturn:
