@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -381,7 +382,8 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch):
     shown = subprocess.run(
         [sys.executable, "-c", spawn, *command(0, *tiny_flags())], stdin=subprocess.DEVNULL, capture_output=True
     ).stdout.decode()
-    assert "\u2501" in shown and "images/s" in shown and "left" in shown and "step_s" not in shown
+    assert "\u2501" in shown and "images/s" in shown and "step_s" not in shown
+    assert re.search(r"\d:\d\d:\d\d", shown)  # the time that is left
 
 
 def test_profile_writes_a_trace():

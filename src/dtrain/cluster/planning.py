@@ -1,6 +1,5 @@
 """Checking runs that will start later, and choosing their folders. Here a mistake costs seconds, and not a night."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from dtrain.models.sync_batch_norm import synchronize_batch_norms
 from dtrain.runs import checkpoint, run_files
 from dtrain.runs.lookup import Lookup
 from dtrain.runs.parts import Objects
-from dtrain.runs.plan import Plan, make_plan
+from dtrain.runs.plan import make_plan
 from dtrain.runs.stored_runs import DEFAULT_ROOT
 from dtrain.runtime.seeding import digest
 
@@ -28,15 +27,12 @@ class PlannedRun(NamedTuple):
     is_finished: bool = False  # as far as can be told without reading its images
 
 
-def plan_runs(
-    configs: dict[str, Config], ranks: int, examine_first: Callable[[Plan], None] | None = None
-) -> tuple[Path, dict[str, PlannedRun]]:
+def plan_runs(configs: dict[str, Config], ranks: int) -> tuple[Path, dict[str, PlannedRun]]:
     """Try each run out, and return the folder that holds them all, and the runs. Nothing is written there.
 
     Args:
         configs: By the name of each one's folder in the sweep's. A lone run has an empty name.
         ranks: How many will train each run.
-        examine_first: Called with the first run's plan, while its model and its data are at hand.
     """
     base = next(iter(configs.values()))
     sweeps = _earlier_sweeps(set(configs))
@@ -44,10 +40,7 @@ def plan_runs(
     for name, config in configs.items():
         out = str(Path(base.out, name)) if base.out else None
         places = [sweep / name for sweep in sweeps] if name else None
-        run, plan = try_out(config.overridden(out=out), ranks, places=places)
-        if examine_first and not runs:
-            examine_first(plan)
-        runs[name] = run
+        runs[name] = try_out(config.overridden(out=out), ranks, places=places)
 
     root = _root_folder(base, runs)
     for name, run in runs.items():
@@ -55,7 +48,7 @@ def plan_runs(
         if run.folder.absolute() == folder:
             runs[name] = run._replace(folder=folder)
         elif checkpoint.files_in(folder):  # a default folder, which only all the runs together could name
-            runs[name], _ = try_out(configs[name].overridden(out=str(folder)), ranks)
+            runs[name] = try_out(configs[name].overridden(out=str(folder)), ranks)
         else:
             runs[name] = PlannedRun(folder, run.config)
     return root, runs
@@ -80,9 +73,7 @@ def _earlier_sweeps(names: set[str]) -> list[Path]:
     return sweeps
 
 
-def try_out(
-    command: Config, ranks: int, preface: str = "", places: list[Path] | None = None
-) -> tuple[PlannedRun, Plan]:
+def try_out(command: Config, ranks: int, preface: str = "", places: list[Path] | None = None) -> PlannedRun:
     """Open the data, fetch the weights and try the model, all on this machine's CPU. It computes no digests."""
     objects, world = Objects(), World()
     try:
@@ -100,9 +91,9 @@ def try_out(
         synchronize_batch_norms(plan.model)
     micro_batch_rows(plan, ranks, rank=0)  # it refuses a batch that these ranks cannot split
     if stored is None:
-        return PlannedRun(lookup.folder_of_new_run(plan), lookup.command), plan
+        return PlannedRun(lookup.folder_of_new_run(plan), lookup.command)
     is_finished = stored.has_ended and stored.header["step"] == plan.total_steps
-    return PlannedRun(stored.folder, lookup.command, is_finished), plan
+    return PlannedRun(stored.folder, lookup.command, is_finished)
 
 
 def _root_folder(base: Config, runs: dict[str, PlannedRun]) -> Path:

@@ -100,18 +100,13 @@ class DataConfig:
     )
     cache_in: Literal["ram", "disk"] = _operational("ram", "where --cache keeps the images")
     cache_max_side: int | None = setting(None, "shrink images to this longer side as they are cached", low=1)
-    cache_dir: str | None = _operational(
-        None, "where the node's cache goes ($DTRAIN_CACHE, or $TMPDIR)", metavar="DIR"
-    )
+    cache_dir: str | None = _operational(None, "where the node's cache goes ($DTRAIN_CACHE, or $TMPDIR)", metavar="DIR")
     cache_size: int | None = _operational(
         None,
         "the most disk space for downloads, unpacked files and --cache-in disk, such as 20GB (half of the free disk)",
         low=1,
         parse=values.byte_count,
         metavar="SIZE",
-    )
-    data_format: int = _operational(
-        2, "whose rules read the data: 1 for a run of dtrain 0.1.0. It has no flag", low=1, high=2
     )
     label_form: labels.LabelForm | None = _operational(
         None, "what the task that --task names takes as a label, for the sources to read. It has no flag"

@@ -21,7 +21,7 @@ from dtrain.config.own_code import names_code
 from dtrain.config.values import height_width
 from dtrain.data.transforms.pipeline import Pipeline
 from dtrain.distributed.world import World
-from dtrain.engine.probe import noise_batch, train_step_of
+from dtrain.engine.probe import keeping_buffers, noise_batch, train_step_of
 from dtrain.models.modes import set_training
 from dtrain.optim.optimizers import build_optimizer
 from dtrain.runs.plan import Plan
@@ -69,7 +69,7 @@ def trial_losses(plan: Plan, world: World, steps: list[int]) -> list[list[float]
     losses = []
     set_training(model, config.freeze_backbone)
     for step in steps:
-        with _seeded(world.device), _keeping_buffers(model), torch.set_grad_enabled(bool(plan.parts.train_step)):
+        with _seeded(world.device), keeping_buffers(model), torch.set_grad_enabled(bool(plan.parts.train_step)):
             loss = train_step_of(plan)(model, noise_batch(plan, _SAMPLES, step, world.device))["loss"]
             losses.append([step, loss.float().mean().item()])
     return losses
@@ -166,17 +166,6 @@ def _seeded(device: torch.device) -> Iterator[None]:
             yield
         finally:
             torch.backends.cudnn.enabled = had_cudnn
-
-
-@contextmanager
-def _keeping_buffers(model: nn.Module) -> Iterator[None]:
-    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-    try:
-        yield
-    finally:
-        with torch.no_grad():
-            for name, buffer in buffers.items():
-                model.get_buffer(name).copy_(buffer)
 
 
 @contextmanager

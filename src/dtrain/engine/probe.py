@@ -1,6 +1,8 @@
 """Trying the model and the train step on noise, before any file of the run is written."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -51,10 +53,19 @@ def _has_a_row_for_each(logits: torch.Tensor, count: int, num_outputs: int) -> b
     return logits.shape == (count, num_outputs) or (num_outputs == 1 and logits.shape == (count,))
 
 
-def probe(plan: Plan, module: StepModule, device: torch.device, dtype: torch.dtype) -> Findings:
-    """Run the bare model and the step, without DDP. The model's parameters and buffers end as they were."""
-    model, config = plan.model, plan.config
+@contextmanager
+def keeping_buffers(model: nn.Module) -> Iterator[None]:
+    """Undo what trials do to the model's buffers, such as batch norm's statistics."""
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers() if not nn.parameter.is_lazy(buffer)}
+    yield
+    with torch.no_grad():
+        for name, buffer in buffers.items():
+            model.get_buffer(name).copy_(buffer)
+
+
+def probe(plan: Plan, module: StepModule, device: torch.device, dtype: torch.dtype) -> Findings:
+    """Run the bare model and the step, without DDP. Call it inside `keeping_buffers`."""
+    model, config = plan.model, plan.config
     steps, count = [0], 2
     if plan.parts.train_step:
         # The user's step may do other things as the run goes on, and may compare the samples of a batch.
@@ -83,8 +94,6 @@ def probe(plan: Plan, module: StepModule, device: torch.device, dtype: torch.dty
             raise UserError("The loss has no gradient for any of the model's parameters. Compute it from `model`.")
         model.zero_grad()
 
-    for name, buffer in buffers.items():
-        model.get_buffer(name).copy_(buffer)
     return Findings(has_unused_parameters, 0 if plan.parts.train_step else auxiliary)
 
 

@@ -14,7 +14,7 @@ from dtrain.distributed.world import World
 from dtrain.engine.batch_split import micro_batch_rows
 from dtrain.engine.ddp import DistributedStep, StepModule
 from dtrain.engine.distillation import with_teacher
-from dtrain.engine.probe import noise_batch, probe, train_step_of
+from dtrain.engine.probe import keeping_buffers, noise_batch, probe, train_step_of
 from dtrain.engine.train_step import StepOutput, TrainBatch
 from dtrain.errors import UserError
 from dtrain.models.checkpointing import add_checkpointing
@@ -63,7 +63,8 @@ class Trainer:
             train_step = with_teacher(train_step, plan.teacher, plan.task, config.distill_weight)
         module = StepModule(self.model, train_step)
         self._seed(-1)
-        self.findings = probe(plan, module, world.device, self.dtype)
+        with keeping_buffers(self.model):
+            self.findings = probe(plan, module, world.device, self.dtype)
         # Looking for unused parameters adds a collective to each step, so either every rank does it or none.
         has_unused_parameters = world.any(self.findings.has_unused_parameters)
         self._distributed_step = DistributedStep(module, world, config, has_unused_parameters)

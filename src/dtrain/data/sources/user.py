@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from dtrain.config import DataConfig
