@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 RANKS ?= 2
 BENCH_VENV ?= .venv-benchmarks
 
+# The tests start hundreds of processes, each of which would compile dtrain anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-fast test-gpu lint docs benchmarks
 
 demo: $(VENV)/.installed

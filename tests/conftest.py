@@ -1,6 +1,9 @@
 """Settings and fixtures that every test shares."""
 
+import gc
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -34,6 +37,31 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 for name in list(os.environ):
     if name.startswith("SLURM_"):
         del os.environ[name]
+
+
+def pytest_configure(config):
+    """Keep what is cached outside any one test, as by a fixture that a module shares, out of the user's own caches."""
+    caches = tempfile.mkdtemp(prefix="dtrain-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(caches, ignore_errors=True))
+    os.environ["DTRAIN_CACHE"] = os.path.join(caches, "node-cache")
+    os.environ["DTRAIN_TABLES"] = os.path.join(caches, "table-cache")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries that the tests import hold a million objects, which every full garbage collection would walk."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that launch processes take longest. They start first, so that no worker is left with one at the end."""
+    modules = {item.path for item in items if item.get_closest_marker("processes")}
+    items.sort(key=lambda item: item.path not in modules)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,10 +1,11 @@
 """Real torchrun processes and real signals."""
 
 import json
-import os
+import runpy
 import signal
 import subprocess
-import sys
+import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -19,6 +20,7 @@ from support.runs import (
     cue,
     run,
     saved,
+    started,
     summary,
     tiny_flags,
     train,
@@ -107,18 +109,22 @@ def test_three_ranks_killed_mid_epoch_end_bit_identical(unbroken, monkeypatch):
 @pytest.mark.processes
 @shares_unbroken
 def test_a_killed_run_with_a_teacher_and_every_other_ingredient_ends_bit_identical(unbroken):
-    words = tiny_flags(checkpoint_every=3, log_every=3, teacher=unbroken / "tiny", **EVERYTHING)
+    words = tiny_flags(checkpoint_every=3, workers=1, worker_type="processes", teacher=unbroken / "tiny", **EVERYTHING)
     Path("pause.py").write_text(
         "import time\n"
         "def at_six(report):\n"
         "    if report.step == 6:\n        open('paused', 'w').close(); time.sleep(600)\n"
     )
-    with subprocess.Popen(command(3, *words, "--callback", "pause.py:at_six")) as agent:
+    # Rank 0 is asleep, so torchrun has to kill it.
+    with started(
+        3, *words, "--callback", "pause.py:at_six", variables={"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "1"}
+    ) as agent:
         wait_until(Path("paused").exists)
-        family = psutil.Process(agent.pid).children(recursive=True)
-        psutil.Process(agent.pid).children()[1].kill()
+        family = agent.children(recursive=True)
+        agent.children()[1].kill()
+        agent.wait()
+        wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
     assert summary()["status"] != "finished" and len(family) == 6
-    wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family), 30)
     run(3, *words)
     assert_same_run("run", unbroken / "everything")
 
@@ -195,7 +201,9 @@ def test_an_error_on_one_rank_ends_all_and_is_read_first(monkeypatch):
 @pytest.mark.parametrize(("action", "shown"), [("hang", "time.sleep(600)"), ("SIGSTOP", "does not answer")])
 def test_the_watchdog_names_the_rank_that_hangs(monkeypatch, action, shown):
     cue(monkeypatch, [4, 1, action])
-    said = run(2, *tiny_flags(hang_timeout=5), ok=False).stderr
+    patient = "from support import hangs; hangs.be_patient_until_a_cue(); import dtrain.__main__"
+    quick_kill = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "1"}
+    said = run(2, *tiny_flags(hang_timeout=3), target=["-c", patient], variables=quick_kill, ok=False).stderr
     assert said.count("rank 1 made no progress") == 1 and shown in said
     assert summary()["status"] == "failed"
 
@@ -203,19 +211,16 @@ def test_the_watchdog_names_the_rank_that_hangs(monkeypatch, action, shown):
 @pytest.mark.processes
 def test_a_live_run_is_not_joined_and_a_second_ctrl_c_leaves_at_once(monkeypatch):
     cue(monkeypatch, [4, 0, "hang"])
-    with subprocess.Popen(command(0, *tiny_flags()), stderr=subprocess.PIPE, text=True) as process:
-        try:
-            wait_until(Path("cue-4-0").exists)
-            with pytest.raises(UserError, match="Another run is still training"):
-                train(fresh=True)
-            process.send_signal(signal.SIGINT)
-            assert "Press Ctrl-C again" in process.stderr.readline() + process.stderr.readline()
-            with pytest.raises(subprocess.TimeoutExpired):
-                process.wait(0.5)
-            process.send_signal(signal.SIGINT)
-            assert process.wait(60) == 130
-        finally:
-            process.kill()
+    with started(0, *tiny_flags()) as process:
+        wait_until(Path("cue-4-0").exists)
+        with pytest.raises(UserError, match="Another run is still training"):
+            train(fresh=True)
+        process.send_signal(signal.SIGINT)
+        wait_until(lambda: "Press Ctrl-C again" in process.stderr())
+        time.sleep(0.5)
+        assert process.poll() is None
+        process.send_signal(signal.SIGINT)
+        assert process.wait() == 130
     assert train().status == "finished"
 
 
@@ -254,12 +259,18 @@ def test_a_rank_finds_its_place_and_its_gpu():
 
 
 @pytest.mark.processes
-def test_a_short_seeded_chaos_run_ends_bit_identical():
-    script = Path(__file__).parents[2] / "benchmarks" / "chaos.py"
-    done = subprocess.run(
-        [sys.executable, script, "--strikes", "3", "--seed", "1"], capture_output=True, text=True, env=os.environ
-    )
-    assert done.returncode == 0 and "bit-identical" in done.stdout, done.stdout + done.stderr
+def test_a_short_seeded_chaos_run_ends_bit_identical(monkeypatch, capsys):
+    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "chaos.py"))
+    with ExitStack() as launches:
+
+        def fork_torchrun(command, **_):
+            agent, words = command[3 : command.index("dtrain") - 1], command[command.index("dtrain") + 1 :]
+            return launches.enter_context(started(3, *words, agent=agent))
+
+        monkeypatch.setattr(psutil, "Popen", fork_torchrun)
+        monkeypatch.setattr("sys.argv", ["chaos.py", "--strikes", "3", "--seed", "1"])
+        script["main"]()
+    assert "bit-identical" in capsys.readouterr().out
 
 
 @pytest.mark.processes

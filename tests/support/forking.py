@@ -7,6 +7,7 @@ torchrun also runs this file as its script, with the real program as the argumen
 """
 
 import gc
+import importlib
 import multiprocessing
 import os
 import runpy
@@ -17,6 +18,7 @@ from contextlib import suppress
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(
     [
+        "pytest",  # its script is the main module, which multiprocessing runs again in each fork
         "requests",
         "torchvision",
         "torch.distributed.run",
@@ -26,7 +28,7 @@ SERVER.set_forkserver_preload(
 )
 
 
-def start(words, stdout, stderr, variables=None, set_up=None):
+def start(words, stdout, stderr, variables=None, set_up=None, imports=()):
     """Start `python WORDS` as the leader of a new process group, and return its `multiprocessing.Process`.
 
     Args:
@@ -35,9 +37,10 @@ def start(words, stdout, stderr, variables=None, set_up=None):
         stderr: The same for its errors.
         variables: Changes to its environment. A value of None removes a variable.
         set_up: A picklable function that it calls first.
+        imports: Modules that it imports before it runs.
     """
     environment = {name: value for name, value in (os.environ | (variables or {})).items() if value is not None}
-    process = SERVER.Process(target=_become, args=(list(map(str, words)), environment, stdout, stderr, set_up))
+    process = SERVER.Process(target=_become, args=(list(map(str, words)), environment, stdout, stderr, set_up, imports))
     process.start()
     return process
 
@@ -55,7 +58,7 @@ def end(process):
     process.join()
 
 
-def _become(words, environment, stdout, stderr, set_up):
+def _become(words, environment, stdout, stderr, set_up, imports):
     gc.freeze()  # or each collection would walk, and so copy, all that the server has imported
     os.setpgid(0, 0)
     os.environ.clear()
@@ -65,6 +68,11 @@ def _become(words, environment, stdout, stderr, set_up):
         stream.reconfigure(line_buffering=True)
     if set_up:
         set_up()
+    gc.disable()  # an import leaves little garbage, and many objects to walk
+    for name in imports:
+        importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
     _run_as_python_would(words)
 
 
@@ -89,6 +97,7 @@ def _be_torchruns_rank(words):
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.modules["torch.multiprocessing"]._prctl_pr_set_pdeathsig(0)  # nor is it sent SIGINT when torchrun dies
     try:
         _run_as_python_would(words)
     except SystemExit as leaving:

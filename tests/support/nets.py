@@ -15,6 +15,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -60,9 +61,6 @@ class Tiny(nn.Module):
         self.head = nn.Linear(64, num_classes)
         self._record = record or os.environ.get("NET_RECORD")
         self._rank = int(os.environ.get("RANK", os.environ.get("SLURM_PROCID", 0)))
-        # A model is not told the step. But dtrain seeds torch from the step and the rank, so with --seed 0 the
-        # current seed gives the step away.
-        self._step_of_seed = {key("model", 0, step, self._rank): step for step in range(_MOST_STEPS)}
 
     def forward(self, x):
         step = self._current_step()
@@ -82,7 +80,7 @@ class Tiny(nn.Module):
         """The training step, "eval" in a validation, or None in a pass that is no step, such as a warm-up."""
         if not self.training:
             return "eval"
-        return self._step_of_seed.get(torch.initial_seed())
+        return _steps_by_seed(self._rank).get(torch.initial_seed())
 
     def _record_inputs(self, step, images):
         if not self._record:
@@ -90,6 +88,12 @@ class Tiny(nn.Module):
         hashes = [fingerprint(image) for image in images.cpu()]
         with Path(self._record, f"{self._rank}.jsonl").open("a") as file:
             file.write(json.dumps([step, hashes]) + "\n")
+
+
+@cache
+def _steps_by_seed(rank):
+    """A model is not told the step. But dtrain seeds torch from the step and the rank, which with --seed 0 tells."""
+    return {key("model", 0, step, rank): step for step in range(_MOST_STEPS)}
 
 
 def fingerprint(image):
@@ -135,7 +139,8 @@ def kill_torchrun():
 
 def _signal_this_rank(number):
     """Signal this process and its loader workers, as torchrun and SLURM do."""
-    if "pytest" not in sys.modules:  # pytest's children may belong to other tests
+    is_pytest = getattr(sys.modules.get("support.markers"), "running_test", None) is not None
+    if not is_pytest:  # pytest's children may belong to other tests
         for worker in psutil.Process().children():
             worker.send_signal(number)
     psutil.Process().send_signal(number)

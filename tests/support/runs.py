@@ -1,6 +1,5 @@
 """Starting real runs, and reading back what they leave."""
 
-import importlib
 import json
 import os
 import random
@@ -9,10 +8,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
-from functools import partial
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import torch
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
@@ -91,40 +90,71 @@ def command(ranks, *words, agent=(), target=("-m", "dtrain")):
     return [sys.executable, *torchrun, *map(str, target), *map(str, words)]
 
 
-def run(ranks, *words, ok=True, new_interpreters=False, agent=(), target=("-m", "dtrain"), imports=()):
-    """Run dtrain to its end, and return the finished process with its output as text. See `command` for the arguments.
+def run(ranks, *words, ok=True, new_interpreters=False, **options):
+    """Run dtrain to its end, and return the finished process with its output as text. See `started` for the arguments.
 
-    The test fails unless the process succeeds, or with `ok=False` unless it fails. The processes are forks, which
-    start at once (see forking.py). With `new_interpreters` each starts Python anew, exactly as a user's does.
-    `imports` names more libraries to import before torchrun forks, so that the ranks need not each do it.
+    The test fails unless the process succeeds, or with `ok=False` unless it fails. With `new_interpreters` each process
+    starts Python anew, exactly as a user's does. That takes each of them seconds.
     """
     if new_interpreters:
-        arguments = command(ranks, *words, agent=agent, target=target)
-        done = subprocess.run(arguments, capture_output=True, text=True, timeout=400)
+        done = subprocess.run(command(ranks, *words, **options), capture_output=True, text=True, timeout=400)
     else:
-        done = _run_forked(ranks, [*target, *words], agent, imports)
+        with started(ranks, *words, **options) as process:
+            done = subprocess.CompletedProcess(words, process.wait(), process.stdout(), process.stderr())
     succeeded = done.returncode == 0
     assert succeeded == ok, done.stdout + done.stderr
     return done
 
 
-def _run_forked(ranks, words, agent, imports):
+@contextmanager
+def started(ranks, *words, agent=(), target=("-m", "dtrain"), imports=(), variables=None, set_up=None):
+    """Start dtrain in forks, which is quick (see forking.py), and yield its `Started`. It is killed after the block.
+
+    Args:
+        ranks, words, agent, target: As for `command`.
+        imports: More libraries to import before torchrun forks, so that the ranks need not each do it.
+        variables, set_up: As for `forking.start`.
+    """
     require_processes_marker()
+    words = [*target, *words]
     if ranks:
         words = forking.torchrun(_torchrun_flags(ranks, agent), words)
-    with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
-        process = forking.start(words, stdout.name, stderr.name, set_up=partial(_import_all, imports))
+    with tempfile.NamedTemporaryFile() as stdout, tempfile.NamedTemporaryFile() as stderr:
+        process = forking.start(words, stdout.name, stderr.name, variables, set_up, imports)
         try:
-            process.join(400)
-            assert process.exitcode is not None, f"gave up waiting\n{stdout.read()}{stderr.read()}"
+            yield Started(process, stdout.name, stderr.name)
         finally:
             forking.end(process)
-        return subprocess.CompletedProcess(words, process.exitcode, stdout.read(), stderr.read())
 
 
-def _import_all(names):
-    for name in names:
-        importlib.import_module(name)
+class Started:
+    """A process that `started` has started: torchrun's agent, or the only rank."""
+
+    def __init__(self, process, stdout, stderr):
+        self._process = process
+        self._stdout = Path(stdout)
+        self._stderr = Path(stderr)
+
+    def stdout(self):
+        return self._stdout.read_text()
+
+    def stderr(self):
+        return self._stderr.read_text()
+
+    def poll(self):
+        """Its exit status, or None while it runs."""
+        return self._process.exitcode
+
+    def wait(self, seconds=400):
+        self._process.join(seconds)
+        assert self.poll() is not None, f"gave up waiting\n{self.stdout()}{self.stderr()}"
+        return self.poll()
+
+    def send_signal(self, number):
+        os.kill(self._process.pid, number)
+
+    def children(self, recursive=False):
+        return psutil.Process(self._process.pid).children(recursive)
 
 
 def _torchrun_flags(ranks, more):
