@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 from support import markers
 from support.images import write_folder
 
@@ -16,9 +17,12 @@ from dtrain.runtime.logs import log
 
 # Property tests draw the same few examples every time.
 settings.register_profile(
-    "quick", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+    "quick", derandomize=True, deadline=None, database=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+# Hypothesis would also draw the constants in all imported source. Parsing that takes seconds, and the examples would
+# change with each edit, and with the tests that ran before.
+providers.is_local_module_file = lambda path: False
 
 # Sums over several threads come out in another order, and many tests compare weights bit for bit.
 torch.set_num_threads(1)

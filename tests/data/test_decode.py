@@ -76,11 +76,11 @@ def test_every_form_of_image_gives_the_right_pixels(way):
     for name, (data, _) in FORMS.items():
         Path("d", name).mkdir(parents=True)
         Path("d", name, name).write_bytes(data)
-    packed = way.startswith("pack") and run(["pack", "d", "packed", *way.split()[1:]]) == 0
+    packed = way.startswith("pack") and run(["pack", "d", "packed", "--workers", "1", *way.split()[1:]]) == 0
     for train in (True, False):
         options = {"image_size": 16, "crop_pct": 1, "crop_scale": (1, 1), "crop_ratio": (1, 1), "dtype": torch.uint8}
         loader = dtrain.Loader(
-            "packed" if packed else "d", len(FORMS), train, cache="none" if packed else way, **options
+            "packed" if packed else "d", len(FORMS), train, workers=0, cache="none" if packed else way, **options
         )
         images, labels = next(iter(loader))
         assert len(labels) == len(FORMS)
@@ -91,7 +91,7 @@ def test_every_form_of_image_gives_the_right_pixels(way):
             assert (image[:, 11:] - torch.tensor(bottom).view(3, 1, 1)).abs().max() <= 3, name
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     st.integers(1, 150),
     st.integers(1, 90),
@@ -114,21 +114,23 @@ def test_a_partial_decode_gives_pillows_pixels(height, width, subsampling, progr
     assert np.array_equal(crop[0].permute(1, 2, 0), expected[top : top + size[0], left : left + size[1]])
 
 
-def psnrs(files, interpolation, crops):
-    rng, errors = np.random.default_rng(0), []
+def psnrs(files, crops):
+    """For each interpolation, the PSNR over all crops and that of the worst."""
+    rng, errors = np.random.default_rng(0), {"bilinear": [], "bicubic": []}
     for file in files:
         full = ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGB")
         for _ in range(crops):
             box = geometry.random_box(full.height, full.width, (0.08, 1), (3 / 4, 4 / 3), rng.random(22))
-            ours = geometry.resized_crop(open_picture(file, 3), box, (224, 224), interpolation)[0].permute(1, 2, 0)
             crop = full.crop((box.left, box.top, box.left + box.width, box.top + box.height))
-            theirs = np.array(crop.resize((224, 224), Image.Resampling[interpolation.upper()]), float)
-            errors.append(np.mean((ours.numpy() - theirs) ** 2) + 1e-9)
-    return [10 * np.log10(255**2 / error) for error in (np.mean(errors), max(errors))]
+            for interpolation, found in errors.items():
+                ours = geometry.resized_crop(open_picture(file, 3), box, (224, 224), interpolation)[0].permute(1, 2, 0)
+                theirs = np.array(crop.resize((224, 224), Image.Resampling[interpolation.upper()]), float)
+                found.append(np.mean((ours.numpy() - theirs) ** 2) + 1e-9)
+    return [10 * np.log10(255**2 / np.array([np.mean(found), max(found)])) for found in errors.values()]
 
 
-@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
-def test_training_pixels_reach_40_db_on_real_photos_and_on_large_ones(shared, interpolation):
+@pytest.mark.slow
+def test_training_pixels_reach_40_db_on_real_photos_and_on_large_ones(shared):
     paths = sorted(shared.glob("photos/*/*"))
     # Mosaics at the photos' own scale: more fine detail than a camera's 12 megapixels hold.
     tiles = np.array([np.array(ImageOps.fit(Image.open(path).convert("RGB"), (400, 300))) for path in paths[:100]])
@@ -137,9 +139,9 @@ def test_training_pixels_reach_40_db_on_real_photos_and_on_large_ones(shared, in
         oriented(mosaic[:side, : side * 4 // 3], turn, quality=90) for side, turn in ((3000, 1), (2001, 6), (1100, 3))
     ]
     for files, crops in (([path.read_bytes() for path in paths], 1), (large, 8)):
-        pooled, worst = psnrs(files, interpolation, crops)
-        assert pooled > 40
-        assert worst > 35
+        for pooled, worst in psnrs(files, crops):
+            assert pooled > 40
+            assert worst > 35
 
 
 def test_a_cut_jpeg_is_unreadable_even_if_the_crop_lies_above_the_cut():

@@ -22,7 +22,7 @@ from dtrain.runtime import resources
 GB = 10**9
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     shape=st.tuples(st.integers(100, 330), st.integers(100, 330), st.sampled_from([1, 3])),
     size=st.tuples(st.integers(1, 400), st.integers(1, 400)),

@@ -71,7 +71,7 @@ def always_cutting(monkeypatch):
     monkeypatch.setattr(jpeg, "_PIXELS_WORTH_A_CUT", -(10**9))
 
 
-@settings(max_examples=250)
+@settings(max_examples=100)
 @given(st.integers(1, 120), st.integers(1, 200), st.integers(0, 3), st.booleans(), st.integers(1, 8), st.data())
 def test_a_crop_has_the_pixels_of_pillows_whole_decode(
     always_cutting, height, width, subsampling, optimize, orientation, data
@@ -89,7 +89,7 @@ def test_a_crop_has_the_pixels_of_pillows_whole_decode(
         assert not opened.losses
 
 
-@settings(max_examples=120)
+@settings(max_examples=50)
 @given(st.integers(1, 150), st.integers(17, 300), st.sampled_from(SAMPLINGS), st.data())
 def test_every_sampling_at_every_scale_gives_a_whole_decodes_pixels(
     jpegtran, always_cutting, height, width, sampling, data

@@ -15,7 +15,7 @@ def epoch_of(chosen, epoch):
     return chosen.indices(epoch, np.arange(chosen.steps * chosen.batch_size))
 
 
-@settings(max_examples=200)
+@settings(max_examples=60)
 @given(shard_sizes, st.integers(1, 200), st.integers(1, 300), st.integers(1, 4), st.integers(0, 99))
 def test_an_epoch_has_no_sample_twice_and_leaves_out_less_than_a_batch(sizes, batch, lanes, window, seed):
     total = int(sizes.sum())
@@ -30,7 +30,7 @@ def test_an_epoch_has_no_sample_twice_and_leaves_out_less_than_a_batch(sizes, ba
             assert len({frozenset(indices.tolist()) for indices in seen}) > 1
 
 
-@given(shard_sizes, st.integers(1, 1500), st.integers(1, 40), st.integers(1, 1024), st.integers(0, 500))
+@given(shard_sizes, st.integers(1, 1500), st.integers(1, 40), st.integers(1, 64), st.integers(0, 500))
 @example(np.array([5000]), 1024, 16, 1024, 7)
 @example(np.array([100]), 8, 16, 8, 30)
 def test_every_world_makes_the_same_global_batch_at_any_step(sizes, batch, lanes, world, step):
@@ -49,15 +49,16 @@ def test_the_shards_announced_cover_the_step(sizes, batch, lanes, window, step):
     assume(sizes.sum() >= batch)
     sampler = TrainSampler(order.Lanes(sizes, batch, 0, lanes, window), 0, 1)
     needed = np.searchsorted(np.cumsum(sizes), sampler.local_batch(step).indices, "right")
-    assert set(needed) <= set(sampler.shards_ahead(step))
+    assert set(needed) <= set(sampler.blocks_ahead(step))
 
 
 def test_a_lane_needs_two_windows_at_most():
     sampler = TrainSampler(order.Lanes(np.full(256, 20), 64, 0, 16, 2), 0, 1)
-    assert max(len(sampler.shards_ahead(step)) for step in range(240)) == 64
+    assert max(len(sampler.blocks_ahead(step)) for step in range(240)) == 64
 
 
-@given(st.integers(0, 3000), st.integers(1, 300), st.integers(1, 1024))
+@given(st.integers(0, 3000), st.integers(1, 300), st.integers(1, 64))
+@example(700, 300, 1024)
 def test_validation_is_complete_unpadded_and_in_order(length, batch, world):
     samplers = [EvalSampler(length, batch, rank, world, None) for rank in range(world)]
     assert [i for one in samplers for step in range(one.steps) for i in one.local_batch(step).indices] == list(

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from support.disks import cached_files
 from support.images import write_folder
 
 import dtrain
@@ -77,7 +78,7 @@ def test_a_cache_says_what_jpegtran_would_gain_and_is_replaced_once_it_is_there(
     for for_crops in (True, False):  # the second finds the first's file
         cached = with_cache(source, config, for_crops=for_crops)
         assert is_seekable(cached.read(0)[0][0])
-    assert len(list(Path("node-cache/images").glob("*-*"))) == 1
+    assert len(cached_files()) == 1
 
 
 def test_a_damaged_jpeg_is_still_named_through_an_encoded_cache(capsys):

@@ -50,7 +50,7 @@ def waits_between_reports(settings, status="finished", **parts):
 
 
 def tiny(**settings):
-    return TINY | SHORT | settings
+    return TINY | SHORT | {"max_samples": 48, "batch_size": 8} | settings
 
 
 @pytest.fixture(scope="module")
@@ -83,8 +83,8 @@ def test_a_recipe_loads_steps_validates_and_saves_without_waiting(recipe, photos
 
 OPTIONS = {
     "fp16's loss scale and clipping": {"precision": "fp16", "clip_grad": 1.0},
-    "micro-batches and class weights": {"micro_batch_size": 8, "balance_loss": True},
-    "worker processes": {"workers": 2, "worker_type": "processes", "augment": "resized-crop", "batch_size": 48},
+    "micro-batches and class weights": {"micro_batch_size": 3, "balance_loss": True},
+    "worker processes": {"workers": 2, "worker_type": "processes", "augment": "resized-crop", "batch_size": 12},
     "more metrics": {"metric": ["f1", "auroc", "ece"]},
     "synchronized norms": {"sync_bn": True},
 }
@@ -95,6 +95,7 @@ def test_an_option_adds_no_wait(name):
     assert waits_between_reports(tiny(**OPTIONS[name])) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", optimizers.NAMES)
 def test_an_optimizer_does_not_wait_to_skip_a_step_nor_after_a_resume(optimizer, monkeypatch):
     settings = tiny(optimizer=optimizer, ema=0.9, steps=5)
@@ -105,13 +106,13 @@ def test_an_optimizer_does_not_wait_to_skip_a_step_nor_after_a_resume(optimizer,
 
 
 def test_a_teacher_adds_no_wait():
-    train(steps=1, image_size=24, out="teacher")
+    train(steps=1, max_samples=48, image_size=24, out="teacher")
     assert waits_between_reports(tiny(teacher="teacher")) == []
 
 
 def test_regression_adds_no_wait():
-    samples = [(picture(number, 32, 32), number / 7) for number in range(96)]
-    assert waits_between_reports(tiny(mixup=0.2), data=(samples, samples[:9])) == []
+    samples = [(picture(number, 32, 32), number / 7) for number in range(57)]
+    assert waits_between_reports(tiny(mixup=0.2), data=(samples[:48], samples[48:])) == []
 
 
 def test_validation_waits_no_more_often_for_more_batches():
@@ -120,11 +121,19 @@ def test_validation_waits_no_more_often_for_more_batches():
             dtrain.train(dtrain.Config(**tiny(eval_batch_size=eval_batch_size, out=f"run-{eval_batch_size}")))
         return len(gpu.waits)
 
-    assert count_waits(16) == count_waits(96)
+    assert count_waits(8) == count_waits(48)
 
 
 def test_the_cuda_paths_give_the_weights_of_the_cpus():
-    settings = {"steps": 4, "augment": "padded-crop", "mixup": 0.2, "cutmix": 1.0, "cutout": 4, "ema": 0.9}
+    settings = {
+        "steps": 4,
+        "max_samples": 96,
+        "augment": "padded-crop",
+        "mixup": 0.2,
+        "cutmix": 1.0,
+        "cutout": 4,
+        "ema": 0.9,
+    }
     train(out="cpu", **settings)
     with FakeCuda().installed():
         train(device="cuda", **settings)

@@ -66,7 +66,7 @@ def test_it_keeps_less_and_gives_the_same_gradients_and_statistics(name):
 
 
 def test_a_run_may_turn_it_on_halfway(monkeypatch):
-    settings = {"epochs": 1, "ema": 0.9, "micro_batch_size": 12}
+    settings = {"epochs": 1, "ema": 0.9, "max_samples": 40, "batch_size": 8, "micro_batch_size": 4}
     runs.train(**settings, out="plain")
     runs.cue(monkeypatch, [3, 0, "SIGTERM"])
     assert runs.train(**settings).status == "interrupted"

@@ -31,6 +31,7 @@ def test_auxiliary_heads_are_trained(name, auxiliary_weight):
     assert momentum.abs().max() > 1e-3  # more than weight decay alone would give
 
 
+@pytest.mark.slow
 def test_torchvisions_weights_bring_their_preprocessing_and_get_a_new_head(tmp_path, monkeypatch, capsys):
     # torchvision finds this file in its cache, and so downloads nothing.
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
@@ -50,19 +51,17 @@ def test_torchvisions_weights_bring_their_preprocessing_and_get_a_new_head(tmp_p
             assert torch.equal(tensor, original[name]), name
 
 
-@pytest.mark.parametrize(("max_upscale", "image_size", "expected"), [(1.5, None, 48), (4, None, 64), (1.5, 56, 56)])
-def test_small_images_are_enlarged_towards_the_weights_size_only_up_to_the_limit(max_upscale, image_size, expected):
+def test_small_images_are_enlarged_towards_the_weights_size_only_up_to_the_limit():
     train(out="parent", image_size=64, **ONE_STEP)  # the images themselves are 32x32
 
-    train(pretrained="parent", max_upscale=max_upscale, image_size=image_size, **ONE_STEP)
-
-    config = saved()["config"]
-    assert config["image_size"] == expected
-    assert config["eval_image_size"] == expected
+    for max_upscale, image_size, expected in [(1.5, None, 48), (4, None, 64), (1.5, 56, 56)]:
+        train(pretrained="parent", max_upscale=max_upscale, image_size=image_size, out=f"at-{expected}", **ONE_STEP)
+        config = saved(f"at-{expected}")["config"]
+        assert config["image_size"] == config["eval_image_size"] == expected
 
 
 def test_fine_tuning_a_run_keeps_its_body_and_preprocessing_and_renews_its_head(tmp_path):
-    train(out="parent", steps=2, mean=0.3, image_size=24)
+    train(out="parent", mean=0.3, image_size=24, **ONE_STEP)
     write_folder(tmp_path / "letters", 1, classes="abcdefghij")  # as many classes as the parent's, but others
 
     train(data="letters", model=None, pretrained="parent", lr=0.0, **ONE_STEP)

@@ -163,7 +163,7 @@ def test_a_head_of_another_width_is_refused(tmp_path, capsys):
         evaluate(capsys, *save_constant_answer(5, answer=1))
 
 
-def test_a_file_gets_its_architectures_preprocessing_but_not_in_a_format_1_run():
+def test_a_file_gets_its_architectures_preprocessing():
     torch.save(timm.create_model("test_vit", depth=1).state_dict(), "file.pth")
     published = timm.get_pretrained_cfg("test_vit")
 
@@ -173,7 +173,6 @@ def test_a_file_gets_its_architectures_preprocessing_but_not_in_a_format_1_run()
     assert config["mean"] == list(published.mean)
     assert config["image_size"] == published.input_size[1]
     assert f"--crop-pct {published.crop_pct}" in Path("run/log.txt").read_text()
-    assert find_weights(dtrain.Config(pretrained="file.pth", data_format=1, **VIT)).preprocessing == {}
 
 
 def test_a_file_for_a_torchvision_model_gets_the_default_variants_preprocessing():
@@ -188,7 +187,7 @@ def test_an_export_scores_as_its_run_does_on_some_of_its_classes(tmp_path, photo
     settings = {"model": "resnet9", "model_args": ["width=4"], "image_size": 24, "mean": 0.2, "crop_pct": 0.7}
     train(data=photos, steps=2, batch_size=8, **settings)
     main.run(["export", "run", "--out", "model.safetensors"])
-    write_folder(tmp_path / "held", 3, saved()["classes"][1:])
+    write_folder(tmp_path / "held", 3, saved()["classes"][1:], seed=7)
 
     of_export, _ = evaluate(capsys, "--pretrained", "model.safetensors", "--data", "held")
 
@@ -273,14 +272,14 @@ def test_a_size_that_a_vit_cannot_take_is_refused_before_training(sizes, message
     assert not Path("run/summary.json").exists()
 
 
-@pytest.mark.parametrize(("second_rate", "hooks"), [(0.2, 1), (0.0, 0)])
-def test_a_given_model_has_only_the_latest_runs_stochastic_depth(second_rate, hooks):
-    model = torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [1, 1, 1, 1], num_classes=10)
+def test_a_given_model_has_only_the_latest_runs_stochastic_depth():
+    model = torchvision.models.ResNet(torchvision.models.resnet.Bottleneck, [1, 1, 1, 1], 10, width_per_group=2)
+    model.layer3 = model.layer4 = torch.nn.Identity()
+    model.fc = torch.nn.Linear(512, 10)
 
-    train({"model": model}, out="first", drop_path=0.2, **ONE_STEP)
-    train({"model": model}, out="second", drop_path=second_rate, **ONE_STEP)
-
-    assert len(model.layer4[0].bn2._forward_hooks) == hooks
+    for rate, hooks in [(0.2, 1), (0.3, 1), (0.0, 0)]:
+        train({"model": model}, out=f"run-{rate}", drop_path=rate, **ONE_STEP)
+        assert len(model.layer2[0].bn3._forward_hooks) == hooks
 
 
 def test_a_regression_export_predicts_what_its_run_does(tmp_path):

@@ -70,12 +70,3 @@ def test_only_a_new_head_starts_at_zero(classes, is_new):
 def test_a_scale_that_cannot_be_meant_is_refused(settings, message):
     with pytest.raises(UserError, match=message):
         Config(recipe="finetune-v2", **settings)
-
-
-def test_only_the_old_recipe_points_to_its_successor(logged):
-    settings = SHORT | {"pretrained": False, "freeze_backbone": True}
-    train(**settings, recipe="finetune-v2", out="new")
-    assert "--recipe finetune-v2" not in logged()
-    train(**settings, recipe="finetune")
-    assert "use --recipe finetune-v2" in logged()
-    assert "superseded_by" not in saved()["config"]

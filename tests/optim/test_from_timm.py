@@ -32,7 +32,7 @@ def test_it_steps_as_timms_class_does(betas):
 
 @pytest.mark.parametrize("name", ["adan", "lookahead_radam"])
 def test_a_run_skips_a_non_finite_step_and_resumes_exactly(name, monkeypatch, tmp_path):
-    settings = {"optimizer": f"timm/{name}", "epochs": 2}
+    settings = {"optimizer": f"timm/{name}", "epochs": 2, "max_samples": 32, "batch_size": 4}
     runs.cue(monkeypatch, [2, 0, "nan"])
     unbroken = runs.train(**settings, out="unbroken")
     assert runs.summary("unbroken")["skipped_steps"] == 1

@@ -28,9 +28,10 @@ class Lookup(nn.Module):
 
 
 class Numbered:
-    """The samples `numbers` of a table of labels."""
+    """The samples `numbers` of a table of labels. Each `split` has other pixels, so that none holds copies."""
 
-    def __init__(self, numbers, labels):
+    def __init__(self, numbers, labels, split=0):
+        self.split = split
         self.numbers = list(numbers)
         self.targets = labels[self.numbers].numpy()
         self.classes = None if labels.is_floating_point() else CLASSES
@@ -39,7 +40,7 @@ class Numbered:
         return len(self.numbers)
 
     def __getitem__(self, index):
-        return Image.new("RGB", (4, 4), (self.numbers[index], 0, 0)), self.targets[index]
+        return Image.new("RGB", (4, 4), (self.numbers[index], self.split, 0)), self.targets[index]
 
 
 def classification(count=53, seed=0):
@@ -74,7 +75,7 @@ def regression(scale, count=53, seed=0, width=()):
 def train_on(outputs, labels, parts=None, **settings):
     """Take two steps. The validation set is the whole table, and the test set is its first two samples."""
     everything = range(len(labels))
-    data = tuple(Numbered(numbers, labels) for numbers in (everything, everything, range(2)))
+    data = tuple(Numbered(numbers, labels, split) for split, numbers in enumerate([everything, everything, range(2)]))
     fixed = {"augment": "none", "normalize": False, "workers": 0, "threads": 1, "device": "cpu", "precision": "fp32"}
     config = dtrain.Config(**{"steps": 2, "batch_size": 14, "out": "run"} | fixed | settings)
     return dtrain.train(config, model=Lookup(outputs), data=data, **(parts or {}))

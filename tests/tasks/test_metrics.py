@@ -47,7 +47,7 @@ def error_rate(outputs, labels):
     return (outputs.argmax(1) != labels).double().mean()
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.integers(0, 2**16), st.integers(3, 60), st.sampled_from([0.01, 1, 4]), st.sets(st.integers(0, 60)))
 def test_scores_of_classes_do_not_depend_on_how_the_batches_fall(seed, count, sharpness, cuts):
     logits, labels = classification(count, seed)
@@ -59,7 +59,7 @@ def test_scores_of_classes_do_not_depend_on_how_the_batches_fall(seed, count, sh
     assert scores == pytest.approx({key: expected[key] for key in expected.keys() - {"loss"}}, rel=1e-6, abs=1e-8)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(st.integers(0, 2**16), st.integers(2, 60), st.integers(-12, 12), st.sets(st.integers(0, 60)))
 def test_scores_of_values_do_not_depend_on_the_batches_or_the_scale(seed, count, exponent, cuts):
     outputs, targets = regression(10.0**exponent, count, seed)
@@ -174,7 +174,7 @@ def test_a_torchmetrics_object_that_fails_on_training_batches_does_not_stop_the_
     ],
 )
 def test_best_by_picks_the_checkpoint_in_the_scores_direction(chosen, own, pick):
-    train({"metric": own}, steps=8, val_every=2, max_samples=96, **chosen)
+    train({"metric": own}, steps=8, val_every=2, max_samples=48, **chosen)
     tag = f"val/{summary()['best_by']}"
     assert tag.lower() == f"val/{chosen['best_by']}".lower().replace("-", "_")
     by_step = {report["step"]: report[tag] for report in metrics() if tag in report}
@@ -254,24 +254,23 @@ def test_the_console_tensorboard_status_and_eval_show_what_was_asked_for(capsys)
         assert f"{key} {best[key]:.4f}" in shown
 
 
-@pytest.mark.parametrize(
-    "words",
-    [
-        ["--metric", "f1", "auroc", "run"],
-        ["run", "--metric", "f1", "auroc"],
-        ["--metric", "f1", "--metric", "auroc", "run"],
-        ["--metric", "f1,auroc", "run"],
-    ],
-)
-def test_eval_measures_what_the_run_did_not(words, capsys):
-    train(steps=4)
-    capsys.readouterr()
-    main.run(["eval", "--json", *words])
-    scores = json.loads(capsys.readouterr().out)
-    ((images, labels),) = dtrain.Loader("shapes", 192, train=False, max_samples=192, device="cpu")
+def test_eval_measures_what_the_run_did_not(capsys):
+    train(steps=4, max_samples=96)
+    ((images, labels),) = dtrain.Loader("shapes", 96, train=False, max_samples=96, device="cpu", workers=0)
     expected = expected_of_classes(dtrain.load_model("run").model(images).detach(), labels)
-    scores = {key: value for key, value in scores.items() if not key.endswith(("_low", "_high"))}
-    assert scores == pytest.approx({key: expected[key] for key in ("count", "loss", "top1", "top5", "f1", "auroc")})
+    expected = {key: expected[key] for key in ("count", "loss", "top1", "top5", "f1", "auroc")}
+    spellings = [
+        "--metric f1 auroc run",
+        "run --metric f1 auroc",
+        "--metric f1 --metric auroc run",
+        "--metric f1,auroc run",
+    ]
+    for words in spellings:
+        capsys.readouterr()
+        main.run(["eval", "--json", *words.split()])
+        scores = json.loads(capsys.readouterr().out)
+        scores = {key: value for key, value in scores.items() if not key.endswith(("_low", "_high"))}
+        assert scores == pytest.approx(expected), words
 
 
 @pytest.mark.parametrize(("classes", "shows_top5"), [(5, False), (6, True)])

@@ -98,8 +98,7 @@ def test_a_rare_tag_is_held_out_in_proportion():
     labels = np.column_stack([np.arange(1000) % 2, np.arange(1000) < 10])
     source = ArraySource("tags", np.zeros((1000, 1, 1, 3)), labels, None)
     for seed in range(10):
-        _, val = hold_out(source, MultiLabel(2).strata(labels), 0.2, seed)
-        assert val.labels[:, 1].sum() == 2
+        assert labels[hold_out(source, MultiLabel(2).strata(labels), 0.2, seed), 1].sum() == 2
 
 
 def test_it_learns_and_every_command_agrees(colours, capsys):

@@ -4,6 +4,7 @@ import csv
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -81,10 +82,11 @@ def vectors(tmp_path_factory, monkeypatch):
     (folder / "vectors.py").write_text(TASK_FILE)
     monkeypatch.setattr(dtrain.tasks, "__path__", [*dtrain.tasks.__path__, str(folder)])
     dtrain.tasks.known_tasks.cache_clear()
-    row = formats.Format("colours", lambda text: text == "colours", open=lambda request: {WHOLE: Colours()})
-    formats.FORMATS.insert(0, row)
+    monkeypatch.setitem(
+        sys.modules, "colours", SimpleNamespace(index=lambda request: {WHOLE: Colours()}, __spec__=None)
+    )
+    monkeypatch.setattr(formats, "FORMATS", [formats.Format("colours", "^colours$"), *formats.FORMATS])
     yield
-    formats.FORMATS.remove(row)
     sys.modules.pop("dtrain.tasks.vectors", None)
     dtrain.tasks.known_tasks.cache_clear()
 

@@ -1,16 +1,20 @@
 """A user's own learning-rate schedule, and callbacks."""
 
 import math
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from support import runs
 from support.own_steps import meddle
-from support.runs import assert_same_run, cue, metrics, saved, tiny_flags, train
+from support.runs import assert_same_run, cue, metrics, saved, tiny_flags
 
 from dtrain.cli import main
 from dtrain.errors import UserError
+
+train = partial(runs.train, max_samples=32, batch_size=4, workers=0)  # 8 steps an epoch
 
 
 def falling(step, total_steps):

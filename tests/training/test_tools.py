@@ -14,6 +14,10 @@ from support.runs import tiny_flags, train
 from dtrain.cli.main import run
 from dtrain.commands.doctor import timing
 from dtrain.data.loading import advice
+from dtrain.data.store.table_source import TableSource
+from dtrain.data.transforms.pipeline import Pipeline
+from dtrain.engine import loop
+from dtrain.engine.trainer import Trainer
 from dtrain.errors import UserError
 
 
@@ -52,28 +56,71 @@ def test_the_doctor_counts_measures_and_finds_faults(tmp_path, capsys):
     assert re.search(r"val/bee/copy.jpg = .*train/ant/002.jpg", said) and "cat/001.jpg: it is in no known" in said
 
 
-@pytest.mark.parametrize(("slow", "verdict"), [("step", "the model's step"), ("reading", "reading. Try --cache")])
-def test_the_doctor_names_the_slow_stage(slow, verdict, monkeypatch, capsys):
-    monkeypatch.setattr(timing, "_SECONDS", 0.1)
-    monkeypatch.setenv("NET_STEP_SECONDS", "0.3" if slow == "step" else "0")
-    Path("mine.py").write_text(
-        "import time, torch\nclass Data:\n    targets = [0, 1] * 8\n    def __len__(self): return 16\n"
-        f"    def __getitem__(self, n): time.sleep({0.05 * (slow == 'reading')}); return torch.zeros(3, 9, 9), n % 2\n"
-    )
-    run(["doctor", "--only", "speed", *tiny_flags(data="mine.py:Data", batch_size=4, workers=0)])
-    assert f"The bottleneck is {verdict}" in capsys.readouterr().out
-    if slow == "reading":
-        train(data="mine.py:Data", batch_size=4, workers=0, log_every=1, steps=5)
-        assert capsys.readouterr().out.count("waits for data") == 1
+class Clock:
+    """Stands in for the module `time`. It moves only where a test says so, and by a tick whenever it is read."""
+
+    seconds = 0.0
+
+    def perf_counter(self):
+        self.seconds += 1e-6
+        return self.seconds
+
+    monotonic = perf_counter
+
+
+@pytest.fixture
+def slow_down(monkeypatch):
+    """A function that makes each call of a method take `seconds`, by the clock of the doctor and of the loop."""
+    clock = Clock()
+    monkeypatch.setattr(timing, "time", clock)
+    monkeypatch.setattr(loop, "time", clock)
+
+    def slow_down(owner, name, seconds):
+        method = getattr(owner, name)
+
+        def slowly(*arguments, **keywords):
+            clock.seconds += seconds
+            return method(*arguments, **keywords)
+
+        monkeypatch.setattr(owner, name, slowly)
+
+    return slow_down
+
+
+UNCACHED = {"max_samples": 16, "batch_size": 4, "workers": 0, "cache": "none", "augment": "resized-crop"}
+
+
+@pytest.mark.parametrize(
+    ("reading", "decoding", "verdict"),
+    [
+        (0.05, 0.05, "the model's step"),
+        (0.3, 0.05, "reading. Try --cache"),
+        (0.05, 0.3, "decoding. To keep up.* 2 core"),
+    ],
+)
+def test_the_doctor_names_the_slow_stage(reading, decoding, verdict, slow_down, photos, capsys):
+    slow_down(TableSource, "read", reading)
+    slow_down(Pipeline, "render", decoding)
+    slow_down(Trainer, "step", 1)
+    run(["doctor", "--only", "speed", *tiny_flags(data=photos, image_size=16, **UNCACHED)])
+    assert re.search(f"The bottleneck is {verdict}", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(("reading", "warnings"), [(0.001, 0), (0.3, 1)])
+def test_a_run_that_waits_for_data_says_so_once(reading, warnings, slow_down, photos, capsys):
+    slow_down(TableSource, "read", reading)
+    slow_down(Trainer, "step", 1)
+    train(data=photos, image_size=16, log_every=1, steps=5, **UNCACHED)
+    assert capsys.readouterr().out.count("waits for data") == warnings
 
 
 @pytest.mark.parametrize("cache", ["auto", "decoded"])
 def test_the_doctor_advises_shrinking_large_photos_which_a_decoded_cache_leaves_encoded(cache, monkeypatch, capsys):
     monkeypatch.setattr(timing, "_seconds_per_call", lambda work, world, warm_up: warm_up)  # the loader's is longest
     monkeypatch.setattr(timing, "_time_samples", lambda *arguments: (0.001, 1.0))
-    for name in ("ant", "bee"):
+    for number, name in enumerate(["ant", "bee"]):
         Path("d", name).mkdir(parents=True)
-        Image.new("RGB", (1200, 1000)).save(f"d/{name}/0.jpg")
+        Image.new("RGB", (1200, 1000), 100 * number).save(f"d/{name}/0.jpg")
     monkeypatch.setattr(advice, "MOST_WORKERS", 0)  # more workers are not the advice, however many cores there are
     run(["doctor", "--only", "speed", *tiny_flags(data="d", batch_size=2, workers=0, image_size=16, cache=cache)])
     said = capsys.readouterr().out

@@ -23,7 +23,7 @@ from dtrain.engine.trainer import Trainer
 from dtrain.errors import BadImage
 from dtrain.runs.plan import Plan
 from dtrain.runtime.logs import log
-from dtrain.runtime.progress import note_progress
+from dtrain.runtime.progress import progress_bar
 
 _SECONDS = 2.0  # for each stage that works on whole batches
 _FEWEST_CALLS = 3
@@ -110,15 +110,16 @@ def _seconds_per_call(work: Callable[[int], object], world: World, warm_up: int)
     calls = 0
     elapsed = 0.0
     began = time.perf_counter()
-    while calls < _FEWEST_CALLS or elapsed < _SECONDS:
-        work(warm_up + calls)
-        calls += 1
-        note_progress()
-        if world.device.type == "cuda":
-            torch.cuda.synchronize()
-        # `work` may be a collective, so the ranks must agree on when to stop.
-        (microseconds,) = world.all_reduce_max(int(1e6 * (time.perf_counter() - began)))
-        elapsed = microseconds / 1e6
+    with progress_bar("Timing a stage") as advance:
+        while calls < _FEWEST_CALLS or elapsed < _SECONDS:
+            work(warm_up + calls)
+            calls += 1
+            advance(1)
+            if world.device.type == "cuda":
+                torch.cuda.synchronize()
+            # `work` may be a collective, so the ranks must agree on when to stop.
+            (microseconds,) = world.all_reduce_max(int(1e6 * (time.perf_counter() - began)))
+            elapsed = microseconds / 1e6
     return elapsed / calls
 
 
