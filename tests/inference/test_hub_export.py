@@ -129,6 +129,17 @@ def test_an_export_replaces_nobody_elses_files(data):
     assert Path("README.md").read_text() == "mine"
 
 
+def test_a_hub_folder_holds_no_digests_and_is_still_checked_for_leaks(data):
+    save_timm("model")
+    runs.train(**SHORT, model="model", pretrained=True, data=str(data))
+    main.run(["export", "run", "--format", "hub", "--out", "hub"])
+    digest = runs.saved()["split"]["parts"]["train"]["digests"][:1].numpy().tobytes()
+    assert not any(digest in path.read_bytes() for path in Path("hub").iterdir())
+    for settings in ({"model": "hub", "pretrained": True}, {"model": None, "pretrained": "hub"}, {"teacher": "hub"}):
+        with pytest.raises(UserError, match="too few are left for a held-out score"):
+            runs.train(**SHORT | settings, data=str(data / "train"), val_fraction=0.3, out="child")
+
+
 WITHOUT_DTRAIN = """
 import json, os, sys
 sys.modules["dtrain"] = None

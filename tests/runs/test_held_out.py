@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.memory import SETTINGS, add_image, numbers_in_table, numbers_seen, write_images
+from support.runs import flags, run, summary
 
 import dtrain
 from dtrain.cli import main
@@ -92,6 +93,10 @@ def test_with_given_splits_eval_leaves_out_what_was_trained_on_and_predict_drops
     assert train().val["count"] == 4
     assert numbers_seen("run") == evaluated("--split", "train") == set(range(1, 17))
     assert predicted("--split", "train") == set(range(1, 18))
+    for step in range(1, 5):
+        main.run(["replay", "run", "--step", str(step)])
+    replayed = [numbers_in_table(path) for path in Path("run/replay").glob("*/samples.csv")]
+    assert set().union(*replayed) == set(range(1, 17))
 
     os.rename("d/train/ant/3.png", "d/val/ant/3.png")
     capsys.readouterr()
@@ -151,3 +156,17 @@ def test_an_image_whose_damage_ended_the_run_may_be_replaced():
     result = train(checkpoint_every=1)
     assert result.status == "finished"
     assert result.steps_now < result.step
+
+
+@pytest.mark.processes
+def test_two_ranks_settle_the_split_that_one_does(held_out):
+    write_images("more", [min(ALL - held_out), *range(30, 50)])
+    for path in list(Path("more").glob("*/3?.png")):
+        shutil.copy(path, path.with_stem(f"0{path.stem}"))
+    settings = {"data": "more", "pretrained": "run", "folds": 2, "fold": 0, "epochs": 3}
+    alone = train(**settings, out="alone")
+    run(2, *flags(**SETTINGS | settings, out="ranks"))
+    run(2, "eval", "ranks", "--out", "scores")
+    scored = numbers_in_table("scores/predictions.csv")
+    assert summary("ranks")["val"]["count"] == alone.val["count"]
+    assert scored.isdisjoint(numbers_seen("ranks") | numbers_seen("alone"))

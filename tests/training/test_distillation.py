@@ -142,7 +142,7 @@ def test_models_of_the_hub_teach_at_their_own_size_and_a_backbone_is_refused(stu
 
     save_transformers("dinov2", "backbone")
     with pytest.raises(UserError, match=r"is a backbone without a head.*Fine-tune it"):
-        student(teacher="backbone")
+        student(teacher="backbone", out="other")
 
 
 def test_an_export_teaches_as_its_run_does_and_a_grey_student_learns_from_colour(root, student):

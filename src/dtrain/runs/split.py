@@ -112,8 +112,8 @@ def _check_enough_to_score(dataset: Dataset, config: DataConfig, name: str, seen
     cure = f"Give --{origin}-data with images that it never saw."
     if origin == "train":
         cure = (
-            "Hold out what that run did, with its data, its split's flags and its seed. Or leave out "
-            f"{describe_draw(config)}, and give --val-data with images that it never saw."
+            f"Give --val-data with images that it never saw, in place of {describe_draw(config)}. Or, if that run held "
+            "out a part of its data, give the same data, split and seed."
         )
     raise UserError(
         f"{seen_by} has trained on {len(seen):,} of the {len(source):,} samples of the {SETS[name]}, such as "
