@@ -105,8 +105,8 @@ def divide(dataset: Dataset, config: DataConfig) -> Dataset:
     parts = {name: Part("train" if name == WHOLE else name, None) for name in splits}
     if must_be_drawn(splits, config):
         is_held_out = draw(splits["train"], dataset.task, config)
-        for name, rows in (("train", np.flatnonzero(~is_held_out)), ("val", np.flatnonzero(is_held_out))):
-            parts[name] = Part("train", rows)
+        for name, is_in in (("train", ~is_held_out), ("val", is_held_out)):
+            parts[name] = Part("train", np.flatnonzero(is_in))
             splits[name] = dataset.source_of(parts[name])
     for name, (origin, rows) in parts.items():
         chosen = selection.subset_rows(splits[name], config.max_samples, config.seed, config.balance_subset)

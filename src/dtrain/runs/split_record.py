@@ -132,7 +132,8 @@ class StoredPart:
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "StoredPart":
         digests = None if stored["digests"] is None else np.array(stored["digests"].numpy()).view(np.uint64)
-        return cls(**{**stored, "digests": digests} | {name: Ranges.from_stored(stored[name]) for name in _RANGES})
+        fields: dict[str, Any] = {name: Ranges.from_stored(stored[name]) for name in _RANGES}
+        return cls(**{**stored, **fields, "digests": digests})
 
 
 def make_record(dataset: Dataset, parts: Mapping[str, StoredPart], inherited: Ranges, notes: Sequence[str]) -> Record:

@@ -1,24 +1,22 @@
 """What a run's checkpoint says of its data and its code, which its settings cannot tell."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 
 from dtrain.runs import identity
+from dtrain.runs.checkpoint import State
 from dtrain.runs.split_record import Record, parts_in, undated
 from dtrain.runtime.seeding import digest, hashed
 
 _DRAWING = ("val_fraction", "folds", "fold", "max_samples", "seed", "split_seed")
 
 
-def facts_of_experiment(header: Mapping[str, Any]) -> dict[str, str]:
+def facts_of_experiment(header: State) -> dict[str, str]:
     """Hashes by name. Runs are repeats of one experiment only if they agree in all those that both have.
 
     A hash that depends on the seed or the fold has those in its name, so that only the same draws are compared.
     """
     record, settings = header["split"], header["config"]
-    facts = dict(identity.experiment_key(header)) | {"classes": digest(*header["classes"])}
+    facts = identity.experiment_key(header) | {"classes": digest(*header["classes"])}
     if "fingerprints" not in record:
         return facts | _facts_of_data(record)
     is_drawn = settings.get("val_fraction") or settings.get("fold") is not None or settings.get("max_samples")
@@ -28,7 +26,7 @@ def facts_of_experiment(header: Mapping[str, Any]) -> dict[str, str]:
 
 def _facts_of_data(record: Record) -> dict[str, str]:
     parts = [part for name, part in parts_in(record).items() if (name, part.origin) != ("val", "test")]
-    facts = {}
+    facts: dict[str, str] = {}
     for origin in {part.origin for part in parts}:
         first, *others = of_origin = [part for part in parts if part.origin == origin]
         facts |= {
@@ -43,7 +41,7 @@ def _facts_of_data(record: Record) -> dict[str, str]:
     return facts
 
 
-def has_validated_on_test(header: Mapping[str, Any]) -> bool:
+def has_validated_on_test(header: State) -> bool:
     """Whether the run had no validation set, so that its test set picked the best weights."""
     fingerprints = header["split"].get("fingerprints")
     if fingerprints:
