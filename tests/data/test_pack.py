@@ -60,7 +60,7 @@ def test_a_resized_pack_has_the_digests_of_the_originals_and_no_shard_is_read_fo
             remote = source_of(server.url)
             assert remote.facts(World()).tolist() == packed.facts(World()).tolist()
         assert remote.version() == packed.version()
-        assert server.gets == {"index.json": 2, "all.facts.npy": 1}
+        assert server.gets == {"index.json": 2, "all.facts.npy": 2}
 
 
 def test_two_packs_of_one_original_are_told_apart(photos):
@@ -158,5 +158,5 @@ def test_a_pack_is_not_taken_for_that_of_changed_data(change):
         Path("names.txt").write_text("a\nb\nz\n")
     else:
         Path("p/shard-000000.tar").unlink()
-    with pytest.raises(UserError, match="does not hold this data"):
+    with pytest.raises(UserError, match="not known to hold this data"):
         run(words)

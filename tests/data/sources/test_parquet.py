@@ -185,9 +185,6 @@ def test_a_cut_or_damaged_file_is_named(repository):
         Path("bad.parquet").write_bytes(data)
         with pytest.raises(UserError, match=r"bad\.parquet"):
             images_of(splits_of("bad.parquet")["all"])
-    Path("bad.parquet").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n")
-    with pytest.raises(UserError, match="git lfs pull"):
-        splits_of("bad.parquet")
 
 
 def test_any_changed_byte_gives_samples_or_a_message():

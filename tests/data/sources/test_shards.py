@@ -142,7 +142,7 @@ def test_a_hundred_million_samples_open_without_any_shard_being_read():
 
 def test_a_cut_shard_is_refused_by_its_name(tmp_path):
     os.truncate(write_shards(tmp_path / "d", [3]) / "s-000.tar", 4096)
-    with pytest.raises(UserError, match=r"s-000\.tar is unusable: it is cut short after 1\.cls"):
+    with pytest.raises(UserError, match=r"s-000\.tar is unusable: it is cut short.* after 1\.cls"):
         read("d")
 
 

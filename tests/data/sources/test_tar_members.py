@@ -43,7 +43,7 @@ def test_a_whole_archive_gives_its_members_and_every_cut_of_it_is_refused(tar_fo
 
 def test_a_damaged_header_in_the_middle_is_not_taken_for_the_end():
     whole, _ = archive_of([("a.png", b"a"), ("b.png", b"b"), ("c.png", b"c")])
-    with pytest.raises(Damage, match=r"no valid tar header after a\.png"):
+    with pytest.raises(Damage, match=r"no valid tar header, after a\.png"):
         listed(whole.replace(b"b.png", b"B.png"))
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from dtrain.commands.pack import index_files
 from dtrain.commands.pack.samples import SampleEncoder, carried
-from dtrain.commands.pack.shards import RECEIPT_SUFFIX, Packer, ShardPlan, in_workers
+from dtrain.commands.pack.shards import RECEIPT_SUFFIX, Packer, ShardPlan, write_in_workers
 from dtrain.config import Config
 from dtrain.config.packing import PackConfig
 from dtrain.data.facts import digests_of, survey
@@ -67,9 +67,10 @@ def pack(config: Config, packing: PackConfig, out_dir: str) -> None:
     stamp = _stamp(packer, header)
     try:
         if not packer.work.exists() and out.is_dir() and any(out.iterdir()):
-            if not _holds_this_pack(out, packer, header, stamp):
+            is_known = not any(source.runs_user_code for source in dataset.splits.values())  # no stamp covers those
+            if not is_known or index_files.stamp_of_whole_pack(out) != stamp:
                 raise UserError(
-                    f"{out} is not empty, and does not hold this data packed with these settings. "
+                    f"{out} is not empty, and is not known to hold this data packed with these settings. "
                     "Pack into a new folder, or delete this one."
                 )
             log.info(
@@ -111,7 +112,7 @@ def _write_pack(out: Path, packer: Packer, header: dict[str, Any], stamp: str) -
         remaining = [plan for plan in plans if not packer.receipt_path(plan).exists()]
         if len(remaining) < len(plans):
             log.info(f"Continuing: {len(plans) - len(remaining)} of {len(plans)} shards are done.")
-        in_workers(Packer.write, packer, remaining, "Packing")
+        write_in_workers(packer, remaining)
 
         splits = index_files.write_tables(out, packer, plans)
         _move_into_place(out, work, plans)
@@ -134,21 +135,6 @@ def _move_into_place(out: Path, work: Path, plans: list[ShardPlan]) -> None:
     for plan in plans:
         with suppress(FileNotFoundError):  # an interrupted pack has moved it already
             (work / plan.name).replace(out / plan.name)
-
-
-def _holds_this_pack(out: Path, packer: Packer, header: dict[str, Any], stamp: str) -> bool:
-    """Whether packing again would give the shards that are in `out`.
-
-    Where the index's stamp does not show that, each shard is encoded again, and compared by its checksum.
-    """
-    listed = index_files.read_index(out, header)
-    if listed is None:
-        return False
-    packed_from, checksums = listed
-    covers_images = all(source.facts(World()) is not None for source in packer.sources.values())
-    if packed_from == stamp and covers_images:
-        return True
-    return in_workers(Packer.checksum, packer, packer.plan(), f"Comparing with {out}") == checksums
 
 
 def _note_checksums(out: Path, splits: dict[str, Any], cache: TableCache) -> None:

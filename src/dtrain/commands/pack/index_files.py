@@ -6,6 +6,7 @@ With those a run divides the data, and finds the samples that it shares with oth
 import hashlib
 import io
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -92,15 +93,11 @@ def write_index(out: Path, header: dict[str, Any], stamp: str, splits: dict[str,
         file.write(json.dumps(header | {"packed_from": stamp, "splits": splits}, indent=1).encode() + b"\n")
 
 
-def read_index(out: Path, header: dict[str, Any]) -> tuple[str, list[str]] | None:
-    """The stamp and the shards' checksums of the pack in `out`; or None unless it has this `header`, and is whole."""
-    try:
+def stamp_of_whole_pack(out: Path) -> str | None:
+    """The stamp of the pack in `out`; or None if there is none, or if it has lost a shard."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         document = json.loads((out / INDEX).read_bytes())
-        stamp = document.pop("packed_from")
-        entries = [entry for split in document.pop("splits").values() for entry in split["shards"]]
-        has_header = document == json.loads(json.dumps(header))  # JSON turns tuples into lists
-        if has_header and all((out / entry["name"]).stat().st_size == entry["size"] for entry in entries):
-            return stamp, [entry["sha256"] for entry in entries]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):  # it is not dtrain's index, or a shard has gone
-        pass
+        entries = [entry for split in document["splits"].values() for entry in split["shards"]]
+        if all((out / entry["name"]).stat().st_size == entry["size"] for entry in entries):
+            return document["packed_from"]
     return None

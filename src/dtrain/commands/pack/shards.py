@@ -6,14 +6,11 @@ import math
 import multiprocessing
 import os
 import tarfile
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import webdataset
@@ -34,8 +31,6 @@ from dtrain.runtime import resources
 from dtrain.runtime.files import atomic
 from dtrain.runtime.progress import track
 from dtrain.runtime.seeding import key, permute
-
-T = TypeVar("T")
 
 RECEIPT_SUFFIX = ".npz"
 # A small set gets smaller shards than `--shard-size` allows, so that it too has enough of them to stream.
@@ -100,12 +95,6 @@ class Packer:
         with atomic(self.receipt_path(plan)) as file:
             np.savez(file, rows=self._rows(table), facts=facts, notes=json.dumps([entry, unreadable]))
 
-    def checksum(self, plan: ShardPlan) -> str:
-        """The SHA-256 that the shard would have. Nothing is written."""
-        sha256 = hashlib.sha256()
-        self._write_tar(plan, SimpleNamespace(write=sha256.update))
-        return sha256.hexdigest()
-
     def receipt_path(self, plan: ShardPlan) -> Path:
         """Where the shard's receipt is, once it has been written."""
         return (self.work / plan.name).with_suffix(RECEIPT_SUFFIX)
@@ -147,7 +136,7 @@ class Packer:
                 sizes.append(sum(len(data) for data in fields.values()) + member_count * _MEMBER_OVERHEAD_BYTES)
         return float(np.mean(sizes)) if sizes else 1.0
 
-    def _write_tar(self, plan: ShardPlan, file: Any) -> tuple[np.ndarray, dict[int, Unreadable]]:
+    def _write_tar(self, plan: ShardPlan, file: BinaryIO) -> tuple[np.ndarray, dict[int, Unreadable]]:
         """Write the shard's samples to `file`. Returns their facts, and the samples that were unreadable."""
         source = self.sources[plan.split]
         facts = []
@@ -184,8 +173,8 @@ class Packer:
 _inherited: list[Packer] = []
 
 
-def in_workers(job: Callable[[Packer, ShardPlan], T], packer: Packer, plans: list[ShardPlan], what: str) -> list[T]:
-    """Return `job(packer, plan)` for each of `plans`, worked out by `--workers` processes. `what` names the work."""
+def write_in_workers(packer: Packer, plans: list[ShardPlan]) -> None:
+    """Write the shards of `plans`, in `--workers` processes."""
     _inherited[:] = [packer]
     most_workers = packer.encoder.packing.workers or resources.cores()
     pool = ProcessPoolExecutor(
@@ -195,10 +184,10 @@ def in_workers(job: Callable[[Packer, ShardPlan], T], packer: Packer, plans: lis
         initargs=(os.getpid(),),
     )
     try:
-        return list(track(pool.map(partial(_run_in_worker, job), plans), len(plans), what))
+        list(track(pool.map(_write_in_worker, plans), len(plans), "Packing"))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _run_in_worker(job: Callable[[Packer, ShardPlan], T], plan: ShardPlan) -> T:
-    return job(_inherited[0], plan)
+def _write_in_worker(plan: ShardPlan) -> None:
+    _inherited[0].write(plan)

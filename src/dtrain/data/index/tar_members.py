@@ -17,9 +17,7 @@ BLOCK = tarfile.BLOCKSIZE
 MAX_MEMBERS = 3_000_000
 MAX_NAME_BYTES = 4096
 MAX_FIELD_BYTES = 1_000_000  # of a label, or of an extended header
-_MAX_NAMES_BYTES = 300_000_000  # of all members together
 _MAX_PADDING = 4_000_000
-_COMPRESSION_MAGICS = (b"\x1f\x8b", b"\xfd7zXZ", b"BZh")
 
 Span = tuple[int, int]  # the offset of a member's data in the archive, and its size
 
@@ -39,15 +37,11 @@ def list_files(descriptor: int, size: int | None = None, start: int = 0) -> Iter
     """
     file = _Window(descriptor, os.fstat(descriptor).st_size if size is None else size)
     spans: dict[str, Span] = {}  # of the regular files so far, for links to them
-    names_bytes = 0
     for count, member in enumerate(_members(file, start), 1):
-        names_bytes += len(member.name)
         if count > MAX_MEMBERS:
             raise Damage(f"it has more than {MAX_MEMBERS:,} members, the limit")
         if max(len(member.name), len(member.linkname)) > MAX_NAME_BYTES:
             raise Damage(f"a member's name is over the limit of {MAX_NAME_BYTES} bytes")
-        if names_bytes > _MAX_NAMES_BYTES:
-            raise Damage(f"its members' names are over the limit of {_MAX_NAMES_BYTES:,} bytes")
         path = _plain(member.name)
         if member.issparse() or member.size > MAX_FILE_BYTES:
             raise Damage(f"{path} is sparse, or over the limit of {MAX_FILE_BYTES:,} bytes")
@@ -79,18 +73,16 @@ def _members(file: "_Window", offset: int) -> Iterator[tarfile.TarInfo]:
             archive = tarfile.TarFile(fileobj=file, encoding="utf-8", errors="surrogateescape")
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # it would keep every header
-                if member.size < 0 or archive.offset <= offset:
-                    raise tarfile.ReadError
-                if member.isreg() and not member.issparse() and member.offset_data + member.size > file.size:
-                    raise Damage(f"it is cut short after {last}")
+                if member.size < 0 or not offset < archive.offset <= file.size:  # that is where the next one starts
+                    break
                 last, offset = _plain(member.name), archive.offset
                 yield member
         except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError):
-            pass  # what lies at `offset` says why
+            pass  # there are no zeros at `offset`, then
 
         zeros = _count_zero_blocks(file, offset, last)
         if not zeros:
-            raise Damage(_why_no_header(file, offset, last))
+            raise Damage(f"it is cut short, or has no valid tar header, after {last}")
         offset += zeros * BLOCK
         if offset + BLOCK > file.size:
             return
@@ -102,17 +94,6 @@ def _count_zero_blocks(file: "_Window", offset: int, last: str) -> int:
         if file.read(BLOCK) != bytes(BLOCK):
             return count
     raise Damage(f"it is all zeros after {last}")
-
-
-def _why_no_header(file: "_Window", offset: int, last: str) -> str:
-    file.seek(offset)
-    rest = file.read(3 * BLOCK)
-    if offset == 0 and rest.startswith(_COMPRESSION_MAGICS):
-        return "it is compressed, but not named .tar.gz, .tar.xz or .tar.bz2"
-    is_extended_header = rest[156:157] in (tarfile.XHDTYPE, tarfile.GNUTYPE_LONGNAME)  # which takes three blocks
-    if len(rest) < (3 * BLOCK if is_extended_header else BLOCK):
-        return f"it is cut short after {last}"
-    return f"it has no valid tar header after {last}"
 
 
 class _Window(io.RawIOBase):

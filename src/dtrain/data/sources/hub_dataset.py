@@ -28,7 +28,6 @@ from dtrain.data.store.reader import read_file
 from dtrain.data.store.table_cache import TableCache
 from dtrain.distributed.world import World
 from dtrain.errors import BadImage, UserError, abbreviate
-from dtrain.runtime.logs import log
 from dtrain.runtime.progress import track
 from dtrain.runtime.seeding import digest
 
@@ -58,10 +57,6 @@ def open_hub_dataset(
     as_arrow = dataset.with_format("arrow")
     others = _small_columns(as_arrow, config)
     titles = [title for title in dataset.column_names if title in images or title in others]
-    unread = [field.name for field in cells.data_fields(dataset.features.arrow_schema) if field.name not in titles]
-    if unread:
-        log.info(f"{name}: left out the columns {abbreviate(map(repr, unread))}, which are large or nested.")
-
     columns = [cells.cells_of(as_arrow.select_columns([t])[:].column(0)) if t in others else [] for t in titles]
     classes = {title: names for title, names in class_names(dataset.features.arrow_schema).items() if title in titles}
     sheet = Sheet(name, titles, columns, len(dataset), "row {}".format, classes)

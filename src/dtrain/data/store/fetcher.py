@@ -18,7 +18,7 @@ class Fetcher:
         self._files = files
         self._wanted: Sequence[int] = ()
         self._queue: queue.SimpleQueue[int] = queue.SimpleQueue()
-        self._pending: set[int] = set()  # in the queue, or being fetched
+        self._pending: set[int] = set()  # in the queue, being fetched, or failed
         self._free_threads = threading.Semaphore(_THREADS)
 
     def fetch(self, numbers: Sequence[int]) -> None:
@@ -36,16 +36,13 @@ class Fetcher:
     def _work_through_queue(self) -> None:
         try:
             while True:
-                self._fetch_if_wanted(self._queue.get_nowait())
+                number = self._queue.get_nowait()
+                with suppress(UserError):  # it stays pending, and the step that needs it meets the error itself
+                    if number in self._wanted:
+                        with self._files.reading(number):
+                            pass
+                    self._pending.discard(number)
         except queue.Empty:
             pass
         finally:
             self._free_threads.release()
-
-    def _fetch_if_wanted(self, number: int) -> None:
-        try:
-            if number in self._wanted:
-                with suppress(UserError), self._files.reading(number):  # a step that needs it meets the error itself
-                    pass
-        finally:
-            self._pending.discard(number)

@@ -19,14 +19,13 @@ import numpy as np
 from dtrain.config import DataConfig
 from dtrain.data.index.categories import Categories
 from dtrain.data.index.strings import Strings
-from dtrain.data.store import locations, transfer
+from dtrain.data.store import locations
 from dtrain.data.store.byte_cache import ByteCache, Opened, Writer
 from dtrain.data.store.download import download
 from dtrain.data.store.measuring import is_unchanged
 from dtrain.data.store.shard import Shard, ShardFormat, ShardTable
 from dtrain.data.store.table_cache import TableCache
 from dtrain.errors import UserError
-from dtrain.runtime.files import CacheError
 from dtrain.runtime.progress import track
 from dtrain.runtime.seeding import digest
 
@@ -51,7 +50,6 @@ class ShardFiles:
         self.tables = TableCache(config.cache_dir)
         self._config = config
         self._settings = digest(*shard_format.settings)
-        self._refusals: dict[int, UserError] = {}  # a server that has said no is not asked again
         self._table_locks: dict[tuple[int, int], threading.Lock] = {}
 
         largest_count = max(shard.count or _ASSUMED_COUNT for shard in shards)
@@ -78,13 +76,7 @@ class ShardFiles:
             if opened.checksum != table.checksum:
                 self._index(number)  # for the next start, in case the server gives the old version to new contents
                 raise _changed(self.shards[number])
-            data = os.pread(opened.descriptor, size, offset)
-        if len(data) < size:
-            raise CacheError(
-                f"The copy of {table.name} in {self.copies.folder} was cut while it was being read. "
-                "Run the same command again."
-            )
-        return data
+            return os.pread(opened.descriptor, size, offset)
 
     def reading(self, number: int) -> AbstractContextManager[Opened]:
         """The open shard; or its copy, which is made first if need be."""
@@ -134,19 +126,12 @@ class ShardFiles:
                 self.format.unpack(shard, opened, writer)
 
     def _download(self, number: int, writer: Writer) -> None:
-        if number in self._refusals:
-            raise self._refusals[number]
-        shard = self.shards[number]
-        fetch = functools.partial(download, shard.location, writer, self._config.fetch_timeout, sha256=shard.sha256)
-        if not shard.is_remote:
+        shard, timeout = self.shards[number], self._config.fetch_timeout
+        if shard.is_remote:
+            download(shard.location, writer, timeout, size=shard.size, version=shard.version, sha256=shard.sha256)
+        else:
             with _in_place(shard):
-                fetch(size=shard.size)
-            return
-        try:
-            fetch(size=shard.size, version=shard.version)
-        except (transfer.Missing, transfer.Denied) as error:
-            self._refusals[number] = error
-            raise
+                download(shard.location, writer, timeout, size=shard.size, sha256=shard.sha256)
 
     def _load_table(self, number: int) -> ShardTable:
         shard = self.shards[number]

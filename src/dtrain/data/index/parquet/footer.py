@@ -15,8 +15,6 @@ from dtrain.errors import UserError
 
 DAMAGE = (pa.ArrowException, OSError, ValueError, KeyError)  # what reading a damaged file raises
 MAX_ROWS = 30_000_000
-_LFS_POINTER = b"version https://git-lfs"
-_MOST_POINTER_BYTES = 1024
 
 
 class FileView(io.RawIOBase):
@@ -68,8 +66,6 @@ def unusable(location: str, why: object) -> UserError:
 
 def read_footer(file: FileView, location: str) -> pq.ParquetFile:
     """Read the footer of `file`, which messages call `location`."""
-    if 0 < file.size < _MOST_POINTER_BYTES and file.read_at(0, file.size).startswith(_LFS_POINTER):
-        raise UserError(redact(f"{location} is only a Git LFS pointer. Run `git lfs pull`, or use `hf download`."))
     try:
         opened = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
         metadata = opened.metadata

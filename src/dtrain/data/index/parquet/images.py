@@ -20,8 +20,6 @@ from dtrain.runtime.progress import track
 
 _BUFFER_BYTES = 1 << 20  # with a buffer, pyarrow holds one page of a row group in memory and not all of it
 _ROWS_AT_ONCE = 16
-_MOST_UNPACKED_BYTES = 1 << 36  # of one file
-_MOST_GROWTH = 2000  # raw scans of an empty background shrink a thousandfold, but nothing real shrinks more
 
 
 def parquet_format(columns: Mapping[str, str]) -> ShardFormat:
@@ -42,7 +40,6 @@ def _index_copy(images_per_row: int, shard: Shard, copy: Opened) -> ShardTable:
 
 
 def _unpack(columns: Mapping[str, str], shard: Shard, packed: Opened, writer: Writer) -> None:
-    limit = min(_MOST_UNPACKED_BYTES, _MOST_GROWTH * packed.size)
     expected = (shard.count or 0) * len(columns)
     writer.claim(packed.size)
     spans = []
@@ -50,8 +47,6 @@ def _unpack(columns: Mapping[str, str], shard: Shard, packed: Opened, writer: Wr
     for image in track(_images(columns, shard, packed), expected, f"Unpacking {shard.name}"):
         spans.append((written, len(image)))
         written += len(image)
-        if written > limit:
-            raise unusable(shard.location, f"its images unpack to more than the limit of {limit:,} bytes")
         writer.write(image)
     if len(spans) != expected:
         raise unusable(shard.location, "it has more or fewer images than rows")

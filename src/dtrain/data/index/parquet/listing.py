@@ -33,14 +33,12 @@ class Layout(NamedTuple):
         titles: Those that are used, in the files' order.
         images: Those that hold the images, each with the path of its bytes. There are none in a table of paths.
         small: Those that are read at the start, each with its path. Of an image column, that is the files' names.
-        unread: Those that are too large, or nested.
         classes: The names of the classes, for each column that holds class numbers.
     """
 
     titles: list[str]
     images: dict[str, str]
     small: dict[str, str]
-    unread: list[str]
     classes: dict[str, list[str]]
 
 
@@ -110,8 +108,7 @@ def _choose_columns(first: pq.ParquetFile, shards: Sequence[Shard], name: str, c
         if not images or title == next(iter(images)):
             small[title] = path
     titles = [title for title in schema.names if title in small or title in images]
-    unread = [field.name for field in cells.data_fields(schema) if field.name not in titles]
-    return Layout(titles, images, small, unread, class_names(schema))
+    return Layout(titles, images, small, class_names(schema))
 
 
 def _read_columns(view: FileView, file: pq.ParquetFile, shard: Shard, layout: Layout) -> tuple[int, pa.Table]:

@@ -23,7 +23,7 @@ from dtrain.data.store import locations
 from dtrain.data.store.measuring import measure_shards
 from dtrain.data.store.shard import Shard
 from dtrain.data.store.sharded_source import ShardedSource
-from dtrain.errors import UserError, abbreviate
+from dtrain.errors import UserError
 from dtrain.runtime.logs import log
 
 
@@ -61,8 +61,6 @@ def _open_files(shards: list[Shard], name: str, request: Request, unused: Collec
     listing = world.broadcast(list_files(shards, name, config) if world.rank == 0 else None)
     assert listing is not None
     layout = listing.layout
-    if layout.unread:
-        log.info(f"{name}: left out the columns {abbreviate(map(repr, layout.unread))}, which are large or nested.")
     file_names = [locations.name_of(shard.location) for shard in shards]
     sheet = _sheet(name, file_names, listing)
     by_split = request.labelled or request.split is not None

@@ -3,7 +3,6 @@
 import hashlib
 import io
 import json
-import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,19 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from dtrain.config import DataConfig
 from dtrain.data.facts import FACTS
-from dtrain.data.index.categories import MAX_NAME_LENGTH, Categories
+from dtrain.data.index.categories import Categories
 from dtrain.data.index.shards.index_file import Index, PackedShard, PackedSplit, SideFile
 from dtrain.data.index.shards.tar import Fields
-from dtrain.data.store import locations, transfer
-from dtrain.data.store.table_cache import TableCache
+from dtrain.data.store import transfer
 from dtrain.errors import UserError
 
-# The limits on a file's size.
-_MAX_HEADER_BYTES = 4096
-_MAX_ROW_BYTES = 1024
-_MAX_TEXT_BYTES = 4 * MAX_NAME_LENGTH
+_MAX_BYTES = 8_000_000_000  # of one file
 
 
 class PackedColumns:
@@ -32,11 +26,11 @@ class PackedColumns:
     A method returns None if a file has been deleted, or if `fields` are not the ones that were packed.
     """
 
-    def __init__(self, shards: Sequence[PackedShard], index: Index, fields: Fields, config: DataConfig) -> None:
+    def __init__(self, shards: Sequence[PackedShard], index: Index, fields: Fields, timeout: float) -> None:
         self._shards = shards
         self._splits = list(dict.fromkeys(shard.split for shard in shards))
         self._fields = fields
-        self._config = config
+        self._timeout = timeout
         self._label_shape = (index.label_width,) if index.label_form else ()
         self._has_labels = not fields.label and bool(index.label_form or fields.form != "tags")
         self._has_images = fields.images == index.image_field
@@ -50,8 +44,7 @@ class PackedColumns:
             is_sound = labels.shape == (count, *self._label_shape) and labels.dtype in (np.int8, np.int64, np.float64)
             return labels if is_sound else None
 
-        row_bytes = _MAX_ROW_BYTES + 8 * math.prod(self._label_shape)
-        parts = self._rows(lambda split: split.table, row_bytes, parse) if self._has_labels else None
+        parts = self._rows(lambda split: split.table, parse) if self._has_labels else None
         if parts is None:
             return None
         return self._fields.as_wanted(np.concatenate(parts), lambda row: f"sample {row} of the pack")
@@ -61,7 +54,7 @@ class PackedColumns:
             facts = np.load(io.BytesIO(data), allow_pickle=False)
             return facts if facts.dtype == FACTS and facts.shape == (count, len(self._fields.images) or 1) else None
 
-        parts = self._rows(lambda split: split.facts, _MAX_ROW_BYTES, parse) if self._has_images else None
+        parts = self._rows(lambda split: split.facts, parse) if self._has_images else None
         return None if parts is None else np.concatenate(parts)
 
     def texts(self, field: str) -> Categories | None:
@@ -74,17 +67,17 @@ class PackedColumns:
             is_sound = isinstance(cells, list) and len(cells) == count and all(isinstance(cell, str) for cell in cells)
             return cells if is_sound else None
 
-        cells = [cell for part in self._rows(lambda split: split.fields, _MAX_TEXT_BYTES, parse) or () for cell in part]
+        cells = [cell for part in self._rows(lambda split: split.fields, parse) or () for cell in part]
         return Categories.of(field, cells) if cells and None not in cells else None
 
     def _rows(
-        self, file_of: Callable[[PackedSplit], SideFile | None], row_bytes: int, parse: Callable[[bytes, int], Any]
+        self, file_of: Callable[[PackedSplit], SideFile | None], parse: Callable[[bytes, int], Any]
     ) -> list[Any] | None:
         """Each shard's rows of one kind of file. `parse` gets its bytes and its count, and returns None for damage."""
         columns = {}
         for split in self._splits:
             file = file_of(split)
-            data = self._read(file, _MAX_HEADER_BYTES + row_bytes * split.count) if file else None
+            data = self._read(file) if file else None
             if file is None or data is None:
                 return None
             with suppress(Exception):  # numpy raises many kinds on a damaged header
@@ -93,19 +86,13 @@ class PackedColumns:
                 raise _damaged(file)
         return [columns[shard.split][shard.first_row : shard.first_row + (shard.count or 0)] for shard in self._shards]
 
-    def _read(self, file: SideFile, most_bytes: int) -> bytes | None:
-        cache = TableCache(self._config.cache_dir) if file.sha256 and locations.is_remote(file.location) else None
-        kept = cache.load(("packed column", file.sha256)) if cache else None
-        if kept:
-            return kept["bytes"].tobytes()
+    def _read(self, file: SideFile) -> bytes | None:
         try:
-            data = transfer.read_whole(file.location, most_bytes, self._config.fetch_timeout)
+            data = transfer.read_whole(file.location, _MAX_BYTES, self._timeout)
         except transfer.Missing:
             return None
         if file.sha256 and hashlib.sha256(data).hexdigest() != file.sha256:
             raise _damaged(file)
-        if cache:
-            cache.save(("packed column", file.sha256), {"bytes": np.frombuffer(data, np.uint8)})
         return data
 
 

@@ -1,6 +1,7 @@
 """Texts that stand for many shards: lists (`a.tar::b.tar`), braces (`s-{000..099}.tar`) and wildcards (`*.tar`)."""
 
 import glob
+import itertools
 import math
 import os
 import re
@@ -11,9 +12,6 @@ from dtrain.config.pipes import PIPE_PREFIX, is_command
 from dtrain.config.redaction import MASK, redact
 from dtrain.data.store import locations, transfer
 from dtrain.errors import UserError
-
-_MAX_BRACES = 32
-_LETTERS = 52  # the most that a range such as {A..z} stands for
 
 # The `::` between two commands. Any other `::` belongs to a command.
 _COMMAND_SEPARATOR = re.compile(f"::(?={PIPE_PREFIX})")
@@ -26,10 +24,8 @@ _LIST_SEPARATOR = re.compile(
     """,
     re.VERBOSE,
 )
-# A range of numbers, without their signs: `{000..099`.
-_NUMBER_RANGE = re.compile(r"\{-?(\d+)\.\.-?(\d+)")
-# The start of a range of letters: the `a..` of `{a..f}`.
-_LETTER_RANGE = re.compile(r"[A-Za-z]\.\.")
+# A range of numbers: `{000..099`.
+_NUMBER_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)")
 
 
 def parts_of(text: str) -> list[str]:
@@ -87,29 +83,13 @@ def expand_braces(text: str) -> list[str]:
     if os.path.exists(text) or "{" not in text:
         return [text]
     try:
-        count = _most_names(text)
+        # The library holds each range in memory, so a huge one is refused before it is expanded.
+        count = math.prod(abs(int(first) - int(last)) + 1 for first, last in _NUMBER_RANGE.findall(text))
         locations.check_amount(count, count * len(text))
-        if text.count("{") > _MAX_BRACES:
-            raise ValueError(f"it has more than {_MAX_BRACES} braces, the limit")
-        return list(braceexpand(text, escape=False))
-    except ValueError as error:
+        names = list(itertools.islice(braceexpand(text, escape=False), locations.MAX_SHARDS + 1))
+        locations.check_amount(len(names), 0)
+        return names
+    except (ValueError, RecursionError) as error:
         raise UserError(
             f"The pattern {text[:300]} is not valid: {error}. Write it as train-{{000..099}}.tar."
         ) from None
-
-
-def _most_names(text: str) -> int:
-    """An upper bound on the names that `text` expands to, so that a huge pattern is refused before it is expanded."""
-    has_negative_numbers = "{-" in text or "..-" in text
-    choices = []
-    for first, last in _NUMBER_RANGE.findall(text):
-        if has_negative_numbers:  # the range may cross zero
-            choices.append(int(first) + int(last) + 1)
-        else:
-            choices.append(abs(int(first) - int(last)) + 1)
-    for after_brace in text.split("{")[1:]:
-        alternatives = after_brace.count(",") + 1
-        if _LETTER_RANGE.match(after_brace):
-            alternatives = max(alternatives, _LETTERS)
-        choices.append(alternatives)
-    return math.prod(choices)

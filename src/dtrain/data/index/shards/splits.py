@@ -44,7 +44,7 @@ def _open_split(name: str, index: Index, split: str, request: Request) -> Source
     shards = measure_shards(index.splits[split], name, config.fetch_timeout, request.world)
     fields = _fields(index, config, request.labelled)
     in_pack = [shard for shard in shards if isinstance(shard, PackedShard)]
-    packed = PackedColumns(in_pack, index, fields, config) if len(in_pack) == len(shards) else None
+    packed = PackedColumns(in_pack, index, fields, config.fetch_timeout) if len(in_pack) == len(shards) else None
 
     group_field = _group_field(index, in_pack, config) if request.labelled else None
     fold_field = config.fold_field if request.labelled and split in ("train", WHOLE) else None
