@@ -1,9 +1,8 @@
-"""Seekable JPEGs in packs and caches, and the advice that leads to them."""
+"""Seekable JPEGs in packs and caches."""
 
 import io
 import os
 import tarfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +16,10 @@ import dtrain
 from dtrain import Config
 from dtrain.cli.main import run
 from dtrain.data.index.formats import open_source
-from dtrain.data.loading.advice import best_flag
 from dtrain.data.loading.cache import with_cache
 from dtrain.data.transforms import jpeg, seekable
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
-from dtrain.runtime import resources
 
 
 @pytest.fixture(autouse=True)
@@ -134,52 +131,3 @@ def test_without_jpegtran_only_a_pack_that_encodes_anew_can_be_seekable(without_
         run(["pack", "d", "packed", "--seekable"])
     assert run(["pack", "d", "packed", "--seekable", "--quality", "90"]) == 0
     assert [is_seekable(file) for file in packed_files("packed")] == [True] * 6
-
-
-@pytest.mark.parametrize(
-    ("case", "cache", "words"),
-    [
-        ("fits", "auto", "`--cache decoded` should help most"),
-        ("too many", "auto", "`--cache encoded` decodes only each crop, and"),
-        ("too many", "encoded", None),
-        ("no jpegtran", "encoded", "once jpegtran is installed"),
-        ("slow disk", "none", "`--cache encoded` should help most"),
-        ("large", "auto", "`--cache-max-side 96` should help most"),
-        ("large", "encoded", "`--cache decoded --cache-max-side 96`"),
-        ("large", "none", "`--cache decoded --cache-max-side 96`"),
-        ("large", "decoded", "`--cache-max-side 96` should help most"),
-        ("large, little memory", "auto", "`--cache-max-side 96 --cache-in disk` should help most"),
-        ("little memory", "auto", "`--cache encoded --cache-in disk` decodes only each crop"),
-        ("fits", "decoded", None),
-        ("few workers", "auto", "leaving out `--workers 1`"),
-    ],
-)
-def test_the_advice_names_the_flag_that_helps_most(case, cache, words, monkeypatch, without_jpegtran):
-    source = opened("d")
-    read, clock = source.read, [0.0]
-
-    def timed_read(index):
-        clock[0] += 10 if case == "slow disk" else 0
-        return read(index)
-
-    monkeypatch.setattr(source, "read", timed_read)
-    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    memory = {"fits": 1e9, "little memory": 1e4, "large, little memory": 1e4}.get(case, 1e6)
-    monkeypatch.setattr(resources, "free_memory", lambda: memory)
-    monkeypatch.setattr(jpeg, "LARGE_PIXELS", 50_000 if "large" in case else 10**6)
-    if case == "no jpegtran":
-        without_jpegtran()
-    config = Config(cache=cache, channels=3, image_size=32, workers=1 if case == "few workers" else None)
-    advice = best_flag(source, config, cores=8, for_crops=True)
-    if words is None:
-        assert advice is None
-    else:
-        assert words in advice
-
-
-def test_the_advice_reads_arrays_with_the_channels_that_the_run_was_given():
-    for name in ("ant", "bee"):
-        Path("bands", name).mkdir(parents=True)
-        np.save(f"bands/{name}/0.npy", np.zeros((13, 70, 70), np.uint8))  # which has two readings without --channels
-    config = Config(cache="none", channels=13)
-    assert "should help most" in best_flag(opened("bands"), config, cores=8, for_crops=False)

@@ -31,8 +31,8 @@ from torch import nn
 import dtrain
 from dtrain.cli import main
 from dtrain.distributed.devices import gpu_index
-from dtrain.distributed.rendezvous import Place, place_from
 from dtrain.distributed.slurm_store import first_host
+from dtrain.distributed.world import Place, place_from
 from dtrain.errors import UserError
 from dtrain.runtime.seeding import key, seed_global_rng
 

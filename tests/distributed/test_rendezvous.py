@@ -7,7 +7,7 @@ import pytest
 from support.runs import free_port, wait_until
 
 from dtrain.distributed import rendezvous, slurm_store
-from dtrain.distributed.rendezvous import Place
+from dtrain.distributed.world import Place
 from dtrain.runtime.progress import current_waits
 
 

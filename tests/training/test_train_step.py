@@ -92,7 +92,7 @@ def test_a_batch_has_its_keys_step_labels_and_mixed_targets(photos):
 
     settings = {"data": photos, "image_size": 16, "batch_size": 12, "mixup": 1, "cutmix": 1, "augment": "resized-crop"}
     train({"train_step": step}, steps=3, micro_batch_size=6, **settings)
-    micro_batches = seen[-6:]  # the earlier ones are trials on noise
+    micro_batches = [batch for batch in seen if len(batch.keys) == 6][-6:]  # the others are trials on noise
     assert [batch.step for batch in micro_batches] == [0, 0, 1, 1, 2, 2]
 
     loader = dtrain.Loader(device="cpu", **settings)
