@@ -188,4 +188,4 @@ def test_the_meaning_of_two_split_columns_is_shown(logged):
     rows = ["d/ant/1.png,ant,0,0", "d/bee/2.png,bee,0,0", "d/ant/3.png,ant,1,0", "d/bee/4.png,bee,0,1"]
     Path("m.csv").write_text("\n".join(["path,label,is_valid,is_test", *rows]))
     opened(data="m.csv")
-    assert "'is_valid', 'is_test', where true is val, test" in logged()
+    assert "true in 'is_valid' is val, true in 'is_test' is test, and any other row is train" in logged()

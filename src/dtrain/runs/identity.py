@@ -11,6 +11,7 @@
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from dtrain.config import Config
@@ -52,7 +53,7 @@ def describe_run(plan: Plan, command: Config, texts: code_text.Texts, earlier: S
     return header | {"id": digest(beginning, split.data_id(plan.dataset.record))}
 
 
-def experiment_key(header: State) -> dict[str, str]:
+def experiment_key(header: Mapping[str, Any]) -> dict[str, str]:
     """What the seeds and folds of one experiment have in common, besides settings and data: code and parents."""
     weights = {f"{setting} weights": parent["weights"] for setting, parent in header["parents"].items()}
     return {what: value for what, value in (header["code"] | weights).items() if value is not None}

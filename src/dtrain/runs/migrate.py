@@ -62,7 +62,7 @@ def checkpoint(state: dict[str, Any]) -> dict[str, Any]:
     kept = {key: value for key, value in (of_format_1 | state).items() if key not in _NO_LONGER_STORED}
     fingerprints = {name: identity[name] for name in ("train", "val", "test") if name in identity}
     may_be_misread = "format" not in identity and not os.path.isdir(config["data"])  # 0.1.0 misread some manifests
-    migrated = kept | {
+    migrated: dict[str, Any] = kept | {
         "config": config,
         "id": _run_id(identity),
         "given": _given(config, identity),
@@ -187,6 +187,7 @@ def events_of(folder: Path) -> list[dict[str, Any]]:
     history = {}
     if any((folder / name).exists() for name in ("summary.json", "config.toml", "checkpoints")):
         history = _json_in(folder / ".history.json")  # by itself, it is only what `rm -r RUN/*` has left behind
+    starts: list[dict[str, Any]]
     starts = max(history.get("starts", []), summary.get("starts", []) if "status" in summary else [], key=len)
     events = [{"event": "start", **start} for start in starts]
 
