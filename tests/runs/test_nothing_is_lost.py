@@ -1,5 +1,6 @@
 """A run never writes what it cannot read back, and never replaces or moves what is not its own."""
 
+import io
 import json
 import shutil
 from collections import deque
@@ -13,6 +14,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.runs import assert_same_run, cue, saved, summary, train
+from support.stored import stored_file
 
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
@@ -37,7 +39,7 @@ def put(path, text):
 
 def write_state(path, step, **extra):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    torch.save({"format": 1, "step": step, "model": {"weight": torch.ones(4)}} | extra, path)
+    torch.save({"format": checkpoint.FORMAT, "step": step, "model": {"weight": torch.ones(4)}} | extra, path)
 
 
 def scaled_sgd(groups, lr):
@@ -81,7 +83,8 @@ def test_an_entry_that_could_not_be_read_back_is_named_and_never_written(value):
 
 @pytest.mark.parametrize("name", ["last.pt", "last.damaged"])
 def test_a_format_1_checkpoint_with_numpy_numbers_is_taken_up(name):
-    write_state(f"run/checkpoints/{name}", 5, lr=0.1 * np.sqrt(2))
+    state = torch.load(io.BytesIO(stored_file("v1", "runs/shapes/checkpoints/last.pt")), weights_only=True)
+    write_state(f"run/checkpoints/{name}", **state | {"step": 5, "lr": 0.1 * np.sqrt(2)})
 
     assert checkpoint.peek(Path("run"))["lr"] == 0.1 * np.sqrt(2)
     assert Checkpoints(Path("run/checkpoints"), keep_last=1).newest().step == 5

@@ -3,7 +3,6 @@
 Code, class lists and manifests are copied. Images and shards are not.
 """
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,8 +23,8 @@ def snapshot(config: Config, folder: Path) -> dict[str, Any]:
     """
 
     def copy_code(reference: user_code.Reference) -> user_code.Reference:
-        copy = _copy(reference.file, folder, companions=_modules_beside(reference.file))
-        return reference._replace(file=copy)
+        beside = [*reference.file.parent.glob("*.py"), *user_code.imported_beside(reference.file)]
+        return reference._replace(file=_copy(reference.file, folder, [path for path in beside if path.is_file()]))
 
     changes = user_code.rewrite_references(vars(config), copy_code)
     for setting in ("classes", "teacher_classes"):
@@ -51,18 +50,6 @@ def _copy_manifests(config: Config, folder: Path) -> dict[str, str]:
     changes = {setting: str(_copy(path, folder)) for setting, path in manifests.items()}
     changes["data_root"] = roots.pop()
     return changes
-
-
-def _modules_beside(file: Path) -> list[Path]:
-    """Every Python file next to `file`, and the modules that have been imported from packages next to it."""
-    found = set(file.parent.glob("*.py"))
-    for name, module in list(sys.modules.items()):
-        # Not `module.__file__`: asking a lazy module for an attribute would import it.
-        module_file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-        package = file.parent / name.partition(".")[0]
-        if module_file.suffix == ".py" and module_file.is_relative_to(package) and package.name != "dtrain":
-            found.add(module_file)
-    return sorted(path for path in found if path.is_file())
 
 
 def _copy(file: Path, folder: Path, companions: Sequence[Path] = ()) -> Path:

@@ -172,7 +172,3 @@ def waiting_for(what: str) -> Iterator[None]:
 def current_waits() -> list[str]:
     """What this process's threads are `waiting_for`, without repeats."""
     return list(dict.fromkeys(_waits))
-
-
-def note_progress() -> None:
-    _latest.value = time.monotonic()

@@ -56,7 +56,7 @@ class TensorBoard(Tracker):
 
     def log_picture(self, tag: str, picture: Image.Image, step: int) -> None:
         png = io.BytesIO()
-        picture.save(png, "PNG")
+        picture.save(png, "PNG", compress_level=1)
         image = Summary.Image(
             height=picture.height, width=picture.width, colorspace=_RGB, encoded_image_string=png.getvalue()
         )
