@@ -1,6 +1,11 @@
 """Masking credentials in URLs and `pipe:` commands."""
 
+import re
+import shlex
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dtrain.config.redaction import redact
 
@@ -10,15 +15,6 @@ WITH_CREDENTIALS = {
     "https://me:hun@ter2@host/a.tar is denied": "https://***@host/a.tar is denied",
     "https://host/a-{0..3}.tar?X-Amz-Signature=hunter2&b=c: cannot": "https://host/a-{0..3}.tar?***: cannot",
     "https://host/a.tar?sig=hunter2::https://host/b.tar": "https://host/a.tar?***::https://host/b.tar",
-    "pipe:curl -H 'Authorization: Bearer hunter2' https://host/a.tar": (
-        "pipe:curl -H 'Authorization: Bearer ***' https://host/a.tar"
-    ),
-    "pipe:curl -u me:hunter2 https://host/a.tar": "pipe:curl -u *** https://host/a.tar",
-    "pipe:wget --password=hunter2 -O- host/a.tar": "pipe:wget --password=*** -O- host/a.tar",
-    "pipe:HF_TOKEN=hunter2 fetch host/a.tar": "pipe:HF_TOKEN=*** fetch host/a.tar",
-    "pipe:AWS_SECRET_ACCESS_KEY=hunter2 aws s3 cp s3://host/a.tar -": (
-        "pipe:AWS_SECRET_ACCESS_KEY=*** aws s3 cp s3://host/a.tar -"
-    ),
 }
 
 
@@ -33,7 +29,28 @@ def test_redacting_again_changes_nothing(shown):
 
 
 @pytest.mark.parametrize(
-    "text", ["hf://datasets/timm/x@main/a.tar", "/data/a?b=c.tar", "s3://b/a.tar. Did you mean x?"]
+    "text", ["hf://datasets/timm/x@main/a.tar", "/data/a?b=c.tar", "s3://b/a.tar. Did you mean x?", "Broken pipe: 32"]
 )
 def test_other_text_is_left_alone(text):
     assert redact(text) == text
+
+
+@pytest.mark.parametrize(
+    ("command", "outline"),
+    [
+        ("curl -H 'Authorization: Bearer hunter2' https://me:hunter2@host/a.tar", "curl@host"),
+        ("SSHPASS='hunter2 hunter2' /usr/bin/sshpass -e ssh box cat a.tar", "sshpass"),
+        ("KEY=$(echo hunter2 x) fetch a.tar", ""),
+        ("fetch 'hunter2\nhunter2", ""),
+    ],
+)
+def test_of_a_command_only_the_program_the_host_and_a_digest_are_left(command, outline):
+    shown = redact(f"--data=pipe:{command}")
+    assert re.fullmatch(rf"--data=pipe:{outline}\*\*\*[0-9a-f]{{8}}", shown)
+    assert redact(f"Cannot read {shown}: it failed.") == f"Cannot read {shown}: it failed."
+    assert shown != redact(f"--data=pipe:{command} b.tar")
+
+
+@given(st.text(), st.text(), st.sampled_from(["A={} cat a.tar", "fetch -p {} a.tar", "cat a.tar | gpg --key={}"]))
+def test_no_argument_or_variable_of_a_command_is_left(before, after, form):
+    assert "hunter2" not in redact("pipe:" + form.format(shlex.quote(f"{before}hunter2{after}")))

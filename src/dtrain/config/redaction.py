@@ -1,17 +1,18 @@
 """Keeping credentials out of everything that is printed or stored."""
 
+import hashlib
+import os
 import re
+import shlex
+from contextlib import suppress
 
 from dtrain.config.pipes import PIPE_PREFIX
 
 MASK = "***"
 
-# Each pattern matches only the secret, which is `SECRET` in its examples, and leaves the text around it.
-
-# https://SECRET@host/a.tar, where the secret is `user:password`.
+# The `user:password` of https://user:password@host/a.tar.
 _URL_USER = re.compile(r"(?<=://)[^/\s'\"]+(?=@)")
-
-# https://host/a.tar?SECRET, where the secret is a signed URL's whole query.
+# The whole query of a signed URL.
 _URL_QUERY = re.compile(
     r"""
     (?<=\S\?)                         # after a question mark that is part of a word,
@@ -20,34 +21,31 @@ _URL_QUERY = re.compile(
     """,
     re.VERBOSE,
 )
-
-# `Authorization: Bearer SECRET` and `Authorization: Basic SECRET`.
-_AUTHORIZATION_HEADER = re.compile(r"(?<=bearer )[^\s'\"]+|(?<=authorization: basic )[^\s'\"]+", re.IGNORECASE)
-
-# `curl -u SECRET` and `curl --user SECRET`, where the secret is `user:password`.
-_CURL_USER = re.compile(r"(?:(?<=\s-u )|(?<=\s--user ))\S+:\S+")
-
-_NAMED_SECRET = re.compile(
-    r"""
-    (?: (?<=-password[=\ ])   # --password=SECRET, --http-password SECRET
-      | (?<=token[=:])        # HF_TOKEN=SECRET, Private-Token: SECRET
-      | (?<=[_-]key[=:])      # AWS_SECRET_ACCESS_KEY=SECRET, X-Api-Key: SECRET
-    )
-    \ ? [^\s'"]+
-    """,
-    re.VERBOSE | re.IGNORECASE,
-)
-
-_SECRETS = (_URL_USER, _URL_QUERY, _AUTHORIZATION_HEADER, _CURL_USER, _NAMED_SECRET)
+# A command that has not been masked yet, with all that follows: nothing tells where one ends.
+_COMMAND = re.compile(rf"(?<![\w`])(?<!Broken ){PIPE_PREFIX}(?![\w.+@-]*\*\*\*[0-9a-f]{{8}})(.*)", re.DOTALL)
+_HOST = re.compile(r"://(?:\S*@)?([\w.-]+)")
+_ASSIGNMENT = re.compile(r"\w+=[^(`]*")  # with `$(` or a backtick, its value might go on in the next word
 
 
 def redact(text: str) -> str:
-    """Mask the credentials in any URLs and `pipe:` commands in `text`, which may be a whole message.
+    """`text` without the credentials of its URLs, and with no more of a command than its program, host and digest.
 
-    For example, `https://me:pw@host/a.tar?sig=abc` becomes `https://***@host/a.tar?***`. Text that has neither a
-    URL nor a command is returned as it is, so a local path such as `/data/a?b=c.tar` is safe.
+    For example, `https://me:pw@host/a.tar?sig=abc` becomes `https://***@host/a.tar?***`, and
+    `pipe:curl -u me:pw https://host/a.tar` becomes `pipe:curl@host***5d41402a`. A message must redact a command before
+    it goes on, or the rest of it is taken for a part of the command.
     """
-    if "://" in text or PIPE_PREFIX in text:
-        for pattern in _SECRETS:
-            text = pattern.sub(MASK, text)
+    text = _COMMAND.sub(lambda found: _outline(found[1]), text)
+    if "://" in text:
+        text = _URL_QUERY.sub(MASK, _URL_USER.sub(MASK, text))
     return text
+
+
+def _outline(command: str) -> str:
+    program = ""
+    with suppress(ValueError, StopIteration):  # unclosed quotes, or no program
+        word = next(word for word in shlex.split(command) if not _ASSIGNMENT.fullmatch(word))
+        if re.fullmatch(r"[\w./+-]+", word):
+            program = os.path.basename(word)
+    host = _HOST.search(command)
+    digest = hashlib.sha256(os.fsencode(command)).hexdigest()[:8]
+    return f"{PIPE_PREFIX}{program}{f'@{host[1]}' if host else ''}{MASK}{digest}"

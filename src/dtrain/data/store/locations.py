@@ -5,6 +5,7 @@ import posixpath
 import re
 
 from dtrain.config.pipes import is_command
+from dtrain.config.redaction import redact
 from dtrain.errors import UserError
 
 # The limits on what a pattern or an index may name.
@@ -55,6 +56,13 @@ def name_of(location: str) -> str:
     return posixpath.basename(path.rstrip("/"))
 
 
+def shown(location: str) -> str:
+    """What messages call `location`. It has no credentials."""
+    if is_command(location) and name_of(location):
+        return f"{name_of(location)} from {redact(location)}"
+    return redact(location)
+
+
 def is_tar(location: str) -> bool:
     """Whether `location` is named like a shard, compressed or not. Hidden files, such as macOS's `._a.tar`, are not."""
     name = name_of(location)
@@ -85,7 +93,9 @@ def beside(index: str, name: str) -> str:
     """
     alters_command = is_command(index) and not _SHELL_SAFE_NAME.fullmatch(name)
     if is_command(name) or "\0" in name or alters_command:
-        raise UserError(f"{index} lists {name[:200]!r}, which is no file name. A pipe: command belongs in --data.")
+        raise UserError(
+            f"{shown(index)} lists {redact(name)[:200]!r}, which is no file name. A command belongs in --data."
+        )
     if is_command(index):
         return _FILE_IN_COMMAND.sub(name, index)
     if is_remote(name):

@@ -95,7 +95,7 @@ def read_whole(location: str, limit: int, timeout: float) -> bytes:
         while chunk := stream.read(_CHUNK_BYTES):
             data += chunk
             if len(data) > limit:
-                raise UserError(redact(f"{location} is over the limit of {format_bytes(limit)} for an index."))
+                raise UserError(f"{redact(location)} is over the limit of {format_bytes(limit)} for an index.")
         return bytes(data)
 
     def attempt() -> bytes:

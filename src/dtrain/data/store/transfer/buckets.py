@@ -65,7 +65,7 @@ def _file_system(location: str, timeout: float) -> tuple[Any, str]:
     try:
         return fsspec.core.url_to_fs(location, **_timeout_options(scheme, timeout or None))
     except (ImportError, ValueError) as error:
-        raise UserError(f"dtrain cannot read {scheme}:// ({error}). Use http(s), s3, gs, hf or pipe:.") from None
+        raise UserError(f"dtrain cannot read {scheme}:// ({error}). Use http(s), s3, gs, hf or `pipe:`.") from None
 
 
 def _timeout_options(scheme: str, seconds: float | None) -> dict[str, Any]:

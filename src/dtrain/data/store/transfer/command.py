@@ -12,7 +12,8 @@ from contextlib import contextmanager, suppress
 from typing import IO, cast
 
 from dtrain.config.pipes import PIPE_PREFIX
-from dtrain.config.redaction import redact
+from dtrain.config.redaction import MASK, redact
+from dtrain.data.store.locations import shown
 from dtrain.data.store.transfer.file_status import Reply, Status
 from dtrain.data.store.transfer.retries import Missing
 
@@ -21,6 +22,7 @@ _CANNOT_RUN = (126, 127)  # the shell's exit statuses for "not executable" and "
 # The number in a shard's name, such as `train-404.tar`, is none.
 _LASTING_FAILURE = re.compile(r"\b40[134]\b(?![\w.-]*\.t(ar|gz))|No such file")
 _MOST_QUOTED_BYTES = 500
+_WORD = re.compile(r"[^\s'\"=:@/]{5,}")
 
 
 @contextmanager
@@ -82,6 +84,10 @@ class CommandOutput(io.RawIOBase):
             return
         self._stderr.seek(0)
         complaint = self._stderr.read(_MOST_QUOTED_BYTES).decode(errors="replace").strip()
-        if status in _CANNOT_RUN or _LASTING_FAILURE.search(complaint):
-            raise Missing(redact(f"{self._location} failed: {complaint}. Check the command."))
+        is_lasting = status in _CANNOT_RUN or _LASTING_FAILURE.search(complaint)
+        for word in set(_WORD.findall(self._location.removeprefix(PIPE_PREFIX))):  # a tool may echo its arguments
+            if word not in shown(self._location):
+                complaint = complaint.replace(word, MASK)
+        if is_lasting:
+            raise Missing(f"{shown(self._location)} failed: {redact(complaint)}. Check the command.")
         raise OSError(f"the command exited with {status}: {complaint}")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from dtrain.config.redaction import redact
-from dtrain.data.store.locations import is_remote
+from dtrain.data.store.locations import is_remote, shown
 from dtrain.errors import StoppedWaiting, UserError
 from dtrain.runtime.logs import duration, log
 from dtrain.runtime.progress import progress_bar
@@ -60,6 +60,7 @@ def retrying(location: str, attempt: Callable[[], T]) -> T:
         UserError: At once if `attempt` raises one, and otherwise when the attempts are used up.
     """
     waits = list(_WAIT_SECONDS) if is_remote(location) else []
+    name = shown(location)
     mismatches = 0
     busy_seconds = 0.0
     while True:
@@ -71,47 +72,45 @@ def retrying(location: str, attempt: Callable[[], T]) -> T:
             busy_seconds += busy.seconds
             if busy_seconds > _MOST_BUSY_SECONDS:
                 raise UserError(
-                    redact(
-                        f"Cannot read {location}: the server asks to wait {busy_seconds:,.0f} seconds in all ({busy}), "
-                        f"and the limit is {_MOST_BUSY_SECONDS}. Run the same command again later."
-                    )
+                    f"Cannot read {name}: the server asks to wait {busy_seconds:,.0f} seconds in all ({busy}), "
+                    f"and the limit is {_MOST_BUSY_SECONDS}. Run the same command again later."
                 ) from None
-            _wait_for_server(location, busy)
+            _wait_for_server(name, busy)
         except FileNotFoundError:
-            raise Missing(redact(f"{location} does not exist. Check the name, and the pattern's range.")) from None
+            raise Missing(f"{name} does not exist. Check the name, and the pattern's range.") from None
         except Exception as error:  # each library has its own kinds
             why = _without_credentials(error)
             if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
-                raise Denied(redact(f"Access to {location} is denied ({why}). Check your credentials.")) from None
+                raise Denied(f"Access to {name} is denied ({why}). Check your credentials.") from None
             if isinstance(error, Mismatch):
                 mismatches += 1
                 if not waits or mismatches == _MOST_MISMATCHES:
                     cure = "Check the file and the connection, and then run the same command again."
-                    raise Changed(redact(f"Cannot read {location}: {why}. {cure}")) from None
+                    raise Changed(f"Cannot read {name}: {why}. {cure}") from None
             if not waits:
-                raise UserError(redact(f"Cannot read {location}: {why}. Check the file and the connection.")) from None
+                raise UserError(f"Cannot read {name}: {why}. Check the file and the connection.") from None
             time.sleep(waits.pop(0))
 
 
-def _wait_for_server(location: str, busy: Busy) -> None:
+def _wait_for_server(name: str, busy: Busy) -> None:
     global _announced_until
     until = time.monotonic() + busy.seconds
-    _give_up_if_told_to_stop(location, until)
+    _give_up_if_told_to_stop(name, until)
     if until > _announced_until + _LEAST_BUSY_SECONDS / 2:  # many threads meet the same limit at once
         _announced_until = until
         # Of all levels, only this one is printed by every rank, and rank 0 may not be among those that wait.
-        log.critical(f"The server of {location} is busy ({busy}). Waiting {duration(busy.seconds)}, as it asks.")
+        log.critical(f"The server of {name} is busy ({busy}). Waiting {duration(busy.seconds)}, as it asks.")
     with progress_bar("Waiting for the server", round(busy.seconds / _POLL_SECONDS)) as advance:
         while time.monotonic() < until:
-            _give_up_if_told_to_stop(location, until)
+            _give_up_if_told_to_stop(name, until)
             time.sleep(_POLL_SECONDS)
             advance(1)  # this wait has a known end, so it is no hang
 
 
-def _give_up_if_told_to_stop(location: str, until: float) -> None:
+def _give_up_if_told_to_stop(name: str, until: float) -> None:
     if stop_was_requested() and until - time.monotonic() > _PATIENCE_SECONDS:
         raise StoppedWaiting(
-            redact(f"Told to stop while waiting for the server of {location}. Run the same command to continue.")
+            f"Told to stop while waiting for the server of {name}. Run the same command to continue."
         ) from None
 
 
