@@ -1,4 +1,4 @@
-"""Checking, before training starts, that a source's blocks can be read in the chosen order and will mix well."""
+"""Choosing the order in which a source's blocks are read, and checking before training that the cache allows it."""
 
 import math
 
@@ -9,9 +9,11 @@ from dtrain.data.sources.base import Source
 from dtrain.distributed.world import World
 from dtrain.runtime.logs import log
 
+_MOST_LABELS_READ = 64
+
 
 def check_for_training(source: Source, block_sizes: np.ndarray, config: BatchConfig, world: World) -> None:
-    """Refuse a cache that is too small for the order, and warn of what would be slow or poorly shuffled."""
+    """Refuse a cache that is too small for the order, and warn of what would be slow."""
     filled = block_sizes[block_sizes > 0]
     if config.shuffle == "none":
         source.check_room(min(len(filled), 2), "reading in order")
@@ -31,11 +33,6 @@ def check_for_training(source: Source, block_sizes: np.ndarray, config: BatchCon
     source.check_room(at_hand, f"feeding {lanes_on_node} lanes (--lanes)")
     if world.nodes > lanes:
         log.warning(f"With {world.nodes} nodes on {lanes} lanes, each shard is read by several. Raise --lanes.")
-    if len(filled) > lanes * config.lane_window and _is_sorted_by_class(source, int(filled[0])):
-        log.warning(
-            f"The shards of {source.name} are sorted by class, so batches will be poorly mixed. "
-            "Shuffle them once with `dtrain pack`, or give --shuffle full."
-        )
 
 
 def check_for_evaluation(source: Source, block_sizes: np.ndarray, world: World) -> None:
@@ -43,12 +40,23 @@ def check_for_evaluation(source: Source, block_sizes: np.ndarray, world: World) 
     source.check_room(min(len(block_sizes), 2 * world.local_size), "evaluation")
 
 
+def default_shuffle(source: Source, config: BatchConfig) -> str:
+    """Blocks are read in lanes, unless they are sorted by class. A batch would then hold few classes for long."""
+    if source.block_sizes is None or config.balance_classes:
+        return "full"
+    filled = source.block_sizes[source.block_sizes > 0]
+    is_all_in_the_lanes = len(filled) <= min(config.lanes, config.batch_size) * config.lane_window
+    if is_all_in_the_lanes or not _is_sorted_by_class(source, int(filled[0])):
+        return "lanes"
+    log.info(f"The shards of {source.name} are sorted by class, so they get --shuffle full. `dtrain pack` mixes them.")
+    return "full"
+
+
 def _is_sorted_by_class(source: Source, first_block_size: int) -> bool:
-    """Whether neighbours in the first block nearly always share a label. That block is at hand already."""
-    count = min(64, first_block_size)
-    if source.labels_at_hand:
-        labels = source.labels[:count]
-    else:
-        labels = np.array([source.read(index)[1] for index in range(count)])
-    labels = labels.reshape(count, -1)
-    return count >= 4 and bool((labels[1:] == labels[:-1]).all(1).mean() > 0.85)
+    """Whether neighbours share a label clearly more often than chance would have it."""
+    if not source.labels_at_hand:  # then only the first block is
+        labels = np.array([source.read(index)[1] for index in range(min(first_block_size, _MOST_LABELS_READ))])
+        return len(labels) >= 4 and bool((labels[1:] == labels[:-1]).reshape(len(labels) - 1, -1).all(1).mean() > 0.85)
+    _, kinds, counts = np.unique(source.labels, axis=0, return_inverse=True, return_counts=True)
+    by_chance = ((counts / len(kinds)) ** 2).sum()
+    return bool((kinds[1:] == kinds[:-1]).mean() - by_chance > 0.25 * (1 - by_chance))
