@@ -145,7 +145,7 @@ def test_training_pixels_reach_40_db_on_real_photos_and_on_large_ones(shared):
 
 
 def test_a_cut_jpeg_is_unreadable_even_if_the_crop_lies_above_the_cut():
-    with pytest.raises(BadImage, match="truncated"):
+    with pytest.raises(BadImage, match="lost some of its picture"):
         open_picture(encoded(picture(0, 200, 64), "JPEG")[:-300], 3)
 
 

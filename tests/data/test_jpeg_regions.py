@@ -30,10 +30,9 @@ def decoded_sizes(monkeypatch):
     """The height and width of all that libjpeg-turbo has decoded."""
     sizes, decode = [], simplejpeg.decode_jpeg
 
-    def noting(*args, **kwargs):
-        pixels = decode(*args, **kwargs)
-        sizes.append(pixels.shape[:2])
-        return pixels
+    def noting(data, *args, **kwargs):
+        sizes.append(simplejpeg.decode_jpeg_header(data, strict=False)[:2])
+        return decode(data, *args, **kwargs)
 
     monkeypatch.setattr(simplejpeg, "decode_jpeg", noting)
     return sizes
@@ -86,7 +85,6 @@ def test_a_crop_has_the_pixels_of_pillows_whole_decode(
         box = draw_box(data, *expected.shape[:2])
         crop = geometry.resized_crop(opened, box, box[2:], "bilinear")
         assert np.array_equal(crop[0].permute(1, 2, 0), box.of(expected))
-        assert not opened.losses
 
 
 @settings(max_examples=50)
@@ -133,17 +131,16 @@ def test_a_lost_interval_is_noticed_even_outside_the_crop(indexed):
     file = photo(320, 320, restart_marker_blocks=2)
     file = with_index(file) if indexed else file
     opened = jpeg.parse(file[:-3000] + file[-2000:])
-    opened.decode_box(Box(100, 0, 50, 50))
-    assert opened.losses
+    with pytest.raises(BadImage, match="lost some"):
+        opened.decode_box(Box(100, 0, 50, 50))
 
 
 def test_damage_within_an_interval_is_noticed_under_the_crop():
     file = photo(320, 320, restart_marker_blocks=2)
     marker = file.index(b"\xff\xd0", len(file) // 2)
     damaged = file[: marker - 100] + file[marker:]
-    opened, box = jpeg.parse(damaged), Box(120, 0, 100, 320)
-    assert np.array_equal(opened.decode_box(box), box.of(upright_by_pillow(damaged)))
-    assert opened.losses
+    with pytest.raises(BadImage, match="lost some"):
+        jpeg.parse(damaged).decode_box(Box(120, 0, 100, 320))
 
 
 @pytest.mark.parametrize("interval", [0, 2])

@@ -15,9 +15,9 @@ from dtrain.cli.main import run
 from dtrain.data.transforms import geometry
 from dtrain.data.transforms.box import Box
 from dtrain.data.transforms.decode import decode, open_picture
+from dtrain.data.transforms.geometry import resized_crop
 from dtrain.data.transforms.jpeg_damage import find_loss
-from dtrain.errors import BadImage
-from dtrain.runtime.logs import configure_logging
+from dtrain.errors import BadImage, UserError
 
 
 def with_zeroed_scan_header(data):
@@ -101,25 +101,23 @@ def one_damaged():
 
 def test_the_doctor_fails_on_a_jpeg_without_its_middle(one_damaged, capsys):
     assert run(["doctor", "--data", "d", "--only", "data"]) == 1
-    assert "bee/001.jpg: some of its picture is missing" in capsys.readouterr().out
+    assert "bee/001.jpg: it has lost some of its picture" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("cache", ["none", "decoded"])
-def test_the_loader_names_a_jpeg_without_its_middle_once(one_damaged, cache, capsys):
-    loader = dtrain.Loader("d", 6, train=False, workers=0, cache=cache)
-    for _ in range(2):
-        assert [len(labels) for _, labels in loader] == [6]
-    assert "".join(capsys.readouterr()).count("bee/001.jpg has lost some of its picture") == 1
+@pytest.mark.parametrize("settings", [{"cache": "none"}, {"cache": "decoded"}, {"cache": "none", "channels": 1}])
+def test_a_jpeg_without_its_middle_is_unreadable(one_damaged, settings):
+    with pytest.raises(UserError, match=r"bee/001.jpg: it has lost some of its picture"):
+        list(dtrain.Loader("d", 6, train=False, workers=0, **settings))
+    loader = dtrain.Loader("d", 6, train=False, workers=0, max_bad_samples=1, **settings)
+    assert [len(labels) for _, labels in loader] == [5]
 
 
-def test_a_damaged_jpeg_is_named_by_whichever_rank_meets_it(one_damaged, capsys):
-    loader = dtrain.Loader("d", 6, train=False, workers=0, cache="none")
-    configure_logging(rank=5)
-    try:
-        list(loader)
-    finally:
-        configure_logging(rank=0)
-    assert "bee/001.jpg has lost some of its picture" in capsys.readouterr().err
+@pytest.mark.parametrize("oddity", ODDITIES)
+def test_a_crop_that_reaches_into_the_lost_part_is_refused_though_the_bottom_is_not_decoded(oddity):
+    whole = encoded(picture(0, 400, 200), "JPEG")
+    with pytest.raises(BadImage, match="lost some of its picture"):
+        cut_short = open_picture(ODDITIES[oddity](whole[: len(whole) // 4] + b"\xff\xd9"), 3)
+        resized_crop(cut_short, Box(100, 0, 100, 100), (8, 8), "bilinear")
 
 
 @pytest.fixture

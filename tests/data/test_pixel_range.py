@@ -271,7 +271,7 @@ def test_a_range_must_rise():
 
 def test_a_runs_range_reaches_everything_that_uses_the_run(capsys):
     write_scans(200)
-    train_on_scans(val_data="scans", pixel_range=(0, 200), augment="none", normalize=False)
+    train_on_scans(val_fraction=0.25, pixel_range=(0, 200), augment="none", normalize=False)
     model, transform, _ = dtrain.load_model("run")
     image = transform("scans/a/0.png")
     assert image.max() == 1
@@ -296,10 +296,9 @@ def test_a_runs_range_reaches_everything_that_uses_the_run(capsys):
     assert dtrain.Config(recipe="tuned/config.toml").pixel_range == (0, 200)
 
 
-def test_the_doctor_fails_on_constant_images_until_the_range_is_given(capsys):
+def test_the_doctor_fails_on_images_that_a_range_makes_constant(capsys):
     write_scans(200)
-    assert run(["doctor", "--data", "scans", "--only", "data"]) == 1
+    assert run(["doctor", "--data", "scans", "--only", "data", "--pixel-range", "1000", "2000"]) == 1
     said = capsys.readouterr().out
     assert re.search(r"Constant images.*: 8\n.*a/0.png", said)
-    assert "--pixel-range 0 255" in said
-    assert run(["doctor", "--data", "scans", "--only", "data", "--pixel-range", "0", "255"]) == 0
+    assert run(["doctor", "--data", "scans", "--only", "data"]) == 0

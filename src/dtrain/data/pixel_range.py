@@ -64,7 +64,7 @@ def _needs_no_range(deep: np.ndarray, source: Source) -> bool:
     """Whether the images fill their 16 bits, or are floats from 0 to 1."""
     low, high = deep["low"].min(), deep["high"].max()
     if (deep["depth"] == UINT16).all():
-        return _range_of(low, high, deep) == (0, 65535)
+        return low == high or _range_of(low, high, deep) == (0, 65535)
     if (deep["depth"] == FLOATS).all() and low >= -FLOAT_SLACK and high <= 1 + FLOAT_SLACK:
         return source.runs_user_code or _levels(low, high, (0, 1)) > _FEW_LEVELS  # `ToTensor` gives dim ones too
     return False

@@ -15,11 +15,9 @@ from dtrain.data.loading.workers import Job, Threads, Workers
 from dtrain.data.sampling.sampler import EvalSampler, LocalBatch, TrainSampler
 from dtrain.data.sources.base import Source
 from dtrain.data.transforms.pipeline import Pipeline, Size
-from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import key
 
 _BATCHES_PREPARED = 2  # the `Prefetcher` of a GPU may ask for two in one step, to get one ahead
-_MOST_DAMAGED_NAMED = 20
 
 
 class Raw(NamedTuple):
@@ -80,7 +78,6 @@ class BatchLoader:
         self._size_at = size_at
         self._under_way: dict[int, _UnderWay] = {}  # by step, in the order in which they will be asked for
         self._steps_in_turn = 0  # how many were asked for since the last seek
-        self._named_as_damaged: set[str] = set()
         self._reader = SampleReader(source, pipeline, forgiving)
         self._resident = self._resident_pixels(largest_size, device)
 
@@ -190,21 +187,11 @@ class BatchLoader:
         parts = parts_of_batch(count, self._workers.count, place=len(self._under_way) + 1)
         self._under_way[step] = _UnderWay(local_batch, self._workers.submit(local_batch, shape, parts))
 
-    def _name_damaged(self, damaged: dict[str, str]) -> None:
-        for where, loss in damaged.items():
-            if where not in self._named_as_damaged and len(self._named_as_damaged) < _MOST_DAMAGED_NAMED:
-                self._named_as_damaged.add(where)
-                log.critical(  # of all levels, only this one is printed by every rank, and only this rank knows
-                    f"The image {where} has lost some of its picture ({loss}), and is used as it decodes. Replace "
-                    "it. `dtrain doctor` lists them all."
-                )
-
     def _assemble(self, local_batch: LocalBatch, pixels: torch.Tensor, parts: list[RowsRead]) -> Raw:
         """Join the workers' results, and drop the rows that hold no sample."""
         bad: dict[int, Unreadable] = {}
         for part in parts:
             bad.update(part.bad)
-            self._name_damaged(part.damaged)
         indices = np.array([index for part in parts for index in part.indices], np.int64)
         filled = indices != LEFT_OUT
         if not filled.all():

@@ -233,10 +233,7 @@ class _Builder:
         picture = open_picture(image, channels, self._config.pixel_range)
         if isinstance(picture, Jpeg) and picture.is_large and not max_side:
             return image  # its crops are decoded at a reduced scale, which full-size pixels would not match
-        pixels = pixels_of(picture)
-        if isinstance(picture, Jpeg) and picture.losses and not max_side:
-            return image  # so that the loader meets the damage, and names the file
-        return shrink(pixels, max_side)
+        return shrink(pixels_of(picture), max_side)
 
 
 def _size_of(sample: Sample | None) -> int:

@@ -30,7 +30,6 @@ class RowsRead(NamedTuple):
     indices: list[int]  # for each row, the sample that it holds, or LEFT_OUT
     labels: np.ndarray  # for each row that holds a sample, its label
     bad: dict[int, Unreadable]  # by their indices
-    damaged: dict[str, str]  # the JPEGs that were used although some of their picture is missing: where -> what
 
 
 class _Row(NamedTuple):
@@ -38,7 +37,6 @@ class _Row(NamedTuple):
 
     number: int  # its index in the source
     label: Any
-    loss: str | None  # what is missing of its picture
 
 
 class SampleReader:
@@ -64,7 +62,6 @@ class SampleReader:
         """
         indices, labels = [], []
         bad: dict[int, Unreadable] = {}
-        damaged = {}
         draws = self._pipeline.draw(samples.epoch, samples.positions)
         with preserve_global_rng() if self.runs_user_code else nullcontext():
             for row, index in enumerate(samples.indices.tolist()):
@@ -79,10 +76,8 @@ class SampleReader:
                     continue
                 indices.append(sample.number)
                 labels.append(sample.label)
-                if sample.loss:
-                    damaged[self._source.describe(sample.number)] = sample.loss
         # One array is far quicker to send to another process than many NumPy scalars.
-        return RowsRead(indices, np.array(labels), bad, damaged)
+        return RowsRead(indices, np.array(labels), bad)
 
     def _read_row(
         self, wanted: int, draws: tuple[list[float], ...], seed: int | None, out: np.ndarray, bad: dict[int, Unreadable]
@@ -96,13 +91,13 @@ class SampleReader:
                 seed_global_rng(seed)
             try:
                 images, label = source.read(index)
-                loss = self._pipeline.render(images, draws, out)
+                self._pipeline.render(images, draws, out)
             except BadImage as error:
                 if not self._forgiving:
                     raise source.unreadable(index, error) from None
                 bad[index] = Unreadable(source.describe(index), str(error))
             else:
-                return _Row(index, label, loss)
+                return _Row(index, label)
         if self._pipeline.train:
             raise UserError(f"{_MAX_TRIES} images in a row are unreadable, from {source.describe(wanted)} on.")
         return None

@@ -17,6 +17,7 @@ from PIL import ExifTags, Image, ImageOps
 from dtrain.data.transforms import bit_depth, jpeg
 from dtrain.data.transforms.bit_depth import PixelRange, to_uint8
 from dtrain.data.transforms.channel_axis import is_on_the_other_side
+from dtrain.data.transforms.jpeg_damage import find_loss
 from dtrain.data.transforms.pixel_limit import MAX_PIXELS as MAX_PIXELS
 from dtrain.data.transforms.pixel_limit import check_size, open_with_pillow, without_size_warning
 from dtrain.errors import BadImage
@@ -141,6 +142,7 @@ def _decode_file(data: bytes, channels: int | None, pixel_range: PixelRange | No
         values = channels_last(read_npy(data), channels)
         with _as_bad_image():
             return np.require(to_uint8(values, pixel_range), requirements=["C", "W"])
+    jpeg.refuse_loss(find_loss(data))  # Pillow would paint what is missing grey
     channels = channels if channels in (1, 4) else 3
     with _as_bad_image(), open_with_pillow(data) as image, without_size_warning(image.height, image.width):
         deep = bit_depth.file_values(image, data) if pixel_range else None

@@ -66,7 +66,6 @@ class Jpeg(NamedTuple):
     layout: Layout
     is_progressive: bool
     orientation: int  # from 1 to 8
-    losses: list[str]  # `decode` adds the decoder's words here if it notices that some of the picture is missing
 
     @property
     def stored_height(self) -> int:
@@ -126,7 +125,7 @@ class Jpeg(NamedTuple):
         return 1
 
     def decode(self, rows: int | None = None, reduction: int = 1, *, temporary: bool = False) -> np.ndarray:
-        """Return the stored pixels, uint8 [H, W, 3].
+        """Return the stored pixels, uint8 [H, W, 3]. Raise `BadImage` if the decoder finds a part of them missing.
 
         Args:
             rows: How many stored rows are needed, counted from the top at full scale. The result may end soon
@@ -136,8 +135,12 @@ class Jpeg(NamedTuple):
                 the page faults of fresh memory, for a caller that copies what it needs at once.
         """
         data, height = self._cut_below(rows or self.stored_height, reduction)
-        # Being strict costs nothing, and shows damage. But the rest of a cut file would always be complained of.
-        pixels = self._decode_file(data, (height, self.stored_width), reduction, temporary, strict=data is self.data)
+        size = (height, self.stored_width)
+        pixels = _decode_file(data, size, reduction, temporary, may_have_more=data is not self.data)
+        if pixels is not None:
+            return pixels
+        refuse_loss(find_loss(self.data))  # libjpeg gives only its first warning, and a harmless one may hide a loss
+        pixels = _decode_file(data, size, reduction, temporary, strict=False)
         return self._decode_with_pillow(reduction) if pixels is None else pixels
 
     def decode_box(self, box: Box, reduction: int = 1) -> np.ndarray:
@@ -158,42 +161,10 @@ class Jpeg(NamedTuple):
     def _decode_region(self, region: Box, reduction: int) -> np.ndarray | None:
         """Decode some whole tiles alone. Return None if something is wrong with the file."""
         file = jpeg_regions.cut(self.data, self.layout, region)
-        if file is not None:
-            return self._decode_file(file, (region.height, region.width), reduction, temporary=True, strict=True)
-        loss = find_loss(self.data)  # a marker is missing or wrong
-        if loss:
-            self.losses.append(loss)
-        return None
-
-    def _decode_file(
-        self, data: bytes | bytearray, size: tuple[int, int], reduction: int, temporary: bool, strict: bool
-    ) -> np.ndarray | None:
-        """Decode this file or a cut of it, whose header claims `size`. Return None if TurboJPEG refuses it.
-
-        With `strict`, the first try turns libjpeg's warnings into errors, so that a loss is noted in `losses`. If that
-        fails, a lenient try gives whatever pixels there are.
-        """
-        height, width = math.ceil(size[0] / reduction), math.ceil(size[1] / reduction)
-        length = height * width * 3
-        buffer = _scratch.at_least(length) if temporary else np.empty(length, np.uint8)
-        # A fatal error that follows a warning passes for a warning, and leaves the buffer as it was. So the last pixel
-        # is marked beforehand, and a lenient try counts only if it has overwritten the mark.
-        last_pixel = buffer.data[length - 3 : length]
-        last_pixel[:] = _UNWRITTEN
-        if reduction == 1:
-            height, width = 0, 0  # otherwise a tiny image may be decoded at a scale that rounds up to its size
-        for is_strict in (True, False) if strict else (False,):
-            try:
-                pixels = simplejpeg.decode_jpeg(
-                    data, min_height=height, min_width=width, buffer=buffer, strict=is_strict
-                )
-            except ValueError as error:
-                if is_loss(str(error)):
-                    self.losses.append(str(error))
-            else:
-                if is_strict or last_pixel != _UNWRITTEN:
-                    return pixels
-        return None
+        if file is None:  # a marker is missing or wrong
+            refuse_loss(find_loss(self.data))
+            return None
+        return _decode_file(file, (region.height, region.width), reduction, temporary=True)
 
     def _decode_with_pillow(self, reduction: int) -> np.ndarray:
         """TurboJPEG refuses a file if libjpeg has any warning about its header, such as an unknown JFIF version."""
@@ -219,6 +190,44 @@ class Jpeg(NamedTuple):
             return self.data, self.stored_height
         view, at = memoryview(self.data), self.layout.size_offset
         return b"".join((view[:at], height.to_bytes(2), view[at + 2 :])), height
+
+
+def _decode_file(
+    data: bytes | bytearray,
+    size: tuple[int, int],
+    reduction: int,
+    temporary: bool,
+    *,
+    strict: bool = True,
+    may_have_more: bool = False,
+) -> np.ndarray | None:
+    """Decode a file or a cut of one, whose header claims `size`. Return None if TurboJPEG refuses it.
+
+    With `strict` it refuses whatever libjpeg warns of, which costs nothing and shows damage. With `may_have_more`, the
+    data that follows the rows which the header claims is no cause for that.
+    """
+    height, width = math.ceil(size[0] / reduction), math.ceil(size[1] / reduction)
+    length = height * width * 3
+    buffer = _scratch.at_least(length) if temporary else np.empty(length, np.uint8)
+    # An error may leave the buffer as it was. So the last pixel is marked, and must have been overwritten.
+    last_pixel = buffer.data[length - 3 : length]
+    last_pixel[:] = _UNWRITTEN
+    least = (0, 0) if reduction == 1 else (height, width)  # or a tiny image may get a scale that rounds up to its size
+    try:
+        pixels = simplejpeg.decode_jpeg(data, min_height=least[0], min_width=least[1], buffer=buffer, strict=strict)
+    except ValueError as warning:
+        if is_loss(str(warning)):
+            refuse_loss(str(warning))
+        if not (may_have_more and "extraneous bytes" in str(warning)):
+            return None
+        pixels = buffer[:length].reshape(height, width, 3)
+    return None if last_pixel == _UNWRITTEN else pixels
+
+
+def refuse_loss(loss: str | None) -> None:
+    """Raise `BadImage` if `find_loss` or the decoder has found something missing."""
+    if loss:
+        raise BadImage(f"it has lost some of its picture ({loss})")
 
 
 class _Scratch(threading.local):
@@ -260,7 +269,7 @@ def parse(data: bytes) -> Jpeg | None:
             if is_progressive or data[start + 4] != len(sampling):  # it has several scans
                 interval = 0
             layout = Layout(height, width, *_MCU_SIZES[sampling], interval, size_offset, end, index)
-            return Jpeg(data, layout, is_progressive, orientation, losses=[])
+            return Jpeg(data, layout, is_progressive, orientation)
         if marker in _FRAMES:
             bits, height, width, components = struct.unpack_from(">BHHB", data, start + 4)
             sampling = data[start + 11 : end : 3]

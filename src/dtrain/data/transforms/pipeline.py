@@ -12,7 +12,6 @@ from dtrain.data.transforms import albumentations, bit_depth, geometry, kernels
 from dtrain.data.transforms.augmentations import transforms_for
 from dtrain.data.transforms.batch_crop import crop_and_flip
 from dtrain.data.transforms.decode import Picture, Stored, decode, open_picture, pixels_of, to_pillow
-from dtrain.data.transforms.jpeg import Jpeg
 from dtrain.data.transforms.pixel_limit import without_size_warning
 from dtrain.data.transforms.user_images import as_stored
 from dtrain.errors import UserError
@@ -77,16 +76,13 @@ class Pipeline:
         """Return float64 [N, count]: the flip, the crop's top and left, and then its tries at a size."""
         return uniforms(key("crop", self.seed, epoch), positions, count)
 
-    def render(self, images: Sequence[Stored], draws: Sequence[list[float]], out: np.ndarray) -> str | None:
+    def render(self, images: Sequence[Stored], draws: Sequence[list[float]], out: np.ndarray) -> None:
         """Write one sample into `out`. Raise `BadImage` if it cannot be decoded.
 
         Args:
             images: The sample's images, usually one. Several are stacked along the channels, and change alike.
             draws: This sample's item of what `draw` returns.
             out: uint8 [H, W, C]. Its shape sets the size.
-
-        Returns:
-            None, or the decoder's words if it happened to notice that a JPEG has lost some of its picture.
         """
         flip_draw, *crop_draws = draws[0]
         size = (out.shape[0], out.shape[1])
@@ -105,10 +101,6 @@ class Pipeline:
             for transform, own_draws in zip(self.transforms, draws[1:], strict=True):
                 image = transform.apply(image, own_draws, self.fill[group].tolist())
             out[..., group] = image.pixels()
-        for picture in pictures:
-            if isinstance(picture, Jpeg) and picture.losses:
-                return picture.losses[0]
-        return None
 
     def _resized_crops(self, pictures: list[Picture], size: Size, draws: list[float]) -> list[np.ndarray]:
         """Cut the same random part from each picture. Return uint8 [*size, C] for each."""

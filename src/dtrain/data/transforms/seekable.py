@@ -117,6 +117,6 @@ def _has_same_pixels(original: jpeg.Jpeg, rewritten: jpeg.Jpeg | None) -> bool:
     if rewritten is None or rewritten.orientation != original.orientation:
         return False
     try:
-        return np.array_equal(original.decode(), rewritten.decode(temporary=True)) and not original.losses
+        return np.array_equal(original.decode(), rewritten.decode(temporary=True))
     except BadImage:
         return False
