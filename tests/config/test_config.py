@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 from hypothesis import given
-from hypothesis import settings as settings_of_hypothesis
 from hypothesis import strategies as st
 
 from dtrain import Config
@@ -113,7 +112,6 @@ def test_any_value_is_refused_clearly_or_survives_toml(name):
         assert stored(Config(**table)) == stored(config)
 
 
-@settings_of_hypothesis(max_examples=50, derandomize=True, deadline=None)
 @given(anything)
 def test_parsers_raise_only_value_errors(value):
     for parse in (values.size, values.byte_count, values.seconds, values.keywords, values.locations, minutes):

@@ -3,6 +3,7 @@
 `summary.json` lists these records under `starts`.
 """
 
+import functools
 import os
 import platform
 import shlex
@@ -120,6 +121,7 @@ def _device_name(device: torch.device) -> str:
     return f"CPU ({torch.backends.cpu.get_cpu_capability()})"  # the instruction set decides which kernels run
 
 
+@functools.cache
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "opencv": opencv.VERSION}  # several packages provide OpenCV
     for library in _LIBRARIES:

@@ -114,16 +114,17 @@ def _run_file(file: Path) -> types.ModuleType:
 
 def imported_beside(file: Path, but_not_by: Collection[Path] = ()) -> list[Path]:
     """The modules and packages next to `file` that have been imported, unless by one of the files `but_not_by`."""
-    folder, found = os.path.abspath(file.parent), []
+    folder, found = os.path.abspath(file.parent), set()
+    neighbours = {name.removesuffix(".py") for name in os.listdir(folder)} - {"dtrain"}
     for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] not in neighbours or _first_imported_by.get(name) in but_not_by:
+            continue
         # Not `module.__file__`: asking a lazy module for an attribute would import it.
-        path = getattr(module, "__dict__", {}).get("__file__")
-        package = name.partition(".")[0]
-        beside = (f"{folder}/{package}.py", f"{folder}/{package}/")
-        is_own = isinstance(path, str) and path.endswith(".py") and os.path.abspath(path).startswith(beside)
-        if is_own and package != "dtrain" and _first_imported_by.get(name) not in but_not_by:
-            found.append(file.parent / os.path.relpath(str(path), folder))
-    return sorted(set(found) - {file})
+        path = os.path.abspath(getattr(module, "__dict__", {}).get("__file__") or "")
+        relative = Path(os.path.relpath(path, folder))
+        if relative.suffix == ".py" and relative.parts[0].removesuffix(".py") == name.partition(".")[0]:
+            found.add(file.parent / relative)
+    return sorted(found - {file})
 
 
 class _NeighbourFinder:
