@@ -1,5 +1,3 @@
-from pathlib import Path
-
 import pytest
 from support.images import write_folder
 from support.runs import summary, train
@@ -46,14 +44,10 @@ def test_a_repaired_image_leaves_the_budget_to_another(data):
     assert list(summary()["bad_samples"]) == [str(data / "val/ant/000.jpg")]
 
 
-def test_a_loader_stops_counting_a_repaired_image(data):
-    first, second = Path(data, "val/ant/000.jpg"), Path(data, "val/cat/002.jpg")
-    held = damage(first)
+def test_a_loader_counts_each_unreadable_image_once(data):
+    damage(data / "val/ant/000.jpg")
     loader = dtrain.Loader(data, 3, train=False, image_size=8, max_bad_samples=1, workers=0, cache="none")
-    assert sum(len(labels) for _, labels in loader) == 8
-    first.write_bytes(held)
-    damage(second)
-    assert sum(len(labels) for _, labels in loader) == 8
-    damage(first)
+    assert [sum(len(labels) for _, labels in loader) for _ in range(2)] == [8, 8]
+    damage(data / "val/cat/002.jpg")
     with pytest.raises(UserError, match="2 images are unreadable"):
         list(loader)

@@ -215,9 +215,3 @@ def test_an_export_in_place_of_a_run_is_not_called_damaged(name):
     Path(name).touch()
     with pytest.raises(UserError, match=r"is an export .* Name the run's folder"):
         main.run(["eval", name])
-
-
-def test_a_sweeps_folder_in_place_of_a_run_names_one_of_its_runs():
-    Path("sweep/fold=0/checkpoints").mkdir(parents=True)
-    with pytest.raises(UserError, match=r"sweep is a folder of runs\. Name one of them, such as sweep/fold=0"):
-        main.run(["eval", "sweep"])

@@ -48,7 +48,7 @@ def test_eval_and_predict_take_the_runs_own_split_wherever_the_data_lies(held_ou
     assert [label for _, label, *_ in rows] == [key.split("/")[0] for key, *_ in rows]
     correct = sum(label == guess for _, label, guess, *_ in rows)
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["top1"] == 100 * correct / 4
-    assert predicted("--split", "val") == held_out
+    assert predicted("--split", "val") == predicted("--split", "val", "--seed", "0") == held_out
     assert predicted("--split", "train") == ALL - held_out
     assert evaluated("--max-samples", "2") < held_out
 

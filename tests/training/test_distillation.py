@@ -211,8 +211,7 @@ def test_classes_that_cannot_be_matched_are_refused(offered, count, wanted, mess
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"teacher": "resnet5O"}, "no such run, file or published model. Did you mean resnet50"),
-        ({"teacher": "google/vit-base"}, "Did you mean hf/google/vit-base"),
+        ({"teacher": "resnet5O"}, "no such run, file or published model"),
         ({"teacher": "resnet18"}, "both a published model and a run's folder"),
         ({"teacher": "bare.pt"}, "does not say how to build its model"),
         ({"teacher": "two.txt"}, "--teacher .*two.txt cannot be loaded.*damaged"),

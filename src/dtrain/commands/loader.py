@@ -13,7 +13,6 @@ import torch.distributed as dist
 from dtrain.config import Config
 from dtrain.data.loading import streams
 from dtrain.data.loading.bad_samples import BadSamples
-from dtrain.data.loading.reading import Unreadable
 from dtrain.data.sampling.sampler import Cursor, TrainSampler
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.splits import choose_split
@@ -164,17 +163,11 @@ class Loader:
         while cursor.step < len(self):
             batch = self._stream.get(cursor.epoch * len(self) + cursor.step)
             cursor.step += 1
-            if batch.bad:
-                self._count_bad_samples(batch.bad)
+            self._bad_samples.add_from(WHOLE, [batch.bad])
             self._latest_indices = batch.indices
             self.mix = batch.mix
             if len(batch.labels):  # in evaluation, every image of a batch may have been unreadable
                 yield batch.images, batch.labels
-
-    def _count_bad_samples(self, bad: Mapping[int, Unreadable]) -> None:
-        if self._bad_samples.would_exceed(bad):  # some of the earlier ones may have been repaired since
-            self._bad_samples.check_again({WHOLE: self._source}, self._config, World())
-        self._bad_samples.add_from(WHOLE, [bad])
 
     @property
     def keys(self) -> list[str]:

@@ -50,7 +50,8 @@ def replay(run: str, step: int, out: str | None, **flags: Any) -> dict[str, Any]
         changed += found.samples + found.behaviour
         if changed:
             raise UserError(
-                f"This has changed since the run, so its batches cannot be made again: {changed[0]}. Restore it."
+                f"The data has changed since the run, or the code that reads it: {changed[0]}. Its batches cannot be "
+                "made again. Restore it."
             )
         dataset = split.take_up(dataset, header["split"], World(), read=False)
     else:  # it ended before its first checkpoint, so its split is settled as it was then

@@ -11,8 +11,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from dtrain.config import Config, DataConfig
 from dtrain.config.python_objects import is_placeholder
 from dtrain.config.redaction import redact
@@ -26,10 +24,9 @@ from dtrain.runs import checkpoint, weights_file
 from dtrain.runs.checkpoint import State
 from dtrain.runs.dataset import Dataset, divide, open_dataset
 from dtrain.runs.split_record import Record, digest_set, parts_in, read_digests, stand_ins_of
+from dtrain.runs.validation_split import DRAWING
 from dtrain.runtime.logs import quiet
 from dtrain.runtime.seeding import digest
-
-_DRAWING = ("val_fraction", "folds", "fold", "fold_field", "seed", "split_seed", "max_samples", "balance_subset")
 
 
 @dataclass(frozen=True)
@@ -97,7 +94,7 @@ def _recorded_history(record: Record) -> History:
 def _find_training_set(header: State, dataset: Dataset, world: World) -> Source | None:
     """The run's training set, if its settings still draw it from the data at hand, or from the data where it was."""
     settings = Config(**header["config"])
-    drawing = DataConfig(**{name: getattr(settings, name) for name in _DRAWING})
+    drawing = DataConfig(**{name: getattr(settings, name) for name in DRAWING})
     for candidate in _places_to_look(settings, header, dataset, world):
         for whole in candidate.given.values():
             for config in (drawing, replace(drawing, val_fraction=0, folds=None, fold=None)):  # it had a val split
@@ -143,15 +140,11 @@ def way_to_record(weights: Weights, export: Path) -> dict[str, Any]:
 def keep_record(weights: Weights, file_digests: Iterable[str], config: DataConfig) -> None:
     """Keep what a run's `weights` have trained on, for the export whose `Weights.digest` is one of `file_digests`."""
     assert weights.header is not None
-    history = _history_without_data(weights.header)
-    if history.trained_on:
+    if "parts" in weights.header["split"]:
+        history = _recorded_history(weights.header["split"])
         entry = {"firsts": history.trained_on.firsts, "lasts": history.trained_on.lasts, "is_vague": history.is_vague}
         for file_digest in file_digests:
             TableCache(config.cache_dir).save(("trained on", file_digest), entry)
-
-
-def _history_without_data(header: State) -> History:
-    return History(is_vague=True) if "fingerprints" in header["split"] else _recorded_history(header["split"])
 
 
 def _hash_of(record: Record) -> str:
@@ -165,7 +158,7 @@ def _record_of_export(weights: Weights, config: DataConfig) -> tuple[History | N
     """The history that the table cache has for these weights; or else the header of the run that they came from."""
     kept = TableCache(config.cache_dir).load(("trained on", weights.digest))
     if kept:
-        return History(Ranges(kept["firsts"], kept["lasts"]), is_vague=bool(np.any(kept["is_vague"]))), None
+        return History(Ranges(kept["firsts"], kept["lasts"]), is_vague=bool(kept["is_vague"])), None
     if weights.is_export:
         file = Path(weights.name)
         way = weights_file.description_in(file).get("run")

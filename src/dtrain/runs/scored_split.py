@@ -1,5 +1,6 @@
 """Choosing the samples that `dtrain eval` and `dtrain predict --split` work on."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,9 +31,8 @@ from dtrain.runs.split_record import (
     undated,
     without,
 )
+from dtrain.runs.validation_split import DRAWING
 from dtrain.runtime.logs import log
-
-_DRAWING = ("val_fraction", "folds", "fold", "fold_field", "group_field", "seed", "split_seed")
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def find_own_split(trained: TrainedWeights, wanted: str | None, world: World) ->
     otherwise found by their digests, as in data that has grown, or in a packed copy.
     """
     header, flags = trained.header, trained.flags
-    if header is None or f"{wanted or 'val'}_data" in flags or _draws_anew(header["config"], flags):
+    if header is None or f"{wanted or 'val'}_data" in flags or _draws_anew(trained, header["config"]):
         return None
     settings = header["config"]
     reading = {name: settings.get(name) for name in WAY_OF_READING if name not in flags and name in settings}
@@ -125,11 +125,13 @@ def _was_drawn(settings: dict[str, Any]) -> bool:
     return bool(settings.get("val_fraction")) or settings.get("fold") is not None
 
 
-def _draws_anew(settings: dict[str, Any], flags: dict[str, Any]) -> bool:
+def _draws_anew(trained: TrainedWeights, settings: dict[str, Any]) -> bool:
     """Whether the flags ask for another draw than the run's, or for more samples than it had."""
-    if settings.get("max_samples") and (flags.get("max_samples") or 0) > settings["max_samples"]:
-        return True
-    return any(flags[name] != settings.get(name) for name in _DRAWING if name in flags)
+    given = trained.flags.keys() & {*DRAWING, "group_field"}
+    changed = {name for name in given if getattr(trained.config, name) != settings.get(name)}
+    if (trained.config.max_samples or 0) <= (settings.get("max_samples") or math.inf):
+        changed -= {"max_samples", "balance_subset"}
+    return bool(changed)
 
 
 def _subset(source: Source, config: Config) -> Source:

@@ -4,7 +4,6 @@ A teacher is never trained. It is no part of the student's model, so DDP, the op
 hold it, and every start of the run loads it again.
 """
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 from dtrain.config import Config, ResolvedConfig
 from dtrain.config.python_objects import is_placeholder
 from dtrain.config.values import height_width
-from dtrain.errors import UserError, did_you_mean
+from dtrain.errors import UserError
 from dtrain.models.hub import names
 from dtrain.models.modes import to_device
 from dtrain.models.outputs import check_model, logits_of
@@ -96,8 +95,8 @@ def find_teacher_weights(config: Config) -> Weights | None:
         )
     if not is_published and not path.exists():
         raise UserError(
-            f"--teacher {name}: there is no such run, file or published model.{_suggestion(name)} It takes a run's "
-            "folder, a checkpoint, an export, a model's folder, a torchvision name, timm/NAME or hf/OWNER/NAME."
+            f"--teacher {name}: there is no such run, file or published model. It takes a run's folder, "
+            "a checkpoint, an export, a model's folder, a torchvision name, timm/NAME or hf/OWNER/NAME."
         )
 
     with _blaming_the_teacher(name):
@@ -119,13 +118,6 @@ def find_teacher_weights(config: Config) -> Weights | None:
             f"give --teacher a copy of {weights.name}."
         )
     return weights
-
-
-def _suggestion(name: str) -> str:
-    on_the_hub = names.with_missing_prefix(name)
-    if on_the_hub and not os.path.isdir(name.partition("/")[0]):
-        return f" Did you mean {on_the_hub}?"
-    return did_you_mean(name, torchvision.models.list_models(torchvision.models))
 
 
 @contextmanager

@@ -40,9 +40,6 @@ def checkpoint_in(run: str | os.PathLike[str], *preferred: str) -> Path:
         candidate = (path / "checkpoints" / name).with_suffix(".damaged")
         if migrate.was_wrongly_set_aside(candidate):
             return candidate
-    inside = sorted(found.parent.name for found in path.glob("*/checkpoints"))
-    if inside:
-        raise UserError(f"{run} is a folder of runs. Name one of them, such as {path / inside[0]}.")
     raise UserError(f"{run} is neither a checkpoint nor a run's folder with one in checkpoints/. Check the path.")
 
 

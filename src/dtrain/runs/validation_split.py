@@ -17,6 +17,9 @@ from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
 from dtrain.tasks import Task
 
+# The settings that decide which of the data's samples are in which split.
+DRAWING = ("val_fraction", "folds", "fold", "fold_field", "seed", "split_seed", "max_samples", "balance_subset")
+
 
 def must_be_drawn(given: Splits, config: DataConfig) -> bool:
     """Whether a flag asks for a validation set out of `train`, and the data has none of its own."""

@@ -5,9 +5,8 @@ import numpy as np
 from dtrain.runs import identity
 from dtrain.runs.checkpoint import State
 from dtrain.runs.split_record import Record, parts_in, undated
+from dtrain.runs.validation_split import DRAWING
 from dtrain.runtime.seeding import digest, hashed
-
-_DRAWING = ("val_fraction", "folds", "fold", "max_samples", "seed", "split_seed")
 
 
 def facts_of_experiment(header: State) -> dict[str, str]:
@@ -20,7 +19,7 @@ def facts_of_experiment(header: State) -> dict[str, str]:
     if "fingerprints" not in record:
         return facts | _facts_of_data(record)
     is_drawn = settings.get("val_fraction") or settings.get("fold") is not None or settings.get("max_samples")
-    draw = [settings.get(name) for name in _DRAWING] if is_drawn else "names"
+    draw = [settings.get(name) for name in DRAWING] if is_drawn else "names"
     return facts | {f"{name} {draw}": fingerprint for name, fingerprint in record["fingerprints"].items()}
 
 

@@ -9,7 +9,7 @@ from dtrain.commands.compare.stored_runs import StoredRun
 from dtrain.commands.evaluate import default_folder, score_split
 from dtrain.config import Config
 from dtrain.distributed.launch import launch
-from dtrain.distributed.rendezvous import place_from
+from dtrain.distributed.world import place_from
 from dtrain.errors import UserError
 from dtrain.runs import checkpoint
 from dtrain.runs.trained import checkpoint_in

@@ -14,8 +14,6 @@ from typing import Any, NamedTuple
 
 from dtrain.commands.compare.stored_runs import StoredRun
 from dtrain.config import Config
-from dtrain.errors import abbreviate
-from dtrain.runtime.logs import log
 
 _REPEATS = ("seed", "split_seed", "fold")
 # A run may continue with other values of these, but its scores depend on them.
@@ -85,9 +83,9 @@ def make_rows(runs: Sequence[StoredRun], each_run: bool) -> list[Row]:
     groups = []
     needs_folders = each_run
     for alike in _grouped(runs, lambda run: _values(run, names)):
-        of_these_settings = [group for experiment in _by_experiment(alike) for group in _without_twins(experiment)]
-        needs_folders = needs_folders or len(of_these_settings) > 1
-        groups += of_these_settings
+        experiments = _by_experiment(alike)
+        needs_folders = needs_folders or len(experiments) > 1
+        groups += experiments
     shown = _worth_showing(names, runs)
     if each_run:
         groups = [[run] for run in runs]
@@ -103,34 +101,21 @@ def make_rows(runs: Sequence[StoredRun], each_run: bool) -> list[Row]:
 
 
 def _by_experiment(runs: list[StoredRun]) -> list[list[StoredRun]]:
-    """Runs with the same settings, parted where their data, their code or the weights that they began with differ."""
-    experiments: list[tuple[dict[str, str], list[StoredRun]]] = []
+    """Runs with the same settings, parted where they are twins, or their data, code or pretrained weights differ."""
+    experiments: list[list[StoredRun]] = []
     for run in runs:
-        for facts, members in experiments:
-            if all(facts.get(name, value) == value for name, value in run.facts.items()):
-                facts.update(run.facts)
+        for members in experiments:
+            if all(_are_repeats(run, other) for other in members):
                 members.append(run)
                 break
         else:
-            experiments.append((dict(run.facts), [run]))
-    if len(experiments) > 1:
-        names = abbreviate(members[0].name for _, members in experiments)
-        log.info(f"{names} have the same settings, but other data, code or pretrained weights, so each has its row.")
-    return [members for _, members in experiments]
+            experiments.append([run])
+    return experiments
 
 
-def _without_twins(runs: list[StoredRun]) -> list[list[StoredRun]]:
-    """A mean would count the same draw twice. Twins are parted by their folders."""
-    if not _has_twins(runs):
-        return [runs]
-    by_parent_folder = _grouped(runs, lambda run: run.folder.parent)
-    if not any(map(_has_twins, by_parent_folder)):
-        return by_parent_folder
-    return [[run] for run in runs]
-
-
-def _has_twins(runs: list[StoredRun]) -> bool:
-    return len({_values(run, _REPEATS) for run in runs}) < len(runs)
+def _are_repeats(run: StoredRun, other: StoredRun) -> bool:
+    agree = all(other.facts.get(name, value) == value for name, value in run.facts.items())
+    return agree and _values(run, _REPEATS) != _values(other, _REPEATS)
 
 
 def _common_folder(runs: list[StoredRun]) -> str:

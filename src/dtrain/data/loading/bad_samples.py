@@ -70,10 +70,6 @@ class BadSamples:
                 f"{abbreviate(known)}. Replace them, or raise the budget."
             )
 
-    def would_exceed(self, report: Mapping[int, Unreadable]) -> bool:
-        """Whether `add_from` would raise for this report."""
-        return len(self.known.keys() | {image.where for image in report.values()}) > self.budget
-
     def check_again(self, splits: Mapping[str, Source], config: ResolvedConfig, world: World) -> None:
         """Every rank must call this. It forgets the images that can be read now, and notes where the others are.
 
