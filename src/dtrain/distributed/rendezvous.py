@@ -16,7 +16,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from dtrain.distributed import slurm_store
-from dtrain.distributed.world import Place, place_from  # noqa: F401
+from dtrain.distributed.world import Place
 from dtrain.errors import UserError
 from dtrain.runtime.progress import progress_bar, waiting_for
 
