@@ -34,7 +34,7 @@ def test_replay_lists_a_steps_samples_and_refuses_changed_data(tmp_path, capsys)
     assert len(set(keys)) == 24 and "'=1+1/000.jpg" in keys
     assert Image.open("run/replay/4/batch.png").width > 1000
     Path("d/b/000.jpg").unlink()
-    with pytest.raises(UserError, match="has changed since the run.*the training set's files"):
+    with pytest.raises(UserError, match=r"has changed since the run.*the training set's files"):
         run(["replay", "run", "--step", "1"])
 
 
