@@ -7,6 +7,7 @@ from dtrain.config import Config, ResolvedConfig
 from dtrain.config.values import height_width
 from dtrain.data.image_defaults import SMALL_SIDE, decide_image_settings
 from dtrain.data.index import formats
+from dtrain.data.loading import block_checks
 from dtrain.data.sources.base import Source
 from dtrain.distributed.world import World
 from dtrain.models.hub import names
@@ -29,9 +30,8 @@ def resolve(
     decided |= task.settings()
     decided |= _decide_model(config, weights, decided["image_size"])
 
-    in_lanes = source.block_sizes is not None and not config.balance_classes
     defaults = {
-        "shuffle": "lanes" if in_lanes else "full",
+        "shuffle": config.shuffle or block_checks.default_shuffle(source, config),
         "lr": 0.1 if config.optimizer == "sgd" else 1e-3,
         "loss": task.loss_names[0],
         "best_by": task.default_best_by,
