@@ -13,6 +13,7 @@ stored run. That is why they are built on SplitMix64 in integer arithmetic, and 
 
 import functools
 import hashlib
+import math
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+
+from dtrain.runtime.selected_rows import SelectedRows, in_pieces
 
 _SPLITMIX_INCREMENT = np.uint64(0x9E3779B97F4A7C15)
 _FEISTEL_ROUNDS = 8
@@ -29,6 +32,11 @@ def digest(*parts: object) -> str:
     """The SHA-256 of `parts`, in hex. A part is bytes, a numpy array, or a value that is hashed as its `str`."""
     hasher = hashlib.sha256()
     for part in parts:
+        if isinstance(part, np.ndarray | SelectedRows) and part.ndim > 1:  # it may be too large to copy
+            hasher.update((math.prod(part.shape) * part.dtype.itemsize).to_bytes(8, "little"))
+            for piece in in_pieces(part):
+                hasher.update(piece.tobytes())
+            continue
         if isinstance(part, np.ndarray):
             data = part.tobytes()
         elif isinstance(part, bytes):

@@ -4,10 +4,13 @@ import csv
 import io
 import json
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+# Signs and numbers, which can name no function and no cell: the classes -1 and +, a range, a key such as -1/7.png.
+_HARMLESS = re.compile(r"[-+][-+0-9. ]*(?:(?<=[0-9])[eE][-+]?[0-9]+)?|[-+][0-9.]*/[\w./ -]*\.[A-Za-z0-9]+")
 
 
 def to_csv(rows: Iterable[Sequence[Any]]) -> bytes:
@@ -23,7 +26,7 @@ def to_csv(rows: Iterable[Sequence[Any]]) -> bytes:
 
 
 def _escape_formula(cell: Any) -> Any:
-    if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS):
+    if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS) and not _HARMLESS.fullmatch(cell):
         return f"'{cell}"
     return cell
 

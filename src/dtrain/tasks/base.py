@@ -114,6 +114,14 @@ class Task(ABC):
         """
         return partners.lerp(labels, own_share.view(-1, *[1] * (labels.ndim - 1)))
 
+    def kept_labels(self, labels: Tensor) -> np.ndarray:
+        """A copy of a batch's labels, as an evaluation keeps them."""
+        return labels.to("cpu", copy=True).numpy()
+
+    def bytes_of_a_sample(self) -> int:
+        """The memory that an evaluation needs to keep one sample's outputs and label."""
+        return 4 * self.num_outputs + self.kept_labels(self.example_labels(1)).nbytes
+
     @abstractmethod
     def example_labels(self, count: int) -> Tensor:
         """Made-up, varied labels, with which the model, the step and the metrics are tried before training."""
@@ -144,6 +152,14 @@ class Task(ABC):
     def probabilities(self, outputs: Tensor) -> Tensor:
         """The outputs as probabilities, if they stand for such, and otherwise unchanged."""
         return outputs
+
+    def guesses(self, outputs: Tensor) -> Tensor:
+        """The labels that the model would give."""
+        return outputs
+
+    def likeliest(self, outputs: Tensor) -> np.ndarray | None:
+        """Each sample's likeliest class and its probability, where those can stand in for all its outputs."""
+        return None
 
     def check_loss_name(self, name: str) -> None:
         if name not in self.loss_names:
@@ -176,11 +192,19 @@ class Task(ABC):
         """An answer that ignores the images, in words, and its scores on these labels."""
         return "", {}
 
-    def one_against_rest(self, outputs: Tensor, labels: np.ndarray) -> OneAgainstRest | None:
-        """A whole split class by class, for curves and for the intervals of macro averages. None without classes."""
+    def why_undefined(self, key: str, labels: np.ndarray) -> str:
+        """If no model has the score `key` on these labels, the words that complete "a split ..."."""
+        return ""
+
+    def one_against_rest(
+        self, labels: np.ndarray, outputs: np.ndarray | None, likeliest: np.ndarray | None
+    ) -> OneAgainstRest | None:
+        """Some samples class by class, for macro averages and curves. None without classes."""
         return None
 
-    def statistic(self, key: str, outputs: Tensor, labels: np.ndarray) -> Statistic | None:
+    def statistic(
+        self, key: str, labels: np.ndarray, outputs: np.ndarray | None, likeliest: np.ndarray | None
+    ) -> Statistic | None:
         """Any other built-in score under weights. Without one, its interval comes from scoring each resample anew."""
         return None
 

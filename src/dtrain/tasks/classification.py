@@ -14,14 +14,15 @@ from dtrain.errors import UserError, abbreviate
 from dtrain.tasks import class_reports
 from dtrain.tasks.base import Analysis, LabelledData, Loss, Losses, Task, significant_digits
 from dtrain.tasks.class_weights import ClassWeights, given_weights
-from dtrain.tasks.metrics.accuracy import ECE_BINS, TopK
+from dtrain.tasks.metrics.accuracy import TopK
 from dtrain.tasks.metrics.base import Metric
-from dtrain.tasks.one_against_rest import OneAgainstRest
+from dtrain.tasks.metrics.calibration import CalibrationError, calibration_gaps
+from dtrain.tasks.metrics.macro import MacroAverages
+from dtrain.tasks.one_against_rest import COUNTED, LIKELIEST, RANKED, SingleClasses
 from dtrain.tasks.resampling import Statistic, weighted_means
 
 _MOST_IMPLIED_CLASSES = 1_000_000
 _MOST_CLASSES_SHOWN = 10
-_ROWS_AT_ONCE = 256
 
 
 class Ranking(NamedTuple):
@@ -42,7 +43,7 @@ class Classification(Task):
     label_dtype = torch.int64
     loss_names = ("cross-entropy", "bce")
     default_best_by = "top1"
-    metric_names = ("balanced_accuracy", "precision", "recall", "f1", "auroc", "average_precision", "ece")
+    metric_names = (*COUNTED, *RANKED, "ece")
 
     def __init__(self, num_outputs: int, class_names: Sequence[str] = ()) -> None:
         unnamed = [str(number) for number in range(len(class_names), num_outputs)]
@@ -131,6 +132,15 @@ class Classification(Task):
         # In float32, every confident prediction would round to 1, and tie with the others in a ranking.
         return outputs.double().softmax(1)
 
+    def guesses(self, outputs: Tensor) -> Tensor:
+        return outputs.argmax(1)
+
+    def likeliest(self, outputs: Tensor) -> np.ndarray:
+        found = np.empty(len(outputs), LIKELIEST)
+        found["class"] = self.guesses(outputs).cpu().numpy()
+        found["probability"] = self.probabilities(outputs).amax(1).cpu().numpy()
+        return found
+
     def losses(self, name: str, config: OptimConfig, train_data: LabelledData | None) -> Losses:
         """The loss of evaluation is always plain cross-entropy, so that runs with different recipes compare."""
         weights = ClassWeights(self._class_weights(config, train_data) if train_data else None)
@@ -151,9 +161,11 @@ class Classification(Task):
         return [TopK(sorted({1, 5, *topk}))]
 
     def named_metrics(self, names: Sequence[str]) -> list[Metric]:
-        from dtrain.tasks.metrics.of_classes import build  # imports torchmetrics, which takes seconds
-
-        return build(names, self.class_names[: self.num_outputs], self.probabilities)
+        if self.num_outputs < 2:
+            raise UserError(f"--metric {names[0]} needs at least two classes, and the data has one. Leave it out.")
+        averaged = [name for name in names if name != "ece"]
+        metrics: list[Metric] = [MacroAverages(averaged, self)] if averaged else []
+        return [*metrics, CalibrationError(self)] if "ece" in names else metrics
 
     def uninformative_scores(self) -> set[str]:
         return {"top5"} if self.num_outputs <= 5 else set()
@@ -167,21 +179,20 @@ class Classification(Task):
         scores |= {"top1": 100 * share, "auroc": 50, "f1": 200 * share / (1 + share) / present}
         return f"always naming {self.class_names[counts.argmax()]!r}, the commonest class", scores
 
-    def one_against_rest(self, outputs: Tensor, labels: np.ndarray) -> OneAgainstRest:
-        classes = np.arange(self.num_outputs)[:, None]
-        scores = np.empty((self.num_outputs, len(labels)))
-        for start in range(0, len(labels), _ROWS_AT_ONCE):
-            rows = slice(start, start + _ROWS_AT_ONCE)
-            scores[:, rows] = self.probabilities(outputs[rows]).numpy().T
-        is_known = np.broadcast_to(True, scores.shape)
-        return OneAgainstRest(scores, classes == labels, is_known, classes == outputs.argmax(1).numpy())
+    def why_undefined(self, key: str, labels: np.ndarray) -> str:
+        return "with a single class" if key == "auroc" and labels.min() == labels.max() else ""
 
-    def statistic(self, key: str, outputs: Tensor, labels: np.ndarray) -> Statistic | None:
-        if key != "ece":
+    def one_against_rest(
+        self, labels: np.ndarray, outputs: np.ndarray | None, likeliest: np.ndarray | None
+    ) -> SingleClasses | None:
+        return None if likeliest is None else SingleClasses(self.num_outputs, labels, outputs, likeliest)
+
+    def statistic(
+        self, key: str, labels: np.ndarray, outputs: np.ndarray | None, likeliest: np.ndarray | None
+    ) -> Statistic | None:
+        if key != "ece" or likeliest is None:
             return None
-        confidences, guesses = (values.numpy() for values in self.probabilities(outputs).max(1))
-        bins = np.minimum((confidences * ECE_BINS).astype(np.int64), ECE_BINS - 1)
-        gaps = np.eye(ECE_BINS)[bins] * (confidences - (guesses == labels))[:, None]
+        gaps = calibration_gaps(likeliest, labels)
         return Statistic(lambda weights: 100 * np.abs(weighted_means(gaps, weights)).sum(0), low=0, high=100)
 
     def predictions(self, outputs: Tensor, top: int) -> list[Ranking]:

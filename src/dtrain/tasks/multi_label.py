@@ -12,12 +12,14 @@ from torch import Tensor
 from dtrain.config import DataConfig, OptimConfig
 from dtrain.config.labels import UNKNOWN
 from dtrain.errors import UserError, abbreviate
+from dtrain.runtime.selected_rows import in_pieces
 from dtrain.tasks import tag_reports
 from dtrain.tasks.base import Analysis, LabelledData, Loss, Losses, Task, significant_digits
 from dtrain.tasks.class_weights import ClassWeights, given_weights
 from dtrain.tasks.metrics.base import Metric
-from dtrain.tasks.metrics.of_tags import SCORES, TagScores
-from dtrain.tasks.one_against_rest import OneAgainstRest
+from dtrain.tasks.metrics.macro import MacroAverages
+from dtrain.tasks.one_against_rest import Tags
+from dtrain.tasks.tag_reports import SCORES, count_by_class
 
 _MOST_CLASSES_SHOWN = 10
 _TAG_SEPARATOR = "|"  # in the tables that dtrain writes
@@ -35,7 +37,7 @@ class MultiLabel(Task):
     label_dtype = torch.float32
     loss_names = ("bce",)
     default_best_by = "average_precision"
-    metric_names = tuple(SCORES)
+    metric_names = SCORES
 
     def __init__(self, num_outputs: int, class_names: Sequence[str] = ()) -> None:
         super().__init__(num_outputs, class_names or [str(number) for number in range(num_outputs)])
@@ -72,25 +74,29 @@ class MultiLabel(Task):
                 f"has a label of {labels[0].size} value(s), but the head has {self.num_outputs} classes. "
                 "Give each label a value for every class, or correct --classes."
             )
-        is_bad = (labels != 1) & (labels != 0) & (labels != UNKNOWN)
-        if not is_bad.any():
-            return None
-        row, number = np.argwhere(is_bad)[0].tolist()
-        return row, (
-            f"has the value {labels[row, number]:g} for the class {self.class_names[number]!r}. A tag is 1 if present, "
-            "0 if absent, and -1 if unknown. For float targets give --task regression."
-        )
+        first_row = 0
+        for piece in in_pieces(labels):
+            is_bad = (piece != 1) & (piece != 0) & (piece != UNKNOWN)
+            if is_bad.any():
+                row, number = np.argwhere(is_bad)[0].tolist()
+                return first_row + row, (
+                    f"has the value {piece[row, number]:g} for the class {self.class_names[number]!r}. A tag is 1 if "
+                    "present, 0 if absent, and -1 if unknown. For float targets give --task regression."
+                )
+            first_row += len(piece)
+        return None
 
     def strata(self, labels: np.ndarray) -> np.ndarray:
         """Each sample's rarest tag, so that even a rare one is held out in proportion. No tag is a stratum too."""
-        is_positive = labels == 1
-        strata = np.full(len(labels), self.num_outputs, np.int64)
-        for number in np.argsort(-is_positive.sum(0), kind="stable"):  # a rarer tag overwrites a commoner one
-            strata[is_positive[:, number]] = number
-        return strata
+        rarest_first = np.argsort(-count_by_class(labels, 1), kind="stable")[::-1]
+        strata = []
+        for piece in in_pieces(labels):
+            has_tag = (piece == 1).take(rarest_first, axis=1)
+            strata.append(np.where(has_tag.any(1), rarest_first[has_tag.argmax(1)], self.num_outputs))
+        return np.concatenate(strata)
 
     def absent_classes(self, labels: np.ndarray) -> list[str]:
-        return [self.class_names[number] for number in np.flatnonzero(~(labels == 1).any(0)).tolist()]
+        return [self.class_names[number] for number in np.flatnonzero(count_by_class(labels, 1) == 0).tolist()]
 
     def mixed_targets(self, labels: Tensor, partners: Tensor, own_share: Tensor) -> Tensor:
         """A class is unknown in a blend if it is unknown in an image that has a share in it."""
@@ -98,6 +104,9 @@ class MultiLabel(Task):
         is_unknown = ((labels == UNKNOWN) & (share > 0)) | ((partners == UNKNOWN) & (share < 1))
         blend = super().mixed_targets(labels.clamp(min=0), partners.clamp(min=0), own_share)
         return blend.masked_fill(is_unknown, UNKNOWN)
+
+    def kept_labels(self, labels: Tensor) -> np.ndarray:
+        return labels.to("cpu", torch.int8, copy=True).numpy()
 
     def example_labels(self, count: int) -> Tensor:
         return ((torch.arange(count)[:, None] // 2 + torch.arange(self.num_outputs)) % 2).float()
@@ -110,12 +119,12 @@ class MultiLabel(Task):
     def summarize_labels(self, labels: np.ndarray | None) -> str:
         if labels is None:
             return f"tags: {abbreviate(self.class_names, most=_MOST_CLASSES_SHOWN)}"
-        counts = (labels == 1).sum(0)
+        counts = count_by_class(labels, 1)
         names = [f"{name} ({count:,})" for name, count in zip(self.class_names, counts.tolist(), strict=True)]
         line = f"tags: {abbreviate(names, most=_MOST_CLASSES_SHOWN)}; {counts.sum() / len(labels):.2f} an image"
-        unknown = np.count_nonzero(labels == UNKNOWN)
+        unknown = count_by_class(labels, UNKNOWN).sum()
         if unknown:
-            line += f"; {unknown:,} of {labels.size:,} values are unknown"
+            line += f"; {unknown:,} of {len(labels) * self.num_outputs:,} values are unknown"
         return line
 
     def describe_labels(self, labels: Mapping[str, np.ndarray]) -> list[str]:
@@ -123,6 +132,9 @@ class MultiLabel(Task):
 
     def probabilities(self, outputs: Tensor) -> Tensor:
         return outputs.double().sigmoid()
+
+    def guesses(self, outputs: Tensor) -> Tensor:
+        return (outputs > 0).long()
 
     def losses(self, name: str, config: OptimConfig, train_data: LabelledData | None) -> Losses:
         """The loss of evaluation is never weighted or smoothed, so that runs with different recipes compare."""
@@ -137,21 +149,28 @@ class MultiLabel(Task):
         return partial(_divergence, temperature=temperature)
 
     def default_metrics(self, topk: Sequence[int]) -> list[Metric]:
-        return [TagScores(["average_precision"], self.class_names)]
+        return [MacroAverages(["average_precision"], self)]
 
     def named_metrics(self, names: Sequence[str]) -> list[Metric]:
-        return [TagScores(names, self.class_names)]
+        return [MacroAverages(names, self)]
 
     def trivial_scores(self, labels: np.ndarray) -> tuple[str, dict[str, float]]:
-        positives, known = (labels == 1).sum(0), (labels != UNKNOWN).sum(0)
+        positives, known = count_by_class(labels, 1), len(labels) - count_by_class(labels, UNKNOWN)
         if not positives.any():
             return "", {}
         prevalence = (positives / np.maximum(known, 1))[positives > 0].mean()
         return "giving every image the same tags", {"average_precision": 100 * prevalence, "auroc": 50}
 
-    def one_against_rest(self, outputs: Tensor, labels: np.ndarray) -> OneAgainstRest:
-        logits, values = np.ascontiguousarray(outputs.numpy().T), np.ascontiguousarray(labels.T)
-        return OneAgainstRest(logits, values == 1, values != UNKNOWN, (logits > 0) & (values != UNKNOWN))
+    def why_undefined(self, key: str, labels: np.ndarray) -> str:
+        is_present = count_by_class(labels, 1) > 0
+        if key == "auroc" and not count_by_class(labels, 0)[is_present].any():
+            return "in which no class is both present and absent"
+        return "without any tag" if key in SCORES and not is_present.any() else ""
+
+    def one_against_rest(
+        self, labels: np.ndarray, outputs: np.ndarray | None, likeliest: np.ndarray | None
+    ) -> Tags | None:
+        return None if outputs is None else Tags(self.num_outputs, labels, outputs)
 
     def predictions(self, outputs: Tensor, top: int) -> list[np.ndarray]:
         return list(outputs.to("cpu", copy=True).numpy())
@@ -188,7 +207,7 @@ class MultiLabel(Task):
 
 def _negatives_per_positive(labels: np.ndarray) -> Tensor:
     """torch's `pos_weight`, with which a class's positives weigh as much as its negatives. 1 if it lacks either."""
-    positives, negatives = (labels == 1).sum(0), (labels == 0).sum(0)
+    positives, negatives = count_by_class(labels, 1), count_by_class(labels, 0)
     has_both = (positives > 0) & (negatives > 0)
     return torch.from_numpy(np.where(has_both, negatives / np.maximum(positives, 1), 1)).float()
 

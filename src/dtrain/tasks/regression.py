@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,9 +14,11 @@ from dtrain.config import DataConfig, OptimConfig
 from dtrain.config.labels import UNKNOWN
 from dtrain.config.sections import DEFAULT_TEMPERATURE
 from dtrain.errors import UserError, abbreviate
+from dtrain.runtime.logs import log
 from dtrain.tasks.base import Analysis, LabelledData, Loss, Losses, Task, significant_digits
 from dtrain.tasks.metrics.base import Metric, SampleMean
-from dtrain.tasks.resampling import Statistic, weighted_means
+from dtrain.tasks.metrics.whole_split import WholeSplit
+from dtrain.tasks.resampling import Bootstrap, Statistic, weighted_means
 
 _LOSSES: dict[str, Loss] = {"huber": F.huber_loss, "l1": F.l1_loss, "mse": F.mse_loss}
 _MOST_TARGETS_SHOWN = 10
@@ -104,17 +107,30 @@ class Regression(Task):
         return [SampleMean("mae", F.l1_loss, higher_is_better=False)]
 
     def named_metrics(self, names: Sequence[str]) -> list[Metric]:
-        from dtrain.tasks.metrics.of_values import build  # imports torchmetrics, which takes seconds
+        return [WholeSplit(name, partial(self._score, name), self, higher_is_better=name == "r2") for name in names]
 
-        return build(names, self.num_outputs)
+    def _score(self, key: str, outputs: Tensor, labels: Tensor) -> float:
+        """With several targets, each is scored by itself and the scores are averaged, as in scikit-learn."""
+        lack = self.why_undefined(key, labels.numpy())
+        if lack:
+            log.warning(f"{key} is not defined on a split {lack}, and is reported as nan.")
+        statistic = self.statistic(key, labels.numpy(), outputs.numpy(), None)
+        return Bootstrap(len(labels)).estimate(statistic) if statistic and not lack else math.nan
+
+    def why_undefined(self, key: str, labels: np.ndarray) -> str:
+        return "whose targets are all equal" if key == "r2" and not np.ptp(labels, 0).all() else ""
 
     def trivial_scores(self, labels: np.ndarray) -> tuple[str, dict[str, float]]:
         mae = np.abs(labels - np.median(labels, 0)).mean()
         return "always giving the same value", {"mae": mae, "rmse": labels.std(0).mean(), "r2": 0}
 
-    def statistic(self, key: str, outputs: Tensor, labels: np.ndarray) -> Statistic | None:
+    def statistic(
+        self, key: str, labels: np.ndarray, outputs: np.ndarray | None, likeliest: np.ndarray | None
+    ) -> Statistic | None:
+        if outputs is None:
+            return None
         targets = labels.reshape(len(labels), -1).astype(np.float64)
-        squared_errors = np.square(outputs.numpy().reshape(targets.shape) - targets)
+        squared_errors = np.square(outputs.reshape(targets.shape) - targets)
         centred = targets - targets.mean(0)
 
         def r2(weights: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What `dtrain eval` keeps of each sample, from which any score or interval can be worked out again."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,8 +12,10 @@ import torch
 
 from dtrain.errors import UserError
 from dtrain.runtime.files import DAMAGED_ARRAYS
+from dtrain.runtime.selected_rows import in_pieces
 from dtrain.tasks import Task, task_named
-from dtrain.tasks.one_against_rest import OneAgainstRest
+from dtrain.tasks.macro_statistics import MacroStatistics
+from dtrain.tasks.one_against_rest import RANKED, OneAgainstRest
 from dtrain.tasks.resampling import Bootstrap, Statistic, mean_of
 
 FILE_NAME = "samples.npz"
@@ -29,10 +31,11 @@ class ScoredSamples:
         task: What the labels and the outputs mean.
         keys: The samples' names.
         groups: Their groups' names, or None.
-        labels: As a batch holds them.
+        labels: As `Task.kept_labels` gives them.
         outputs: The model's, in float32; or None if there were too many to keep.
         scores: Each sample's own value of the scores that are means, such as `loss` and `top1`.
         checkpoint: The digest of a run's checkpoint, if this is that run's own split, scored with its own settings.
+        likeliest: What `Task.likeliest` makes of the outputs. If it is not given, it is worked out from them.
     """
 
     task: Task
@@ -42,6 +45,12 @@ class ScoredSamples:
     outputs: np.ndarray | None
     scores: Mapping[str, np.ndarray]
     checkpoint: str | None = None
+    likeliest: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        if self.likeliest is None and self.outputs is not None:
+            pieces = [self.task.likeliest(torch.from_numpy(piece)) for piece in in_pieces(self.outputs)]
+            object.__setattr__(self, "likeliest", _join(pieces))
 
     def bootstrap(self) -> Bootstrap:
         return Bootstrap(len(self.keys), self.groups)
@@ -52,16 +61,21 @@ class ScoredSamples:
             values = self.scores[key]
             is_accuracy = key.startswith("top")
             return mean_of(values, low=0 if values.min() >= 0 else -math.inf, high=100 if is_accuracy else math.inf)
-        if self.outputs is None or not np.isfinite(self.outputs).all():
-            return None
-        macro_average = self.one_against_rest.macro_average(key) if self.one_against_rest else None
-        return macro_average or self.task.statistic(key, torch.from_numpy(self.outputs), self.labels)
+        macro_average = self._macro_statistics.statistic(key) if self._macro_statistics else None
+        return macro_average or self.task.statistic(key, self.labels, self.outputs, self.likeliest)
+
+    def lacks_outputs_for(self, keys: Iterable[str]) -> bool:
+        """Whether one of the built-in scores `keys` needs outputs that were not kept."""
+        return self.outputs is None and (self.likeliest is None or any(key in RANKED for key in keys))
 
     @cached_property
     def one_against_rest(self) -> OneAgainstRest | None:
-        if self.outputs is None or not np.isfinite(self.outputs).all():
-            return None
-        return self.task.one_against_rest(torch.from_numpy(self.outputs), self.labels)
+        split = self.task.one_against_rest(self.labels, self.outputs, self.likeliest)
+        return split if split and split.is_finite() else None
+
+    @cached_property
+    def _macro_statistics(self) -> MacroStatistics | None:
+        return MacroStatistics(self.one_against_rest) if self.one_against_rest else None
 
     def take(self, rows: np.ndarray) -> "ScoredSamples":
         """Some of the samples, or all in another order."""
@@ -72,24 +86,23 @@ class ScoredSamples:
             labels=self.labels[rows],
             outputs=None if self.outputs is None else self.outputs[rows],
             scores={key: values[rows] for key, values in self.scores.items()},
+            likeliest=None if self.likeliest is None else self.likeliest[rows],
         )
 
     @classmethod
     def joined(cls, parts: Sequence["ScoredSamples"]) -> "ScoredSamples":
         """The samples of `parts`, one after another. What any of them lacks is left out."""
-
-        def join(arrays: list[np.ndarray | None]) -> np.ndarray | None:
-            present = [array for array in arrays if array is not None]
-            return np.concatenate(present) if len(present) == len(arrays) else None
-
+        if len(parts) == 1:
+            return parts[0]
         shared_scores = [key for key in parts[0].scores if all(key in part.scores for part in parts)]
         return cls(
             task=parts[0].task,
             keys=np.concatenate([part.keys for part in parts]),
-            groups=join([part.groups for part in parts]),
+            groups=_join([part.groups for part in parts]),
             labels=np.concatenate([part.labels for part in parts]),
-            outputs=join([part.outputs for part in parts]),
+            outputs=_join([part.outputs for part in parts]),
             scores={key: np.concatenate([part.scores[key] for part in parts]) for key in shared_scores},
+            likeliest=_join([part.likeliest for part in parts]),
         )
 
     def save(self, file: BinaryIO) -> None:
@@ -102,6 +115,7 @@ class ScoredSamples:
             "groups": self.groups,
             "labels": self.labels,
             "outputs": self.outputs,
+            "likeliest": self.likeliest,
             "checkpoint": self.checkpoint,
             **{_SCORE_PREFIX + key: values for key, values in self.scores.items()},
         }
@@ -126,6 +140,12 @@ class ScoredSamples:
                 outputs=arrays.get("outputs"),
                 scores=scores,
                 checkpoint=str(arrays["checkpoint"]) if "checkpoint" in arrays else None,
+                likeliest=arrays.get("likeliest"),
             )
         except DAMAGED_ARRAYS as error:
             raise UserError(f"Cannot read {path}: {error}. `dtrain eval` writes it again.") from None
+
+
+def _join(arrays: Sequence[np.ndarray | None]) -> np.ndarray | None:
+    present = [array for array in arrays if array is not None]
+    return np.concatenate(present) if present and len(present) == len(arrays) else None

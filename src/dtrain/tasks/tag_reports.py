@@ -8,20 +8,27 @@ import numpy as np
 
 from dtrain.config.labels import UNKNOWN
 from dtrain.runtime import pictures
+from dtrain.runtime.selected_rows import in_pieces
 from dtrain.tasks.base import Analysis, significant_digits
-from dtrain.tasks.metrics.of_tags import SCORES, by_class
+from dtrain.tasks.one_against_rest import RANKED, Tags, from_counts
 
+SCORES = ("average_precision", "auroc", "precision", "recall", "f1")
 _MOST_TAGS_LISTED = 200
 _MISTAKES_SHOWN = 32
+
+
+def count_by_class(labels: np.ndarray, value: int) -> np.ndarray:
+    """int64 [classes]: how many samples have this `value` for each class."""
+    return sum(((piece == value).sum(0) for piece in in_pieces(labels)), np.zeros(labels.shape[1], np.int64))
 
 
 def count_table(labels: Mapping[str, np.ndarray], names: Sequence[str]) -> list[str]:
     """Lines of text: a row for each tag, and for each split its positives and, if there are any, its unknowns."""
     columns = {}
     for split, values in labels.items():
-        columns[split] = (values == 1).sum(0)
-        if (values == UNKNOWN).any():
-            columns[f"{split} unknown"] = (values == UNKNOWN).sum(0)
+        columns[split], unknown = count_by_class(values, 1), count_by_class(values, UNKNOWN)
+        if unknown.any():
+            columns[f"{split} unknown"] = unknown
     listed, lines = list(range(len(names))), []
     if len(listed) > _MOST_TAGS_LISTED:
         lines.append(f"The {_MOST_TAGS_LISTED} rarest of {len(names):,} tags:")
@@ -35,18 +42,24 @@ def count_table(labels: Mapping[str, np.ndarray], names: Sequence[str]) -> list[
 
 def analyse(keys: Sequence[str], labels: np.ndarray, logits: np.ndarray, names: Sequence[str]) -> Analysis:
     """Every score of each class, and the most confident mistakes. `labels` and `logits` are [N, classes]."""
-    scores = {name: by_class(name, logits, labels).tolist() for name in SCORES}
-    counts = [(labels == value).sum(0).tolist() for value in (1, 0, UNKNOWN)]
+    split = Tags(len(names), labels, logits)
+    three_counts = split.counts()
+    scores = {}
+    for name in SCORES:
+        if name in RANKED:
+            scores[name] = [100 * split.ranked(name, number) for number in range(len(names))]
+        else:
+            scores[name] = (100 * from_counts(name, *three_counts)).tolist()
+    counts = [count_by_class(labels, value).tolist() for value in (1, 0, UNKNOWN)]
     cells = [["" if math.isnan(score) else round(score, 4) for score in column] for column in scores.values()]
     per_class = list(zip(names, *counts, *cells, strict=True))
 
-    # How far each logit lies on the wrong side of 0. A sample is listed once, with its worst class.
-    errors = np.select([labels == 1, labels == 0], [-logits, logits], -np.inf)
-    largest_errors = errors.max(1)
+    # A sample is listed once, with its worst class.
+    largest_errors = np.array([_errors(*pair).max() for pair in zip(logits, labels, strict=True)])
     worst = [row for row in np.argsort(-largest_errors, kind="stable")[:_MISTAKES_SHOWN] if largest_errors[row] > 0]
     mistakes, captions = [], {}
     for row in map(int, worst):
-        number = errors[row].argmax()
+        number = _errors(logits[row], labels[row]).argmax()
         probability = (1 + math.tanh(logits[row, number] / 2)) / 2  # the sigmoid, which cannot overflow this way
         mistakes.append((keys[row], names[number], int(labels[row, number]), significant_digits(probability)))
         captions[row] = f"{'missed' if labels[row, number] else 'false'} {probability:.0%}\n{names[number]}"
@@ -57,3 +70,8 @@ def analyse(keys: Sequence[str], labels: np.ndarray, logits: np.ndarray, names: 
     }
     scored = [pair for pair in zip(names, scores["average_precision"], strict=True) if not math.isnan(pair[1])]
     return Analysis(tables, {"per_class": pictures.bars(sorted(scored, key=lambda pair: pair[1]))}, captions)
+
+
+def _errors(logits: np.ndarray, label: np.ndarray) -> np.ndarray:
+    """How far each of a sample's logits lies on the wrong side of 0."""
+    return np.where(label == UNKNOWN, -np.inf, np.where(label == 1, -logits, logits))

@@ -9,6 +9,7 @@ from dtrain.data.index.categories import Categories
 from dtrain.data.sources.base import Sample, Source
 from dtrain.distributed.world import World
 from dtrain.runtime.seeding import digest
+from dtrain.runtime.selected_rows import select_rows
 
 
 class View(Source):
@@ -53,7 +54,7 @@ class View(Source):
     def labels(self) -> np.ndarray:
         labels = self._base.labels
         if self._indices is not None:
-            labels = labels[self._indices]
+            labels = select_rows(labels, self._indices)
         if self._label_map is not None:
             labels = self._label_map[labels]
         return labels

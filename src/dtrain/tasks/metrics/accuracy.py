@@ -7,8 +7,6 @@ from torch import Tensor
 
 from dtrain.tasks.metrics.base import BatchAverage
 
-ECE_BINS = 15  # of confidence, within each of which the calibration error compares it with accuracy
-
 
 def accuracy(output: Tensor, target: Tensor, topk: Sequence[int] = (1,)) -> list[Tensor]:
     """The share of samples whose class is among the model's k likeliest, in percent.

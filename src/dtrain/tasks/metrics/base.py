@@ -24,6 +24,9 @@ class Metric(ABC):
 
     keys: list[str]  # the names of the scores
     higher_is_better: bool | None  # None if it is not known
+    kept_bytes = 0  # what an evaluation holds of each sample, on the rank that has it
+    gathered_bytes = 0  # and on rank 0 besides
+    doubt = ""  # after `try_out`, why it is not clear what a user's metric means
 
     @abstractmethod
     def reset(self, split_size: int) -> None:
@@ -38,7 +41,7 @@ class Metric(ABC):
         """Every rank must call this. It returns the whole split's scores, the same on each."""
 
     def of_batch(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        """Scalar scores of one training batch, for the `train/` curves. A metric need not have any."""
+        """Scalar scores of one training batch, for the `train/` curves. Only means over samples get one."""
         return {}
 
     def of_samples(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
@@ -101,10 +104,9 @@ def rounded(value: float) -> float:
 
 
 def as_scores(result: Any, name: str) -> dict[str, Tensor]:
-    """What the metric `name` returned, as float64 scalars by key. Several values under one key are averaged."""
-    entries = result if isinstance(result, Mapping) else {name: result}
+    """What the metric `name` returned, as float64 scalars by key."""
     scores = {}
-    for key, value in entries.items():
+    for key, value in _by_key(result, name).items():
         try:
             scores[str(key)] = torch.as_tensor(value, dtype=torch.float64).detach().mean()
         except (TypeError, ValueError, RuntimeError):
@@ -112,3 +114,19 @@ def as_scores(result: Any, name: str) -> dict[str, Tensor]:
                 f"The metric {name} returned {value!r:.60}. It must return a number, or a dict of numbers."
             ) from None
     return scores
+
+
+def doubt_about_result(result: Any, name: str) -> str:
+    """Several values under one key could be meant as their mean, or each by itself."""
+    for key, value in _by_key(result, name).items():
+        count = torch.as_tensor(value).numel()
+        if count > 1:
+            return (
+                f"The metric {key} gives {count:,} values, and a score is one number. Return their mean, or a dict "
+                "with a key for each, as torchmetrics.ClasswiseWrapper does."
+            )
+    return ""
+
+
+def _by_key(result: Any, name: str) -> Mapping[Any, Any]:
+    return result if isinstance(result, Mapping) else {name: result}

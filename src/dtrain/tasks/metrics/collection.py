@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,13 +14,16 @@ from dtrain.config.own_code import score_key
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, did_you_mean
 from dtrain.runtime import user_code
+from dtrain.runtime.logs import log
 from dtrain.tasks.base import Loss, Task
 from dtrain.tasks.metrics.base import Metric, SampleMean, rounded
-from dtrain.tasks.metrics.function import WholeSplitFunction
+from dtrain.tasks.metrics.function import UsersFunction
+from dtrain.tasks.metrics.whole_split import check_memory
 
 # These stand beside the scores in TensorBoard or in `summary.json`.
 _RESERVED_KEYS = ("count", "step", "lr", "grad_norm", "samples", "skipped_steps", "bad_samples")
-_MOST_TRIAL_SAMPLES = 2048
+_TRIAL_BATCH_SIZES = (2, 3, 4, 7)
+_MOST_TRIAL_VALUES = 2**22  # samples times outputs
 _NAMES_FOR_TOP1 = ("accuracy", "acc")  # their spelling is closest to balanced accuracy, which is another score
 
 
@@ -65,6 +69,7 @@ class Metrics:
         self._built_in += _named_metrics(task, names, already=["loss", *_keys_of(self._built_in)])
         self._taken = {*_RESERVED_KEYS, "loss", *_keys_of(self._built_in)}
         self._own = {name: _adapt(name, metric, task) for name, metric in own.items()}
+        self._curves: dict[str, list[str]] = {}  # for each of those, the keys that get a `train/` curve
         self._untried = self._learn_own_keys()
         self._samples = 0
 
@@ -76,11 +81,13 @@ class Metrics:
 
         Returns the names of those that are not defined on such outputs, and whose keys are therefore unknown.
         """
-        labels = self._task.example_labels(min(max(16, 2 * self._task.num_outputs), _MOST_TRIAL_SAMPLES))
+        if not self._own:
+            return []
+        outputs, labels = _made_up_samples(self._task)
         untried, seen = [], set()
         for name, metric in self._own.items():
-            logits = torch.rand(len(labels), self._task.num_outputs, generator=torch.Generator().manual_seed(0))
-            metric.keys = metric.try_out(self._task.outputs_from(logits), labels)
+            metric.keys = metric.try_out(outputs, labels)
+            self._curves[name] = _means_over_samples(metric, outputs, labels)
             if not metric.keys:
                 untried.append(name)
             for key in metric.keys:
@@ -88,6 +95,30 @@ class Metrics:
                     raise UserError(f"Two metrics report {key}. Rename one.")
                 seen.add(key)
         return untried
+
+    def refuse_doubts(self) -> None:
+        """Stop if it is not clear what a user's metric takes or gives."""
+        for metric in self._own.values():
+            if metric.doubt:
+                raise UserError(metric.doubt)
+
+    def check_can_pick(self, best_by: BestBy, labels: np.ndarray) -> None:
+        """Stop if the score that picks best.pt is not defined on a validation set with these labels."""
+        lack = self._task.why_undefined(best_by.key, labels)
+        if lack:
+            raise UserError(
+                f"--best-by {best_by.key} is not defined on a validation set {lack}. Choose another score, such as "
+                "--best-by loss, or another validation set."
+            )
+
+    def check_memory(self, samples: int, world: World, besides: Mapping[str, float] | None = None) -> None:
+        """Every rank must call this. It stops unless there is room to score `samples`, and for the bytes `besides`."""
+        on_this_node = world.local_size / world.size
+        needs = {
+            ", ".join(metric.keys) or name: samples * (on_this_node * metric.kept_bytes + metric.gathered_bytes)
+            for name, metric in [*(("", metric) for metric in self._built_in), *self._own.items()]
+        }
+        check_memory(needs | dict(besides or {}), samples, self._task, world)
 
     def free_key(self, key: str) -> str:
         """The key under which a user's score is reported. It must not replace one of dtrain's."""
@@ -121,8 +152,15 @@ class Metrics:
     def of_batch(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """The scores of one training batch. The loss is not among them, because the train step gives its own."""
         scores: dict[str, Tensor] = {}
-        for metric in (*self._built_in, *self._own.values()):
-            scores |= self._keyed(metric, metric.of_batch(outputs, labels))
+        for metric in self._built_in:
+            scores |= metric.of_batch(outputs, labels)
+        for name, keys in self._curves.items():
+            try:
+                values = self._own[name].of_batch(outputs, labels) if keys else {}
+                scores |= {self.free_key(key): values[key] for key in keys}
+            except Exception as error:  # a curve is never worth ending a run for
+                log.warning(f"The metric {name} fails on a single batch ({error!r:.200}), so its train/ curve ends.")
+                self._curves[name] = []
         return scores
 
     def of_samples(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
@@ -168,6 +206,32 @@ class Metrics:
         )
 
 
+def _made_up_samples(task: Task) -> tuple[Tensor, Tensor]:
+    """The outputs and the labels of a model that is mostly right. They have every class, unless those are too many."""
+    count = max(sum(_TRIAL_BATCH_SIZES), min(2 * task.num_outputs, _MOST_TRIAL_VALUES // task.num_outputs))
+    labels = task.example_labels(count)
+    noise = torch.rand(count, task.num_outputs, generator=torch.Generator().manual_seed(0)) - 0.5
+    outputs = task.outputs_from(noise)
+    targets = task.mixed_targets(labels, labels.roll(2, 0), own_share=(torch.arange(count) % 3 > 0).float())
+    return outputs + targets if targets.shape == outputs.shape else outputs, labels
+
+
+def _means_over_samples(metric: Metric, outputs: Tensor, labels: Tensor) -> list[str]:
+    """The keys whose average over batches is their score on the whole. Of F1, say, such an average would be wrong."""
+    count = sum(_TRIAL_BATCH_SIZES)
+    outputs, labels = outputs[:count], labels[:count]
+    try:
+        whole = metric.of_batch(outputs, labels)
+        parts = list(map(metric.of_batch, outputs.split(_TRIAL_BATCH_SIZES), labels.split(_TRIAL_BATCH_SIZES)))
+    except Exception:  # a mean is defined on any batch
+        return []
+    totals = {
+        key: sum(size * float(part.get(key, math.nan)) for size, part in zip(_TRIAL_BATCH_SIZES, parts, strict=True))
+        for key in whole
+    }
+    return [key for key in whole if math.isclose(totals[key] / count, whole[key], rel_tol=1e-5, abs_tol=1e-7)]
+
+
 def _direction(key: str, mode: str | None, higher_is_better: bool | None) -> bool:
     if mode:
         return mode == "max"
@@ -200,9 +264,9 @@ def _named_metrics(task: Task, names: Sequence[str], already: Sequence[str]) -> 
 def _adapt(name: str, metric: Any, task: Task) -> Metric:
     torchmetrics = sys.modules.get("torchmetrics")  # whoever made such an object has imported it
     if torchmetrics and isinstance(metric, torchmetrics.Metric | torchmetrics.MetricCollection):
-        from dtrain.tasks.metrics.adapter import UsersTorchMetric, takes_probabilities
+        from dtrain.tasks.metrics.adapter import TorchMetric
 
-        return UsersTorchMetric(name, metric, task.probabilities if takes_probabilities(metric) else Tensor.clone)
+        return TorchMetric(name, metric, task)
     if isinstance(metric, type) or not user_code.accepts(metric, 2):
         raise UserError(f"The metric {name} must be a function of (outputs, labels), or a torchmetrics object.")
-    return WholeSplitFunction(name, metric, task.num_outputs)
+    return UsersFunction(name, metric, task)

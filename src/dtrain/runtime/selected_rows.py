@@ -1,0 +1,51 @@
+"""Some rows of a table of tags, without a copy. With a byte for each sample and class, it can fill gigabytes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+_VALUES_AT_ONCE = 2**20
+
+
+class SelectedRows(np.lib.mixins.NDArrayOperatorsMixin):
+    """It stands for `table[rows]`. Indexing copies only what is asked for, and any other use by NumPy copies it all."""
+
+    def __init__(self, table: np.ndarray, rows: np.ndarray) -> None:
+        self.table = table
+        self.rows = rows
+        self.shape = (len(rows), *table.shape[1:])
+        self.ndim = table.ndim
+        self.dtype = table.dtype
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        if isinstance(index, tuple):
+            return np.asarray(self)[index]
+        return self.table[self.rows[index]]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.table[self.rows], dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # pickle asks for those before there is a table
+            raise AttributeError(name)
+        return getattr(np.asarray(self), name)
+
+
+def select_rows(labels: Any, rows: np.ndarray) -> Any:
+    """`labels[rows]`, which for a large table of tags is no copy."""
+    if isinstance(labels, SelectedRows):
+        return SelectedRows(labels.table, labels.rows[rows])
+    if labels.ndim == 2 and labels.dtype == np.int8 and len(rows) * labels.shape[1] > _VALUES_AT_ONCE:
+        return SelectedRows(labels, rows)
+    return labels[rows]
+
+
+def in_pieces(labels: Any) -> Iterator[np.ndarray]:
+    """All rows of `labels`, a few at a time, so that working on them takes little memory."""
+    step = max(1, _VALUES_AT_ONCE // max(1, int(np.prod(labels.shape[1:]))))
+    for start in range(0, len(labels), step):
+        yield labels[start : start + step]
