@@ -78,7 +78,6 @@ def test_a_diverged_run_leaves_its_row_without_a_score_and_text_stays_text(compa
     record("c", 50, folds=2, fold=0)
     assert [row["scores"]["top1"]["mean"] for row in compare("--json")["rows"]] == [50, None]
     assert "no finite top1 for b" in logged()
-    assert "do not all have the same folds" in logged()
     assert ",'=SUM(1)" in compare("--csv")
     assert "=SUM(1)? " in compare()
 
@@ -91,15 +90,26 @@ def test_a_diverged_run_leaves_its_row_without_a_score_and_text_stays_text(compa
         ("classification", ["cross-entropy", "bce"], True),
     ],
 )
-def test_losses_of_different_functions_are_not_set_against_each_other(compare, logged, task, losses, is_one_function):
+def test_losses_of_different_functions_are_not_set_against_each_other(compare, task, losses, is_one_function):
     for number, loss in enumerate(losses):
         record(str(number), 50, task=task)
         config = Path("runs", str(number), "config.toml")
         config.write_text(f'loss = "{loss}"\n{config.read_text()}')
     first, _ = compare("--no-paired", "--json")["rows"]
     assert ("loss" in first["scores"]) == is_one_function
-    compare("--no-paired", "--metric", "loss")
-    assert ("report different losses" in logged()) != is_one_function
+    if not is_one_function:
+        with pytest.raises(UserError, match="report different losses"):
+            compare("--no-paired", "--metric", "loss")
+
+
+def test_a_row_that_lacks_a_fold_is_not_set_against_whole_ones(compare):
+    for lr, fold in [(0.1, 0), (0.1, 1), (0.2, 0)]:
+        record(f"{lr}/{fold}", 50, lr=lr, folds=2, fold=fold)
+    with pytest.raises(UserError, match=r"do not have the same folds.*--each-run"):
+        compare()
+    with pytest.raises(UserError, match=r"lacks fold\(s\) 1"):
+        compare("runs/0.2", "--out-of-fold")
+    assert len(compare("--each-run", "--json")["rows"]) == len(compare("--split=test", "--json")["rows"]) + 1 == 3
 
 
 def test_runs_with_the_same_seed_are_never_averaged(compare):
@@ -163,6 +173,19 @@ def test_joined_folds_score_as_scikit_learn_does_and_name_the_wrong_label(study,
     assert worst["difference"]["f1"]["low"] < gap < worst["difference"]["f1"]["high"]
     assert result["mislabelled"][0]["key"] == "5.png"
     assert Path("runs/compare/mislabelled.csv").read_text().splitlines()[1].startswith("5.png,p0,red,")
+
+
+def test_a_split_too_large_to_keep_gives_the_same_comparison(study, compare, monkeypatch):
+    def comparisons():
+        shutil.rmtree("runs", ignore_errors=True)
+        shutil.copytree(study, "runs")
+        counted = compare("--paired", "--json", "--metric", "f1", "ece")
+        has_outputs = "outputs" in np.load("runs/lr=0,fold=0/eval/compare/val.npz")
+        return counted, compare("--out-of-fold", "--json", "--metric", "auroc"), has_outputs
+
+    *expected, _ = comparisons()
+    monkeypatch.setattr("dtrain.commands.evaluate._MOST_OUTPUTS_ALWAYS_KEPT", 0)
+    assert comparisons() == (*expected, False)
 
 
 def test_two_runs_are_paired_by_an_evaluation_of_their_own_weights_and_settings(study, compare, logged):

@@ -3,8 +3,11 @@
 import json
 import math
 import re
+import tracemalloc
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,19 +16,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn import metrics as sk
 from support import known_outputs
-from support.expected_scores import expected_of_classes, expected_of_values
+from support.expected_scores import expected_of_classes, expected_of_tags, expected_of_values
 from support.known_outputs import OF_CLASSES, OF_VALUES, classification, regression, train_on
 from support.runs import cue, events, metrics, run, saved, summary, tiny_flags, train
 from tensorboard.util.tensor_util import make_ndarray
 from torchmetrics.classification import MulticlassAccuracy, MulticlassAUROC
+from torchmetrics.functional.classification import multiclass_auroc, multilabel_auroc
 
 import dtrain
 from dtrain.cli import main
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.tasks.classification import Classification
-from dtrain.tasks.metrics import function
 from dtrain.tasks.metrics.collection import Metrics
+from dtrain.tasks.multi_label import MultiLabel
 from dtrain.tasks.regression import Regression
 
 pytestmark = pytest.mark.filterwarnings("ignore:y_pred contains classes not in y_true")
@@ -93,7 +97,7 @@ def test_a_torchmetrics_object_ranks_probabilities_even_if_a_batchs_logits_look_
 def test_a_score_that_is_not_defined_is_nan_and_says_why(capsys):
     logits, labels = classification()
     assert math.isnan(train_on(logits, torch.zeros_like(labels), metric="auroc", num_classes=6).val["auroc"])
-    assert "auroc is not defined on a split with a single class" in capsys.readouterr().out
+    assert "auroc cover(s) the other 0 of the 6 classes" in capsys.readouterr().out
     assert math.isnan(train_on(logits[:, 0], torch.ones(len(labels)), metric="r2", out="flat").val["r2"])
     assert "r2 is not defined on a split whose targets are all equal" in capsys.readouterr().out
 
@@ -106,35 +110,155 @@ def test_a_function_keeps_its_train_curve_and_cannot_replace_a_built_in_score():
     assert result.val["top1"] == pytest.approx(100 * sk.accuracy_score(labels, logits.argmax(1)))
 
 
-def test_past_the_size_limit_a_function_is_averaged_over_batches_with_one_warning(monkeypatch):
-    monkeypatch.setattr(function, "MAX_WHOLE_SPLIT_VALUES", 53 * 6 - 1)
-    logits, labels = classification()
-    own = [mean_logit, lambda outputs, labels: {"seen": len(labels)}]
-    result = train_on(logits, labels, {"metric": own}, eval_batch_size=50, val_every=1)
-    assert result.val["mean_logit"] == pytest.approx(logits.mean().item())
-    assert result.val["seen"] == pytest.approx((50 * 50 + 3 * 3) / 53)
-    assert len(re.findall("mean_logit is averaged over batches.*torchmetrics", Path("run/log.txt").read_text())) == 1
+def test_only_a_mean_over_samples_gets_a_train_curve():
+    def both(outputs, labels):
+        hits = (outputs.argmax(1) == labels).double()
+        return {"hits": hits.mean(), "worst": min(hits[labels == label].mean() for label in labels.unique())}
+
+    own = {"both": both, "micro": MulticlassAccuracy(6, average="micro"), "macro": MulticlassAccuracy(6)}
+    collection = Metrics(Classification(6), F.cross_entropy, (), ["f1"], own)
+    assert collection.of_batch(*classification()).keys() == {"top1", "top5", "hits", "micro"}
 
 
-def test_a_split_at_the_size_limit_is_still_seen_whole(monkeypatch):
-    monkeypatch.setattr(function, "MAX_WHOLE_SPLIT_VALUES", 53 * 6)
-    result = train_on(*classification(), {"metric": {"seen": lambda outputs, labels: len(labels)}})
-    assert result.val["seen"] == 53
-
-
-@pytest.mark.parametrize("failure", [ValueError, KeyError, AssertionError, TypeError, None])
-def test_a_function_that_fails_on_training_batches_does_not_stop_the_run(failure):
+def test_a_mean_that_fails_on_a_training_batch_does_not_stop_the_run(logged):
     def picky(outputs, labels):
-        if len(labels) != 14:
-            return len(labels)
-        if failure:
-            raise failure("too few")
-        return None
+        assert len(labels) != 14
+        return labels.double().mean()
 
-    result = train_on(*classification(), {"metric": picky})
-    assert result.val["picky"] == 53
+    logits, labels = classification()
+    assert train_on(logits, labels, {"metric": picky}).val["picky"] == pytest.approx(labels.double().mean())
     assert "train/picky" not in metrics()[-1]
-    assert Path("run/log.txt").read_text().count("picky fails on a single batch") == 1
+    assert logged().count("picky fails on a single batch") == 1
+
+
+@pytest.mark.parametrize(("names", "bytes_an_output"), [(["f1", "balanced-accuracy", "ece"], 0.5), (["auroc"], 5)])
+def test_the_memory_of_a_score_at_21_000_classes(names, bytes_an_output):
+    logits, labels = torch.randn(500, 21_000), torch.arange(500) % 50
+    collection = Metrics(Classification(21_000), F.cross_entropy, (), names, {})
+    with torch.profiler.profile(profile_memory=True) as profile:  # it sees torch's arrays, and tracemalloc NumPy's
+        tracemalloc.start()
+        scores = score_in_batches(collection, logits, labels, range(0, 500, 10))
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    changes = sorted((event.time_range.start, event.self_cpu_memory_usage) for event in profile.events())
+    assert peak + np.cumsum([change for _, change in changes]).max() < bytes_an_output * logits.numel() + 4e6
+    if "auroc" in names:
+        chances = logits.double().softmax(1)
+        expected = np.mean([sk.roc_auc_score(labels == number, chances[:, number]) for number in range(50)])
+        assert scores["auroc"] == pytest.approx(100 * expected)
+
+
+def test_classes_are_ranked_rightly_in_several_blocks(monkeypatch):
+    monkeypatch.setattr("dtrain.tasks.metrics.macro._VALUES_AT_ONCE", 0)
+    monkeypatch.setattr("dtrain.tasks.metrics.macro._FEWEST_CLASSES_AT_ONCE", 4)
+    logits, labels = known_outputs.tags()
+    collection = Metrics(MultiLabel(6), F.mse_loss, (), known_outputs.OF_TAGS, {})
+    scores, expected = score_in_batches(collection, logits, labels.float(), [7]), expected_of_tags(logits, labels)
+    assert scores | {"loss": 0} == pytest.approx(expected | {"loss": 0})
+
+
+@pytest.mark.parametrize("metric", [error_rate, "auroc", MulticlassAUROC(6)])
+def test_a_score_that_would_not_fit_is_refused_before_training_with_its_memory(metric, monkeypatch):
+    monkeypatch.setattr("dtrain.runtime.resources.free_memory", lambda: 1000)
+    with pytest.raises(
+        UserError, match=r"53 samples of 6 outputs needs [\d.]+[kK]B of memory for \w+, and 1[kK]B is free"
+    ):
+        train_on(*classification(), {"metric": metric})
+    assert not Path("run").exists()
+
+
+def test_counted_scores_need_no_memory_and_an_evaluation_that_would_not_fit_is_refused(monkeypatch, capsys):
+    train(steps=1)
+    main.run(["eval", "run", "--json", "--metric", "f1", "ece"])
+    with_outputs = json.loads(capsys.readouterr().out.splitlines()[-1])
+    tables = {path: path.read_bytes() for path in Path("run/eval/val").glob("*.csv")}
+    monkeypatch.setattr("dtrain.commands.evaluate._MOST_OUTPUTS_ALWAYS_KEPT", 0)
+    monkeypatch.setattr("dtrain.runtime.resources.free_memory", lambda: 1000)
+    main.run(["eval", "run", "--json", "--metric", "f1", "ece"])
+    assert json.loads(capsys.readouterr().out.splitlines()[-1]) == with_outputs
+    assert {path: path.read_bytes() for path in tables} == tables
+    assert "outputs" not in np.load("run/eval/val/samples.npz")
+    with pytest.raises(UserError, match="of memory for auroc"):
+        main.run(["eval", "run", "--metric", "auroc"])
+    assert "Evaluating" not in capsys.readouterr().out
+
+
+def test_a_score_that_is_not_defined_on_the_validation_set_cannot_pick_the_best():
+    logits, labels = classification()
+    with pytest.raises(UserError, match="auroc is not defined on a validation set with a single class"):
+        train_on(logits, torch.zeros_like(labels), best_by="auroc", num_classes=6)
+    with pytest.raises(UserError, match="r2 is not defined on a validation set whose targets are all equal"):
+        train_on(logits[:, 0], torch.ones(len(labels)), best_by="r2")
+
+
+def own_score(task, metric, outputs, labels):
+    collection = Metrics(task, lambda outputs, labels: outputs.mean(), (), [], {"own": metric})
+    collection.refuse_doubts()
+    return score_in_batches(collection, outputs, labels, [9])["own"]
+
+
+class Hits(torchmetrics.MeanMetric):
+    def update(self, target, logits):
+        super().update((logits.argmax(1) == target).double())
+
+
+@pytest.mark.parametrize(
+    ("metric", "key"),
+    [
+        (sk.accuracy_score, "top1"),
+        (partial(sk.recall_score, average="macro", labels=[0, 1, 2, 4, 5]), "recall"),
+        (lambda y_true, y_pred: (y_true == y_pred).mean(), "top1"),
+        (lambda y_true, y_pred: (y_true == y_pred.argmax(1)).float().mean(), "top1"),
+        (lambda y_pred, y_true: sk.accuracy_score(y_true, y_pred), "top1"),
+        (lambda y_true, y_score: -np.log(y_score[np.arange(len(y_true)), y_true]).mean() / 100, "loss"),
+        (lambda probs, labels: F.nll_loss(probs.log(), labels) / 100, "loss"),
+        (lambda labels, logits: F.cross_entropy(logits, labels) / 100, "loss"),
+        (lambda preds, target: F.cross_entropy(preds, target) / 100, "loss"),
+        (lambda preds, target: (preds.argmax(-1) == target).double().mean(), "top1"),
+        (lambda preds, target: (preds == target).double().mean(), "top1"),
+        (lambda guesses, labels: (guesses == labels).double().mean(), "top1"),
+        (lambda a, b: (b.argmax(1) == a).double().mean(), "top1"),
+        (Hits(), "top1"),
+    ],
+)
+def test_a_metric_gets_the_arguments_that_its_signature_names(metric, key):
+    logits, labels = classification()
+    score = own_score(Classification(6), metric, logits, labels)
+    assert 100 * score == pytest.approx(expected_of_classes(logits, labels)[key], rel=1e-5)
+
+
+def test_scikit_learns_and_torchmetrics_functions_get_what_they_take_in_every_task():
+    logits, labels = classification()
+    logits, labels = logits[:, :2].sigmoid(), labels % 2  # such logits look like probabilities
+    expected = sk.roc_auc_score(labels, logits[:, 1] - logits[:, 0])
+    for metric in (sk.roc_auc_score, partial(multiclass_auroc, num_classes=2)):
+        assert own_score(Classification(2), metric, logits, labels) == pytest.approx(expected)
+
+    outputs, targets = regression(1)
+    assert own_score(Regression(1), sk.r2_score, outputs, targets) == pytest.approx(sk.r2_score(targets, outputs))
+
+    logits, labels = (tensor[:, 1:3] for tensor in known_outputs.tags())
+    labels = labels.clamp(min=0).float()
+    expected = sk.f1_score(labels, logits > 0, average="macro")
+    assert own_score(MultiLabel(2), partial(sk.f1_score, average="macro"), logits, labels) == pytest.approx(expected)
+    score = own_score(MultiLabel(2), partial(multilabel_auroc, num_labels=2), logits, labels)
+    assert score == pytest.approx(sk.roc_auc_score(labels, logits))
+
+
+@pytest.mark.parametrize(
+    ("task", "metric", "message"),
+    [
+        (Regression(1), lambda a, b: (a - b).mean(), r"of \(outputs, labels\) or of \(labels, outputs\)"),
+        (Classification(3), lambda y_true, y_pred: (y_true == y_pred.argmax(-1)).mean(), "different scores"),
+        (MultiLabel(3), lambda preds, target: (preds > 0.25).eq(target).double().mean(), "different scores"),
+        (Classification(3), sk.f1_score, "average"),
+        (Classification(3), sk.confusion_matrix, "gives 9 values"),
+        (Classification(3), MulticlassAccuracy(3, average=None), "gives 3 values"),
+    ],
+)
+def test_a_metric_whose_meaning_is_unclear_is_refused(task, metric, message):
+    with pytest.raises(UserError, match=message):
+        Metrics(task, F.mse_loss, (), [], {"own": metric}).refuse_doubts()
 
 
 @pytest.mark.parametrize("failure", [ValueError, KeyError, AssertionError])
@@ -145,19 +269,6 @@ def test_a_function_that_needs_the_whole_split_can_pick_the_best(failure):
         return {"size": len(labels)}
 
     assert train_on(*classification(), {"metric": whole_only}, best_by="size", best_mode="max").best["size"] == 53
-
-
-def test_a_torchmetrics_object_that_fails_on_training_batches_does_not_stop_the_run():
-    class Picky(torchmetrics.SumMetric):
-        def update(self, outputs, labels):
-            super().update(len(labels))
-
-        def compute(self):
-            if self.sum_value == 14:
-                raise RuntimeError("too few")
-            return super().compute()
-
-    assert train_on(*classification(), {"metric": Picky()}).val["Picky"] == 53
 
 
 @pytest.mark.parametrize(
@@ -174,7 +285,7 @@ def test_a_torchmetrics_object_that_fails_on_training_batches_does_not_stop_the_
     ],
 )
 def test_best_by_picks_the_checkpoint_in_the_scores_direction(chosen, own, pick):
-    train({"metric": own}, steps=8, val_every=2, max_samples=48, **chosen)
+    train({"metric": own}, steps=8, val_every=2, max_samples=96, **chosen)
     tag = f"val/{summary()['best_by']}"
     assert tag.lower() == f"val/{chosen['best_by']}".lower().replace("-", "_")
     by_step = {report["step"]: report[tag] for report in metrics() if tag in report}
@@ -282,16 +393,14 @@ def test_the_console_leaves_out_top5_for_five_classes_or_fewer(classes, shows_to
 
 
 @pytest.mark.processes
-def test_torchmetrics_is_imported_only_when_a_metric_needs_it():
+def test_no_built_in_score_imports_torchmetrics():
     write_score("other", 1)
     Path("script.py").write_text(
         "import sys\n"
         "from dtrain.cli.main import run\n"
         "run([*sys.argv[1:], '--metric', 'other.py:other'])\n"
-        "run(['eval', 'run'])\n"
-        "print('imported', 'torchmetrics' in sys.modules)\n"
         "run(['eval', 'run', '--metric', 'f1'])\n"
         "print('imported', 'torchmetrics' in sys.modules)\n"
     )
     printed = run(0, *tiny_flags(steps=1), target=["script.py"]).stdout
-    assert re.findall(r"imported (\w+)", printed) == ["False", "True"]
+    assert re.findall(r"imported (\w+)", printed) == ["False"]

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,9 @@ import dtrain
 from dtrain.cli import main
 from dtrain.data.sampling.selection import hold_out
 from dtrain.data.sources.arrays import ArraySource
+from dtrain.data.sources.view import View
 from dtrain.errors import UserError
+from dtrain.runtime.seeding import digest
 from dtrain.tasks.multi_label import MultiLabel
 
 NAMES = ["red", "green", "blue"]
@@ -101,6 +104,24 @@ def test_a_rare_tag_is_held_out_in_proportion():
         assert labels[hold_out(source, MultiLabel(2).strata(labels), 0.2, seed), 1].sum() == 2
 
 
+def test_a_part_of_a_large_table_of_tags_is_checked_and_counted_without_a_copy():
+    table = np.zeros((8000, 4000), np.int8)
+    table[np.arange(8000), np.arange(8000) % 3000] = 1
+    table[7000, 5] = 2
+    source, rows = ArraySource("tags", np.zeros((8000, 1, 1, 3)), table[:, 0], None), np.arange(1000, 8000)
+    source.labels, task = table, MultiLabel(4000)
+    tracemalloc.start()
+    labels = View(source, rows).labels
+    found = digest(labels), task.find_bad_label(labels)[0], len(task.absent_classes(labels)), task.strata(labels)
+    task.summarize_labels(labels)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < table.size / 4
+    assert found[:3] == (digest(table[rows].tobytes()), 6000, 1000)
+    assert found[3].tolist() == (rows % 3000).tolist()
+    assert labels[5].tolist() == np.asarray(labels)[5].tolist() == table[1005].tolist()
+
+
 def test_it_learns_and_every_command_agrees(colours, capsys):
     result = train(**TAGGED, epochs=6, balance_loss=True)
     assert result.best["average_precision"] > 95
@@ -126,9 +147,10 @@ def test_it_learns_and_every_command_agrees(colours, capsys):
         about = json.loads(file.metadata()["dtrain"])
     assert (about["task"], about["classes"]) == ("multi-label", NAMES)
     capsys.readouterr()
-    main.run(["eval", "--pretrained", "model.safetensors", "--model", TAGGED["model"], "--data", "tags.csv", "--json"])
-    expected = expected_of_tags(logits, torch.tensor(LABELS))["loss"]
-    assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(expected, rel=1e-4)
+    header, *lines = Path("tags.csv").read_text().splitlines()
+    Path("held.csv").write_text("\n".join([header, *(lines[number] for number in numbers(keys))]))
+    main.run(["eval", "--pretrained", "model.safetensors", "--model", TAGGED["model"], "--data", "held.csv", "--json"])
+    assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(expected["loss"], rel=1e-4)
 
 
 def test_eval_scores_each_class_and_lists_the_worst_mistakes():

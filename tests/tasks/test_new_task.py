@@ -118,7 +118,8 @@ def test_mixing_blends_its_targets_as_replay_shows():
     seen = []
 
     def step(model, batch):
-        seen.append(batch)
+        if len(batch.labels) == 24:  # not a trial
+            seen.append(batch)
         return {"loss": (model(batch.images) - batch.targets).square().mean()}
 
     train({"train_step": step}, **SETTINGS, mixup=1, cutmix=1, steps=3)

@@ -63,8 +63,8 @@ def optimizer_of_another_model():
         ({"callbacks": object()}, "got object, which cannot be called"),
         ({"metric": {"score": "f1"}}, r"Config\(metric='f1'\)"),
         ({"metric": "accuracy"}, "Accuracy is always reported, as top1"),
-        ({"metric": sk.f1_score}, r"f1_score\(labels.cpu\(\), outputs.argmax\(1\).cpu\(\)\)"),
-        ({"metric": MulticlassConfusionMatrix(10)}, "gives a confusion matrix"),
+        ({"metric": sk.f1_score}, "f1_score fails on made-up .*average"),
+        ({"metric": MulticlassConfusionMatrix(10)}, "gives 100 values"),
     ],
 )
 def test_a_mistaken_part_is_refused_before_training(parts, message):
@@ -94,20 +94,6 @@ def test_best_by_follows_the_member_of_a_collection(logged, key, direction):
     members = {"recall": MulticlassRecall(10), "gap": MulticlassCalibrationError(10)}
     train({"metric": MetricCollection(members, prefix="my_")}, best_by=key, steps=1)
     assert f"Best: by the {direction} val/{key}" in logged()
-
-
-def test_a_score_for_each_class_is_not_averaged_without_a_word(logged):
-    train({"metric": {"by_class": MulticlassRecall(10, average=None), "macro": MulticlassRecall(10)}}, steps=1)
-    assert "by_class gives 10 values" in logged()
-    assert "macro gives" not in logged()
-
-
-def test_a_score_that_runs_with_its_arguments_swapped_gets_a_warning(logged):
-    def total(y_true, y_pred):
-        return y_true.sum()
-
-    train({"metric": total}, steps=1)
-    assert "The metric total takes y_true first" in logged()
 
 
 @pytest.mark.parametrize("is_trainable", [True, False])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,46 +23,35 @@ from dtrain.trackers.tensorboard import TensorBoard
 _EVENTS_SUFFIX = ".dtrain-eval"
 
 
-class Scored(NamedTuple):
-    """One evaluated sample."""
+def write_eval_files(
+    folder: Path, samples: ScoredSamples, indices: Sequence[int], predictions: Sequence[Any], stream: Prefetcher
+) -> None:
+    """It replaces what an earlier evaluation left in `folder`. `stream` can read the images at `indices` again."""
+    task, keys = samples.task, samples.keys.tolist()
+    analysis = task.analyse(keys, samples.labels, predictions)
 
-    index_in_split: int
-    key: str
-    label: Any
-    prediction: Any
-
-
-def write_eval_files(folder: Path, samples: Sequence[Scored], arrays: ScoredSamples, stream: Prefetcher) -> None:
-    """It replaces what an earlier evaluation left in `folder`. `stream` can read the samples' images again."""
-    task = arrays.task
-    indices, keys, labels, predictions = zip(*samples, strict=True)
-    analysis = task.analyse(keys, np.array(labels), predictions)
-
-    rows = [
-        {"key": key, "label": task.readable_label(label), **task.prediction_row(prediction)}
-        for _, key, label, prediction in samples
-    ]
-    tables: dict[str, list[Sequence[Any]]] = {
-        "predictions": [list(rows[0]), *(list(row.values()) for row in rows)],
-        **analysis.tables,
-    }
-    for name, table in tables.items():
+    with output(folder / "predictions.csv") as file:  # row by row, since a row of tags has a cell for each class
+        file.write(to_csv([["key", "label", *task.prediction_row(predictions[0])]]))
+        for key, label, prediction in zip(keys, samples.labels, predictions, strict=True):
+            file.write(to_csv([[key, task.readable_label(label.tolist()), *task.prediction_row(prediction).values()]]))
+    for name, table in analysis.tables.items():
         with output(folder / f"{name}.csv") as file:
             file.write(to_csv(table))
 
     with output(folder / scored_samples.FILE_NAME) as file:
-        arrays.save(file)
+        samples.save(file)
 
     drawn = dict(analysis.pictures)
     for name in ("mistakes", "roc", "precision_recall"):  # which not every evaluation has
         (folder / f"{name}.png").unlink(missing_ok=True)
-    if arrays.one_against_rest:
-        drawn |= draw_curves(arrays.one_against_rest, task.class_names)
+    if samples.one_against_rest and samples.outputs is not None:
+        drawn |= draw_curves(samples.one_against_rest, task.class_names)
     if analysis.mistakes:
         images = _read_images(stream, [indices[row] for row in analysis.mistakes])
         drawn["mistakes"] = pictures.grid(images, list(analysis.mistakes.values()))
     _write_pictures(folder, drawn)
-    log.info(f"Wrote {', '.join(f'{name}.csv' for name in tables)} and {scored_samples.FILE_NAME} in {folder}")
+    tables = ", ".join(f"{name}.csv" for name in ("predictions", *analysis.tables))
+    log.info(f"Wrote {tables} and {scored_samples.FILE_NAME} in {folder}")
 
 
 def _write_pictures(folder: Path, drawn: dict[str, Image.Image]) -> None:

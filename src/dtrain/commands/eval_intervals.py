@@ -51,7 +51,8 @@ def _by_scoring_again(key: str, samples: ScoredSamples, metrics: Metrics, device
     if samples.outputs is None or samples.outputs.size > _MOST_VALUES_RESCORED:
         log.info(f"{key} gets no interval: it would be called {FEWEST_RESAMPLES} times, on too many outputs.")
         return None
-    outputs, labels = torch.from_numpy(samples.outputs).to(device), torch.from_numpy(samples.labels).to(device)
+    outputs = torch.from_numpy(samples.outputs).to(device)
+    labels = torch.from_numpy(samples.labels).to(device, samples.task.label_dtype)
     alone = World(device=device)
     every_row = np.arange(len(labels))
 

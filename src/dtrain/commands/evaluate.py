@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from dtrain.commands.eval_files import Scored, write_eval_files
+from dtrain.commands.eval_files import write_eval_files
 from dtrain.commands.eval_intervals import find_intervals, log_intervals
 from dtrain.config import Config
 from dtrain.config.python_objects import is_placeholder
@@ -29,13 +30,17 @@ from dtrain.runs.resolve import resolve
 from dtrain.runs.scored_split import ScoredSplit, split_to_score
 from dtrain.runtime.logs import configure_logging, log
 from dtrain.runtime.progress import track
+from dtrain.runtime.selected_rows import in_pieces
 from dtrain.tasks import Task
 from dtrain.tasks.base import significant_digits
 from dtrain.tasks.metrics.collection import Metrics
-from dtrain.tasks.metrics.function import MAX_WHOLE_SPLIT_VALUES
+from dtrain.tasks.metrics.whole_split import gather_rows
+from dtrain.tasks.one_against_rest import RANKED
 from dtrain.tasks.scored_samples import ScoredSamples
 from dtrain.trackers.console import format_scores
 
+_MOST_OUTPUTS_ALWAYS_KEPT = 100_000_000  # 400 MB, or twice ImageNet's validation set
+_COPIES_OF_KEPT_OUTPUTS = 4  # at most: by batch, joined, and two for the intervals and the tables
 # With only these, a run's own split is scored as the run itself scored it.
 _FLAGS_THAT_KEEP_THE_OUTPUTS = {
     "data", "data_root", "metric", "topk", "batch_size", "eval_batch_size", "workers", "worker_type", "device",
@@ -53,7 +58,8 @@ class SplitResults(NamedTuple):
 
     scores: dict[str, float]
     samples: ScoredSamples
-    predictions: list[Scored]
+    indices: list[int]  # of the samples in the split
+    predictions: list[Any]
     split: ScoredSplit
     folder_name: str  # in RUN/eval/
     hidden_scores: set[str]
@@ -74,7 +80,7 @@ def evaluate_run(run: str | None, ema: bool, split: str | None, out: str | None,
         log_intervals(scores, intervals, samples, hidden)
         folder = Path(out).expanduser() if out else default_folder(run, results.folder_name)
         if folder:
-            write_eval_files(folder, results.predictions, samples, results.stream)
+            write_eval_files(folder, samples, results.indices, results.predictions, results.stream)
     remarks: dict[str, Any] = {}
     for key, (low, high) in intervals.items():  # as plain numbers, since programs go through the object's values
         remarks |= {f"{key}_low": significant_digits(low), f"{key}_high": significant_digits(high)}
@@ -88,9 +94,12 @@ def evaluate_run(run: str | None, ema: bool, split: str | None, out: str | None,
 
 
 def score_split(
-    run: str | None, ema: bool, split: str | None, flags: dict[str, Any], world: World
+    run: str | None, ema: bool, split: str | None, flags: dict[str, Any], world: World, keep_outputs: bool = False
 ) -> SplitResults | None:
-    """Every rank must call this. It runs the model over the split, and returns the results on rank 0."""
+    """Every rank must call this. It runs the model over the split, and returns the results on rank 0.
+
+    Of a large split it keeps the outputs only if a score or the predictions need them, or with `keep_outputs`.
+    """
     trained = inference_setup.open_weights(run, ema, flags)
     if split is None and "test_data" in flags and "val_data" not in flags:
         split = "test"
@@ -103,10 +112,16 @@ def score_split(
     model = inference_setup.model_on_device(config, weights, task.num_outputs, world)
     loss = parts.load_losses(config, task, Objects(), train_data=None).evaluation
     metrics = parts.load_metrics(config, task, loss, Objects())
+    metrics.refuse_doubts()
+    keep_outputs |= _needs_outputs(task, metrics) or len(source) * task.num_outputs <= _MOST_OUTPUTS_ALWAYS_KEPT
+    kept_bytes = _COPIES_OF_KEPT_OUTPUTS * len(source) * task.bytes_of_a_sample() if keep_outputs else 0
+    metrics.check_memory(len(source), world, besides={"each sample's outputs": kept_bytes})
 
     log.info(f"Evaluating {weights.name} on {source.name}")
     bad_samples = BadSamples(config.max_bad_samples)
-    scored: list[Scored] = []
+    indices: list[int] = []
+    predictions: list[Any] = []
+    outputs_by_batch: list[np.ndarray] = []
     arrays_by_batch: list[ScoredSamples] = []
     stream = streams.eval_stream(source, config, world, task, transform=parts.load_part("eval_transform", config))
 
@@ -114,26 +129,35 @@ def score_split(
         dtype = autocast_dtype(config.precision, world.device)
         results = validation.run_model(model, stream, task, world, dtype=dtype, bad_samples=bad_samples)
         for batch, outputs in track(results, stream.sampler.steps, "Evaluating"):
-            indices = batch.indices.tolist()
-            predictions = task.predictions(outputs, max(config.topk))
-            scored.extend(map(Scored, indices, map(source.key, indices), batch.labels.tolist(), predictions))
+            indices.extend(batch.indices.tolist())
+            if keep_outputs:
+                outputs_by_batch.append(outputs.to("cpu", copy=True).numpy())
+            else:
+                predictions.extend(task.predictions(outputs, max(config.topk)))
             arrays_by_batch.append(_as_arrays(batch, outputs, source, task, metrics))
             yield batch, outputs
 
     with closing(stream):
         scores = validation.score(batches(), metrics, len(source), world)
-    everyones = [sample for of_rank in world.gather(scored) for sample in of_rank]
-    arrays_by_batch = [arrays for of_rank in world.gather(arrays_by_batch) for arrays in of_rank]
+    indices, predictions, arrays_by_batch = (_gather(own, world) for own in (indices, predictions, arrays_by_batch))
+    all_outputs = gather_rows(outputs_by_batch, world)
     if world.rank != 0:
         return None
 
-    samples = ScoredSamples.joined(arrays_by_batch)
+    samples = replace(ScoredSamples.joined(arrays_by_batch), outputs=all_outputs)
+    if all_outputs is not None:
+        for piece in in_pieces(all_outputs):
+            predictions += task.predictions(torch.from_numpy(piece), max(config.topk))
+    if is_placeholder(chosen.config.loss):  # the built-in one is another score
+        del scores["loss"]
+        samples = replace(samples, scores={key: values for key, values in samples.scores.items() if key != "loss"})
     if chosen.is_own and ema and flags.keys() <= _FLAGS_THAT_KEEP_THE_OUTPUTS:
         samples = replace(samples, checkpoint=weights.digest)
     return SplitResults(
         scores=scores,
         samples=samples,
-        predictions=everyones,
+        indices=indices,
+        predictions=predictions,
         split=chosen,
         folder_name=chosen.name if chosen.is_own else _name_of_other_data(chosen, flags),
         hidden_scores=task.uninformative_scores() - {config.best_by},
@@ -143,26 +167,33 @@ def score_split(
     )
 
 
+def _needs_outputs(task: Task, metrics: Metrics) -> bool:
+    return task.likeliest(torch.zeros(1, task.num_outputs)) is None or any(map(metrics.reports, RANKED))
+
+
+def _gather(own: list[Any], world: World) -> list[Any]:
+    return [item for of_rank in world.gather(own) for item in of_rank]
+
+
 def _as_arrays(batch: Batch, outputs: Tensor, source: Source, task: Task, metrics: Metrics) -> ScoredSamples:
     indices = batch.indices.tolist()
-    outputs_fit = len(source) * task.num_outputs <= MAX_WHOLE_SPLIT_VALUES
     return ScoredSamples(
         task=task,
         keys=np.array([source.key(index) for index in indices]),
         groups=np.array([source.groups[index] for index in indices]) if source.groups else None,
-        labels=batch.labels.to("cpu", copy=True).numpy(),
-        outputs=outputs.to("cpu", copy=True).numpy() if outputs_fit else None,
+        labels=task.kept_labels(batch.labels),
+        outputs=None,
+        likeliest=task.likeliest(outputs),
         scores={key: values.float().cpu().numpy() for key, values in metrics.of_samples(outputs, batch.labels).items()},
     )
 
 
 def _without_python_objects(config: Config) -> Config:
-    """A stored config cannot bring back what was passed in from Python. Evaluation goes on without it, and says so."""
+    """A stored config cannot bring back a loss or a metric that was passed in from Python, so those are left out."""
     changes: dict[str, Any] = {}
-    for name in ("loss", "eval_transform"):
-        if is_placeholder(getattr(config, name)):
-            log.warning(f"This run's {name} was passed in from Python, so the built-in one stands in.")
-            changes[name] = None
+    if is_placeholder(config.loss):
+        log.warning("This run's loss was passed in from Python, so it is left out. Give --loss file.py:function.")
+        changes["loss"] = None
     metrics = config.metric
     if any(map(is_placeholder, metrics)):
         log.warning("This run's metric was passed in from Python, so it is left out. Give --metric file.py:function.")

@@ -127,6 +127,13 @@ def make_plan(
     losses = parts.load_losses(config, task, objects, train_set)
     own_parts = parts.load_parts(config, objects)
     metrics = parts.load_metrics(config, task, losses.evaluation, objects)
+    best_by = metrics.best_by(config.best_by, config.best_mode)
+    if not stored:
+        metrics.refuse_doubts()
+        if "val" in dataset.splits and dataset.splits["val"].labels_at_hand:
+            metrics.check_can_pick(best_by, dataset.splits["val"].labels)
+    if read_images:  # a plan that is only tried out may run on another machine
+        metrics.check_memory(max(len(dataset.splits.get(name, ())) for name in ("val", "test")), world)
     schedule = Schedule(config, steps_per_epoch, peak_lr(config, config.lr, config.batch_size), own_parts.schedule)
     schedule.check()
     described = {setting: parents.describe(setting, weights) for setting, weights in of_parents.items()}
@@ -146,7 +153,7 @@ def make_plan(
         teacher=teacher,
         loss=losses.train,
         metrics=metrics,
-        best_by=metrics.best_by(config.best_by, config.best_mode),
+        best_by=best_by,
         schedule=schedule,
     )
 

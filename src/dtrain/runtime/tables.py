@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
-# Signs and numbers, which can name no function and no cell: the classes -1 and +, a range, a key such as -1/7.png.
-_HARMLESS = re.compile(r"[-+][-+0-9. ]*(?:(?<=[0-9])[eE][-+]?[0-9]+)?|[-+][0-9.]*/[\w./ -]*\.[A-Za-z0-9]+")
+# These start as a formula does, and are none: the classes -1 and ++, and the key -1/7.png.
+_NO_FORMULA = re.compile(r"[-+]([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[-+]+|[-+][0-9.]*/[\w./ -]*\.[A-Za-z]\w*")
 
 
 def to_csv(rows: Iterable[Sequence[Any]]) -> bytes:
@@ -26,7 +26,7 @@ def to_csv(rows: Iterable[Sequence[Any]]) -> bytes:
 
 
 def _escape_formula(cell: Any) -> Any:
-    if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS) and not _HARMLESS.fullmatch(cell):
+    if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS) and not _NO_FORMULA.fullmatch(cell):
         return f"'{cell}"
     return cell
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dtrain.config import DataConfig, OptimConfig
 from dtrain.errors import UserError, abbreviate
+from dtrain.runtime.selected_rows import in_pieces
 from dtrain.tasks import class_reports
 from dtrain.tasks.base import Analysis, LabelledData, Loss, Losses, Task, significant_digits
 from dtrain.tasks.class_weights import ClassWeights, given_weights
@@ -220,11 +221,14 @@ class Classification(Task):
 
     def label_doubts(self, outputs: Tensor, labels: np.ndarray) -> np.ndarray:
         """The probability of the likeliest other class, less that of the label."""
-        chances = self.probabilities(outputs).numpy()
-        rows = np.arange(len(labels))
-        of_label = chances[rows, labels]
-        chances[rows, labels] = 0
-        return chances.max(1) - of_label
+        doubts: list[float] = []
+        for piece in in_pieces(outputs):
+            chances = self.probabilities(torch.as_tensor(piece)).numpy()
+            cells = np.arange(len(piece)), labels[len(doubts) : len(doubts) + len(piece)]
+            of_label = chances[cells]
+            chances[cells] = 0
+            doubts += (chances.max(1) - of_label).tolist()
+        return np.array(doubts)
 
 
 def _cross_entropy(outputs: Tensor, targets: Tensor, weights: ClassWeights, config: OptimConfig) -> Tensor:

@@ -1,7 +1,7 @@
 """What `dtrain eval` keeps of each sample, from which any score or interval can be worked out again."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +15,7 @@ from dtrain.runtime.files import DAMAGED_ARRAYS
 from dtrain.runtime.selected_rows import in_pieces
 from dtrain.tasks import Task, task_named
 from dtrain.tasks.macro_statistics import MacroStatistics
-from dtrain.tasks.one_against_rest import RANKED, OneAgainstRest
+from dtrain.tasks.one_against_rest import OneAgainstRest
 from dtrain.tasks.resampling import Bootstrap, Statistic, mean_of
 
 FILE_NAME = "samples.npz"
@@ -63,10 +63,6 @@ class ScoredSamples:
             return mean_of(values, low=0 if values.min() >= 0 else -math.inf, high=100 if is_accuracy else math.inf)
         macro_average = self._macro_statistics.statistic(key) if self._macro_statistics else None
         return macro_average or self.task.statistic(key, self.labels, self.outputs, self.likeliest)
-
-    def lacks_outputs_for(self, keys: Iterable[str]) -> bool:
-        """Whether one of the built-in scores `keys` needs outputs that were not kept."""
-        return self.outputs is None and (self.likeliest is None or any(key in RANKED for key in keys))
 
     @cached_property
     def one_against_rest(self) -> OneAgainstRest | None:

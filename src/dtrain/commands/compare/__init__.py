@@ -36,7 +36,7 @@ def compare(places: Sequence[str], settings: CompareConfig, eval_flags: dict[str
         cure = "--test-data" if settings.split == "test" else "--val-data, --val-fraction or --folds"
         raise UserError(f"None of these runs has {settings.split} scores. Train them with {cure}.")
     keys = choose_scores(runs, settings.metric)
-    _warn_of_misleading_scores(runs, keys)
+    _check_scores_compare(runs, keys)
     if any(run.scores and key not in run.scores for run in runs for key in keys):
         by_sample.add_missing_scores(runs, keys, settings.split, eval_flags)
 
@@ -45,7 +45,11 @@ def compare(places: Sequence[str], settings: CompareConfig, eval_flags: dict[str
     rows = make_rows(runs, settings.each_run or are_two_named)
     descending = higher_is_better(keys[0], runs, settings.best_mode)
     comparison = Comparison(settings.split, keys, descending, _sorted(rows, keys[0], descending))
-    _warn_if_uneven(comparison, settings.each_run or are_two_named)
+    if settings.split == "val" and not (settings.each_run or are_two_named):
+        _check_same_folds(rows)
+    unscored = [run.name for run in runs if run.scores.get(keys[0]) is None]
+    if unscored:
+        log.warning(f"There is no finite {keys[0]} for {abbreviate(unscored)}, so their rows have none.")
 
     if settings.paired and len(rows) == 1:
         raise UserError("--paired needs two rows, and these runs make one. Add --each-run, or name more runs.")
@@ -59,10 +63,10 @@ def compare(places: Sequence[str], settings: CompareConfig, eval_flags: dict[str
     _print(comparison, settings)
 
 
-def _warn_of_misleading_scores(runs: list[StoredRun], keys: list[str]) -> None:
+def _check_scores_compare(runs: list[StoredRun], keys: list[str]) -> None:
     losses = reported_losses(runs)
     if "loss" in keys and len(losses) > 1:
-        log.warning(
+        raise UserError(
             f"These runs report different losses ({abbreviate(losses)}), so a lower loss does not mean a better "
             "model. Compare them by another --metric."
         )
@@ -81,13 +85,17 @@ def _sorted(rows: list[Row], key: str, descending: bool) -> list[Row]:
     return sorted(scored, key=lambda row: row.spread(key).mean, reverse=descending) + unscored
 
 
-def _warn_if_uneven(comparison: Comparison, each_run: bool) -> None:
-    key = comparison.keys[0]
-    unscored = [run.name for row in comparison.rows for run in row.runs if run.scores.get(key) is None]
-    if unscored:
-        log.warning(f"There is no finite {key} for {abbreviate(unscored)}, so their rows have none.")
-    if not each_run and len(set(map(_fold_shares, comparison.rows))) > 1:
-        log.warning("The rows do not all have the same folds, so their means are of different samples.")
+def _check_same_folds(rows: list[Row]) -> None:
+    """Rows that were split in other ways show that in a column. One that merely lacks a fold would not."""
+    first_of_kind: dict[tuple[Any, Any], Row] = {}
+    for row in rows:
+        settings = row.runs[0].settings
+        first = first_of_kind.setdefault((settings.get("folds"), settings.get("fold_field")), row)
+        if _fold_shares(row) != _fold_shares(first):
+            raise UserError(
+                f"{first.name} and {row.name} do not have the same folds, so their means would be of different "
+                "samples. Train the missing runs, or give --each-run."
+            )
 
 
 def _fold_shares(row: Row) -> frozenset[tuple[int | None, float]]:

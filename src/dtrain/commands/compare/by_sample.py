@@ -14,6 +14,7 @@ from dtrain.config.comparing import CompareConfig
 from dtrain.errors import UserError, did_you_mean
 from dtrain.runtime.logs import log
 from dtrain.tasks import task_named
+from dtrain.tasks.one_against_rest import RANKED
 from dtrain.tasks.resampling import FEW_GROUPS
 
 
@@ -30,7 +31,7 @@ def add_missing_scores(runs: Sequence[StoredRun], keys: Sequence[str], split: st
     for run in runs:
         missing = [key for key in keys if key not in run.scores and key in built_in[run]]
         if missing and run.scores:
-            samples = Predictions(split, eval_flags).of(run)
+            samples = Predictions(split, eval_flags).of(run, with_outputs=any(key in RANKED for key in missing))
             for key in missing:
                 statistic = samples.statistic(key)
                 run.scores[key] = samples.bootstrap().estimate(statistic) if statistic else None
@@ -45,11 +46,12 @@ def add_intervals(comparison: Comparison, settings: CompareConfig, eval_flags: d
     if settings.out_of_fold:
         check_folds(rows)
 
-    first = pool_of(rows[0], predictions)
+    ranks = any(key in RANKED for key in comparison.keys)
+    first = pool_of(rows[0], predictions, with_outputs=ranks or settings.out_of_fold)
     if settings.out_of_fold:
         comparison.suspects = write_out_of_fold(first, out)
     for row in rows:
-        pool = first if row is rows[0] else pool_of(row, predictions)
+        pool = first if row is rows[0] else pool_of(row, predictions, with_outputs=ranks)
         if settings.out_of_fold:
             row.out_of_fold = {key: pool.estimate(key) for key in comparison.keys}
         if settings.paired and pool is not first:

@@ -13,6 +13,7 @@ from dtrain.commands.compare.rows import Row
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.files import output
 from dtrain.runtime.logs import log
+from dtrain.runtime.selected_rows import in_pieces
 from dtrain.runtime.tables import to_csv
 from dtrain.tasks.base import significant_digits
 
@@ -20,7 +21,7 @@ _CLASSES_LISTED = 5
 
 
 def check_folds(rows: Sequence[Row]) -> None:
-    """Refuse runs without folds, and warn of a cross-validation that lacks some."""
+    """Refuse runs without folds, and a cross-validation that lacks some."""
     for row in rows:
         folds_by_seeds = defaultdict(set)
         for run in row.runs:
@@ -33,19 +34,20 @@ def check_folds(rows: Sequence[Row]) -> None:
         expected = set(range(row.runs[0].settings.get("folds", 0))).union(*folds_by_seeds.values())
         for (seed, _), folds in folds_by_seeds.items():
             if folds != expected:
-                log.warning(
-                    f"{row.name}: seed {seed} lacks fold(s) {abbreviate(sorted(expected - folds))}, so its "
-                    "predictions cover only a part of the data."
+                raise UserError(
+                    f"--out-of-fold: seed {seed} of {row.name} lacks fold(s) {abbreviate(sorted(expected - folds))}, "
+                    "so its predictions would cover only a part of the data. Train those, or name the other runs."
                 )
 
 
 def write_out_of_fold(pool: Pool, folder: Path) -> list[dict[str, Any]]:
     """Write `out_of_fold.csv` and `mislabelled.csv`, and return the second's rows, the most doubtful first."""
     samples, task, outputs = pool.samples, pool.samples.task, pool.mean_outputs()
-    if outputs is None or not np.isfinite(outputs).all():
-        log.warning(f"The outputs of {pool.name} are not finite, or too many to keep, so no file is written.")
-        return []
-    predictions = task.predictions(torch.from_numpy(outputs), _CLASSES_LISTED)
+    if not np.isfinite(outputs).all():
+        raise UserError(f"--out-of-fold: the outputs of {pool.name} are not finite. Name the other runs.")
+    predictions = []
+    for piece in in_pieces(outputs):
+        predictions += task.predictions(torch.from_numpy(piece), _CLASSES_LISTED)
     doubts = task.label_doubts(torch.from_numpy(outputs), samples.labels)
     doubted = task.doubted_classes(torch.from_numpy(outputs), samples.labels)
 

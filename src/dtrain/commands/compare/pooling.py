@@ -60,25 +60,24 @@ class Pool:
     def estimate(self, key: str) -> Estimate:
         return _estimate(self.samples.bootstrap(), self.statistic(key))
 
-    def mean_outputs(self) -> np.ndarray | None:
-        """Each sample's outputs, averaged over the repeats that have it. None if there were too many to keep."""
+    def mean_outputs(self) -> np.ndarray:
+        """Each sample's outputs, averaged over the repeats that have it. The pool must have been made with those."""
         outputs = [repeat.outputs for repeat in self._repeats if repeat.outputs is not None]
-        if len(outputs) < len(self._repeats):
-            return None
         total = np.zeros((len(self.coverage), *outputs[0].shape[1:]), np.float32)
         counts = np.zeros((len(total), *[1] * (total.ndim - 1)), np.float32)
         for values, places in zip(outputs, self._places, strict=True):
             total[places] += values
             counts[places] += 1
-        return total / counts
+        total /= counts
+        return total
 
 
-def pool_of(row: Row, predictions: Predictions) -> Pool:
+def pool_of(row: Row, predictions: Predictions, with_outputs: bool) -> Pool:
     """It evaluates the row's runs, if that has not been done."""
     repeats = defaultdict(list)
     for run in row.runs:
         is_a_part = predictions.split == "val" and run.fold is not None
-        repeats[run.seeds if is_a_part else run.folder].append(predictions.of(run))
+        repeats[run.seeds if is_a_part else run.folder].append(predictions.of(run, with_outputs))
     return Pool([_joined_folds(folds, row.name) for folds in repeats.values()], row.name)
 
 

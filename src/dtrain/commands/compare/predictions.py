@@ -28,38 +28,39 @@ class Predictions:
         self.split = split
         self._eval_flags = eval_flags
 
-    def of(self, run: StoredRun) -> ScoredSamples:
-        """What `dtrain eval` or an earlier comparison has left for the run's best weights, or else a new evaluation."""
-        if not run.scores:
-            raise UserError(f"{run.folder} has no {self.split} scores. Name the other runs.")
-        return self._stored_or_new(run)
-
     def _split_of(self, run: StoredRun) -> str:
         """The name by which `dtrain eval` knows the compared split of this run."""
         return "test" if run.validated_on_test else self.split
 
-    def _stored_or_new(self, run: StoredRun) -> ScoredSamples:
+    def of(self, run: StoredRun, with_outputs: bool) -> ScoredSamples:
+        """What `dtrain eval` or an earlier comparison has left for the run's best weights, or else a new evaluation.
+
+        Unless `with_outputs`, a large split comes with only each sample's likeliest class.
+        """
+        if not run.scores:
+            raise UserError(f"{run.folder} has no {self.split} scores. Name the other runs.")
         weights = digest(checkpoint.read_bytes(checkpoint_in(run.folder, "best.pt", "last.pt")))
         by_eval = run.folder / "eval" / self._split_of(run) / scored_samples.FILE_NAME
         own = run.folder / "eval" / "compare" / f"{self.split}.npz"  # not eval's file, which may be of other flags
         for path in (by_eval, own):
             with suppress(UserError):  # it is absent or damaged
                 samples = ScoredSamples.load(path)
-                if samples.checkpoint == weights:
+                is_enough = samples.outputs is not None or (samples.likeliest is not None and not with_outputs)
+                if samples.checkpoint == weights and is_enough:
                     return samples
 
-        samples = self._evaluate(run)
+        samples = self._evaluate(run, with_outputs)
         if default_folder(str(run.folder), "compare"):
             with suppress(UserError), output(own) as file:  # the file only saves time
                 samples.save(file)
         return samples
 
-    def _evaluate(self, run: StoredRun) -> ScoredSamples:
+    def _evaluate(self, run: StoredRun, with_outputs: bool) -> ScoredSamples:
         split = None if self.split == "val" else self.split  # without a validation set, a run validates on its test set
         flags = self._eval_flags | {"metric": None}
         try:
             with launch(Config(**flags)) as (world, _):
-                results = score_split(str(run.folder), ema=True, split=split, flags=flags, world=world)
+                results = score_split(str(run.folder), True, split, flags, world, keep_outputs=with_outputs)
             assert results is not None, "there is only one rank"
             if not results.split.is_own:
                 raise UserError("its images or labels are no longer those that it was scored on. Restore them.")

@@ -54,7 +54,9 @@ class TorchMetric(Metric):
         self._has_samples = False
 
     def update(self, outputs: Tensor, labels: Tensor) -> None:
-        self._metric.update(*self._reading.arguments(outputs.to("cpu", copy=True), labels.to("cpu", copy=True), self._task))
+        self._metric.update(
+            *self._reading.arguments(outputs.to("cpu", copy=True), labels.to("cpu", copy=True), self._task)
+        )
         self._has_samples = True
 
     def compute(self, world: World) -> dict[str, float]:

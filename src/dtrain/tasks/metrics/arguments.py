@@ -80,7 +80,9 @@ def readings_of(function: Callable[..., Any], task: Task) -> list[list[Reading]]
         forms = [["predicted classes", "probabilities", "outputs"]]
     elif words & _VAGUE_WORDS:
         # A function of class numbers fails on logits, which have another shape. One of tags need not.
-        forms = [["outputs", "predicted classes"]] if task.label_form == "tags" else [["outputs"], ["predicted classes"]]
+        forms = (
+            [["outputs", "predicted classes"]] if task.label_form == "tags" else [["outputs"], ["predicted classes"]]
+        )
     as_arrays = [False]
     if truth == "y_true":
         as_arrays = [labels_first, not labels_first]

@@ -38,13 +38,14 @@ class UsersFunction(WholeSplit):
         """It also settles how the function is called."""
         groups = readings_of(self._score, self._task)
         is_plain = groups == [[Reading()]]
+        expected_errors = _UNDEFINED_ON_MADE_UP_OUTPUTS + (() if is_plain else _WRONG_KIND_OF_ARGUMENT)
         failures = []
         for group in groups:
             results = {}
             for reading in group:
                 try:
                     results[reading] = self._call_quietly(reading, outputs, labels)
-                except _UNDEFINED_ON_MADE_UP_OUTPUTS + (() if is_plain else _WRONG_KIND_OF_ARGUMENT) as error:
+                except expected_errors as error:
                     failures.append(f"{reading} ({type(error).__name__}: {str(error)[:200]})")
             if results:
                 return self._settle(results)

@@ -14,7 +14,7 @@ from dtrain.tasks.base import Task
 from dtrain.tasks.metrics.base import Metric
 from dtrain.tasks.one_against_rest import RANKED, OneAgainstRest, count_rivals, from_counts, from_rivals
 
-_VALUES_AT_ONCE = 2**20
+_VALUES_AT_ONCE = 2**18
 _FEWEST_CLASSES_AT_ONCE = 16  # whose outputs fill a line of the processor's cache
 
 

@@ -17,7 +17,9 @@ from dtrain.tasks.metrics.base import Metric
 class WholeSplit(Metric):
     """Rank 0 gathers all outputs and labels, in the split's order, and calls `score` on them, on the CPU."""
 
-    def __init__(self, name: str, score: Callable[[Tensor, Tensor], Any], task: Task, higher_is_better: bool | None) -> None:
+    def __init__(
+        self, name: str, score: Callable[[Tensor, Tensor], Any], task: Task, higher_is_better: bool | None
+    ) -> None:
         self.keys = [name]
         self.higher_is_better = higher_is_better
         self.kept_bytes = task.bytes_of_a_sample()
