@@ -1,7 +1,6 @@
 """Opening what a run left, a weights file or published weights."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,7 +11,7 @@ from dtrain.config import Config, ResolvedConfig
 from dtrain.config.python_objects import is_placeholder, refuse_placeholders
 from dtrain.errors import UserError
 from dtrain.models import hub
-from dtrain.models.hub.names import is_repository
+from dtrain.models.hub.names import is_repository, pretrained_of
 from dtrain.models.weights import Weights, published
 from dtrain.runs import checkpoint, migrate, weights_file
 from dtrain.runs.header import header_of
@@ -73,28 +72,28 @@ def _weights_in(data: bytes, path: Path, ema: bool = True) -> Weights:
 
 def find_weights(config: Config) -> Weights | None:
     """What `--pretrained` names: published weights, a run, or a file of tensors."""
-    if not config.pretrained:
+    pretrained = pretrained_of(config)
+    if not pretrained:
         return None
-    if config.pretrained is True or not os.path.exists(os.path.expanduser(config.pretrained)):
-        return _published(config)
-    path = weights_file.in_hub_folder(Path(config.pretrained).expanduser())
-    path = path or checkpoint_in(config.pretrained, "best.pt", "last.pt")
+    if pretrained is True or not os.path.exists(os.path.expanduser(pretrained)):
+        return _published(config, pretrained)
+    path = weights_file.in_hub_folder(Path(pretrained).expanduser())
+    path = path or checkpoint_in(pretrained, "best.pt", "last.pt")
     data, contents = weights_file.load(path)
     if {"format", "classes", "config"} <= contents.keys():
         return _weights_in(data, path)
     return weights_file.describe(path, data, contents, config)
 
 
-def _published(config: Config) -> Weights:
+def _published(config: Config, variant: bool | str) -> Weights:
     model = config.model or "resnet18"
     if not is_placeholder(model):
         models.check_name(model)
     if not is_repository(model):
-        return published(model, config.pretrained)
-    if config.pretrained is not True:
-        raise UserError(f"--pretrained {config.pretrained}: no such file or run. For the model's own, give no value.")
-    weights = hub.published(model)
-    return replace(weights, classes=None) if config.classes else weights  # the user's names for them win
+        return published(model, variant)
+    if variant is not True:
+        raise UserError(f"--pretrained {variant}: no such file or run. For the model's own, leave the flag out.")
+    return weights_file.as_named_by_user(hub.published(model), config)
 
 
 def check_can_be_built(config: ResolvedConfig) -> None:

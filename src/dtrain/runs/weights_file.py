@@ -13,6 +13,7 @@ from torch import Tensor
 from dtrain.config import Config
 from dtrain.config.python_objects import is_placeholder
 from dtrain.config.values import flag, size
+from dtrain.data.index.class_list import read_classes
 from dtrain.errors import UserError, abbreviate
 from dtrain.models import hub
 from dtrain.models.hub import of_timm
@@ -75,6 +76,18 @@ def describe(path: Path, data: bytes, contents: Mapping[str, Any], config: Confi
         flags = " ".join(f"{flag(name)} {_as_typed(name, value)}" for name, value in taken.items())
         log.info(f"Preprocessing for {path}, from {described.name}: {flags}")
     return replace(described, name=bare.name, state=bare.state, digest=bare.digest)
+
+
+def as_named_by_user(weights: Weights, config: Config) -> Weights:
+    """A repository's `weights`, without their class names if `--classes` has other words for the same outputs.
+
+    A list that has the repository's names in other places renames nothing. Its classes are matched by name.
+    """
+    stated, listed = weights.classes or (), read_classes(config.classes) or ()
+    if len(stated) != len(listed):
+        return weights
+    moved = {name for name, theirs in zip(listed, stated, strict=True) if name != theirs} & set(stated)
+    return weights if moved else replace(weights, classes=None)
 
 
 def _as_typed(name: str, value: Any) -> str:

@@ -10,12 +10,14 @@ from pathlib import Path
 
 import torchvision
 
+from dtrain.config import ModelConfig
 from dtrain.errors import UserError
 from dtrain.runtime import user_code
 
 _HUB_PREFIXES = ("hf/", "timm/hf-hub:")
 _FOLDER_PREFIX = "timm/local-dir:"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)
+_TIMM_WITH_TAG = re.compile(r"timm/\w+\.[\w-]+")
 _OTHER_SPELLINGS = re.compile(r"^(https?://)?(huggingface\.co|hf\.co)/|^(hf|huggingface):/*|^huggingface/(?=.*/)")
 
 
@@ -24,6 +26,17 @@ def is_repository(name: str) -> bool:
     if user_code.split_reference(name):
         return False
     return name.startswith(_HUB_PREFIXES) or folder_of(name) is not None
+
+
+def pretrained_of(config: ModelConfig) -> bool | str:
+    """The value of `--pretrained`. By default it is on for a model that is named with its weights.
+
+    A repository is such a name, and so is timm's with a tag: `timm/resnet18.a1_in1k`, but not `timm/resnet18`.
+    """
+    if config.pretrained is not None:
+        return config.pretrained
+    name = config.model or ""
+    return is_repository(name) or bool(_TIMM_WITH_TAG.fullmatch(name))
 
 
 def folder_of(name: str) -> Path | None:
