@@ -41,7 +41,7 @@ def replay(run: str, step: int, out: str | None, **flags: Any) -> dict[str, Any]
         given = replace(given, cache="none")
     header = checkpoint.peek(folder)
     if header and "classes" not in flags:
-        given = replace(given, classes_text=header["classes_text"])
+        given = replace(given, stored_class_list=header["classes_text"])
     dataset = open_for_training(given, World(), may_be_stored=True)
     if header:
         code = [name for name in identity.changed_code(header, given) if name in ("data", "transform")]

@@ -20,7 +20,7 @@ MAX_BYTES = 1_000_000
 BUILT_IN = Path(__file__).parent.parent / "recipes"
 
 # These say what to do at one start. In a stored config they would act again on every use of it.
-_NOT_STORED = {"out", "fresh", "time_budget", "requeue", "profile", "classes_text", "label_form"}
+_NOT_STORED = {"out", "fresh", "time_budget", "requeue", "profile", "stored_class_list", "label_form"}
 
 
 def recipe_names() -> list[str]:

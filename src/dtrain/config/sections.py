@@ -111,7 +111,7 @@ class DataConfig:
     label_form: labels.LabelForm | None = _operational(
         None, "what the task that --task names takes as a label, for the sources to read. It has no flag"
     )
-    classes_text: str | None = _operational(
+    stored_class_list: str | None = _operational(
         None, "what the --classes file held when a run read it, to be used in the file's place. It has no flag"
     )
     fetch_timeout: float = _time(30.0, "retry a download that is silent for this long")

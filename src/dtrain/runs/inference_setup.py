@@ -55,7 +55,7 @@ def open_weights(run: str | None, ema: bool, flags: dict[str, Any]) -> TrainedWe
     header = weights.header
     stored = _settings_that_carry_over(weights, flags)
     if header and header["classes_text"] and "classes" not in flags:  # the file may have moved or changed
-        stored |= {"classes": weights.settings["classes"], "classes_text": header["classes_text"]}
+        stored |= {"classes": weights.settings["classes"], "stored_class_list": header["classes_text"]}
     flags = dict(flags)
     if stored and "image_size" in flags:  # the model keeps the size that it was built for
         flags["eval_image_size"] = flags.pop("image_size")

@@ -35,7 +35,7 @@ _ADDED_IN_FORMAT_2 = {
     "distill_weight": 0.5,
     "temperature": 2.0,
 }
-_REMOVED_SETTINGS = ("data_format", "superseded_by")
+_REMOVED_SETTINGS = ("data_format", "classes_text", "superseded_by")
 # The settings whose values the releases chose, unless the user did. 0.1.0 did not record which it was.
 _LEFT_OPEN = {
     "augment", "best_by", "channels", "crop_mode", "crop_pct", "eval_image_size", "flip", "image_size",

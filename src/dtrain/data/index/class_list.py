@@ -90,7 +90,7 @@ def class_list_text(config: DataConfig) -> str | None:
     """What the `--classes` file holds. For a trained run that is what it held then, wherever the file is today."""
     if config.classes is None:
         return None
-    return config.classes_text or read_text(Path(config.classes).expanduser(), _MAX_BYTES, "class list")
+    return config.stored_class_list or read_text(Path(config.classes).expanduser(), _MAX_BYTES, "class list")
 
 
 def read_classes(file: str | None) -> list[str] | None:
