@@ -1,47 +1,47 @@
 """Some rows of a table of tags, without a copy. With a byte for each sample and class, it can fill gigabytes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 _VALUES_AT_ONCE = 2**20
+_MOST_VALUES_COPIED = 2**20
 
 
 class SelectedRows(np.lib.mixins.NDArrayOperatorsMixin):
-    """It stands for `table[rows]`. Indexing copies only what is asked for, and any other use by NumPy copies it all."""
+    """It stands for `convert(table[rows])`. Indexing copies only what is asked for, and any other use copies it all."""
 
-    def __init__(self, table: np.ndarray, rows: np.ndarray) -> None:
-        self.table = table
-        self.rows = rows
-        self.shape = (len(rows), *table.shape[1:])
+    def __init__(self, table: Any, rows: np.ndarray, convert: Callable[[np.ndarray], np.ndarray] = np.asarray) -> None:
+        self._table = table
+        self._rows = rows
+        self._convert = convert
+        self.shape = (len(rows), *self[:0].shape[1:])
         self.ndim = table.ndim
         self.dtype = table.dtype
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self._rows)
 
     def __getitem__(self, index: Any) -> np.ndarray:
         if isinstance(index, tuple):
             return np.asarray(self)[index]
-        return self.table[self.rows[index]]
+        return self._convert(self._table[self._rows[index]])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self.table[self.rows], dtype)
+        return np.asarray(self[:], dtype)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # pickle asks for those before there is a table
+        if name.startswith("_"):  # pickle asks for those before there is a table
             raise AttributeError(name)
         return getattr(np.asarray(self), name)
 
 
-def select_rows(labels: Any, rows: np.ndarray) -> Any:
-    """`labels[rows]`, which for a large table of tags is no copy."""
-    if isinstance(labels, SelectedRows):
-        return SelectedRows(labels.table, labels.rows[rows])
-    if labels.ndim == 2 and labels.dtype == np.int8 and len(rows) * labels.shape[1] > _VALUES_AT_ONCE:
-        return SelectedRows(labels, rows)
-    return labels[rows]
+def select_rows(labels: Any, rows: np.ndarray, convert: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Any:
+    """`convert(labels[rows])`, which for a large table of tags is no copy. `convert` must work row by row."""
+    if labels.ndim == 2 and labels.dtype == np.int8 and len(rows) * labels.shape[1] > _MOST_VALUES_COPIED:
+        return SelectedRows(labels, rows, convert)
+    return convert(labels[rows])
 
 
 def in_pieces(labels: Any) -> Iterator[np.ndarray]:

@@ -17,7 +17,7 @@ from dtrain.tasks.base import Task
 
 Form = Literal["outputs", "probabilities", "predicted classes"]
 
-_LABEL_WORDS = {"label", "labels", "target", "targets", "gt", "actual", "references", "y", "t", "l"}
+_LABEL_WORDS = {"label", "labels", "target", "targets", "gt", "actual", "references"}
 _PLAIN_WORDS = {"output", "outputs", "out", "logit", "logits", "input", "inputs", "score", "scores", "o"}
 _PROBABILITY_WORDS = {"prob", "probs", "proba", "probas", "probability", "probabilities"}
 _CLASS_WORDS = {"guess", "guesses"}
@@ -57,11 +57,14 @@ def readings_of(function: Callable[..., Any], task: Task) -> list[list[Reading]]
     Those of one group are equally likely. A later group counts only if the function fails with all earlier ones.
     """
     origin = function.func if isinstance(function, partial) else function
-    if str(getattr(origin, "__module__", "")).startswith("torchmetrics.functional.classification"):
+    module = str(getattr(origin, "__module__", ""))
+    if module.startswith("torchmetrics.functional.classification"):
         # Given logits, those decide whether to apply a softmax by whether a value lies outside 0 to 1.
         return [[Reading(form="probabilities", whole_labels=True)]]
 
     names = _parameter_names(function)
+    if names == ["y1", "y2"] and module.startswith("sklearn"):  # Cohen's kappa
+        names = ["y_true", "y_pred"]
     if len(names) < 2:
         return [[Reading()]]
     first, second = map(_leaning, names)
