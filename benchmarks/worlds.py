@@ -29,14 +29,16 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from PIL import Image
 
 import dtrain
 from dtrain.data.index.formats import open_source
+from dtrain.data.store import first_pass
 from dtrain.distributed import gloo_network, hang_report, rendezvous
-from dtrain.distributed.world import World
+from dtrain.distributed.world import Place, World
 from dtrain.engine.loop import Loop
 
 EARLIER_STARTS = 200
@@ -121,8 +123,10 @@ def simulate_collectives(tally, size):
         tally.add("bytes", bytes_of_a_row * (size - 2))
         values[:] = real_values + real_values[1:] * (size - 2)
 
-    def init_process_group(original, backend, **options):
-        original(backend, **options | {"world_size": 2})
+    def gather_rows(original, own, rank_of_row, world):
+        """The images are all alike, so the real ranks' rows can stand for those of the others, however many."""
+        shares = world.gather(own)
+        return np.resize(np.concatenate(shares), (len(rank_of_row), own.shape[1])) if shares else own[:0]
 
     for module in (dist, dist.distributed_c10d):  # the collectives of objects look in the second
         for name in ("all_reduce", "broadcast", "send", "recv"):
@@ -130,6 +134,7 @@ def simulate_collectives(tally, size):
         wrap(module, "gather", gather)
         wrap(module, "all_gather", all_gather)
     wrap(dist, "all_gather_object", all_gather_object)
+    wrap(first_pass, "_gather", gather_rows)
     wrap(
         dist, "init_process_group", lambda original, *words, **options: original(*words, **options | {"world_size": 2})
     )
@@ -194,7 +199,7 @@ def be_other_ranks(size):
         return connections.store
 
     def join(rank):
-        store = rendezvous.connect(rendezvous.Place(rank=rank, size=size), when_connected=lambda store: None)
+        store = rendezvous.connect(Place(rank=rank, size=size), when_connected=lambda store: None)
         with gloo_network.connecting(store, rank, size):
             return store
 

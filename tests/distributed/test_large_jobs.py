@@ -9,7 +9,7 @@ from support import runs
 pytestmark = pytest.mark.processes
 
 
-def test_an_ordinary_rank_does_the_same_in_a_job_of_8_ranks_and_of_64():
+def test_an_ordinary_rank_does_no_more_in_a_job_of_64_ranks_than_of_8():
     script = Path(__file__).parents[2] / "benchmarks" / "worlds.py"
     done = runs.run(0, "--ranks", 8, 64, "--shards", target=[script])
     counts = {}
@@ -18,11 +18,13 @@ def test_an_ordinary_rank_does_the_same_in_a_job_of_8_ranks_and_of_64():
         counts[int(rank), phase, measure] = [int(count.replace(",", "")) for count in by_size]
 
     for (rank, phase, measure), (small, large) in counts.items():
-        if rank == 1:
+        if (rank, phase) == (1, "start-up"):
+            assert large <= small, measure  # the ranks share the files to check
+        elif rank == 1:
             assert large == pytest.approx(small, rel=0.05), (phase, measure)
     images = 64 * 12
-    assert counts[0, "start-up", "stats"][1] > images
-    assert counts[1, "start-up", "stats"][1] < images / 4
+    for rank in (0, 1):
+        assert images / 64 <= counts[rank, "start-up", "stats"][1] < images / 4
     assert counts[1, "start-up", "bytes"][1] < 200_000  # the summary's 200 starts alone are larger
     assert counts[0, "hang", "store calls"][1] < 64
 

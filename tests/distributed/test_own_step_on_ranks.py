@@ -75,4 +75,5 @@ def test_synchronized_norms_meet_in_every_micro_batch_of_uneven_parts(launch):
     assert summary(launch / "synchronized")["status"] == "finished"
     for rank in range(3):
         samples = (launch / f"samples-in-norm-{rank}.txt").read_text().split()
-        assert samples[-6:] == ["6", "6", "7"] * 2  # 2 from each rank, and the odd one of 19 at the end of a step
+        # 2 from each rank, and the odd one of 19 at the end of a step. Then the save tries 8 on each rank, twice.
+        assert samples[-8:] == ["6", "6", "7"] * 2 + ["24"] * 2

@@ -5,7 +5,7 @@ import runpy
 import signal
 import subprocess
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -111,18 +111,17 @@ def test_three_ranks_killed_mid_epoch_end_bit_identical(unbroken, monkeypatch):
 def test_a_killed_run_with_a_teacher_and_every_other_ingredient_ends_bit_identical(unbroken):
     words = tiny_flags(checkpoint_every=3, workers=1, worker_type="processes", teacher=unbroken / "tiny", **EVERYTHING)
     Path("pause.py").write_text(
-        "import time\n"
+        "import os, time\n"
         "def at_six(report):\n"
-        "    if report.step == 6:\n        open('paused', 'w').close(); time.sleep(600)\n"
+        "    while report.step == 6 and not os.path.exists('killed'):\n"
+        "        open('paused', 'w').close(); time.sleep(0.05)\n"
     )
-    # Rank 0 is asleep, so torchrun has to kill it.
-    with started(
-        3, *words, "--callback", "pause.py:at_six", variables={"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "1"}
-    ) as agent:
+    with started(3, *words, "--callback", "pause.py:at_six") as agent:
         wait_until(Path("paused").exists)
         family = agent.children(recursive=True)
         agent.children()[1].kill()
-        agent.wait()
+        Path("killed").touch()
+        assert agent.wait() != 0
         wait_until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family))
     assert summary()["status"] != "finished" and len(family) == 6
     run(3, *words)
@@ -202,10 +201,15 @@ def test_an_error_on_one_rank_ends_all_and_is_read_first(monkeypatch):
 def test_the_watchdog_names_the_rank_that_hangs(monkeypatch, action, shown):
     cue(monkeypatch, [4, 1, action])
     patient = "from support import hangs; hangs.be_patient_until_a_cue(); import dtrain.__main__"
-    quick_kill = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "1"}
-    said = run(2, *tiny_flags(hang_timeout=3), target=["-c", patient], variables=quick_kill, ok=False).stderr
-    assert said.count("rank 1 made no progress") == 1 and shown in said
-    assert summary()["status"] == "failed"
+    with started(2, *tiny_flags(hang_timeout=3), target=["-c", patient]) as agent:
+        wait_until(lambda: shown in agent.stderr() and summary()["status"] == "failed")
+        for rank in agent.children():
+            with suppress(psutil.NoSuchProcess):
+                if rank.status() == psutil.STATUS_STOPPED:
+                    rank.kill()  # as torchrun would, half a minute later
+        assert agent.wait() != 0
+        said = agent.stderr()
+    assert said.count("rank 1 made no progress") == 1
 
 
 @pytest.mark.processes
