@@ -14,7 +14,6 @@ from torchvision.datasets import ImageFolder
 
 from dtrain import Config
 from dtrain.commands.pack import PackConfig, pack
-from dtrain.data.class_checks import combined_labels
 from dtrain.data.index.class_list import read_class_list
 from dtrain.data.transforms.decode import decode
 from dtrain.distributed.world import World
@@ -112,7 +111,12 @@ def test_every_source_form_gives_each_image_the_same_class(tmp_path, naming):
         try:
             dataset = open_dataset(Config(data=train, val_data=val, classes=classes), World())
         except UserError:
-            assert (naming, classes) == ("words", None), (train, val)  # nothing says which number a word has
+            # Nothing says which number a word has; or numbers without files' names may be places in the order of text.
+            may_be_places = naming.startswith("from") and not val.endswith(
+                ("folder", ".csv", ".json", "packed", "named")
+            )
+            may_be_places |= naming.startswith("from") and train.endswith("named")
+            assert classes is None and (naming == "words" or may_be_places), (train, val)
             continue
         expected_train, expected_val = train_truth, val_truth
         if naming == "words" and dataset.class_list is None:
@@ -235,28 +239,66 @@ def test_a_shard_may_hold_both_words_and_numbers_as_names():
     [
         ["haze", "road", "haze road", "clear"],
         ["Mass", "Nodule", "Mass|Nodule"],
-        ["haze road", "haze water", "clear road", "clear water"],
+        ["cat dog", "bird cat", "bird dog"],
+        ["cat", "dog", "cat;bird", "dog;fish"],
+        ["cat", "dog", '"cat,bird"', '"dog, fish"'],
+        ["cat", "dog", "cat+dog"],
+        ["['cat']", "['dog']"],
         ["clear primary", "clear primary road", "haze primary", "haze road", "cloudy"],
     ],
 )
-def test_combined_labels_are_said_to_look_multi_label(names, logged):
-    assert names_read(data=manifest(names)) == names
-    assert "look multi-label" in logged()
+def test_labels_that_may_be_several_tags_are_refused_until_the_task_says(names):
+    with pytest.raises(UserError, match="--task multi-label for tags, or --task classification"):
+        names_read(data=manifest(names))
+    assert names_read(data="m.csv", task="classification") == [name.strip('"') for name in names]
 
 
-@pytest.mark.parametrize("names", [["sea lion", "lion"], ["hot dog", "not hot dog"], ["grade 1", "grade 2"], WORDS])
-def test_names_of_several_words_do_not_look_multi_label(names):
-    assert combined_labels(names) == []
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["sea lion", "lion"],
+        ["hot dog", "not hot dog"],
+        ["grade 1", "grade 2"],
+        ["fresh apple", "fresh pear", "rotten apple", "rotten pear"],
+        ['"Pepper, bell spot"', '"Pepper, bell healthy"', "Tomato healthy"],
+        ["T-shirt/top", "Shirt", "Coat"],
+    ],
+)
+def test_names_of_several_words_are_classes(names):
+    assert names_read(data=manifest(names)) == [name.strip('"') for name in names]
 
 
-@pytest.mark.parametrize(("labels", "message"), [(["a", "a"], "has one class"), (["train", "val"], "look like splits")])
-def test_classes_that_cannot_be_meant_stop_only_a_new_training_run(labels, message, logged):
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [(["a", "a"], "has one class"), (["train", "val"], "like splits"), (["seg_train", "seg_test"], "like splits")],
+)
+def test_classes_that_cannot_be_meant_stop_only_a_new_training_run(labels, message):
     with pytest.raises(UserError, match=message):
-        open_for_training(Config(data=manifest(labels)), World())
+        open_for_training(Config(data=manifest(labels), num_classes=2), World())
+    assert open_for_training(Config(data="m.csv"), World(), may_be_stored=True).class_list == sorted(set(labels))
     Path("c.txt").write_text("\n".join(set(labels)))
     open_for_training(Config(data="m.csv", classes="c.txt"), World())
-    open_dataset(Config(data="m.csv"), World())
-    assert logged().count(message) == 2
+
+
+def test_labels_that_may_count_from_1_are_refused_and_either_cure_names_them_rightly():
+    Path("c.txt").write_text("cat\ndog\neel\n")
+    with pytest.raises(UserError, match=r"may count from 1.*`1 cat`.*`0 cat`"):
+        names_read(data=manifest([1, 2]), classes="c.txt")
+    with pytest.raises(UserError, match="may count from 1"):
+        names_read(data=manifest(["1 2", 2], "tags.csv"), classes="c.txt", task="multi-label")
+    for first, expected in ((1, ["cat", "dog"]), (0, ["dog", "eel"])):
+        Path("c.txt").write_text(f"{first} cat\n{first + 1} dog\n{first + 2} eel\n")
+        assert names_read(data="m.csv", classes="c.txt") == expected
+
+
+def test_numbers_beside_numbered_folders_are_names_unless_they_may_be_an_image_folders_places():
+    folder = ImageFolder(write_folder(Path("d"), 1, classes=NAMINGS["from 0"], size=(8, 8)))
+    assert names_read("val", data="d", val_data=manifest([2, 10])) == ["2", "10"]
+    Path("places.csv").write_text("".join(f"{path},{place}\n" for path, place in folder.samples))
+    write_beton(Path("set.beton"), [(0, 2), (1, 10)])
+    for places in ("places.csv", "set.beton"):
+        with pytest.raises(UserError, match=r"the label 2 may be the class named '2'; or a place.*'10'"):
+            names_read("val", data="d", val_data=places)
 
 
 def test_whole_number_targets_are_not_stratified():

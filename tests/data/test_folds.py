@@ -127,7 +127,9 @@ def test_a_pack_keeps_its_groups_and_folds_without_a_scan(logged):
     expected = validation_set("d/readable.csv", group_field="patient", folds=3, fold=1)
     with serving(Path("packed")) as server:
         assert validation_set(server.url, folds=3, fold=1) == expected
-    assert validation_set("packed", fold_field="kfold", fold=0) == [n for n in SAMPLES if n % 3 == 0]
+    assert validation_set("packed", fold_field="kfold", fold=0, group_field="ignore") == [
+        n for n in SAMPLES if n % 3 == 0
+    ]
     assert validation_set("packed", group_field="ignore", folds=3, fold=1) != expected
     assert "no index holds" not in logged()
 
@@ -140,7 +142,7 @@ def test_a_pack_keeps_its_groups_and_folds_without_a_scan(logged):
 
 @pytest.mark.parametrize("data", ["packed/train/*.tar", "packed/train/*0.tar", "packed"])
 def test_a_packs_groups_hold_when_its_shards_are_named_by_a_pattern_or_a_splits_folder(data):
-    write_manifest(split=lambda n: "train" if n <= 40 else "test")
+    write_manifest(split=lambda n: "train" if int(n**0.7) < 13 else "test")
     main.run(
         ["pack", "d/all.csv", "packed/train", "--group-field", "patient", "--shard-samples", "30", "--workers", "1"]
     )
@@ -151,7 +153,7 @@ def test_a_packs_groups_hold_when_its_shards_are_named_by_a_pattern_or_a_splits_
     assert held_out[0].isdisjoint(held_out[1])
 
 
-@pytest.mark.parametrize("field", ["site", "json.patient", "patient"])
+@pytest.mark.parametrize("field", ["site", "json.patient", "patient", None])
 def test_other_shards_give_groups_in_a_field_or_a_json_key(field):
     members = []
     for n in SAMPLES:
@@ -166,7 +168,7 @@ def test_other_shards_give_groups_in_a_field_or_a_json_key(field):
 
 
 def test_a_manifests_own_folds_may_count_from_one_and_leave_samples_out():
-    write_manifest(kfold=lambda n: -1.0 if n < 10 else n % 2 + 1.0)
+    write_manifest(kfold=lambda n: -1.0 if n < 10 else n % 2 + 1.0, patient=str)
     assert validation_set("d/all.csv", fold_field="kfold", fold=2) == list(range(11, 49, 2))
     with pytest.raises(UserError, match="has no such fold, only 1, 2"):
         validation_set("d/all.csv", fold_field="kfold", fold=0)
@@ -225,11 +227,36 @@ def test_doctor_and_training_name_shared_groups_and_lacking_classes(logged):
     assert main.run(["doctor", "--only", "data", "--data", "d/all.csv", "--group-field", "patient"]) == 1
     assert "Groups that are in more than one split: 1\n  train and val: p2" in logged()
     assert "Classes that the val set lacks: rare" in logged()
-    train(group_field="patient", epochs=1)
-    assert "The train set and the val set share 1 group(s): p2" in logged()
+    with pytest.raises(UserError, match=r"train set and the val set share 1 group\(s\).*: p2.*--group-field ignore"):
+        train()
+    assert validation_set("d/all.csv", group_field="ignore") == [1, 2, 3]
 
 
-def test_groups_that_are_spelled_nearly_alike_get_a_warning(logged):
-    write_manifest(patient=lambda n: "P1" if n == 1 else patient(n))
-    validation_set("d/all.csv", group_field="patient", val_fraction=0.2)
-    assert "The groups 'P1', 'p1' are taken as different ones" in logged()
+def test_groups_are_refused_that_lie_in_two_given_folds_or_in_two_files():
+    with pytest.raises(UserError, match="share"):
+        validation_set(write_manifest(kfold=lambda n: n % 2), fold_field="kfold", fold=0)
+    with pytest.raises(UserError, match="share 1 group"):
+        validation_set("d/all.csv", val_data=write_manifest("v/v.csv", [60], patient=lambda n: "p2"))
+
+
+@pytest.mark.parametrize("spelling", ["P1", "p 1"])
+def test_groups_that_are_spelled_nearly_alike_are_refused(spelling):
+    write_manifest(patient=lambda n: spelling if n == 1 else patient(n))
+    with pytest.raises(UserError, match=f"The groups '{spelling}' and 'p1' may be one"):
+        validation_set("d/all.csv", val_fraction=0.2)
+    write_manifest("t/t.csv", [60], patient=lambda n: spelling)
+    with pytest.raises(UserError, match="may be one"):
+        validation_set(write_manifest(), val_data="t/t.csv")
+
+
+def test_patients_stay_on_one_side_without_a_flag():
+    held_out = validation_set(write_manifest(), val_fraction=0.25)
+    assert set(map(patient, held_out)).isdisjoint(map(patient, set(SAMPLES) - set(held_out)))
+    assert held_out != validation_set("d/all.csv", val_fraction=0.25, group_field="ignore")
+
+
+def test_a_column_called_group_may_not_hold_out_whole_classes_unless_it_is_named():
+    write_manifest(label=lambda n: f"c{n % 4}", patient=lambda n: n % 4)
+    with pytest.raises(UserError, match=r"leaves no training sample of c\d.*--group-field patient"):
+        validation_set("d/all.csv", val_fraction=0.25)
+    assert len(validation_set("d/all.csv", val_fraction=0.25, group_field="patient")) == 12

@@ -26,7 +26,7 @@ def test_the_log_has_the_splits_the_classes_and_what_was_left_out():
     log = Path("run/log.txt").read_text()
     assert f"Data: 8 train, 2 val; 2 classes\n  train: {Path.cwd()}/d\n  val: held out by --val-fraction 0.2\n" in log
     assert "classes: cat (4), dog (4)" in log
-    assert "folders without images are not classes: reef" in log
+    assert "left out folders without images: reef" in log
     assert "other files (1 .txt)" in log
 
 

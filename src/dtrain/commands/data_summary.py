@@ -1,9 +1,10 @@
 """The lines that open a run and say what it has read, so that a wrong reading shows before any training."""
 
 from dtrain.config import DataConfig
+from dtrain.errors import abbreviate
 from dtrain.runs.dataset import Dataset
 from dtrain.runs.split_record import NOT_LOOKED_FOR
-from dtrain.runs.validation_split import describe_draw
+from dtrain.runs.validation_split import describe_draw, lacking_classes
 
 
 def describe_data(dataset: Dataset, config: DataConfig) -> list[str]:
@@ -28,10 +29,14 @@ def describe_data(dataset: Dataset, config: DataConfig) -> list[str]:
         details.append(f"fields: {fields}")
     if train.groups:
         groups = [f"{len(source.groups.names):,} {split}" for split, source in splits.items() if source.groups]
+        groups += [f"none given in {split}" for split, source in splits.items() if not source.groups]
         details.append(f"groups by {train.groups.field!r}: {', '.join(groups)}")
     labels = task.summarize_labels(train.labels if train.labels_at_hand else None)
     if labels:
         details.append(labels)
+    if dataset.is_drawn and train.labels_at_hand:
+        lacking = lacking_classes({split: splits[split].labels for split in ("train", "val")}, task)
+        details += [f"{split} has no sample of {abbreviate(names)}" for split, names in lacking.items()]
     return [f"Data: {counts}; {task.describe()}", *(f"  {detail}" for detail in details)]
 
 

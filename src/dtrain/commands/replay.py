@@ -42,6 +42,8 @@ def replay(run: str, step: int, out: str | None, **flags: Any) -> dict[str, Any]
     header = checkpoint.peek(folder)
     if header and "classes" not in flags:
         given = replace(given, stored_class_list=header["classes_text"])
+    if header:  # the checkpoint knows which column, if any, was the group
+        given = replace(given, group_field=header["config"].get("group_field"))
     dataset = open_for_training(given, World(), may_be_stored=True)
     if header:
         code = [name for name in identity.changed_code(header, given) if name in ("data", "transform")]

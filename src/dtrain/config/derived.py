@@ -13,7 +13,7 @@ _OF_THE_LABELS = ("task", "num_classes")
 # A setting, and the settings whose derived values depend on it. Other data leaves the preprocessing alone, so that
 # a run's config.toml can prepare new images for that run's model.
 _DEPENDENTS = {
-    "data": (*_OF_THE_LABELS, "shuffle"),
+    "data": (*_OF_THE_LABELS, "shuffle", "group_field"),
     "label_field": _OF_THE_LABELS,
     "classes": _OF_THE_LABELS,
     "num_classes": ("task",),

@@ -11,6 +11,7 @@ from dtrain.config.conversion import convert
 LabelForm = Literal["class", "numbers", "tags"]
 UNKNOWN = -1
 NO_COLUMN = "ignore"  # `--split-field ignore` says that no column holds the split
+AS_PACKED = "as-packed"  # as `--group-field`, it takes no column by its title, but leaves a pack its groups
 
 
 def fields(value: Any) -> tuple[str, ...]:

@@ -51,7 +51,9 @@ class DataConfig:
     fold: int | None = setting(None, "the fold that is the validation set, counted from 0", low=0)
     fold_field: str | None = setting(None, "the column or field that gives each sample's fold, in place of --folds")
     group_field: str | None = setting(
-        None, "the column or field, such as a patient's id, whose samples stay on one side of a split; or `ignore`"
+        None,
+        "the column or field whose samples stay on one side of a split, or `ignore` (one called patient, subject, "
+        "participant or group, with or without id)",
     )
     split_seed: int | None = setting(
         None, "the seed that draws the validation set (--seed for --val-fraction, and 0 for --folds)", low=0
@@ -90,6 +92,9 @@ class DataConfig:
     blank_labels: Literal["negative", "unknown"] | None = setting(
         None, "what a blank means in a column for one tag (a blank is refused)"
     )
+    minus_one: Literal["negative", "unknown"] | None = setting(
+        None, "what -1 means in a column for one tag (unknown; but refused if that leaves a class no negatives)"
+    )
     split_field: str | None = setting(None, "the column of a manifest that gives the split of a row, or `ignore`")
     max_samples: int | None = setting(None, "use only this many samples of each split, chosen by --seed", low=1)
     balance_subset: bool = setting(False, "make --max-samples take equally many samples of each class")
@@ -115,6 +120,11 @@ class DataConfig:
         None, "what the --classes file held when a run read it, to be used in the file's place. It has no flag"
     )
     fetch_timeout: float = _time(30.0, "retry a download that is silent for this long")
+
+    @property
+    def named_group(self) -> str | None:
+        """The column or field that `--group-field` names, if it names one."""
+        return None if self.group_field in (labels.NO_COLUMN, labels.AS_PACKED) else self.group_field
 
     @property
     def draws_validation_set(self) -> bool:

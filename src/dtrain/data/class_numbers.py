@@ -12,13 +12,16 @@ in a manifest, a shard, an FFCV file or a user's dataset, first gets its name fr
 If nothing names the classes, the label n is the head's output n, and so is a folder called n.
 """
 
-from collections.abc import Mapping, Sequence
+import posixpath
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from dtrain.config import DataConfig
+from dtrain.data.doubts import doubt
 from dtrain.data.index.class_list import ClassList, class_list_of
+from dtrain.data.index.image_files import is_image_name
 from dtrain.data.index.spelling import numeral
 from dtrain.data.sources.base import Sample, Source
 from dtrain.data.sources.view import View
@@ -144,8 +147,7 @@ class ClassNumbering:
         # Labels that are not at hand are checked against the head as they are read. Spare outputs would let one by.
         has_spare_outputs = (self._config.num_classes or 0) > len(listed.names)
         used = _used_labels([source for source in sources if source.labels_at_hand or has_spare_outputs])
-        if used and min(used) == 1 and numeral(listed.names[0]) is None:
-            self._check_count_from_0(sources, listed, largest=max(used))
+        check_count_from_0(used, _names_of(sources), listed.names, self._config)
         if not self._listed and numeral(listed.names[0]) is None:
             log.info(
                 f"The labels of {_names_of(sources)} are read as places in the list {abbreviate(listed.names, 3)}, "
@@ -155,37 +157,27 @@ class ClassNumbering:
             return None
         return dict(enumerate(listed.names))
 
-    def _check_count_from_0(self, sources: list[Source], listed: ClassList, largest: float) -> None:
-        problem = f"The labels of {_names_of(sources)} run from 1 to {largest:g}"
-        first = listed.names[0]
-        cure = f"If the label 1 means {first!r}, give --classes FILE with numbered lines: `1 {first}` and so on."
-        if largest == len(listed.names):
-            raise UserError(f"{problem}, but the {len(listed.names)} classes are numbered from 0. {cure}")
-        if largest < len(listed.names):
-            log.warning(f"{problem}. They are counted from 0, so no sample is of the class {first!r}. {cure}")
-
     def _names_among_numerals(self, sources: list[Source], listed: ClassList) -> dict[int, str]:
         """Step 2 of the rule, or step 3 where the labels cannot be names."""
         by_name = {label: name for name, label in listed.label_of_each_name().items()}
         by_place = dict(enumerate(listed.names))
         used = _used_labels(sources)
         can_be_places = used <= by_place.keys()
+        numbers = [numeral(name) for name in listed.names]
+        is_ascending = numbers == sorted(number or 0 for number in numbers)
         cure = "give --classes FILE with each class's label before its name, as in `0,NAME`"
 
         if used <= by_name.keys():
             differing = [int(label) for label in sorted(used) if by_name[int(label)] != by_place.get(int(label))]
-            if differing and can_be_places:
+            if differing and can_be_places and not is_ascending and not self._are_written_names(sources, by_name):
                 label = differing[0]
-                log.warning(
-                    f"{_names_of(sources)}: the label {label} is read as the class named {by_name[label]!r}. If labels "
-                    f"are places in the list, as ImageFolder's are, it is {by_place[label]!r}: then {cure}."
+                doubt(
+                    f"{_names_of(sources)}: the label {label} may be the class named {by_name[label]!r}; or a place in "
+                    f"the list, as ImageFolder's labels are, which is {by_place[label]!r}. To say which, {cure}."
                 )
             return by_name
-        numbers = [numeral(name) for name in listed.names]
         # Folders 1 to 12 with labels 0 to 11 could be in the order of text or of numbers. A user's list has one order.
-        has_one_order = self._listed is not None or (
-            len(used) == len(by_place) and numbers == sorted(number or 0 for number in numbers)
-        )
+        has_one_order = self._listed is not None or (len(used) == len(by_place) and is_ascending)
         if can_be_places and (has_one_order or None in numbers):
             log.info(f"{_names_of(sources)}: the labels are not all class names, so they are places in the list.")
             return by_place
@@ -194,6 +186,19 @@ class ClassNumbering:
             f"{_names_of(sources)} has labels that name no class in {self._origin}: {abbreviate(unknown)}. The classes "
             f"are {abbreviate(listed.names)}. Correct the labels; or, if they are numbered in another way, {cure}."
         )
+
+    def _are_written_names(self, sources: list[Source], by_name: Mapping[int, str]) -> bool:
+        """Whether the labels stand beside files' names, as in a manifest, and no file is in another class's folder.
+
+        Shards, FFCV files and datasets are mostly written from an `ImageFolder`, whose labels are places.
+        """
+        for source in sources:
+            for index, label in enumerate(source.labels.tolist()):
+                folder, name = posixpath.split(source.key(index))
+                folder = posixpath.basename(folder)
+                if not is_image_name(name) or (folder in self._places and folder != by_name[int(label)]):
+                    return False
+        return True
 
     def _relabelled(self, source: Source, names: Mapping[int, str] | None) -> Source:
         if names is None:
@@ -237,6 +242,20 @@ class _Relabelled(View):
     @cached_property
     def fingerprint(self) -> str:
         return digest(self._base.fingerprint, np.array(sorted(self._place_of_label.items()), np.int64))
+
+
+def check_count_from_0(used: Collection[float], name: str, classes: Sequence[str], config: DataConfig) -> None:
+    """Refuse the numbers `used` in the data `name`, as places among `classes`, if they may count from 1."""
+    if not used or min(used) != 1 or max(used) > len(classes) or numeral(classes[0]) is not None:
+        return
+    message = (
+        f"The labels of {name} run from 1 to {max(used):g}, so they may count from 1. Give --classes FILE with "
+        f"numbered lines: `1 {classes[0]}` and so on if they do, or `0 {classes[0]}` if they count from 0."
+    )
+    if max(used) == len(classes):
+        raise UserError(message)
+    if not config.stored_class_list:  # a trained run's labels count as they did in training
+        doubt(message)
 
 
 def _used_labels(sources: list[Source]) -> set[float]:

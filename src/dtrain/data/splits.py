@@ -1,6 +1,5 @@
 """Finding a run's training, validation and test sets."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,13 +7,12 @@ from typing import Any
 
 from dtrain.config import DataConfig
 from dtrain.config.labels import NO_COLUMN
-from dtrain.data.index.categories import Categories, MissingGroups
+from dtrain.data.index.categories import MissingGroups
 from dtrain.data.index.formats import open_source
 from dtrain.data.index.spelling import splits_named_in
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, abbreviate
-from dtrain.runtime.logs import log
 
 Splits = dict[str, Source]  # some of train, val and test; or WHOLE alone, for data without splits
 
@@ -22,7 +20,12 @@ Splits = dict[str, Source]  # some of train, val and test; or WHOLE alone, for d
 def open_splits(config: DataConfig, world: World, data: Any = None) -> Splits:
     """What `--data`, `--val-data` and `--test-data` name. `data` is a user's dataset in place of the first."""
     splits = open_source(config.data if data is None else data, "--data", config, world)
-    _check_groups(pick(splits, "train"), config)
+    train = pick(splits, "train")
+    if config.named_group and not train.groups:
+        raise UserError(
+            f"--group-field {config.group_field}: {train.name} has no columns or fields. List its images in a "
+            "manifest: a CSV file with a path, a label and a group in each row."
+        )
     if WHOLE in splits and (config.val_data or config.test_data or config.draws_validation_set):
         splits = {"train": splits[WHOLE]}
     if config.val_data:
@@ -41,28 +44,7 @@ def _open_held_out(given: str, flag: str, config: DataConfig, world: World) -> S
     try:
         return open_source(given, flag, config, world)
     except MissingGroups:
-        log.warning(f"{flag} has no {config.group_field!r}, so its samples are taken to be independent.")
-        return open_source(given, flag, replace(config, group_field=None), world)
-
-
-def _check_groups(source: Source, config: DataConfig) -> None:
-    if source.groups:
-        _warn_of_lookalikes(source.groups)
-    elif config.group_field not in (None, NO_COLUMN):
-        raise UserError(
-            f"--group-field {config.group_field}: {source.name} has no columns or fields. List its images in a "
-            "manifest: a CSV file with a path, a label and a group in each row."
-        )
-
-
-def _warn_of_lookalikes(groups: Categories) -> None:
-    """A patient who is spelled in two ways is two groups, which may fall on both sides of a split."""
-    plain = ["".join(name.casefold().split()).removesuffix(".0").lstrip("0") for name in groups.names]
-    counts = Counter(plain)
-    alike = sorted((key, name) for key, name in zip(plain, groups.names, strict=True) if counts[key] > 1)
-    if alike:
-        names = abbreviate((repr(name) for _, name in alike), 6)
-        log.warning(f"The groups {names} are taken as different ones. If they are not, spell them alike.")
+        return open_source(given, flag, replace(config, group_field=NO_COLUMN), world)
 
 
 def pick(splits: Splits, *preferred: str) -> Source:

@@ -1,4 +1,4 @@
-"""Putting the values of vector labels in the order of the head's outputs.
+"""Matching the values of vector labels to the head's outputs.
 
 As a class is, each value is matched to an output by its name. A validation set may so have its columns in another
 order, or lack a tag. Vectors whose values have no names are taken as they are.
@@ -11,6 +11,8 @@ import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.config.labels import UNKNOWN, LabelForm
+from dtrain.data.class_numbers import check_count_from_0
+from dtrain.data.doubts import doubt
 from dtrain.data.index.class_list import ClassList, class_list_of
 from dtrain.data.index.spelling import numeral
 from dtrain.data.sources.base import Sample, Source
@@ -18,13 +20,16 @@ from dtrain.data.sources.view import View
 from dtrain.errors import UserError, abbreviate, did_you_mean
 from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import digest
+from dtrain.runtime.selected_rows import in_pieces
 
 
-def numbered_tags(train: Source, config: DataConfig) -> list[str] | None:
-    """The outputs "0", "1", ..., if the tags are bare numbers and `--num-classes` counts them. Otherwise None."""
-    if config.num_classes and not config.classes and _lists_numbers(train):
+def all_tags(train: Source, config: DataConfig) -> Sequence[str] | None:
+    """The outputs, if more is known than the tags that occur: the names that the data stores, or `--num-classes`."""
+    if config.classes or not train.lists_tags:
+        return None
+    if config.num_classes and _lists_numbers(train):
         return [str(number) for number in range(config.num_classes)]
-    return None
+    return train.wrapped_classes
 
 
 def _lists_numbers(source: Source) -> bool:
@@ -43,8 +48,37 @@ def in_order_of(outputs: Sequence[str], source: Source, form: LabelForm, config:
     if missing and form != "tags":
         raise UserError(f"{source.name} has no column for {missing}. Name every target with --label-field.")
     if missing and not source.lists_tags:
-        log.warning(f"{source.name} has no column for {missing}, so those tags count as unknown.")
+        log.info(f"{source.name} has no column for {missing}, so those tags are left out of its loss and its scores.")
     return _Reordered(source, outputs, places, filler=0 if source.lists_tags else UNKNOWN)
+
+
+def with_minus_one_read(source: Source, config: DataConfig) -> Source:
+    """`source`, whose labels are tags, with -1 as `--minus-one` says."""
+    if config.minus_one != "negative":
+        return source
+    if config.blank_labels == "unknown":
+        raise UserError("--minus-one negative leaves no value for --blank-labels unknown. Write 0 for -1 in the data.")
+    return _WithoutUnknowns(source)
+
+
+def doubt_tags(train: Source, config: DataConfig) -> None:
+    """Refuse tags that are numbers which may count from 1, and a class whose negatives may be written as -1."""
+    listed = class_list_of(config)
+    if listed and listed.numbers is None and _lists_numbers(train):
+        check_count_from_0([int(name) for name in train.classes or ()], train.name, listed.names, config)
+    if config.minus_one or train.lists_tags or not train.labels_at_hand or not train.label_shape():
+        return
+    has_unknown = has_negative = np.zeros(train.label_shape(), bool)
+    for labels in in_pieces(train.labels):
+        has_unknown = has_unknown | (labels == UNKNOWN).any(0)
+        has_negative = has_negative | (labels == 0).any(0)
+    numbers = np.flatnonzero(has_unknown & ~has_negative).tolist()
+    if numbers:
+        names = abbreviate(repr(train.classes[number] if train.classes else number) for number in numbers)
+        doubt(
+            f"In {train.name}, no image is a negative of {names} if -1 means unknown. If it means absent, give "
+            "--minus-one negative; otherwise --minus-one unknown."
+        )
 
 
 def _places(source: Source, outputs: Sequence[str], listed: ClassList) -> list[int]:
@@ -67,6 +101,25 @@ def _places(source: Source, outputs: Sequence[str], listed: ClassList) -> list[i
     if len(set(names)) < len(names):
         raise UserError(f"{source.name} writes one tag in two ways, as in 7 and 07. Spell them alike.")
     return [place_of_name[name] for name in names]
+
+
+class _WithoutUnknowns(View):
+    """`base` with 0 in place of -1."""
+
+    @cached_property
+    def labels(self) -> np.ndarray:
+        return np.where(self._base.labels == UNKNOWN, 0, self._base.labels)
+
+    def label_shape(self) -> tuple[int, ...]:
+        return self._base.label_shape()
+
+    def read(self, index: int) -> Sample:
+        images, label = self._base.read(index)
+        return images, np.where(label == UNKNOWN, 0, label)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self._base.fingerprint, "without unknowns")
 
 
 class _Reordered(View):

@@ -116,7 +116,7 @@ def _places_to_look(settings: Config, header: State, dataset: Dataset, world: Wo
 
 def open_as_trained(config: Config, header: State, world: World) -> Dataset:
     """Every rank must call this. It opens data with the labels numbered as the run of `header` numbered them."""
-    return open_dataset(config, world, head_classes=header["class_list"] or None)
+    return open_dataset(config, world, head_classes=header["class_list"] or None, may_be_stored=True)
 
 
 def open_if_possible(config: Config, header: State, world: World) -> Dataset | None:

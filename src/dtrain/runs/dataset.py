@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dtrain.config import DataConfig
+from dtrain.config.redaction import redact
 from dtrain.data import vector_columns
-from dtrain.data.class_checks import Doubt, combined_labels, find_doubt
+from dtrain.data.class_checks import doubt_one_class, doubt_splits_as_classes
 from dtrain.data.class_numbers import ClassNumbering
+from dtrain.data.doubts import holding_back
 from dtrain.data.sampling import selection
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.view import View
 from dtrain.data.splits import Splits, open_splits, pick
 from dtrain.distributed.world import World
-from dtrain.errors import UserError, abbreviate
-from dtrain.runs.validation_split import draw, must_be_drawn, warn_of_flawed_splits
+from dtrain.errors import UserError
+from dtrain.runs.validation_split import doubt_groups, draw, must_be_drawn
 from dtrain.runtime.logs import log
 from dtrain.tasks import Task, choose_task, with_label_form
 
@@ -39,6 +41,7 @@ class Dataset:
         given: The splits as the data gives them, before anything is drawn. Undivided data is `train`.
         parts: Where each of `splits` lies in `given`, with any samples that are left out of it.
         record: The stored split, once `split.for_new_run` or `split.take_up` has settled it.
+        doubts: The refusals that are held back, in case the data is that of a stored run.
     """
 
     splits: Splits
@@ -47,6 +50,7 @@ class Dataset:
     given: Splits
     parts: Mapping[str, Part]
     record: Mapping[str, Any] | None = None
+    doubts: Sequence[str] = ()
 
     @property
     def is_drawn(self) -> bool:
@@ -57,9 +61,18 @@ class Dataset:
         source = self.given[part.origin]
         return source if part.rows is None else View(source, part.rows)
 
+    def refuse_doubts(self) -> None:
+        """Refuse data that has two readings, now that it is known not to be a stored run's."""
+        if self.doubts:
+            raise UserError(self.doubts[0])
+
 
 def open_dataset(
-    config: DataConfig, world: World, data: Any = None, head_classes: Sequence[str] | None = None
+    config: DataConfig,
+    world: World,
+    data: Any = None,
+    head_classes: Sequence[str] | None = None,
+    may_be_stored: bool = False,
 ) -> Dataset:
     """Every rank must call this. It opens the splits, chooses the task, and draws the validation set and subsets.
 
@@ -68,11 +81,13 @@ def open_dataset(
         world: The ranks, which may share the work of opening it.
         data: A user's dataset, in place of `config.data`.
         head_classes: The classes of a trained head, by which the labels must then be numbered.
+        may_be_stored: Whether to leave what has two readings to `Dataset.refuse_doubts`.
     """
-    dataset = _open(config, world, data, head_classes)
-    doubt = None if head_classes else _doubt_about_classes(dataset, config)
-    if doubt:
-        log.warning(doubt.problem)
+    with holding_back() as doubts:
+        dataset = _open(config, world, data, head_classes)
+    dataset = replace(dataset, doubts=world.broadcast(doubts))  # only one rank on each node lists the files
+    if not may_be_stored:
+        dataset.refuse_doubts()
     return dataset
 
 
@@ -83,20 +98,27 @@ def _open(config: DataConfig, world: World, data: Any, head_classes: Sequence[st
     numbering = ClassNumbering(config, train, head_classes)
     class_list = numbering.classes
     if not head_classes:
-        class_list = vector_columns.numbered_tags(train, config) or class_list
+        class_list = vector_columns.all_tags(train, config) or class_list
     task = choose_task(config, train).for_data(config, train, class_list or ())
 
     if config.label_separator and task.label_form != "tags":
         raise UserError("--label-separator splits a cell into tags. Give --task multi-label too, or leave it out.")
     if task.label_form == "class":
         splits = numbering.apply(splits)
-        _warn_if_multi_label(train, class_list or ())
     else:
+        if task.label_form == "tags":
+            splits = {name: vector_columns.with_minus_one_read(source, config) for name, source in splits.items()}
         splits = {name: _matched_to_outputs(source, task, numbering, config) for name, source in splits.items()}
     for source in splits.values():
         _check_labels(source, task)
-    whole = Dataset(splits, task, class_list, given=_with_train(splits), parts={})
-    return divide(whole, config)
+    if task.label_form == "class" and not head_classes:
+        doubt_splits_as_classes(pick(splits, "train"), task.class_names, config)
+    if task.label_form == "tags" and not head_classes:
+        vector_columns.doubt_tags(train, config)
+
+    dataset = divide(Dataset(splits, task, class_list, given=_with_train(splits), parts={}), config)
+    doubt_groups(dataset.given, dataset.splits, task, config)
+    return dataset
 
 
 def divide(dataset: Dataset, config: DataConfig) -> Dataset:
@@ -123,27 +145,23 @@ def open_for_training(config: DataConfig, world: World, data: Any = None, may_be
     """
     if config.fold_field and config.fold is None:
         raise UserError(f"--fold-field {config.fold_field} needs --fold: the one to validate on.")
-    dataset = _open(config, world, data, head_classes=None)
+    dataset = open_dataset(config, world, data, may_be_stored=True)
     splits = _by_role(dataset.splits)
     if "train" not in splits:
-        raise UserError(f"--data {config.data} has no train split, only {', '.join(splits)}. Name the training set.")
-    doubt = _doubt_about_classes(dataset, config)
-    if doubt and doubt.is_deliberate:
-        log.warning(doubt.problem)
-    elif not may_be_stored:
-        refuse_doubtful_classes(dataset, config)
-    warn_of_flawed_splits(splits, dataset.task, config)
+        raise UserError(
+            f"--data {redact(config.data)} has no train split, only {', '.join(splits)}. Name the training set."
+        )
+    with holding_back() as doubts:
+        if dataset.task.label_form == "class":
+            doubt_one_class(dataset.given["train"], dataset.task.class_names, config)
+    dataset = replace(dataset, doubts=[*dataset.doubts, *doubts])
+    if not may_be_stored:
+        dataset.refuse_doubts()
     if "val" not in dataset.splits and "test" in splits:
         log.info("There is no validation set, so the test set picks the best weights. --val-fraction keeps it apart.")
     elif "val" not in splits:
         log.info("There is no validation set. --val-data or --val-fraction gives one.")
     return replace(dataset, splits=splits, parts=_by_role(dataset.parts))
-
-
-def refuse_doubtful_classes(dataset: Dataset, config: DataConfig) -> None:
-    doubt = _doubt_about_classes(dataset, config)
-    if doubt and not doubt.is_deliberate:
-        raise UserError(f"{doubt.problem} {doubt.cure}")
 
 
 def _with_train(by_split: Mapping[str, Any]) -> dict[str, Any]:
@@ -162,22 +180,6 @@ def _matched_to_outputs(source: Source, task: Task, numbering: ClassNumbering, c
     if source.classes is not None and source.label_shape():
         return vector_columns.in_order_of(task.class_names, source, task.label_form, config)
     return numbering.by_name(source)  # folders named for values
-
-
-def _doubt_about_classes(dataset: Dataset, config: DataConfig) -> Doubt | None:
-    if dataset.task.label_form != "class":
-        return None
-    return find_doubt(pick(dataset.given, "train"), dataset.task.class_names, config)
-
-
-def _warn_if_multi_label(train: Source, classes: Sequence[str]) -> None:
-    combined = combined_labels(classes)
-    if combined:
-        log.warning(
-            f"The labels of {train.name} look multi-label: {abbreviate(map(repr, combined), 3)}. "
-            f"Each combination is one class of its own, which makes {len(classes):,} classes. "
-            "--task multi-label reads them as tags."
-        )
 
 
 def _check_labels(source: Source, task: Task) -> None:

@@ -29,6 +29,7 @@ WAY_OF_READING = (
     "label_field",
     "label_separator",
     "blank_labels",
+    "minus_one",
     "split_field",
     "folds",
     "fold",

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from dtrain.config import Config
+from dtrain.config.labels import AS_PACKED
 from dtrain.config.recipes import names_file, stored_values
 from dtrain.config.values import checked
 from dtrain.runtime import user_code
@@ -79,6 +80,9 @@ def checkpoint(state: dict[str, Any]) -> dict[str, Any]:
     }
     if "progress" in state:  # unreadable images without a place are counted again as they are met
         migrated["progress"] = {"placed_bad_samples": []} | state["progress"]
+    if not config.get("group_field"):  # no column was the group by its title
+        derived = sorted({*config.get("derived", ()), "group_field"})
+        migrated["config"] = config | {"group_field": AS_PACKED, "derived": derived}
     return migrated
 
 

@@ -19,7 +19,7 @@ from dtrain.optim import optimizers
 from dtrain.optim.schedule import Schedule, peak_lr
 from dtrain.runs import parents, parts, split, trained
 from dtrain.runs.code_text import digest_of_file
-from dtrain.runs.dataset import Dataset, open_for_training, refuse_doubtful_classes
+from dtrain.runs.dataset import Dataset, open_for_training
 from dtrain.runs.parents import Outline, Parent
 from dtrain.runs.parts import Objects, Parts
 from dtrain.runs.resolve import resolve, with_absolute_paths
@@ -107,7 +107,7 @@ def make_plan(
             by_flag = {f"{flag(name)} {getattr(command, name)}": weights for name, weights in ancestors.items()}
             dataset = split.for_new_run(dataset, command, world, by_flag)
         else:
-            refuse_doubtful_classes(dataset, command)
+            dataset.refuse_doubts()
         readers = world if read_images else None
         config = resolve(command, dataset.splits["train"], dataset.task, of_parents.get("pretrained"), readers)
     if config.patience and "val" not in dataset.splits:

@@ -22,7 +22,7 @@ from dtrain.errors import UserError, abbreviate
 from dtrain.models.weights import Weights
 from dtrain.runs import run_files
 from dtrain.runs.ancestry import history_of
-from dtrain.runs.dataset import Dataset, Part, refuse_doubtful_classes
+from dtrain.runs.dataset import Dataset, Part
 from dtrain.runs.split_record import (
     NOT_LOOKED_FOR,
     Record,
@@ -56,7 +56,7 @@ def for_new_run(dataset: Dataset, config: DataConfig, world: World, ancestors: M
     Raises:
         UserError: If a class would lose all its training samples, or a score over half of its samples.
     """
-    refuse_doubtful_classes(dataset, config)
+    dataset.refuse_doubts()
     dataset = with_copies_together(dataset, config, world)
     histories = {name: history_of(weights, dataset, config, world) for name, weights in ancestors.items()}
     inherited, notes = Ranges(), []

@@ -7,6 +7,7 @@ from itertools import combinations
 import numpy as np
 
 from dtrain.config import DataConfig
+from dtrain.data.doubts import doubt
 from dtrain.data.facts import UNREADABLE
 from dtrain.data.index.categories import Categories
 from dtrain.data.index.spelling import numeral
@@ -145,14 +146,30 @@ def lacking_classes(labels: Mapping[str, np.ndarray], task: Task) -> dict[str, l
     return {split: names for split, names in lacking.items() if names}
 
 
-def warn_of_flawed_splits(splits: Splits, task: Task, config: DataConfig) -> None:
-    """Warn of groups on both sides of a split, and of classes that folds or groups have left on one side."""
-    for (first, second), names in shared_groups(splits).items():
-        log.warning(
-            f"The {first} set and the {second} set share {len(names):,} group(s): {abbreviate(names)}. "
-            f"That inflates the {second} scores."
+def doubt_groups(given: Splits, drawn: Splits, task: Task, config: DataConfig) -> None:
+    """Refuse groups that are, or may be, on both sides. `drawn` are the splits `given`, once they have been divided."""
+    groups = [source.groups for source in given.values() if source.groups]
+    if not groups or len(drawn) < 2:
+        return
+    no_groups = f"If {groups[0].field!r} holds no groups, give --group-field ignore, or name another."
+    spellings: dict[str, str] = {}
+    for name in sorted({name for column in groups for name in column.names}):
+        first = spellings.setdefault("".join(name.casefold().split()).removesuffix(".0").lstrip("0"), name)
+        if first != name:
+            doubt(f"The groups {first!r} and {name!r} may be one. Spell them alike, or more apart. {no_groups}")
+            break
+    for (first, second), names in (shared_groups(drawn) | shared_groups(given)).items():
+        doubt(
+            f"The {first} set and the {second} set share {len(names):,} group(s), which would inflate the {second} "
+            f"scores: {abbreviate(names)}. Keep each group in one split; or let --val-fraction draw the split, with "
+            f"--split-field ignore. {no_groups}"
         )
-    if config.fold is not None or (config.val_fraction and splits["train"].groups):
-        labels = {split: splits[split].labels for split in ("train", "val") if splits[split].labels_at_hand}
-        for split, names in lacking_classes(labels, task).items():
-            log.warning(f"The {split} set has no sample of {abbreviate(names)}.")
+
+    whole = given.get("train")
+    if config.group_field is None and "val" not in given and "val" in drawn and whole and whole.labels_at_hand:
+        lost = set(task.absent_classes(drawn["train"].labels)).difference(task.absent_classes(drawn["val"].labels))
+        if lost and not config.max_samples:
+            doubt(
+                f"Holding out whole groups leaves no training sample of {abbreviate(sorted(lost))}. If that is meant, "
+                f"give --group-field {groups[0].field}. {no_groups}"
+            )

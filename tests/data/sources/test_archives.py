@@ -7,6 +7,7 @@ import shutil
 import struct
 import tarfile
 import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -131,9 +132,35 @@ def test_archives_as_tools_write_them(files, kind):
 
 
 def test_a_zips_names_may_have_backslashes_or_unmarked_utf8():
-    write_zip("p.zip", [("cafXX\\1.png", numbered(1)), ("thY\\2.png", numbered(2))])
-    Path("p.zip").write_bytes(Path("p.zip").read_bytes().replace(b"XX", "é".encode()).replace(b"thY", b"th\x82"))
-    assert opened("p.zip")["all"].classes == ["café", "thé"]
+    write_zip("p.zip", [("cafXX\\1.png", numbered(1)), ("a\\b/2.png", numbered(2)), ("a\\c/3.png", numbered(3))])
+    Path("p.zip").write_bytes(Path("p.zip").read_bytes().replace(b"cafXX", "café".encode()))
+    assert opened("p.zip")["all"].classes == ["a\\b", "a\\c", "café"]
+
+
+@pytest.mark.parametrize("code_page", ["cp932", "ascii"])
+def test_a_zips_names_in_a_code_page_are_refused_unless_it_also_has_the_true_ones(code_page):
+    classes = ["ソファ", "ソース"]  # in cp932 the second byte of each is a backslash; in ASCII both are "???"
+
+    def write(with_true_names):
+        raw_names = {}
+        with zipfile.ZipFile("p.zip", "w") as file:
+            for number, name in enumerate(classes):
+                path = f"{name}/{number}.png"
+                raw = path.encode(code_page, "replace")
+                entry = zipfile.ZipInfo(str(number) * len(raw))
+                entry.create_system = 0
+                field = struct.pack("<BI", 1, zlib.crc32(raw)) + path.encode()
+                entry.extra = struct.pack("<HH", 0x7075, len(field)) + field if with_true_names else b""
+                raw_names[entry.filename.encode()] = raw
+                file.writestr(entry, numbered(number))
+        for placeholder, raw in raw_names.items():
+            Path("p.zip").write_bytes(Path("p.zip").read_bytes().replace(placeholder, raw))
+        return "p.zip"
+
+    with pytest.raises(UserError, match="names in a code page"):
+        opened(write(with_true_names=False))
+    expected = [(f"{name}/{number}.png", numbered(number), name) for number, name in enumerate(classes)]
+    assert samples_of(opened(write(with_true_names=True))["all"]) == expected
 
 
 def test_a_place_in_an_archive_is_named_like_a_folder():
@@ -259,7 +286,7 @@ def with_directory_field(offset, layout, value):
     [
         (lambda: with_directory_field(24, "<I", 900_000_000), "unpacks to more than 250MB"),
         (lambda: with_directory_field(8, "<H", 1), "needs a password"),
-        (lambda: with_directory_field(10, "<H", 9), "compressed with Deflate64"),
+        (lambda: with_directory_field(10, "<H", 9), "another method than Deflate"),
         (lambda: with_directory_field(38, "<I", 0o120777 << 16), "is a link"),
         (lambda: write_zip("p.zip", under("a/" * 101, PETS)), "more than 100 deep"),
         (lambda: write_zip("p.zip", under("a" * 5000, PETS)), "name is over the limit"),
@@ -362,17 +389,20 @@ def test_a_plain_tar_may_start_with_any_name(first):
     assert data_set(write_archive("p.tar", files)) == data_set(write_files("p", files))
 
 
-def test_an_archive_of_no_split_is_named(logged):
+def test_an_archive_of_no_split_is_named_or_refused_if_it_may_be_more_of_the_data(logged):
     Path("d").mkdir()
-    for name in ("train.zip", "train2.zip", "ILSVRC2012_devkit_t12.tar.gz"):
+    for name in ("train.zip", "test1.zip", "train_labels.csv.zip", "ILSVRC2012_devkit_t12.tar.gz"):
         write_archive(f"d/{name}", PETS)
     assert list(opened("d")) == ["train"]
-    assert "left out train2.zip, since" in logged()
+    assert "left out test1.zip, train_labels.csv.zip, since" in logged()
+    write_archive("d/train2.zip", PETS)
+    with pytest.raises(UserError, match=r"train2.zip may belong to the data"):
+        opened("d")
 
 
 @pytest.mark.parametrize("inner", ["train.zip", "data/train.parquet"])
 def test_a_zip_of_packed_data_must_be_unpacked_once(inner):
-    with pytest.raises(UserError, match=r"cannot read train\.\w+ from within an archive. Unpack outer.zip"):
+    with pytest.raises(UserError, match=r"outer.zip holds no images.* only 1 \.(zip|parquet).*Unpack an archive"):
         opened(write_zip("outer.zip", [(inner, b"packed")]))
 
 

@@ -112,10 +112,12 @@ def test_a_bad_folder_is_explained(paths, settings, message):
         opened(**settings)
 
 
-def test_classes_that_differ_by_case_are_pointed_out(capsys):
+def test_folders_that_differ_by_case_are_refused_unless_both_are_listed():
     make("d/Cat/1.jpg", "d/cat/1.jpg")
-    opened()
-    assert "'Cat' and 'cat' differ only by case" in "".join(capsys.readouterr())
+    with pytest.raises(UserError, match=r"'Cat' and 'cat' differ only by case.*--classes"):
+        opened()
+    Path("classes.txt").write_text("cat\nCat\n")
+    assert opened(classes="classes.txt")[1] == {"all": {"Cat/1.jpg": 1, "cat/1.jpg": 0}}
 
 
 def test_a_kept_listing_is_used_until_a_folder_changes_even_if_its_date_is_set_back(monkeypatch):
@@ -141,15 +143,22 @@ def test_all_that_is_left_out_is_named(capsys):
     make("d/train/loose.jpg", "d/train/a/1.xml", "d/train/b/1.XML", "d/train/a/.ipynb_checkpoints/1.jpg")
     opened()
     text = said(capsys)
-    for name in ("cover.png", "1 no extension", "docs", "loose.jpg", "2 .xml", "a/.ipynb_checkpoints"):
+    for name in ("cover.png", "README", "docs", "loose.jpg", "2 .xml", "a/.ipynb_checkpoints"):
         assert name in text
 
 
-@pytest.mark.parametrize("sibling", ["eval/a/2.jpg", "test1/2.jpg", "samples/2.jpg"])
+@pytest.mark.parametrize("sibling", ["seg_pred/seg_pred/2.jpg", "test1/2.jpg", "samples/2.jpg"])
 def test_a_folder_beside_the_training_split_is_named(sibling, capsys):
     make("d/train/a/1.jpg", "d/train/b/1.jpg", f"d/{sibling}")
     assert opened()[1] == {"train": {"a/1.jpg": 0, "b/1.jpg": 1}}
-    assert f"warning: d: left out the images in {sibling.partition('/')[0]}," in said(capsys)
+    assert f"d: left out what is in no split's folder: {sibling.partition('/')[0]}." in said(capsys)
+
+
+def test_a_folder_with_the_training_sets_classes_is_refused_until_flags_name_the_sets():
+    make("d/train/a/1.jpg", "d/train/b/1.jpg", "d/eval/b/2.jpg")
+    with pytest.raises(UserError, match=r"d/eval has the classes of d/train.*--val-data"):
+        opened()
+    assert opened("d/train", val_data="d/eval")[1]["val"] == {"b/2.jpg": 1}
 
 
 def test_a_folder_that_a_flag_names_is_read_and_not_called_left_out(capsys):
@@ -193,15 +202,17 @@ def test_dtrains_own_output_is_never_data(capsys):
     run(["pack", "d", "d/packed"])
     assert list(Path("d/runs").rglob("*.png"))
     assert opened() == before
-    assert "dtrain's own output (in d, d/ant" in said(capsys)
+    assert "of dtrain's own output" in said(capsys)
     assert train(**settings).steps_now == 0
 
 
-def test_heic_photos_are_named_with_the_install_command_if_they_cannot_be_decoded(monkeypatch, capsys):
+def test_heic_photos_that_cannot_be_decoded_are_left_out_only_by_a_flag(monkeypatch, capsys):
     make("d/a/1.jpg", "d/b/1.jpg", "d/b/2.HEIC", "only/a/1.heic")
     monkeypatch.setitem(sys.modules, "pillow_heif", None)  # so that importing it fails
-    assert list(opened()[1]["all"]) == ["a/1.jpg", "b/1.jpg"]
-    assert "left out 1 HEIC photos. `pip install pillow-heif`" in said(capsys)
+    with pytest.raises(UserError, match=r"pip install pillow-heif.*--max-bad-samples 1"):
+        opened()
+    assert list(opened(max_bad_samples=1)[1]["all"]) == ["a/1.jpg", "b/1.jpg"]
+    assert "1 .heic" in said(capsys)
     with pytest.raises(UserError, match="pip install pillow-heif"):
         opened("only")
 

@@ -84,7 +84,7 @@ def test_a_folder_without_splits_is_read_like_a_manifest_and_packed():
     assert sorted(sample[1:] for sample in samples_of(opened("packed")["all"])) == sorted(s[1:] for s in EXPECTED)
 
 
-def test_class_folders_beside_metadata(logged):
+def test_class_folders_beside_metadata():
     names = ["a/0.png", "b/1.png", "b/2.png"]
     write_images("d", names)
     write_metadata("d/metadata.csv", dict(zip(names, "xyz", strict=True)), title="text")
@@ -101,10 +101,16 @@ def test_class_folders_beside_metadata(logged):
     assert opened("d", classes="classes.txt")["all"].labels.tolist() == [0, 1, 1]
 
     write_metadata("d/metadata.csv")  # bare names, which are no paths from here
+    with pytest.raises(UserError, match=r"has labels other than the folders.*--image-field.*--classes"):
+        opened("d")
+    Path("d/metadata.csv").write_text("id,label\n0,A\n1,B\n2,B\n")
     assert opened("d")["all"].classes == ["a", "b"]
     Path("d/metadata.csv").write_text("camera,day\nx,1\n")
     assert opened("d")["all"].classes == ["a", "b"]
-    assert "no column 'file_name'" in logged()
+    write_metadata("d/metadata.csv", dict(zip(names[:2], "ab", strict=True)))
+    with pytest.raises(UserError, match=r"lacks 1 image\(s\) that their folders could label"):
+        opened("d")
+    assert len(opened("d", label_field="label")["all"]) == 2
 
 
 def in_memory(labels=(1, 0, 0), named=True, **columns):

@@ -48,9 +48,9 @@ def test_stored_classes_keep_their_order_and_rows_without_a_label_are_left_out()
 
 
 def test_a_column_that_the_training_set_leaves_out_does_not_stand_in_for_its_label():
-    assert splits_of(age=[30, 40])["all"].read.labels.tolist() == [30, 40]
+    assert splits_of(grade=[30, 40])["all"].read.labels.tolist() == [30, 40]
     with pytest.raises(NoLabels):
-        splits_of(age=[30, 40], not_labels=["age"])
+        splits_of(grade=[30, 40], not_labels=["grade"])
 
 
 def test_lists_of_class_numbers_are_not_taken_for_targets():
@@ -81,3 +81,24 @@ def test_shards_read_one_at_a_time_give_the_labels_of_one_table(form):
         == splits_of(label=values, settings={"label_form": form})["all"].read.labels.tolist()
         == expected
     )
+
+
+@pytest.mark.parametrize("title", ["patient", "Patient ID", "subject_id", "ParticipantId", "GROUP", "id-patient"])
+def test_a_column_with_a_groups_title_is_the_group(title):
+    columns = {"label": ["a", "b"], title: ["p1", "p2"], "site": ["x", "y"]}
+    assert splits_of(**columns)["all"].groups.names == ["p1", "p2"]
+    assert splits_of(**columns, settings={"group_field": "site"})["all"].groups.names == ["x", "y"]
+    assert splits_of(**columns, settings={"group_field": "ignore"})["all"].groups is None
+
+
+def test_no_other_column_is_the_group_nor_one_that_has_another_role():
+    assert splits_of(label=["a", "b"], patient_age=[1, 2], lesion_id=[1, 2], user=[1, 2])["all"].groups is None
+    assert splits_of(group=["a", "b"], settings={"label_field": "group"})["all"].groups is None
+    assert splits_of({"group": ["a", "b"]}, group=[0, 1])["all"].read.classes == ["a", "b"]
+    assert splits_of(label=["a", "b"], group=["train", "val"])["val"].groups is None
+
+
+def test_two_columns_of_groups_are_refused_unless_they_agree():
+    assert splits_of(label=[0, 1], patient=["Ann", "Bo"], patient_id=[1, 2])["all"].groups.field == "patient_id"
+    with pytest.raises(UserError, match=r"could each hold the group.*--group-field"):
+        splits_of(label=[0, 1], patient=[1, 2], group=["control", "control"])

@@ -68,7 +68,7 @@ def test_every_ordinary_form_gives_the_clean_files_dataset(form):
 
 def test_labels_may_be_numbers_or_floats():
     assert [label for _, label in read("i/b.png 10\ni/a 1.jpg 2\n")] == [10, 2]
-    assert [label for _, label in read("path,age\ni/b.png,1.5\ni/a 1.jpg,2e1\n")] == [1.5, 20]
+    assert [label for _, label in read("path,target\ni/b.png,1.5\ni/a 1.jpg,2e1\n")] == [1.5, 20]
 
 
 def test_splits_roots_and_named_columns():
@@ -94,7 +94,7 @@ def test_splits_roots_and_named_columns():
         (CLEAN.replace("b.png", "c.png"), "line 3: there is no file 'i/c.png'"),
         (CLEAN + "i/b.png,dog\n", "line 5.*second time"),
         (CLEAN + "Total,3\n", "line 5: there is no file 'Total'"),
-        ("path;age\ni/b.png;1,5\ni/a 1.jpg;2,25\n", "line 2.*'1,5'.*plain number"),
+        ("path;target\ni/b.png;1,5\ni/a 1.jpg;2,25\n", "line 2.*'1,5'.*plain number"),
         ("path,label\ni/b.png,1\ni/a 1.jpg,two\n", "line 3.*'two'"),
         ("path,a,b\ni/b.png,1,2\n", "--label-field"),
         ("path,label,split\ni/b.png,a,train\ni/a 1.jpg,a,holdout\n", "line 3: the split 'holdout'"),
@@ -160,7 +160,18 @@ def test_a_column_is_the_split_only_if_its_cells_name_splits(logged):
     assert read("i/b.png,train\n") == [("i/b.png", "train")]
 
 
-@pytest.mark.parametrize("column", [{"partition": [0, 0, 1]}, {"valid": [0, 0, 1]}])
+@pytest.mark.parametrize(
+    "column",
+    [
+        {"partition": [0, 0, 1]},
+        {"valid": [0, 0, 1]},
+        {"Data Split": ["A", "A", "B"]},
+        {"subset": [0, 1, 2]},
+        {"is_valid": ["", "", "x"]},
+        {"train_test": [1, 1, 0]},
+        {"mode": ["train", "train", "holdout"]},
+    ],
+)
 def test_a_column_that_may_hold_rows_out_is_not_passed_over(column):
     with pytest.raises(UserError, match="--split-field ignore"):
         read(with_columns(**column))
@@ -197,7 +208,22 @@ def test_a_subjects_title_is_the_label_only_where_it_stands_alone():
     assert read(with_columns(age=[1, 2, 3])) == ROWS
     assert read(with_columns(index=[1, 2, 3]).replace("label", "diagnosis")) == ROWS
     with pytest.raises(UserError, match="--label-field"):
-        read(with_columns(patient=[1, 2, 3]).replace("label", "age"))
+        read(with_columns(site=[1, 2, 3]).replace("label", "breed"))
+
+
+def test_a_table_that_has_lost_its_label_does_not_train_on_an_age():
+    text = "path,age\ni/b.png,30\ni/a 1.jpg,41\n"
+    with pytest.raises(UserError, match=r"'age' may be the label or only a note.*--task regression"):
+        read(text)
+    assert read(text, label_form="numbers") == read(text, label_field="age") == [("i/b.png", 30), ("i/a 1.jpg", 41)]
+
+
+@pytest.mark.parametrize("brackets", ["Spacing[x,y,z]", "Size(a,y,b)", "Info[id,label,class]"])
+def test_a_title_within_brackets_is_not_the_labels(brackets):
+    text = with_columns(**dict.fromkeys(brackets.split(","), (1, 2, 3)))
+    assert read(text.replace("path,label", "path,Finding Labels")) == ROWS
+    with pytest.raises(UserError, match="has no labels"):
+        read(text.replace("path,label", "path,note"))
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -22,6 +22,7 @@ from dtrain.data.index.parquet.listing import list_files
 from dtrain.data.store.shard import Shard
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
+from dtrain.runs.dataset import open_dataset
 
 BATCHES = {"batch_size": 12, "image_size": 16, "shuffle": "full", "workers": 0}
 
@@ -360,5 +361,18 @@ def test_partitions_are_read_only_if_they_are_the_splits():
 def test_parquet_in_an_archive_must_be_unpacked(kind, inner):
     write_table("d/train.parquet", image=[numbered(0)], label=["a"])
     archive = shutil.make_archive("packed", kind, "d")
-    with pytest.raises(UserError, match=r"cannot read train.parquet from within an archive. Unpack"):
+    with pytest.raises(UserError, match="Unpack an archive"):
         splits_of(archive + inner)
+
+
+def test_every_stored_tag_is_a_class_though_only_the_test_set_has_it(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    features = datasets.Features({"image": datasets.Image(), "labels": [datasets.ClassLabel(names=["c", "a", "b"])]})
+    for split, labels in {"train": [[0], [0, 1]], "test": [[2], [1]]}.items():
+        images = [{"bytes": numbered(number), "path": None} for number in range(2)]
+        table = datasets.Dataset.from_dict({"image": images, "labels": labels}, features=features)
+        table.to_parquet(tmp_path / "d" / f"{split}.parquet")
+    dataset = open_dataset(dtrain.Config(data=str(tmp_path / "d")), World())
+    assert dataset.task.class_names == ["a", "b", "c"]
+    assert dataset.splits["train"].labels.tolist() == [[0, 0, 1], [1, 0, 1]]
+    assert dataset.splits["test"].labels.tolist() == [[0, 1, 0], [1, 0, 0]]

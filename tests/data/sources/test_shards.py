@@ -12,6 +12,7 @@ from support.sources import numbers_and_labels, source_of, splits_of
 
 import dtrain
 from dtrain.cli.main import run
+from dtrain.data.loading.block_checks import default_shuffle
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 
@@ -195,7 +196,6 @@ def test_a_bad_index_is_refused(index, message):
 
 
 @pytest.mark.parametrize("is_sorted", [True, False])
-def test_shards_sorted_by_class_get_a_warning(tmp_path, capsys, is_sorted):
+def test_shards_sorted_by_class_get_a_full_shuffle(tmp_path, is_sorted):
     write_shards(tmp_path / "d", [10] * 8, label=lambda n: n // 20 if is_sorted else n % 4)
-    dtrain.Loader("d", 8, lanes=2)
-    assert ("sorted by class" in "".join(capsys.readouterr())) == is_sorted
+    assert default_shuffle(source_of("d"), dtrain.Config(batch_size=8, lanes=2)) == ("full" if is_sorted else "lanes")

@@ -151,9 +151,18 @@ def test_class_numbers_are_sorted_as_text_unless_the_head_is_counted():
 
 def test_minus_one_is_unknown_and_a_blank_is_what_the_flag_says():
     data = columns([["1.0", "-1.0", ""], ["", "0.0", "1.0"]])
-    assert opened(data, **MULTI, blank_labels="unknown")[1] == [[1, -1, -1], [-1, 0, 1]]
-    assert opened(data, **MULTI, blank_labels="negative")[1] == [[1, -1, 0], [0, 0, 1]]
+    assert opened(data, **MULTI, blank_labels="unknown", minus_one="unknown")[1] == [[1, -1, -1], [-1, 0, 1]]
+    assert opened(data, **MULTI, blank_labels="negative", minus_one="unknown")[1] == [[1, -1, 0], [0, 0, 1]]
     assert opened(table("mass", [1, -1, 0]), **MULTI)[1] == [[1], [-1], [0]]
+
+
+@pytest.mark.parametrize("write", [columns, tensors])
+def test_a_class_without_negatives_is_refused_until_a_flag_says_what_minus_one_is(write):
+    signs = (2 * np.array(ROWS) - 1).tolist()
+    with pytest.raises(UserError, match=r"no image is a negative of.*--minus-one negative"):
+        opened(write(signs), **MULTI)
+    assert opened(write(signs), minus_one="negative", **MULTI)[1] == ROWS
+    assert opened(write(signs), minus_one="unknown", **MULTI)[1] == signs
 
 
 def test_a_validation_set_is_matched_by_name(logged):

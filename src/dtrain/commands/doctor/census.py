@@ -59,9 +59,9 @@ def take_census(config: Config, world: World) -> int:
     """Every rank must call this. The ranks share the reading of the data, and the report is logged.
 
     Returns:
-        The number of faults, which are unreadable images, constant images and leaks.
+        The number of faults, which are unreadable images, constant images, leaks, and what has two readings.
     """
-    dataset = with_copies_together(open_dataset(config, world), config, world)
+    dataset = with_copies_together(open_dataset(config, world, may_be_stored=True), config, world)
     sources = dataset.splits
 
     weights = find_weights(config) if isinstance(config.pretrained, str) else None
@@ -86,7 +86,9 @@ def take_census(config: Config, world: World) -> int:
     unreadable_count = _list_unreadable(tallies)
     constant_count = _list_constant(sources, tallies)
     leak_count = _list_leaks(sources, digests) + _list_shared_groups(sources)
-    return unreadable_count + constant_count + leak_count
+    for message in dataset.doubts:
+        log.info(f"A new run is refused: {message}")
+    return unreadable_count + constant_count + leak_count + len(dataset.doubts)
 
 
 def _tally_split(split: str, source: Source, config: Config, world: World, must_hash: bool) -> _Tally:

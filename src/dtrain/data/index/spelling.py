@@ -16,6 +16,7 @@ _SPLIT_OF_WORD = {
     "test": "test",
     "testing": "test",
 }
+_PART_WORDS = {"eval", "evaluation", "holdout", "heldout", "extra", "pred", "predict", "unlabeled", "unlabelled"}
 
 
 def split_name(word: str) -> str | None:
@@ -26,6 +27,11 @@ def split_name(word: str) -> str | None:
 def splits_named_in(name: str) -> set[str]:
     """The splits that the words of `name` name: "seg_train" gives train, and "test1.csv" gives test."""
     return {split for word in re.findall("[a-z]+", name.lower()) if (split := split_name(word))}
+
+
+def is_named_like_a_part(name: str) -> bool:
+    """Whether a word of `name` marks a part of a dataset, as in "eval", "test1" and "seg_train"."""
+    return any(word in _PART_WORDS or split_name(word) for word in re.findall("[a-z]+", name.lower()))
 
 
 def numeral(name: str) -> int | None:

@@ -28,6 +28,7 @@ class LabelledRows(View):
     ) -> None:
         super().__init__(images, split.rows)
         split.fill(self)
+        self.wrapped_classes = split.read.stored_tags
         self.name = name
         self.labels_at_hand = True
         self.unused = unused

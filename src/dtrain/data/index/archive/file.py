@@ -12,7 +12,7 @@ import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.data.index.archive import zip_format
-from dtrain.data.index.archive.members import IN_TAR, Member, most_unpacked_bytes, unusable
+from dtrain.data.index.archive.members import Member, most_unpacked_bytes, unusable
 from dtrain.data.index.tar_members import BLOCK
 from dtrain.data.store.byte_cache import ByteCache, Opened, Writer
 from dtrain.data.store.compression import decompressor_for, is_plain_tar
@@ -82,17 +82,8 @@ class ArchiveFile:
 
     def read(self, member: Member) -> bytes:
         """The member's unpacked bytes. Raises `BadImage` if they are damaged."""
-        descriptor = self.open().descriptor
-        try:
-            if member.method == IN_TAR:
-                return os.pread(descriptor, member.size, member.offset)
-            return zip_format.read_member(descriptor, member)
-        except OSError as error:
-            raise UserError(f"Cannot read the archive {self.path}: {error.strerror}. Check its disk.") from None
-        finally:
-            # This takes the place of the read's own error, which a half-written archive would explain wrongly.
-            if not self.is_compressed:
-                self._check_unchanged(os.fstat(descriptor))
+        size = member.packed_size + (zip_format.MOST_HEADER_BYTES if self.is_zip else 0)
+        return self.unpack(os.pread(self.open().descriptor, size, member.offset), member)
 
     def decompressed(self) -> Iterator[bytes]:
         """A compressed tar's plain bytes, a chunk at a time."""
@@ -104,7 +95,9 @@ class ArchiveFile:
                         yield chunk
             except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
                 raise unusable(self.path, f"it is cut short or damaged ({error})") from None
-            self._check_unchanged(os.fstat(file.fileno()))
+            status = os.fstat(file.fileno())
+        if (status.st_size, status.st_mtime_ns) != self._version:
+            raise UserError(f"The archive {self.path} has changed since dtrain listed it. Run the same command again.")
 
     def discard_copy(self) -> None:
         """Take a compressed tar's copy out of the cache."""
@@ -126,10 +119,3 @@ class ArchiveFile:
             if written > limit:
                 raise unusable(self.path, f"it unpacks to more than {format_bytes(limit)}, the limit for its size")
             writer.write(chunk)
-
-    def _check_unchanged(self, status: os.stat_result) -> None:
-        if (status.st_size, status.st_mtime_ns) != self._version:
-            raise UserError(
-                f"The archive {self.path} has changed since dtrain listed it, so its images may not be those of its "
-                "labels. Once it is as it should be, run the same command again."
-            )

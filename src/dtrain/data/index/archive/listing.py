@@ -1,4 +1,4 @@
-"""An archive's members. A long list is kept in the table cache, since a tar's headers lie all over the file."""
+"""An archive's members. A tar's long list is kept in the table cache, since its headers lie all over the file."""
 
 from array import array
 
@@ -24,7 +24,7 @@ def list_archive(file: ArchiveFile, config: DataConfig) -> ArchivePath:
     if kept:
         return ArchivePath.root(file, Strings(kept["names"]), kept["members"])
     names, members = _scan(file, fields_are_named)
-    if len(members) >= _WORTH_KEEPING:
+    if len(members) >= _WORTH_KEEPING and not file.is_zip:
         cache.save(entry, {"names": Strings.of(names).text, "members": members})
     return ArchivePath.root(file, names, members)
 
@@ -32,7 +32,7 @@ def list_archive(file: ArchiveFile, config: DataConfig) -> ArchivePath:
 def _scan(file: ArchiveFile, fields_are_named: bool) -> tuple[list[str], np.ndarray]:
     """Each member's path, and its `Member` as a row of int64."""
     if file.is_zip:
-        found = zip_format.list_members(file.open().descriptor, file.size)
+        found = zip_format.list_members(file.open().descriptor, file.size, str(file.path))
     else:
         found = tar_format.list_members(file, fields_are_named)
     names = []

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from dtrain.errors import UserError
 
 MAX_DEPTH = 100  # of folders within folders
-IN_TAR = -1  # in place of a zip's method of compression
 
 # Images hardly shrink, and raw pixels perhaps tenfold. An archive that grows by more than this is a bomb.
 _MOST_GROWTH = 200
@@ -20,7 +19,7 @@ class Member(NamedTuple):
         offset: In a tar, where its bytes start. In a zip, where the header before them starts.
         size: Its bytes once it is unpacked.
         packed_size: Its bytes in the archive.
-        method: The zip's number for its compression, or `IN_TAR`.
+        method: The zip's number for its compression.
         crc: The CRC-32 that a zip has of its unpacked bytes.
         name_crc: The CRC-32 of its name in a zip's directory. The header before its bytes has the name again.
     """
@@ -28,7 +27,7 @@ class Member(NamedTuple):
     offset: int
     size: int
     packed_size: int
-    method: int = IN_TAR
+    method: int = 0
     crc: int = 0
     name_crc: int = 0
 

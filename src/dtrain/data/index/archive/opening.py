@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from dtrain.config import DataConfig
+from dtrain.data.doubts import doubt
 from dtrain.data.index.any_path import AnyPath
 from dtrain.data.index.archive.file import ArchiveFile
 from dtrain.data.index.archive.listing import list_archive
@@ -23,8 +24,11 @@ from dtrain.runtime.logs import log
 
 _EXTENSION = rf"(\.zip|{TAR})$"
 _IS_ARCHIVE = re.compile(_EXTENSION, re.IGNORECASE)
+_IS_PACKED = re.compile(rf"{_EXTENSION}|\.parquet$", re.IGNORECASE)
 # An archive that holds one split: `train.zip`, or ImageNet's `ILSVRC2012_img_test_v10102019.tar`.
 _OF_A_SPLIT = re.compile(rf"(ILSVRC2012_img_)?(?P<split>[a-z]+)(_v\d{{8}})?{_EXTENSION}", re.IGNORECASE)
+# One that may hold more of it, or a split of another name: `train2.zip`, `train_part_2.zip`, `eval.zip`.
+_OF_A_FURTHER_PART = re.compile(rf"(train|e?val[a-z]*|holdout|extra)(part|extra|[\d_-])*{_EXTENSION}", re.IGNORECASE)
 
 
 def holds_split_archives(folder: Path) -> bool:
@@ -47,17 +51,12 @@ def open_archive(path: Path, config: DataConfig) -> ArchivePath | None:
     archive = _archive_in(path)
     if archive is None:
         return None
-    if path.suffix.lower() == ".parquet":
-        raise UserError(
-            f"dtrain cannot read {path.name} from within an archive. Unpack {archive} once, and give what comes out."
-        )
     top = _top_of(archive, config)
     if path != archive:
         return _place_in(top, archive, str(path.relative_to(archive)))
     if top is None:
         return None
     root = _entered(top, config, enters_splits=False)
-    _refuse_packed_data(root)
     if _is_shard_after_all(root):
         top.contents.file.discard_copy()
         return None
@@ -112,15 +111,14 @@ def _split_archives(folder: Path) -> dict[str, list[Path]]:
 
 
 def _report_other_archives(folder: Path, by_split: dict[str, list[Path]]) -> None:
-    """Name those, such as `train2.zip`, that are not read."""
+    """Name those that are not read, and refuse one such as `train2.zip`."""
     of_splits = {path.name for paths in by_split.values() for path in paths}
     archives = [entry.name for entry in visible(folder) if _IS_ARCHIVE.search(entry.name)]
     others = [name for name in archives if name not in of_splits and not name.startswith(imagenet.DEVKIT)]
+    for name in filter(_OF_A_FURTHER_PART.fullmatch, others):
+        doubt(f"{folder / name} may belong to the data. Name the archives that you mean with --data and --val-data.")
     if others:
-        log.warning(
-            f"{folder}: left out {abbreviate(others)}, since only an archive named train, val or test is a split. To "
-            "read another, give it as --val-data or --test-data."
-        )
+        log.info(f"{folder}: left out {abbreviate(others)}, since only an archive named train, val or test is a split.")
 
 
 def _top_of(archive: Path, config: DataConfig) -> ArchivePath | None:
@@ -135,12 +133,9 @@ def _top_of(archive: Path, config: DataConfig) -> ArchivePath | None:
 def _place_in(top: ArchivePath | None, archive: Path, inner_path: str) -> ArchivePath:
     if top is None:
         raise UserError(f"{archive} is a WebDataset shard, or is damaged. Give it without /{inner_path}.")
-    place = top
-    for name in inner_path.split("/"):
-        if not (place / name).is_dir() and not (place / name).is_file():
-            present = abbreviate((entry.name for entry in visible(place)), 10) or "nothing"
-            raise UserError(f"{place} has no {name!r}. It holds {present}.")
-        place /= name
+    place = top / inner_path
+    if not (place.is_dir() or place.is_file()):
+        raise UserError(f"{top} has no {inner_path!r}. It holds {abbreviate((one.name for one in visible(top)), 10)}.")
     return place
 
 
@@ -169,20 +164,8 @@ def _is_shard_after_all(root: ArchivePath) -> bool:
     """Whether it is a tar in which neither folders nor a file label the images, as in a shard to predict on."""
     if root.contents.file.is_zip or _folders_with_images(root) or metadata.file_in(root) or find_annotations(root):
         return False
-    return not any(imagenet.is_validation_image(entry.name) for entry in visible(root))
-
-
-def _refuse_packed_data(root: ArchivePath) -> None:
-    """A competition's download is often a zip of zips."""
-    if holds_images(root):
-        return
-    for _, _, names in root.walk():
-        packed = [name for name in names if _IS_ARCHIVE.search(name) or name.lower().endswith(".parquet")]
-        if packed:
-            raise UserError(
-                f"{root} holds no images, and dtrain cannot read {abbreviate(packed)} from within an archive. Unpack "
-                f"{root.contents.file.path} once, and give what comes out."
-            )
+    names = [entry.name for entry in visible(root)]
+    return not any(imagenet.is_validation_image(name) or _IS_PACKED.search(name) for name in names)
 
 
 def _report_entering(top: ArchivePath, root: ArchivePath) -> None:

@@ -1,6 +1,6 @@
 """`ArchivePath`: a file or a folder in an archive, which answers what the folder's rules ask of a `pathlib.Path`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePath
@@ -111,14 +111,6 @@ class ArchivePath:
         if not isinstance(folder, dict):
             return []
         return [Entry(name, isinstance(node, dict)) for name, node in folder.items()]
-
-    def walk(self) -> Iterator[tuple["ArchivePath", list[str], list[str]]]:
-        """As `os.walk`: each folder, with its subfolders and its files. The caller may strike out subfolders."""
-        entries = self.entries()
-        subfolders = [entry.name for entry in entries if entry.is_folder]
-        yield self, subfolders, [entry.name for entry in entries if not entry.is_folder]
-        for name in subfolders:
-            yield from (self / name).walk()
 
     def read_bytes(self, limit: int, what: str) -> bytes:
         """A small file, such as a manifest. Messages call it `what`."""

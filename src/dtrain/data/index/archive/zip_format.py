@@ -4,7 +4,6 @@
 which every forked worker would copy, and because its readers share one position in the file.
 """
 
-import io
 import os
 import stat
 import struct
@@ -15,71 +14,69 @@ from contextlib import suppress
 
 import numpy as np
 
+from dtrain.data.doubts import doubt
 from dtrain.data.index.archive.members import Member, most_unpacked_bytes
 from dtrain.data.index.image_files import is_image_name
 from dtrain.data.index.tar_members import MAX_MEMBERS, MAX_NAME_BYTES, Damage
 from dtrain.data.store.reader import MAX_FILE_BYTES
 from dtrain.errors import BadImage, format_bytes
 
-_MAX_DIRECTORY_BYTES = 600_000_000
 _MOST_TAIL_BYTES = 66_000  # the last records, and the longest comment that may follow them
-_DIRECTORY_ENTRY_MAGIC = b"PK\x01\x02"
 # The header before a member's bytes: its magic, and the lengths of the name and of the extra field that follow it.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 LOCAL_HEADER_MAGIC = b"PK\x03\x04"  # which also begins the file
-_MOST_HEADER_BYTES = _LOCAL_HEADER.size + 2 * 0xFFFF
+MOST_HEADER_BYTES = _LOCAL_HEADER.size + 2 * 0xFFFF
 _ENCRYPTED_FLAG = 0x1
 _UTF8_FLAG = 0x800
 _READABLE_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-_OTHER_METHODS = {9: "Deflate64", 12: "bzip2", 14: "LZMA", 93: "Zstandard", 95: "xz", 98: "PPMd"}
+_UNICODE_PATH_FIELD = 0x7075  # it holds a version, the CRC-32 of the name that it stands for, and that name in UTF-8
+_MADE_ON_UNIX = 3
 
 
-class _LimitedFile(io.FileIO):
-    """Refuses a directory that is past the limits as `zipfile` reads it, and so before the slow work of parsing it."""
-
-    def read(self, size: int | None = -1) -> bytes:
-        if size is not None and size > _MAX_DIRECTORY_BYTES:
-            raise Damage(f"its directory is over the limit of {format_bytes(_MAX_DIRECTORY_BYTES)}")
-        data = super().read(size)
-        if data.count(_DIRECTORY_ENTRY_MAGIC) > MAX_MEMBERS:
-            raise Damage(f"it has more than {MAX_MEMBERS:,} members, the limit")
-        return data
-
-
-def list_members(descriptor: int, size: int) -> Iterator[tuple[str, Member]]:
-    """The path and the place of each file in the open zip file of `size` bytes. Raises `Damage`."""
+def list_members(descriptor: int, size: int, name: str) -> Iterator[tuple[str, Member]]:
+    """The path and the place of each file in the open zip file `name`, of `size` bytes. Raises `Damage`."""
     try:
-        with _LimitedFile(descriptor, closefd=False) as file, zipfile.ZipFile(file) as archive:
+        with open(descriptor, "rb", closefd=False) as file, zipfile.ZipFile(file) as archive:
             entries = archive.infolist()
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, OSError, struct.error) as error:
         raise Damage(f"it is cut short or damaged, or is no whole zip file ({str(error)[:200]})") from None
+    if len(entries) > MAX_MEMBERS:
+        raise Damage(f"it has more than {MAX_MEMBERS:,} members, the limit")
     if not _is_stated_count(descriptor, size, len(entries)):
         raise Damage("its directory is damaged, and does not list as many members as it says")
     limit = most_unpacked_bytes(size)
     if sum(entry.file_size for entry in entries) > limit:
         raise Damage(f"it unpacks to more than {format_bytes(limit)}, the limit for its size")
+    in_a_code_page = []
     for entry in entries:
-        path = _path_of(entry)
+        raw_name = entry.orig_filename.encode("utf-8" if entry.flag_bits & _UTF8_FLAG else "cp437")
+        path = _true_name(entry, raw_name)
+        if path is None:
+            path = entry.orig_filename
+            if is_image_name(path):
+                in_a_code_page.append(raw_name)
+        if entry.create_system != _MADE_ON_UNIX or "/" not in path:  # some Windows tools write backslashes
+            path = path.replace("\\", "/")
         is_folder = not path or path.endswith("/")
-        if "\0" in entry.orig_filename or (is_folder and entry.file_size):
+        if "\0" in path or (is_folder and entry.file_size):
             raise Damage(f"its directory is damaged at {path[:200]!r}")
         if is_folder:
             continue
         _check(entry, path, size)
-        raw_name = entry.orig_filename.encode("utf-8" if entry.flag_bits & _UTF8_FLAG else "cp437")
         sizes = (entry.file_size, entry.compress_size)
         yield path, Member(entry.header_offset, *sizes, entry.compress_type, entry.CRC, _name_crc(raw_name))
+    if in_a_code_page:
+        doubt(
+            f"{name} has names in a code page that it does not state, such as {in_a_code_page[0][:80]!r}. Unpack it "
+            "with that code page, as in `unzip -O cp932`, and give the folder as --data."
+        )
 
 
 def record_sizes(offsets: np.ndarray, packed_sizes: np.ndarray, archive_size: int) -> np.ndarray:
     """How many bytes from each member's offset on hold its header and its data. Only the header knows its own size."""
     starts = np.append(np.unique(offsets), archive_size)
     next_starts = starts[np.searchsorted(starts[:-1], offsets, side="right")]
-    return np.minimum(next_starts - offsets, packed_sizes + _MOST_HEADER_BYTES)
-
-
-def read_member(descriptor: int, member: Member) -> bytes:
-    return unpack(os.pread(descriptor, member.packed_size + _MOST_HEADER_BYTES, member.offset), member)
+    return np.minimum(next_starts - offsets, packed_sizes + MOST_HEADER_BYTES)
 
 
 def unpack(record: bytes, member: Member) -> bytes:
@@ -91,8 +88,6 @@ def unpack(record: bytes, member: Member) -> bytes:
     if _name_crc(record[_LOCAL_HEADER.size : name_end]) != member.name_crc:  # the name is also its label
         raise BadImage("the zip file is damaged, and has two names for it")
     data = record[name_end + extra_length : name_end + extra_length + member.packed_size]
-    if member.method not in _READABLE_METHODS:
-        raise BadImage(f"it is compressed with {_method_name(member.method)}")
     if member.method == zipfile.ZIP_DEFLATED:
         try:
             data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, member.size + 1)
@@ -117,13 +112,20 @@ def _name_crc(raw_name: bytes) -> int:
     return zlib.crc32(raw_name.replace(b"\\", b"/"))
 
 
-def _path_of(entry: zipfile.ZipInfo) -> str:
-    """macOS and Linux write UTF-8 without saying so, and some Windows tools write backslashes."""
-    path = entry.filename
-    if not entry.flag_bits & _UTF8_FLAG and not path.isascii():
-        with suppress(UnicodeError):
-            path = path.encode("cp437").decode()
-    return path.replace("\\", "/")
+def _true_name(entry: zipfile.ZipInfo, raw_name: bytes) -> str | None:
+    """None if the name is in a code page, or has lost letters to one. macOS and Linux write UTF-8 without saying so."""
+    extra = entry.extra
+    while len(extra) >= 4:
+        kind, length = struct.unpack_from("<HH", extra)
+        field, extra = extra[4 : 4 + length], extra[4 + length :]
+        if kind == _UNICODE_PATH_FIELD and field[5:] and field[:5] == struct.pack("<BI", 1, zlib.crc32(raw_name)):
+            raw_name = field[5:]
+            break
+    if b"?" in raw_name and entry.create_system != _MADE_ON_UNIX:  # no name on Windows has one
+        return None
+    with suppress(UnicodeError):
+        return raw_name.decode()
+    return None
 
 
 def _check(entry: zipfile.ZipInfo, path: str, archive_size: int) -> None:
@@ -138,10 +140,6 @@ def _check(entry: zipfile.ZipInfo, path: str, archive_size: int) -> None:
     if max(entry.file_size, entry.compress_size) > MAX_FILE_BYTES:
         raise Damage(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes")
     if entry.compress_type not in _READABLE_METHODS:
-        raise Damage(f"{path} is compressed with {_method_name(entry.compress_type)}, and dtrain reads only Deflate")
+        raise Damage(f"{path} is compressed with another method than Deflate")
     if stat.S_ISLNK(entry.external_attr >> 16):
         raise Damage(f"{path} is a link, as `zip -y` writes them")
-
-
-def _method_name(method: int) -> str:
-    return _OTHER_METHODS.get(method, f"method {method}")

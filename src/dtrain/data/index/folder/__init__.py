@@ -1,8 +1,8 @@
 """Image folders: `ROOT/CLASS/IMAGE.jpg`, or `ROOT/SPLIT/CLASS/IMAGE.jpg`.
 
 layout.py tells splits from classes, listing.py finds the images, and classes.py labels them by their folders.
-metadata.py, annotations.py and imagenet.py label them by a file. left_out.py names what is not read, such as the files
-that own_output.py knows for dtrain's. The folder may be on a disk or in an archive (see archive/).
+metadata.py, annotations.py and imagenet.py label them by a file. own_output.py knows the files that dtrain wrote. The
+folder may be on a disk or in an archive (see archive/).
 """
 
 import os
@@ -13,13 +13,7 @@ from dtrain.config import DataConfig
 from dtrain.data.index.any_path import AnyPath
 from dtrain.data.index.folder import metadata
 from dtrain.data.index.folder.classes import Unlabelled, class_names, labelled_images, list_some_images
-from dtrain.data.index.folder.layout import (
-    choose_splits,
-    refuse_parts_as_classes,
-    split_folders,
-    training_folder_beside,
-)
-from dtrain.data.index.folder.left_out import report_files_beside_splits
+from dtrain.data.index.folder.layout import choose_splits, split_folders, training_folder_beside
 from dtrain.data.index.folder.listing_cache import list_images
 from dtrain.data.index.formats import Request
 from dtrain.data.index.image_files import unlabelled_files
@@ -44,15 +38,11 @@ def index_folder(root: AnyPath, request: Request) -> dict[str, Table]:
     root = metadata.data_folder(root)
     folders = choose_splits(root, config)
     if folders:
-        report_files_beside_splits(root)
         return index_splits(folders, request)
     described = metadata.open_described(root, config, by_split=True)
     if described:
         return described
-    decides_classes = _decides_classes(request)
-    table = labelled_images(root, config, decides_classes=decides_classes)
-    if decides_classes:
-        refuse_parts_as_classes(root, table.classes or (), config)
+    table = labelled_images(root, config, decides_classes=_decides_classes(request))
     training_folder = training_folder_beside(root)
     if training_folder:
         _adopt_classes(table, class_names(list_images(training_folder, config)))

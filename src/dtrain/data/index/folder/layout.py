@@ -1,23 +1,18 @@
 """Telling a folder of splits from a folder of classes."""
 
-import re
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar, cast
 
 from dtrain.config import DataConfig
+from dtrain.data.doubts import doubt
 from dtrain.data.index.any_path import AnyPath
 from dtrain.data.index.class_list import class_list_of
 from dtrain.data.index.folder.listing import holds_images, is_folder, visible
 from dtrain.data.index.image_files import is_image_name
-from dtrain.data.index.spelling import nfc, split_name, splits_named_in
+from dtrain.data.index.spelling import is_named_like_a_part, nfc, split_name
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
-
-# Besides the splits' own names, the words that mark a folder as a part of a dataset: `eval`, `test1`, `train_extra`.
-_PART_WORDS = {"eval", "evaluation", "holdout", "heldout", "extra", "pred", "predict", "unlabeled", "unlabelled"}
-_WORD = re.compile("[a-z]+")
 
 P = TypeVar("P", bound=AnyPath)
 
@@ -49,17 +44,14 @@ def split_folders(root: P) -> dict[str, P]:
 def choose_splits(root: AnyPath, config: DataConfig) -> dict[str, AnyPath]:
     """The folder of each split of the image folder `root`, or {} if the folders in `root` are classes.
 
-    It names the folders that this leaves out, and refuses where `train` could be a split or a class.
+    It names what this leaves out. It refuses where `train` could be a class, or another folder could be a split.
     """
     folders = _folders_in(root)
     named_for_splits = [folder for folder in folders if split_name(folder.name)]
-    if not named_for_splits:
-        return {}
     if all(is_listed_class(folder.name, config) for folder in named_for_splits):
         return {}
 
-    others = [folder for folder in folders if folder not in named_for_splits]
-    with_images = [folder for folder in others if holds_images(folder)]
+    with_images = [folder for folder in folders if folder not in named_for_splits and holds_images(folder)]
     splits = split_folders(root)
     if not splits and not with_images:
         # A lone `val` is a split, and stays one when a folder such as `runs` appears beside it.
@@ -71,29 +63,18 @@ def choose_splits(root: AnyPath, config: DataConfig) -> dict[str, AnyPath]:
     flags_say_splits = config.classes or len(unread) < len(with_images)
     if list(splits) == ["train"] and not flags_say_splits:
         _refuse_two_readings(root, splits["train"], unread)
-    if unread:
-        log.warning(
-            f"{root}: left out the images in {abbreviate(folder.name for folder in unread)}, since only "
-            f"{abbreviate(folder.name for folder in splits.values())} is named for a split. To read such a folder, "
-            "give it as --val-data or --test-data. If all these folders are classes, list them in --classes FILE."
-        )
-    without_images = [folder.name for folder in others if folder not in with_images]
-    if without_images:
-        log.info(f"{root}: left out folders that hold no samples ({abbreviate(without_images)}).")
+    classes = {folder.name for folder in _folders_in(splits["train"])} if "train" in splits else set()
+    for folder in unread:
+        if not classes.isdisjoint(inner.name for inner in _folders_in(folder)):
+            doubt(
+                f"{folder} has the classes of {splits['train']}, but is not named for a split. Name the sets that you "
+                f"mean with --data {splits['train']}, --val-data and --test-data."
+            )
+    read = {folder.name for folder in (*splits.values(), *with_images) if folder not in unread}
+    left_out = [entry.name for entry in visible(root) if entry.name not in read]
+    if left_out:
+        log.info(f"{root}: left out what is in no split's folder: {abbreviate(left_out, 10)}.")
     return splits
-
-
-def refuse_parts_as_classes(root: AnyPath, classes: Sequence[str], config: DataConfig) -> None:
-    """Refuse if the classes of `root` are all named like parts of a dataset, as `seg_train` and `seg_test` are.
-
-    Only that they all are tells them from real classes, such as `bullet train` and `test tube`.
-    """
-    splits = {split for name in classes for split in splits_named_in(name)}
-    if not config.classes and len(splits) > 1 and all(_is_named_like_a_part(root / name) for name in classes):
-        raise UserError(
-            f"The classes of {root} look like splits: {abbreviate(classes)}. Give the splits with --data and "
-            "--val-data. If these are the classes, list them in --classes FILE."
-        )
 
 
 def is_listed_class(name: str, config: DataConfig) -> bool:
@@ -114,7 +95,7 @@ def training_folder_beside(folder: AnyPath) -> AnyPath | None:
 
 def _refuse_two_readings(root: AnyPath, train: AnyPath, siblings: list[AnyPath]) -> None:
     """Refuse if `train` could as well be a class among its `siblings`, as it is beside `ferry` and `tram`."""
-    rivals = [folder for folder in siblings if not _is_named_like_a_part(folder)]
+    rivals = [folder for folder in siblings if not is_named_like_a_part(folder.name)]
     train_looks_like_a_class = _has_loose_images(train) or len(_folders_in(train)) < 2
     if not train_looks_like_a_class:  # then a flat folder, such as `samples`, is not of its kind
         rivals = [folder for folder in rivals if not _has_loose_images(folder)]
@@ -132,10 +113,6 @@ def _folders_in(folder: P) -> list[P]:
 
 def _has_loose_images(folder: AnyPath) -> bool:
     return any(is_image_name(entry.name) for entry in visible(folder))
-
-
-def _is_named_like_a_part(folder: AnyPath) -> bool:
-    return any(word in _PART_WORDS or split_name(word) for word in _WORD.findall(folder.name.lower()))
 
 
 def _is_named_by_flag(folder: AnyPath, config: DataConfig) -> bool:

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -28,20 +29,6 @@ class AnyEntry(Protocol):
     def is_dir(self) -> bool: ...
 
 
-class LeftOut(NamedTuple):
-    """What lies under a root besides its images. Paths are relative to the root.
-
-    Attributes:
-        other_files: The number of files of each kind: an extension such as ".txt", "no extension" or "hidden".
-        ignored_folders: Hidden and system folders, and links to folders that are read under another name.
-        own_output: The folders in which dtrain's own files were passed over.
-    """
-
-    other_files: dict[str, int]
-    ignored_folders: list[str]
-    own_output: list[str]
-
-
 class Listing(NamedTuple):
     """The images under a root, in sorted order: first those loose in the root, then each top folder's.
 
@@ -49,13 +36,13 @@ class Listing(NamedTuple):
         paths: Each image's path, relative to the root.
         tops: "" for the root itself, then the names of the folders directly in it.
         counts: The number of images under each of `tops`.
-        left_out: All else that was found.
+        left_out: How much else was found of each kind: an extension such as ".txt", "hidden", or a folder's path.
     """
 
     paths: Strings
     tops: list[str]
     counts: np.ndarray
-    left_out: LeftOut
+    left_out: dict[str, int]
 
     @property
     def loose_count(self) -> int:
@@ -76,25 +63,15 @@ def is_folder(entry: AnyEntry) -> bool:
         return False
 
 
-def holds_images(folder: str | AnyPath) -> bool:
-    """Whether any image of the user's is under `folder`. It stops at the first, and passes over what it cannot list."""
-    visited = set()
-    walk = os.walk(folder, followlinks=True) if isinstance(folder, str | Path) else folder.walk()
-    for parent, subfolders, files in walk:
-        inode = _inode(parent)
-        if inode in visited:
-            subfolders.clear()
-            continue
-        visited.add(inode)
-        own = own_names({*subfolders, *files})
-        if any(is_image_name(name) and name not in own and not _is_hidden(name) for name in files):
-            return True
-        subfolders[:] = [name for name in subfolders if name not in own and not _is_hidden(name)]
+def holds_images(folder: AnyPath) -> bool:
+    """Whether any image of the user's is under `folder`. It stops at the first, or where it cannot list a folder."""
+    with suppress(UserError):
+        return any(_Walk(folder, takes_heif=True).images())
     return False
 
 
 def kind_of_file(name: str) -> str:
-    """What a file that is no sample is counted as in `LeftOut.other_files`."""
+    """What a file that is no sample is counted as in `Listing.left_out`."""
     if _is_hidden(name):
         return "hidden"
     return os.path.splitext(name)[1].lower() or "no extension"
@@ -104,8 +81,7 @@ def scan(root: AnyPath, takes_heif: bool) -> tuple[Listing, Strings]:
     """Walk `root`, following links. Returns its listing, and the relative path of every folder that was visited."""
     walk = _Walk(root, takes_heif)
     paths = Strings.of(track(walk.images(), None, f"Listing {root}"))
-    left_out = LeftOut(dict(walk.other_files), walk.ignored_folders, walk.own_output)
-    return Listing(paths, walk.tops, np.array(walk.counts), left_out), Strings.of(walk.folders)
+    return Listing(paths, walk.tops, np.array(walk.counts), dict(walk.left_out)), Strings.of(walk.folders)
 
 
 class _Walk:
@@ -116,9 +92,7 @@ class _Walk:
         self._takes_heif = takes_heif
         self.counts: list[int] = []
         self.folders: list[str] = []
-        self.other_files: Counter[str] = Counter()
-        self.ignored_folders: list[str] = []
-        self.own_output: list[str] = []
+        self.left_out: Counter[str] = Counter()
 
         ancestors = _ancestors(root)
         top_folders = [
@@ -126,7 +100,7 @@ class _Walk:
             for entry in self._users_entries("")
             if is_folder(entry) and not _is_hidden(entry.name) and _inode(root / entry.name) not in ancestors
         ]
-        self.own_output.clear()  # the walk lists the root again
+        self.left_out.clear()  # the walk lists the root again
         # A link to a folder above would loop, and one to another class would repeat its samples.
         self._barred = ancestors | {_inode(root / entry.name) for entry in top_folders}
         self.tops = ["", *(entry.name for entry in top_folders)]
@@ -152,11 +126,11 @@ class _Walk:
                         self.counts[-1] += 1
                         yield prefix + entry.name
                     else:
-                        self.other_files[kind_of_file(entry.name)] += 1
+                        self.left_out[kind_of_file(entry.name)] += 1
                 elif entry.name not in walked_by_themselves:
                     inode = _inode(self._root / folder / entry.name)
                     if _is_hidden(entry.name) or inode in self._barred or inode in visited:
-                        self.ignored_folders.append(prefix + entry.name)
+                        self.left_out[f"folder {prefix}{entry.name}"] += 1
                     else:
                         visited.add(inode)
                         subfolders.append(prefix + entry.name)
@@ -167,7 +141,7 @@ class _Walk:
         entries = _entries(self._root / folder)
         own = own_names({entry.name for entry in entries})
         if own:
-            self.own_output.append(folder)
+            self.left_out["of dtrain's own output"] += len(own)
         return [entry for entry in entries if entry.name not in own]
 
     def _is_sample(self, name: str) -> bool:
@@ -201,9 +175,9 @@ def _ancestors(root: AnyPath) -> set[Hashable]:
     return {_inode(path) for start in (root.resolve(), root.absolute()) for path in (start, *start.parents)}
 
 
-def _inode(path: str | AnyPath) -> Hashable:
+def _inode(path: AnyPath) -> Hashable:
     """What identifies a folder, whichever link leads to it."""
-    if not isinstance(path, str | Path):
+    if not isinstance(path, Path):
         return path.parts
     status = os.stat(path)
     return status.st_dev, status.st_ino

@@ -11,7 +11,7 @@ import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.data.index.any_path import AnyPath
-from dtrain.data.index.folder.listing import LeftOut, Listing, scan
+from dtrain.data.index.folder.listing import Listing, scan
 from dtrain.data.index.strings import Strings
 from dtrain.data.store.table_cache import TableCache, is_settled
 
@@ -27,10 +27,10 @@ def list_images(root: AnyPath, config: DataConfig) -> Listing:
     takes_heif = importlib.util.find_spec("pillow_heif") is not None
     if not isinstance(root, Path):  # an archive's names are in memory already
         return scan(root, takes_heif)[0]
-    cache, name = TableCache(config.cache_dir), ("folder", root.resolve(), takes_heif)
+    cache, name = TableCache(config.cache_dir), ("folder listing", root.resolve(), takes_heif)
     kept = cache.load(name)
     if kept and np.array_equal(_times(root, Strings(kept["folders"])), kept["times"]):
-        left_out = LeftOut(*json.loads(str(kept["left_out"])))
+        left_out = json.loads(str(kept["left_out"]))
         return Listing(Strings(kept["paths"]), kept["tops"].tolist(), kept["counts"], left_out)
 
     began = time.time_ns()

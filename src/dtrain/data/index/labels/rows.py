@@ -20,6 +20,7 @@ from dtrain.data.sources.base import WHOLE, Source
 from dtrain.runtime.logs import log
 
 _MINUS_ONE = ("-1", ("-1",))  # how the hub marks a sample without a label
+_NO_GROUPS = "If the column holds no groups, give --group-field ignore."
 
 
 class Split(NamedTuple):
@@ -32,7 +33,7 @@ class Split(NamedTuple):
 
     def fill(self, target: Table | Source) -> None:
         """Give `target` these samples' labels, groups and folds."""
-        target.labels, target.classes, target.label_form, target.lists_tags, _ = self.read
+        target.labels, target.classes, target.label_form, target.lists_tags, *_ = self.read
         target.groups = self.groups
         target.folds = self.folds
 
@@ -80,7 +81,7 @@ def label_rows(
     labels = _read_labels(sheet, named, columns.labels, config)
     groups = folds = None
     if columns.group is not None:
-        groups = Categories.of(sheet.titles[columns.group], named.full_texts(columns.group))
+        groups = Categories.of(sheet.titles[columns.group], named.full_texts(columns.group, _NO_GROUPS))
     if columns.fold is not None:  # a test row needs no fold
         folds = Categories.of(sheet.titles[columns.fold], named.texts(columns.fold))
 
@@ -106,9 +107,7 @@ def _rows_with_labels(sheet: Sheet, column: int, config: DataConfig) -> np.ndarr
         marks = (*marks, "")
     kept = np.flatnonzero([cell not in marks for cell in cells])
     if len(kept) < len(cells):
-        log.warning(
-            f"{sheet.name}: left out {len(cells) - len(kept):,} of its {len(cells):,} rows, which have no label."
-        )
+        log.info(f"{sheet.name}: left out {len(cells) - len(kept):,} of its {len(cells):,} rows, which have no label.")
     return kept
 
 
@@ -116,6 +115,7 @@ def _read_labels(sheet: Sheet, named: Sheet, columns: Sequence[int], config: Dat
     """`named` is `sheet` with its stored classes' names."""
     if not columns:
         return Labels(np.zeros(sheet.row_count, np.int64))
+    stored = None
     if len(columns) == 1:
         cells, stored = sheet.columns[columns[0]], sheet.classes.get(sheet.titles[columns[0]])
         if stored and _holds_lists(cells):
@@ -125,7 +125,10 @@ def _read_labels(sheet: Sheet, named: Sheet, columns: Sequence[int], config: Dat
         if config.label_form != "tags":
             named.full_texts(columns[0], "If it lists tags, or marks one tag with 1 and 0, give --task multi-label.")
     titles = [nfc(sheet.titles[column]) for column in columns]
-    return read_labels([named.columns[column] for column in columns], titles, config, sheet.name, sheet.place)
+    labels = read_labels([named.columns[column] for column in columns], titles, config, sheet.name, sheet.place)
+    if stored and labels.lists_tags:
+        return labels._replace(stored_tags=sorted({nfc(name) for name in stored}))
+    return labels
 
 
 def _holds_lists(cells: Sequence[Cell]) -> bool:

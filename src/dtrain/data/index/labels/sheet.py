@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from dtrain.data.index.labels.cells import NESTED, Cell, as_text, title_key
 from dtrain.data.index.spelling import numeral
 from dtrain.errors import UserError, abbreviate
 
 MAX_COLUMNS = 10_000
+_TEXTS_REMEMBERED = 1000
 
 
 @dataclass(frozen=True)
@@ -65,10 +66,16 @@ class Sheet:
         del counts[""], counts[NESTED]
         return counts
 
+    def is_filled(self, column: int) -> bool:
+        """Whether the column has any `values`."""
+        return any(as_text(cell) not in ("", NESTED) for cell in self.columns[column])
+
     def mostly(self, test: Callable[[str], object], column: int) -> bool:
         """Whether over half of the column's `values` pass `test`. A mistyped cell does not change what a column is."""
-        counts = self.values(column)
-        return sum(count for text, count in counts.items() if test(text)) > counts.total() / 2
+        test = lru_cache(_TEXTS_REMEMBERED)(test)
+        texts = map(as_text, self.columns[column])
+        outcomes = Counter(bool(test(text)) for text in texts if text not in ("", NESTED))
+        return outcomes[True] > outcomes[False]
 
     def texts(self, column: int) -> list[str]:
         """The text of each row's cell."""

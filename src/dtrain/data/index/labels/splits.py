@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dtrain.data.index.labels.cells import number_or_truth
+from dtrain.data.doubts import doubt
+from dtrain.data.index.labels.cells import number_or_truth, title_key
 from dtrain.data.index.labels.sheet import Sheet
-from dtrain.data.index.spelling import SPLITS, split_name
+from dtrain.data.index.spelling import SPLITS, split_name, splits_named_in
 from dtrain.errors import UserError
 
 _SPLIT_TITLES = ("split", "partition")
 _TITLES_WITH_OTHER_USES = ("set", "subset", "phase", "usage")  # a cell must name a split too
+_MOST_PARTS = 4  # that a dataset is divided into
 _HELD_OUT_WORDS = ("holdout", "heldout", "eval")
 _NO_SPLIT = "If the column does not give the split, give --split-field ignore."
 
@@ -20,7 +22,7 @@ def find_split_columns(sheet: Sheet, among: Sequence[int]) -> list[int]:
     titled = sheet.titled(_TITLES_WITH_OTHER_USES, among)
     naming = [column for column in (*sheet.titled(_SPLIT_TITLES, among), *titled) if _names_a_split(sheet, column)]
     naming = naming or [column for column in among if _names_only_splits(sheet, column)]
-    if len({tuple(map(split_name, sheet.texts(column))) for column in naming}) > 1:
+    if len(naming) > 1 and len({tuple(map(split_name, sheet.texts(column))) for column in naming}) > 1:
         raise UserError(
             f"{sheet.name}: the columns {sheet.listed(naming)} could each hold the split. Name one with --split-field."
         )
@@ -28,15 +30,27 @@ def find_split_columns(sheet: Sheet, among: Sequence[int]) -> list[int]:
     return naming[:1] or marking
 
 
-def refuse_unread_split(sheet: Sheet, unused: Sequence[int]) -> None:
+def doubt_unread_split(sheet: Sheet, unused: Sequence[int]) -> None:
     """Where no column gives the split, refuse one that may be meant to, since its rows would all be trained on."""
     for column in unused:
-        # Without an "is", a true/false column `train` may as well be a tag.
-        if sheet.keys[column] in _SPLIT_TITLES or (_marked_split(sheet, column) and len(sheet.values(column)) > 1):
-            raise UserError(
-                f"{sheet.name}: the column {sheet.titles[column]!r} may give the split, though its cells are not "
-                f"train, val or test. If it does, name it with --split-field. {_NO_SPLIT}"
+        if _may_give_the_split(sheet, column):
+            doubt(
+                f"{sheet.name}: the column {sheet.titles[column]!r} may give the split, though its cells are not all "
+                f"train, val or test. If it does, write them so, or name it with --split-field. {_NO_SPLIT}"
             )
+
+
+def _may_give_the_split(sheet: Sheet, column: int) -> bool:
+    key, values = sheet.keys[column], set(sheet.texts(column))
+    if len(values) == 1:
+        return key in _SPLIT_TITLES
+    if any(word in key for word in _SPLIT_TITLES):
+        return key in _SPLIT_TITLES or len(values) <= _MOST_PARTS
+    if len(values) > _MOST_PARTS:
+        return False
+    # Without an "is", a true/false column `train` may as well be a tag.
+    has_title = key in ("set", "subset") or _split_in_title(key) or len(splits_named_in(sheet.titles[column])) > 1
+    return bool(has_title) or all(splits_named_in(text) or _split_in_title(title_key(text)) for text in values - {""})
 
 
 def rows_of_splits(sheet: Sheet, columns: Sequence[int]) -> dict[str, np.ndarray]:
@@ -104,10 +118,14 @@ def _names_only_splits(sheet: Sheet, column: int) -> bool:
 
 def _marked_split(sheet: Sheet, column: int) -> str | None:
     """The split that a true/false column with a title such as `is_valid`, `test` or `is_training_image` marks."""
-    word = sheet.keys[column].removeprefix("is")
-    for ending in ("set", "split", "image", "img"):
-        word = word.removesuffix(ending)
-    split = "val" if word in _HELD_OUT_WORDS else split_name(word)
+    split = _split_in_title(sheet.keys[column])
     if split and sheet.mostly(lambda text: number_or_truth(text) in (0, 1), column):
         return split
     return None
+
+
+def _split_in_title(key: str) -> str | None:
+    word = key.removeprefix("is")
+    for ending in ("set", "split", "image", "img"):
+        word = word.removesuffix(ending)
+    return "val" if word in _HELD_OUT_WORDS else split_name(word)

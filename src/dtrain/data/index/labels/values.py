@@ -5,6 +5,7 @@ told the classes. Both take a list of cells for each column of the label, and wo
 """
 
 import re
+from array import array
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,13 +13,15 @@ import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.config.labels import LabelForm
+from dtrain.data.doubts import doubt
 from dtrain.data.index.class_list import class_list_of
 from dtrain.data.index.labels import vectors
-from dtrain.data.index.labels.cells import NESTED, Cell, as_text, plain_number, refuse_misspelt
+from dtrain.data.index.labels.cells import NESTED, Cell, as_text, plain_number, refuse_misspelt, title_key
 from dtrain.data.index.labels.vectors import LabelReading, Vectors
 from dtrain.data.index.spelling import nfc, numeral
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
+from dtrain.runtime.selected_rows import select_rows
 
 # A number as a spreadsheet may show it: `1,234.5`, `$12`, `(3)`, `45%`. The escapes are a minus, a euro and a pound.
 _FORMATTED_NUMBER = re.compile(r"[-+\u2212'($\u20ac\u00a3\s]*\d[\d.,'\s]*[%)\u20ac$-]?")
@@ -28,10 +31,11 @@ Place = Callable[[int], str]  # says where a row stands, such as "list.csv, line
 
 
 class Labels(NamedTuple):
-    """The labels of some rows. See `Source` for all but the last attribute.
+    """The labels of some rows. See `Source` for all but the last two attributes.
 
     Attributes:
         are_names: Whether `classes` are just the names that occur, so that some of the rows may have fewer.
+        stored_tags: All the tags that the file names, whether or not they occur.
     """
 
     labels: np.ndarray
@@ -39,11 +43,12 @@ class Labels(NamedTuple):
     label_form: LabelForm | None = None
     lists_tags: bool = False
     are_names: bool = False
+    stored_tags: Sequence[str] | None = None
 
     def take(self, rows: np.ndarray) -> "Labels":
         """The labels that these rows would have in a file of their own, but read by the whole file's rule."""
         if not (self.are_names and self.classes):
-            return self._replace(labels=self.labels[rows])
+            return self._replace(labels=select_rows(self.labels, rows))
         used, labels = np.unique(self.labels[rows], return_inverse=True)
         return self._replace(labels=labels.astype(np.int64), classes=[self.classes[number] for number in used])
 
@@ -58,7 +63,11 @@ def read_labels(
     listed = class_list_of(config)
     found = _read_vectors(places, titles, reading, set(listed.names) if listed else (), one_column_of_marks=True)
     if found is None:
-        return _read_single_labels({as_text(label): where for label, where in places.items()}, config).take(which)
+        texts = {as_text(label): where for label, where in places.items()}
+        labels = _read_single_labels(texts, config)
+        if labels.are_names and not (config.label_form or listed):
+            _doubt_combined_tags(texts, is_titled_tags=title_key(titles[0]) == "tags")
+        return labels.take(which)
 
     log.info(f"{name}: the labels are read as {found.how}.")
     vectors.check_size(len(which), found.rows.shape[1], name)
@@ -69,7 +78,7 @@ def read_labels(
         form = "numbers"
     if form in ("class", None):
         return Labels(vectors.as_classes(found.rows, form, list(places.values()).__getitem__)[which], found.names)
-    return Labels(found.rows[which], found.names, form, found.lists_tags)
+    return Labels(select_rows(found.rows, which), found.names, form, found.lists_tags)
 
 
 def shard_labels(
@@ -103,12 +112,12 @@ def _distinct(columns: Sequence[Sequence[Cell]], reading: LabelReading) -> tuple
     """Each distinct label with its first row; and for each row, int64, which of those it has."""
     cells = columns[0] if len(columns) == 1 else zip(*(map(as_text, column) for column in columns), strict=True)
     first_rows: dict[Cell, int] = {}
-    rows = []
+    rows = array("q")
     for row, cell in enumerate(cells):
         if isinstance(cell, tuple) and len(cell) == 1 and reading.form != "tags":
             (cell,) = cell
         rows.append(first_rows.setdefault(nfc(cell) if isinstance(cell, str) else cell, row))
-    return first_rows, np.searchsorted(list(first_rows.values()), rows).astype(np.int64)
+    return first_rows, np.searchsorted(list(first_rows.values()), rows).astype(np.int64, copy=False)
 
 
 def _read_vectors(
@@ -147,6 +156,15 @@ def _read_single_labels(places: Mapping[str, str], config: DataConfig) -> Labels
         _refuse_unless_names(places, must_be_numbers=config.label_form == "numbers")
     number_of = {text: number for number, text in enumerate(sorted(places))}
     return Labels(np.array([number_of[text] for text in places], np.int64), list(number_of), are_names=True)
+
+
+def _doubt_combined_tags(places: Mapping[str, str], is_titled_tags: bool) -> None:
+    combined = vectors.combined_tags(places.keys(), is_titled_tags)
+    if combined:
+        doubt(
+            f"{places[combined[0]]}: the label {combined[0][:80]!r} may be several tags, or the name of one class. "
+            "Give --task multi-label for tags, or --task classification."
+        )
 
 
 def _listed_names(config: DataConfig, texts: Collection[str]) -> Sequence[str]:

@@ -11,6 +11,7 @@ returns a row for each of them, in their order.
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from dtrain.data.index.spelling import nfc
 from dtrain.errors import UserError, abbreviate
 
 MOST_VALUES = 4_000_000_000  # samples times classes
+_MOST_TAGS = 100  # in one label
 _QUOTED_ITEM = re.compile(r"""'[^']*'|"[^"]*"|[^\s,]+""")  # or a number beside such items
 _SEPARATORS = "|;,"  # besides spaces
 _BLANKS = {"", "nan", "na", "n/a", "#n/a", "null", "none"}
@@ -118,6 +120,39 @@ def as_list(label: Cell) -> Cell:
     if "'" in inside or '"' in inside:  # NumPy prints an array without commas
         return tuple(map(clean, _QUOTED_ITEM.findall(inside)))
     return tuple(item.strip() for item in inside.split("," if "," in inside else None))
+
+
+def combined_tags(names: Collection[str], is_titled_tags: bool) -> list[str]:
+    """Those of the distinct labels `names` that may list several tags, such as "Mass|Nodule" or "haze road".
+
+    No ordinary name holds a bar or a semicolon. Many hold a space or a comma, so there the other names must show it.
+    """
+    separators = r"[|;,\s]" if is_titled_tags else r"[|;]"
+    plain = [name for name in names if re.search(separators, name) or isinstance(as_list(name), tuple)]
+    by_separator = (_recombined(names, separator) for separator in (",", "+", "/", "&", None))
+    return plain or next(filter(None, by_separator), [])
+
+
+def _recombined(names: Collection[str], separator: str | None) -> list[str]:
+    """The names that are another name with one more part, or whose parts come first in one name and last in another.
+
+    Parts that are words must all recur, which "sea" does not in "sea lion" beside "lion".
+    """
+    parts_of = {name: [part.strip() for part in name.split(separator, _MOST_TAGS)] for name in names}
+    tag_sets = {frozenset(parts) for parts in parts_of.values()}
+    uses = Counter(part for parts in parts_of.values() for part in set(parts))
+    several = {name: parts for name, parts in parts_of.items() if len(set(parts)) > 1}
+    if separator is None:
+        several = {name: parts for name, parts in several.items() if all(uses[part] > 1 for part in parts)}
+    at_both_ends = {parts[0] for parts in several.values()} & {parts[-1] for parts in several.values()}
+    found = [
+        name
+        for name, parts in several.items()
+        if at_both_ends.intersection(parts) or any(frozenset(parts) - {part} in tag_sets for part in parts)
+    ]
+    # A few names of a large vocabulary do so by chance, as "tiger cat" does beside "tiger" and "Persian cat".
+    is_small_vocabulary = len(uses) <= len(names) + 1
+    return found if is_small_vocabulary or len(found) > len(names) / 4 else []
 
 
 def wants_one_class(form: LabelForm | None, classes: Sequence[str] | None, config: DataConfig) -> bool:

@@ -6,6 +6,8 @@ text_sheet.py or json_sheet.py turns the text into cells, the rules in labels/ r
 import os
 from collections.abc import Sequence
 
+import numpy as np
+
 from dtrain.config import DataConfig
 from dtrain.data.index import near_misses
 from dtrain.data.index.any_path import AnyPath, read_text
@@ -25,7 +27,7 @@ from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.progress import track
 
 MAX_BYTES = 1_000_000_000
-_NOT_TEXT = (".zip", ".xlsx", ".xls", ".ods", ".gz", ".pkl", ".pt", ".npz", ".h5", ".7z", ".rar")
+_NOT_TEXT = (".zip", ".xlsx", ".xls", ".ods", ".gz", ".parquet", ".pkl", ".pt", ".npz", ".h5", ".7z", ".rar")
 
 
 def index(request: Request) -> dict[str, Table]:
@@ -75,8 +77,10 @@ def tables_of(sheet: Sheet, folder: AnyPath, config: DataConfig, *, labelled: bo
     images = [sheet.named(wanted, "--image-field") for wanted in config.image_field]
     images = images or _image_columns(sheet, named_columns(sheet, config, labelled, by_split).unused, finder)
     files = find_files(sheet, images, finder, config, cure="Correct the row, or set --data-root.")
+    root = finder.root
+    del finder  # it holds the name of every file
     rows = label_rows(sheet, images, config, labelled=labelled, by_split=by_split)
-    return tables_of_rows(sheet.name, finder, files, rows)
+    return tables_of_rows(sheet.name, root, files, rows)
 
 
 def find_files(sheet: Sheet, images: Sequence[int], finder: Finder, config: DataConfig, cure: str) -> list[list[str]]:
@@ -93,20 +97,25 @@ def find_files(sheet: Sheet, images: Sequence[int], finder: Finder, config: Data
             paths.append(path)
         files.append(paths)
 
+    hashes = np.fromiter(map(hash, zip(*files, strict=True)), np.int64)  # a set of all the paths would be far larger
+    distinct, counts = np.unique(hashes, return_counts=True)
     seen = set()
-    for row, sample in enumerate(map("\0".join, zip(*files, strict=True))):
+    for row in np.flatnonzero(np.isin(hashes, distinct[counts > 1])).tolist():
+        sample = tuple(column[row] for column in files)
         if sample in seen:
             raise sheet.error(row, f"{files[0][row]} is listed a second time. Keep one row.")
         seen.add(sample)
     return files
 
 
-def tables_of_rows(name: str, finder: Finder, files: Sequence[Sequence[str]], rows: LabelledRows) -> dict[str, Table]:
+def tables_of_rows(
+    name: str, root: str | AnyPath, files: Sequence[Sequence[str]], rows: LabelledRows
+) -> dict[str, Table]:
     """The tables of the sheet `name`, from what `find_files` and `label_rows` found in it."""
     tables = {}
     for split, samples in rows.splits.items():
-        paths = [Strings.of(column[row] for row in samples.rows.tolist()) for column in files]
-        table = tables[split] = image_files(finder.root, paths, samples.read.labels, samples.read.classes)
+        paths = [Strings.of(column[row] for row in samples.rows) for column in files]
+        table = tables[split] = image_files(root, paths, samples.read.labels, samples.read.classes)
         table.name = name if split == WHOLE else f"{name} ({split})"
         samples.fill(table)
     return tables

@@ -5,11 +5,13 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from dtrain.config import DataConfig
+from dtrain.data.doubts import doubt
 from dtrain.data.index import manifest
 from dtrain.data.index.any_path import AnyPath
 from dtrain.data.index.folder.classes import Unlabelled, class_names
 from dtrain.data.index.folder.layout import is_listed_class
 from dtrain.data.index.folder.listing_cache import list_images
+from dtrain.data.index.labels.cells import title_key
 from dtrain.data.index.labels.columns import NoLabels, titled_labels
 from dtrain.data.index.labels.rows import label_rows
 from dtrain.data.index.labels.sheet import Sheet
@@ -37,13 +39,23 @@ def read_described(
     except UserError as error:
         if not folders_may_label:
             raise
-        log.warning(f"{error} As it is, the folders of {root} give the labels.")
+        doubt(f"{error} Or, if the folders of {root} give the labels, list them in --classes FILE.")
         return {}
     if folders_may_label and not _has_titled_label(sheet, config):  # it has only captions, say
         return {}
-    if folders_may_label and not any(map(finder.finds_image, sheet.texts(images[0]))):
-        log.warning(f"{file} does not name the images by their paths from {root}, so their folders give the labels.")
+    if folders_may_label and not (images and any(map(finder.finds_image, sheet.texts(images[0])))):
+        if not _has_folders_as_labels(sheet, folders, config):
+            doubt(
+                f"{file} has labels other than the folders of {root} ({abbreviate(folders)}), but no column "
+                "'file_name' with the images' paths from there. For its labels, name such a column with --image-field. "
+                "For the folders, list them in --classes FILE."
+            )
         return {}
+    if not images:
+        raise UserError(
+            f"{file} has no column 'file_name', only {abbreviate(sheet.titles, 20)}. "
+            "Name the column of images with --image-field."
+        )
 
     if not sheet.row_count:
         raise Unlabelled(f"{file} has no rows for the images in {root}. Add them.")
@@ -56,14 +68,19 @@ def read_described(
     except NoLabels as error:
         raise Unlabelled(str(error)) from None
     files = manifest.find_files(sheet, images, finder, config, cure="Correct the row.")
-    tables = manifest.tables_of_rows(str(file), finder, files, rows)
+    tables = manifest.tables_of_rows(str(file), finder.root, files, rows)
 
     if folders_may_label:
         _refuse_two_readings(file, root, folders, tables.values())
     listed = {nfc(path) for column in files for path in column}
     unlisted = [path for path in listing.paths if nfc(path) not in listed]
+    if unlisted and folders_may_label:
+        doubt(
+            f"{file} lacks {len(unlisted):,} image(s) that their folders could label: {abbreviate(unlisted)}. To leave "
+            "those out, name the file's column with --label-field. For the folders, list them in --classes FILE."
+        )
     if unlisted:
-        log.warning(f"{root}: left out {len(unlisted):,} image(s) that {file.name} lacks: {abbreviate(unlisted)}.")
+        log.info(f"{root}: left out {len(unlisted):,} image(s) that {file.name} lacks: {abbreviate(unlisted)}.")
     return tables
 
 
@@ -83,12 +100,7 @@ def _rows_for(root: AnyPath, file: AnyPath, config: DataConfig) -> tuple[Sheet, 
         raise UserError(f"{file} is empty. Download it or write it again.")
     images = [sheet.named(wanted, "--image-field") for wanted in config.image_field]
     images = images or sheet.titled(["filename"], range(len(sheet.titles)))[:1]
-    if not images:
-        raise UserError(
-            f"{file} has no column 'file_name', only {abbreviate(sheet.titles, 20)}. "
-            "Name the column of images with --image-field."
-        )
-    if file.parent == root:
+    if file.parent == root or not images:
         return sheet, images
     columns = list(sheet.columns)
     for column in images:
@@ -107,6 +119,15 @@ def _path_within(folder: str, written: str) -> str:
 
 def _has_titled_label(sheet: Sheet, config: DataConfig) -> bool:
     return bool(titled_labels(sheet, range(len(sheet.titles)), config.label_form))
+
+
+def _has_folders_as_labels(sheet: Sheet, folders: Sequence[str], config: DataConfig) -> bool:
+    """Whether a label column holds just the folders' names, or a number for each."""
+    for column in titled_labels(sheet, range(len(sheet.titles)), config.label_form):
+        labels = set(map(title_key, sheet.values(column)))
+        if labels == set(map(title_key, folders)) or (len(labels) == len(folders) and all(map(str.isdecimal, labels))):
+            return True
+    return False
 
 
 def _refuse_two_readings(file: AnyPath, root: AnyPath, folders: Sequence[str], tables: Iterable[Table]) -> None:

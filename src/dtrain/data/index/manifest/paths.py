@@ -43,7 +43,7 @@ class Finder:
             return None
         written_folder, name = posixpath.split(path)
         if name in self._names_in(written_folder):
-            return path
+            return written if path == written else path  # which spares a second copy of each
 
         folder = self._find_folder(written_folder)
         if folder is None:

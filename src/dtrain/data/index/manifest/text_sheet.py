@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+from array import array
 from collections.abc import Iterable, Iterator
 
 from dtrain.config import DataConfig
@@ -18,6 +19,7 @@ from dtrain.runtime.progress import track
 
 MAX_LINE = 1_000_000  # characters
 _TOP_ROWS = 100  # the header must be among these. Every row is then checked against it
+_MOST_SHARED = 30_000  # distinct cells of a column
 _SEPARATORS = (",", ";", "\t", "|", None)  # None stands for spaces
 _ANY_EXTENSION = "|".join(EXTENSIONS)
 # A line with its newline, if it has one. Unlike `str.split`, this makes no second copy of the whole text.
@@ -32,6 +34,8 @@ _END_OF_PATH = re.compile(rf"""(?<=\S)\.(?:{_ANY_EXTENSION})["']?(?=\s|$)""", re
 _WORD = re.compile(r'"[^"]*"|\S+')
 # An extension with more text behind it: the `.jpg,` of a cell that holds `cat.jpg,3`.
 _EXTENSION_INSIDE = re.compile(rf"\.({_ANY_EXTENSION})\W", re.IGNORECASE)
+# A title up to a bracket that it does not close: the `Spacing[` of `Spacing[x`.
+_UNCLOSED_BRACKET = re.compile(r"[^\[(]*[\[(](?=[^\])]*$)")
 
 Row = tuple[int, list[str]]  # the number of its line, and its cells
 
@@ -57,9 +61,10 @@ def read_lines(text: str, name: str, config: DataConfig, finder: Finder) -> Shee
     if skipped:
         log.info(f"{name}: skipped as titles or comments: {abbreviate(skipped)}.")
 
-    titles = header or [str(number) for number, _ in enumerate(top[start][1] if top else [], 1)]
+    titles = _whole_titles(header or []) or [str(number) for number, _ in enumerate(top[start][1] if top else [], 1)]
     columns: list[list[Cell]] = [[] for _ in titles]
-    lines = []
+    lines = array("q")
+    shared: list[dict[str, str]] = [{} for _ in titles]  # so that a label that recurs is held once
     for line, cells in track(itertools.chain(top[start:], rows), None, f"Reading {name}"):
         if any(cells[len(titles) :]):
             raise UserError(
@@ -67,10 +72,21 @@ def read_lines(text: str, name: str, config: DataConfig, finder: Finder) -> Shee
                 "separator."
             )
         cells += [""] * (len(titles) - len(cells))  # a row may leave out its last cells if they are empty
-        for column, cell in zip(columns, cells, strict=False):
-            column.append(cell)
+        for column, seen, cell in zip(columns, shared, cells, strict=False):
+            column.append(seen.setdefault(cell, cell) if len(seen) < _MOST_SHARED else seen.get(cell, cell))
         lines.append(line)
     return Sheet(name, titles, columns, len(lines), lambda row: f"line {lines[row]}")
+
+
+def _whole_titles(header: list[str]) -> list[str]:
+    """`Spacing[x,y]` stands over two columns. The second is `Spacing[y]`, and no title of its own such as `y`."""
+    titles, opening = [], ""
+    for at, cell in enumerate(header):
+        titles.append(opening + cell)
+        unclosed = _UNCLOSED_BRACKET.match(titles[-1])
+        is_closed_later = unclosed and any(later.endswith(("]", ")")) for later in header[at + 1 :])
+        opening = unclosed[0] if unclosed and is_closed_later else ""
+    return titles
 
 
 def _split(lines: Iterable[str], separator: str | None, name: str) -> Iterator[Row]:

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dtrain.config.pipes import is_command
+from dtrain.data.doubts import doubt
 from dtrain.data.index.folder.listing import is_folder, visible
 from dtrain.data.index.image_files import is_image_name
 from dtrain.data.index.shards import patterns
@@ -29,6 +30,7 @@ _MOST_FOLDER_LEVELS = 3  # CONFIG/SPLIT/FILE
 _MOST_PICTURES = 3  # that a repository may have for its page
 _MOST_ENTRIES_SEARCHED = 200_000
 # The hub's name for a file: `train-00003-of-00294.parquet`.
+_HELD_OUT = re.compile(r"^e?val|h[oe]ld.?out", re.IGNORECASE)  # `eval`, `validation_seen`, `holdout`
 _NUMBERED = re.compile(r"(?P<split>.+?)-(?P<number>\d{5})-of-(?P<count>\d{5})(-\w+)?\.parquet", re.IGNORECASE)
 # The end of a file's name, also among alternatives: `{a.parquet,b.parquet}`.
 _EXTENSION = re.compile(r"\.parquet($|[,}?])", re.IGNORECASE)
@@ -99,8 +101,14 @@ def _by_split(files: list[Shard], folder: str | None) -> dict[str, list[Shard]]:
             f"The Parquet files have no train, val or test split, only {abbreviate(others)}. Give --data and "
             "--val-data a pattern each."
         )
+    held_out = [word for word in others if _HELD_OUT.search(word)]
+    if held_out and "val" not in splits:
+        doubt(
+            f"The Parquet files' split {held_out[0]!r} may be the validation set, or be meant to be left out. Give "
+            "--data a pattern for the training files, and --val-data one for those that you validate on."
+        )
     if others:
-        log.warning(f"Left out, as neither train, val nor test: the splits {abbreviate(others)}. A pattern names one.")
+        log.info(f"Left out, as neither train, val nor test: the splits {abbreviate(others)}. A pattern names one.")
     return {split: splits[split] for split in SPLITS if split in splits}
 
 

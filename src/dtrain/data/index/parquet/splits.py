@@ -40,7 +40,7 @@ def open_splits(files: dict[str, list[Shard]], shown: str, request: Request) -> 
         except NoLabels:
             if files_split == "train" or len(files) == 1:
                 raise
-            log.warning(f"Left out {name}, which has no labels. `dtrain predict --split {files_split}` takes it.")
+            log.info(f"Left out {name}, which has no labels. `dtrain predict --split {files_split}` takes it.")
             continue
         for rows_split, samples in opened.items():
             split = files_split if rows_split == WHOLE else rows_split

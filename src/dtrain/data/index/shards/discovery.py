@@ -68,7 +68,7 @@ def _discover_in_folder(folder: str, timeout: float) -> list[Index]:
             indexes.append(_index_of_shards(names, timeout, split))
     if not indexes:
         raise UserError(
-            f"{folder} has no index and no .tar files. "
+            f"{locations.shown(folder)} has no index and no .tar files. "
             f"Name the shards, as in {folder.rstrip('/')}/train-{{000..099}}.tar."
         )
     return indexes
@@ -97,7 +97,9 @@ def _read_index(location: str, timeout: float) -> Index:
 
 def _refuse_unfinished(folder: str) -> None:
     if os.path.exists(os.path.join(folder, index_file.UNFINISHED)):
-        raise UserError(f"{folder} is only partly packed. Run the same `dtrain pack` again to finish it.")
+        raise UserError(
+            f"{locations.shown(folder)} is only partly packed. Run the same `dtrain pack` again to finish it."
+        )
 
 
 def _find_index(folder: str, timeout: float, raise_if_denied: bool = False) -> Index | None:
@@ -165,8 +167,8 @@ def _split_by_shard_names(found: Index) -> Index:
         return found
     if None in groups:
         raise UserError(
-            f"{groups[None][0].location} is named for no split, but its neighbours are. Give --data and "
-            "--val-data a pattern each."
+            f"{locations.shown(groups[None][0].location)} is named for no split, but its neighbours are. Give "
+            "--data and --val-data a pattern each."
         )
     return replace(found, splits={str(split): shards for split, shards in groups.items()})
 

@@ -99,16 +99,20 @@ def parse(data: bytes, location: str) -> Index:
         if not locations.name_of(location).lower().endswith(".json"):
             return _from_lines(text, location)
         if not text.lstrip().startswith("{"):
-            raise NotAnIndex(f"{location} is not an index of shards: it holds no JSON object.")
+            raise NotAnIndex(f"{locations.shown(location)} is not an index of shards: it holds no JSON object.")
         return _from_json(json.loads(text), location)
     except UserError:
         raise
     except RecursionError:
-        raise UserError(f"The index {location} nests too deeply. Write it again, or delete it.") from None
+        raise UserError(
+            f"The index {locations.shown(location)} nests too deeply. Write it again, or delete it."
+        ) from None
     # The readers below take the document's shape on trust, so these are what a wrong shape raises.
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         why = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
-        raise UserError(f"The index {location} is damaged: {why}. Write it again, or delete it.") from None
+        raise UserError(
+            f"The index {locations.shown(location)} is damaged: {why}. Write it again, or delete it."
+        ) from None
 
 
 def _from_lines(text: str, location: str) -> Index:
@@ -127,13 +131,15 @@ def _from_json(document: dict[str, Any], location: str) -> Index:
         return _from_timm(document, location)
     if document and all(locations.is_tar(key) for key in document):
         return _from_sizes(document, location)
-    raise NotAnIndex(f"{location} is no index that dtrain knows. Name the shards with a pattern instead.")
+    raise NotAnIndex(
+        f"{locations.shown(location)} is no index that dtrain knows. Name the shards with a pattern instead."
+    )
 
 
 def _from_dtrain(document: dict[str, Any], location: str) -> Index:
     """What `dtrain pack` writes."""
     if document["format"] > FORMAT:
-        raise UserError(f"{location} has format {document['format']}, and this dtrain reads {FORMAT}. Upgrade dtrain.")
+        raise UserError(f"{locations.shown(location)} has format {document['format']}, not {FORMAT}. Upgrade dtrain.")
     splits = {split: _packed_shards(entry, location) for split, entry in document["splits"].items()}
     classes = [nfc(name) for name in document.get("classes") or ()]
     settings = {name: value for name, value in document.get("settings", {}).items() if name in CARRIED_SETTINGS}

@@ -14,7 +14,7 @@ from dtrain.data.facts import FACTS
 from dtrain.data.index.categories import Categories
 from dtrain.data.index.shards.index_file import Index, PackedShard, PackedSplit, SideFile
 from dtrain.data.index.shards.tar import Fields
-from dtrain.data.store import transfer
+from dtrain.data.store import locations, transfer
 from dtrain.errors import UserError
 
 _MAX_BYTES = 8_000_000_000  # of one file
@@ -97,4 +97,6 @@ class PackedColumns:
 
 
 def _damaged(file: SideFile) -> UserError:
-    return UserError(f"{file.location} is damaged, or belongs to other shards. Restore it, or pack the data again.")
+    return UserError(
+        f"{locations.shown(file.location)} is damaged, or belongs to other shards. Restore it, or pack the data again."
+    )

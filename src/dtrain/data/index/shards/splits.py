@@ -51,6 +51,7 @@ def _open_split(name: str, index: Index, split: str, request: Request) -> Source
     groups = packed.texts(group_field) if packed and group_field else None
     folds = packed.texts(fold_field) if packed and fold_field else None
     fields = fields._replace(group=None if groups else group_field, fold=None if folds else fold_field)
+    fields = fields._replace(finds_group=request.labelled and config.group_field is None and not in_pack)
 
     source = ShardedSource(name, shards, tar_format(fields), config, request.world, packed)
     source.classes = _class_names(index, fields)
@@ -59,7 +60,10 @@ def _open_split(name: str, index: Index, split: str, request: Request) -> Source
     source.defaults = index.settings
     if packed and packed.has_labels_on_disk() and len(source) <= MOST_SAMPLES_IN_MEMORY:
         source.labels_at_hand = True
-    source.groups = _scanned_groups(source) if fields.group and len(source) else groups
+    # Where nothing is held out, no shard is opened just to look for groups.
+    holds_out = config.draws_validation_set or config.val_data or config.test_data or len(index.splits) > 1
+    may_have_groups = fields.group or (fields.finds_group and (holds_out or source.labels_at_hand))
+    source.groups = _scanned_groups(source) if may_have_groups and len(source) else groups
     source.folds = source.scan().folds if fields.fold else folds
     return source
 
@@ -70,20 +74,23 @@ def _group_field(index: Index, in_pack: Sequence[PackedShard], config: DataConfi
         return None
     if index.group_field and not any(shard.split.fields for shard in in_pack):
         return None  # a test set from elsewhere, packed without groups
-    return config.group_field or index.group_field
+    return config.named_group or index.group_field
 
 
 def _scanned_groups(source: ShardedSource) -> Categories | None:
     first = source.first_table()
-    if first.groups and not first.groups[0]:  # a mistyped flag is refused before all shards are scanned
+    if first.groups is None:
+        return None
+    if not first.groups[0]:  # a mistyped flag is refused before all shards are scanned
         raise MissingGroups(
             f"--group-field {first.groups.field}: the first sample of {first.name} has no such field or key "
             f"({first.fields}). Name a field, or json.KEY for a key in one."
         )
     groups = source.scan().groups
-    if groups and groups.names[0] == "":
-        example = source.describe(int(np.argmin(groups.codes)))
-        raise UserError(f"--group-field {groups.field}: the sample {example} has no group. Give it one.")
+    assert groups is not None
+    if groups.names[0] == "" or len(groups.codes) < len(source):
+        where = source.describe(int(np.argmin(groups.codes))) if groups.names[0] == "" else f"A shard of {source.name}"
+        raise UserError(f"{where} has no group in {groups.field!r}. Give every sample one, or --group-field ignore.")
     return groups
 
 

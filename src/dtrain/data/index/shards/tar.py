@@ -14,7 +14,7 @@ from dtrain.data.index.categories import Categories
 from dtrain.data.index.labels.cells import cell_of
 from dtrain.data.index.labels.values import shard_labels
 from dtrain.data.index.labels.vectors import LabelReading, as_classes
-from dtrain.data.index.shards.tar_fields import Members, find_label, find_text, image_fields
+from dtrain.data.index.shards.tar_fields import Members, find_label, find_text, image_fields, titled_groups
 from dtrain.data.index.strings import Strings
 from dtrain.data.index.tar_members import Damage, list_files
 from dtrain.data.store.byte_cache import Opened
@@ -40,6 +40,7 @@ class Fields(NamedTuple):
         form: What the user or the index says that a label is.
         group: The field that holds its group, if that is read.
         fold: Likewise its fold.
+        finds_group: Whether a field with a title such as `patient` is the group, where `group` is None.
     """
 
     images: tuple[str, ...] = ()
@@ -51,6 +52,7 @@ class Fields(NamedTuple):
     form: LabelForm | None = None
     group: str | None = None
     fold: str | None = None
+    finds_group: bool = False
 
     def as_wanted(self, labels: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
         """`labels`, or the class that each marks if they are vectors and one class is wanted."""
@@ -100,10 +102,22 @@ def _table(shard: Shard, opened: Opened, fields: Fields) -> ShardTable:
         np.array(spans, np.int64).reshape(len(samples), len(fields.images) or 1, 2),
         keys=[Strings.of(samples)],
         labels=_labels(shard, opened.descriptor, samples, fields),
-        groups=texts(fields.group),
+        groups=texts(fields.group or _titled_group(shard, opened.descriptor, samples, fields)),
         folds=texts(fields.fold),
         fields=_describe(opened.descriptor, *next(iter(samples.items())), fields) if samples else "",
     )
+
+
+def _titled_group(shard: Shard, descriptor: int, samples: dict[str, Members], fields: Fields) -> str | None:
+    """The field of the first sample that its title makes the group, unless it is the label."""
+    if not fields.finds_group or not samples:
+        return None
+    labels = {word for wanted in fields.label for word in wanted.lower().split(".")}
+    found = {name for name in titled_groups(descriptor, next(iter(samples.values()))) if name.lower() not in labels}
+    if len(found) > 1:
+        names = abbreviate(sorted(found))
+        raise UserError(f"{shard.name}: the fields {names} could each hold the group. Name one with --group-field.")
+    return next(iter(found), None)
 
 
 def _members_by_key(shard: Shard, opened: Opened) -> dict[str, Members]:

@@ -7,6 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from dtrain.data.index.image_files import EXTENSIONS
+from dtrain.data.index.labels.cells import title_key
+from dtrain.data.index.labels.columns import GROUP_TITLES
 from dtrain.data.index.tar_members import MAX_FIELD_BYTES, Damage, Span
 from dtrain.errors import abbreviate
 
@@ -87,6 +89,15 @@ def find_text(descriptor: int, members: Members, wanted: str) -> str:
                 if isinstance(value, str | int | float):
                     return str(value).strip()
     return ""
+
+
+def titled_groups(descriptor: int, members: Members) -> list[str]:
+    """The sample's fields, and keys in its field `json`, that have a group's title, as `find_text` takes them."""
+    names = [field.removesuffix(".txt") for field in members]
+    if "json" in members:
+        with suppress(ValueError, AttributeError, RecursionError):  # it is no JSON object
+            names += json.loads(_content(descriptor, members["json"])).keys()
+    return [name for name in names if title_key(name) in GROUP_TITLES and find_text(descriptor, members, name)]
 
 
 def _content(descriptor: int, span: Span) -> str:
