@@ -27,7 +27,7 @@ def test_the_log_has_the_splits_the_classes_and_what_was_left_out():
     assert f"Data: 8 train, 2 val; 2 classes\n  train: {Path.cwd()}/d\n  val: held out by --val-fraction 0.2\n" in log
     assert "classes: cat (4), dog (4)" in log
     assert "left out folders without images: reef" in log
-    assert "other files (1 .txt)" in log
+    assert "left out what is no sample: 1 .txt" in log
 
 
 def test_a_test_set_that_stands_in_for_validation_is_shown_as_such():

@@ -20,7 +20,7 @@ from dtrain.data.sources.view import View
 from dtrain.errors import UserError, abbreviate, did_you_mean
 from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import digest
-from dtrain.runtime.selected_rows import in_pieces
+from dtrain.runtime.selected_rows import in_pieces, select_rows
 
 
 def all_tags(train: Source, config: DataConfig) -> Sequence[str] | None:
@@ -103,19 +103,23 @@ def _places(source: Source, outputs: Sequence[str], listed: ClassList) -> list[i
     return [place_of_name[name] for name in names]
 
 
+def _as_absent(labels: np.ndarray) -> np.ndarray:
+    return np.where(labels == UNKNOWN, 0, labels)
+
+
 class _WithoutUnknowns(View):
     """`base` with 0 in place of -1."""
 
     @cached_property
     def labels(self) -> np.ndarray:
-        return np.where(self._base.labels == UNKNOWN, 0, self._base.labels)
+        return select_rows(self._base.labels, np.arange(len(self)), _as_absent)
 
     def label_shape(self) -> tuple[int, ...]:
         return self._base.label_shape()
 
     def read(self, index: int) -> Sample:
         images, label = self._base.read(index)
-        return images, np.where(label == UNKNOWN, 0, label)
+        return images, _as_absent(label)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -139,7 +143,7 @@ class _Reordered(View):
 
     @cached_property
     def labels(self) -> np.ndarray:
-        return self._reordered(self._base.labels)
+        return select_rows(self._base.labels, np.arange(len(self)), self._reordered)
 
     def label_shape(self) -> tuple[int, ...]:
         return (self._width,)

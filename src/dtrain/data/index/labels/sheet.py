@@ -10,7 +10,22 @@ from dtrain.data.index.spelling import numeral
 from dtrain.errors import UserError, abbreviate
 
 MAX_COLUMNS = 10_000
-_TEXTS_REMEMBERED = 1000
+_TEXTS_REMEMBERED = 25_000  # of one column
+
+
+class Column(list[Cell]):
+    """A column's cells as they are being read. One that recurs, as a label does, is held only once."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Cell, Cell] = {}
+
+    def add(self, cell: Cell) -> None:
+        has_room = len(self._seen) < _TEXTS_REMEMBERED
+        self.append(self._seen.setdefault(cell, cell) if has_room else self._seen.get(cell, cell))
+
+    def pad(self, length: int) -> None:
+        """Add blanks up to `length`."""
+        self.extend([""] * (length - len(self)))
 
 
 @dataclass(frozen=True)

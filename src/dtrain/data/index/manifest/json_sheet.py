@@ -17,21 +17,23 @@ COCO's layout, in which `annotations` give the `images` their `categories`, is r
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dtrain.data.index.image_files import is_image_name
 from dtrain.data.index.json_text import parse_json
-from dtrain.data.index.labels.cells import Cell, cell_of, title_key
+from dtrain.data.index.labels.cells import cell_of, title_key
 from dtrain.data.index.labels.columns import PATH_TITLES
-from dtrain.data.index.labels.sheet import MAX_COLUMNS, Sheet
+from dtrain.data.index.labels.sheet import MAX_COLUMNS, Column, Sheet
 from dtrain.data.index.spelling import split_name
+from dtrain.data.index.strings import Strings
 from dtrain.errors import UserError, abbreviate
 
 # How JSON starts, or what was meant as JSON: `{"`, `[{`, `[[`, `{'`, `[ // comment`. Not so `[1] cat.jpg,3`.
 _JSON_START = re.compile(r"""\s*(\{\s*["'}/]|\[\s*[\[\]{"'/])""")
 # A closing and an opening bracket with only a line's end between them, which no single JSON value has.
 _JSON_LINES = re.compile(r"[\]}][ \t]*\n[\s\ufeff]*[\[{]")
+_LINE = re.compile(r"^.*", re.MULTILINE)  # unlike `str.split`, this makes no second copy of the whole text
 
 Record = tuple[str, Any]  # where it is, such as "entry 7", and its JSON value
 
@@ -43,24 +45,31 @@ def is_json(text: str, name: str) -> bool:
 
 def read_json(text: str, name: str) -> Sheet:
     """The table in `text`. `name` is its path."""
+    records: Iterable[Record] = ()
     if _JSON_LINES.search(text):
-        lines = [(f"line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-        records = [(place, parse_json(line, f"{name}, {place},")) for place, line in lines]
-    else:
-        records = list(_records_in(parse_json(text, name), name)) if text.strip() else []
+        lines = ((f"line {number}", line[0]) for number, line in enumerate(_LINE.finditer(text), 1) if line[0].strip())
+        records = ((place, parse_json(line, f"{name}, {place},")) for place, line in lines)
+    elif text.strip():
+        records = _records_in(parse_json(text, name), name)
     key_of = functools.cache(title_key)
-    columns: dict[str, list[Cell]] = defaultdict(lambda: [""] * len(records))
-    for row, (_, record) in enumerate(records):
+    columns: dict[str, Column] = defaultdict(Column)
+    places: list[str] = []
+    for place, record in records:
+        cells = {}
         for title, value in _as_object(record).items():
             if isinstance(value, list) and value and all(map(_is_image_name, value)):  # stacked as channels
-                for number, path in enumerate(value, 1):
-                    columns[f"{key_of(title)}{number}"][row] = cell_of(path)
+                cells |= {f"{key_of(title)}{number}": cell_of(path) for number, path in enumerate(value, 1)}
             else:
-                columns[key_of(title)][row] = cell_of(value)
+                cells[key_of(title)] = cell_of(value)
+        for key, cell in cells.items():
+            columns[key].pad(len(places))
+            columns[key].add(cell)
             if len(columns) > MAX_COLUMNS:
                 raise UserError(f"{name} has more than {MAX_COLUMNS:,} fields, the limit. Is it a manifest?")
-    places = [place for place, _ in records]
-    return Sheet(name, list(columns), list(columns.values()), len(places), places.__getitem__)
+        places.append(place)
+    for column in columns.values():
+        column.pad(len(places))
+    return Sheet(name, list(columns), list(columns.values()), len(places), Strings.of(places).__getitem__)
 
 
 def _records_in(document: Any, name: str) -> Iterator[Record]:

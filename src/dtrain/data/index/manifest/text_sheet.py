@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from dtrain.config import DataConfig
 from dtrain.config.labels import NO_COLUMN
 from dtrain.data.index.image_files import EXTENSIONS, is_image_name
-from dtrain.data.index.labels.cells import Cell, clean, title_key
+from dtrain.data.index.labels.cells import clean, title_key
 from dtrain.data.index.labels.columns import LABEL_TITLES, PATH_TITLES, SUBJECT_TITLES
-from dtrain.data.index.labels.sheet import MAX_COLUMNS, Sheet
+from dtrain.data.index.labels.sheet import MAX_COLUMNS, Column, Sheet
 from dtrain.data.index.manifest.paths import Finder
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
@@ -19,7 +19,6 @@ from dtrain.runtime.progress import track
 
 MAX_LINE = 1_000_000  # characters
 _TOP_ROWS = 100  # the header must be among these. Every row is then checked against it
-_MOST_SHARED = 30_000  # distinct cells of a column
 _SEPARATORS = (",", ";", "\t", "|", None)  # None stands for spaces
 _ANY_EXTENSION = "|".join(EXTENSIONS)
 # A line with its newline, if it has one. Unlike `str.split`, this makes no second copy of the whole text.
@@ -62,9 +61,8 @@ def read_lines(text: str, name: str, config: DataConfig, finder: Finder) -> Shee
         log.info(f"{name}: skipped as titles or comments: {abbreviate(skipped)}.")
 
     titles = _whole_titles(header or []) or [str(number) for number, _ in enumerate(top[start][1] if top else [], 1)]
-    columns: list[list[Cell]] = [[] for _ in titles]
+    columns = [Column() for _ in titles]
     lines = array("q")
-    shared: list[dict[str, str]] = [{} for _ in titles]  # so that a label that recurs is held once
     for line, cells in track(itertools.chain(top[start:], rows), None, f"Reading {name}"):
         if any(cells[len(titles) :]):
             raise UserError(
@@ -72,8 +70,8 @@ def read_lines(text: str, name: str, config: DataConfig, finder: Finder) -> Shee
                 "separator."
             )
         cells += [""] * (len(titles) - len(cells))  # a row may leave out its last cells if they are empty
-        for column, seen, cell in zip(columns, shared, cells, strict=False):
-            column.append(seen.setdefault(cell, cell) if len(seen) < _MOST_SHARED else seen.get(cell, cell))
+        for column, cell in zip(columns, cells, strict=False):
+            column.add(cell)
         lines.append(line)
     return Sheet(name, titles, columns, len(lines), lambda row: f"line {lines[row]}")
 
