@@ -1,6 +1,5 @@
 """`dtrain predict`: write what a model says of each image, in the data's order."""
 
-import os
 import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -25,6 +24,7 @@ from dtrain.models.embeddings import Embedder
 from dtrain.models.weights import Weights
 from dtrain.runs import inference_setup
 from dtrain.runs.inference_setup import TrainedWeights
+from dtrain.runs.own_inputs import refuse_to_replace
 from dtrain.runs.parts import load_part
 from dtrain.runs.resolve import resolve
 from dtrain.runs.scored_split import find_own_split
@@ -57,7 +57,7 @@ def predict(
         new_head = embeddings and not weights.outputs
         task = task_named("classification")(2, []) if new_head else _task_of(weights, trained.config)
         if out:
-            _refuse_to_replace_input(out, trained)
+            refuse_to_replace([Path(out).expanduser()], vars(trained.config), weights.settings, run=weights.name)
         own_split = find_own_split(trained, split, world) if _may_be_own(split, trained) else None
         if own_split:
             given, source = own_split.config, own_split.source
@@ -97,16 +97,6 @@ def predict(
         log.info(f"Wrote {out}")
 
 
-def _refuse_to_replace_input(out: str, trained: TrainedWeights) -> None:
-    """Refuse an `--out` that is the manifest, the class list or the weights, of this command or of the run."""
-    inputs: list[str | None] = [trained.weights.name]
-    for name in ("data", "val_data", "test_data", "classes"):
-        inputs += [getattr(trained.config, name), trained.weights.settings.get(name)]
-    target = os.path.realpath(os.path.expanduser(out))
-    if os.path.isfile(target) and target in {os.path.realpath(os.path.expanduser(path)) for path in inputs if path}:
-        raise UserError(f"--out {out} is one of the inputs, and the predictions would replace it. Name another file.")
-
-
 def _may_be_own(split: str | None, trained: TrainedWeights) -> bool:
     """A test folder without labels is no split of the run, but is still there to be labelled."""
     if split == "test" and trained.header:
@@ -126,6 +116,8 @@ def _task_of(weights: Weights, config: Config) -> Task:
     num_outputs = weights.outputs or config.num_classes or len(names)
     if not num_outputs or len(names) not in (0, num_outputs):
         raise UserError(f"Give --classes with one name for each output of {weights.name}, or --num-classes.")
+    if num_outputs == 1 and not config.task:
+        raise UserError(f"{weights.name} has one output. Give --task regression for a value, or multi-label for a tag.")
     return task_named(config.task or "classification")(num_outputs, names)
 
 

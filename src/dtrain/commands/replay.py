@@ -18,6 +18,7 @@ from dtrain.errors import UserError
 from dtrain.optim.schedule import total_steps
 from dtrain.runs import checkpoint, identity, split
 from dtrain.runs.dataset import open_for_training
+from dtrain.runs.own_inputs import refuse_to_replace
 from dtrain.runs.parts import load_part
 from dtrain.runs.resolve import resolve
 from dtrain.runs.run_files import read_summary
@@ -36,6 +37,8 @@ def replay(run: str, step: int, out: str | None, **flags: Any) -> dict[str, Any]
     if not (folder / "config.toml").is_file() or not read_summary(folder):
         raise UserError(f"{run} is not a run's folder. Name the one that holds config.toml and summary.json.")
     given = replace(Config(recipe=folder / "config.toml"), **flags)
+    target = Path(out).expanduser() if out else folder / "replay" / str(step)
+    refuse_to_replace([target / name for name in ("batch.pt", "batch.png", "samples.csv")], vars(given), run=folder)
     refuse_placeholders(given, ["data", "transform"], "Give it as {flag} file.py:function.")
     if not given.cache_max_side:  # no other cache changes a pixel, and one batch is not worth building it
         given = replace(given, cache="none")
@@ -74,7 +77,6 @@ def replay(run: str, step: int, out: str | None, **flags: Any) -> dict[str, Any]
     if batch.mix:
         tensors |= {"mix_weight": batch.mix.weight, "mix_boxes": batch.mix.boxes}
 
-    target = Path(out).expanduser() if out else folder / "replay" / str(step)
     table = _table(batch, keys, labels)
     with output(target / "batch.pt") as file:
         torch.save(tensors, file)

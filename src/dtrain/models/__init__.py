@@ -98,7 +98,7 @@ def build_model(
 
     if load and weights is not None and weights.state is not None:
         renewed = head_names(model, outputs) if new_head else set()
-        load_what_fits(model, weights, renewed, shape[1:])
+        load_what_fits(model, weights, renewed, shape[1:], config.freeze_backbone)
     if config.drop_path and not (is_timm or is_repository):  # those constructors take the rate themselves
         add_drop_path(model, config.drop_path)
     set_eval_flip(model, config.eval_flip)

@@ -132,5 +132,11 @@ def _explain_failed_download(name: str) -> Iterator[None]:
     except OSError as error:
         raise UserError(
             f"Cannot fetch the weights of {name} ({error}). Run the command once where there is a network, "
-            "or give --pretrained a weights file."
+            "or give --pretrained a weights file. --no-pretrained starts from random weights."
+        ) from error
+    except RuntimeError as error:
+        if "loading state_dict" not in str(error):
+            raise
+        raise UserError(
+            f"The weights of {name} do not fit this model. Check --model-args. {str(error)[:300]}"
         ) from error

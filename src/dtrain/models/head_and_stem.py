@@ -79,6 +79,13 @@ def zero_parameters(model: nn.Module, names: set[str]) -> None:
             nn.init.zeros_(parameter)
 
 
+def reorder_outputs(model: nn.Module, head: set[str], order: list[int]) -> None:
+    """Make the head's output `n` what its output `order[n]` was."""
+    for name in head:
+        parameter = model.get_parameter(name)
+        parameter.data.copy_(parameter.data[order])
+
+
 def _could_be_head(module: nn.Module, outputs: int) -> bool:
     if not isinstance(module, nn.Linear | nn.Conv2d):
         return False

@@ -1,6 +1,8 @@
 """Loading pretrained tensors into a model that may differ in its head, its channels or its size of image."""
 
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Iterable, Mapping
 
 from torch import Tensor, nn
 
@@ -11,62 +13,84 @@ from dtrain.models.prefixes import with_models_names
 from dtrain.models.weights import Weights
 from dtrain.runtime.logs import log
 
+# Either side may lack these: auxiliary heads, counters, and tables that a model works out for itself.
+_WITHOUT_EFFECT = re.compile(
+    r"^aux|(num_batches_tracked|n_averaged|total_ops|total_params|mask_token|attn_mask|position_ids"
+    r"|relative_position_index|relative_coords_table)$",
+    re.IGNORECASE,
+)
 
-def load_what_fits(model: nn.Module, weights: Weights, renewed: set[str], image_size: tuple[int, int]) -> None:
-    """Load each tensor whose name and shape match the model's, and log what was left out on either side.
+
+def load_what_fits(
+    model: nn.Module, weights: Weights, renewed: set[str], image_size: tuple[int, int], is_frozen: bool = False
+) -> None:
+    """Load the whole backbone of `weights` into the whole backbone of `model`, or refuse.
 
     Args:
         model: The model to load into.
         weights: Weights whose `state` is present.
-        renewed: The names of a new head's parameters, which keep their initial values. If there are none, the
-            model is meant to be the very one that was trained, so all of its tensors must load.
+        renewed: The names of a new head's parameters, which keep their initial values. With a new head, either side
+            may have layers of its own around the backbone, such as a projection. Without one, the model is meant to
+            be the very one that was trained.
         image_size: The (height, width) for which the model was built.
-
-    Raises:
-        UserError: If less than half of the model would load, or anything is missing while `renewed` is empty.
+        is_frozen: Whether nothing but the head will be trained, so that no other layer may be new.
     """
     everything = model.state_dict()
     own = {name: tensor for name, tensor in everything.items() if isinstance(tensor, Tensor)}
     given = with_models_names(weights.state or {}, own, weights.name)
-    _fit_stem(given, model, own)
+    _fit_stem(given, model, own, weights.is_bgr)
     given |= position_embedding.resampled(given, model, image_size, weights)
 
     misshapen = [name for name in own if name in given and given[name].shape != own[name].shape]
     fitting = {name: given[name] for name in own if name in given and name not in renewed and name not in misshapen}
-    # Older weights files lack batch norm's count of batches, which does not affect the output.
-    missing = [name for name in own if name not in fitting and not name.endswith("num_batches_tracked")]
-    new_head = [name for name in missing if name in renewed]
-    not_loaded = [name for name in missing if name not in renewed]
-    unused = [name for name in given if name not in everything]
+    missing = [name for name in own if name not in fitting and name not in renewed and not _WITHOUT_EFFECT.search(name)]
+    known = {*everything, *dict(model.named_buffers())}
+    unused = [name for name in given if name not in known and not _WITHOUT_EFFECT.search(name)]
 
-    if not_loaded and not renewed:
-        _refuse_another_head(weights, not_loaded, given, own)
-    if not fitting or sum(own[name].numel() for name in not_loaded) > sum(own[name].numel() for name in fitting):
-        instead = f", and has {abbreviate(unused, 3)}" if unused else ""
-        raise UserError(
-            f"{weights.name} does not fit this model: it lacks {abbreviate(missing)}{instead}. "
-            "Check --model and --model-args."
-        )
     positions = [name for name in misshapen if position_embedding.depends_on_size(name)]
-    if positions:
+    if positions and positions == missing:
         raise UserError(
             f"{weights.name} is for another size of image, and dtrain cannot resample its {abbreviate(positions, 2)}. "
             "Give the --image-size that it was trained with."
         )
-    if not_loaded and not renewed:
+    lacking, surplus = missing, unused
+    if not renewed:
+        _refuse_another_head(weights, missing, given, own)
+    elif sum(own[name].numel() for name in missing) < sum(tensor.numel() for tensor in fitting.values()):
+        surplus = in_blocks_of(fitting, unused)
+        if not is_frozen:
+            lacking = in_blocks_of(fitting, missing) or _among(list(fitting), missing, list(own))
+    if lacking or surplus:
+        faults = [f"it has nothing for {abbreviate(lacking, 3)}"] if lacking else []
+        faults += [f"the model has no place for {abbreviate(surplus, 3)}"] if surplus else []
         raise UserError(
-            f"{weights.name} has nothing that fits {abbreviate(not_loaded)}. Check --model and --num-classes."
+            f"{weights.name} does not fit this model: {', and '.join(faults)}. Give the --model and --model-args that "
+            "it was made with."
         )
     # What a module's `get_extra_state` returns need not be a tensor.
     extra_state = {name: given[name] for name in everything.keys() - own.keys() if name in given}
     model.load_state_dict(fitting | extra_state, strict=False)
 
-    if new_head:
-        log.info(f"New head: {abbreviate(new_head)}")
-    if not_loaded:
-        log.warning(f"Not loaded from {weights.name}, and left as initialised: {abbreviate(not_loaded, 10)}")
-    if unused:
-        log.warning(f"In {weights.name} but not in the model: {abbreviate(unused, 10)}")
+    if renewed:
+        new_head = [name for name in own if name in renewed or name in missing]
+        replaced = f", in place of {abbreviate(unused)}" if unused else ""
+        log.info(f"New head: {abbreviate(new_head)}{replaced}")
+
+
+def in_blocks_of(loaded: Iterable[str], names: Iterable[str]) -> list[str]:
+    """Those `names` that lie in a series of numbered blocks of which a part is `loaded`.
+
+    If `blocks.0.weight` is loaded, `blocks.7.weight` is such a name, and `decoder.blocks.0.weight` is not.
+    """
+    series = {match[0] for name in loaded if (match := re.match(r"\D*(?=\d)", name))}
+    return [name for name in names if (match := re.match(r"\D*(?=\d)", name)) and match[0] in series]
+
+
+def _among(loaded: list[str], names: list[str], order: list[str]) -> list[str]:
+    """Those `names` that are in the module which holds all that is `loaded`, and come before the last of it."""
+    module = os.path.commonprefix(loaded).rpartition(".")[0]
+    earlier = set(order[: order.index(loaded[-1])])
+    return [name for name in names if name in earlier and name.startswith(module)]
 
 
 def _refuse_another_head(
@@ -87,14 +111,16 @@ def _refuse_another_head(
         )
 
 
-def _fit_stem(given: dict[str, Tensor], model: nn.Module, own: Mapping[str, Tensor]) -> None:
-    """Convert the first convolution's weight in `given` if the model takes another number of channels."""
+def _fit_stem(given: dict[str, Tensor], model: nn.Module, own: Mapping[str, Tensor], is_bgr: bool) -> None:
+    """Convert the first convolution's weight in `given` to the model's channels."""
     found = stem_of(model)
     if found is None:
         return
     stem_name, _ = found
     name = f"{stem_name}.weight"
     if name in given and given[name].ndim == 4:
+        if is_bgr:
+            given[name] = given[name].flip(1)
         channels = own[name].shape[1]
         if given[name].shape[1] != channels:
             given[name] = fit_channels(given[name], channels)

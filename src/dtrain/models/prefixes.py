@@ -37,7 +37,7 @@ def with_models_names(state: Mapping[str, Tensor], own: Mapping[str, Tensor], or
     in_model = _count_matches(own, given)
     if max(in_model.values(), default=0) > max(in_file.values(), default=0):
         return _add_prefix(given, _likely(in_model), origin)
-    return _remove_prefix(given, _likely(in_file), origin)
+    return _remove_prefix(given, own, _likely(in_file), origin)
 
 
 def _count_matches(longer: Mapping[str, Tensor], shorter: Mapping[str, Tensor]) -> Counter[str]:
@@ -63,7 +63,9 @@ def _likely(counts: Counter[str]) -> list[str]:
     return [prefix for prefix, count in counts.items() if count > most / 2]
 
 
-def _remove_prefix(given: dict[str, Tensor], prefixes: list[str], origin: str) -> dict[str, Tensor]:
+def _remove_prefix(
+    given: dict[str, Tensor], own: Mapping[str, Tensor], prefixes: list[str], origin: str
+) -> dict[str, Tensor]:
     if not prefixes or "" in prefixes:
         return given
     trained = [prefix for prefix in prefixes if not is_moving_average(prefix)] or prefixes
@@ -74,19 +76,11 @@ def _remove_prefix(given: dict[str, Tensor], prefixes: list[str], origin: str) -
         )
     (prefix,) = trained
     averages = tuple(other for other in prefixes if other != prefix)
-    log.info(f"Taking the weights in {origin} that have the prefix {prefix!r}.")
-    if averages:
-        log.warning(
-            f"{origin} also has a moving average under {abbreviate(map(repr, averages))}, which is not used. "
-            "To use it, save its tensors in a file of their own."
-        )
-    inside, outside = {}, {}
-    for name, tensor in given.items():
-        if name.startswith(prefix):
-            inside[name.removeprefix(prefix)] = tensor
-        elif not name.startswith(averages):
-            outside[name] = tensor  # such as a head beside a `backbone.`
-    return outside | inside
+    left = f", and not their moving average under {abbreviate(map(repr, averages))}" if averages else ""
+    log.info(f"Taking the weights in {origin} that have the prefix {prefix!r}{left}.")
+    inside = {name.removeprefix(prefix): tensor for name, tensor in given.items() if name.startswith(prefix)}
+    beside = {name: tensor for name, tensor in given.items() if name in own}  # such as a head beside a `backbone.`
+    return beside | inside
 
 
 def _add_prefix(given: dict[str, Tensor], prefixes: list[str], origin: str) -> dict[str, Tensor]:

@@ -24,8 +24,8 @@ class Weights:
         header: All else that this run's checkpoint says about it, such as its identity.
         digest: What tells them from other weights in a run's identity: a file's hash or a published tag.
         test_preprocessing: The `image_size` and `crop_pct` of their published accuracy, if timm has such settings.
-        made_with: The `model`, `model_args`, `task` and `eval_flip` that a weights file states, as far as it does.
-        published_outputs: For a file, the width of the head that its architecture is published with.
+        made_with: Any `model`, `model_args`, `task`, `eval_flip` and `eval_transform` that a file or folder states.
+        is_bgr: Whether they take the colours in reverse order. Loading turns their first layer round, for RGB.
         hub_config: For a run or an export of a model from a repository, the JSON that describes its architecture.
     """
 
@@ -39,13 +39,13 @@ class Weights:
     digest: str = ""
     test_preprocessing: Mapping[str, Any] = field(default_factory=dict)
     made_with: Mapping[str, Any] = field(default_factory=dict)
-    published_outputs: int | None = None
+    is_bgr: bool = False
     hub_config: str | None = None
 
     @property
     def is_export(self) -> bool:
-        """Whether they are from a safetensors file that `dtrain export` wrote. No other file states its task."""
-        return "task" in self.made_with
+        """Whether they are from a safetensors file that `dtrain export` wrote. Nothing else states `eval_flip`."""
+        return "eval_flip" in self.made_with
 
 
 def published(model: str, variant: bool | str) -> Weights:
@@ -94,7 +94,7 @@ def _from_timm(name: str) -> Weights:
     if pretrained_cfg is None or not pretrained_cfg.has_weights:
         architecture = name.partition(".")[0]
         available = abbreviate(timm.list_pretrained(architecture)) or "none for this model"
-        raise UserError(f"timm has no weights for {name}. It has: {available}.")
+        raise UserError(f"timm has no weights for {name}. It has: {available}. --no-pretrained needs none.")
 
     return from_timm_cfg(name, pretrained_cfg.to_dict())
 
@@ -108,6 +108,8 @@ def from_timm_cfg(name: str, pretrained_cfg: Mapping[str, Any]) -> Weights:
     preprocessing["mean"] = tuple(pretrained_cfg["mean"])
     preprocessing["std"] = tuple(pretrained_cfg["std"])
     preprocessing["image_size"] = tuple(pretrained_cfg["input_size"][1:])
+    if pretrained_cfg["input_size"][0] != 3:
+        preprocessing["channels"] = pretrained_cfg["input_size"][0]
 
     test_preprocessing = {}
     if pretrained_cfg.get("test_input_size") or pretrained_cfg.get("test_crop_pct"):

@@ -19,6 +19,7 @@ from dtrain.models.outputs import check_model
 from dtrain.models.weights import Weights
 from dtrain.runs import trained
 from dtrain.runs.checkpoint import State
+from dtrain.runs.weights_checks import check_input_is_known
 
 # These describe the run's own data, and would be wrong for any other.
 WAY_OF_READING = (
@@ -60,19 +61,23 @@ def open_weights(run: str | None, ema: bool, flags: dict[str, Any]) -> TrainedWe
     flags = dict(flags)
     if stored and "image_size" in flags:  # the model keeps the size that it was built for
         flags["eval_image_size"] = flags.pop("image_size")
-    if weights.is_export:  # an export says whether its outputs are classes or numbers
-        stored["task"] = weights.made_with["task"]
+    stored |= {name: weights.made_with[name] for name in ("task", "eval_flip") if name in weights.made_with}
+    if weights.made_with.get("eval_transform") and "eval_transform" not in flags:
+        raise UserError(
+            f"The run that made {weights.name} prepared its images with {weights.made_with['eval_transform']}. "
+            "Give that as --eval-transform file.py:function."
+        )
     config = Config(**stored | flags)
     refuse_placeholders(config, ["data"], "Give {flag}.")
     return TrainedWeights(config, flags, weights, header)
 
 
 def _pretrained_weights(flags: dict[str, Any]) -> Weights:
-    if not flags.get("pretrained") or "data" not in flags:
-        raise UserError("Name a run's folder, or give --model, --pretrained and --data.")
-    weights = trained.find_weights(Config(**flags))
+    config = Config(**flags)
+    weights = trained.find_weights(config) if "data" in flags else None
     if weights is None:
-        raise UserError("--pretrained is off, so there are no weights to use. Name a run's folder.")
+        raise UserError("Name a run's folder, or give --model, --pretrained and --data.")
+    check_input_is_known(weights, config)
     return weights
 
 

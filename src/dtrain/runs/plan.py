@@ -11,7 +11,7 @@ from dtrain.config.values import flag
 from dtrain.data.loading import streams
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
-from dtrain.models.head_and_stem import head_names, zero_parameters
+from dtrain.models.head_and_stem import head_names, reorder_outputs, zero_parameters
 from dtrain.models.modes import set_training, to_device
 from dtrain.models.sync_batch_norm import synchronize_batch_norms
 from dtrain.models.weights import Weights
@@ -25,7 +25,8 @@ from dtrain.runs.parts import Objects, Parts
 from dtrain.runs.resolve import resolve, with_absolute_paths
 from dtrain.runs.settings import continued_config
 from dtrain.runs.stored_runs import StoredRun
-from dtrain.runs.teacher import Teacher, build_teacher, find_teacher_weights
+from dtrain.runs.teacher import Teacher, build_teacher, check_for_new_student, find_teacher_weights
+from dtrain.runs.weights_checks import check_input_is_known
 from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import digest, key, seed_global_rng
 from dtrain.tasks import Task
@@ -102,6 +103,7 @@ def make_plan(
         dataset = split.take_up(dataset, stored.header["split"], world, read_images)
     else:
         teacher_weights, of_parents = find_teacher_weights(command), parents.open_parents(command)
+        _check_starting_weights(command, of_parents)
         if read_images:
             ancestors = of_parents | ({"teacher": teacher_weights} if teacher_weights else {})
             by_flag = {f"{flag(name)} {getattr(command, name)}": weights for name, weights in ancestors.items()}
@@ -110,6 +112,8 @@ def make_plan(
             dataset.refuse_doubts()
         readers = world if read_images else None
         config = resolve(command, dataset.splits["train"], dataset.task, of_parents.get("pretrained"), readers)
+        if teacher_weights:
+            check_for_new_student(teacher_weights, config)
     if config.patience and "val" not in dataset.splits:
         raise UserError("--patience needs a validation set. Give --val-data or --val-fraction.")
     if config.tracker and world.rank == 0:
@@ -167,6 +171,13 @@ def check_names(config: Config, objects: Objects) -> None:
         models.check_name(config.model)
 
 
+def _check_starting_weights(config: Config, of_parents: dict[str, Weights]) -> None:
+    if "pretrained" in of_parents:
+        check_input_is_known(of_parents["pretrained"], config)
+    if config.freeze_backbone and not of_parents and not names_code(config.model or ""):  # that may bring its own
+        raise UserError("--freeze-backbone would freeze random weights. Give --pretrained, or leave it out.")
+
+
 def _build_model(
     config: ResolvedConfig, task: Task, given: nn.Module | None, weights: Weights | None, stored: StoredRun | None
 ) -> tuple[nn.Module, set[str]]:
@@ -184,8 +195,9 @@ def _build_model(
     head = head_names(model, task.num_outputs)
     if config.zero_head and weights and new_head:
         zero_parameters(model, head)
-    if config.freeze_backbone and not config.pretrained and given is None:
-        log.warning("--freeze-backbone without --pretrained freezes whatever weights the model starts with.")
+    if weights and not new_head and weights.classes and list(weights.classes) != task.class_names:
+        place = {name: number for number, name in enumerate(weights.classes)}
+        reorder_outputs(model, head, [place[name] for name in task.class_names])
     return model, head
 
 
@@ -203,5 +215,5 @@ def _prepare_model(model: nn.Module, head: set[str], config: ResolvedConfig, wor
 
 def _head_fits(weights: Weights, task: Task) -> bool:
     """Published weights come without class names, so for those only the count can tell."""
-    same_classes = not weights.classes or list(weights.classes) == task.class_names
+    same_classes = not weights.classes or sorted(weights.classes) == sorted(task.class_names)
     return weights.outputs == task.num_outputs and same_classes

@@ -103,7 +103,7 @@ def find_teacher_weights(config: Config) -> Weights | None:
         if is_published or (path / "config.json").is_file():
             weights = trained.find_weights(Config(model=name, pretrained=True))
             assert weights is not None
-            return replace(weights, made_with={"model": name})
+            return replace(weights, made_with={**weights.made_with, "model": name})
         weights = trained.find_weights(Config(pretrained=name))
     assert weights is not None
     model = (weights.settings or weights.made_with).get("model")
@@ -111,11 +111,6 @@ def find_teacher_weights(config: Config) -> Weights | None:
         raise UserError(
             f"--teacher {name} does not say how to build its model. Give a run whose --model is a name or a "
             "file.py:function, or call your teacher in a --train-step."
-        )
-    if is_run and run_files.read_summary(path).get("status", "finished") != "finished":
-        log.warning(
-            f"--teacher {name} has not finished. If its weights change, this run cannot be continued. To be safe, "
-            f"give --teacher a copy of {weights.name}."
         )
     return weights
 
@@ -175,7 +170,7 @@ def _settings_of_teacher(weights: Weights, student: ResolvedConfig) -> ResolvedC
         if student.teacher_image_size and weights.state is None:  # published weights are fitted to any size
             settings["image_size"] = student.teacher_image_size
     settings["eval_image_size"] = student.teacher_image_size or settings["image_size"]
-    settings |= {"drop_path": 0, "eval_flip": False}
+    settings |= {"drop_path": 0, "eval_flip": False, "eval_transform": None}
     return ResolvedConfig(**settings)
 
 
@@ -185,16 +180,28 @@ def _check_suits(name: str, weights: Weights, own: ResolvedConfig, student: Reso
             f"--teacher {name} is a backbone without a head, so it has no answers to teach. Fine-tune it on your "
             f"data with --model {name} --pretrained, and give that run as the teacher."
         )
-    if own.task not in (None, student.task):  # published weights do not state a task
-        raise UserError(
-            f"--teacher {name} was trained for {own.task}, and this run is for {student.task}. Choose a teacher of "
-            "the same task."
-        )
     if len(student.mean) not in (1, len(own.mean)):
         raise UserError(
             f"--teacher {name} takes images with {len(own.mean)} channel(s), and this run's have "
             f"{len(student.mean)}. Choose another teacher, or give --channels {len(own.mean)}."
         )
-    if own.pixel_range and own.pixel_range != student.pixel_range:
+
+
+def check_for_new_student(weights: Weights, student: ResolvedConfig) -> None:
+    """Refuse a teacher whose answers would be for other pixels or another task, or may change while it teaches."""
+    name, own = str(student.teacher), _settings_of_teacher(weights, student)
+    if own.task not in (None, student.task):  # published weights do not state a task
+        raise UserError(
+            f"--teacher {name} was trained for {own.task}, and this run is for {student.task}. Choose a teacher of "
+            "the same task."
+        )
+    if not weights.preprocessing:
+        raise UserError(f"--teacher {name} does not say what input it expects. Add its preprocessor_config.json.")
+    if own.pixel_range and student.pixel_range and own.pixel_range != student.pixel_range:
         low, high = own.pixel_range
-        log.warning(f"--teacher {name} was trained with --pixel-range {low:g} {high:g}, but gets this run's pixels.")
+        raise UserError(f"--teacher {name} was trained with --pixel-range {low:g} {high:g}. Give this run the same.")
+    if run_files.read_summary(Path(name)).get("status", "finished") != "finished":
+        raise UserError(
+            f"--teacher {name} has not finished, and this run could not continue once its weights change. Finish it, "
+            f"or give --teacher a copy of {weights.name}."
+        )

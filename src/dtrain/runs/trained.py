@@ -1,6 +1,7 @@
 """Opening what a run left, a weights file or published weights."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -108,6 +109,7 @@ def rebuild(
     """The model on the CPU and in evaluation mode, with all of `weights` loaded, or with `new_head` all but a head."""
     if given is None:
         check_can_be_built(config)
+    config = replace(config, freeze_backbone=True)  # nothing is trained, so no layer before the head may be new
     return models.build_model(config, num_outputs, config.input_shape, weights, new_head, given).eval()
 
 

@@ -1,11 +1,12 @@
-"""What `dtrain eval` checks before it scores weights that no dtrain run describes."""
+"""Checking that enough is known of weights that no dtrain run describes: their classes, and their input."""
 
 import re
 from collections.abc import Sequence
 
-from dtrain.config import DataConfig, ResolvedConfig
+from dtrain.config import Config, DataConfig, ResolvedConfig
 from dtrain.config.values import flag, height_width
 from dtrain.errors import UserError, abbreviate
+from dtrain.models.hub.names import is_repository
 from dtrain.models.weights import Weights
 from dtrain.runtime.logs import log
 
@@ -27,12 +28,6 @@ def check_head(weights: Weights, classes: Sequence[str] | None, config: DataConf
     outputs = weights.outputs or len(classes)  # if it is unknown, loading the head checks it
     if len(classes) == outputs and is_known_order:
         return
-    if len(classes) == outputs and not is_published and _has_one_likely_order(weights, classes):
-        log.warning(
-            f"{weights.name} does not name its classes. Its outputs are taken to be {abbreviate(classes, 3)}, in "
-            "that order. If it was trained with another order, give --classes FILE."
-        )
-        return
     own = f"{weights.outputs} classes" if weights.outputs else "classes"
     raise UserError(
         f"The head of {weights.name} has its own {own}, in its own order, and these "
@@ -41,21 +36,22 @@ def check_head(weights: Weights, classes: Sequence[str] | None, config: DataConf
     )
 
 
-def _has_one_likely_order(weights: Weights, classes: Sequence[str]) -> bool:
-    """Whether a file that the user trained on these very classes would have them in this order, as ImageFolder does."""
-    if len(classes) == weights.published_outputs:  # it may be a copy of the published weights
-        return False
-    if list(classes) != sorted(classes):
-        return False
-    # Names such as 2 and 10, or class_2 and class_10, have one order as text and another as numbers.
-    with_padded_numbers = [re.sub(r"\d+", lambda digits: digits[0].zfill(20), name) for name in classes]
-    return with_padded_numbers == sorted(with_padded_numbers)
+def check_input_is_known(weights: Weights, config: Config) -> None:
+    """Refuse to guess the input of a repository that has no image processor."""
+    has_normalisation = not config.normalize or (config.mean and config.std)
+    if (
+        is_repository(config.model or "")
+        and not weights.preprocessing
+        and not (config.image_size and has_normalisation)
+    ):
+        raise UserError(
+            f"--model {config.model} has no preprocessor_config.json, so it does not say what input it expects. Add "
+            "that file from the model that it was made from, or give --image-size, --mean and --std."
+        )
 
 
 def note_published_test_settings(weights: Weights, config: ResolvedConfig) -> None:
     """Say so if the weights' published accuracy was measured at another size or crop, and give the flags for it."""
-    if weights.made_with.get("eval_flip") and not config.eval_flip:
-        log.warning(f"The run that made {weights.name} was scored with --eval-flip. Give that flag to compare with it.")
     size = height_width(weights.test_preprocessing.get("image_size", config.eval_image_size))
     crop_pct = weights.test_preprocessing.get("crop_pct", config.crop_pct)
     own_size = height_width(config.eval_image_size)

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,9 @@ from dtrain.errors import UserError, abbreviate
 from dtrain.models import hub
 from dtrain.models.hub import of_timm
 from dtrain.models.hub.names import is_repository
+from dtrain.models.hub.repository import read_json
 from dtrain.models.prefixes import is_moving_average
-from dtrain.models.weights import Weights, from_timm_cfg, of_architecture
+from dtrain.models.weights import Weights, of_architecture
 from dtrain.runs import pickling
 from dtrain.runtime import user_code
 from dtrain.runtime.logs import log
@@ -68,7 +69,6 @@ def describe(path: Path, data: bytes, contents: Mapping[str, Any], config: Confi
     bare = Weights(str(path), state=_state_dict_in(contents, path), digest=digest(data))
     described = _from_export(path, data) or _from_hub_config(path, config) or _from_architecture(data, config)
     if described is None:
-        log.info(f"{path} does not say what input it expects. Check --image-size, --crop-pct, --mean and --std.")
         return bare
 
     taken = {name: value for name, value in described.preprocessing.items() if getattr(config, name) is None}
@@ -116,21 +116,24 @@ def _state_dict_in(contents: Mapping[str, Any], path: Path) -> StateDict:
     else:
         nested = [keys for keys in trained if keys] or trained
         if len(nested) > 1:
-            raise UserError(
-                f"--pretrained {path} holds several sets of weights: {abbreviate(names[keys] for keys in nested)}. "
-                "Save the one that you mean in a file of its own, and give that to --pretrained."
-            )
+            raise _several(path, (names[keys] for keys in nested))
         (chosen,) = nested
 
+    twins = [keys for keys in trained if found[keys].keys() == found[chosen].keys()]
+    if len(twins) > 1:
+        raise _several(path, (names[keys] for keys in twins))
     if chosen:
-        log.info(f"Taking the weights in {path} from {names[chosen]}.")
-    others = [names[keys] for keys in found if keys and keys != chosen]
-    if others:
-        log.warning(
-            f"{path} also has weights in {abbreviate(others)}, which are not used. "
-            "To use those, save them in a file of their own."
-        )
+        others = [names[keys] for keys in found if keys and keys != chosen]
+        left = f", and not from {abbreviate(others)}" if others else ""
+        log.info(f"Taking the weights in {path} from {names[chosen]}{left}.")
     return found[chosen]
+
+
+def _several(path: Path, places: Iterable[str]) -> UserError:
+    return UserError(
+        f"--pretrained {path} holds several sets of weights: {abbreviate(places)}. Save the one that you mean in a "
+        "file of its own, and give that to --pretrained."
+    )
 
 
 def _is_usual_place(keys: tuple[str, ...], rivals: list[tuple[str, ...]]) -> bool:
@@ -179,6 +182,7 @@ def _from_export(path: Path, data: bytes) -> Weights | None:
         if about.get("pixel_range"):
             preprocessing["pixel_range"] = tuple(about["pixel_range"])
         made_with = {name: about[name] for name in ("task", "eval_flip")}
+        made_with["eval_transform"] = about.get("eval_transform")
         # The export has only the name of a user's file, and a file of that name here may be any other.
         if not user_code.split_reference(about["model"]) and not is_placeholder(about["model"]):
             made_with |= {"model": about["model"], "model_args": about["model_args"]}
@@ -197,37 +201,27 @@ def _from_export(path: Path, data: bytes) -> Weights | None:
 
 
 def _from_hub_config(path: Path, config: Config) -> Weights | None:
-    """timm publishes each model as a weights file with a `config.json` beside it."""
-    config_file = path.with_name("config.json")
+    """A repository has each weights file with a `config.json` beside it."""
     try:
-        about = json.loads(config_file.read_bytes())
-        architecture = about["architecture"]
-        described = from_timm_cfg(str(config_file), about.get("pretrained_cfg", about))
-    except (OSError, ValueError, KeyError, TypeError):
-        if config_file.exists() and path.name in _HUB_FILES:
-            if b'"model_type"' in config_file.read_bytes() and (not config.model or is_repository(config.model)):
-                raise UserError(
-                    f"{path.parent} holds a model of transformers'. Give --model {path.parent.absolute()}, and "
-                    "--pretrained without a value."
-                ) from None
-            log.warning(f"{config_file} is not in timm's form, so nothing is taken from it.")
+        about = read_json(path.with_name("config.json"))
+    except UserError:
+        if path.name in _HUB_FILES and path.with_name("config.json").exists():
+            raise
         return None
+    if not isinstance(about.get("architecture"), str):
+        if "model_type" in about and path.name in _HUB_FILES:
+            raise UserError(
+                f"{path.parent} holds a model of transformers'. Give --model {path.parent.absolute()}, without "
+                "--pretrained. For a model of your own, give --pretrained a copy of the file in another folder."
+            )
+        return None
+    architecture = about["architecture"].partition(".")[0]
     named_architecture = (config.model or "").removeprefix("timm/").partition(".")[0]
     if path.name not in _HUB_FILES and architecture != named_architecture:  # it describes some other file
         return None
-
-    outputs = about.get("num_classes", described.outputs) or None
-    classes = about.get("label_names")
-    if config.classes or not isinstance(classes, list) or len(classes) != outputs:
-        classes = None
-    model_args = of_timm.architecture_only(about)["model_args"]
-    return replace(
-        described,
-        outputs=outputs,
-        classes=[str(name) for name in classes] if classes else None,
-        made_with={"model": f"timm/{architecture}", "model_args": model_args},
-        published_outputs=outputs,
-    )
+    described = as_named_by_user(hub.describe(str(path.parent.absolute())), config)
+    model = {"model": f"timm/{architecture}", "model_args": of_timm.architecture_only(about)["model_args"]}
+    return replace(described, made_with={**described.made_with, **model})
 
 
 def _from_architecture(data: bytes, config: Config) -> Weights | None:
@@ -236,4 +230,4 @@ def _from_architecture(data: bytes, config: Config) -> Weights | None:
     if like is None:
         return None
     name = f"the published {model}" if "/" in model else f"the published {model} ({like.name})"
-    return replace(like, name=name, outputs=None, classes=None, published_outputs=like.outputs)
+    return replace(like, name=name, outputs=None, classes=None, made_with={})

@@ -13,6 +13,7 @@ from dtrain.commands.export import hub_folder, single_file
 from dtrain.errors import UserError
 from dtrain.runs import trained
 from dtrain.runs.inference_setup import default_out
+from dtrain.runs.own_inputs import refuse_to_replace
 from dtrain.runtime.logs import log
 
 _SUFFIXES = {"safetensors": ".safetensors", "torch": ".pt2", "onnx": ".onnx"}
@@ -32,6 +33,8 @@ def export(run: str, ema: bool, format: str | None, out: str | None, **flags: An
     format = format or _format_of(out)
     path = _destination(run, out, format)
     config, weights, num_outputs = trained.open_run(run, ema, **flags)
+    targets = [path / name for name in hub_folder.FILES] if format == "hub" else [path]
+    refuse_to_replace(targets, vars(config), weights.settings, run=weights.name)
     model = trained.rebuild(config, weights, num_outputs)
 
     with warnings.catch_warnings(action="ignore"), torch.no_grad():

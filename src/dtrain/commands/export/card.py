@@ -35,10 +35,8 @@ class Snippet(NamedTuple):
     logits: str  # an expression, with `{batch}` in the place of the model's input
 
 
-def model_card(
-    config: ResolvedConfig, weights: Weights, ema: bool, library: str, snippet: Snippet, caveats: Sequence[str]
-) -> str:
-    """The card's text, for the checkpoint that `weights` came from. `caveats` follow the example."""
+def model_card(config: ResolvedConfig, weights: Weights, ema: bool, library: str, snippet: Snippet) -> str:
+    """The card's text, for the checkpoint that `weights` came from."""
     path = Path(weights.name)
     state = checkpoint.read(path)
     classes = list(weights.classes or ())
@@ -62,7 +60,6 @@ def model_card(
         f"A model for {task}, {origin} with dtrain. These are {kind} at step {state['step']}.",
         "## Use",
         _example(config, snippet),
-        *caveats,
         "## Results",
         _results(scores),
         "## Data",

@@ -10,6 +10,7 @@ from dtrain.config import ResolvedConfig
 from dtrain.errors import UserError
 from dtrain.models.outputs import logits_of
 
+OTHER_FORMATS = "Use --format onnx or --format torch, which need no model code, or --format safetensors."
 _TOLERANCE = 1e-3  # of the outputs' own scale
 _CHECKED_BATCH_SIZES = (1, 5)  # other sizes than a graph is traced with, to show that any works
 

@@ -10,15 +10,17 @@ import torchvision
 from torch import Tensor, nn
 
 from dtrain.commands.export.card import Snippet
+from dtrain.commands.export.checks import OTHER_FORMATS
 from dtrain.commands.export.single_file import separate_tensors
 from dtrain.config import ResolvedConfig
 from dtrain.errors import UserError, require
 from dtrain.models.hub.names import without_location
 from dtrain.models.hub.of_timm import model_keywords
+from dtrain.models.hub.repository import PROBLEM_TYPES
 
 NAME = "timm"
-CROP_MODES = ("center", "squash", "border")
-_OTHER_FORMATS = "Use --format onnx or --format torch, which need no model code, or --format safetensors."
+CHANNELS = (1, 3)
+CENTRE_CROP = "center"
 
 
 def save(folder: Path, model: nn.Module, config: ResolvedConfig, classes: list[str], outputs: int) -> None:
@@ -36,6 +38,8 @@ def save(folder: Path, model: nn.Module, config: ResolvedConfig, classes: list[s
         model_args["dynamic_img_size"] = True
 
     about: dict[str, Any] = {"architecture": architecture, "num_classes": outputs}
+    if config.task in PROBLEM_TYPES:  # timm has no word for it, and passes over transformers'
+        about["problem_type"] = PROBLEM_TYPES[config.task]
     if classes:
         about["label_names"] = classes
     if model_args:
@@ -66,7 +70,7 @@ def _architecture(model: nn.Module, config: ResolvedConfig) -> tuple[str, dict[s
     is_torchvisions = config.model in torchvision.models.list_models(torchvision.models)
     if is_torchvisions and require("timm", "--format hub").is_model(config.model):
         return config.model, dict(config.model_args)
-    raise UserError(f"Neither timm nor transformers can build {without_location(config.model)}. {_OTHER_FORMATS}")
+    raise UserError(f"Neither timm nor transformers can build {without_location(config.model)}. {OTHER_FORMATS}")
 
 
 def load(folder: Path) -> Callable[[Tensor], Tensor]:
@@ -74,10 +78,10 @@ def load(folder: Path) -> Callable[[Tensor], Tensor]:
     try:
         return require("timm", "--format hub").create_model(f"local-dir:{folder}", pretrained=True).eval()
     except (RuntimeError, TypeError, KeyError) as error:
-        raise UserError(f"timm's model of this name does not take the run's weights. {_OTHER_FORMATS}") from error
+        raise UserError(f"timm's model of this name does not take the run's weights. {OTHER_FORMATS}") from error
 
 
-def snippet(_model: nn.Module) -> Snippet:
+def snippet() -> Snippet:
     """How the card loads the folder."""
     return Snippet(
         imports="import timm.data",

@@ -3,7 +3,6 @@
 import copy
 import json
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from dtrain.commands.export.card import Snippet
+from dtrain.commands.export.checks import OTHER_FORMATS
 from dtrain.config import ResolvedConfig
 from dtrain.errors import UserError, require
 from dtrain.models.hub import image_processor
 from dtrain.models.hub.of_transformers import TransformersModel, quiet_transformers, size_keywords
+from dtrain.models.hub.repository import PROBLEM_TYPES
 
 NAME = "transformers"
-CROP_MODES = ("center-floor", "squash")
-_PROBLEM_TYPES = {"multi-label": "multi_label_classification", "regression": "regression"}
-_WITH_FIXED_POSITIONS = ("vit", "deit", "ijepa", "vit_msn")
+CHANNELS = (3,)  # a pipeline converts every image to RGB
+CENTRE_CROP = "center-floor"
 
 
 def save(folder: Path, model: TransformersModel, config: ResolvedConfig, classes: list[str], outputs: int) -> None:
@@ -28,14 +28,14 @@ def save(folder: Path, model: TransformersModel, config: ResolvedConfig, classes
     if model.head is not None:
         raise UserError(
             f"transformers has no classifier for a {classifier.config.model_type}, so it cannot build this model's "
-            "head. Use --format onnx or --format torch, which need no model code, or --format safetensors."
+            f"head. {OTHER_FORMATS}"
         )
     settings = classifier.config
     settings.id2label = dict(enumerate(classes or [f"output_{index}" for index in range(outputs)]))
     settings.label2id = {name: index for index, name in settings.id2label.items()}
-    settings.problem_type = _PROBLEM_TYPES.get(config.task)
+    settings.problem_type = PROBLEM_TYPES.get(config.task)
     _, height, width = config.eval_input_shape
-    if settings.model_type in _WITH_FIXED_POSITIONS and height == width:
+    if size_keywords(classifier) and height == width:
         _fix_positions(classifier, height)
     with quiet_transformers():
         classifier.save_pretrained(folder)
@@ -43,27 +43,45 @@ def save(folder: Path, model: TransformersModel, config: ResolvedConfig, classes
 
 
 def _fix_positions(classifier: Any, side: int) -> None:
-    """Store a ViT's position embedding at the run's size, since a `pipeline` would not resample it."""
-    embeddings = classifier.base_model.embeddings
-    _, old_tokens, width = embeddings.position_embeddings.shape
-    patch = classifier.config.patch_size
-    tokens = old_tokens - embeddings.patch_embeddings.num_patches + (side // patch) ** 2
-    resampled = embeddings.interpolate_pos_encoding(torch.zeros(1, tokens, width), side, side)
-    embeddings.position_embeddings = nn.Parameter(resampled.contiguous())
-    classifier.config.image_size = side
+    """Store a vision transformer's position embedding at the run's size, since a `pipeline` would not resample it."""
+    settings = getattr(classifier.config, "vision_config", classifier.config)
+    for module in classifier.modules():
+        if not hasattr(module, "interpolate_pos_encoding"):
+            continue
+        owner, name = module, "position_embeddings"
+        if hasattr(module, "position_embedding"):  # CLIP's and SigLIP's is an `nn.Embedding`
+            owner, name = module.position_embedding, "weight"
+        old = getattr(owner, name, None)
+        if old is None or not isinstance(settings.image_size, int):
+            continue
+        patch = settings.patch_size
+        tokens = old.shape[-2] - (settings.image_size // patch) ** 2 + (side // patch) ** 2
+        resampled = module.interpolate_pos_encoding(torch.zeros(1, tokens, old.shape[-1]), side, side)
+        setattr(owner, name, nn.Parameter(resampled.reshape(*old.shape[:-2], tokens, -1).contiguous()))
+        settings.image_size = side
+        return
 
 
 def load(folder: Path) -> Callable[[Tensor], Tensor]:
-    """The model as transformers reads it from `folder`."""
+    """The model as transformers reads it from `folder`, and as a `pipeline` calls it."""
     transformers = require("transformers", "--format hub")
-    with quiet_transformers():
-        classifier = transformers.AutoModelForImageClassification.from_pretrained(folder, trust_remote_code=False)
-    return partial(classifier, **size_keywords(classifier))
+
+    def classify(images: Tensor) -> Tensor:
+        try:
+            with quiet_transformers():
+                model = transformers.AutoModelForImageClassification.from_pretrained(folder, trust_remote_code=False)
+            return model(pixel_values=images).logits
+        except (ValueError, RuntimeError) as error:
+            raise UserError(
+                f"A pipeline of transformers' cannot run this model at the run's size of image ({str(error)[:150]}). "
+                f"{OTHER_FORMATS}"
+            ) from error
+
+    return classify
 
 
-def snippet(model: TransformersModel) -> Snippet:
+def snippet() -> Snippet:
     """How the card loads the folder."""
-    keywords = "".join(f", {name}={value}" for name, value in size_keywords(model.transformers_model).items())
     return Snippet(
         imports="from transformers import AutoImageProcessor, AutoModelForImageClassification",
         loading="""\
@@ -71,5 +89,5 @@ name = "."  # this folder, or "OWNER/NAME" on the hub
 model = AutoModelForImageClassification.from_pretrained(name).eval()
 classes = model.config.id2label
 batch = AutoImageProcessor.from_pretrained(name)(image, return_tensors="pt").pixel_values""",
-        logits=f"model({{batch}}{keywords}).logits",
+        logits="model({batch}).logits",
     )

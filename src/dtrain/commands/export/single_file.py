@@ -56,6 +56,8 @@ def _description(path: Path, config: ResolvedConfig, weights: Weights) -> str:
         "model": without_location(config.model),
         "run": ancestry.way_to_record(weights, path),
     }
+    if config.eval_transform:
+        description["eval_transform"] = without_location(config.eval_transform)
     if weights.hub_config:
         description["hub_config"] = weights.hub_config
     return json.dumps(description)

@@ -28,6 +28,7 @@ from dtrain.data.transforms import seekable
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.runs.dataset import open_dataset
+from dtrain.runs.own_inputs import refuse_to_replace
 from dtrain.runtime.files import locked
 from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import digest
@@ -77,6 +78,7 @@ def pack(config: Config, packing: PackConfig, out_dir: str) -> None:
                 f"{out} already holds these files and labels, packed with these settings. Delete it to pack again."
             )
             return
+        refuse_to_replace([*out.glob("*.tar"), out / "index.json"], vars(config))
         _write_pack(out, packer, header, stamp)
     except OSError as error:
         raise UserError(

@@ -17,29 +17,23 @@ from torch import nn
 from dtrain.config import ResolvedConfig
 from dtrain.errors import UserError
 from dtrain.models.hub import of_timm, of_transformers
-from dtrain.models.hub.repository import Repository, file_digest
+from dtrain.models.hub.repository import PROBLEM_TYPES, Repository, file_digest
 from dtrain.models.weights import Weights
-from dtrain.runtime.logs import log
 
 
 def describe(name: str) -> Weights:
     """What the repository `name` says of its weights' input and outputs. The weights themselves are not fetched."""
     repository = Repository(name)
-    return _library_of(repository.config, name).describe(repository)
+    described = _library_of(repository.config, name).describe(repository)
+    for task, problem_type in PROBLEM_TYPES.items():
+        if described.outputs and repository.config.get("problem_type") == problem_type:
+            return replace(described, made_with={"task": task})
+    return described
 
 
 def published(name: str) -> Weights:
     """The same, with the weights fetched into the hub's cache."""
     return replace(describe(name), digest=file_digest(Repository(name).weights_files()))
-
-
-def has_weights(name: str) -> bool:
-    """Whether the weights of the repository `name` are at hand, or can be fetched."""
-    try:
-        Repository(name).weights_files()
-    except UserError:
-        return False
-    return True
 
 
 def build(
@@ -51,8 +45,6 @@ def build(
         The model, and the weights that are still to be loaded into it.
     """
     name = config.model
-    if weights is None:
-        log.warning(f"--model {name} starts from random weights. Add --pretrained to start from the published ones.")
     if weights and weights.hub_config and (weights.settings or weights.made_with).get("model") == name:
         hub_config = json.loads(weights.hub_config)
     else:

@@ -3,23 +3,23 @@
 import re
 from typing import Any
 
+import numpy as np
+
 from dtrain.config import ResolvedConfig
 from dtrain.errors import UserError, require
 from dtrain.models.hub.repository import Repository, read_json
-from dtrain.runtime.logs import log
+from dtrain.models.weights import Weights
 
 FILE = "preprocessor_config.json"
 _PILLOW_FILTERS = {"nearest": 0, "bilinear": 2, "bicubic": 3}
 _CONVNEXT_SQUASHES_FROM = 384
 
 
-def preprocessing_of(repository: Repository) -> dict[str, Any]:
+def describe_input(repository: Repository) -> Weights:
     """The settings, such as `image_size` and `mean`, that give the pixels of the repository's image processor."""
-    check = "Check --image-size, --crop-pct, --mean and --std."
     path = repository.file(FILE)
     if path is None:
-        log.warning(f"--model {repository.name} has no {FILE}, so it does not say what input it expects. {check}")
-        return {}
+        return Weights(repository.name)
     stated = {name: value for name, value in read_json(path).items() if name != "auto_map"}
     transformers = require("transformers", f"--model {repository.name}")
     try:
@@ -30,7 +30,8 @@ def preprocessing_of(repository: Repository) -> dict[str, Any]:
             processor = getattr(transformers, f"{family}ImageProcessor").from_dict(stated)
         else:  # the oldest do not name it at all, and then it follows from the model's type
             processor = transformers.AutoImageProcessor.from_pretrained(repository.folder, trust_remote_code=False)
-        return _geometry(processor) | _normalisation(processor)
+        is_bgr = bool(getattr(processor, "do_flip_channel_order", False))
+        return Weights(repository.name, _geometry(processor) | _normalisation(processor), is_bgr=is_bgr)
     except (ValueError, TypeError, KeyError, AttributeError, OSError, ZeroDivisionError) as error:
         raise UserError(
             f"dtrain cannot follow {path} ({str(error)[:150].strip()}), and runs no code from a model's repository. "
@@ -59,15 +60,13 @@ def _geometry(processor: Any) -> dict[str, Any]:
 
 
 def _normalisation(processor: Any) -> dict[str, Any]:
-    unusual = [name for name in ("do_flip_channel_order", "rescale_offset") if getattr(processor, name, False)]
-    if getattr(processor, "include_top", False):
-        unusual.append("include_top")
-    if unusual:
-        log.warning(f"dtrain does not apply this model's {' or '.join(unusual)}, so its weights will do worse.")
-
     mean, std = [0.0], [1.0]
     if getattr(processor, "do_normalize", False):
         mean, std = _as_list(processor.image_mean), _as_list(processor.image_std)
+    if getattr(processor, "rescale_offset", False):  # EfficientNet's may subtract 1, and divide by the std again
+        mean = [value + 1 for value in mean]
+    if getattr(processor, "include_top", False):
+        std = (np.array(std) * processor.image_std).tolist()
     white = 255 * processor.rescale_factor if processor.do_rescale else 255  # in dtrain, white is 1
     return {
         "mean": tuple(round(value / white, 10) for value in mean),

@@ -47,6 +47,8 @@ def describe(repository: Repository) -> Weights:
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{repository.folder / 'config.json'} is not in timm's form ({error!r}).") from None
     names = about.get("label_names", pretrained_cfg.get("label_names"))
+    if isinstance(names, dict):  # by the number of the output
+        names = [names[str(number)] for number in range(outputs) if str(number) in names]
     classes = [str(name) for name in names] if isinstance(names, list) and len(names) == outputs else None
     return replace(described, outputs=outputs, classes=classes)
 

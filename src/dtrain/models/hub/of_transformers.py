@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from dtrain.config import ResolvedConfig
 from dtrain.errors import UserError, did_you_mean, require
-from dtrain.models.hub.image_processor import preprocessing_of
+from dtrain.models.hub.image_processor import describe_input
 from dtrain.models.hub.repository import Repository, unreadable_weights
+from dtrain.models.loading import in_blocks_of
 from dtrain.models.weights import Weights
 
 _OF_THE_HEAD = ("id2label", "label2id", "num_labels", "problem_type")
@@ -89,7 +90,10 @@ def describe(repository: Repository) -> Weights:
         classes = [str(names.get(str(index), f"LABEL_{index}")) for index in range(outputs)]
         if f"LABEL_{outputs - 1}" in classes:  # its stand-in for a class without a name
             classes = None
-    return Weights(repository.name, preprocessing_of(repository), outputs=outputs, classes=classes)
+    described = describe_input(repository)
+    if described.preprocessing and about.get("num_channels", 3) != 3:
+        described = replace(described, preprocessing={**described.preprocessing, "channels": about["num_channels"]})
+    return replace(described, outputs=outputs, classes=classes)
 
 
 def build(
@@ -187,8 +191,10 @@ def _published_state(repository: Repository, model_class: Any, outputs: int | No
         raise
     except Exception as error:
         raise unreadable_weights(repository, error) from None
-    state = original.state_dict()
-    return {f"transformers_model.{name}": state[name] for name in state if name not in report["missing_keys"]}
+    state = {name: tensor for name, tensor in original.state_dict().items() if name not in report["missing_keys"]}
+    # transformers drops the blocks for which its config has no place. With stand-ins for them, loading refuses.
+    state |= dict.fromkeys(in_blocks_of(state, report["unexpected_keys"]), torch.empty(0))
+    return {f"transformers_model.{name}": tensor for name, tensor in state.items()}
 
 
 @contextmanager

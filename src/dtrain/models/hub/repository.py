@@ -16,6 +16,8 @@ from dtrain.runtime.seeding import digest
 _MAX_JSON_BYTES = 20_000_000  # a config names every class
 # In order of preference. An index lists the files of weights that are split into several.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+# How a `config.json` names dtrain's tasks. One that names none is for classification.
+PROBLEM_TYPES = {"multi-label": "multi_label_classification", "regression": "regression"}
 
 
 class Repository:
@@ -62,7 +64,10 @@ class Repository:
         at_hand = [name for name in _WEIGHTS if (self.folder / name).is_file()]
         found = next(filter(None, map(self.file, at_hand or _WEIGHTS)), None)
         if found is None:
-            raise UserError(f"--model {self.name} has no weights: neither model.safetensors nor pytorch_model.bin.")
+            raise UserError(
+                f"--model {self.name} has no weights: neither model.safetensors nor pytorch_model.bin. To train its "
+                "architecture from random ones, give --no-pretrained."
+            )
         if found.suffix != ".json":
             return [found]
 
@@ -129,6 +134,7 @@ def file_digest(files: Sequence[Path]) -> str:
 def unreadable_weights(repository: Repository, error: Exception) -> UserError:
     """The message for a failure of safetensors or torch, which raise nearly anything on a damaged file."""
     return UserError(
-        f"The weights in {repository.folder} are damaged, do not fit its config.json, or hold objects that dtrain "
-        f"will not unpickle ({type(error).__name__}: {str(error)[:150].strip()}). Download the model again."
+        f"The weights in {repository.folder} are damaged, do not fit its config.json and --model-args, or hold "
+        f"objects that dtrain will not unpickle ({type(error).__name__}: {str(error)[:150].strip()}). Leave out any "
+        "--model-args that change the layers, or download the model again."
     )
