@@ -45,6 +45,8 @@ def dtrains_probabilities(run, image):
         ("timm", {"image_size": 48, "eval_image_size": 64, "eval_flip": True}),
         ("timm", {"channels": 1}),
         ("vit", {"image_size": 48, "eval_flip": True}),
+        ("clip", {"image_size": 48}),
+        ("siglip", {"image_size": 48}),
         ("dinov2", {}),
         ("resnet", {"ema": 0.9}),
         ("torchvision", {"model": "resnet18", "pretrained": False, "image_size": 32}),
@@ -61,8 +63,27 @@ def test_the_cards_example_gives_dtrains_probabilities(kind, settings, data):
         exec(example_in("."), found)
     assert [found["classes"][index] for index in range(3)] == CLASSES
     assert found["probabilities"].tolist() == pytest.approx(dtrains_probabilities("run", image), abs=2e-3)
-    if kind == "vit":  # a pipeline does not resample the positions
-        assert len(transformers.pipeline("image-classification", "hub", device="cpu")(image)) == 3
+    if kind in ("vit", "clip", "siglip"):  # a pipeline neither resamples the positions nor mirrors
+        answers = transformers.pipeline("image-classification", "hub", device="cpu")(image)
+        model, transform, _ = dtrain.load_model("run")
+        expected = dict(zip(CLASSES, model.forward(transform(image)[None]).softmax(1)[0].tolist(), strict=True))
+        assert {answer["label"]: answer["score"] for answer in answers} == pytest.approx(expected, abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"pixel_range": (0, 4095)}, "--pixel-range"),
+        ({"channels": 1}, "--channels 1"),
+        ({"image_size": "32x48"}, "size"),
+    ],
+)
+def test_a_run_that_a_pipeline_cannot_follow_is_not_exported(settings, message, data):
+    save_transformers("vit", "model")
+    runs.train(**SHORT, model="model", data=str(data), **settings)
+    with pytest.raises(UserError, match=f"{message}.*--format onnx"):
+        main.run(["export", "run", "--format", "hub", "--out", "hub"])
+    assert not Path("hub").exists()
 
 
 def test_a_multi_label_export_gives_each_tag_its_own_probability(data):
@@ -123,8 +144,8 @@ def test_an_export_replaces_nobody_elses_files(data):
     save_timm("model")
     runs.train(**SHORT, model="model", pretrained=True, data=str(data))
     Path("README.md").write_text("mine")
-    for out in (".", "model"):
-        with pytest.raises(UserError, match="dtrain did not write"):
+    for out, message in ((".", "dtrain did not write"), ("model", "is an input")):
+        with pytest.raises(UserError, match=message):
             main.run(["export", "run", "--format", "hub", "--out", out])
     assert Path("README.md").read_text() == "mine"
 

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from support import runs
 from support.hub_models import OLD_CLASSES, save_timm, save_transformers
+from support.images import write_folder
 
 import dtrain
 from dtrain import models
@@ -23,8 +24,9 @@ from dtrain.cli import main
 from dtrain.errors import UserError
 from dtrain.models.hub import names
 from dtrain.optim.groups import parameter_groups
+from dtrain.runs import trained
 
-SHORT = {"pretrained": True, "steps": 2, "batch_size": 8, "max_samples": 16, "workers": 0, "lr": 0.01}
+SHORT = {"steps": 2, "batch_size": 8, "max_samples": 16, "workers": 0, "lr": 0.01}
 
 
 def edit_json(path, **changes):
@@ -32,7 +34,7 @@ def edit_json(path, **changes):
 
 
 def predicted(model, photos, *more):
-    words = ["--pretrained", "--data", str(photos / "val"), "--precision", "fp32", "--workers", "0"]
+    words = ["--data", str(photos / "val"), "--precision", "fp32", "--workers", "0"]
     main.run(["predict", "--model", model, *words, "--out", "out.jsonl", *more])
     return [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
 
@@ -63,6 +65,75 @@ def test_a_folder_of_timms_predicts_as_it_does_there(photos):
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(original))
     for row in predicted("timm/local-dir:model", photos):
         assert_predicts(row, original(transform(opened(photos, row))[None]))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("MobileViT", {"size": {"shortest_edge": 36}, "crop_size": 32}),
+        ("EfficientNet", {"size": 32, "include_top": True, "rescale_offset": True, "rescale_factor": 1 / 127.5}),
+    ],
+)
+def test_reversed_colours_and_a_second_normalisation_are_followed(family, settings, photos):
+    original = save_transformers("resnet", "model")
+    getattr(transformers, f"{family}ImageProcessor")(**settings, resample=2).save_pretrained("model")
+    for row in predicted("model", photos):
+        assert_predicts(row, original(processed(opened(photos, row))).logits)
+
+
+def test_a_folder_without_its_image_processor_needs_the_flags(photos):
+    save_transformers("vit", "model")
+    Path("model/preprocessor_config.json").unlink()
+    with pytest.raises(UserError, match="--image-size, --mean and --std"):
+        runs.train(**SHORT, model="model", data=str(photos))
+    assert len(predicted("model", photos, "--image-size", "32", "--mean", "0.5", "--std", "0.5")) == 15
+
+
+def test_a_folder_of_tags_predicts_each_by_itself(photos):
+    original = save_transformers("vit", "model")
+    edit_json("model/config.json", problem_type="multi_label_classification")
+    row = predicted("model", photos)[0]
+    expected = original(processed(opened(photos, row))).logits.sigmoid()[0].tolist()
+    assert [row["probabilities"][name] for name in OLD_CLASSES] == pytest.approx(expected, abs=2e-5)
+
+
+@pytest.mark.parametrize("kind", ["timm", "vit"])
+@pytest.mark.parametrize("depth", [1, 3])
+def test_a_config_of_another_depth_than_its_weights_is_refused(kind, depth, photos):
+    save_timm("model") if kind == "timm" else save_transformers(kind, "model")
+    edit_json("model/config.json", num_hidden_layers=depth, model_args={"depth": depth})
+    with pytest.raises(UserError, match="not fit"):
+        runs.train(**SHORT, model="model", data=str(photos))
+
+
+def test_a_head_for_the_same_classes_in_another_order_is_kept(tmp_path):
+    original = save_timm("model")
+    edit_json("model/config.json", label_names=["cow", "ant", "bee"])
+    write_folder(tmp_path / "data", 3, OLD_CLASSES)
+    model = runs.train(**SHORT | {"lr": 0.0}, model="model", data="data").model
+    assert torch.equal(model.head.weight, original.head.weight[[1, 2, 0]])
+
+
+@pytest.mark.parametrize(
+    ("name", "is_loaded"),
+    [("timm/resnet18.a1_in1k", True), ("hf/a/b", True), ("./b", True), ("timm/resnet18", False), ("resnet18", False)],
+)
+def test_a_name_that_includes_weights_asks_for_them(name, is_loaded):
+    assert names.pretrained_of(dtrain.Config(model=name)) is is_loaded
+    assert names.pretrained_of(dtrain.Config(model=name, pretrained=False)) is False
+
+
+def test_a_run_from_random_weights_continues_as_it_began(photos, monkeypatch):
+    original = save_timm("model")
+    settings = SHORT | {"model": "model", "data": str(photos), "lr": 0.0, "schedule": "constant", "image_size": 32}
+    with monkeypatch.context() as earlier:  # as when the default was another
+        earlier.setattr(names, "pretrained_of", lambda config: False)
+        earlier.setattr(trained, "pretrained_of", lambda config: False)
+        runs.train(**settings)
+    result = runs.train(**settings | {"steps": 3})
+    assert result.steps_now == 1
+    assert not torch.equal(result.model.pos_embed, original.pos_embed)
+    assert torch.equal(runs.train(**settings, out="new").model.pos_embed, original.pos_embed)
 
 
 def test_a_backbone_gives_embeddings_and_no_predictions(photos):

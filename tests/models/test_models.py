@@ -74,29 +74,18 @@ def test_fine_tuning_a_run_keeps_its_body_and_preprocessing_and_renews_its_head(
     assert not torch.equal(child["model"]["head.weight"], parent["model"]["head.weight"])
 
 
-@pytest.fixture
-def weights_file(tmp_path):
-    """The tiny model's weights as another program saves them under DDP, with one tensor missing and one too many."""
-    train(out="parent", **ONE_STEP)
-    state = {f"module.{name}": tensor for name, tensor in saved("parent")["model"].items()}
-    del state["module.body.0.bias"]
-    state["extra"] = torch.zeros(1)
-    path = tmp_path / "weights.pth"
-    torch.save({"state_dict": state}, path)
-    return path
+def test_a_frozen_backbone_needs_weights_unless_the_users_code_may_bring_them():
+    with pytest.raises(UserError, match="would freeze random weights"):
+        train(model="resnet9", freeze_backbone=True, **ONE_STEP)
+    assert not Path("run").exists()
+    assert train(freeze_backbone=True, **ONE_STEP).status == "finished"
 
 
-def test_what_did_not_load_from_a_weights_file_is_reported(weights_file, capsys):
-    train(pretrained=weights_file, channels=1, **ONE_STEP)
+def test_weights_of_another_architecture_are_refused():
+    torch.save(nets.plain(3).state_dict(), "weights.pth")
 
-    output = capsys.readouterr().out
-    assert "left as initialised: body.0.bias" in output
-    assert "not in the model: extra" in output
-
-
-def test_weights_of_another_architecture_are_refused(weights_file):
     with pytest.raises(UserError, match="does not fit this model"):
-        train(pretrained=weights_file, model="resnet9", **ONE_STEP)
+        train(pretrained="weights.pth", model="resnet9", **ONE_STEP)
 
 
 def test_a_pickled_model_is_refused_as_weights():

@@ -31,9 +31,10 @@ def prefixed(prefix, state):
     return {prefix + name: tensor for name, tensor in state.items()}
 
 
-def load_into(model, contents, image_size=(32, 32)):
+def load_into(model, contents, image_size=(32, 32), renewed=(), **options):
     torch.save(contents, "file.pth")
-    load_what_fits(model, find_weights(dtrain.Config(model=PLAIN, pretrained="file.pth")), set(), image_size)
+    weights = find_weights(dtrain.Config(model=PLAIN, pretrained="file.pth"))
+    load_what_fits(model, weights, set(renewed), image_size, **options)
     return model.state_dict()
 
 
@@ -83,6 +84,55 @@ def test_weights_load_into_a_model_that_wraps_them():
     torch.testing.assert_close(dict(loaded), prefixed("backbone.", ours), rtol=0, atol=0)
 
 
+def resnet(*depths, outputs=3):
+    model = torchvision.models.ResNet(torchvision.models.resnet.Bottleneck, [*depths, 1, 1], width_per_group=1)
+    model.layer3 = model.layer4 = torch.nn.Identity()
+    model.fc = torch.nn.Linear(512, outputs)
+    return model
+
+
+@pytest.mark.parametrize("renewed", [(), ("fc.weight", "fc.bias")])
+def test_a_file_of_another_depth_is_refused_both_ways(renewed):
+    shallow, deep = resnet(1, 1), resnet(1, 2)
+
+    with pytest.raises(UserError, match=r"no place for layer2\.1\."):
+        load_into(shallow, deep.state_dict(), renewed=renewed)
+    with pytest.raises(UserError, match=r"nothing for layer2\.1\."):
+        load_into(deep, shallow.state_dict(), renewed=renewed)
+
+
+@pytest.mark.parametrize("name", ["cls_token", "blocks.0.ls1.gamma"])
+def test_a_tensor_of_the_backbone_may_not_be_left_out(name):
+    def vit():
+        return timm.create_model("test_vit", depth=2, init_values=0.1)
+
+    state = vit().state_dict()
+    del state[name]
+
+    with pytest.raises(UserError, match=f"nothing for {name}"):
+        load_into(vit(), state, renewed=["head.weight", "head.bias"])
+
+
+def test_layers_inside_the_blocks_may_not_be_dropped():
+    state = timm.create_model("test_vit", depth=2, init_values=0.1).state_dict()
+
+    with pytest.raises(UserError, match=r"no place for blocks\.0\.ls1"):
+        load_into(timm.create_model("test_vit", depth=2), state, renewed=["head.weight", "head.bias"])
+
+
+def test_a_backbone_loads_under_a_head_of_several_layers_unless_those_would_stay_random():
+    state = resnet(2, 2).state_dict() | {"projector.0.weight": torch.ones(2, 2)}
+    backbone = resnet(2, 2)
+    backbone.fc = torch.nn.Identity()
+    model = torch.nn.Sequential(backbone, torch.nn.Linear(512, 8), torch.nn.Linear(8, 2))
+
+    loaded = load_into(model, state, renewed=["2.weight", "2.bias"])
+
+    assert torch.equal(loaded["0.layer2.1.conv3.weight"], state["layer2.1.conv3.weight"])
+    with pytest.raises(UserError, match=r"nothing for 1\.weight"):
+        load_into(model, state, renewed=["2.weight", "2.bias"], is_frozen=True)
+
+
 def test_the_choice_between_trained_and_averaged_weights_is_in_the_log():
     torch.save(WRAPPERS["timm"](nets.plain(10).state_dict(), nets.plain(10).state_dict()), "file.pth")
 
@@ -90,13 +140,14 @@ def test_the_choice_between_trained_and_averaged_weights_is_in_the_log():
 
     logged = Path("run/log.txt").read_text()
     assert "from ['state_dict']" in logged
-    assert "['state_dict_ema'], which are not used" in logged
+    assert "not from ['state_dict_ema']" in logged
 
 
 @pytest.mark.parametrize(
     "wrap",
     [
         lambda state: {"teacher": state, "student": state},
+        lambda state: {"teacher": state, "student": {"model": state}},
         lambda state: {"teacher": {"state_dict": state}, "student": {"state_dict": state}},
         lambda state: prefixed("teacher.", state) | prefixed("student.", state),
     ],
@@ -146,21 +197,23 @@ def test_numbered_folders_are_scored_in_the_order_that_the_user_gives(tmp_path, 
     assert evaluate(capsys, *words, "--classes", "classes.txt")[0]["top1"] == 45
 
 
-def test_named_folders_are_taken_in_alphabetical_order_and_that_is_shown(tmp_path, capsys):
+def test_a_head_without_names_is_scored_only_in_an_order_that_the_user_gives(tmp_path, capsys):
     write_folder(tmp_path / "held", 1, ["ant", "bee"])
     write_folder(tmp_path / "held", 3, ["bee"])
+    words = save_constant_answer(2, answer=1)
+    Path("classes.txt").write_text("bee\nant\n")
 
-    scores, logged = evaluate(capsys, *save_constant_answer(2, answer=1))
-
-    assert scores["top1"] == 75
-    assert "taken to be ant, bee" in logged
+    with pytest.raises(UserError, match="--classes FILE"):
+        evaluate(capsys, *words)
+    assert evaluate(capsys, *words, "--classes", "classes.txt")[0]["top1"] == 25
 
 
 def test_a_head_of_another_width_is_refused(tmp_path, capsys):
     write_folder(tmp_path / "held", 1, ["ant", "bee"])
+    Path("classes.txt").write_text("ant\nbee\n")
 
     with pytest.raises(UserError, match=r"its own 5 classes.*--classes FILE"):
-        evaluate(capsys, *save_constant_answer(5, answer=1))
+        evaluate(capsys, *save_constant_answer(5, answer=1), "--classes", "classes.txt")
 
 
 def test_a_file_gets_its_architectures_preprocessing():
@@ -185,7 +238,7 @@ def test_a_file_for_a_torchvision_model_gets_the_default_variants_preprocessing(
 
 def test_an_export_scores_as_its_run_does_on_some_of_its_classes(tmp_path, photos, capsys):
     settings = {"model": "resnet9", "model_args": ["width=4"], "image_size": 24, "mean": 0.2, "crop_pct": 0.7}
-    train(data=photos, steps=2, batch_size=8, **settings)
+    train(data=photos, steps=2, batch_size=8, eval_flip=True, **settings)
     main.run(["export", "run", "--out", "model.safetensors"])
     write_folder(tmp_path / "held", 3, saved()["classes"][1:], seed=7)
 
@@ -215,6 +268,9 @@ def test_a_hub_config_gives_the_model_its_input_its_classes_and_its_test_setting
 
     _, logged = evaluate(capsys, "--pretrained", named, "--data", "held", "--image-size", 48, "--crop-pct", 1)
     assert "published accuracy" not in logged
+
+    Path("classes.txt").write_text("ant\nbee\n")  # the same names in another order rename nothing
+    assert evaluate(capsys, "--pretrained", named, "--data", "held", "--classes", "classes.txt")[0]["top1"] == 75
 
 
 def test_timms_test_settings_are_noted_and_are_not_the_default():

@@ -10,6 +10,7 @@ import transformers
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
 OLD_CLASSES = ["ant", "bee", "cow"]
 _TOKENS = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
+_TWO_TOWERS = {"vision_config": _TOKENS | {"intermediate_size": 32}}
 _STAGES = {"hidden_sizes": [8, 16], "depths": [2, 2]}
 
 # For each: its class in transformers, its config, and its image processor's class and settings.
@@ -22,6 +23,8 @@ KINDS = {
         "ConvNextImageProcessor",
         {"size": {"shortest_edge": 32}, "crop_pct": 0.875},
     ),
+    "clip": ("CLIPForImageClassification", _TWO_TOWERS, "ViTImageProcessor", {"size": 32}),
+    "siglip": ("SiglipForImageClassification", _TWO_TOWERS, "ViTImageProcessor", {"size": 32}),
     "dinov3": ("DINOv3ViTModel", _TOKENS | {"intermediate_size": 32}, "ViTImageProcessor", {"size": 32}),
 }
 

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 
 from torch import Tensor, nn
 
@@ -13,6 +14,8 @@ from dtrain.models.prefixes import with_models_names
 from dtrain.models.weights import Weights
 from dtrain.runtime.logs import log
 
+_NUMBER = re.compile(r"\d+")
+_NUMBERED_BLOCK = re.compile(r"(|.*?\.)(\d+)\.")
 # Either side may lack these: auxiliary heads, counters, and tables that a model works out for itself.
 _WITHOUT_EFFECT = re.compile(
     r"^aux|(num_batches_tracked|n_averaged|total_ops|total_params|mask_token|attn_mask|position_ids"
@@ -47,7 +50,7 @@ def load_what_fits(
     known = {*everything, *dict(model.named_buffers())}
     unused = [name for name in given if name not in known and not _WITHOUT_EFFECT.search(name)]
 
-    positions = [name for name in misshapen if position_embedding.depends_on_size(name)]
+    positions = [name for name in missing if name in misshapen and position_embedding.depends_on_size(name)]
     if positions and positions == missing:
         raise UserError(
             f"{weights.name} is for another size of image, and dtrain cannot resample its {abbreviate(positions, 2)}. "
@@ -77,18 +80,26 @@ def load_what_fits(
         log.info(f"New head: {abbreviate(new_head)}{replaced}")
 
 
-def in_blocks_of(loaded: Iterable[str], names: Iterable[str]) -> list[str]:
-    """Those `names` that lie in a series of numbered blocks of which a part is `loaded`.
+def in_blocks_of(loaded: Collection[str], names: Iterable[str]) -> list[str]:
+    """Those `names` that belong to numbered blocks of which a part is `loaded`.
 
-    If `blocks.0.weight` is loaded, `blocks.7.weight` is such a name, and `decoder.blocks.0.weight` is not.
+    If `blocks.0.weight` is loaded, `blocks.7.weight` is such a name, and `decoder.blocks.0.weight` is not. In a series
+    of several blocks, so is `blocks.0.scale`.
     """
-    series = {match[0] for name in loaded if (match := re.match(r"\D*(?=\d)", name))}
-    return [name for name in names if (match := re.match(r"\D*(?=\d)", name)) and match[0] in series]
+    patterns = {_NUMBER.sub("#", name) for name in loaded}
+    blocks = {block.groups() for block in map(_NUMBERED_BLOCK.match, loaded) if block}
+    lengths = Counter(series for series, _ in blocks)
+
+    def belongs(name: str) -> bool:
+        block = _NUMBERED_BLOCK.match(name)
+        return _NUMBER.sub("#", name) in patterns or (block is not None and lengths[block[1]] > 1)
+
+    return list(filter(belongs, names))
 
 
 def _among(loaded: list[str], names: list[str], order: list[str]) -> list[str]:
     """Those `names` that are in the module which holds all that is `loaded`, and come before the last of it."""
-    module = os.path.commonprefix(loaded).rpartition(".")[0]
+    module = os.path.commonpath([name.replace(".", "/") for name in loaded]).replace("/", ".")
     earlier = set(order[: order.index(loaded[-1])])
     return [name for name in names if name in earlier and name.startswith(module)]
 

@@ -24,7 +24,6 @@ from dtrain.models.outputs import check_model, logits_of
 from dtrain.models.weights import Weights
 from dtrain.runs import run_files, trained
 from dtrain.runs.teacher_classes import matching_outputs
-from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import digest
 from dtrain.tasks import Task
 from dtrain.tasks.base import Loss

@@ -38,12 +38,8 @@ def check_head(weights: Weights, classes: Sequence[str] | None, config: DataConf
 
 def check_input_is_known(weights: Weights, config: Config) -> None:
     """Refuse to guess the input of a repository that has no image processor."""
-    has_normalisation = not config.normalize or (config.mean and config.std)
-    if (
-        is_repository(config.model or "")
-        and not weights.preprocessing
-        and not (config.image_size and has_normalisation)
-    ):
+    is_given = config.image_size and ((config.mean and config.std) or not config.normalize)
+    if is_repository(config.model or "") and not weights.preprocessing and not is_given:
         raise UserError(
             f"--model {config.model} has no preprocessor_config.json, so it does not say what input it expects. Add "
             "that file from the model that it was made from, or give --image-size, --mean and --std."
