@@ -16,7 +16,10 @@ from torch.distributions import Bernoulli, Categorical, kl_divergence
 
 import dtrain
 from dtrain.cli import main
+from dtrain.config import ResolvedConfig
 from dtrain.errors import UserError
+from dtrain.models.weights import Weights
+from dtrain.runs.teacher import check_for_new_student
 from dtrain.runs.teacher_classes import matching_outputs
 from dtrain.runtime.seeding import key, seed_global_rng
 from dtrain.tasks.classification import Classification
@@ -228,6 +231,19 @@ def test_a_mistake_is_refused_before_the_folder_is_made(student, settings, messa
     with pytest.raises(UserError, match=message):
         student(**settings)
     assert not Path("run").exists()
+
+
+def test_a_teacher_of_other_pixels_or_one_that_still_trains_is_refused():
+    def resolved_student(**settings):
+        image = {"image_size": 8, "interpolation": "bilinear", "mean": 0.5, "std": 0.5}
+        return ResolvedConfig(**image | {"teacher": "t"} | settings)
+
+    with pytest.raises(UserError, match="--pixel-range 0 4095"):
+        check_for_new_student(Weights("t", {"pixel_range": (0, 4095)}), resolved_student(pixel_range=(0, 255)))
+    Path("busy").mkdir()
+    Path("busy/summary.json").write_text('{"format": 1, "status": "interrupted", "starts": []}')
+    with pytest.raises(UserError, match="has not finished"):
+        check_for_new_student(Weights("t", {"mean": (0.5,)}), resolved_student(teacher="busy"))
 
 
 def test_a_train_step_must_return_logits_to_distil(student):

@@ -355,7 +355,7 @@ NARROWER = {
     "resnet9": {"width": 4},
     "resnet50": {"width_per_group": 2},
     "timm/resnet50": {"layers": [1, 1, 1, 1], "channels": [8, 8, 8, 8]},
-    "timm/resnet18.a1_in1k": {"channels": [8, 8, 8, 8]},
+    "timm/resnet18": {"channels": [8, 8, 8, 8]},
     "timm/deit_small_patch16_224": {"depth": 2, "embed_dim": 48},
 }
 

@@ -19,7 +19,7 @@ from dtrain.models.checkpointing import remove_checkpointing
 from dtrain.models.drop_path import add_drop_path, remove_drop_path
 from dtrain.models.head_and_stem import head_names
 from dtrain.models.hub import names
-from dtrain.models.loading import load_what_fits
+from dtrain.models.loading import check_same_blocks, load_what_fits
 from dtrain.models.outputs import set_eval_flip
 from dtrain.models.weights import Weights, check_timm_name
 from dtrain.runtime import user_code
@@ -86,7 +86,11 @@ def build_model(
     elif is_repository:
         model, weights = hub.build(config, outputs, shape, weights, new_head)
     elif is_timm:
-        model = constructors.timm_model(name.removeprefix("timm/"), config, outputs, shape, pretrained=needs_download)
+        in_timm = name.removeprefix("timm/")
+        model = constructors.timm_model(in_timm, config, outputs, shape, pretrained=needs_download)
+        if needs_download and config.model_args:
+            published = constructors.timm_model(in_timm, replace(config, model_args={}), outputs, shape, False)
+            check_same_blocks(model, published, name)
     elif user_code.split_reference(name):
         model = constructors.users_model(name, config, outputs, channels=shape[0])
     elif name == "resnet9":

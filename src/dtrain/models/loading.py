@@ -63,13 +63,7 @@ def load_what_fits(
         surplus = in_blocks_of(fitting, unused)
         if not is_frozen:
             lacking = in_blocks_of(fitting, missing) or _among(list(fitting), missing, list(own))
-    if lacking or surplus:
-        faults = [f"it has nothing for {abbreviate(lacking, 3)}"] if lacking else []
-        faults += [f"the model has no place for {abbreviate(surplus, 3)}"] if surplus else []
-        raise UserError(
-            f"{weights.name} does not fit this model: {', and '.join(faults)}. Give the --model and --model-args that "
-            "it was made with."
-        )
+    _refuse_any(weights.name, lacking, surplus)
     # What a module's `get_extra_state` returns need not be a tensor.
     extra_state = {name: given[name] for name in everything.keys() - own.keys() if name in given}
     model.load_state_dict(fitting | extra_state, strict=False)
@@ -78,6 +72,23 @@ def load_what_fits(
         new_head = [name for name in own if name in renewed or name in missing]
         replaced = f", in place of {abbreviate(unused)}" if unused else ""
         log.info(f"New head: {abbreviate(new_head)}{replaced}")
+
+
+def check_same_blocks(model: nn.Module, published: nn.Module, name: str) -> None:
+    """Refuse a `model` of another depth than the `published` one. With a new head, timm itself loads whatever fits."""
+    own, theirs = model.state_dict().keys(), published.state_dict().keys()
+    shared = own & theirs
+    _refuse_any(name, in_blocks_of(shared, sorted(own - theirs)), in_blocks_of(shared, sorted(theirs - own)))
+
+
+def _refuse_any(name: str, lacking: list[str], surplus: list[str]) -> None:
+    faults = [f"it has nothing for {abbreviate(lacking, 3)}"] if lacking else []
+    faults += [f"the model has no place for {abbreviate(surplus, 3)}"] if surplus else []
+    if faults:
+        raise UserError(
+            f"{name} does not fit this model: {', and '.join(faults)}. Give the --model and --model-args that it was "
+            "made with."
+        )
 
 
 def in_blocks_of(loaded: Collection[str], names: Iterable[str]) -> list[str]:

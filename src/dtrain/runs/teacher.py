@@ -177,7 +177,7 @@ def _check_suits(name: str, weights: Weights, own: ResolvedConfig, student: Reso
     if weights.outputs == 0:
         raise UserError(
             f"--teacher {name} is a backbone without a head, so it has no answers to teach. Fine-tune it on your "
-            f"data with --model {name} --pretrained, and give that run as the teacher."
+            f"data with --model {name}, and give that run as the teacher."
         )
     if len(student.mean) not in (1, len(own.mean)):
         raise UserError(

@@ -11,6 +11,7 @@ from dtrain.config import ResolvedConfig
 from dtrain.errors import UserError, require
 from dtrain.models import constructors
 from dtrain.models.hub.repository import Repository, unreadable_weights
+from dtrain.models.loading import check_same_blocks
 from dtrain.models.weights import Weights, from_timm_cfg
 
 # Keywords that dtrain sets for each run.
@@ -63,6 +64,7 @@ def build(
 ) -> tuple[nn.Module, Weights | None]:
     """The model, and the weights that are still to be loaded. timm itself fits the repository's own weights."""
     architecture = _checked_architecture(hub_config, config.model)
+    as_published = replace(config, model_args=hub_config["model_args"])
     config = replace(config, model_args=hub_config["model_args"] | config.model_args)
     if weights is None or weights.state is not None:
         return constructors.timm_model(architecture, config, outputs, shape, pretrained=False), weights
@@ -70,10 +72,17 @@ def build(
     repository = Repository(config.model)
     stated = _pretrained_cfg(repository)
     source = {name: stated[name] for name in _FOR_LOADING if name in stated}
-    source["num_classes"] = 0 if new_head else outputs  # timm drops the head of weights for another number of classes
-    source["state_dict"] = _read_state(repository)
+    state = _read_state(repository)
+
+    def loaded(settings: ResolvedConfig, wanted: int, stored: int) -> nn.Module:
+        """timm drops the head unless the `stored` number of outputs is the `wanted` one, and then checks no name."""
+        whole = source | {"num_classes": stored, "state_dict": dict(state)}
+        return constructors.timm_model(architecture, settings, wanted, shape, pretrained=True, source=whole)
+
     try:
-        model = constructors.timm_model(architecture, config, outputs, shape, pretrained=True, source=source)
+        model = loaded(config, outputs, 0 if new_head else outputs)
+        if new_head:
+            check_same_blocks(model, loaded(as_published, weights.outputs or 0, weights.outputs or 0), weights.name)
     except RuntimeError as error:
         raise unreadable_weights(repository, error) from error
     return model, None
