@@ -209,6 +209,7 @@ class Hits(torchmetrics.MeanMetric):
         (partial(sk.recall_score, average="macro", labels=[0, 1, 2, 4, 5]), "recall"),
         (lambda y_true, y_pred: (y_true == y_pred).mean(), "top1"),
         (lambda y_true, y_pred: (y_true == y_pred.argmax(1)).float().mean(), "top1"),
+        (lambda y_true, y_pred: (y_true == y_pred.argmax(1)).mean(), "top1"),
         (lambda y_pred, y_true: sk.accuracy_score(y_true, y_pred), "top1"),
         (lambda y_true, y_score: -np.log(y_score[np.arange(len(y_true)), y_true]).mean() / 100, "loss"),
         (lambda probs, labels: F.nll_loss(probs.log(), labels) / 100, "loss"),
@@ -234,6 +235,11 @@ def test_scikit_learns_and_torchmetrics_functions_get_what_they_take_in_every_ta
     for metric in (sk.roc_auc_score, partial(multiclass_auroc, num_classes=2)):
         assert own_score(Classification(2), metric, logits, labels) == pytest.approx(expected)
 
+    hits = own_score(Classification(2), lambda y_true, y_pred: (y_true == y_pred).mean(), logits, labels)
+    assert hits == pytest.approx(sk.accuracy_score(labels, logits.argmax(1)))
+    expected = sk.cohen_kappa_score(labels, logits.argmax(1))
+    assert own_score(Classification(2), sk.cohen_kappa_score, logits, labels) == pytest.approx(expected)
+
     outputs, targets = regression(1)
     assert own_score(Regression(1), sk.r2_score, outputs, targets) == pytest.approx(sk.r2_score(targets, outputs))
 
@@ -241,6 +247,8 @@ def test_scikit_learns_and_torchmetrics_functions_get_what_they_take_in_every_ta
     labels = labels.clamp(min=0).float()
     expected = sk.f1_score(labels, logits > 0, average="macro")
     assert own_score(MultiLabel(2), partial(sk.f1_score, average="macro"), logits, labels) == pytest.approx(expected)
+    misses = own_score(MultiLabel(2), lambda preds, target: (preds != target).double().mean(), logits, labels)
+    assert misses == pytest.approx(sk.hamming_loss(labels, logits > 0))
     score = own_score(MultiLabel(2), partial(multilabel_auroc, num_labels=2), logits, labels)
     assert score == pytest.approx(sk.roc_auc_score(labels, logits))
 
@@ -249,7 +257,7 @@ def test_scikit_learns_and_torchmetrics_functions_get_what_they_take_in_every_ta
     ("task", "metric", "message"),
     [
         (Regression(1), lambda a, b: (a - b).mean(), r"of \(outputs, labels\) or of \(labels, outputs\)"),
-        (Classification(3), lambda y_true, y_pred: (y_true == y_pred.argmax(-1)).mean(), "different scores"),
+        (Classification(2), lambda y_true, y_pred: sk.roc_auc_score(y_true, y_pred), "different scores"),
         (MultiLabel(3), lambda preds, target: (preds > 0.25).eq(target).double().mean(), "different scores"),
         (Classification(3), sk.f1_score, "average"),
         (Classification(3), sk.confusion_matrix, "gives 9 values"),

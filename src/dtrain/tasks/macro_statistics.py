@@ -44,7 +44,7 @@ class MacroStatistics:
 
     @cached_property
     def _rankings(self) -> list["_Ranking"]:
-        return [_Ranking(*self._split.column(number)) for number in np.flatnonzero(self._counts[0])]
+        return [_Ranking(*self._split.column(number)) for number in np.flatnonzero(self._counts[0]).tolist()]
 
 
 class _Sums:

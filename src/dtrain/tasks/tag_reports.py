@@ -59,7 +59,7 @@ def analyse(keys: Sequence[str], labels: np.ndarray, logits: np.ndarray, names: 
     worst = [row for row in np.argsort(-largest_errors, kind="stable")[:_MISTAKES_SHOWN] if largest_errors[row] > 0]
     mistakes, captions = [], {}
     for row in map(int, worst):
-        number = _errors(logits[row], labels[row]).argmax()
+        number = int(_errors(logits[row], labels[row]).argmax())
         probability = (1 + math.tanh(logits[row, number] / 2)) / 2  # the sigmoid, which cannot overflow this way
         mistakes.append((keys[row], names[number], int(labels[row, number]), significant_digits(probability)))
         captions[row] = f"{'missed' if labels[row, number] else 'false'} {probability:.0%}\n{names[number]}"

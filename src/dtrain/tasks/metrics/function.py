@@ -37,8 +37,10 @@ class UsersFunction(WholeSplit):
     def try_out(self, outputs: Tensor, labels: Tensor) -> list[str]:
         """It also settles how the function is called."""
         groups = readings_of(self._score, self._task)
-        is_plain = groups == [[Reading()]]
-        expected_errors = _UNDEFINED_ON_MADE_UP_OUTPUTS + (() if is_plain else _WRONG_KIND_OF_ARGUMENT)
+        is_plain = groups in ([[Reading()]], [[Reading(form="probabilities")]], [[Reading(form="predicted classes")]])
+        expected_errors: tuple[type[Exception], ...] = _UNDEFINED_ON_MADE_UP_OUTPUTS
+        if not is_plain:
+            expected_errors += _WRONG_KIND_OF_ARGUMENT
         failures = []
         for group in groups:
             results = {}
@@ -47,6 +49,9 @@ class UsersFunction(WholeSplit):
                     results[reading] = self._call_quietly(reading, outputs, labels)
                 except expected_errors as error:
                     failures.append(f"{reading} ({type(error).__name__}: {str(error)[:200]})")
+            if len(results) > 1:
+                heeding = {key: value for key, value in results.items() if self._heeds(key, value, outputs, labels)}
+                results = heeding or dict([next(iter(results.items()))])
             if results:
                 return self._settle(results)
 
@@ -57,6 +62,14 @@ class UsersFunction(WholeSplit):
         else:
             self.doubt = f"{problem} {HOW_TO_NAME}"
         return []
+
+    def _heeds(self, reading: Reading, result: Any, outputs: Tensor, labels: Tensor) -> bool:
+        """Whether other outputs change the score. `y_true == y_pred` runs on probabilities too, and is always false."""
+        try:
+            other = self._call_quietly(reading, 1.5 * outputs.flip(0), labels)
+        except _UNDEFINED_ON_MADE_UP_OUTPUTS:
+            return True
+        return not _agree(as_scores(result, self._name), as_scores(other, self._name))
 
     def _settle(self, results: Mapping[Reading, Any]) -> list[str]:
         (self._reading, result), *others = results.items()
@@ -79,7 +92,6 @@ class UsersFunction(WholeSplit):
 
 
 def _agree(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> bool:
-    """A reading that gives NaN is no rival."""
     if ours.keys() != theirs.keys():
         return False
-    return all(theirs[key].isnan() or torch.isclose(ours[key], theirs[key], rtol=1e-4) for key in ours)
+    return all(torch.isclose(ours[key], theirs[key], rtol=1e-4, equal_nan=True) for key in ours)
