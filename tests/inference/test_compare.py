@@ -218,7 +218,7 @@ def test_the_cure_for_data_that_has_moved_gives_the_paired_difference(compare, l
         (cure,) = re.findall("`dtrain (eval .*)`", str(refusal.value))
         assert main.run(shlex.split(cure.replace("NEW_PLACE", "moved"))) == 0
     assert "Paired differences" in compare("--paired", "--split", split)
-    assert ("The test set picked the best weights" in logged()) == (val_fraction == 0)
+    assert ("The test set is also the validation set" in logged()) == (val_fraction == 0)
 
 
 def test_seeds_make_one_row_only_if_their_images_labels_and_code_were_the_same(compare):

@@ -21,15 +21,6 @@ class Printer:
         print(report.step)
 
 
-class ScaledLoss(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.scale = nn.Parameter(torch.ones(()))
-
-    def forward(self, outputs, targets):
-        return F.cross_entropy(self.scale * outputs, targets)
-
-
 def plain_step(model, batch):
     return {"loss": F.cross_entropy(model(batch.images), batch.targets)}
 
@@ -96,15 +87,10 @@ def test_best_by_follows_the_member_of_a_collection(logged, key, direction):
     assert f"Best: by the {direction} val/{key}" in logged()
 
 
-@pytest.mark.parametrize("is_trainable", [True, False])
-def test_a_losss_own_parameters_get_a_warning_unless_they_are_frozen(logged, is_trainable):
-    train({"loss": ScaledLoss().requires_grad_(is_trainable)}, steps=1)
-    assert ("Your loss has trainable parameters" in logged()) == is_trainable
-
-
-def test_a_setting_that_a_train_step_makes_void_is_named(logged):
-    train({"train_step": plain_step}, label_smoothing=0.1, steps=1)
-    assert "training does not use --label-smoothing." in logged()
+@pytest.mark.parametrize("setting", [{"label_smoothing": 0.1}, {"loss": "bce"}, {"balance_loss": True}])
+def test_a_setting_that_a_train_step_makes_void_is_refused(setting):
+    with pytest.raises(UserError, match=f"--{next(iter(setting)).replace('_', '-')} would have no effect"):
+        train({"train_step": plain_step}, **setting)
 
 
 @pytest.mark.parametrize(
@@ -118,6 +104,14 @@ def test_a_setting_that_a_train_step_makes_void_is_named(logged):
 def test_a_mistaken_keyword_of_the_loader_is_refused(keywords, message):
     with pytest.raises(UserError, match=message):
         dtrain.Loader("shapes", **keywords)
+
+
+def test_a_loader_refuses_a_held_out_split_of_a_dataset_that_has_none():
+    dataset = torch.utils.data.TensorDataset(torch.rand(8, 3, 8, 8), torch.arange(8) % 2)
+    with pytest.raises(UserError, match="has no val split"):
+        dtrain.Loader(dataset, 4, train=False, split="val")
+    for keywords, count in (({}, 8), ({"split": "val", "val_fraction": 0.25}, 2)):
+        assert sum(len(labels) for _, labels in dtrain.Loader(dataset, 4, False, workers=0, **keywords)) == count
 
 
 def test_a_loader_refuses_a_whole_checkpoint_as_its_state():

@@ -119,16 +119,20 @@ class WithSecondOutput(nn.Module):
 
 
 @pytest.mark.parametrize(("extra", "weight"), [(1, 0.4), (2, 0.3)])
-def test_auxiliary_heads_are_announced_and_trained_as_a_step_would_by_hand(extra, weight, capsys):
+def test_only_declared_auxiliary_heads_are_trained_as_a_step_would_by_hand(extra, weight, capsys):
     def by_hand(model, batch):
         logits, *others = model(batch.images)
         auxiliary = sum(F.cross_entropy(other, batch.targets) for other in others)
         return {"loss": F.cross_entropy(logits, batch.targets) + weight * auxiliary}
 
-    dtrain.train(dtrain.Config(**SETTINGS), model=WithSecondOutput(extra))
+    model = WithSecondOutput(extra)
+    with pytest.raises(UserError, match="aux_logits = True"):
+        dtrain.train(dtrain.Config(**SETTINGS), model=model)
+    model.aux_logits = True
+    dtrain.train(dtrain.Config(**SETTINGS), model=model)
     assert f"trained against the labels too, with the weight {weight}" in capsys.readouterr().out
     dtrain.train(dtrain.Config(**SETTINGS | {"out": "own"}), model=WithSecondOutput(extra), train_step=by_hand)
-    assert "auxiliary" not in capsys.readouterr().out
+    assert "Auxiliary" not in capsys.readouterr().out
     assert_weights(saved("own")["model"])
 
 

@@ -5,11 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-from torch.optim import Optimizer
-
 from dtrain.commands.data_summary import describe_data
-from dtrain.config.values import flag
 from dtrain.distributed.world import World
 from dtrain.engine.train_step import auxiliary_weight
 from dtrain.engine.trainer import Trainer
@@ -34,45 +30,20 @@ def beginning(plan: Plan, world: World, trainer: Trainer, folder: Path) -> None:
         log.info(f"Teacher: {plan.teacher.description}, for {config.distill_weight:.0%} of the loss")
     heads = trainer.findings.auxiliary_heads
     if heads:
-        log.info(
-            f"The model returns {heads} more output(s) shaped like its logits. As an auxiliary head, each is trained "
-            f"against the labels too, with the weight {auxiliary_weight(heads)}. For anything else, give --train-step."
-        )
-    _settings_without_effect(plan)
-    _parameters_outside_the_model(plan)
-    if "val" in plan.dataset.splits:
-        log.info(f"Best: by the {'highest' if plan.best_by.higher_is_better else 'lowest'} val/{plan.best_by.key}")
+        log.info(f"Auxiliary heads: {heads}, trained against the labels too, with the weight {auxiliary_weight(heads)}")
+    if plan.parts.train_step:
+        log.info(f"Loss: that of {config.train_step}")
+    others = sum(parameter.numel() for parameter in plan.own_modules.trainable(plan.model).values())
+    if others:
+        log.info(f"Trained with the model: {others:,} parameter(s) of your loss or train step")
+    val = plan.dataset.parts.get("val")
+    if val and plan.picks_best:
+        whose = ", of the test set, as when this run began" if val.origin == "test" else ""
+        direction = "highest" if plan.best_by.higher_is_better else "lowest"
+        log.info(f"Best: by the {direction} val/{plan.best_by.key}{whose}")
+    elif val:
+        log.info("Best: the last weights, since the val/ curves are of the test set")
     log.info(f"Curves: tensorboard --logdir {shlex.quote(str(folder))}")
-
-
-def _settings_without_effect(plan: Plan) -> None:
-    given = [flag(name) for name in ("label_smoothing", "class_weights", "balance_loss") if getattr(plan.config, name)]
-    if plan.config.loss != plan.task.loss_names[0]:
-        given.append("--loss")
-    if plan.parts.train_step and given:
-        log.warning(f"Your train step computes its own loss, so training does not use {', '.join(given)}.")
-
-
-def _parameters_outside_the_model(plan: Plan) -> None:
-    """The trial of the train step has left a gradient on each such parameter that the loss depends on."""
-    own = {id(parameter) for parameter in plan.model.parameters()}
-    holders = {
-        "train step": plan.parts.train_step,
-        "loss": plan.objects.by_setting.get("loss"),
-        "optimizer": plan.parts.optimizer,
-    }
-    for name, holder in holders.items():
-        parameters = []
-        if isinstance(holder, nn.Module):
-            parameters = list(holder.parameters())
-        elif isinstance(holder, Optimizer):
-            parameters = [parameter for group in holder.param_groups for parameter in group["params"]]
-        if any(id(parameter) not in own and parameter.grad is not None for parameter in parameters):
-            log.warning(
-                f"Your {name} has trainable parameters that are not the model's. dtrain does not clear their "
-                "gradients, all-reduce them or save them, so they are not trained correctly. Make them part of the "
-                "model, or freeze them with requires_grad_(False)."
-            )
 
 
 def resuming(step: int, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:

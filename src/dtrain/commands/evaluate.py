@@ -24,7 +24,7 @@ from dtrain.distributed.devices import autocast_dtype
 from dtrain.distributed.launch import launch
 from dtrain.distributed.world import World
 from dtrain.engine import validation
-from dtrain.runs import inference_setup, parts, weights_checks
+from dtrain.runs import inference_setup, own_modules, parts, weights_checks
 from dtrain.runs.parts import Objects
 from dtrain.runs.resolve import resolve
 from dtrain.runs.scored_split import ScoredSplit, split_to_score
@@ -111,6 +111,7 @@ def score_split(
     weights_checks.note_published_test_settings(weights, config)
     model = inference_setup.model_on_device(config, weights, task.num_outputs, world)
     loss = parts.load_losses(config, task, Objects(), train_data=None).evaluation
+    own_modules.prepare_for_evaluation(loss, config.loss, weights.header, world.device)
     metrics = parts.load_metrics(config, task, loss, Objects())
     metrics.refuse_doubts()
     keep_outputs |= _needs_outputs(task, metrics) or len(source) * task.num_outputs <= _MOST_OUTPUTS_ALWAYS_KEPT

@@ -24,7 +24,6 @@ from dtrain.runs.dataset import Dataset, open_dataset
 from dtrain.runs.parts import load_part
 from dtrain.runs.resolve import resolve
 from dtrain.runtime import resources
-from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import preserve_global_rng
 
 STATE_FORMAT = 3
@@ -51,7 +50,10 @@ class Opened(NamedTuple):
         splits = self.dataset.splits
         if self.is_object and WHOLE in splits:
             if split not in (None, "train"):
-                log.warning(f"The dataset has no splits, so split={split!r} takes all of it.")
+                raise UserError(
+                    f"The dataset has no {split} split. To use all of it, leave out split=. To hold a part out, "
+                    "give val_fraction=."
+                )
             return splits[WHOLE]
         return splits[choose_split(splits, split, self.config.data, preferred)]
 

@@ -3,6 +3,7 @@
 A run that is preempted twice has three starts. Each is a new process, which knows only its config and the folder.
 """
 
+import math
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from dtrain.data.loading import streams
 from dtrain.data.loading.prefetch import Prefetcher
 from dtrain.distributed.watchdog import Watchdog
 from dtrain.distributed.world import World
-from dtrain.engine import behaviour
+from dtrain.engine.behaviour import Observer
 from dtrain.engine.loop import Loop, Scores
 from dtrain.engine.progress import Progress
 from dtrain.engine.reporting import Reporter
@@ -70,8 +71,8 @@ class Start:
         self._world = world
         self._cleanup = cleanup
         checkpoint.check_storable(trainer.state_dict())
+        self._observer = Observer(plan, world)
         self._header = header | {
-            "behaviour": behaviour.observe(plan, world, plan.total_steps),
             "platform": provenance.platform_of(description),
             "numerics": provenance.numerics(description, plan.config, trainer.dtype),
         }
@@ -101,8 +102,14 @@ class Start:
         self._trainer.load_state_dict(state)
         progress.load_state_dict(state["progress"])
         if progress.is_finished and earlier.get("status") == "finished" and earlier.get("step") == progress.step:
+            best = self._stored_best()
+            if progress.best and not best and progress.best["step"] != progress.step:
+                raise UserError(
+                    f"The run in {self.folder.path} has finished, but its best.pt is missing or damaged. Restore it, "
+                    "or train again with --fresh. Other commands take last.pt by its path."
+                )
             announce.already_finished(plan, earlier, self.folder.path)
-            self._trainer.load_for_evaluation(self.folder.best())
+            self._trainer.load_for_evaluation(best)
             return earlier
         announce.resuming(progress.step, state["numerics"], self._header["numerics"])
         return None
@@ -128,7 +135,7 @@ class Start:
         reporter = self._open_reporter(log_file)
         watchdog.on_failure = reporter.summary.record_failure
         announce.beginning(plan, self._world, self._trainer, self.folder.path)
-        return Loop(
+        loop = Loop(
             plan=plan,
             world=self._world,
             trainer=self._trainer,
@@ -139,8 +146,12 @@ class Start:
             reporter=reporter,
             coordinator=coordinator,
             watchdog=watchdog,
+            observer=self._observer,
             checkpoint_header=self._header,
         )
+        if self.progress.best and self.progress.best["step"] == self.progress.step and not self._stored_best():
+            loop.save(is_best=True)  # best.pt is lost, but these are its weights
+        return loop
 
     def conclude(self, loop: Loop) -> Summary:
         """Wait for the last checkpoint, test the best weights if the run has finished, and return its summary."""
@@ -170,12 +181,31 @@ class Start:
                 return {"status": "finished", "test": test}
         return {"status": "interrupted", "test": None, "stopped_by": loop.stop_reason}
 
+    def _stored_best(self) -> State | None:
+        """`best.pt`, if it holds the weights that the run has recorded as its best."""
+        best, recorded = self.folder.best(), self.progress.best
+        return best if best and recorded and best["step"] == recorded["step"] else None
+
+    def _final_weights(self, loop: Loop) -> State | None:
+        """The checkpoint that the run ends with, or None without validation. The summary's `best` is always of it."""
+        progress = self.progress
+        best = self._stored_best()
+        if progress.best and not best:
+            log.warning("best.pt is missing or damaged. The last weights take its place, as `best` and for `test`.")
+            if progress.take_last_as_best():
+                loop.save(is_best=True)
+            best = self._stored_best()
+        if progress.val and not best:
+            key = self._plan.best_by.key if math.isfinite(progress.val["loss"]) else "loss"
+            cure = "Try a lower --lr, a warm-up or --clip-grad, or --precision fp32"
+            raise UserError(
+                f"The run has failed: it has no weights whose val/{key} is finite. "
+                f"{cure if key == 'loss' else 'Check the validation set, or give another --best-by'}."
+            )
+        return best
+
     def _test(self, loop: Loop) -> Scores | None:
-        best = self.folder.best()
-        if self.progress.best and not best:
-            log.warning("best.pt is missing or damaged, so the test uses the last weights.")
-        elif self.progress.val and not best:
-            log.warning(f"No validation gave a finite {self._plan.best_by.key}, so the test uses the last weights.")
+        best = self._final_weights(loop)
         self._trainer.load_for_evaluation(best)
         splits = self._plan.dataset.splits
         if best and splits.get("test") is splits["val"]:

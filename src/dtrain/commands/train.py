@@ -21,7 +21,7 @@ from dtrain.runs import ownership, provenance
 from dtrain.runs.identity import describe_run
 from dtrain.runs.lookup import Lookup
 from dtrain.runs.own_inputs import refuse_to_replace
-from dtrain.runs.parts import restoring_rates, restoring_trainable, take_objects
+from dtrain.runs.parts import refuse_settings_without_effect, restoring_rates, restoring_trainable, take_objects
 from dtrain.runs.plan import make_plan
 from dtrain.runtime.logs import LogFile, configure_logging
 from dtrain.runtime.signals import catch_signals
@@ -36,7 +36,7 @@ class Result:
         step: The steps done.
         epoch: The whole epochs done.
         val: The last validation's scores, such as `top1`, or None without a validation set.
-        best: The best validation's scores, with its `step`.
+        best: The best validation's scores, with its `step`. If the test set stands in for validation, the last one's.
         test: The test set's scores with the best weights, once the run has finished.
         out: The run's folder.
         model: The bare model. Once the run has finished, it has the best weights.
@@ -93,6 +93,9 @@ def train(
     Returns:
         The run's status, scores, folder and model.
 
+    Raises:
+        ValueError: If the input has a mistake, or the run has failed, as when no validation was finite.
+
     Example:
         result = dtrain.train(dtrain.Config(data="photos", val_fraction=0.2, best_by="f1"), model=my_model)
         print(result.best["f1"])
@@ -128,6 +131,8 @@ def train(
         stored = lookup.find(plan, behaviour.differences)
         if stored is not likeliest:
             plan = make_plan(lookup.command, objects, world, lookup.data_for(stored), stored, read_images=True)
+        if not stored:
+            refuse_settings_without_effect(lookup.command)
         trainer = Trainer(plan, world)  # it tries a step, so a mistake shows before the folder is touched
         watchdog.run_folder = folder = stored.folder if stored else lookup.folder_of_new_run(plan)
         if config.fresh and not stored and ownership.holds_a_run(folder):

@@ -22,12 +22,14 @@ from dtrain.config.values import height_width
 from dtrain.data.transforms.pipeline import Pipeline
 from dtrain.distributed.world import World
 from dtrain.engine.probe import keeping_buffers, noise_batch, train_step_of
+from dtrain.engine.trainer import optimizer_of
 from dtrain.models.modes import set_training
-from dtrain.optim.optimizers import build_optimizer
+from dtrain.runs.checkpoint import State
 from dtrain.runs.plan import Plan
 from dtrain.runs.stored_runs import StoredRun
 from dtrain.runtime.logs import quiet
 from dtrain.runtime.seeding import digest, key, preserve_global_rng, seed_global_rng
+from dtrain.runtime.traceless import without_trace
 
 Behaviour = dict[str, Any]  # by the words that name each observation in a message
 
@@ -36,6 +38,26 @@ _SAMPLES = 8
 _DRAWS = 48
 _MOST_LOSS_ROWS = 2048
 _SCHEDULE_POINTS = 100
+_LOSS_VALUES = "the values of --loss"
+
+
+class Observer:
+    """Every rank must build one. It gives each checkpoint the behaviour that goes with its weights."""
+
+    def __init__(self, plan: Plan, world: World) -> None:
+        self._plan, self._world = plan, world
+        self._at_start = observe(plan, world, plan.total_steps)
+        # State in a closure or a global cannot be put back. Saves come by the clock, so they must not disturb it.
+        first, second = ([loss for _, loss in trial_losses(plan, world, [0])] for _ in range(2))
+        self._has_hidden_state = world.any(not _are_close(first, second))
+
+    def entries(self, step: int) -> State:
+        """Every rank must call this, with the steps done."""
+        plan, seen = self._plan, self._at_start
+        if "loss" in plan.own_modules.modules:  # which may have learnt since
+            seen = seen | {_LOSS_VALUES: [_loss_of_fixed_logits(plan, self._world.device)]}
+        steps = [] if self._has_hidden_state else sorted({0, max(0, step - 1)})
+        return {"behaviour": seen, "trial_losses": trial_losses(plan, self._world, steps)}
 
 
 def observe(plan: Plan, world: World, total_steps: int) -> Behaviour:
@@ -46,7 +68,7 @@ def observe(plan: Plan, world: World, total_steps: int) -> Behaviour:
         frozen = [name for name, parameter in plan.model.named_parameters() if not parameter.requires_grad]
         seen["the model's frozen parameters"] = digest(*frozen)
     if names_code(config.loss):
-        seen["the values of --loss"] = [_loss_of_fixed_logits(plan, world.device)]
+        seen[_LOSS_VALUES] = [_loss_of_fixed_logits(plan, world.device)]
     if names_code(config.optimizer):
         seen["the settings of --optimizer"] = _optimizer_settings(plan)
     if parts.schedule:
@@ -61,15 +83,21 @@ def observe(plan: Plan, world: World, total_steps: int) -> Behaviour:
 def trial_losses(plan: Plan, world: World, steps: list[int]) -> list[list[float]]:
     """Every rank must call this. It returns [step, loss] on a fixed batch, with the weights that the model has now.
 
-    There are none unless the model, the loss or the step is the user's. The model ends as it was.
+    There are none unless the model, the loss or the step is the user's. All three end as they were.
     """
     config, model = plan.config, plan.model
     if not (plan.parts.train_step or names_code(config.model) or names_code(config.loss)):
         return []
     losses = []
-    set_training(model, config.freeze_backbone)
     for step in steps:
-        with _seeded(world.device), keeping_buffers(model), torch.set_grad_enabled(bool(plan.parts.train_step)):
+        with (
+            _seeded(world.device),
+            keeping_buffers(model),  # a scripted model's are not among its attributes
+            without_trace(model),
+            plan.own_modules.without_trace(),
+            torch.set_grad_enabled(bool(plan.parts.train_step)),
+        ):
+            set_training(model, config.freeze_backbone)
             loss = train_step_of(plan)(model, noise_batch(plan, _SAMPLES, step, world.device))["loss"]
             losses.append([step, loss.float().mean().item()])
     return losses
@@ -77,13 +105,15 @@ def trial_losses(plan: Plan, world: World, steps: list[int]) -> list[list[float]
 
 def differences(plan: Plan, run: StoredRun, world: World) -> list[str]:
     """Every rank must call this. It names what behaves otherwise than in the stored run. The model ends as it was."""
-    before = dict(run.header["behaviour"])
-    has_own_code = len(before) > 1 or bool(run.header["trial_losses"])
+    has_own_code = len(run.header["behaviour"]) > 1 or bool(run.header["trial_losses"])
     stored = run.read_weights(world) if has_own_code else None
     if stored is None:
         return []
     if not _fits(stored["model"], plan.model):
         return ["the model's structure"]
+    if not plan.own_modules.fits(stored["own_modules"]):
+        return ["the parameters of --loss or --train-step"]
+    before = dict(stored["behaviour"])
     steps = [step for step, _ in stored["trial_losses"]]
     what = "the loss on a fixed batch, with the stored weights"
     before[what] = [loss for _, loss in stored["trial_losses"]]
@@ -93,7 +123,7 @@ def differences(plan: Plan, run: StoredRun, world: World) -> list[str]:
         losses = trial_losses(replace(plan, schedule=same_length), world, steps)
         return observe(plan, world, before["total_steps"]) | {what: world.broadcast([loss for _, loss in losses])}
 
-    with _with_weights(plan.model, stored["model"]):
+    with _with_weights(plan.model, stored["model"]), _with_weights(plan.own_modules.modules, stored["own_modules"]):
         now = observe_all()
         changed = [name for name in before if not _are_close(before[name], now.get(name))]
         again = observe_all() if changed else now
@@ -113,14 +143,14 @@ def _are_close(first: Any, second: Any) -> bool:
 def _loss_of_fixed_logits(plan: Plan, device: torch.device) -> float:
     """Over enough rows for each class to be a label, so that each class's weight shows."""
     count = min(_SAMPLES + 2 * plan.task.num_outputs, _MOST_LOSS_ROWS)
-    with _seeded(device):
+    with _seeded(device), plan.own_modules.without_trace():
         logits = torch.randn(count, plan.task.num_outputs).to(device)
         return plan.loss(plan.task.outputs_from(logits), plan.task.example_labels(count).to(device)).item()
 
 
 def _optimizer_settings(plan: Plan) -> str:
     with quiet():
-        optimizer = build_optimizer(plan.model, plan.config, plan.schedule.peak, plan.head, plan.parts.optimizer)
+        optimizer = optimizer_of(plan)
     groups = []
     for group in optimizer.param_groups:
         groups.append({"size": len(group["params"])} | {name: group.get(name) for name in optimizer.defaults})
@@ -172,7 +202,7 @@ def _seeded(device: torch.device) -> Iterator[None]:
 def _with_weights(model: nn.Module, weights: dict[str, Any]) -> Iterator[None]:
     """The model may be the caller's, and the stored run may turn out to be another. So its own weights come back."""
     own = copy.deepcopy({name: value for name, value in model.state_dict().items() if not nn.parameter.is_lazy(value)})
-    model.load_state_dict(weights)
+    model.load_state_dict(weights, strict=False)
     try:
         yield
     finally:

@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from dtrain.runtime.traceless import copy_of
+
 
 @dataclass(frozen=True)
 class Report:
@@ -50,17 +52,10 @@ def _call_on_copies(callback: Callback, report: Report) -> None:
     modes = {module: module.training for module in report.model.modules()}
     report.model.eval()
     try:
-        torch.func.functional_call(caller, {name: _copy_of(old) for name, old in tensors.items()}, (callback, report))
+        torch.func.functional_call(caller, {name: copy_of(old) for name, old in tensors.items()}, (callback, report))
     finally:
         for module, training in modes.items():
             module.training = training
-
-
-def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
-    copy = tensor.detach().clone()
-    if isinstance(tensor, nn.Parameter):
-        return nn.Parameter(copy, tensor.requires_grad)
-    return copy
 
 
 class _Caller(nn.Module):

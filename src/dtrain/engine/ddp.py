@@ -33,10 +33,10 @@ class StepModule(nn.Module):
     lets the step use the bare model in any way.
     """
 
-    def __init__(self, model: nn.Module, train_step: TrainStep) -> None:
+    def __init__(self, model: nn.Module, train_step: TrainStep, own_modules: nn.Module) -> None:
         super().__init__()
         self.model = model
-        # Through a lambda, so that a step which is itself a module does not add its parameters to DDP's.
+        self.own_modules = own_modules  # the user's loss and step, so that DDP averages their gradients too
         self._call_step = lambda batch: train_step(model, batch)
 
     def forward(self, batch: TrainBatch) -> StepOutput:

@@ -13,7 +13,8 @@ from torch import nn
 from dtrain.data.loading.prefetch import Batch, Prefetcher
 from dtrain.distributed.watchdog import Watchdog
 from dtrain.distributed.world import World
-from dtrain.engine import behaviour, validation
+from dtrain.engine import validation
+from dtrain.engine.behaviour import Observer
 from dtrain.engine.progress import Progress
 from dtrain.engine.reporting import Reporter
 from dtrain.engine.stopping import Coordinator, Flags
@@ -41,6 +42,7 @@ class Loop:
     reporter: Reporter
     coordinator: Coordinator
     watchdog: Watchdog
+    observer: Observer
     checkpoint_header: State  # what every checkpoint of this start holds besides the state of training
     stop_reason: str | None = None
     _save_is_due: bool = False
@@ -136,7 +138,7 @@ class Loop:
         self.trainer.broadcast_buffers()
         state = self.checkpoint_header | self.trainer.state_dict()
         state |= {"progress": self.progress.state_dict(), "step": self.progress.step}
-        state["trial_losses"] = behaviour.trial_losses(self.plan, self.world, sorted({0, max(0, state["step"] - 1)}))
+        state |= self.observer.entries(self.progress.step)
         # All ranks hold the same state, so one copy is enough. Only a node that cannot see rank 0's disk keeps another.
         if self.world.rank == 0 or self.folder.needs_own_copy:
             self.folder.save(state, best=is_best, milestone=is_milestone)
@@ -161,7 +163,9 @@ class Loop:
             split="val" if stream is self.val_stream else "test",
             should_stop=should_stop,
         )
-        return validation.score(batches, self.plan.metrics, len(stream.source), self.world)
+        with self.plan.own_modules.without_trace():  # a loss must not learn from held-out data
+            self.plan.own_modules.modules.eval()
+            return validation.score(batches, self.plan.metrics, len(stream.source), self.world)
 
     def _apply_flags(self, flags: Flags) -> None:
         """Take note of what the ranks have agreed. That they could agree also shows that none of them hangs."""

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from dtrain.engine.ddp import StepModule
 from dtrain.engine.train_step import StepOutput, TrainBatch, TrainStep, default_train_step
 from dtrain.errors import UserError
 from dtrain.models.modes import set_training
-from dtrain.models.outputs import check_model
+from dtrain.models.outputs import check_model, declares_auxiliary_heads, logits_of
 from dtrain.runs.plan import Plan
 
 _TRIAL_SAMPLES = 8
@@ -74,9 +74,16 @@ def probe(plan: Plan, module: StepModule, device: torch.device, dtype: torch.dty
 
     with torch.no_grad(), autocast(device, dtype):
         images = noise_batch(plan, 2, 0, device).images
-        auxiliary = check_model(model, config.model, images, plan.task.num_outputs, _cure_in_training(plan))
+        returned = check_model(model, config.model, images, plan.task.num_outputs, _cure_in_training(plan))
         _try_other_sizes(plan, device)
     set_training(model, config.freeze_backbone)
+    auxiliary_heads = 0 if plan.parts.train_step else len(logits_of(returned)[1])
+    if auxiliary_heads and not plan.is_continued and not declares_auxiliary_heads(model, returned):
+        raise UserError(
+            f"--model {config.model} returns {auxiliary_heads} more output(s) shaped like its logits. If they are "
+            "auxiliary heads, to be trained against the labels, give the model the attribute aux_logits = True. If "
+            "not, return the logits alone, or give a --train-step whose loss uses them."
+        )
 
     has_unused_parameters = False
     for step in steps:
@@ -87,14 +94,36 @@ def probe(plan: Plan, module: StepModule, device: torch.device, dtype: torch.dty
                 f"--train-step returned logits shaped {list(output.logits.shape)} for {count} images and "
                 f"{plan.task.num_outputs} outputs. Return a row for each image, or leave them out."
             )
+        if not plan.is_continued:
+            _refuse_stray_parameters(output.loss, module, plan.parts.optimizer)
         output.loss.backward()
-        if any(parameter.requires_grad and parameter.grad is None for parameter in model.parameters()):
+        if any(parameter.requires_grad and parameter.grad is None for parameter in module.parameters()):
             has_unused_parameters = True
         if all(parameter.grad is None for parameter in model.parameters()):
             raise UserError("The loss has no gradient for any of the model's parameters. Compute it from `model`.")
-        model.zero_grad()
+        module.zero_grad()
 
-    return Findings(has_unused_parameters, 0 if plan.parts.train_step else auxiliary)
+    return Findings(has_unused_parameters, auxiliary_heads)
+
+
+def _refuse_stray_parameters(loss: torch.Tensor, module: StepModule, optimizer: Any) -> None:
+    """One that only a closure or a global holds would be neither averaged over the ranks nor saved."""
+    known = set(module.parameters())
+    optimized = {parameter for group in getattr(optimizer, "param_groups", ()) for parameter in group["params"]}
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        waiting += [earlier for earlier, _ in node.next_functions]
+        leaf = getattr(node, "variable", None)
+        if leaf is not None and leaf not in known and (isinstance(leaf, nn.Parameter) or leaf in optimized):
+            raise UserError(
+                f"The loss depends on a trainable parameter, shaped {list(leaf.shape)}, that dtrain cannot reach. To "
+                "train it, let --loss or --train-step be an nn.Module that holds it. Otherwise freeze it with "
+                "requires_grad_(False)."
+            )
 
 
 def _try_step(module: StepModule, batch: TrainBatch) -> StepOutput:

@@ -1,5 +1,6 @@
 """What a run has done so far, besides its weights: its step, its curves, its best score, and what it skipped."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -55,12 +56,20 @@ class Progress:
     def update_best(self, val: dict[str, float]) -> bool:
         """Take note of a validation's scores, and return whether they are the best so far."""
         self.val = val
+        if not self._plan.picks_best:
+            return self.take_last_as_best()
         if self._plan.best_by.is_better(val, self.best):
             self.best = val | {"step": self.step}
             self.stalls = 0
             return True
         self.stalls += 1
         return False
+
+    def take_last_as_best(self) -> bool:
+        """Let the latest validation stand, whatever its scores. Returns False if its loss is not finite."""
+        is_finite = self.val is not None and math.isfinite(self.val["loss"])
+        self.best = self.val | {"step": self.step} if self.val and is_finite else None
+        return is_finite
 
     @property
     def is_finished(self) -> bool:

@@ -43,6 +43,11 @@ class StepResult(NamedTuple):
     is_finite: Tensor  # False on every rank if the step was skipped
 
 
+def optimizer_of(plan: Plan) -> torch.optim.Optimizer:
+    others = plan.own_modules.trainable(plan.model).values()
+    return build_optimizer(plan.model, plan.config, plan.schedule.peak, plan.head, plan.parts.optimizer, others)
+
+
 class Trainer:
     """The model with its optimizer. Every rank must build one, and call its methods in the same order."""
 
@@ -53,6 +58,7 @@ class Trainer:
         self._plan = plan
         self._config = config
         self._world = world
+        self._own = plan.own_modules
 
         self.set_training()
         if config.grad_checkpointing:
@@ -61,20 +67,20 @@ class Trainer:
         train_step = train_step_of(plan)
         if plan.teacher:
             train_step = with_teacher(train_step, plan.teacher, plan.task, config.distill_weight)
-        module = StepModule(self.model, train_step)
+        self._module = module = StepModule(self.model, train_step, self._own.modules)
         self._seed(-1)
-        with keeping_buffers(self.model):
+        with keeping_buffers(self.model), self._own.without_trace(for_backward=True):
             self.findings = probe(plan, module, world.device, self.dtype)
         # Looking for unused parameters adds a collective to each step, so either every rank does it or none.
         has_unused_parameters = world.any(self.findings.has_unused_parameters)
         self._distributed_step = DistributedStep(module, world, config, has_unused_parameters)
 
-        self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self._parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         with quiet() if plan.is_continued else nullcontext():  # what it says of the rates, the checkpoint overrules
-            self._optimizer = build_optimizer(self.model, config, plan.schedule.peak, plan.head, plan.parts.optimizer)
+            self._optimizer = optimizer_of(plan)
         self._unscaled_lrs = [float(group["lr"]) for group in self._optimizer.param_groups]
         self._scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
-        self._buffers = BufferGuard(self.model.buffers())
+        self._buffers = BufferGuard(module.buffers())
         self.ema = Ema(self.model, config.ema, config.ema_every) if config.ema else None
 
     def step(self, batch: Batch, step: int, before_backward: Callable[[], None] = lambda: None) -> StepResult:
@@ -97,7 +103,7 @@ class Trainer:
         self._update_weights(step, is_finite)
 
         self._scaler.update()
-        self.model.zero_grad()
+        self._module.zero_grad()
         self._buffers.restore_unless(is_finite)  # a non-finite forward pass has poisoned batch norm's statistics
         if self.ema:
             self.ema.update(step + 1)
@@ -177,8 +183,9 @@ class Trainer:
             return
         self._buffers.remember()
         local_batch_size = self.micro_batch_rows[-1].stop
-        self._forward_and_backward(noise_batch(self._plan, local_batch_size, step, self._world.device))
-        self.model.zero_grad()
+        with self._own.without_trace(for_backward=True):
+            self._forward_and_backward(noise_batch(self._plan, local_batch_size, step, self._world.device))
+        self._module.zero_grad()
         self._buffers.restore_unless(torch.tensor(False, device=self._world.device))
 
     def broadcast_buffers(self) -> None:
@@ -187,7 +194,7 @@ class Trainer:
         Each rank updates those from its own samples. DDP copies rank 0's before each training step, but validation
         and checkpoints go around DDP.
         """
-        buffers = list(self.model.buffers())
+        buffers = list(self._module.buffers())
         if self.ema:
             buffers += self.ema.model.buffers()
         self._world.broadcast_tensors(buffers)
@@ -197,23 +204,32 @@ class Trainer:
         return {
             "model": self.model.state_dict(),
             "ema": self.ema.model.state_dict() if self.ema else None,
+            "own_modules": self._own.state_dict(),
             "optimizer": self._optimizer.state_dict(),
-            "optimizer_parameters": branching.parameter_names(self.model, self._optimizer),
+            "optimizer_parameters": self._parameter_names(with_own=True),
             "scaler": self._scaler.state_dict(),
         }
 
+    def _parameter_names(self, with_own: bool) -> list[str]:
+        named = dict(self.model.named_parameters()) | (self._own.trainable(self.model) if with_own else {})
+        return branching.parameter_names(named, self._optimizer)
+
     def load_state_dict(self, state: State) -> None:
         """Continue the same run."""
+        self._own.load_state_dict(state["own_modules"])
         self._load_weights(state)
         self._optimizer.load_state_dict(state["optimizer"])
 
     def branch_from(self, state: State) -> None:
         """Continue another run's checkpoint, under this run's hyperparameters."""
+        has_same_loss = self._own.fits(state["own_modules"])
+        if has_same_loss:
+            self._own.load_state_dict(state["own_modules"])
         self._load_weights(state)
         if state["config"]["optimizer"] != self._config.optimizer:
             log.info("The optimizer differs from the checkpoint's, so its state starts anew.")
             return
-        names = branching.parameter_names(self.model, self._optimizer)
+        names = self._parameter_names(with_own=has_same_loss)
         branching.carry_over(self._optimizer, names, state["optimizer"], state["optimizer_parameters"])
 
     def _load_weights(self, state: State) -> None:
@@ -231,6 +247,7 @@ class Trainer:
     def load_for_evaluation(self, state: State | None) -> None:
         """Every rank must call this. The model takes the weights that validation scored in `state`, or else now."""
         state = state or self.state_dict()
+        self._own.load_state_dict(state["own_modules"])
         self.model.load_state_dict(state["ema"] or state["model"])
         self.broadcast_buffers()
         self.model.eval()

@@ -16,8 +16,8 @@ def logits_of(output: Any) -> tuple[Tensor, list[Tensor]]:
         output: A tensor, a mapping with the key `logits`, or a tuple or list that starts with the logits.
 
     Returns:
-        The logits, shaped [batch, classes], and the logits of any auxiliary heads, such as Inception's. Every
-        later tensor in a tuple or list that has the shape of the first is taken for an auxiliary head's.
+        The logits, shaped [batch, classes], and what may be the logits of auxiliary heads, such as Inception's. Every
+        later tensor in a tuple or list that has the shape of the first is listed.
     """
     if isinstance(output, Tensor):
         return output, []
@@ -32,16 +32,14 @@ def logits_of(output: Any) -> tuple[Tensor, list[Tensor]]:
 
 def check_model(
     model: nn.Module, name: str, images: Tensor, num_outputs: int, cure: str = "Check --image-size and --channels."
-) -> int:
-    """Run the model on a trial batch, and explain what is wrong if no fitting logits come out.
+) -> Any:
+    """Return the model's output for a trial batch, or explain what is wrong if no fitting logits come out.
 
     `cure` ends the message if the model fails on the images.
-
-    Returns:
-        The number of auxiliary heads.
     """
     try:
-        logits, auxiliary = logits_of(model(images))
+        output = model(images)
+        logits, _ = logits_of(output)
     except (RuntimeError, AssertionError, ValueError) as error:
         if isinstance(error, torch.OutOfMemoryError | UserError) or "allocate memory" in str(error):
             raise
@@ -53,7 +51,15 @@ def check_model(
             f"--model {name} gives outputs shaped {list(logits.shape)} for {len(images)} images, but the data has "
             f"{num_outputs} classes. Build the head with num_classes, or set --num-classes."
         )
-    return len(auxiliary)
+    return output
+
+
+def declares_auxiliary_heads(model: nn.Module, output: Any) -> bool:
+    """Whether the further outputs are known for auxiliary heads, in either way that Inception and GoogLeNet say so."""
+    fields = getattr(output, "_fields", None)
+    if fields:
+        return all(field.startswith("aux_logits") for field in fields[1:])
+    return any(getattr(layer, "aux_logits", False) is True for layer in model.modules())
 
 
 def set_eval_flip(model: nn.Module, on: bool) -> None:

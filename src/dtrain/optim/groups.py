@@ -4,6 +4,7 @@ Throughout, `head` holds the names of the last layer's parameters, and the *back
 """
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 from torch import nn
@@ -62,6 +63,14 @@ def parameter_groups(model: nn.Module, config: OptimConfig, head: set[str]) -> l
             group["weight_decay"] = 0.0
         groups.append(group)
     return groups
+
+
+def groups_beside_the_model(parameters: Collection[nn.Parameter]) -> list[dict[str, Any]]:
+    """Those of a loss or a train step learn at the head's rate. A scale or a vector has no weight decay."""
+    matrices = [parameter for parameter in parameters if parameter.squeeze().ndim > 1]
+    others = [parameter for parameter in parameters if parameter.squeeze().ndim <= 1]
+    groups = [{"params": matrices, "lr_scale": 1}, {"params": others, "lr_scale": 1, "weight_decay": 0.0}]
+    return [group for group in groups if group["params"]]
 
 
 def hidden_weights(model: nn.Module, head: set[str]) -> list[nn.Parameter]:

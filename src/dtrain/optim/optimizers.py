@@ -1,6 +1,6 @@
 """Building the optimizer that `--optimizer` names."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from dtrain.config import OptimConfig
 from dtrain.errors import UserError, did_you_mean
 from dtrain.optim import from_timm
-from dtrain.optim.groups import hidden_weights, parameter_groups
+from dtrain.optim.groups import groups_beside_the_model, hidden_weights, parameter_groups
 from dtrain.optim.lamb import Lamb
 from dtrain.optim.muon import Muon
 from dtrain.runtime import user_code
@@ -34,7 +34,12 @@ def _is_timms(name: str) -> bool:
 
 
 def build_optimizer(
-    model: nn.Module, config: OptimConfig, lr: float, head: set[str], given: Optimizer | Callable[..., Any] | None
+    model: nn.Module,
+    config: OptimConfig,
+    lr: float,
+    head: set[str],
+    given: Optimizer | Callable[..., Any] | None,
+    others: Collection[nn.Parameter] = (),
 ) -> Optimizer:
     """Make the optimizer of the model's trainable parameters.
 
@@ -48,10 +53,16 @@ def build_optimizer(
         head: The names of the last layer's parameters.
         given: What a user passed to `dtrain.train`, if anything: an optimizer, which is used as it is, or a
             function that returns one.
+        others: The trainable parameters of the user's loss and train step.
     """
     if isinstance(given, Optimizer):
+        if _left_out(given, others):
+            raise UserError(
+                "Your loss or train step has trainable parameters that optimizer= does not hold. Add them to it, or "
+                "freeze them with requires_grad_(False)."
+            )
         return given
-    groups = parameter_groups(model, config, head)
+    groups = parameter_groups(model, config, head) + groups_beside_the_model(others)
 
     if given is None and _is_timms(config.optimizer):
         return from_timm.build(groups, config, lr)
@@ -60,6 +71,8 @@ def build_optimizer(
         optimizer = _call_users_factory(factory, model, groups, lr)
         if not isinstance(optimizer, Optimizer):
             raise UserError(f"--optimizer {config.optimizer} must return a torch optimizer.")
+        for group in groups_beside_the_model(_left_out(optimizer, others)):  # a function of the model cannot see them
+            optimizer.add_param_group(group)
         return optimizer
     if config.optimizer == "adamw":
         return torch.optim.AdamW(groups, lr=lr, betas=config.betas, weight_decay=config.weight_decay, fused=True)
@@ -75,6 +88,11 @@ def build_optimizer(
             weight_decay=config.weight_decay,
         )
     return _sgd(groups, config, lr)
+
+
+def _left_out(optimizer: Optimizer, parameters: Collection[nn.Parameter]) -> list[nn.Parameter]:
+    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    return [parameter for parameter in parameters if parameter not in held]
 
 
 def _call_users_factory(factory: Callable[..., Any], model: nn.Module, groups: list[dict[str, Any]], lr: float) -> Any:

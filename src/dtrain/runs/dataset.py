@@ -139,7 +139,7 @@ def divide(dataset: Dataset, config: DataConfig) -> Dataset:
 
 
 def open_for_training(config: DataConfig, world: World, data: Any = None, may_be_stored: bool = False) -> Dataset:
-    """`open_dataset`, with a `train` split for certain, and with `val` standing for whatever picks the best weights.
+    """`open_dataset`, with a `train` split for certain, and with `val` standing for the test set if there is no other.
 
     With `may_be_stored`, what only a new run is refused for is left to `split.for_new_run`.
     """
@@ -157,9 +157,7 @@ def open_for_training(config: DataConfig, world: World, data: Any = None, may_be
     dataset = replace(dataset, doubts=[*dataset.doubts, *doubts])
     if not may_be_stored:
         dataset.refuse_doubts()
-    if "val" not in dataset.splits and "test" in splits:
-        log.info("There is no validation set, so the test set picks the best weights. --val-fraction keeps it apart.")
-    elif "val" not in splits:
+    if "val" not in splits:
         log.info("There is no validation set. --val-data or --val-fraction gives one.")
     return replace(dataset, splits=splits, parts=_by_role(dataset.parts))
 

@@ -45,6 +45,8 @@ def describe_run(plan: Plan, command: Config, texts: code_text.Texts, earlier: S
         "outputs": plan.task.num_outputs,
         "hub_config": getattr(plan.model, "hub_config", None),
         "steps_per_epoch": plan.steps_per_epoch,
+        "picks_best": plan.picks_best,
+        "trains_own_modules": plan.own_modules.are_trained,
     }
     if earlier:
         return header | {key: earlier[key] for key in ("id", "parents", "starting_weights")}

@@ -75,6 +75,9 @@ def checkpoint(state: dict[str, Any]) -> dict[str, Any]:
         "starting_weights": {},
         "behaviour": {},
         "trial_losses": [],
+        "picks_best": "val" in fingerprints,  # even if that was the test set
+        "trains_own_modules": False,
+        "own_modules": {},
         "platform": {},
         "numerics": {"dtrain": "0.1.0"} | state["numerics"],
     }

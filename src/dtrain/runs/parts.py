@@ -17,6 +17,7 @@ from dtrain.config.derived import without_outdated
 from dtrain.config.python_objects import name_of, placeholder, refuse_placeholders
 from dtrain.config.values import flag
 from dtrain.errors import UserError
+from dtrain.runs.own_modules import OwnLoss
 from dtrain.runtime import user_code
 from dtrain.tasks import Task
 from dtrain.tasks.base import LabelledData, Loss, Losses
@@ -162,6 +163,20 @@ def check_objects_are_given(config: Config, objects: Objects) -> None:
         _check_optimizer(optimizer, objects.by_setting.get("model"))
 
 
+def refuse_settings_without_effect(command: Config) -> None:
+    """A train step takes the place of the built-in loss. A loss of the user's still serves in evaluation."""
+    names = ["label_smoothing", "class_weights", "balance_loss"]
+    if not own_code.names_code(command.loss or ""):
+        names.append("loss")
+    chosen = command.given.keys() - set(command.derived)
+    unused = [flag(name) for name in names if name in chosen and getattr(command, name)]
+    if command.train_step and unused:
+        raise UserError(
+            f"--train-step computes its own loss, so {' and '.join(unused)} would have no effect. Leave that out, and "
+            "do it in your step."
+        )
+
+
 @dataclass(frozen=True)
 class Parts:
     """Each is None, or empty, if the run uses dtrain's own."""
@@ -213,11 +228,7 @@ def load_losses(config: ResolvedConfig, task: Task, objects: Objects, train_data
     if own is None:
         task.check_loss_name(config.loss)
         return task.losses(config.loss, config, train_data)
-
-    def mean_loss(outputs: Any, targets: Any) -> Any:
-        return own(outputs, targets).mean()
-
-    return Losses(train=mean_loss, evaluation=mean_loss)
+    return Losses(train=OwnLoss(own), evaluation=OwnLoss(own))
 
 
 def own_metric_origins(config: Config, objects: Objects) -> dict[str, Any]:

@@ -18,8 +18,10 @@ from dtrain.models.weights import Weights
 from dtrain.optim import optimizers
 from dtrain.optim.schedule import Schedule, peak_lr
 from dtrain.runs import parents, parts, split, trained
+from dtrain.runs.best_weights import picks_best
 from dtrain.runs.code_text import digest_of_file
 from dtrain.runs.dataset import Dataset, open_for_training
+from dtrain.runs.own_modules import OwnModules
 from dtrain.runs.parents import Outline, Parent
 from dtrain.runs.parts import Objects, Parts
 from dtrain.runs.resolve import resolve, with_absolute_paths
@@ -52,8 +54,10 @@ class Plan:
     head: set[str]  # the names of the last layer's parameters
     teacher: Teacher | None
     loss: Loss
+    own_modules: OwnModules
     metrics: Metrics
     best_by: BestBy
+    picks_best: bool  # False if the run ends with its last weights
     schedule: Schedule
 
     @property
@@ -114,8 +118,7 @@ def make_plan(
         config = resolve(command, dataset.splits["train"], dataset.task, of_parents.get("pretrained"), readers)
         if teacher_weights:
             check_for_new_student(teacher_weights, config)
-    if config.patience and "val" not in dataset.splits:
-        raise UserError("--patience needs a validation set. Give --val-data or --val-fraction.")
+    is_picking = picks_best(dataset, config, stored)
     if config.tracker and world.rank == 0:
         from dtrain.trackers import services
 
@@ -130,11 +133,12 @@ def make_plan(
 
     losses = parts.load_losses(config, task, objects, train_set)
     own_parts = parts.load_parts(config, objects)
+    trains_own_modules = stored.header["trains_own_modules"] if stored else True
     metrics = parts.load_metrics(config, task, losses.evaluation, objects)
     best_by = metrics.best_by(config.best_by, config.best_mode)
     if not stored:
         metrics.refuse_doubts()
-        if "val" in dataset.splits and dataset.splits["val"].labels_at_hand:
+        if is_picking and dataset.splits["val"].labels_at_hand:
             metrics.check_can_pick(best_by, dataset.splits["val"].labels)
     if read_images:  # a plan that is only tried out may run on another machine
         metrics.check_memory(max(len(dataset.splits.get(name, ())) for name in ("val", "test")), world)
@@ -156,8 +160,10 @@ def make_plan(
         head=head,
         teacher=teacher,
         loss=losses.train,
+        own_modules=OwnModules(losses.train, own_parts.train_step, world.device, trains_own_modules),
         metrics=metrics,
         best_by=best_by,
+        picks_best=is_picking,
         schedule=schedule,
     )
 

@@ -27,11 +27,11 @@ class StoredRun(NamedTuple):
     is_restarting: bool  # whether this start is a launcher's automatic restart of that run
 
     def read_weights(self, world: World) -> State | None:
-        """Every rank must call this. It returns `model` and `trial_losses` of the newest checkpoint that is whole."""
+        """Every rank must call this. It returns the weights and the behaviour in the newest whole checkpoint."""
         state = checkpoint.read_newest(self.folder) if world.rank == self.rank else None
         if not world.any(state is not None):
             return None
-        wanted = state and {"model": state["model"], "trial_losses": state["trial_losses"]}
+        wanted = state and {key: state[key] for key in ("model", "own_modules", "behaviour", "trial_losses")}
         return broadcast_state(wanted, self.rank, world)
 
 

@@ -51,12 +51,15 @@ def run_weights(run: str | os.PathLike[str], ema: bool = True) -> Weights:
             f"{run} is an export or a weights file, and not a checkpoint. Name the run's folder. Without that, "
             "`eval` and `predict` take a safetensors file as --pretrained, with --model and --data."
         )
-    return _weights_in(checkpoint.read_bytes(path), path, ema)
+    return _weights_in(checkpoint.read_bytes(path), path, run, ema)
 
 
-def _weights_in(data: bytes, path: Path, ema: bool = True) -> Weights:
+def _weights_in(data: bytes, path: Path, named: str | os.PathLike[str], ema: bool = True) -> Weights:
     """All from one reading of the file, because a run that is still training may replace it at any moment."""
     state = checkpoint.parse(data, path)
+    best = state.get("progress", {}).get("best")
+    if best and best["step"] != state["step"] and state["picks_best"] and Path(named).expanduser().is_dir():
+        raise UserError(f"The best.pt of {named} is missing. Restore it, or name {path} for the last weights.")
     settings = state["config"]
     return Weights(
         name=str(path),
@@ -82,7 +85,7 @@ def find_weights(config: Config) -> Weights | None:
     path = path or checkpoint_in(pretrained, "best.pt", "last.pt")
     data, contents = weights_file.load(path)
     if {"format", "classes", "config"} <= contents.keys():
-        return _weights_in(data, path)
+        return _weights_in(data, path, pretrained)
     return weights_file.describe(path, data, contents, config)
 
 

@@ -73,8 +73,8 @@ def _check_scores_compare(runs: list[StoredRun], keys: list[str]) -> None:
     names = [run.name for run in runs if run.validated_on_test]
     if names:
         log.warning(
-            f"The test set picked the best weights of {abbreviate(names)}, so it cannot confirm a choice among them. "
-            "--val-fraction or --folds keeps it apart."
+            f"The test set is also the validation set of {abbreviate(names)}, so it cannot confirm a choice among "
+            "them. --val-fraction or --folds keeps it apart."
         )
 
 

@@ -41,7 +41,7 @@ def _facts_of_data(record: Record) -> dict[str, str]:
 
 
 def has_validated_on_test(header: State) -> bool:
-    """Whether the run had no validation set, so that its test set picked the best weights."""
+    """Whether the run had no validation set, so that its `val` scores are of its test set."""
     fingerprints = header["split"].get("fingerprints")
     if fingerprints:
         return "test" in fingerprints and fingerprints.get("val") == fingerprints["test"]

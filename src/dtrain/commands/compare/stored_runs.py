@@ -31,7 +31,7 @@ class StoredRun:
         scores: Those of its best weights on the compared split. One that is not finite is None.
         best_by: The score that picked those weights.
         best_mode: "max" or "min", or None if the run does not say.
-        validated_on_test: Whether it had no validation set, so that its test set picked those weights.
+        validated_on_test: Whether it had no validation set, so that its `val` scores are of its test set.
         facts: What `facts_of_experiment` gives, or nothing if its checkpoints have been deleted.
     """
 

@@ -83,7 +83,7 @@ def _open_splits(datasets: Mapping[Any, Any], name: str, config: DataConfig, lab
     if others and not (_class_path(datasets) == _HUB_DATASET_DICT and by_split.keys() - {None}):
         raise UserError(f"{name} has a split {others[0]!r}. Call them train, val and test.")
     if others:  # the hub names those, and not the user
-        log.warning(f"Left out, as neither train, val nor test: the splits {abbreviate(others)} of {name}.")
+        log.info(f"Left out, as neither train, val nor test: the splits {abbreviate(others)} of {name}.")
     if not by_split:
         raise UserError(f"{name} gives no dataset for any split.")
     for split in SPLITS:
@@ -98,7 +98,7 @@ def _open_splits(datasets: Mapping[Any, Any], name: str, config: DataConfig, lab
         if opened:
             sources[split] = opened[WHOLE]
         else:
-            log.warning(f"Left out {name} ({split}), which has no labels.")
+            log.info(f"Left out {name} ({split}), which has no labels.")
     return {split: sources[split] for split in by_split if split in sources}
 
 
