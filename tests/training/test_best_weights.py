@@ -25,7 +25,7 @@ def interrupt_at(step):
 def only_test():
     write_folder(Path("d/train"), 8, size=(16, 16))
     write_folder(Path("d/test"), 4, size=(16, 16), seed=1)
-    return EARLY_BEST | {"data": "d"}
+    return EARLY_BEST | {"data": "d", "best_mode": "min"}  # this data is noise, so its loss rises
 
 
 @pytest.mark.parametrize("more", [{}, {"val_data": "d/test"}])
@@ -33,7 +33,7 @@ def test_the_test_set_never_picks_the_weights(only_test, more):
     train(interrupt_at(4), **only_test, **more)
     result = train(**only_test, **more)
     losses = [line["val/loss"] for line in metrics() if "val/loss" in line]
-    assert len(losses) == 3 and max(losses) > losses[-1] == pytest.approx(result.test["loss"])
+    assert len(losses) == 3 and min(losses) < losses[-1] == pytest.approx(result.test["loss"])
     assert result.best == result.val | {"step": 6}
     for model in (result.model, dtrain.load_model("run").model):
         torch.testing.assert_close(model.state_dict(), saved()["model"], rtol=0, atol=0)

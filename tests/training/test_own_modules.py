@@ -79,11 +79,12 @@ def test_two_ranks_average_and_restore_a_parts_parameters(setting, name):
     assert_like_a_plain_loop("loss." if setting == "loss" else "train_step.loss.")
 
 
-def test_eval_and_a_branch_take_what_the_loss_has_learnt():
+def test_eval_and_a_branch_take_what_the_loss_has_learnt(capsys):
     settings = SETTINGS | {"model": "resnet9", "model_args": ["width=2"], "loss": f"{own_losses.__file__}:Calibrated"}
     result = dtrain.train(dtrain.Config(**settings, keep_every=3))
-    assert main.run(["eval", "run", "--out", "scores"]) == 0
-    assert json.loads(Path("scores/metrics.json").read_text())["loss"] == pytest.approx(result.best["loss"], rel=1e-5)
+    capsys.readouterr()
+    assert main.run(["eval", "run", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(result.best["loss"], rel=1e-5)
     dtrain.train(dtrain.Config(**settings | {"out": "branch"}, resume_from="run/checkpoints/milestone-00000003.pt"))
     torch.testing.assert_close(saved("branch")["own_modules"], saved()["own_modules"], rtol=0, atol=0)
 
