@@ -30,6 +30,7 @@ from dtrain.runs.resolve import resolve
 from dtrain.runs.scored_split import ScoredSplit, split_to_score
 from dtrain.runtime.logs import configure_logging, log
 from dtrain.runtime.progress import track
+from dtrain.runtime.resources import release_freed_memory
 from dtrain.runtime.selected_rows import in_pieces
 from dtrain.tasks import Task
 from dtrain.tasks.base import significant_digits
@@ -141,6 +142,7 @@ def score_split(
     with closing(stream):
         scores = validation.score(batches(), metrics, len(source), world)
     indices, predictions, arrays_by_batch = (_gather(own, world) for own in (indices, predictions, arrays_by_batch))
+    release_freed_memory()  # what the metrics held
     all_outputs = gather_rows(outputs_by_batch, world)
     if world.rank != 0:
         return None

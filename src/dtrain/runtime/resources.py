@@ -96,3 +96,10 @@ def reuse_freed_memory(up_to: int = 2**31 - 1) -> None:
     _reused_bytes = up_to
     mallopt(_M_TRIM_THRESHOLD, up_to)
     mallopt(_M_MMAP_THRESHOLD, up_to // 2)
+
+
+def release_freed_memory() -> None:
+    """Have glibc hand back the pages of freed blocks, also of those that lie between blocks in use."""
+    malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # other C libraries lack it
+    if malloc_trim is not None:
+        malloc_trim(0)

@@ -13,7 +13,7 @@ from torch import Tensor
 from dtrain.config.own_code import score_key
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, did_you_mean
-from dtrain.runtime import user_code
+from dtrain.runtime import resources, user_code
 from dtrain.runtime.logs import log
 from dtrain.tasks.base import Loss, Task
 from dtrain.tasks.metrics.base import Metric, SampleMean, rounded
@@ -22,6 +22,7 @@ from dtrain.tasks.metrics.whole_split import check_memory
 
 # These stand beside the scores in TensorBoard or in `summary.json`.
 _RESERVED_KEYS = ("count", "step", "lr", "grad_norm", "samples", "skipped_steps", "bad_samples")
+_BYTES_BETWEEN_RELEASES = 2**26  # of outputs
 _TRIAL_BATCH_SIZES = (2, 3, 4, 7)
 _MOST_TRIAL_VALUES = 2**22  # samples times outputs
 _NAMES_FOR_TOP1 = ("accuracy", "acc")  # their spelling is closest to balanced accuracy, which is another score
@@ -72,6 +73,7 @@ class Metrics:
         self._curves: dict[str, list[str]] = {}  # for each of those, the keys that get a `train/` curve
         self._untried = self._learn_own_keys()
         self._samples = 0
+        self._bytes_since_release = 0
 
     def _all(self) -> list[Metric]:
         return [self._loss, *self._built_in, *self._own.values()]
@@ -138,6 +140,12 @@ class Metrics:
         self._samples += len(labels)
         for metric in self._all():
             metric.update(outputs, labels)
+        # What is kept of a batch fences in the blocks that it has freed, and torch's aligned blocks do not fit there
+        # again. With a large head, the process would grow by twice the outputs.
+        self._bytes_since_release += outputs.nbytes
+        if self._bytes_since_release > _BYTES_BETWEEN_RELEASES:
+            resources.release_freed_memory()
+            self._bytes_since_release = 0
 
     def compute(self, world: World) -> dict[str, float]:
         """Every rank must call this. It returns the whole split's scores, and its `count` of samples."""
