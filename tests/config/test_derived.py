@@ -30,7 +30,7 @@ def floats():
 
 
 def resolved(**settings):
-    config = Config(**settings)
+    config = Config(**{"batch_size": 4, "epochs": 1} | settings)  # which a stored config keeps on other data
     dataset = open_for_training(config, World())
     return resolve(config, dataset.splits["train"], dataset.task, find_weights(config))
 

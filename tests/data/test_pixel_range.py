@@ -6,6 +6,7 @@ import json
 import re
 import struct
 import zlib
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -196,10 +197,19 @@ def decided(data="scans", **settings):
     return decide_image_settings(config, open_source(data, "--data", config, World())["all"], {}, World())
 
 
-def test_a_loader_keeps_the_high_byte_and_says_so(logged):
+def test_a_loader_asks_for_the_range():
     write_scans(4095)
-    assert load("scans")[0].max() == 15
-    assert re.search(r"from 0 to 4095.* --pixel-range 0 4095", logged())
+    with pytest.raises(UserError, match=r"from 0 to 4095.* --pixel-range 0 4095"):
+        load("scans")
+
+
+@pytest.mark.parametrize(("highest_in_training", "dtype"), [(255, "u1"), (65535, "u2")])
+def test_dim_16_bit_images_are_predicted_only_by_a_run_that_knows_their_scale(highest_in_training, dtype):
+    write_scans(highest_in_training, dtype)
+    train_on_scans()
+    Image.fromarray(deep(GREY, "u2")).save("dim.png")
+    with pytest.raises(UserError, match="--pixel-range 0 2047") if dtype == "u1" else nullcontext():
+        assert run(["predict", "run", "--data", "dim.png"]) == 0
 
 
 def test_images_that_fill_their_16_bits_need_no_warning(capsys):
@@ -258,10 +268,13 @@ def test_a_users_dataset_is_not_judged_by_a_few_of_its_images():
         train({"data": [(deep(GREY, "u2"), number % 2) for number in range(8)]}, batch_size=4)
 
 
-def test_a_range_that_does_nothing_is_pointed_out(capsys):
+def test_a_range_that_does_nothing_is_pointed_out_and_one_that_leaves_nothing_is_refused(logged):
     write_folder(Path("d"), 2, size=(16, 16))
-    load("d", pixel_range=(0, 100))
-    assert "--pixel-range leaves 8-bit images as they are" in "".join(capsys.readouterr())
+    decided("d", pixel_range=(0, 100))
+    assert "--pixel-range leaves 8-bit images as they are" in logged()
+    write_scans(200)
+    with pytest.raises(UserError, match="leaves next to nothing"):
+        decided(pixel_range=(1000, 2000))
 
 
 def test_a_range_must_rise():
@@ -296,9 +309,9 @@ def test_a_runs_range_reaches_everything_that_uses_the_run(capsys):
     assert dtrain.Config(recipe="tuned/config.toml").pixel_range == (0, 200)
 
 
-def test_the_doctor_fails_on_images_that_a_range_makes_constant(capsys):
+def test_the_doctor_reads_deep_images_as_a_run_would(capsys):
     write_scans(200)
-    assert run(["doctor", "--data", "scans", "--only", "data", "--pixel-range", "1000", "2000"]) == 1
-    said = capsys.readouterr().out
-    assert re.search(r"Constant images.*: 8\n.*a/0.png", said)
     assert run(["doctor", "--data", "scans", "--only", "data"]) == 0
+    Image.fromarray(np.full((16, 16), 7, "u2")).save("scans/a/0.png")
+    run(["doctor", "--data", "scans", "--only", "data"])
+    assert re.search(r"Constant images.*: 1\n.*a/0.png", capsys.readouterr().out)

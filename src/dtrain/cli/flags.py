@@ -12,7 +12,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from dtrain.config import Config, labels, own_code, values
 from dtrain.errors import UserError, did_you_mean
 
-_WITHOUT_A_FLAG = {"derived", "stored_class_list", "label_form"}
+_WITHOUT_A_FLAG = {"has_deep_images", "derived", "stored_class_list", "label_form"}
 
 
 class Parser(argparse.ArgumentParser):

@@ -64,6 +64,11 @@ def cpus_per_task(slurm: SlurmConfig) -> int:
     return slurm.cpus_per_task or default
 
 
+def has_gpus(slurm: SlurmConfig) -> bool:
+    """Whether the job asks for GPUs, by dtrain's flag or by one of sbatch's options."""
+    return bool(slurm.gpus_per_node) or gpu_request.asks_for_gpus(_parse_sbatch_options(slurm))
+
+
 def warning_lead(minutes: int) -> int:
     """How many seconds before a time limit of `minutes` the job is told to save and stop.
 

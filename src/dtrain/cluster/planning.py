@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dtrain.cluster import status
+from dtrain.cluster.cores import warn_of_too_few_cores
 from dtrain.config import Config
 from dtrain.distributed.world import World
 from dtrain.engine.batch_split import micro_batch_rows
@@ -27,12 +28,13 @@ class PlannedRun(NamedTuple):
     is_finished: bool = False  # as far as can be told without reading its images
 
 
-def plan_runs(configs: dict[str, Config], ranks: int) -> tuple[Path, dict[str, PlannedRun]]:
+def plan_runs(configs: dict[str, Config], ranks: int, cores: int | None = None) -> tuple[Path, dict[str, PlannedRun]]:
     """Try each run out, and return the folder that holds them all, and the runs. Nothing is written there.
 
     Args:
         configs: By the name of each one's folder in the sweep's. A lone run has an empty name.
         ranks: How many will train each run.
+        cores: Those of each rank, if it has a GPU to feed. The first run tells whether they are enough.
     """
     base = next(iter(configs.values()))
     sweeps = _earlier_sweeps(set(configs))
@@ -40,7 +42,7 @@ def plan_runs(configs: dict[str, Config], ranks: int) -> tuple[Path, dict[str, P
     for name, config in configs.items():
         out = str(Path(base.out, name)) if base.out else None
         places = [sweep / name for sweep in sweeps] if name else None
-        runs[name] = try_out(config.overridden(out=out), ranks, places=places)
+        runs[name] = try_out(config.overridden(out=out), ranks, places=places, cores=None if runs else cores)
 
     root = _root_folder(base, runs)
     for name, run in runs.items():
@@ -73,7 +75,9 @@ def _earlier_sweeps(names: set[str]) -> list[Path]:
     return sweeps
 
 
-def try_out(command: Config, ranks: int, preface: str = "", places: list[Path] | None = None) -> PlannedRun:
+def try_out(
+    command: Config, ranks: int, preface: str = "", places: list[Path] | None = None, cores: int | None = None
+) -> PlannedRun:
     """Open the data, fetch the weights and try the model, all on this machine's CPU. It computes no digests."""
     objects, world = Objects(), World()
     try:
@@ -90,6 +94,8 @@ def try_out(command: Config, ranks: int, preface: str = "", places: list[Path] |
     if plan.config.sync_bn and plan.config.device != "cpu":  # as the job will on its GPUs
         synchronize_batch_norms(plan.model)
     micro_batch_rows(plan, ranks, rank=0)  # it refuses a batch that these ranks cannot split
+    if cores:
+        warn_of_too_few_cores(plan, cores, ranks)
     if stored is None:
         return PlannedRun(lookup.folder_of_new_run(plan), lookup.command)
     is_finished = stored.has_ended and stored.header["step"] == plan.total_steps

@@ -35,7 +35,8 @@ def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
         return _submit_doctor(slurm, base)
     ranks = slurm.nodes * batch_script.tasks_per_node(slurm)
     configs = {name: config.overridden(requeue=not slurm.local) for name, config in configs.items()}
-    root, runs = plan_runs(configs, ranks)
+    loads_for_gpus = batch_script.has_gpus(slurm) and base.device != "cpu" and not slurm.local
+    root, runs = plan_runs(configs, ranks, cores=batch_script.cpus_per_task(slurm) if loads_for_gpus else None)
     if slurm.local and len(runs) > 1:
         log.warning(
             f"--local starts all {len(runs)} runs at once, on the same GPUs and cores. `dtrain sweep` takes the same "

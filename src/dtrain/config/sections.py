@@ -119,6 +119,7 @@ class DataConfig:
     stored_class_list: str | None = _operational(
         None, "what the --classes file held when a run read it, to be used in the file's place. It has no flag"
     )
+    has_deep_images: bool = _operational(False, "whether a run trained on images of over 8 bits. It has no flag")
     fetch_timeout: float = _time(30.0, "retry a download that is silent for this long")
 
     @property
@@ -136,7 +137,9 @@ class DataConfig:
 class BatchConfig:
     """Batches"""
 
-    batch_size: int = setting(256, "the samples of one optimizer step, over all ranks", common=True, low=1)
+    batch_size: int = setting(
+        256, "the samples of one optimizer step, over all ranks; fewer by default for a small set", common=True, low=1
+    )
     micro_batch_size: int | None = _operational(
         None, "the most samples in one forward pass of a rank; gradients accumulate over the passes", common=True, low=1
     )
@@ -268,7 +271,7 @@ class ModelConfig:
 class OptimConfig:
     """Optimization"""
 
-    epochs: int = setting(10, "the run's length in epochs", common=True, low=1)
+    epochs: int = setting(10, "the run's length in epochs; more by default for a small set", common=True, low=1)
     steps: int | None = setting(None, "the run's length in optimizer steps, in place of --epochs", common=True, low=1)
     steps_per_epoch: int | None = setting(None, "end each epoch after this many steps", low=1)
     optimizer: str = setting("sgd", "sgd, adamw, lamb, muon, timm/NAME or file.py:function", common=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from dtrain.config import Config
 from dtrain.config.values import Size, height_width, size
-from dtrain.data.facts import survey
+from dtrain.data.facts import BYTES, survey
 from dtrain.data.pixel_range import decide_pixel_range
 from dtrain.data.sources.base import Source
 from dtrain.data.transforms.channel_axis import is_on_the_other_side
@@ -72,6 +72,7 @@ def decide_image_settings(
         "eval_image_size": chosen("eval_image_size", image_size),
         "channels": channels,
         "pixel_range": decide_pixel_range(config, source, of_weights, facts, is_new_run=world is not None),
+        "has_deep_images": bool((facts["depth"] != BYTES).any()) if world else config.has_deep_images,
         "augment": augment,
         "flip": bool(config.flip) if augment == "none" else chosen("flip"),
         "crop_pct": chosen("crop_pct"),
@@ -117,9 +118,9 @@ def _defaults(config: Config, source: Source, of_weights: Mapping[str, Any], sma
 
 
 def _per_channel(name: str, values: tuple[float, ...], channels: int) -> tuple[float, ...]:
-    """One value serves every channel, and three serve each image of a stack."""
+    """One value serves every channel, and three serve each image of a stack, or else their average does."""
     if len(values) in (1, channels) or (len(values) == 3 and channels % 3 == 0):
         return tuple(values) * (channels // len(values))
-    average = round(sum(values) / len(values), 6)
-    log.warning(f"--{name} has {len(values)} values for {channels} channel(s): using their average, {average}.")
-    return (average,) * channels
+    if len(values) != 3:
+        raise UserError(f"--{name} has {len(values)} values for {channels} channel(s). Give one, or one for each.")
+    return (round(sum(values) / 3, 6),) * channels

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dtrain.config import DataConfig
+from dtrain.config import Config
 from dtrain.data.facts import BYTES, FLOATS, UINT16
 from dtrain.data.sources.base import Source
 from dtrain.data.transforms.bit_depth import FLOAT_SLACK, PixelRange
@@ -18,7 +18,7 @@ _OUTLIERS = 0.05  # the part of the images, at either end, that is not counted a
 
 
 def decide_pixel_range(
-    config: DataConfig, source: Source, of_weights: Mapping[str, Any], facts: np.ndarray, is_new_run: bool
+    config: Config, source: Source, of_weights: Mapping[str, Any], facts: np.ndarray, is_new_run: bool
 ) -> PixelRange | None:
     """The user's own range, or else a pack's, or else the pretrained weights', or else the one that the images span.
 
@@ -34,7 +34,8 @@ def decide_pixel_range(
     """
     deep = facts[facts["depth"] != BYTES]
     if config.pixel_range:
-        _check_given_range(config.pixel_range, deep, source)
+        if is_new_run:
+            _check_given_range(config.pixel_range, deep, source)
         return config.pixel_range
 
     inherited = source.defaults.get("pixel_range") or of_weights.get("pixel_range")
@@ -43,7 +44,8 @@ def decide_pixel_range(
         origin = source.name if "pixel_range" in source.defaults else "the pretrained weights"
         log.info(f"Using --pixel-range {low:g} {high:g}, which comes with {origin}.")
         return low, high
-    if not len(deep) or _needs_no_range(deep, source):
+    is_read_as_in_training = config.has_deep_images and not is_new_run
+    if not len(deep) or is_read_as_in_training or _needs_no_range(deep, source):
         return None
 
     whole = _range_of(deep["low"].min(), deep["high"].max(), deep)
@@ -54,10 +56,7 @@ def decide_pixel_range(
     problem = f"{_seen(deep, source)}. Give the values of black and white, such as {_as_flag(whole)}."
     if source.runs_user_code and deep["depth"].max() == FLOATS and whole[0] < 0:
         problem += " If it normalises them, leave out Normalize: dtrain applies --mean and --std on the device."
-    if is_new_run or (source.runs_user_code and deep["depth"].max() != UINT16):
-        raise UserError(problem)
-    log.warning(problem)
-    return None
+    raise UserError(problem)
 
 
 def _needs_no_range(deep: np.ndarray, source: Source) -> bool:
@@ -96,7 +95,7 @@ def _check_given_range(given: PixelRange, deep: np.ndarray, source: Source) -> N
         return
     low, high = deep["low"].min(), deep["high"].max()
     if low < high and _levels(low, high, given) <= _NEXT_TO_NO_LEVELS:
-        log.warning(f"{_seen(deep, source)}, of which {_as_flag(given)} leaves next to nothing.")
+        raise UserError(f"{_seen(deep, source)}, of which {_as_flag(given)} leaves next to nothing. Correct it.")
 
 
 def _levels(low: Any, high: Any, pixel_range: PixelRange) -> float:

@@ -64,7 +64,7 @@ def checkpoint(state: dict[str, Any]) -> dict[str, Any]:
     fingerprints = {name: identity[name] for name in ("train", "val", "test") if name in identity}
     may_be_misread = "format" not in identity and not os.path.isdir(config["data"])  # 0.1.0 misread some manifests
     migrated: dict[str, Any] = kept | {
-        "config": config,
+        "config": config | {"has_deep_images": True},  # it may have, and must then go on reading them as it did
         "id": _run_id(identity),
         "given": _given(config, identity),
         "given_is_known": False,

@@ -1,5 +1,6 @@
 """From what the user said to a config in which every value is decided."""
 
+import math
 import os
 from typing import Any
 
@@ -7,13 +8,19 @@ from dtrain.config import Config, ResolvedConfig
 from dtrain.config.values import height_width
 from dtrain.data.image_defaults import SMALL_SIDE, decide_image_settings
 from dtrain.data.index import formats
-from dtrain.data.loading import block_checks
+from dtrain.data.loading.block_checks import default_shuffle
 from dtrain.data.sources.base import Source
 from dtrain.distributed.world import World
 from dtrain.models.hub import names
 from dtrain.models.weights import Weights
 from dtrain.runtime import user_code
 from dtrain.tasks import Task
+
+_SMALL_SET = 3072  # samples; fewer would have under 12 steps of the default batch in an epoch
+_STEPS_IN_EPOCH = 12
+_SMALLEST_BATCH = 16  # which batch norm can still divide among 8 ranks
+_FEWEST_STEPS = 400
+_MOST_EPOCHS = 100
 
 
 def resolve(
@@ -31,13 +38,32 @@ def resolve(
     decided |= _decide_model(config, weights, decided["image_size"])
 
     defaults = {
-        "shuffle": config.shuffle or block_checks.default_shuffle(source, config),
+        "shuffle": config.shuffle or default_shuffle(source, config),
         "lr": 0.1 if config.optimizer == "sgd" else 1e-3,
         "loss": task.loss_names[0],
         "best_by": task.default_best_by,
     }
     decided |= {name: value for name, value in defaults.items() if getattr(config, name) is None}
+    if not (weights or config.recipe or config.resume_from):
+        decided |= _fitted_to_small_set(config, len(source), decided.get("lr"))
     return ResolvedConfig.of(config, decided)
+
+
+def _fitted_to_small_set(config: Config, samples: int, default_lr: float | None) -> dict[str, Any]:
+    """The batch, rate and length of a run from scratch, where the usual ones would give it only a few steps."""
+    if samples >= _SMALL_SET:
+        return {}
+    fitted: dict[str, Any] = {}
+    batch_size = config.batch_size
+    if "batch_size" not in config.given:
+        power_of_two = 2 ** int(math.log2(max(samples / _STEPS_IN_EPOCH, _SMALLEST_BATCH)))
+        fitted["batch_size"] = batch_size = min(power_of_two, samples)
+        if default_lr and not config.lr_batch_size:
+            fitted["lr"] = round(default_lr * batch_size / config.batch_size, 6)
+    if not config.given.keys() & {"epochs", "steps", "steps_per_epoch"}:
+        epochs = math.ceil(_FEWEST_STEPS / max(1, samples // batch_size))
+        fitted["epochs"] = min(max(epochs, config.epochs), _MOST_EPOCHS)
+    return fitted
 
 
 def _decide_model(config: Config, weights: Weights | None, image_size: Any) -> dict[str, Any]:
