@@ -178,6 +178,13 @@ def test_a_json_list_is_counted_from_0():
     assert names_read(data=manifest([1, 0]), classes="c.json") == ["2 cents", "1 euro"]
 
 
+@pytest.mark.parametrize(("name", "text"), [("c.json", '// pets\n["cat", "dog"]'), ("c.txt", "```text\ncat\ndog\n```")])
+def test_a_comment_or_a_code_fence_is_no_class(name, text):
+    Path(name).write_text(text)
+    with pytest.raises(UserError, match=r"not valid JSON|may be a title"):
+        names_read(data=manifest([0, 1]), classes=name)
+
+
 def test_lines_that_are_the_folders_names_stay_whole():
     write_folder(Path("d"), 1, classes=["1 euro", "2 cents"], size=(8, 8))
     Path("c.txt").write_text("1 euro\n2 cents\n")

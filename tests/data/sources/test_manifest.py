@@ -85,6 +85,8 @@ def test_splits_roots_and_named_columns():
     [
         (CLEAN.replace("dog", "Cat"), r"'cat' \(m.csv, line 2\) and 'Cat' \(m.csv, line 3\) differ only by case"),
         (CLEAN.replace("dog", "c at"), "differ only by case or spacing"),
+        (CLEAN.replace("dog", "cat."), "stray marks"),
+        (CLEAN.replace("dog", "\x1b[32mcat"), "line 3.*control character"),
         (CLEAN.replace("dog", ""), "line 3: column 'label' is empty.* marks one tag with 1 and 0"),
         ('[{"path": "i/b.png", "label": ["a", "b"]}]', "entry 1: .*--task multi-label"),
         ('[{"path": "i/b.png", "label": {"a": 1}}]', "entry 1: the label is no flat list"),
@@ -104,7 +106,7 @@ def test_splits_roots_and_named_columns():
         ("a" * 2_000_000, "the limit"),
         ("", "lists no images"),
     ],
-    ids=range(20),
+    ids=range(22),
 )
 def test_what_is_unclear_is_refused_with_its_line(text, message):
     with pytest.raises(UserError, match=message):

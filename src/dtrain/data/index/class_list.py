@@ -26,7 +26,7 @@ _MAX_BYTES = 100_000_000
 _EMPTY_ROW = " \t,;"  # a spreadsheet saves an empty row as its separators
 _MOST_TITLE_LINES = 3  # above numbered lines
 _TITLE = re.compile(
-    r"#\s.*|((class(es)?|labels?|category|categories)[ _-]?(names?|id)?|names?|species|id|index):?", re.IGNORECASE
+    r"(#\s|```).*|((class(es)?|labels?|category|categories)[ _-]?(names?|id)?|names?|species|id|index):?", re.IGNORECASE
 )
 _THREE_TITLES = re.compile(r'[\w "]+([,;\t])[\w "]+(\1[\w "]+)+')  # `id,name,remarks`
 _JSON_START = re.compile(r"""\s*(\{\s*("|'|\d+\s*:)|\[\s*["'\[{\d])""")
@@ -108,7 +108,7 @@ def read_class_list(file: str) -> ClassList:
 
 def _parse(text: str, path: Path) -> ClassList:
     """Read the text of `path` as a class list in any of its forms. Numbered classes are sorted by their numbers."""
-    if _JSON_START.match(text) or (path.suffix.lower() == ".json" and text.lstrip().startswith(("{", "["))):
+    if _JSON_START.match(text) or (path.suffix.lower() == ".json" and re.search(r"[{\[]", text)):
         classes = _from_json(text, path)
     else:
         lines = _lines(text)

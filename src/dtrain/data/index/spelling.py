@@ -50,10 +50,10 @@ def nfc(text: str) -> str:
 
 
 def lookalikes(names: Iterable[str]) -> tuple[str, str] | None:
-    """The first two of `names` that differ only by case or spacing, such as "Sea lion" and "sealion"; or None."""
+    """The first two of `names` that differ only by case, spacing or stray marks, as "Sea lion" and "sealion." do."""
     first_spelling: dict[str, str] = {}
     for name in names:
-        letters = "".join(name.casefold().split())
+        letters = "".join(unicodedata.normalize("NFKC", name).casefold().split()).strip(".*")
         earlier = first_spelling.setdefault(letters, name)
         if earlier != name:
             return earlier, name

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from dtrain.data.doubts import doubt
 from dtrain.data.index.spelling import lookalikes
 from dtrain.errors import UserError
 
@@ -14,6 +15,7 @@ NESTED = "{...}"  # stands for an object or a list of lists, which no rule reads
 _MISSING = {"nan", "n/a", "#n/a", "null", "-", "?", "#ref!", "#value!", "#name?", "#div/0!", "inf", "-inf"}
 _TRUTHS = {"true": 1.0, "yes": 1.0, "y": 1.0, "t": 1.0, "false": 0.0, "no": 0.0, "n": 0.0, "f": 0.0}
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_CONTROL = re.compile(r"[\x00-\x1f]")
 _PUNCTUATION = re.compile(r"[\W_]+")
 # A cell in quotes: Excel's `="007"`, `"cat"`, `'cat'`, or the same in curly quotes.
 _QUOTED = re.compile(r"""="(.*)"|"(.*)"|'(.*)'|\u201c(.*)\u201d""")
@@ -71,12 +73,14 @@ def refuse_misspelt(places: Mapping[str, str], listed: Collection[str]) -> None:
     for name, place in places.items():
         if name.casefold() in _MISSING and name not in listed:
             raise UserError(f"{place}: the label {name!r} marks a missing value. Correct it, or remove the row.")
+        if _CONTROL.search(name) and name not in listed:
+            doubt(f"{place}: the label {name[:80]!r} holds a control character. Correct it, or list it in --classes.")
     twins = None if listed else lookalikes(places)
     if twins:
         first, second = twins
-        raise UserError(
+        doubt(
             f"The labels {first!r} ({places[first]}) and {second!r} ({places[second]}) differ only by case or "
-            "spacing. Spell them alike; or, if they are two classes, list both in --classes FILE."
+            "spacing, or by stray marks. Spell them alike; or, if they are two classes, list both in --classes FILE."
         )
 
 
