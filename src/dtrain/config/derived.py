@@ -20,7 +20,7 @@ _DEPENDENTS = {
     "image_field": ("channels",),
     "task": ("num_classes", "loss", "best_by"),
     "balance_classes": ("shuffle",),
-    "model": _OF_THE_WEIGHTS,
+    "model": (*_OF_THE_WEIGHTS, "pretrained"),
     "pretrained": (*_OF_THE_WEIGHTS, "model", "model_args"),
     "max_upscale": ("image_size",),
     "image_size": ("eval_image_size", "augment", "model", "model_args"),

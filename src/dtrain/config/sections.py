@@ -253,9 +253,10 @@ class ModelConfig:
     model_args: dict[str, Any] = setting(
         {}, "keywords for the model's constructor", parse=values.keywords, metavar="KEY=VALUE"
     )
-    pretrained: bool | str = setting(
-        False,
-        "start from published weights, or from a run or a weights file",
+    pretrained: bool | str | None = setting(
+        None,
+        "start from published weights, or from a run or a weights file (on for a model's folder, hf/OWNER/NAME and "
+        "timm/NAME.TAG)",
         common=True,
         parse=values.switch_or_text,
         metavar="WEIGHTS",

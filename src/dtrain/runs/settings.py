@@ -14,6 +14,7 @@ from dtrain.config import Config, ResolvedConfig
 from dtrain.config.recipes import stored, stored_values
 from dtrain.config.resolved import DECIDED
 from dtrain.config.values import flag, is_optional
+from dtrain.models.hub.names import pretrained_of
 from dtrain.runs.checkpoint import State
 from dtrain.runtime import user_code
 from dtrain.runtime.seeding import digest
@@ -54,8 +55,12 @@ def differing(header: State, command: Config) -> list[str]:
 
 def unequal(names: list[str], header: State, config: Config) -> list[str]:
     """Those of `names` that have another value in `config` than in the stored run."""
-    before, now = header["config"], stored(config)
+    before, now = header["config"], _values(config)
     return [name for name in names if _comparable(name, before.get(name)) != _comparable(name, now.get(name))]
+
+
+def _values(config: Config) -> dict[str, Any]:
+    return stored(config) | {"pretrained": pretrained_of(config)}  # which is decided without the data
 
 
 def may_yet_agree(name: str, command: Config) -> bool:
@@ -68,7 +73,7 @@ def _is_open(name: str, command: Config) -> bool:
 
 
 def in_words(name: str, header: State, config: Config) -> str:
-    return f"{flag(name)}: {header['config'].get(name)} -> {stored(config).get(name)}"
+    return f"{flag(name)}: {header['config'].get(name)} -> {_values(config).get(name)}"
 
 
 def has_other_length(header: State, command: Config) -> bool:
