@@ -36,7 +36,7 @@ def load_what_fits(
             may have layers of its own around the backbone, such as a projection. Without one, the model is meant to
             be the very one that was trained.
         image_size: The (height, width) for which the model was built.
-        is_frozen: Whether nothing but the head will be trained, so that no other layer may be new.
+        is_frozen: Whether nothing but the head will be trained, so that no other layer may be random.
     """
     everything = model.state_dict()
     own = {name: tensor for name, tensor in everything.items() if isinstance(tensor, Tensor)}
@@ -61,8 +61,9 @@ def load_what_fits(
         _refuse_another_head(weights, missing, given, own)
     elif sum(own[name].numel() for name in missing) < sum(tensor.numel() for tensor in fitting.values()):
         surplus = in_blocks_of(fitting, unused)
-        if not is_frozen:
-            lacking = in_blocks_of(fitting, missing) or _among(list(fitting), missing, list(own))
+        lacking = in_blocks_of(fitting, missing) or _among(list(fitting), missing, list(own))
+        if is_frozen and not lacking:
+            lacking = [name for name in missing if own[name].ndim > 1]  # a new norm's values are not random
     _refuse_any(weights.name, lacking, surplus)
     # What a module's `get_extra_state` returns need not be a tensor.
     extra_state = {name: given[name] for name in everything.keys() - own.keys() if name in given}

@@ -108,6 +108,8 @@ def make_plan(
     else:
         teacher_weights, of_parents = find_teacher_weights(command), parents.open_parents(command)
         _check_starting_weights(command, of_parents)
+        if command.sync_bn and world.device.type != "cuda" and world.size > 1:
+            raise UserError("--sync-bn needs CUDA. Give --no-sync-bn, for each rank to keep its own batch statistics.")
         if read_images:
             ancestors = of_parents | ({"teacher": teacher_weights} if teacher_weights else {})
             by_flag = {f"{flag(name)} {getattr(command, name)}": weights for name, weights in ancestors.items()}
