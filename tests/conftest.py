@@ -6,6 +6,11 @@ import shutil
 import tempfile
 from pathlib import Path
 
+# Tests run side by side on few cores, where a thread that spins while it waits keeps another from its work. The
+# libraries read these as they load.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

@@ -75,7 +75,8 @@ def assert_own_loop_learns(printed):
 @pytest.mark.slow
 def test_each_example_runs_in_one_process(capsys):
     for path in sorted(EXAMPLES.glob("*.py")):
-        run_as_script(path.name)
+        if path.name != "tfrecord_format.py":  # it needs a file, and is tested with the other formats
+            run_as_script(path.name)
     assert_feature_loss_falls("runs/feature-loss")
     assert_kappa_picked_the_best("runs/cohens-kappa")
     assert_a_picture_each_epoch("runs/picture-each-epoch")
