@@ -269,6 +269,7 @@ def test_labels_that_may_be_several_tags_are_refused_until_the_task_says(names):
         ["fresh apple", "fresh pear", "rotten apple", "rotten pear"],
         ['"Pepper, bell spot"', '"Pepper, bell healthy"', "Tomato healthy"],
         ["T-shirt/top", "Shirt", "Coat"],
+        ["Pear", "Pear Red", "Grape Red", "Grape White", "Onion Red", "Onion White", "Lime", "Kiwi"],
     ],
 )
 def test_names_of_several_words_are_classes(names):

@@ -71,10 +71,10 @@ class ArchiveFile:
 
     def ranges(self, members: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The offset and the size of the bytes that `unpack` needs, for each row of `members`."""
-        columns = Member(*members.T)
+        offsets, sizes, packed_sizes, *_ = members.T
         if self.is_zip:
-            return columns.offset, zip_format.record_sizes(columns.offset, columns.packed_size, self.size)
-        return columns.offset, columns.size
+            return offsets, zip_format.record_sizes(offsets, packed_sizes, self.size)
+        return offsets, sizes
 
     def unpack(self, data: bytes, member: Member) -> bytes:
         """Raises `BadImage` if the member is damaged."""

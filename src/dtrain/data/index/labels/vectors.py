@@ -150,9 +150,11 @@ def _recombined(names: Collection[str], separator: str | None) -> list[str]:
         for name, parts in several.items()
         if at_both_ends.intersection(parts) or any(frozenset(parts) - {part} in tag_sets for part in parts)
     ]
-    # A few names of a large vocabulary do so by chance, as "tiger cat" does beside "tiger" and "Persian cat".
-    is_small_vocabulary = len(uses) <= len(names) + 1
-    return found if is_small_vocabulary or len(found) > len(names) / 4 else []
+    if len(found) > len(names) / 4:
+        return found
+    # A few names do so by chance, as "tiger cat" does beside "tiger" and "Persian cat". Then all parts must be labels.
+    is_small_vocabulary = len(uses) <= len(names)
+    return [name for name in found if is_small_vocabulary and all(part in names for part in several[name])]
 
 
 def wants_one_class(form: LabelForm | None, classes: Sequence[str] | None, config: DataConfig) -> bool:

@@ -55,7 +55,7 @@ def read_json(text: str, name: str) -> Sheet:
     columns: dict[str, Column] = defaultdict(Column)
     places: list[str] = []
     for place, record in records:
-        cells = {}
+        cells: dict[str, Cell] = {}
         for title, value in _as_object(record).items():
             if isinstance(value, list) and value and all(map(_is_image_name, value)):  # stacked as channels
                 cells |= {f"{key_of(title)}{number}": cell_of(path) for number, path in enumerate(value, 1)}
