@@ -150,7 +150,7 @@ def _recombined(names: Collection[str], separator: str | None) -> list[str]:
         for name, parts in several.items()
         if at_both_ends.intersection(parts) or any(frozenset(parts) - {part} in tag_sets for part in parts)
     ]
-    if len(found) > len(names) / 4:
+    if len(found) >= len(names) / 5:
         return found
     # A few names do so by chance, as "tiger cat" does beside "tiger" and "Persian cat". Then all parts must be labels.
     is_small_vocabulary = len(uses) <= len(names)

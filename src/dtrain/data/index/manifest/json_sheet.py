@@ -22,7 +22,7 @@ from typing import Any
 
 from dtrain.data.index.image_files import is_image_name
 from dtrain.data.index.json_text import parse_json
-from dtrain.data.index.labels.cells import cell_of, title_key
+from dtrain.data.index.labels.cells import Cell, cell_of, title_key
 from dtrain.data.index.labels.columns import PATH_TITLES
 from dtrain.data.index.labels.sheet import MAX_COLUMNS, Column, Sheet
 from dtrain.data.index.spelling import split_name
