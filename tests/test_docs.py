@@ -22,7 +22,7 @@ from dtrain.cli import main
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "dtrain"
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 REFERENCE = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))
 
 # Flags of torchrun, TensorBoard and the benchmarks, and one that dtrain answers before it parses.
