@@ -96,7 +96,8 @@ def test_a_torchmetrics_object_ranks_probabilities_even_if_a_batchs_logits_look_
 
 def test_a_score_that_is_not_defined_is_nan_and_says_why(capsys):
     logits, labels = classification()
-    assert math.isnan(train_on(logits, torch.zeros_like(labels), metric="auroc", num_classes=6).val["auroc"])
+    labels[1] = labels[0]  # the first two are the test set
+    assert math.isnan(train_on(logits, labels, metric="auroc", num_classes=6).test["auroc"])
     assert "auroc cover(s) the other 0 of the 6 classes" in capsys.readouterr().out
     assert math.isnan(train_on(logits[:, 0], torch.ones(len(labels)), metric="r2", out="flat").val["r2"])
     assert "r2 is not defined on a split whose targets are all equal" in capsys.readouterr().out
@@ -185,8 +186,9 @@ def test_counted_scores_need_no_memory_and_an_evaluation_that_would_not_fit_is_r
 
 def test_a_score_that_is_not_defined_on_the_validation_set_cannot_pick_the_best():
     logits, labels = classification()
+    collection = Metrics(Classification(6), F.cross_entropy, (), ["auroc"], {})
     with pytest.raises(UserError, match="auroc is not defined on a validation set with a single class"):
-        train_on(logits, torch.zeros_like(labels), best_by="auroc", num_classes=6)
+        collection.check_can_pick(collection.best_by("auroc", None), np.zeros(9, np.int64))
     with pytest.raises(UserError, match="r2 is not defined on a validation set whose targets are all equal"):
         train_on(logits[:, 0], torch.ones(len(labels)), best_by="r2")
 

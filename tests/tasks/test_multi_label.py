@@ -120,6 +120,7 @@ def test_a_part_of_a_large_table_of_tags_is_checked_and_counted_without_a_copy()
     assert found[:3] == (digest(table[rows].tobytes()), 6000, 1000)
     assert found[3].tolist() == (rows % 3000).tolist()
     assert labels[5].tolist() == np.asarray(labels)[5].tolist() == table[1005].tolist()
+    assert (labels == 1).sum() == 7000
 
 
 def test_it_learns_and_every_command_agrees(colours, capsys):

@@ -31,6 +31,10 @@ class SelectedRows(np.lib.mixins.NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
+        arrays = [np.asarray(value) if isinstance(value, SelectedRows) else value for value in inputs]
+        return getattr(ufunc, method)(*arrays, **options)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # pickle asks for those before there is a table
             raise AttributeError(name)

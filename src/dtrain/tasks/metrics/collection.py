@@ -24,6 +24,7 @@ from dtrain.tasks.metrics.whole_split import check_memory
 _RESERVED_KEYS = ("count", "step", "lr", "grad_norm", "samples", "skipped_steps", "bad_samples")
 _BYTES_BETWEEN_RELEASES = 2**26  # of outputs
 _TRIAL_BATCH_SIZES = (2, 3, 4, 7)
+_FEWEST_TRIAL_SAMPLES = 100  # so that two readings of a metric hardly agree by chance
 _MOST_TRIAL_VALUES = 2**22  # samples times outputs
 _NAMES_FOR_TOP1 = ("accuracy", "acc")  # their spelling is closest to balanced accuracy, which is another score
 
@@ -216,7 +217,7 @@ class Metrics:
 
 def _made_up_samples(task: Task) -> tuple[Tensor, Tensor]:
     """The outputs and the labels of a model that is mostly right. They have every class, unless those are too many."""
-    count = max(sum(_TRIAL_BATCH_SIZES), min(2 * task.num_outputs, _MOST_TRIAL_VALUES // task.num_outputs))
+    count = max(_FEWEST_TRIAL_SAMPLES, min(2 * task.num_outputs, _MOST_TRIAL_VALUES // task.num_outputs))
     labels = task.example_labels(count)
     noise = torch.rand(count, task.num_outputs, generator=torch.Generator().manual_seed(0)) - 0.5
     outputs = task.outputs_from(noise)

@@ -51,7 +51,7 @@ class UsersFunction(WholeSplit):
                     failures.append(f"{reading} ({type(error).__name__}: {str(error)[:200]})")
             if len(results) > 1:
                 heeding = {key: value for key, value in results.items() if self._heeds(key, value, outputs, labels)}
-                results = heeding or dict([next(iter(results.items()))])
+                results = heeding or results
             if results:
                 return self._settle(results)
 
@@ -66,10 +66,10 @@ class UsersFunction(WholeSplit):
     def _heeds(self, reading: Reading, result: Any, outputs: Tensor, labels: Tensor) -> bool:
         """Whether other outputs change the score. `y_true == y_pred` runs on probabilities too, and is always false."""
         try:
-            other = self._call_quietly(reading, 1.5 * outputs.flip(0), labels)
+            others = [self._call_quietly(reading, 1.5 * outputs.roll(shift, 0), labels) for shift in (1, 2, 3)]
         except _UNDEFINED_ON_MADE_UP_OUTPUTS:
             return True
-        return not _agree(as_scores(result, self._name), as_scores(other, self._name))
+        return not all(_agree(as_scores(result, self._name), as_scores(other, self._name)) for other in others)
 
     def _settle(self, results: Mapping[Reading, Any]) -> list[str]:
         (self._reading, result), *others = results.items()
