@@ -314,7 +314,7 @@ def test_every_part_may_come_from_python_or_from_a_file():
         "def transform(): return T.ColorJitter(0.3)\n"
         "def loss(output, target): return torch.nn.functional.cross_entropy(output, target, reduction='none')\n"
         "def optimizer(parameters, lr): return torch.optim.RMSprop(parameters, lr)\n"
-        "def errors(output, target): return output.argmax(1) != target\n"
+        "def errors(output, target): return (output.argmax(1) != target).float().mean()\n"
         "def model(num_classes): torch.manual_seed(0); return torch.nn.Sequential(torch.nn.Flatten(), "
         "torch.nn.Linear(243, 2))\n"
     )

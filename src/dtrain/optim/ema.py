@@ -44,9 +44,11 @@ class Ema:
         # The decay rises from 0, or a short run's average would be mostly its random start.
         weight = 1 - min(self._decay, (update_number - 1) / (update_number + 9))
         if self._trained:
-            torch._foreach_lerp_(*zip(*self._trained, strict=True), weight)  # type: ignore[call-overload]
+            trailing, trained = zip(*self._trained, strict=True)
+            torch._foreach_lerp_(trailing, trained, weight)
         if self._frozen:
-            torch._foreach_copy_(*zip(*self._frozen, strict=True))
+            copies, frozen = zip(*self._frozen, strict=True)
+            torch._foreach_copy_(copies, frozen)
         for places in self._buffers.values():
             averages = [getattr(averaged, name) for averaged, _, name in places]
             _update_buffers(averages, [getattr(layer, name) for _, layer, name in places], weight)
