@@ -68,3 +68,15 @@ def test_each_command_leaves_the_runs_inputs_as_they_are(tmp_path):
         with pytest.raises(UserError, match="is an input"):
             train(**settings, **{parent: "run"}, fresh=True)
     assert not Path("run.old-1").exists()
+
+
+def test_eval_and_compare_leave_a_class_list_of_their_own_files_name(tmp_path):
+    write_folder(tmp_path / "photos", 4, ["ant", "bee"])
+    for name in ("per_class.csv", "out_of_fold.csv"):
+        Path(name).write_text("ant\nbee\n")
+    for fold in (0, 1):
+        train(**SHORT, data="photos", classes="out_of_fold.csv", image_size=16, folds=2, fold=fold, out=f"runs/{fold}")
+
+    for command in ("eval runs/0 --classes per_class.csv --out .", "compare runs --out-of-fold --out ."):
+        with pytest.raises(UserError, match="is an input"):
+            main.run(command.split())

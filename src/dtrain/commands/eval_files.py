@@ -21,6 +21,9 @@ from dtrain.tasks.threshold_curves import draw_curves
 from dtrain.trackers.tensorboard import TensorBoard
 
 _EVENTS_SUFFIX = ".dtrain-eval"
+_TABLES = ("predictions", "per_class", "per_target", "confusion", "mistakes")
+_PICTURES = ("per_class", "confusion", "mistakes", "roc", "precision_recall")
+FILES = (scored_samples.FILE_NAME, *(f"{name}.csv" for name in _TABLES), *(f"{name}.png" for name in _PICTURES))
 
 
 def write_eval_files(

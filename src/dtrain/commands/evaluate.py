@@ -1,7 +1,7 @@
 """`dtrain eval`: score a run, or pretrained weights, on every sample of a split."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dtrain.commands.eval_files import write_eval_files
+from dtrain.commands.eval_files import FILES, write_eval_files
 from dtrain.commands.eval_intervals import find_intervals, log_intervals
 from dtrain.config import Config
 from dtrain.config.python_objects import is_placeholder
@@ -25,6 +25,7 @@ from dtrain.distributed.launch import launch
 from dtrain.distributed.world import World
 from dtrain.engine import validation
 from dtrain.runs import inference_setup, own_modules, parts, weights_checks
+from dtrain.runs.own_inputs import refuse_to_replace
 from dtrain.runs.parts import Objects
 from dtrain.runs.resolve import resolve
 from dtrain.runs.scored_split import ScoredSplit, split_to_score
@@ -73,7 +74,8 @@ def evaluate_run(run: str | None, ema: bool, split: str | None, out: str | None,
     """Every rank must call this. It returns the result on rank 0, and None on the others."""
     with launch(Config(**flags)) as (world, _):
         configure_logging(world.rank)
-        results = score_split(run, ema, split, flags, world)
+        targets = [Path(out).expanduser() / name for name in FILES] if out else []
+        results = score_split(run, ema, split, flags, world, targets=targets)
         if results is None:
             return None
         scores, samples, hidden = results.scores, results.samples, results.hidden_scores
@@ -95,13 +97,21 @@ def evaluate_run(run: str | None, ema: bool, split: str | None, out: str | None,
 
 
 def score_split(
-    run: str | None, ema: bool, split: str | None, flags: dict[str, Any], world: World, keep_outputs: bool = False
+    run: str | None,
+    ema: bool,
+    split: str | None,
+    flags: dict[str, Any],
+    world: World,
+    keep_outputs: bool = False,
+    targets: Sequence[Path] = (),
 ) -> SplitResults | None:
     """Every rank must call this. It runs the model over the split, and returns the results on rank 0.
 
     Of a large split it keeps the outputs only if a score or the predictions need them, or with `keep_outputs`.
+    `targets` are the files that the caller will write, and none may be an input.
     """
     trained = inference_setup.open_weights(run, ema, flags)
+    refuse_to_replace(targets, vars(trained.config), trained.weights.settings, run=trained.weights.name)
     if split is None and "test_data" in flags and "val_data" not in flags:
         split = "test"
     chosen = split_to_score(trained, split, world)

@@ -12,6 +12,7 @@ from dtrain.commands.compare.report import Comparison
 from dtrain.commands.compare.stored_runs import StoredRun
 from dtrain.config.comparing import CompareConfig
 from dtrain.errors import UserError, did_you_mean
+from dtrain.runs.own_inputs import refuse_to_replace
 from dtrain.runtime.logs import log
 from dtrain.tasks import task_named
 from dtrain.tasks.one_against_rest import RANKED
@@ -45,6 +46,8 @@ def add_intervals(comparison: Comparison, settings: CompareConfig, eval_flags: d
         raise UserError(f"Some runs of {comparison.rows[0].name} have no {settings.split} scores. Name the other runs.")
     if settings.out_of_fold:
         check_folds(rows)
+        of_runs = [run.settings for row in comparison.rows for run in row.runs]
+        refuse_to_replace([out / "out_of_fold.csv", out / "mislabelled.csv"], eval_flags, *of_runs)
 
     ranks = any(key in RANKED for key in comparison.keys)
     first = pool_of(rows[0], predictions, with_outputs=ranks or settings.out_of_fold)
