@@ -130,9 +130,9 @@ def check_ddp(out):
 
 
 def check_sync_bn(out):
-    uneven = train(new_conv_net(), out / "uneven", sync_bn=True, micro_batch_size=4)
+    uneven = train(new_conv_net(), out / "uneven", sync_bn=CUDA, micro_batch_size=4)
     require(uneven.status == "finished", "The run with uneven micro-batches did not finish.")
-    difference = difference_from_a_plain_loop(new_conv_net(), out / "whole", sync_bn=True)
+    difference = difference_from_a_plain_loop(new_conv_net(), out / "whole", sync_bn=CUDA)
     finding = f"The update differs by {difference:.1e} of it from a plain loop's, whose norms see the whole batch."
     if not CUDA:
         return {"verdict": "not checked", "finding": f"On the CPU each rank keeps its own statistics. {finding}"}

@@ -78,11 +78,11 @@ def test_a_cache_says_what_jpegtran_would_gain_and_is_replaced_once_it_is_there(
     assert len(cached_files()) == 1
 
 
-def test_a_damaged_jpeg_is_still_named_through_an_encoded_cache(capsys):
+def test_a_damaged_jpeg_is_still_named_through_an_encoded_cache():
     path = Path("d/bee/001.jpg")
     path.write_bytes(path.read_bytes()[:5000] + path.read_bytes()[9000:])
-    batch("d", cache="encoded", crop_scale=(1, 1), crop_ratio=(290 / 210, 290 / 210))
-    assert "bee/001.jpg has lost some of its picture" in "".join(capsys.readouterr())
+    with pytest.raises(UserError, match=r"bee/001\.jpg: it has lost some of its picture"):
+        batch("d", cache="encoded", crop_scale=(1, 1), crop_ratio=(290 / 210, 290 / 210))
 
 
 def test_a_cache_for_grey_training_rewrites_nothing_since_its_jpegs_are_decoded_whole(logged):
@@ -116,7 +116,7 @@ def test_a_broken_jpegtran_does_not_give_a_pack_without_markers(monkeypatch):
 def test_a_seekable_pack_gives_a_plain_packs_batches_without_jpegtran(without_jpegtran):
     assert run(["pack", "d", "plain"]) == 0
     assert run(["pack", "d", "seekable", "--seekable"]) == 0
-    with pytest.raises(UserError, match="does not hold this data packed with these settings"):
+    with pytest.raises(UserError, match="is not known to hold this data packed with these settings"):
         run(["pack", "d", "plain", "--seekable"])
     without_jpegtran()
     assert batch("seekable").equal(batch("plain"))
