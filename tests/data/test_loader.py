@@ -169,14 +169,13 @@ def test_progressive_resizing_grows_in_stages(photos):
     assert [images.shape[-1] for _ in range(2) for images, _ in loader] == [16, 16, 24, 24, 32, 32, 40, 40]
 
 
-@pytest.mark.parametrize(
-    ("given", "expected"), [([0.5], [0.5] * 6), ([0.1, 0.2, 0.3], [0.1, 0.2, 0.3] * 2), ([0.1, 0.3], [0.2] * 6)]
-)
-def test_stacked_images_share_their_geometry_and_the_mean_adapts(photos, given, expected, capsys):
+@pytest.mark.parametrize(("given", "expected"), [([0.5], [0.5] * 6), ([0.1, 0.2, 0.3], [0.1, 0.2, 0.3] * 2)])
+def test_stacked_images_share_their_geometry_and_the_mean_adapts(photos, given, expected):
     pairs = [((image, image.copy()), label) for image, label in datasets.ImageFolder(photos / "val")]
     settings = {"image_size": 16, "rotate": 20, "color_jitter": 0.4, "mean": 0.5}
     images = global_batches(pairs, batch_size=15, **settings)[0][0]
     assert images.shape[1] == 6 and torch.equal(images[:, :3], images[:, 3:])
     raw, shifted = (next(iter(dtrain.Loader(pairs, 2, image_size=8, mean=mean, std=1)))[0] for mean in (0, given))
     assert (raw - shifted)[0, :, 0, 0].tolist() == pytest.approx(expected, abs=1e-6)
-    assert ("their average" in "".join(capsys.readouterr())) == (len(given) == 2)
+    with pytest.raises(ValueError, match="--mean has 2 values for 6"):
+        dtrain.Loader(pairs, 2, image_size=8, mean=[0.1, 0.3])
