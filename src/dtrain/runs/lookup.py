@@ -228,7 +228,8 @@ class Lookup:
         world = self._world if self._start and header["given_is_known"] else None
         weights = None if "pretrained" in candidate.outdated_parents else trained.find_weights(self.command)
         with quiet():
-            today = resolve(self.command, dataset.splits["train"], dataset.task, weights, world)
+            command = self.command.overridden(has_deep_images=candidate.config.has_deep_images)
+            today = resolve(command, dataset.splits["train"], dataset.task, weights, world)
         return [settings.in_words(name, header, today) for name in settings.unequal(names, header, today)]
 
     def _compare_length_and_weights(self, candidate: _Candidate, plan: Plan) -> list[str]:
