@@ -83,7 +83,8 @@ def test_the_training_loss_of_tags_is_that_of_the_whole_batch(launch):
 
 def first_batches(labels):
     data = known_outputs.Numbered(range(len(labels)), labels)
-    loader = dtrain.Loader(data, 14, task="multi-label", augment="none", dtype=torch.uint8, device="cpu", workers=0)
+    tags = {"task": "multi-label", "minus_one": "unknown"}
+    loader = dtrain.Loader(data, 14, **tags, augment="none", dtype=torch.uint8, device="cpu", workers=0)
     return list(loader)[:2]
 
 

@@ -64,6 +64,7 @@ for size in (1, 10):
         *known_outputs.tags(),
         parts={"metric": {"hamming": classification.MultilabelHammingDistance(6, average="micro", ignore_index=-1)}},
         task="multi-label",
+        minus_one="unknown",  # no sample lacks a fox
         metric=known_outputs.OF_TAGS,
         eval_batch_size=size,
         out=f"tags-{size}",
