@@ -16,7 +16,7 @@ from measuring import compared, interleaved, markdown, spread
 from turns import Contender
 
 import dtrain
-from dtrain.data.transforms import opencv
+from dtrain.data.transforms import kernels
 
 # The libraries that may be missing, by the name of their loader.
 MODULES = {"timm": "timm", "DALI": "nvidia.dali", "Albumentations": "albumentations", "SPDL": "spdl.io", "FFCV": "ffcv"}
@@ -32,7 +32,7 @@ class Contest(NamedTuple):
 
 
 def ours(data, job, **settings):
-    opencv.turn_off_threads()
+    kernels.turn_off_threads()
     settings = {"cache": "none", **job._asdict(), **settings}
     settings["color_jitter"] = [job.color_jitter] if job.color_jitter else []
     # With `read_ahead=0` three batches are under way, about as many as in the other loaders.

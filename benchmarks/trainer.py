@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchvision.transforms import v2
 
 import dtrain
-from dtrain.distributed.devices import autocast_dtype
+from dtrain.distributed.launch import autocast_dtype
 from dtrain.runtime.resources import cores, reuse_freed_memory
 
 CUDA = torch.cuda.is_available()

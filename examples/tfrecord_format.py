@@ -15,8 +15,7 @@ import numpy as np
 
 import dtrain
 from dtrain.data.index.formats import FORMATS, Format, Request
-from dtrain.data.index.strings import Strings
-from dtrain.data.index.table import Table, places_in_one_file
+from dtrain.data.index.table import Strings, Table, places_in_one_file
 from dtrain.data.sources.base import WHOLE
 from dtrain.errors import UserError
 

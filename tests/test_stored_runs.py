@@ -39,7 +39,7 @@ from support.torchvision_kernels import warp_with_torchvisions_edge
 import dtrain
 from dtrain.cli import main
 from dtrain.data.transforms import jpeg, jpeg_regions, kernels
-from dtrain.data.transforms.box import Box
+from dtrain.data.transforms.resampling import Box
 from dtrain.errors import UserError
 
 pytestmark = pytest.mark.slow

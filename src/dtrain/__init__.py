@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from dtrain.distributed.meters import AverageMeter
     from dtrain.engine.callbacks import Report
     from dtrain.engine.train_step import TrainBatch
-    from dtrain.tasks.metrics.accuracy import accuracy
+    from dtrain.tasks.metrics.base import accuracy
 
 __all__ = [
     "AverageMeter",
@@ -37,7 +37,7 @@ _MODULES = {
     "Report": "engine.callbacks",
     "Result": "commands.train",
     "TrainBatch": "engine.train_step",
-    "accuracy": "tasks.metrics.accuracy",
+    "accuracy": "tasks.metrics.base",
     "load_model": "commands.load_model",
     "subsets": "commands.subsets",
     "train": "commands.train",

@@ -7,14 +7,14 @@ import threading
 
 import pytest
 
-from dtrain.runtime import progress
-from dtrain.runtime.progress import last_progress, progress_bar, track
+from dtrain.runtime import logs
+from dtrain.runtime.logs import last_progress, progress_bar, track
 
 
 @pytest.fixture
 def at_once(monkeypatch):
     for name in ("_HIDDEN_SECONDS", "_REDRAW_SECONDS", "_PLAIN_LINE_SECONDS"):
-        monkeypatch.setattr(progress, name, -1.0)
+        monkeypatch.setattr(logs, name, -1.0)
 
 
 def in_a_thread(work):
@@ -50,7 +50,7 @@ def test_a_log_gets_plain_lines(at_once, logged):
 def test_nested_bars_share_the_terminal_and_give_it_back(at_once, monkeypatch, capsys):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(progress, "on_terminal", lambda: True)
+    monkeypatch.setattr(logs, "on_terminal", lambda: True)
     streams = sys.stdout, sys.stderr
     for _ in track(range(2), 2, "Outer [red]"):
         list(track(range(3), 3, "Inner"))

@@ -6,7 +6,7 @@ import pytest
 from support.slurm import slurm, submit
 
 from dtrain.distributed import gpu_binding
-from dtrain.distributed.devices import gpu_index
+from dtrain.distributed.launch import gpu_index
 from dtrain.errors import UserError
 
 pytestmark = pytest.mark.xdist_group("slurm")

@@ -14,7 +14,7 @@ from dtrain import Config
 from dtrain.data.facts import FACTS
 from dtrain.data.loading import cache, workers
 from dtrain.data.loading.batch_loader import BatchLoader
-from dtrain.data.loading.buffers import BufferPool
+from dtrain.data.loading.workers import BufferPool
 from dtrain.data.sampling.sampler import EvalSampler
 from dtrain.data.sources.base import Source
 from dtrain.data.sources.view import View

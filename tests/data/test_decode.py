@@ -16,8 +16,8 @@ from support.images import encoded, picture
 import dtrain
 from dtrain.cli.main import run
 from dtrain.data.transforms import geometry, jpeg
-from dtrain.data.transforms.box import Box
 from dtrain.data.transforms.decode import decode, open_picture
+from dtrain.data.transforms.resampling import Box
 from dtrain.errors import BadImage
 
 RED, GREY = (200, 40, 10), (100, 100, 100)

@@ -14,9 +14,9 @@ from support.runs import saved, summary, train
 from torchvision import transforms
 
 import dtrain
-from dtrain.data.loading import keeping
+from dtrain.data.loading import batch_loader
 from dtrain.data.transforms import geometry, resampling
-from dtrain.data.transforms.box import Box
+from dtrain.data.transforms.resampling import Box
 from dtrain.runtime import resources
 
 GB = 10**9
@@ -140,5 +140,5 @@ def test_all_ranks_of_a_node_must_fit_into_what_their_cgroup_has_left(monkeypatc
     )
     monkeypatch.setattr(resources.psutil.Process, "memory_info", lambda self: type("Info", (), {"rss": 10**8}))
     assert resources.free_memory() == 200_000_000
-    assert keeping.fits_easily(10_000_000, ranks_on_node=4)
-    assert not keeping.fits_easily(10_000_000, ranks_on_node=8)
+    assert batch_loader.fits_easily(10_000_000, ranks_on_node=4)
+    assert not batch_loader.fits_easily(10_000_000, ranks_on_node=8)

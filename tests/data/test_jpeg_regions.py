@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from support.images import encoded, picture
 
 from dtrain.data.transforms import geometry, jpeg, jpeg_regions, seekable
-from dtrain.data.transforms.box import Box
+from dtrain.data.transforms.resampling import Box
 from dtrain.errors import BadImage
 
 SAMPLINGS = ["444", "422", "420", "440", "411", "Gray"]

@@ -166,7 +166,7 @@ def test_workers_forked_from_a_host_with_opencv_threads_give_the_same_bytes():
 def test_a_broken_opencv_is_named_with_its_cure(tmp_path, broken):
     (tmp_path / "cv2.py").write_text(broken)
     done = subprocess.run(
-        [sys.executable, "-c", "import dtrain.data.transforms.opencv"], capture_output=True, text=True
+        [sys.executable, "-c", "import dtrain.data.transforms.kernels"], capture_output=True, text=True
     )
     assert "UserError: Cannot import OpenCV" in done.stderr
     assert "pip install opencv-python-headless" in done.stderr
@@ -174,7 +174,7 @@ def test_a_broken_opencv_is_named_with_its_cure(tmp_path, broken):
 
 @pytest.mark.processes
 def test_importing_opencv_leaves_the_library_path_alone():
-    program = "import os, dtrain.data.transforms.opencv; print(os.environ['LD_LIBRARY_PATH'])"
+    program = "import os, dtrain.data.transforms.kernels; print(os.environ['LD_LIBRARY_PATH'])"
     environment = os.environ | {"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "/own")}
     done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, check=True)
     assert done.stdout.strip() == environment["LD_LIBRARY_PATH"]

@@ -13,10 +13,10 @@ from support.images import encoded, picture, write_folder
 import dtrain
 from dtrain.cli.main import run
 from dtrain.data.transforms import geometry
-from dtrain.data.transforms.box import Box
 from dtrain.data.transforms.decode import decode, open_picture
 from dtrain.data.transforms.geometry import resized_crop
 from dtrain.data.transforms.jpeg_damage import find_loss
+from dtrain.data.transforms.resampling import Box
 from dtrain.errors import BadImage, UserError
 
 

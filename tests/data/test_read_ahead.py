@@ -15,7 +15,7 @@ import torch
 
 import dtrain
 from dtrain import Config
-from dtrain.data.loading import read_ahead
+from dtrain.data.loading import batch_loader
 from dtrain.data.loading.batch_loader import BatchLoader
 from dtrain.data.loading.ring import Ring
 from dtrain.data.sampling.order import Lanes, Order
@@ -198,7 +198,7 @@ def test_reading_further_ahead_stays_within_the_blocks_that_the_cache_keeps(open
     for step in range(40):
         loader.get(step)
         depths.append(len(submitted) - step)
-        further_ahead = submitted[step + read_ahead.LEAST_DEPTH :]
+        further_ahead = submitted[step + batch_loader.LEAST_DEPTH :]
         assert {index // 20 for batch in further_ahead for index in batch} <= set(source.kept)
     assert max(depths) >= 9  # two blocks hold ten batches
 
@@ -303,12 +303,12 @@ def test_workers_that_are_stuck_in_a_read_end_with_their_parent(open_loader, is_
 )
 def test_the_depth_follows_the_memory_of_a_node_with_eight_ranks(monkeypatch, batch_bytes, budget, free, depth):
     monkeypatch.setattr(resources, "free_memory", lambda: free)
-    assert read_ahead.training_depth(batch_bytes, budget, ranks_on_node=8) == depth
+    assert batch_loader.training_depth(batch_bytes, budget, ranks_on_node=8) == depth
 
 
 def test_the_first_batches_are_shared_by_all_workers_and_later_ones_cost_fewer_messages():
-    assert [read_ahead.parts_of_batch(256, 16, place) for place in (1, 3, 8, 13, 32)] == [16, 16, 8, 5, 2]
-    assert read_ahead.parts_of_batch(5, 16, place=1) == 5
+    assert [batch_loader.parts_of_batch(256, 16, place) for place in (1, 3, 8, 13, 32)] == [16, 16, 8, 5, 2]
+    assert batch_loader.parts_of_batch(5, 16, place=1) == 5
 
 
 @pytest.mark.parametrize(("train", "depth"), [(True, 10), (False, 3)])

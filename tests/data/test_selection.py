@@ -7,7 +7,7 @@ from support.images import numbers_in, write_shards
 from support.servers import serving
 
 import dtrain
-from dtrain.data.sampling import selection
+from dtrain.data.sampling import order
 from dtrain.data.sources.arrays import ArraySource
 from dtrain.data.sources.view import View
 
@@ -24,7 +24,7 @@ def keys(source):
 @given(st.lists(st.integers(4, 80), min_size=1, max_size=8), st.floats(0.1, 0.6), st.integers(0, 9))
 def test_the_validation_fraction_has_its_size_and_is_stratified(sizes, fraction, seed):
     source = source_of(sizes)
-    val = View(source, np.flatnonzero(selection.hold_out(source, source.labels, fraction, seed)))
+    val = View(source, np.flatnonzero(order.hold_out(source, source.labels, fraction, seed)))
     assert abs(len(val) - fraction * sum(sizes)) <= 1
     assert (
         abs(np.bincount(val.labels, minlength=len(sizes)) - fraction * np.array(sizes)) <= 1 + 0.04 * np.array(sizes)
@@ -33,8 +33,8 @@ def test_the_validation_fraction_has_its_size_and_is_stratified(sizes, fraction,
 
 def test_subsets_follow_the_seed_and_can_be_balanced():
     source = source_of([200, 30, 4])
-    assert keys(selection.subset(source, 20, 0, False)) != keys(selection.subset(source, 20, 1, False))
-    assert np.bincount(selection.subset(source, 24, 0, True).labels).tolist() == [10, 10, 4]
+    assert keys(order.subset(source, 20, 0, False)) != keys(order.subset(source, 20, 1, False))
+    assert np.bincount(order.subset(source, 24, 0, True).labels).tolist() == [10, 10, 4]
 
 
 @pytest.mark.parametrize("select", ["random", "first", "balanced"])

@@ -30,7 +30,7 @@ from torch import nn
 
 import dtrain
 from dtrain.cli import main
-from dtrain.distributed.devices import gpu_index
+from dtrain.distributed.launch import gpu_index
 from dtrain.distributed.slurm_store import first_host
 from dtrain.distributed.world import Place, place_from
 from dtrain.errors import UserError

@@ -8,7 +8,7 @@ from support.runs import free_port, wait_until
 
 from dtrain.distributed import rendezvous, slurm_store
 from dtrain.distributed.world import Place
-from dtrain.runtime.progress import current_waits
+from dtrain.runtime.logs import current_waits
 
 
 def start_connecting(rank):

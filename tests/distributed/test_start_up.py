@@ -27,7 +27,7 @@ def model_that(*lines, timeout=TIMEOUT):
     Path("slow.py").write_text(
         "import functools, os, pathlib, signal, time, torch, torch.distributed as dist\n"
         "from dtrain.runtime.files import locked\n"
-        "from dtrain.runtime.progress import slow_call, track\n"
+        "from dtrain.runtime.logs import slow_call, track\n"
         f"{SHORTEN_TIMEOUT}\n"
         "@functools.cache\n"
         "def misbehave(rank):\n"
@@ -103,7 +103,7 @@ def test_ranks_wait_for_as_long_as_another_ranks_worker_makes_progress():
 
 def test_a_slow_call_gets_a_longer_limit_on_every_rank_but_not_for_ever():
     model = model_that(
-        f"import dtrain.runtime.progress as progress; progress._SLOW_CALL_SECONDS = {2 * TIMEOUT}",
+        f"import dtrain.runtime.logs as progress; progress._SLOW_CALL_SECONDS = {2 * TIMEOUT}",
         "if rank == 1:",
         f"    with slow_call('Compiling'): time.sleep({2 * TIMEOUT}); print('so far, so good'); time.sleep(600)",
     )

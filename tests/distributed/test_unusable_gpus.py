@@ -7,7 +7,7 @@ import torch
 from support.runs import train
 
 from dtrain.distributed import gpu_binding
-from dtrain.distributed.devices import choose_device
+from dtrain.distributed.launch import choose_device
 from dtrain.errors import UserError
 
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12020). Please update your GPU driver"

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support.own_steps import train_with
 from support.runs import wait_until
 
-from dtrain.runtime.progress import last_progress
+from dtrain.runtime.logs import last_progress
 
 pytestmark = pytest.mark.slow
 

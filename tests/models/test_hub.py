@@ -23,7 +23,7 @@ from dtrain import models
 from dtrain.cli import main
 from dtrain.errors import UserError
 from dtrain.models.hub import names
-from dtrain.optim.groups import parameter_groups
+from dtrain.optim.optimizers import parameter_groups
 from dtrain.runs import trained
 
 SHORT = {"steps": 2, "batch_size": 8, "max_samples": 16, "workers": 0, "lr": 0.01}

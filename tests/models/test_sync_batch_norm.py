@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from dtrain import Config
-from dtrain.engine.batch_split import micro_batch_rows
+from dtrain.engine.ddp import micro_batch_rows
 from dtrain.errors import UserError
 from dtrain.models.drop_path import add_drop_path
 from dtrain.models.modes import BatchNorm

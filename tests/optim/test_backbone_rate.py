@@ -12,7 +12,7 @@ from torchvision.ops import Conv2dNormActivation
 
 from dtrain import Config
 from dtrain.errors import UserError
-from dtrain.optim.groups import parameter_groups
+from dtrain.optim.optimizers import parameter_groups
 
 AUTO = {"optimizer": "adamw", "backbone_lr_scale": "auto"}
 SHORT = {"max_samples": 48, "batch_size": 8, "epochs": 1, "workers": 0}

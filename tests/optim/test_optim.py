@@ -16,8 +16,7 @@ from torch.optim import swa_utils
 from dtrain import Config
 from dtrain.optim import schedule
 from dtrain.optim.ema import Ema
-from dtrain.optim.groups import parameter_groups
-from dtrain.optim.optimizers import build_optimizer
+from dtrain.optim.optimizers import build_optimizer, parameter_groups
 from dtrain.optim.skipping import step_if_finite
 from dtrain.tasks.classification import Classification
 

@@ -14,18 +14,18 @@ from hypothesis import strategies as st
 from support.memory import add_image, write_images
 
 from dtrain import Config
-from dtrain.commands.data_summary import describe_data
+from dtrain.commands.announce import describe_data
 from dtrain.config.recipes import stored
 from dtrain.data.index.categories import Categories
-from dtrain.data.loading.bad_samples import Place
+from dtrain.data.loading.reading import Place
 from dtrain.data.sampling.folds import keep_copies_together
-from dtrain.data.sampling.ranges import Ranges
 from dtrain.data.sources.base import Source
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.models.weights import Weights
 from dtrain.runs import split
 from dtrain.runs.dataset import Dataset, Part, open_for_training
+from dtrain.runs.split_record import Ranges
 from dtrain.tasks import task_named
 
 SAME = ([], [], [])

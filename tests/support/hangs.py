@@ -7,7 +7,7 @@ from pathlib import Path
 
 def be_patient_until_a_cue():
     """A process's `set_up`. It makes progress until the tiny model has acted on a cue, on any rank."""
-    from dtrain.runtime.progress import progress_bar
+    from dtrain.runtime.logs import progress_bar
 
     def advance_until_then():
         with progress_bar("Waiting for the cue") as advance:

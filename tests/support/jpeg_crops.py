@@ -8,7 +8,7 @@ import numpy as np
 import simplejpeg
 
 from dtrain.data.transforms import jpeg, jpeg_regions
-from dtrain.data.transforms.box import Box
+from dtrain.data.transforms.resampling import Box
 from dtrain.errors import BadImage
 from support.images import encoded, picture
 

@@ -20,8 +20,8 @@ from dtrain.data.index.formats import Request
 from dtrain.data.index.manifest import open_manifest
 from dtrain.data.index.shards import index_file, tar
 from dtrain.data.store.byte_cache import Opened
+from dtrain.data.store.reader import TableSource
 from dtrain.data.store.shard import Shard
-from dtrain.data.store.table_source import TableSource
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from support import jpeg_crops

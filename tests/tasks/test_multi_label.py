@@ -20,7 +20,7 @@ from support.runs import NETS, assert_same_run, cue, saved, train
 
 import dtrain
 from dtrain.cli import main
-from dtrain.data.sampling.selection import hold_out
+from dtrain.data.sampling.order import hold_out
 from dtrain.data.sources.arrays import ArraySource
 from dtrain.data.sources.view import View
 from dtrain.errors import UserError

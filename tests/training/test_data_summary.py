@@ -8,7 +8,7 @@ from support.images import numbered, write_folder, write_shards, write_tar
 from support.runs import train
 
 from dtrain import Config
-from dtrain.commands.data_summary import describe_data
+from dtrain.commands.announce import describe_data
 from dtrain.distributed.world import World
 from dtrain.runs.dataset import open_for_training
 

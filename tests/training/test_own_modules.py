@@ -69,9 +69,7 @@ def test_a_loss_resumes_exactly(is_the_same_object):
 @pytest.mark.processes
 @pytest.mark.parametrize(("setting", "name"), [("loss", "Calibrated"), ("train_step", "CalibratedStep")])
 def test_two_ranks_average_and_restore_a_parts_parameters(setting, name):
-    Path("net.py").write_text(
-        "from support.own_steps import new_model\nnet = lambda num_classes: new_model()\n"
-    )
+    Path("net.py").write_text("from support.own_steps import new_model\nnet = lambda num_classes: new_model()\n")
     words = flags(**SETTINGS, model="net.py:net", **{setting: f"{own_losses.__file__}:{name}"})
     run(2, *words, "--steps", 3)
     run(2, *words)

@@ -14,7 +14,7 @@ from support.runs import tiny_flags, train
 from dtrain.cli.main import run
 from dtrain.commands.doctor import timing
 from dtrain.data.loading import advice
-from dtrain.data.store.table_source import TableSource
+from dtrain.data.store.reader import TableSource
 from dtrain.data.transforms.pipeline import Pipeline
 from dtrain.engine import loop
 from dtrain.engine.trainer import Trainer

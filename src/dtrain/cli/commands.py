@@ -3,21 +3,27 @@
 A command is a function of a parser and the words after the command's name, and it returns the exit status. Its
 docstring is its description in `--help`. Whatever needs torch is imported only after the flags have been read, so
 that `--help` and a mistyped flag are answered at once.
+
+The `dtrain` command owns its process, so it does this. The library never does: a program that
+calls `dtrain.train` keeps its own allocator, garbage collector and warning filters.
 """
 
 import dataclasses
+import gc
 import os
+import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from dtrain.cli.flags import Parser, as_words
-from dtrain.cli.process import prepare_process
 from dtrain.config import SECTIONS, Config, DataConfig
 from dtrain.config.comparing import CompareConfig
 from dtrain.config.packing import PackConfig
 from dtrain.config.recipes import recipe_names
 from dtrain.config.slurm import LocalSweepConfig, SlurmConfig, SuperviseConfig, read_site
 from dtrain.config.values import checked
+from dtrain.runtime.resources import reuse_freed_memory
 from dtrain.runtime.signals import catch_signals
 
 Words = Sequence[str]
@@ -35,6 +41,9 @@ _PREDICT_SETTINGS = _INFERENCE_SETTINGS - _FOLD_SETTINGS - {"loss", "metric", "v
 # Packing keeps no decoded images, but it may download shards into the cache.
 _PACK_SETTINGS = {name for name in _DATA_SETTINGS - {"data"} if "cache" not in name} | {"cache_dir", "cache_size"}
 _REPLAY_SETTINGS = {"data", "data_root", "classes", "cache_dir", "cache_size", "workers", "transform"}
+
+_REUSED_BYTES_FOR_IMAGES = 2**27  # 128 MB
+_REUSED_BYTES_FOR_ACTIVATIONS = 2**31 - 1  # 2 GB, the most that glibc takes
 
 
 def _read_train_flags(parser: Parser, words: Words) -> dict[str, Any]:
@@ -291,3 +300,33 @@ COMMANDS: dict[str, Callable[[Parser, Words], int]] = {
     "replay": replay,
     "doctor": doctor,
 }
+
+
+def prepare_process(device: str | None = None) -> None:
+    """Import torch and tune the process. A command calls this once, before it imports anything that needs torch.
+
+    Args:
+        device: The value of `--device`, or None for a command that runs no model over a data set.
+    """
+    _import_torch_quickly()
+    from dtrain.data.transforms import kernels
+    from dtrain.distributed.launch import uses_gpu
+
+    kernels.turn_off_threads()  # the loader's workers are all the threads that images need
+    if device is not None and not uses_gpu(device):
+        reuse_freed_memory(_REUSED_BYTES_FOR_ACTIVATIONS)
+    else:
+        reuse_freed_memory(_REUSED_BYTES_FOR_IMAGES)
+    # DDP says this of 1x1 convolutions in channels-last layout, whose two layouts are the same in memory.
+    warnings.filterwarnings("ignore", "Grad strides do not match")
+
+
+def _import_torch_quickly() -> None:
+    """Keep the garbage collector from walking torch's objects again and again as they load, and once more at exit."""
+    if "torch" in sys.modules:
+        return
+    gc.disable()
+    import torchvision  # noqa: F401
+
+    gc.freeze()
+    gc.enable()

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from dtrain.config import Config, labels, own_code, values
+from dtrain.config import Config, labels, values
 from dtrain.errors import UserError, did_you_mean
 
 _WITHOUT_A_FLAG = {"has_deep_images", "derived", "stored_class_list", "label_form"}
@@ -122,7 +122,7 @@ def _take_run_from_metrics(given: dict[str, Any]) -> None:
     """In `dtrain eval --metric f1 RUN`, argparse gives both words to `--metric`. The last one is then RUN."""
     metrics = given.get("metric", [])
     lacks_its_run = "run" in given and given["run"] is None
-    if lacks_its_run and len(metrics) > 1 and not own_code.names_code(metrics[-1]) and _may_be_run(metrics[-1], given):
+    if lacks_its_run and len(metrics) > 1 and not values.names_code(metrics[-1]) and _may_be_run(metrics[-1], given):
         given["run"] = metrics.pop()
 
 
@@ -152,7 +152,7 @@ def _syntax(field: dataclasses.Field[Any]) -> dict[str, Any]:
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
     takes_words = get_origin(kind) is tuple and get_args(kind)[0] not in (int, float)
-    if takes_words or parse in (values.keywords, own_code.metrics):  # given twice, these add up
+    if takes_words or parse in (values.keywords, values.metrics):  # given twice, these add up
         return {"nargs": "+", "action": "extend", "metavar": metavar}
     if get_origin(kind) is tuple or parse in (values.locations, labels.fields):
         return {"nargs": "+", "metavar": metavar}

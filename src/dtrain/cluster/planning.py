@@ -8,7 +8,7 @@ from dtrain.cluster import status
 from dtrain.cluster.cores import warn_of_too_few_cores
 from dtrain.config import Config
 from dtrain.distributed.world import World
-from dtrain.engine.batch_split import micro_batch_rows
+from dtrain.engine.ddp import micro_batch_rows
 from dtrain.engine.trainer import Trainer
 from dtrain.errors import UserError
 from dtrain.models.sync_batch_norm import synchronize_batch_norms

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from dtrain.config import Config
-from dtrain.distributed.devices import uses_gpu
+from dtrain.distributed.launch import uses_gpu
 from dtrain.errors import UserError
 from dtrain.runtime import resources
 

@@ -5,13 +5,15 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from dtrain.commands.data_summary import describe_data
+from dtrain.config import DataConfig
 from dtrain.distributed.world import World
 from dtrain.engine.train_step import auxiliary_weight
 from dtrain.engine.trainer import Trainer
 from dtrain.errors import abbreviate
+from dtrain.runs.dataset import Dataset, describe_draw, lacking_classes
 from dtrain.runs.plan import Plan
 from dtrain.runs.provenance import numerics_changes
+from dtrain.runs.split_record import NOT_LOOKED_FOR
 from dtrain.runtime.logs import log
 from dtrain.trackers.console import format_scores
 
@@ -94,3 +96,44 @@ def ending(summary: Mapping[str, Any], folder: Path, hidden: Collection[str]) ->
     for name in ("best", "test"):
         if summary[name]:
             log.info(f"  {name}: {format_scores(summary[name], hidden)}")
+
+
+def describe_data(dataset: Dataset, config: DataConfig) -> list[str]:
+    """The splits and where each comes from, the fields that are read, and the training labels. For example::
+
+    Data: 40 train, 10 val; 2 classes
+      train: photos
+      val: held out by --val-fraction 0.2
+      classes: cat (24), dog (16)
+    """
+    splits, task = dataset.splits, dataset.task
+    counts = ", ".join(f"{len(source):,} {split}" for split, source in splits.items())
+    details = [f"{split}: {_origin(split, dataset, config)}" for split in splits]
+    if dataset.record:
+        details += dataset.record.get("notes", [])
+        if any(part["digests"] is None for part in dataset.record.get("parts", {}).values()):
+            details.append(f"{NOT_LOOKED_FOR}: this data is not read in advance")
+
+    train = splits["train"]
+    fields = train.describe_fields()
+    if fields:
+        details.append(f"fields: {fields}")
+    if train.groups:
+        groups = [f"{len(source.groups.names):,} {split}" for split, source in splits.items() if source.groups]
+        groups += [f"none given in {split}" for split, source in splits.items() if not source.groups]
+        details.append(f"groups by {train.groups.field!r}: {', '.join(groups)}")
+    labels = task.summarize_labels(train.labels if train.labels_at_hand else None)
+    if labels:
+        details.append(labels)
+    if dataset.is_drawn and train.labels_at_hand:
+        lacking = lacking_classes({split: splits[split].labels for split in ("train", "val")}, task)
+        details += [f"{split} has no sample of {abbreviate(names)}" for split, names in lacking.items()]
+    return [f"Data: {counts}; {task.describe()}", *(f"  {detail}" for detail in details)]
+
+
+def _origin(split: str, dataset: Dataset, config: DataConfig) -> str:
+    if split == "val" and dataset.is_drawn:
+        return f"held out by {describe_draw(config)}"
+    if split == "val" and dataset.parts["val"].origin == "test":
+        return "the test set"
+    return dataset.splits[split].name

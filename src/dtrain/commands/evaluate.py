@@ -14,23 +14,21 @@ from torch import Tensor
 from dtrain.commands.eval_files import FILES, write_eval_files
 from dtrain.commands.eval_intervals import find_intervals, log_intervals
 from dtrain.config import Config
-from dtrain.config.python_objects import is_placeholder
+from dtrain.config.values import is_placeholder
 from dtrain.data.index.spelling import SPLITS
 from dtrain.data.loading import streams
-from dtrain.data.loading.bad_samples import BadSamples
 from dtrain.data.loading.prefetch import Batch, Prefetcher
+from dtrain.data.loading.reading import BadSamples
 from dtrain.data.sources.base import WHOLE, Source
-from dtrain.distributed.devices import autocast_dtype
-from dtrain.distributed.launch import launch
+from dtrain.distributed.launch import autocast_dtype, launch
 from dtrain.distributed.world import World
 from dtrain.engine import validation
-from dtrain.runs import inference_setup, own_modules, parts, weights_checks
+from dtrain.runs import inference_setup, parts, weights_checks
 from dtrain.runs.own_inputs import refuse_to_replace
 from dtrain.runs.parts import Objects
 from dtrain.runs.resolve import resolve
 from dtrain.runs.scored_split import ScoredSplit, split_to_score
-from dtrain.runtime.logs import configure_logging, log
-from dtrain.runtime.progress import track
+from dtrain.runtime.logs import configure_logging, log, track
 from dtrain.runtime.resources import release_freed_memory
 from dtrain.runtime.selected_rows import in_pieces
 from dtrain.tasks import Task
@@ -122,7 +120,7 @@ def score_split(
     weights_checks.note_published_test_settings(weights, config)
     model = inference_setup.model_on_device(config, weights, task.num_outputs, world)
     loss = parts.load_losses(config, task, Objects(), train_data=None).evaluation
-    own_modules.prepare_for_evaluation(loss, config.loss, weights.header, world.device)
+    parts.prepare_for_evaluation(loss, config.loss, weights.header, world.device)
     metrics = parts.load_metrics(config, task, loss, Objects())
     metrics.refuse_doubts()
     keep_outputs |= _needs_outputs(task, metrics) or len(source) * task.num_outputs <= _MOST_OUTPUTS_ALWAYS_KEPT

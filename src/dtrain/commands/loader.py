@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from dtrain.config import Config
 from dtrain.data.loading import streams
-from dtrain.data.loading.bad_samples import BadSamples
+from dtrain.data.loading.reading import BadSamples
 from dtrain.data.sampling.sampler import Cursor, TrainSampler
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.splits import choose_split

@@ -10,13 +10,12 @@ from dtrain.config import Config
 from dtrain.data.index.class_list import read_classes
 from dtrain.data.index.formats import open_source
 from dtrain.data.loading import streams
-from dtrain.data.loading.bad_samples import BadSamples
 from dtrain.data.loading.prefetch import AnyLabels
-from dtrain.data.sampling import selection
+from dtrain.data.loading.reading import BadSamples
+from dtrain.data.sampling import order
 from dtrain.data.sources.base import Source
 from dtrain.data.splits import choose_split
-from dtrain.distributed.devices import autocast_dtype
-from dtrain.distributed.launch import launch
+from dtrain.distributed.launch import autocast_dtype, launch
 from dtrain.distributed.world import World
 from dtrain.engine import validation
 from dtrain.errors import UserError
@@ -30,8 +29,7 @@ from dtrain.runs.resolve import resolve
 from dtrain.runs.scored_split import find_own_split
 from dtrain.runs.split_record import split_names
 from dtrain.runtime.files import output
-from dtrain.runtime.logs import configure_logging, log
-from dtrain.runtime.progress import track
+from dtrain.runtime.logs import configure_logging, log, track
 from dtrain.runtime.tables import to_csv, to_json
 from dtrain.tasks import Task, task_named, with_label_form
 
@@ -107,7 +105,7 @@ def _may_be_own(split: str | None, trained: TrainedWeights) -> bool:
 def _open_unlabelled(config: Config, split: str | None, world: World) -> Source:
     splits = open_source(config.data, "--data", with_label_form(config), world, labelled=False, split=split)
     source = splits[choose_split(splits, split, config.data, preferred=("test", "val"))]
-    return selection.subset(source, config.max_samples, config.seed, balanced=False)
+    return order.subset(source, config.max_samples, config.seed, balanced=False)
 
 
 def _task_of(weights: Weights, config: Config) -> Task:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dtrain.config import Config
-from dtrain.config.python_objects import refuse_placeholders
+from dtrain.config.values import refuse_placeholders
 from dtrain.data.loading import streams
 from dtrain.data.loading.prefetch import Batch
 from dtrain.data.transforms import mixing
@@ -36,17 +36,15 @@ def replay(run: str, step: int, out: str | None, **flags: Any) -> dict[str, Any]
     folder = Path(run).expanduser()
     if not (folder / "config.toml").is_file() or not read_summary(folder):
         raise UserError(f"{run} is not a run's folder. Name the one that holds config.toml and summary.json.")
-    given = replace(Config(recipe=folder / "config.toml"), **flags)
+    header = checkpoint.peek(folder)  # a run that has not saved yet has none
+    given = replace(Config(**header["config"]) if header else Config(recipe=folder / "config.toml"), **flags)
     target = Path(out).expanduser() if out else folder / "replay" / str(step)
     refuse_to_replace([target / name for name in ("batch.pt", "batch.png", "samples.csv")], vars(given), run=folder)
     refuse_placeholders(given, ["data", "transform"], "Give it as {flag} file.py:function.")
     if not given.cache_max_side:  # no other cache changes a pixel, and one batch is not worth building it
         given = replace(given, cache="none")
-    header = checkpoint.peek(folder)
     if header and "classes" not in flags:
         given = replace(given, stored_class_list=header["classes_text"])
-    if header:  # the checkpoint knows which column, if any, was the group
-        given = replace(given, group_field=header["config"].get("group_field"))
     dataset = open_for_training(given, World(), may_be_stored=True)
     if header:
         code = [name for name in identity.changed_code(header, given) if name in ("data", "transform")]

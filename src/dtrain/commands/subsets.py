@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from dtrain.commands.loader import Loader, loader_world, open_for_loading
-from dtrain.data.sampling import selection
+from dtrain.data.sampling import order
 from dtrain.data.sources.base import WHOLE
 from dtrain.data.sources.view import View
 from dtrain.errors import UserError
@@ -53,7 +53,7 @@ def subsets(
     source = opened.source(split, preferred=["val", "test"])
     if evaluation < 1 or calibration < 0 or evaluation + calibration > len(source):
         raise UserError(f"Cannot take {evaluation} + {calibration} samples from the {len(source)} of {source.name}.")
-    chosen = selection.choose(source, evaluation + calibration, opened.config.seed, select)
+    chosen = order.choose(source, evaluation + calibration, opened.config.seed, select)
 
     def load(indices: np.ndarray) -> Any:
         part = replace(opened.dataset, splits={WHOLE: View(source, np.sort(indices))})

@@ -17,7 +17,8 @@ from dtrain.engine import behaviour
 from dtrain.engine.loop import Scores
 from dtrain.engine.stopping import Coordinator
 from dtrain.engine.trainer import Trainer
-from dtrain.runs import ownership, provenance
+from dtrain.runs import provenance
+from dtrain.runs.folder import files_of_run, holds_a_run
 from dtrain.runs.identity import describe_run
 from dtrain.runs.lookup import Lookup
 from dtrain.runs.own_inputs import refuse_to_replace
@@ -135,8 +136,8 @@ def train(
             refuse_settings_without_effect(lookup.command)
         trainer = Trainer(plan, world)  # it tries a step, so a mistake shows before the folder is touched
         watchdog.run_folder = folder = stored.folder if stored else lookup.folder_of_new_run(plan)
-        if config.fresh and not stored and ownership.holds_a_run(folder):
-            refuse_to_replace(ownership.files_of_run(folder), vars(plan.config))
+        if config.fresh and not stored and holds_a_run(folder):
+            refuse_to_replace(files_of_run(folder), vars(plan.config))
         header = describe_run(plan, lookup.command, lookup.texts, stored.header if stored else None)
 
         # Its checkpoint, and the loop.

@@ -1,7 +1,6 @@
 """Settings as plain data. `Config` is the flat public face, and each part of dtrain takes its own section."""
 
-from dtrain.config.config import SECTIONS, Config
-from dtrain.config.resolved import ResolvedConfig, ResolvedImageConfig
+from dtrain.config.config import SECTIONS, Config, ResolvedConfig, ResolvedImageConfig
 from dtrain.config.sections import (
     BatchConfig,
     DataConfig,

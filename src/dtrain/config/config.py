@@ -1,11 +1,12 @@
-"""The one typed config. Keywords override the recipe, which overrides the defaults."""
+"""The one typed config, before and after its open values are decided. Keywords override the recipe."""
 
 import dataclasses
+import inspect
 import os
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from dtrain.config.derived import without_outdated
-from dtrain.config.recipes import is_mistyped, names_file, read_recipe, recipe_names
+from dtrain.config.recipes import is_mistyped, names_file, read_recipe, recipe_names, without_outdated
 from dtrain.config.sections import (
     BatchConfig,
     DataConfig,
@@ -16,7 +17,7 @@ from dtrain.config.sections import (
     RunConfig,
     SpeedConfig,
 )
-from dtrain.config.values import checked, flag
+from dtrain.config.values import Size, checked, flag, height_width
 from dtrain.errors import UserError
 
 SECTIONS = (DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, DistillConfig, RunConfig, SpeedConfig)
@@ -134,3 +135,55 @@ def _override(recipe: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     if "model_args" in kept and "model_args" in given:
         given = given | {"model_args": kept["model_args"] | given["model_args"]}
     return kept | given
+
+
+class ResolvedImageConfig(ImageConfig):
+    """The image settings, once the data and the pretrained weights have filled in what the user left out."""
+
+    image_size: Size
+    eval_image_size: Size
+    augment: Literal["resized-crop", "padded-crop", "none"]
+    flip: bool
+    crop_pct: float
+    crop_mode: Literal["center", "center-floor", "squash", "border"]
+    interpolation: Literal["bilinear", "bicubic", "nearest"]
+    mean: tuple[float, ...]  # a value for each input channel
+    std: tuple[float, ...]
+    pixel_range: tuple[float, float] | None
+
+    @property
+    def input_shape(self) -> tuple[int, int, int]:
+        """One training image's [C, H, W]."""
+        return (len(self.mean), *height_width(self.image_size))
+
+    @property
+    def eval_input_shape(self) -> tuple[int, int, int]:
+        return (len(self.mean), *height_width(self.eval_image_size))
+
+
+class ResolvedConfig(ResolvedImageConfig, Config):
+    """A config in which nothing is left to work out. It is what a run stores as `config.toml`."""
+
+    task: str
+    channels: int
+    shuffle: Literal["full", "lanes", "none"]
+    model: str
+    lr: float
+    loss: str
+    best_by: str
+
+    @classmethod
+    def of(cls, config: Config, decided: Mapping[str, Any]) -> "ResolvedConfig":
+        """`config` with the `decided` values. Those that the user had left open are remembered in `derived`."""
+        left_open = {name for name, value in decided.items() if value is not None and _is_open(getattr(config, name))}
+        derived = tuple(sorted({*config.derived, *left_open}))
+        settings: dict[str, Any] = {**vars(config), **decided, "derived": derived}
+        return cls(**settings)
+
+
+# The settings that dtrain decides if they are None. For any other, None is the final value.
+DECIDED = {*inspect.get_annotations(ResolvedImageConfig), *inspect.get_annotations(ResolvedConfig), "num_classes"}
+
+
+def _is_open(value: Any) -> bool:
+    return value is None or value == {}

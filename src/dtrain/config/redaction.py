@@ -1,4 +1,4 @@
-"""Keeping credentials out of everything that is printed or stored."""
+"""Keeping the credentials of URLs and `pipe:` commands out of everything that is printed or stored."""
 
 import hashlib
 import os
@@ -6,7 +6,7 @@ import re
 import shlex
 from contextlib import suppress
 
-from dtrain.config.pipes import PIPE_PREFIX
+PIPE_PREFIX = "pipe:"
 
 MASK = "***"
 
@@ -25,6 +25,11 @@ _URL_QUERY = re.compile(
 _COMMAND = re.compile(rf"(?<![\w`])(?<!Broken ){PIPE_PREFIX}(?![\w.+@-]*\*\*\*[0-9a-f]{{8}})(.*)", re.DOTALL)
 _HOST = re.compile(r"://(?:\S*@)?([\w.-]+)")
 _ASSIGNMENT = re.compile(r"\w+=[^(`]*")  # with `$(` or a backtick, its value might go on in the next word
+
+
+def is_command(location: str) -> bool:
+    """Whether `location` is a shell command, such as `pipe:curl -s https://host/train-000.tar`, and not a path."""
+    return location.startswith(PIPE_PREFIX)
 
 
 def redact(text: str) -> str:

@@ -6,7 +6,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dtrain.config import labels, own_code, values
+from dtrain.config import labels, values
 from dtrain.config.values import Size, setting
 
 DEFAULT_TEMPERATURE = 2.0
@@ -67,7 +67,7 @@ class DataConfig:
     task: str | None = setting(
         None,
         "what a label means: classification, multi-label or regression (regression if the labels are floats)",
-        parse=own_code.word,
+        parse=values.word,
     )
     channels: int | None = setting(
         None, "the model's input channels (the dataset's own, otherwise 3 for each image)", low=1, high=512
@@ -304,7 +304,7 @@ class OptimConfig:
         "cosine",
         "the learning rate's course: cosine, step, one-cycle, linear, constant or file.py:function",
         common=True,
-        parse=own_code.schedule,
+        parse=values.schedule,
     )
     warmup_epochs: float = setting(0.0, "raise the learning rate linearly over this many epochs", low=0)
     warmup_steps: int | None = setting(None, "the warm-up's length in steps, in place of --warmup-epochs", low=0)
@@ -359,7 +359,7 @@ class RunConfig:
     best_by: str | None = setting(
         None,
         "the score that picks best.pt, such as f1 or loss (top1; multi-label: average_precision; regression: mae)",
-        parse=own_code.score_key,
+        parse=values.score_key,
         metavar="KEY",
     )
     best_mode: Literal["max", "min"] | None = setting(
@@ -371,7 +371,7 @@ class RunConfig:
         (),
         "more scores: balanced-accuracy, precision, recall, f1, auroc, average-precision, ece; rmse, r2; "
         "or file.py:function",
-        parse=own_code.metrics,
+        parse=values.metrics,
         metavar="METRIC",
     )
     callback: tuple[str, ...] = _operational(

@@ -7,18 +7,21 @@ A setting is a field of a dataclass, declared once:
 That line makes the flag `--batch-size` with its help, the key in a TOML file and the keyword of `Config`.
 `checked` converts a value from any of the three to the field's type, or with the field's own parser. The parsers
 that declarations use are offered here too.
+
+With `train(loss=focal)`, the run stores `loss = "python:focal"`. That placeholder names the object for people, and
+tells a later command that the config alone cannot make it again.
 """
 
 import dataclasses
 import math
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Union, get_args, get_origin
 
-from dtrain.config.conversion import convert
-from dtrain.config.notations import (
+from dtrain.config.conversion import (
     Size,
     byte_count,
+    convert,
     height_width,
     keywords,
     locations,
@@ -46,6 +49,10 @@ __all__ = [
     "size",
     "switch_or_text",
 ]
+
+_PREFIX = "python:"
+
+SCHEDULES = ("cosine", "step", "one-cycle", "linear", "constant")
 
 
 def setting(
@@ -162,3 +169,59 @@ def _means_unset(field: dataclasses.Field[Any], value: Any) -> bool:
         return False
     # A flag that takes several values gives a list.
     return isinstance(value, str | list) and value in ("none", ["none"])
+
+
+def name_of(part: Any) -> str:
+    """A function's or a class's name, or the name of an object's class."""
+    return getattr(part, "__name__", type(part).__name__)
+
+
+def placeholder(name: str) -> str:
+    return _PREFIX + name
+
+
+def is_placeholder(value: object) -> bool:
+    return isinstance(value, str) and value.startswith(_PREFIX)
+
+
+def refuse_placeholders(config: Any, settings: Iterable[str], cure: str = "Give {flag} file.py:function.") -> None:
+    """Stop if one of `settings` stands for an object, which the caller does not have."""
+    for name in settings:
+        if is_placeholder(getattr(config, name)):
+            raise UserError(f"This run's {name} was passed in from Python. {cure.format(flag=flag(name))}")
+
+
+def names_code(text: str) -> bool:
+    """Whether `text` is `file.py:function`, or stands for an object that was passed in from Python."""
+    return text.endswith(".py") or ".py:" in text or is_placeholder(text)
+
+
+def schedule(value: Any) -> str:
+    """A built-in schedule's name, or the user's function."""
+    text = convert(str, value)
+    if names_code(text):
+        return text
+    word = text.strip().lower().replace("_", "-")
+    if word not in SCHEDULES:
+        raise ValueError(f"{value!r} is not one of {', '.join(SCHEDULES)}, nor file.py:function")
+    return word
+
+
+def metrics(value: Any) -> tuple[str, ...]:
+    """Parse `--metric`. Built-in names may also be joined by commas."""
+    if callable(value) or (isinstance(value, list | tuple) and any(map(callable, value))):
+        raise ValueError("takes names. Pass a function or an object as dtrain.train(config, metric=...)")
+    found: list[str] = []
+    for text in convert(tuple[str, ...], value):
+        found += [text] if names_code(text) else text.replace(",", " ").split()
+    return tuple(found)
+
+
+def word(value: Any) -> str:
+    """A task's name. Only the package `tasks` knows which there are."""
+    return convert(str, value).strip().lower().replace("_", "-")
+
+
+def score_key(value: Any) -> str:
+    """The name of a score, with underscores."""
+    return convert(str, value).strip().lower().replace("-", "_")

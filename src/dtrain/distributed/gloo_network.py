@@ -22,8 +22,8 @@ import torch.distributed as dist
 
 from dtrain.distributed.failures import is_lost_peer
 from dtrain.errors import UserError, abbreviate
+from dtrain.runtime.logs import waiting_for
 from dtrain.runtime.process_state import default_variable
-from dtrain.runtime.progress import waiting_for
 
 VARIABLE = "GLOO_SOCKET_IFNAME"
 _ANY_PORT = 9

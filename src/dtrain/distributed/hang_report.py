@@ -23,7 +23,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from dtrain.distributed import flight_record
-from dtrain.runtime.progress import current_waits, progress_bar
+from dtrain.runtime.logs import current_waits, progress_bar
 
 _FRAMES_SHOWN = 12
 _SECONDS_TO_RECORD = 2.0

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from dtrain.distributed import slurm_store
 from dtrain.distributed.world import Place
 from dtrain.errors import UserError
-from dtrain.runtime.progress import progress_bar, waiting_for
+from dtrain.runtime.logs import progress_bar, waiting_for
 
 # The watchdog finds failures and hangs. A time-out of torch's would only cut short another rank's long download.
 NEVER = timedelta(days=7)

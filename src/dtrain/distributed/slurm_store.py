@@ -18,7 +18,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from dtrain.errors import UserError
-from dtrain.runtime.progress import waiting_for
+from dtrain.runtime.logs import waiting_for
 from dtrain.runtime.seeding import key
 
 _MEETING_PORTS = range(20000, 32000)  # below the ports that Linux gives to outgoing connections

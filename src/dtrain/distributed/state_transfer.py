@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dtrain.distributed.world import World
-from dtrain.runtime.progress import track
+from dtrain.runtime.logs import track
 
 
 class _Layout(NamedTuple):

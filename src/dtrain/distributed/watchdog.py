@@ -34,8 +34,7 @@ from dtrain.config.redaction import redact
 from dtrain.distributed import failures, hang_report
 from dtrain.errors import PeerFailed, abbreviate
 from dtrain.runtime import signals
-from dtrain.runtime.logs import log
-from dtrain.runtime.progress import last_progress
+from dtrain.runtime.logs import last_progress, log
 from dtrain.runtime.slurm_job import node_name, record_fault
 
 _POLL_SECONDS = 0.5

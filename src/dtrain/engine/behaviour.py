@@ -17,8 +17,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from dtrain.config.own_code import names_code
-from dtrain.config.values import height_width
+from dtrain.config.values import height_width, names_code
 from dtrain.data.transforms.pipeline import Pipeline
 from dtrain.distributed.world import World
 from dtrain.engine.probe import keeping_buffers, noise_batch, train_step_of
@@ -28,8 +27,8 @@ from dtrain.runs.checkpoint import State
 from dtrain.runs.plan import Plan
 from dtrain.runs.stored_runs import StoredRun
 from dtrain.runtime.logs import quiet
+from dtrain.runtime.process_state import without_trace
 from dtrain.runtime.seeding import digest, key, preserve_global_rng, seed_global_rng
-from dtrain.runtime.traceless import without_trace
 
 Behaviour = dict[str, Any]  # by the words that name each observation in a message
 

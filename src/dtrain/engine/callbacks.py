@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from dtrain.runtime.traceless import copy_of
+from dtrain.runtime.process_state import copy_of
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from dtrain.engine.train_step import StepOutput, TrainBatch
-from dtrain.runtime.progress import slow_call
+from dtrain.runtime.logs import slow_call
 
 
 class CompiledStep:

@@ -12,12 +12,12 @@ from torch import nn
 
 from dtrain.config.values import height_width
 from dtrain.data.loading.streams import size_at
-from dtrain.distributed.devices import autocast
+from dtrain.distributed.launch import autocast
 from dtrain.engine.ddp import StepModule
 from dtrain.engine.train_step import StepOutput, TrainBatch, TrainStep, default_train_step
 from dtrain.errors import UserError
+from dtrain.models.head_and_stem import check_model, declares_auxiliary_heads, logits_of
 from dtrain.models.modes import set_training
-from dtrain.models.outputs import check_model, declares_auxiliary_heads, logits_of
 from dtrain.runs.plan import Plan
 
 _TRIAL_SAMPLES = 8

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from dtrain.errors import UserError
-from dtrain.models.outputs import logits_of
+from dtrain.models.head_and_stem import logits_of
 from dtrain.tasks.base import Loss, Task
 
 

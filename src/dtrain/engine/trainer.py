@@ -9,17 +9,16 @@ from torch import Tensor, nn
 
 from dtrain.data.loading.prefetch import Batch
 from dtrain.data.transforms import mixing
-from dtrain.distributed.devices import autocast, autocast_dtype
+from dtrain.distributed.launch import autocast, autocast_dtype
 from dtrain.distributed.world import World
-from dtrain.engine.batch_split import micro_batch_rows
-from dtrain.engine.ddp import DistributedStep, StepModule
+from dtrain.engine.ddp import DistributedStep, StepModule, micro_batch_rows
 from dtrain.engine.distillation import with_teacher
 from dtrain.engine.probe import keeping_buffers, noise_batch, probe, train_step_of
 from dtrain.engine.train_step import StepOutput, TrainBatch
 from dtrain.errors import UserError
 from dtrain.models.checkpointing import add_checkpointing
 from dtrain.models.modes import set_training
-from dtrain.optim import branching
+from dtrain.optim import optimizers
 from dtrain.optim.buffers import BufferGuard
 from dtrain.optim.ema import Ema
 from dtrain.optim.optimizers import build_optimizer
@@ -212,7 +211,7 @@ class Trainer:
 
     def _parameter_names(self, with_own: bool) -> list[str]:
         named = dict(self.model.named_parameters()) | (self._own.trainable(self.model) if with_own else {})
-        return branching.parameter_names(named, self._optimizer)
+        return optimizers.parameter_names(named, self._optimizer)
 
     def load_state_dict(self, state: State) -> None:
         """Continue the same run."""
@@ -230,7 +229,7 @@ class Trainer:
             log.info("The optimizer differs from the checkpoint's, so its state starts anew.")
             return
         names = self._parameter_names(with_own=has_same_loss)
-        branching.carry_over(self._optimizer, names, state["optimizer"], state["optimizer_parameters"])
+        optimizers.carry_over(self._optimizer, names, state["optimizer"], state["optimizer_parameters"])
 
     def _load_weights(self, state: State) -> None:
         try:

@@ -12,13 +12,12 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from dtrain.data.loading.bad_samples import BadSamples
 from dtrain.data.loading.prefetch import Batch, Prefetcher
-from dtrain.data.loading.reading import Unreadable
+from dtrain.data.loading.reading import BadSamples, Unreadable
 from dtrain.data.sources.base import WHOLE
-from dtrain.distributed.devices import autocast
+from dtrain.distributed.launch import autocast
 from dtrain.distributed.world import World
-from dtrain.models.outputs import logits_of
+from dtrain.models.head_and_stem import logits_of
 from dtrain.tasks import Task
 from dtrain.tasks.metrics.collection import Metrics
 

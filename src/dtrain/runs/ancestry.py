@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from dtrain.config import Config, DataConfig
-from dtrain.config.python_objects import is_placeholder
 from dtrain.config.redaction import redact
-from dtrain.data.sampling.ranges import Ranges
+from dtrain.config.values import is_placeholder
 from dtrain.data.sources.base import Source
 from dtrain.data.store.table_cache import TableCache
 from dtrain.distributed.world import World
@@ -22,9 +21,8 @@ from dtrain.errors import UserError
 from dtrain.models.weights import Weights
 from dtrain.runs import checkpoint, weights_file
 from dtrain.runs.checkpoint import State
-from dtrain.runs.dataset import Dataset, divide, open_dataset
-from dtrain.runs.split_record import Record, digest_set, parts_in, read_digests, stand_ins_of
-from dtrain.runs.validation_split import DRAWING
+from dtrain.runs.dataset import DRAWING, Dataset, divide, open_dataset
+from dtrain.runs.split_record import Ranges, Record, digest_set, parts_in, read_digests, stand_ins_of
 from dtrain.runtime.logs import quiet
 from dtrain.runtime.seeding import digest
 

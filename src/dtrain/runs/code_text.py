@@ -20,8 +20,7 @@ from typing import Any
 from torch.utils.data import Subset
 
 from dtrain.config import Config
-from dtrain.config.python_objects import name_of
-from dtrain.config.values import flag
+from dtrain.config.values import flag, name_of
 from dtrain.runs.parts import Objects
 from dtrain.runtime import user_code
 from dtrain.runtime.seeding import digest

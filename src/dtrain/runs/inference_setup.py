@@ -9,13 +9,12 @@ import torch
 from torch import nn
 
 from dtrain.config import Config, ResolvedConfig
-from dtrain.config.pipes import PIPE_PREFIX
-from dtrain.config.python_objects import refuse_placeholders
-from dtrain.config.values import flag
+from dtrain.config.redaction import PIPE_PREFIX
+from dtrain.config.values import flag, refuse_placeholders
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
+from dtrain.models.head_and_stem import check_model
 from dtrain.models.modes import to_device
-from dtrain.models.outputs import check_model
 from dtrain.models.weights import Weights
 from dtrain.runs import trained
 from dtrain.runs.checkpoint import State

@@ -20,10 +20,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from dtrain.config import Config, DataConfig, ResolvedConfig
-from dtrain.config.python_objects import is_placeholder
 from dtrain.config.recipes import stored_values
 from dtrain.config.redaction import redact
-from dtrain.config.values import flag
+from dtrain.config.values import flag, is_placeholder
 from dtrain.data.loading.streams import size_at
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, abbreviate

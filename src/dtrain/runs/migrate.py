@@ -85,7 +85,7 @@ def checkpoint(state: dict[str, Any]) -> dict[str, Any]:
         migrated["progress"] = {"placed_bad_samples": []} | state["progress"]
     if not config.get("group_field"):  # no column was the group by its title
         derived = sorted({*config.get("derived", ()), "group_field"})
-        migrated["config"] = config | {"group_field": AS_PACKED, "derived": derived}
+        migrated["config"] |= {"group_field": AS_PACKED, "derived": derived}
     return migrated
 
 

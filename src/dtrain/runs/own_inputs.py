@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from dtrain.config.values import flag
-from dtrain.data.index.folder.own_output import own_names
-from dtrain.data.index.image_files import is_image_name
+from dtrain.data.index.folder.listing import own_names
+from dtrain.data.index.table import is_image_name
 from dtrain.errors import UserError
 from dtrain.models.hub.names import folder_of
 from dtrain.runtime import user_code

@@ -3,28 +3,101 @@
 `load_parts` makes the two alike, so that nothing downstream asks where a part came from.
 """
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from dtrain.config import Config, ResolvedConfig, own_code
-from dtrain.config.derived import without_outdated
-from dtrain.config.python_objects import name_of, placeholder, refuse_placeholders
-from dtrain.config.values import flag
+from dtrain.config import Config, ResolvedConfig, values
+from dtrain.config.recipes import without_outdated
+from dtrain.config.values import flag, name_of, placeholder, refuse_placeholders
 from dtrain.errors import UserError
-from dtrain.runs.own_modules import OwnLoss
 from dtrain.runtime import user_code
+from dtrain.runtime.process_state import without_trace
 from dtrain.tasks import Task
 from dtrain.tasks.base import LabelledData, Loss, Losses
 from dtrain.tasks.metrics.collection import Metrics, plain_key
 
 # The keywords of `dtrain.train` that stand in for the setting of the same name.
 REPLACE_A_SETTING = ("model", "data", "transform", "eval_transform", "loss", "optimizer", "train_step", "schedule")
+
+
+@dataclass(frozen=True)
+class OwnLoss:
+    """The user's loss, as a mean over the samples."""
+
+    function: Callable[[Tensor, Tensor], Tensor]
+
+    def __call__(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.function(outputs, targets).mean()
+
+
+class OwnModules:
+    """The loss and the train step, where they are modules or methods of modules. It moves them to the device.
+
+    Their state is what training changes. Constants, such as class weights or a frozen teacher, are not stored, so
+    another value of one shows as another behaviour, and is not overwritten by the checkpoint's.
+
+    Args:
+        loss: The run's loss.
+        train_step: The user's step, if any.
+        device: This rank's.
+        are_trained: False leaves `modules` empty.
+    """
+
+    def __init__(self, loss: Loss, train_step: Any, device: torch.device, are_trained: bool = True) -> None:
+        parts = {"loss": loss.function if isinstance(loss, OwnLoss) else None, "train_step": train_step}
+        owners = {name: part.__self__ if inspect.ismethod(part) else part for name, part in parts.items()}
+        self._holders = [one for one in owners.values() if hasattr(one, "__dict__") and not inspect.isclass(one)]
+        modules = {name: owner for name, owner in owners.items() if isinstance(owner, nn.Module) and are_trained}
+        self.modules = nn.ModuleDict(modules).to(device)
+        self.are_trained = are_trained
+        self._unchanged = {
+            name: value.to("cpu", copy=True)
+            for name, value in self.modules.state_dict(keep_vars=True).items()
+            if isinstance(value, Tensor) and not value.requires_grad and not nn.parameter.is_lazy(value)
+        }
+
+    def trainable(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        """By name, the trainable parameters that are not also the model's."""
+        of_model = set(model.parameters())
+        named = self.modules.named_parameters(prefix="own")
+        return {name: parameter for name, parameter in named if parameter.requires_grad and parameter not in of_model}
+
+    def without_trace(self, for_backward: bool = False) -> AbstractContextManager[None]:
+        """Undoes what a trial or a validation does to the loss and the step."""
+        return without_trace(*self._holders, for_backward=for_backward)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.modules.state_dict()
+        self._unchanged = {name: old for name, old in self._unchanged.items() if torch.equal(state[name].cpu(), old)}
+        return {name: value for name, value in state.items() if name not in self._unchanged}
+
+    def fits(self, state: Mapping[str, Any]) -> bool:
+        """Whether `state` is of modules with this structure."""
+        own = self.modules.state_dict(keep_vars=True)
+        tensors = {name: value for name, value in own.items() if isinstance(value, Tensor)}
+        trainable = {name for name, value in tensors.items() if value.requires_grad}
+        shaped = [name for name in state if name in tensors and not nn.parameter.is_lazy(own[name])]
+        return trainable <= state.keys() <= own.keys() and all(own[name].shape == state[name].shape for name in shaped)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.modules.load_state_dict(state, strict=False)
+        self._unchanged = {name: value for name, value in self._unchanged.items() if name not in state}
+
+
+def prepare_for_evaluation(loss: Loss, name: str, header: Mapping[str, Any] | None, device: torch.device) -> None:
+    """Give the loss called `name` what it has learnt in the run of `header`, if it is that run's loss."""
+    own = OwnModules(loss, None, device)
+    own.modules.eval()
+    if header and header.get("config", {}).get("loss") == name:
+        own.load_state_dict(header.get("own_modules", {}))
 
 
 @dataclass(frozen=True)
@@ -50,7 +123,7 @@ def take_objects(config: Config, given: Mapping[str, Any], metric: Any, callback
 
     metric_names, metrics = _sort_metrics(metric)
     if metric is not None:  # the config's built-in metrics stay, and these take the place of its own
-        built_in = [name for name in config.metric if not own_code.names_code(name)]
+        built_in = [name for name in config.metric if not values.names_code(name)]
         settings["metric"] = list(dict.fromkeys([*built_in, *metric_names, *map(placeholder, metrics)]))
 
     kept = without_outdated(config.given, settings)  # in a run's config.toml, the head's size followed from its data
@@ -166,7 +239,7 @@ def check_objects_are_given(config: Config, objects: Objects) -> None:
 def refuse_settings_without_effect(command: Config) -> None:
     """A train step takes the place of the built-in loss. A loss of the user's still serves in evaluation."""
     names = ["label_smoothing", "class_weights", "balance_loss"]
-    if not own_code.names_code(command.loss or ""):
+    if not values.names_code(command.loss or ""):
         names.append("loss")
     chosen = command.given.keys() - set(command.derived)
     unused = [flag(name) for name in names if name in chosen and getattr(command, name)]
@@ -238,7 +311,7 @@ def own_metric_origins(config: Config, objects: Objects) -> dict[str, Any]:
         reference = user_code.split_reference(text)
         if reference:
             _add_metric(origins, reference.function, text)
-        elif own_code.names_code(text) and text not in map(placeholder, objects.metrics):
+        elif values.names_code(text) and text not in map(placeholder, objects.metrics):
             raise UserError(f"This run's metric {text} was passed in from Python. Pass it again, or give --metric.")
     return origins
 
@@ -250,7 +323,7 @@ def load_metrics(config: ResolvedConfig, task: Task, loss: Loss, objects: Object
         if isinstance(origin, str):
             origin = user_code.load_callable(origin, "--metric", num_classes=task.num_outputs)
         own[name] = origin
-    names = [text for text in config.metric if not own_code.names_code(text)]
+    names = [text for text in config.metric if not values.names_code(text)]
     metrics = Metrics(task, loss, config.topk, names, own)
     if plain_key(config.best_by) in task.metric_names and not metrics.reports(config.best_by):
         return Metrics(task, loss, config.topk, [*names, config.best_by], own)

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 from torch import nn
 
 from dtrain import models
 from dtrain.config import Config, ResolvedConfig
-from dtrain.config.own_code import names_code
-from dtrain.config.values import flag
+from dtrain.config.values import flag, names_code
 from dtrain.data.loading import streams
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
@@ -18,14 +18,13 @@ from dtrain.models.weights import Weights
 from dtrain.optim import optimizers
 from dtrain.optim.schedule import Schedule, peak_lr
 from dtrain.runs import parents, parts, split, trained
-from dtrain.runs.best_weights import picks_best
 from dtrain.runs.code_text import digest_of_file
 from dtrain.runs.dataset import Dataset, open_for_training
-from dtrain.runs.own_modules import OwnModules
 from dtrain.runs.parents import Outline, Parent
-from dtrain.runs.parts import Objects, Parts
+from dtrain.runs.parts import Objects, OwnModules, Parts
 from dtrain.runs.resolve import resolve, with_absolute_paths
 from dtrain.runs.settings import continued_config
+from dtrain.runs.split_record import parts_in
 from dtrain.runs.stored_runs import StoredRun
 from dtrain.runs.teacher import Teacher, build_teacher, check_for_new_student, find_teacher_weights
 from dtrain.runs.weights_checks import check_input_is_known
@@ -225,3 +224,25 @@ def _head_fits(weights: Weights, task: Task) -> bool:
     """Published weights come without class names, so for those only the count can tell."""
     same_classes = not weights.classes or sorted(weights.classes) == sorted(task.class_names)
     return weights.outputs == task.num_outputs and same_classes
+
+
+def picks_best(dataset: Dataset, config: Config, stored: StoredRun | None) -> bool:
+    """False if the run ends with its last weights. Its `val` curves, if it has any, are then the test set's."""
+    picks = stored.header["picks_best"] if stored else _has_validation_set_of_its_own(dataset)
+    if config.patience and not picks:
+        raise UserError(
+            "--patience needs a validation set, and the test set may not choose the weights. Give --val-data or "
+            "--val-fraction."
+        )
+    return picks
+
+
+def _has_validation_set_of_its_own(dataset: Dataset) -> bool:
+    if "val" not in dataset.parts or dataset.parts["val"].origin == "test":
+        return False
+    if "test" not in dataset.parts or dataset.record is None:
+        return True
+    val, test = (parts_in(dataset.record)[name] for name in ("val", "test"))
+    if val.digests is None or test.digests is None:
+        return (val.fingerprint, val.version) != (test.fingerprint, test.version)
+    return not np.array_equal(np.sort(val.digests), np.sort(test.digests))

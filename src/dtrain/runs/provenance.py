@@ -21,7 +21,7 @@ import torch
 
 from dtrain.config import Config
 from dtrain.config.redaction import redact
-from dtrain.data.transforms import opencv
+from dtrain.data.transforms import kernels
 from dtrain.distributed.world import World
 from dtrain.runtime.slurm_job import slurm_job
 
@@ -123,7 +123,7 @@ def _device_name(device: torch.device) -> str:
 
 @functools.cache
 def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version(), "opencv": opencv.VERSION}  # several packages provide OpenCV
+    versions = {"python": platform.python_version(), "opencv": kernels.VERSION}  # several packages provide OpenCV
     for library in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             versions[library] = metadata.version(library)

@@ -8,7 +8,7 @@ from dtrain.config import Config, ResolvedConfig
 from dtrain.config.values import height_width
 from dtrain.data.image_defaults import SMALL_SIDE, decide_image_settings
 from dtrain.data.index import formats
-from dtrain.data.loading.block_checks import default_shuffle
+from dtrain.data.loading.streams import default_shuffle
 from dtrain.data.sources.base import Source
 from dtrain.distributed.world import World
 from dtrain.models.hub import names

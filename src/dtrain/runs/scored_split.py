@@ -9,19 +9,19 @@ import numpy as np
 
 from dtrain.config import Config
 from dtrain.data.facts import UNREADABLE
-from dtrain.data.sampling import selection
-from dtrain.data.sampling.ranges import Ranges
+from dtrain.data.sampling import order
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.view import View
 from dtrain.data.splits import choose_split
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.runs.ancestry import history_of, open_as_trained, open_if_possible
-from dtrain.runs.dataset import Dataset, Part, open_dataset
+from dtrain.runs.dataset import DRAWING, Dataset, Part, open_dataset
 from dtrain.runs.inference_setup import WAY_OF_READING, TrainedWeights
 from dtrain.runs.split import SETS
 from dtrain.runs.split_record import (
     NOT_LOOKED_FOR,
+    Ranges,
     StoredPart,
     labels_hash,
     parts_in,
@@ -31,7 +31,6 @@ from dtrain.runs.split_record import (
     undated,
     without,
 )
-from dtrain.runs.validation_split import DRAWING
 from dtrain.runtime.logs import log
 
 
@@ -135,7 +134,7 @@ def _draws_anew(trained: TrainedWeights, settings: dict[str, Any]) -> bool:
 
 
 def _subset(source: Source, config: Config) -> Source:
-    return selection.subset(source, config.max_samples, config.seed, config.balance_subset)
+    return order.subset(source, config.max_samples, config.seed, config.balance_subset)
 
 
 def _by_places(

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from dtrain.config import Config, ResolvedConfig
+from dtrain.config.config import DECIDED
 from dtrain.config.recipes import stored, stored_values
-from dtrain.config.resolved import DECIDED
 from dtrain.config.values import flag, is_optional
 from dtrain.models.hub.names import pretrained_of
 from dtrain.runs.checkpoint import State

@@ -14,17 +14,17 @@ import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.data.facts import UNREADABLE
-from dtrain.data.loading.bad_samples import Place
-from dtrain.data.sampling.ranges import Ranges
+from dtrain.data.loading.reading import Place
 from dtrain.data.sources.base import Source
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, abbreviate
 from dtrain.models.weights import Weights
 from dtrain.runs import run_files
 from dtrain.runs.ancestry import history_of
-from dtrain.runs.dataset import Dataset, Part
+from dtrain.runs.dataset import Dataset, Part, describe_draw, draw
 from dtrain.runs.split_record import (
     NOT_LOOKED_FOR,
+    Ranges,
     Record,
     StoredPart,
     digest_set,
@@ -36,7 +36,6 @@ from dtrain.runs.split_record import (
     undated,
     without,
 )
-from dtrain.runs.validation_split import describe_draw, draw
 from dtrain.runtime.seeding import digest
 from dtrain.tasks import Task
 

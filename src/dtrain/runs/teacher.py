@@ -15,12 +15,11 @@ import torchvision
 from torch import Tensor, nn
 
 from dtrain.config import Config, ResolvedConfig
-from dtrain.config.python_objects import is_placeholder
-from dtrain.config.values import height_width
+from dtrain.config.values import height_width, is_placeholder
 from dtrain.errors import UserError
+from dtrain.models.head_and_stem import check_model, logits_of
 from dtrain.models.hub import names
 from dtrain.models.modes import to_device
-from dtrain.models.outputs import check_model, logits_of
 from dtrain.models.weights import Weights
 from dtrain.runs import run_files, trained
 from dtrain.runs.teacher_classes import matching_outputs

@@ -9,7 +9,7 @@ from torch import nn
 
 from dtrain import models
 from dtrain.config import Config, ResolvedConfig
-from dtrain.config.python_objects import is_placeholder, refuse_placeholders
+from dtrain.config.values import is_placeholder, refuse_placeholders
 from dtrain.errors import UserError
 from dtrain.models import hub
 from dtrain.models.hub.names import is_repository, pretrained_of

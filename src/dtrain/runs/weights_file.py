@@ -11,8 +11,7 @@ import safetensors.torch
 from torch import Tensor
 
 from dtrain.config import Config
-from dtrain.config.python_objects import is_placeholder
-from dtrain.config.values import flag, size
+from dtrain.config.values import flag, is_placeholder, size
 from dtrain.data.index.class_list import read_classes
 from dtrain.errors import UserError, abbreviate
 from dtrain.models import hub

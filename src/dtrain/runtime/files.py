@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dtrain.errors import UserError
-from dtrain.runtime.progress import progress_bar, waiting_for
+from dtrain.runtime.logs import progress_bar, waiting_for
 
 # What reading a missing, cut or damaged `.npy` or `.npz` file can raise.
 DAMAGED_ARRAYS = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error)

@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dtrain.config.pipes import is_command
+from dtrain.config.redaction import is_command
 from dtrain.errors import UserError, did_you_mean
 
 

@@ -13,10 +13,17 @@ from dtrain.config import DataConfig, OptimConfig
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.selected_rows import in_pieces
 from dtrain.tasks import class_reports
-from dtrain.tasks.base import Analysis, LabelledData, Loss, Losses, Task, significant_digits
-from dtrain.tasks.class_weights import ClassWeights, given_weights
-from dtrain.tasks.metrics.accuracy import TopK
-from dtrain.tasks.metrics.base import Metric
+from dtrain.tasks.base import (
+    Analysis,
+    ClassWeights,
+    LabelledData,
+    Loss,
+    Losses,
+    Task,
+    given_weights,
+    significant_digits,
+)
+from dtrain.tasks.metrics.base import Metric, TopK
 from dtrain.tasks.metrics.calibration import CalibrationError, calibration_gaps
 from dtrain.tasks.metrics.macro import MacroAverages
 from dtrain.tasks.one_against_rest import COUNTED, LIKELIEST, RANKED, SingleClasses

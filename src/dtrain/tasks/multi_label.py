@@ -14,8 +14,16 @@ from dtrain.config.labels import UNKNOWN
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.selected_rows import in_pieces
 from dtrain.tasks import tag_reports
-from dtrain.tasks.base import Analysis, LabelledData, Loss, Losses, Task, significant_digits
-from dtrain.tasks.class_weights import ClassWeights, given_weights
+from dtrain.tasks.base import (
+    Analysis,
+    ClassWeights,
+    LabelledData,
+    Loss,
+    Losses,
+    Task,
+    given_weights,
+    significant_digits,
+)
 from dtrain.tasks.metrics.base import Metric
 from dtrain.tasks.metrics.macro import MacroAverages
 from dtrain.tasks.one_against_rest import Tags

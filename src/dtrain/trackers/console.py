@@ -4,8 +4,7 @@ import logging
 import math
 from collections.abc import Collection, Mapping
 
-from dtrain.runtime.logs import duration, log, on_terminal
-from dtrain.runtime.progress import Bar
+from dtrain.runtime.logs import Bar, duration, log, on_terminal
 from dtrain.trackers.base import Scalars, Tracker
 
 

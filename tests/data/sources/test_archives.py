@@ -23,7 +23,7 @@ from dtrain.cli.main import run
 from dtrain.data.index import archive
 from dtrain.data.index.archive import listing, members, tar_format, zip_format
 from dtrain.data.index.formats import Request, absolute, open_source
-from dtrain.data.store.table_source import TableSource
+from dtrain.data.store.reader import TableSource
 from dtrain.distributed.world import World
 from dtrain.errors import BadImage, UserError
 

@@ -19,7 +19,7 @@ from dtrain.data.store.room import Room
 from dtrain.errors import UserError
 from dtrain.runtime import files
 from dtrain.runtime.files import locked
-from dtrain.runtime.progress import last_progress
+from dtrain.runtime.logs import last_progress
 
 TRAILER = 32  # the bytes that an entry has beside its contents
 

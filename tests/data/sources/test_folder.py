@@ -11,7 +11,7 @@ from support.runs import train
 
 from dtrain import Config
 from dtrain.cli.main import run
-from dtrain.data.index.folder import listing_cache
+from dtrain.data.index.folder import listing
 from dtrain.data.store import table_cache
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
@@ -121,13 +121,13 @@ def test_folders_that_differ_by_case_are_refused_unless_both_are_listed():
 
 
 def test_a_kept_listing_is_used_until_a_folder_changes_even_if_its_date_is_set_back(monkeypatch):
-    monkeypatch.setattr(listing_cache, "_WORTH_KEEPING", 1)
+    monkeypatch.setattr(listing, "_WORTH_KEEPING", 1)
     monkeypatch.setattr(table_cache, "_CLOCK_TICK_NS", 0)
     make("d/a/1.jpg")
     os.utime("d/a", (1, 1))
     first = opened()
     with monkeypatch.context() as patch:
-        patch.setattr(listing_cache, "scan", None)
+        patch.setattr(listing, "scan", None)
         assert opened() == first
     make("d/a/2.jpg")
     until_ctime_differs("d/a", lambda: os.utime("d/a", (1, 1)))

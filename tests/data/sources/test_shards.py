@@ -12,7 +12,7 @@ from support.sources import numbers_and_labels, source_of, splits_of
 
 import dtrain
 from dtrain.cli.main import run
-from dtrain.data.loading.block_checks import default_shuffle
+from dtrain.data.loading.streams import default_shuffle
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 

@@ -32,8 +32,7 @@ from dtrain.data.store.transfer import retries
 from dtrain.data.store.transfer.web import requested_wait
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
-from dtrain.runtime.logs import configure_logging
-from dtrain.runtime.progress import last_progress
+from dtrain.runtime.logs import configure_logging, last_progress
 from dtrain.runtime.signals import catch_signals
 
 MONDAY, TUESDAY = "Mon, 19 Oct 2015 07:30:00 GMT", "Tue, 20 Oct 2015 07:30:00 GMT"

@@ -4,8 +4,8 @@ import numpy as np
 
 from dtrain.runs import identity
 from dtrain.runs.checkpoint import State
+from dtrain.runs.dataset import DRAWING
 from dtrain.runs.split_record import Record, parts_in, undated
-from dtrain.runs.validation_split import DRAWING
 from dtrain.runtime.seeding import digest, hashed
 
 

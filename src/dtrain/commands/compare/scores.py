@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from dtrain.commands.compare.stored_runs import StoredRun
-from dtrain.config.own_code import score_key
+from dtrain.config.values import score_key
 
 _LOWER_IS_BETTER = ("loss", "mae", "rmse", "ece")
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from dtrain.commands.compare.experiments import facts_of_experiment, has_validated_on_test
 from dtrain.config import Config
-from dtrain.config.own_code import names_code
 from dtrain.config.recipes import read_recipe, stored
+from dtrain.config.values import names_code
 from dtrain.errors import UserError, abbreviate
 from dtrain.runs import checkpoint, run_files
 from dtrain.runtime.logs import log

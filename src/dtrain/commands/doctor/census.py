@@ -15,7 +15,7 @@ import numpy as np
 
 from dtrain.config import Config
 from dtrain.data.facts import FACTS, digests_in, facts_of, survey
-from dtrain.data.pixel_range import decide_pixel_range
+from dtrain.data.image_defaults import decide_pixel_range
 from dtrain.data.sampling.sampler import split_evenly
 from dtrain.data.sources.base import Source
 from dtrain.data.splits import pick
@@ -23,13 +23,11 @@ from dtrain.data.transforms.decode import Stored, decode
 from dtrain.data.transforms.jpeg_damage import find_loss
 from dtrain.distributed.world import World
 from dtrain.errors import BadImage, abbreviate
-from dtrain.runs.dataset import open_dataset
+from dtrain.runs.dataset import lacking_classes, open_dataset, shared_groups
 from dtrain.runs.split import with_copies_together
 from dtrain.runs.split_record import read_digests
 from dtrain.runs.trained import find_weights
-from dtrain.runs.validation_split import lacking_classes, shared_groups
-from dtrain.runtime.logs import log
-from dtrain.runtime.progress import track
+from dtrain.runtime.logs import log, track
 
 _SAMPLES_PER_CHUNK = 256  # what a thread reads at a time, and one tick of the progress bar
 _MOST_LISTED = 100  # of the leaks, and of the constant images

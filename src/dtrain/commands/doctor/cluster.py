@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from dtrain.distributed.devices import autocast_dtype
+from dtrain.distributed.launch import autocast_dtype
 from dtrain.distributed.world import World
 from dtrain.runtime.logs import log
 

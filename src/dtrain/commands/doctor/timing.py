@@ -22,8 +22,7 @@ from dtrain.distributed.world import World
 from dtrain.engine.trainer import Trainer
 from dtrain.errors import BadImage
 from dtrain.runs.plan import Plan
-from dtrain.runtime.logs import log
-from dtrain.runtime.progress import progress_bar
+from dtrain.runtime.logs import log, progress_bar
 
 _SECONDS = 2.0  # for each stage that works on whole batches
 _FEWEST_CALLS = 3

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dtrain.config import ResolvedConfig
 from dtrain.errors import UserError
-from dtrain.models.outputs import logits_of
+from dtrain.models.head_and_stem import logits_of
 
 OTHER_FORMATS = "Use --format onnx or --format torch, which need no model code, or --format safetensors."
 _TOLERANCE = 1e-3  # of the outputs' own scale

@@ -11,9 +11,9 @@ from dtrain.commands.export import card, for_timm, for_transformers
 from dtrain.commands.export.checks import OTHER_FORMATS, check_outputs, trial_images
 from dtrain.config import ResolvedConfig
 from dtrain.errors import UserError
+from dtrain.models.head_and_stem import set_eval_flip
 from dtrain.models.hub.of_transformers import TransformersModel
 from dtrain.models.hub.repository import file_digest
-from dtrain.models.outputs import set_eval_flip
 from dtrain.models.weights import Weights
 from dtrain.runs import ancestry
 from dtrain.runtime.files import output

@@ -17,8 +17,8 @@ from dtrain.commands.pack.shards import RECEIPT_SUFFIX, Packer, ShardPlan, write
 from dtrain.config import Config
 from dtrain.config.packing import PackConfig
 from dtrain.data.facts import digests_of, survey
+from dtrain.data.image_defaults import decide_pixel_range
 from dtrain.data.index.shards import index_file
-from dtrain.data.pixel_range import decide_pixel_range
 from dtrain.data.splits import pick
 from dtrain.data.store.measuring import measure_shards
 from dtrain.data.store.shard import Shard

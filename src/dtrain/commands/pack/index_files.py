@@ -15,7 +15,7 @@ import numpy as np
 from dtrain.commands.pack.samples import SampleEncoder, carried
 from dtrain.commands.pack.shards import Packer, ShardPlan
 from dtrain.data.index.shards import index_file
-from dtrain.data.loading.bad_samples import BadSamples
+from dtrain.data.loading.reading import BadSamples
 from dtrain.data.splits import pick
 from dtrain.errors import format_bytes
 from dtrain.runs.dataset import Dataset

@@ -29,7 +29,7 @@ from dtrain.data.store.shard import Shard
 from dtrain.errors import BadImage
 from dtrain.runtime import resources
 from dtrain.runtime.files import atomic
-from dtrain.runtime.progress import track
+from dtrain.runtime.logs import track
 from dtrain.runtime.seeding import key, permute
 
 RECEIPT_SUFFIX = ".npz"

@@ -12,8 +12,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from dtrain.data.index.formats import Request
-from dtrain.data.index.strings import Strings
-from dtrain.data.index.table import Table, places_in_one_file
+from dtrain.data.index.table import Strings, Table, places_in_one_file
 from dtrain.data.sources.base import WHOLE
 from dtrain.data.store.reader import MAX_FILE_BYTES
 from dtrain.data.transforms.decode import MAX_PIXELS, Stored

@@ -13,11 +13,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dtrain.config import DataConfig
-from dtrain.data.index.image_files import is_image_name
 from dtrain.data.index.spelling import split_name
-from dtrain.data.index.table import Table
+from dtrain.data.index.table import Table, is_image_name
 from dtrain.data.sources.base import Source
-from dtrain.data.store.table_source import TableSource
+from dtrain.data.store.reader import TableSource
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.runtime import user_code

@@ -6,19 +6,66 @@ the columns that only reading can give: each image's digest, size and range of v
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from dtrain.config.labels import LabelForm
+from dtrain.data.index.any_path import AnyPath
 from dtrain.data.index.categories import Categories
-from dtrain.data.index.strings import Strings
 from dtrain.data.transforms.decode import Stored
 
 # Where one image is: `size` bytes from `offset` on, in the file `Table.containers[container]`.
 PLACE = np.dtype([("container", "<i8"), ("offset", "<i8"), ("size", "<i8")])
 WHOLE_FILE = -1  # the size of an image that is a file of its own
+
+EXTENSIONS = (
+    *("jpg", "jpeg", "jfif", "png", "webp", "tif", "tiff", "bmp", "gif", "ppm", "pgm", "avif", "npy"),
+    *("heic", "heif"),  # decoding these takes pillow-heif
+)
+_ENDINGS = tuple(f".{extension}" for extension in EXTENSIONS)
+
+
+class Strings:
+    """Many strings, such as a million paths, in two flat arrays.
+
+    Reading from a Python list changes its items' reference counts, so each forked worker would end up with its own
+    copy of the list's memory. Reading from an array changes nothing.
+
+    Args:
+        text: uint8, each string in UTF-8 followed by a NUL. `Strings.of` builds it.
+    """
+
+    def __init__(self, text: np.ndarray) -> None:
+        self.text = text
+        self._ends = np.flatnonzero(text == 0)
+
+    @classmethod
+    def of(cls, strings: Iterable[str]) -> "Strings":
+        """Pack `strings`, none of which may hold a NUL. File names that are not valid UTF-8 are kept exactly."""
+        text = bytearray()
+        for string in strings:
+            text += string.encode(errors="surrogateescape") + b"\0"
+        return cls(np.frombuffer(text, np.uint8))
+
+    @classmethod
+    def joined(cls, columns: Sequence["Strings"]) -> "Strings":
+        """The strings of `columns`, one column after another."""
+        if len(columns) == 1:
+            return columns[0]
+        return cls(np.concatenate([column.text for column in columns]))
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __getitem__(self, index: int) -> str:
+        start = self._ends[index - 1] + 1 if index else 0
+        return self.text[start : self._ends[index]].tobytes().decode(errors="surrogateescape")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.text.tobytes().decode(errors="surrogateescape").split("\0")[:-1])
 
 
 @dataclass(kw_only=True)
@@ -74,3 +121,38 @@ def places_in_one_file(offsets: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     places["offset"] = offsets
     places["size"] = sizes
     return places
+
+
+def is_image_name(name: str) -> bool:
+    """Whether `name` ends in one of `EXTENSIONS`, in any case."""
+    return name.lower().endswith(_ENDINGS)
+
+
+def is_heif_name(name: str) -> bool:
+    """Whether `name` is that of a HEIC or HEIF photo."""
+    return name.lower().endswith((".heic", ".heif"))
+
+
+def image_files(
+    root: str | AnyPath, paths: Sequence[Strings], labels: np.ndarray, classes: Sequence[str] | None
+) -> Table:
+    """The table of the files `paths` under `root`, which has a column for each image of a sample."""
+    if not isinstance(root, str | Path):
+        return root.table(paths, labels, classes)
+    places = np.zeros((len(labels), len(paths)), PLACE)
+    places["container"] = np.arange(places.size).reshape(len(paths), len(labels)).T
+    places["size"] = WHOLE_FILE
+    return Table(
+        name=str(root),
+        keys=paths,
+        root=os.path.abspath(root),
+        containers=Strings.joined(paths),
+        places=places,
+        labels=labels,
+        classes=classes,
+    )
+
+
+def unlabelled_files(root: AnyPath, paths: Strings) -> Table:
+    """Images to predict on. Each has the label 0, which nothing reads."""
+    return image_files(root, [paths], labels=np.zeros(len(paths), np.int64), classes=None)

@@ -10,7 +10,7 @@ import posixpath
 import tarfile
 from collections.abc import Iterator
 
-from dtrain.data.index.image_files import EXTENSIONS
+from dtrain.data.index.table import EXTENSIONS
 from dtrain.data.store.reader import MAX_FILE_BYTES
 
 BLOCK = tarfile.BLOCKSIZE

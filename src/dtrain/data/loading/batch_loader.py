@@ -1,23 +1,41 @@
-"""This rank's part of any step's batch, as uint8 pixels, with the next batches already under way."""
+"""This rank's part of any step's batch, as uint8 pixels, with the next batches already under way.
+
+One slow file stalls its rank, and at the next all-reduce every other rank too. Among hundreds of ranks some file is
+slow in nearly every step. A read that takes 200 ms is hidden only if it began 200 ms before its batch is needed, which
+with steps of 15 ms is 14 batches ahead.
+
+Evaluation has no augmentation, so every pass makes the same pixels. They are small next to the work of making them:
+ImageNet's 50,000 images take 7.5 GB at 224 pixels. Each rank keeps its own part, which is the same in every pass.
+"""
 
 import itertools
+import math
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from dtrain.data.loading.processes import Processes
-from dtrain.data.loading.read_ahead import LEAST_DEPTH, parts_of_batch
 from dtrain.data.loading.reading import LEFT_OUT, RowsRead, SampleReader, Unreadable
 from dtrain.data.loading.workers import Job, Threads, Workers
 from dtrain.data.sampling.sampler import EvalSampler, LocalBatch, TrainSampler
 from dtrain.data.sources.base import Source
 from dtrain.data.transforms.pipeline import Pipeline, Size
+from dtrain.runtime import resources
 from dtrain.runtime.seeding import key
 
 _BATCHES_PREPARED = 2  # the `Prefetcher` of a GPU may ask for two in one step, to get one ahead
+
+LEAST_DEPTH = 3  # the batch that is asked for, and two ahead of it
+_DEFAULT_MOST_DEPTH = 32
+_MOST_DEPTH = 256
+_DEFAULT_MOST_BYTES = 512_000_000
+_DEFAULT_SHARE_OF_MEMORY = 0.05
+_PARTS_FOR_EACH_WORKER = 4
+
+_SHARE_OF_MEMORY = 0.25
 
 
 class Raw(NamedTuple):
@@ -200,3 +218,70 @@ class BatchLoader:
         # A part without samples does not know the labels' dtype and shape.
         labels = [part.labels for part in parts if len(part.labels) > 0] or [self._reader.no_labels()]
         return Raw(pixels, np.concatenate(labels), local_batch._replace(indices=indices), bad)
+
+
+def training_depth(batch_bytes: int, budget: int | None, ranks_on_node: int) -> int:
+    """Return the most batches that a rank's training loader has under way. It is never below `LEAST_DEPTH`.
+
+    Args:
+        batch_bytes: The size of the rank's largest batch, as uint8.
+        budget: `--read-ahead`: the bytes that those batches may take. By default the ranks of a node together take
+            5% of its free memory, and each at most 512 MB and 32 batches.
+        ranks_on_node: How many ranks share the node's memory.
+    """
+    if budget is not None:
+        return max(LEAST_DEPTH, min(_MOST_DEPTH, budget // batch_bytes))
+    default = min(_DEFAULT_MOST_BYTES, int(resources.free_memory() // ranks_on_node * _DEFAULT_SHARE_OF_MEMORY))
+    return max(LEAST_DEPTH, min(_DEFAULT_MOST_DEPTH, default // batch_bytes))
+
+
+def parts_of_batch(samples: int, workers: int, place: int) -> int:
+    """Return how many parts to cut a batch into, if it is number `place` of those under way, counted from 1.
+
+    All the workers share a batch that is needed soon. But every part costs the rank a message, so a batch that has
+    time is cut into fewer: with 16 workers, the 32nd is cut in two. The queue still holds several parts for each
+    worker, and workers that keep up with the steps render the batch in a quarter of the time until it is needed.
+    """
+    enough = math.ceil(_PARTS_FOR_EACH_WORKER * workers / place)
+    return max(1, min(samples, workers, enough))
+
+
+def fits_easily(bytes_of_rank: int, ranks_on_node: int) -> bool:
+    """Return whether every rank of the node could keep that much, in a quarter of the memory that is free."""
+    return bytes_of_rank * ranks_on_node <= _SHARE_OF_MEMORY * resources.free_memory()
+
+
+class KeepingLoader(BatchLoader):
+    """A `BatchLoader` for evaluation that renders each batch once. When it has them all, it stops its workers.
+
+    A batch with an unreadable image is not kept, so that the image is tried again in each pass.
+    """
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._kept: dict[int, Raw] = {}
+
+    def get(self, step: int) -> Raw:
+        if step in self._kept:
+            kept = self._kept[step]
+            count, height, width, channels = kept.pixels.shape
+            return _copy(kept, into=self._workers.empty_batch((count, height, width, channels)))
+        raw = super().get(step)
+        if not raw.bad and self._resident is None:
+            self._kept[step] = _copy(raw, into=torch.empty(raw.pixels.shape, dtype=torch.uint8, device="cpu"))
+            if len(self._kept) == self.sampler.steps:
+                super().close()
+        return raw
+
+    def ready(self, step: int) -> bool:
+        return step in self._kept or super().ready(step)
+
+    def close(self) -> None:
+        super().close()
+        self._kept.clear()
+
+
+def _copy(raw: Raw, into: torch.Tensor) -> Raw:
+    """Whoever gets a batch may change it. And on the way to a GPU it lies in page-locked memory, which is scarce."""
+    np.copyto(into.numpy(), raw.pixels.numpy())  # torch's copy would start a team of threads
+    return raw._replace(pixels=into, labels=raw.labels.copy())

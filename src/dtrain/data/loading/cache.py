@@ -21,13 +21,11 @@ from dtrain.data.transforms import seekable
 from dtrain.data.transforms.decode import Stored, open_picture, pixels_of
 from dtrain.data.transforms.geometry import shrink
 from dtrain.data.transforms.jpeg import Jpeg
-from dtrain.distributed.per_node import once_on_each_node
-from dtrain.distributed.world import World
+from dtrain.distributed.world import World, once_on_each_node
 from dtrain.errors import BadImage, UserError, format_bytes
 from dtrain.runtime import resources
 from dtrain.runtime.files import locked, using_cache
-from dtrain.runtime.logs import log
-from dtrain.runtime.progress import progress_bar, track
+from dtrain.runtime.logs import log, progress_bar, track
 from dtrain.runtime.seeding import digest
 
 _MAX_AUTO_BYTES = 2e9  # `--cache auto` caches nothing larger

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from dtrain.data.loading.batch_loader import BatchLoader
-from dtrain.data.loading.buffers import BufferPool
 from dtrain.data.loading.reading import Unreadable
+from dtrain.data.loading.workers import BufferPool
 from dtrain.data.sampling.sampler import LocalBatch
 from dtrain.data.transforms import mixing
 from dtrain.errors import UserError

@@ -7,11 +7,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from dtrain.config import BatchConfig, ResolvedConfig, ResolvedImageConfig
 from dtrain.config.values import height_width
-from dtrain.data.loading import block_checks, keeping, read_ahead
+from dtrain.data.loading import batch_loader
 from dtrain.data.loading.batch_loader import BatchLoader
 from dtrain.data.loading.cache import with_cache
 from dtrain.data.loading.prefetch import LabelRules, Prefetcher
@@ -22,9 +23,12 @@ from dtrain.data.transforms import mixing
 from dtrain.data.transforms.pipeline import Pipeline
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
+from dtrain.runtime.logs import log
 
 Transform = Callable[[Any], Any]
 MOST_WORKERS = 16
+
+_MOST_LABELS_READ = 64
 
 
 def train_stream(
@@ -63,7 +67,7 @@ def train_stream(
     sampler = TrainSampler(_order(source, config, config.seed), world.rank, world.size, group_size, steps)
     sampler.stop = stop
     if source.block_sizes is not None:
-        block_checks.check_for_training(source, source.block_sizes, config, world)
+        check_for_training(source, source.block_sizes, config, world)
     total_steps = config.steps or config.epochs * steps
     largest_size = height_width(config.image_size)
     batch_bytes = sampler.local_batch_size * math.prod(largest_size) * pipeline.channels
@@ -73,7 +77,7 @@ def train_stream(
         pipeline=pipeline,
         size_at=lambda step: size_at(config, step, total_steps),
         largest_size=largest_size,
-        depth=read_ahead.training_depth(batch_bytes, config.read_ahead, world.local_size),
+        depth=batch_loader.training_depth(batch_bytes, config.read_ahead, world.local_size),
         **_worker_settings(config, world, forgiving),
     )
     return Prefetcher(loader, world.device, dtype, label_rules)
@@ -104,7 +108,7 @@ def eval_stream(
     pipeline = Pipeline(config, config.seed, False, transform)
     source = with_cache(source, config, world)
     if source.block_sizes is not None:
-        block_checks.check_for_evaluation(source, source.block_sizes, world)
+        check_for_evaluation(source, source.block_sizes, world)
     batch_size = config.eval_batch_size or config.batch_size
     if config.micro_batch_size and not config.eval_batch_size:
         batch_size = min(batch_size, config.micro_batch_size * world.size)
@@ -113,15 +117,15 @@ def eval_stream(
     may_change = source.runs_user_code or transform is not None  # a user's code may give other pixels next time
     may_keep = is_repeated and config.cache != "none" and not may_change
     loader_class: type[BatchLoader] = BatchLoader
-    if may_keep and keeping.fits_easily(bytes_of_rank, world.local_size):
-        loader_class = keeping.KeepingLoader
+    if may_keep and batch_loader.fits_easily(bytes_of_rank, world.local_size):
+        loader_class = batch_loader.KeepingLoader
     loader = loader_class(
         source=source,
         sampler=EvalSampler(len(source), batch_size, world.rank, world.size, source.block_sizes),
         pipeline=pipeline,
         size_at=lambda step: size,
         largest_size=size,
-        depth=read_ahead.LEAST_DEPTH,  # more would hold memory all through training, for little gain
+        depth=batch_loader.LEAST_DEPTH,  # more would hold memory all through training, for little gain
         **_worker_settings(config, world, forgiving),
     )
     return Prefetcher(loader, world.device, dtype, label_rules)
@@ -194,3 +198,53 @@ def _worker_settings(config: ResolvedConfig, world: World, forgiving: bool) -> d
         "device": world.device,
         "rank": world.rank,
     }
+
+
+def check_for_training(source: Source, block_sizes: np.ndarray, config: BatchConfig, world: World) -> None:
+    """Refuse a cache that is too small for the order, and warn of what would be slow."""
+    filled = block_sizes[block_sizes > 0]
+    if config.shuffle == "none":
+        source.check_room(min(len(filled), 2), "reading in order")
+        return
+    if config.shuffle == "full" or config.balance_classes:
+        flag = "--balance-classes" if config.balance_classes else "--shuffle full"
+        source.check_room(len(filled), f"a full shuffle ({flag}), which reads every shard all the time,")
+        return
+
+    lanes = min(config.lanes, config.batch_size)
+    lanes_on_node = config.repeats * math.ceil(lanes / world.nodes)
+    if lanes % world.nodes:  # a node's rows of the batch then start or end in the middle of a lane
+        lanes_on_node += 1
+    lanes_on_node = min(lanes, lanes_on_node)
+    # Each lane holds the window that it is reading, and fetches its next one.
+    at_hand = min(len(filled), 2 * config.lane_window * lanes_on_node)
+    source.check_room(at_hand, f"feeding {lanes_on_node} lanes (--lanes)")
+    if world.nodes > lanes:
+        log.warning(f"With {world.nodes} nodes on {lanes} lanes, each shard is read by several. Raise --lanes.")
+
+
+def check_for_evaluation(source: Source, block_sizes: np.ndarray, world: World) -> None:
+    """Each rank of the node holds the block that it is reading, and fetches its next one."""
+    source.check_room(min(len(block_sizes), 2 * world.local_size), "evaluation")
+
+
+def default_shuffle(source: Source, config: BatchConfig) -> str:
+    """Blocks are read in lanes, unless they are sorted by class. A batch would then hold few classes for long."""
+    if source.block_sizes is None or config.balance_classes:
+        return "full"
+    filled = source.block_sizes[source.block_sizes > 0]
+    is_all_in_the_lanes = len(filled) <= min(config.lanes, config.batch_size) * config.lane_window
+    if is_all_in_the_lanes or not _is_sorted_by_class(source, int(filled[0])):
+        return "lanes"
+    log.info(f"The shards of {source.name} are sorted by class, so they get --shuffle full. `dtrain pack` mixes them.")
+    return "full"
+
+
+def _is_sorted_by_class(source: Source, first_block_size: int) -> bool:
+    """Whether neighbours share a label clearly more often than chance would have it."""
+    if not source.labels_at_hand:  # then only the first block is
+        labels = np.array([source.read(index)[1] for index in range(min(first_block_size, _MOST_LABELS_READ))])
+        return len(labels) >= 4 and bool((labels[1:] == labels[:-1]).reshape(len(labels) - 1, -1).all(1).mean() > 0.85)
+    _, kinds, counts = np.unique(source.labels, axis=0, return_inverse=True, return_counts=True)
+    by_chance = ((counts / len(kinds)) ** 2).sum()
+    return bool((kinds[1:] == kinds[:-1]).mean() - by_chance > 0.25 * (1 - by_chance))

@@ -20,7 +20,7 @@ from dtrain.data.index.labels.sheet import Sheet
 from dtrain.data.index.parquet import cells
 from dtrain.data.index.parquet.footer import class_names
 from dtrain.data.index.spelling import nfc
-from dtrain.data.index.strings import Strings
+from dtrain.data.index.table import Strings
 from dtrain.data.sources.base import WHOLE, Sample, Source
 from dtrain.data.sources.labelled_rows import LabelledRows
 from dtrain.data.store.block_facts import BlockFacts
@@ -28,7 +28,7 @@ from dtrain.data.store.reader import read_file
 from dtrain.data.store.table_cache import TableCache
 from dtrain.distributed.world import World
 from dtrain.errors import BadImage, UserError, abbreviate
-from dtrain.runtime.progress import track
+from dtrain.runtime.logs import track
 from dtrain.runtime.seeding import digest
 
 _ROWS_AT_ONCE = 1000

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from dtrain.data.index.labels.rows import Split
-from dtrain.data.index.strings import Strings
+from dtrain.data.index.table import Strings
 from dtrain.data.sources.base import Sample, Source
 from dtrain.data.sources.view import View
 from dtrain.runtime.seeding import digest

@@ -19,8 +19,7 @@ from dtrain.data.transforms import albumentations, user_images
 from dtrain.data.transforms.decode import Stored
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime import user_code
-from dtrain.runtime.logs import log
-from dtrain.runtime.progress import track
+from dtrain.runtime.logs import log, track
 from dtrain.runtime.seeding import digest, key, preserve_global_rng, seed_global_rng
 
 _HUB_DATASET = "datasets.arrow_dataset.Dataset"

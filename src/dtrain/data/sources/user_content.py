@@ -7,7 +7,7 @@ import numpy as np
 from torch.utils.data import Subset
 
 from dtrain.data.sources.base import Sample
-from dtrain.runtime.progress import track
+from dtrain.runtime.logs import track
 from dtrain.runtime.seeding import digest, key, permute, preserve_global_rng, seed_global_rng
 
 SAMPLES_READ = 64

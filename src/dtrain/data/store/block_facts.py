@@ -13,7 +13,7 @@ from dtrain.data.sources.base import Source
 from dtrain.data.store.per_rank import all_gather_shares, own_share
 from dtrain.data.store.table_cache import TableCache
 from dtrain.distributed.world import World
-from dtrain.runtime.progress import progress_bar
+from dtrain.runtime.logs import progress_bar
 
 _ROWS_TOGETHER = 64
 

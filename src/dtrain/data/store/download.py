@@ -8,7 +8,7 @@ from typing import Any
 from dtrain.data.store import locations, transfer
 from dtrain.data.store.byte_cache import Writer
 from dtrain.data.store.compression import decompressor_for
-from dtrain.runtime.progress import progress_bar
+from dtrain.runtime.logs import progress_bar
 
 _BUFFER_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 20

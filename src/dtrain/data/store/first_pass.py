@@ -18,7 +18,7 @@ from dtrain.data.index.table import Table
 from dtrain.data.sources.base import Source
 from dtrain.data.store.table_cache import TableCache, is_settled
 from dtrain.distributed.world import World
-from dtrain.runtime.progress import progress_bar
+from dtrain.runtime.logs import progress_bar
 from dtrain.runtime.seeding import hashed
 
 # A hash of where an image is, a hash of its file's size and times, and the ctime.

@@ -4,8 +4,7 @@ import os
 import posixpath
 import re
 
-from dtrain.config.pipes import is_command
-from dtrain.config.redaction import redact
+from dtrain.config.redaction import is_command, redact
 from dtrain.errors import UserError
 
 # The limits on what a pattern or an index may name.

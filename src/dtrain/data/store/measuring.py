@@ -19,10 +19,9 @@ from dataclasses import replace
 from dtrain.data.store import locations, transfer
 from dtrain.data.store.per_rank import all_gather_shares, own_share
 from dtrain.data.store.shard import Shard
-from dtrain.distributed.per_node import once_on_each_node
-from dtrain.distributed.world import World
+from dtrain.distributed.world import World, once_on_each_node
 from dtrain.errors import UserError
-from dtrain.runtime.progress import track
+from dtrain.runtime.logs import track
 from dtrain.runtime.seeding import digest
 
 _THREADS = 16

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from dtrain.config.redaction import redact
-from dtrain.data.index.strings import Strings
-from dtrain.data.index.table import Table, places_in_one_file
+from dtrain.data.index.table import Strings, Table, places_in_one_file
 from dtrain.data.store import locations
 from dtrain.data.store.byte_cache import Opened, Writer
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.data.index.categories import Categories
-from dtrain.data.index.strings import Strings
+from dtrain.data.index.table import Strings
 from dtrain.data.store import locations
 from dtrain.data.store.byte_cache import ByteCache, Opened, Writer
 from dtrain.data.store.download import download
@@ -26,7 +26,7 @@ from dtrain.data.store.measuring import is_unchanged
 from dtrain.data.store.shard import Shard, ShardFormat, ShardTable
 from dtrain.data.store.table_cache import TableCache
 from dtrain.errors import UserError
-from dtrain.runtime.progress import track
+from dtrain.runtime.logs import track
 from dtrain.runtime.seeding import digest
 
 # A process keeps the tables that it used last in memory.

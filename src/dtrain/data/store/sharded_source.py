@@ -20,8 +20,7 @@ from dtrain.data.store.shard import Shard, ShardFormat, ShardTable
 from dtrain.data.store.shard_files import ShardFiles
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, format_bytes
-from dtrain.runtime.logs import log
-from dtrain.runtime.progress import track
+from dtrain.runtime.logs import log, track
 from dtrain.runtime.seeding import digest, key
 
 # Local shards within both limits are read ahead of training, for their facts. docs/shards.md states the limits.

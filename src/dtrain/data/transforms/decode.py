@@ -5,6 +5,10 @@ Decoding has two steps, so that a crop can be chosen between them:
     picture = open_picture(path.read_bytes(), channels=3)   # of a JPEG, this reads only the header
     height, width, _ = picture.shape
     pixels = pixels_of(picture)
+
+By convention an array is [H, W, C] and a tensor is [C, H, W]. But `torch.from_numpy(photo)` and rasterio's arrays
+have their channels on the other side. Taken by the convention, a [3, 32, 32] array would be an image of 3 rows and
+32 channels, and would train without an error.
 """
 
 import io
@@ -16,11 +20,10 @@ from PIL import ExifTags, Image, ImageOps
 
 from dtrain.data.transforms import bit_depth, jpeg
 from dtrain.data.transforms.bit_depth import PixelRange, to_uint8
-from dtrain.data.transforms.channel_axis import is_on_the_other_side
 from dtrain.data.transforms.jpeg_damage import find_loss
 from dtrain.data.transforms.pixel_limit import MAX_PIXELS as MAX_PIXELS
 from dtrain.data.transforms.pixel_limit import check_size, open_with_pillow, without_size_warning
-from dtrain.errors import BadImage
+from dtrain.errors import BadImage, UserError
 
 _NPY_MAGIC = b"\x93NUMPY"
 _PILLOW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # by the number of channels
@@ -28,6 +31,8 @@ _ENDINGS = {"JPEG": "jpg", "MPO": "jpg", "HEIF": "heic"}  # where that is not Pi
 
 Stored = bytes | np.ndarray  # an image as a source holds it: a file's bytes, or [H, W, C], usually of uint8
 Picture = jpeg.Jpeg | np.ndarray  # an image whose `shape` is known, and that may not be decoded yet
+
+_MOST_COLOURS = 4  # grey, RGB or RGBA
 
 
 def open_picture(image: Stored, channels: int | None, pixel_range: PixelRange | None = None) -> Picture:
@@ -188,3 +193,30 @@ def to_pillow(pixels: np.ndarray) -> Image.Image:
     if pixels.shape[2] == 1:
         return Image.fromarray(pixels[..., 0])
     return Image.fromarray(pixels)
+
+
+def is_on_the_other_side(shape: tuple[int, ...], usual_axis: int, channels: int | None) -> bool:
+    """Return whether an image has its channels at the other end of its shape than the convention says.
+
+    Args:
+        shape: The image's three sides.
+        usual_axis: Where the convention has the channels: 0 for a tensor, and 2 for an array.
+        channels: How many channels the user says that the image has, or None.
+
+    Raises:
+        UserError: If it could be either, and `channels` does not tell.
+    """
+    usual, middle, other = shape[usual_axis], shape[1], shape[2 - usual_axis]
+    if usual <= _MOST_COLOURS or usual == channels:
+        return False
+    if other == channels:
+        return True
+    if usual <= other or other == middle:  # a multispectral image, or a square patch with many bands
+        return False
+    if other <= _MOST_COLOURS:
+        return True
+    first, _, last = shape
+    raise UserError(
+        f"An image of the shape {list(shape)} has two readings: {first} channels of {middle}x{last}, or {last} "
+        f"channels of {first}x{middle}. Say which with --channels {first} or --channels {last}."
+    )

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from PIL import Image
 
 from dtrain.data.transforms import resampling
-from dtrain.data.transforms.box import Box
 from dtrain.data.transforms.decode import Picture, to_pillow
 from dtrain.data.transforms.jpeg import Jpeg
+from dtrain.data.transforms.resampling import Box
 
 _CROP_TRIES = 10
 CROP_DRAWS = 2 + 2 * _CROP_TRIES  # the top and the left, then an area and an aspect ratio for each try

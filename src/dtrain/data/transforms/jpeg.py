@@ -17,10 +17,10 @@ import numpy as np
 import simplejpeg
 
 from dtrain.data.transforms import jpeg_regions
-from dtrain.data.transforms.box import Box
 from dtrain.data.transforms.jpeg_damage import find_loss, is_loss
 from dtrain.data.transforms.jpeg_regions import INDEX_SEGMENT, INDEX_SIGNATURE, Layout
 from dtrain.data.transforms.pixel_limit import open_with_pillow
+from dtrain.data.transforms.resampling import Box
 from dtrain.errors import BadImage
 
 # From this many pixels on, a crop is decoded at a reduced scale. Part of the stored format.

@@ -25,7 +25,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dtrain.data.transforms.box import Box
+from dtrain.data.transforms.resampling import Box
 
 INDEX_SEGMENT = 0xE9  # APP9
 INDEX_SIGNATURE = b"dtrain\0\1"  # the last byte is the format's version

@@ -18,14 +18,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dtrain.data.transforms.box import Box
-from dtrain.data.transforms.opencv import cv2
+from dtrain.data.transforms.kernels import cv2
 
 _WEIGHT_BITS = 22
 _BAND = 4  # rows. More would multiply more zeros, and fewer would convert the same old rows more often.
 # The old values that are converted at a time. So few stay in the CPU's cache, and NumPy starts no threads for them.
 _BLOCK_SIZE = 2**14
 _FEWEST_PIXELS = 100 * 100  # Pillow is done with a smaller image before NumPy has started
+
+
+class Box(NamedTuple):
+    """A rectangle in an image, in pixels."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+    def of(self, pixels: np.ndarray) -> np.ndarray:
+        """Return a view of this part of `pixels`, [H, W, C]."""
+        return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
 
 
 def _triangle(distance: np.ndarray) -> np.ndarray:

@@ -8,8 +8,7 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 
 from dtrain.data.transforms.bit_depth import is_deep_mode
-from dtrain.data.transforms.channel_axis import is_on_the_other_side
-from dtrain.data.transforms.decode import Stored, from_pillow
+from dtrain.data.transforms.decode import Stored, from_pillow, is_on_the_other_side
 from dtrain.errors import UserError
 
 

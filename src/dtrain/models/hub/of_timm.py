@@ -7,9 +7,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from dtrain import models
 from dtrain.config import ResolvedConfig
 from dtrain.errors import UserError, require
-from dtrain.models import constructors
 from dtrain.models.hub.repository import Repository, unreadable_weights
 from dtrain.models.loading import check_same_blocks
 from dtrain.models.weights import Weights, from_timm_cfg
@@ -67,7 +67,7 @@ def build(
     as_published = replace(config, model_args=hub_config["model_args"])
     config = replace(config, model_args=hub_config["model_args"] | config.model_args)
     if weights is None or weights.state is not None:
-        return constructors.timm_model(architecture, config, outputs, shape, pretrained=False), weights
+        return models.timm_model(architecture, config, outputs, shape, pretrained=False), weights
 
     repository = Repository(config.model)
     stated = _pretrained_cfg(repository)
@@ -77,7 +77,7 @@ def build(
     def loaded(settings: ResolvedConfig, wanted: int, stored: int) -> nn.Module:
         """timm drops the head unless the `stored` number of outputs is the `wanted` one, and then checks no name."""
         whole = source | {"num_classes": stored, "state_dict": dict(state)}
-        return constructors.timm_model(architecture, settings, wanted, shape, pretrained=True, source=whole)
+        return models.timm_model(architecture, settings, wanted, shape, pretrained=True, source=whole)
 
     try:
         model = loaded(config, outputs, 0 if new_head else outputs)

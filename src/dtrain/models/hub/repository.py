@@ -10,7 +10,7 @@ from typing import Any
 from dtrain.config.text_files import read_text
 from dtrain.errors import UserError
 from dtrain.models.hub import names
-from dtrain.runtime.progress import slow_call
+from dtrain.runtime.logs import slow_call
 from dtrain.runtime.seeding import digest
 
 _MAX_JSON_BYTES = 20_000_000  # a config names every class

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dtrain.config.own_code import score_key
+from dtrain.config.values import score_key
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, did_you_mean
 from dtrain.runtime import resources, user_code

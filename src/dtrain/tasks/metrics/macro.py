@@ -8,8 +8,7 @@ from torch import Tensor
 
 from dtrain.distributed.world import World
 from dtrain.errors import abbreviate
-from dtrain.runtime.logs import log
-from dtrain.runtime.progress import track
+from dtrain.runtime.logs import log, track
 from dtrain.tasks.base import Task
 from dtrain.tasks.metrics.base import Metric
 from dtrain.tasks.one_against_rest import RANKED, OneAgainstRest, count_rivals, from_counts, from_rivals

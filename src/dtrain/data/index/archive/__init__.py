@@ -11,7 +11,7 @@ from dtrain.data.index import folder, manifest
 from dtrain.data.index.archive import opening
 from dtrain.data.index.formats import Request
 from dtrain.data.index.table import Table
-from dtrain.distributed.per_node import once_on_each_node
+from dtrain.distributed.world import once_on_each_node
 
 
 def index(request: Request) -> dict[str, Table]:

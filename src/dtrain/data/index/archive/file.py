@@ -17,8 +17,7 @@ from dtrain.data.index.tar_members import BLOCK
 from dtrain.data.store.byte_cache import ByteCache, Opened, Writer
 from dtrain.data.store.compression import decompressor_for, is_plain_tar
 from dtrain.errors import UserError, format_bytes
-from dtrain.runtime.logs import log
-from dtrain.runtime.progress import track
+from dtrain.runtime.logs import log, track
 from dtrain.runtime.seeding import digest
 
 _CHUNK_BYTES = 1 << 20

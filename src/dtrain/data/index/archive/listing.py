@@ -9,7 +9,7 @@ from dtrain.data.index.archive import tar_format, zip_format
 from dtrain.data.index.archive.file import ArchiveFile
 from dtrain.data.index.archive.members import Member, unusable
 from dtrain.data.index.archive.path import ArchivePath
-from dtrain.data.index.strings import Strings
+from dtrain.data.index.table import Strings
 from dtrain.data.index.tar_members import Damage
 from dtrain.data.store.table_cache import TableCache
 

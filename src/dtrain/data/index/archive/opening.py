@@ -11,14 +11,14 @@ from dtrain.data.index.archive.file import ArchiveFile
 from dtrain.data.index.archive.listing import list_archive
 from dtrain.data.index.archive.path import ArchivePath
 from dtrain.data.index.archive.tar_format import IsShard
-from dtrain.data.index.folder import imagenet, metadata
+from dtrain.data.index.folder import imagenet, layout
 from dtrain.data.index.folder.annotations import find_annotations
 from dtrain.data.index.folder.layout import is_listed_class
 from dtrain.data.index.folder.listing import holds_images, is_folder, visible
 from dtrain.data.index.formats import TAR
-from dtrain.data.index.image_files import is_image_name
 from dtrain.data.index.shards import index_file
 from dtrain.data.index.spelling import SPLITS, split_name
+from dtrain.data.index.table import is_image_name
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
 
@@ -157,12 +157,12 @@ def _entered(folder: ArchivePath, config: DataConfig, enters_splits: bool) -> Ar
 
 def _holds_label_file(folder: ArchivePath) -> bool:
     annotations = find_annotations(folder)
-    return metadata.file_in(folder) is not None or (annotations is not None and annotations.parent == folder)
+    return layout.file_in(folder) is not None or (annotations is not None and annotations.parent == folder)
 
 
 def _is_shard_after_all(root: ArchivePath) -> bool:
     """Whether it is a tar in which neither folders nor a file label the images, as in a shard to predict on."""
-    if root.contents.file.is_zip or _folders_with_images(root) or metadata.file_in(root) or find_annotations(root):
+    if root.contents.file.is_zip or _folders_with_images(root) or layout.file_in(root) or find_annotations(root):
         return False
     names = [entry.name for entry in visible(root)]
     return not any(imagenet.is_validation_image(name) or _IS_PACKED.search(name) for name in names)

@@ -10,8 +10,7 @@ import numpy as np
 
 from dtrain.data.index.any_path import AnyPath
 from dtrain.data.index.archive.members import MAX_DEPTH, Member, unusable
-from dtrain.data.index.strings import Strings
-from dtrain.data.index.table import Table, places_in_one_file
+from dtrain.data.index.table import Strings, Table, places_in_one_file
 from dtrain.errors import BadImage, UserError, format_bytes
 
 if TYPE_CHECKING:

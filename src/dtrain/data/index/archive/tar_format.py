@@ -10,11 +10,11 @@ from typing import TypeAlias
 from dtrain.data.index.archive.file import ArchiveFile
 from dtrain.data.index.archive.members import Member
 from dtrain.data.index.folder import imagenet
-from dtrain.data.index.image_files import is_image_name
 from dtrain.data.index.shards.tar_fields import Members, has_label
+from dtrain.data.index.table import is_image_name
 from dtrain.data.index.tar_members import MAX_MEMBERS, Damage, Span, list_files
 from dtrain.errors import UserError
-from dtrain.runtime.progress import track
+from dtrain.runtime.logs import track
 
 _MEMBERS_SNIFFED = 100
 _CHUNKS_SNIFFED = 4  # of a compressed tar, a megabyte each

@@ -16,7 +16,7 @@ import numpy as np
 
 from dtrain.data.doubts import doubt
 from dtrain.data.index.archive.members import Member, most_unpacked_bytes
-from dtrain.data.index.image_files import is_image_name
+from dtrain.data.index.table import is_image_name
 from dtrain.data.index.tar_members import MAX_MEMBERS, MAX_NAME_BYTES, Damage
 from dtrain.data.store.reader import MAX_FILE_BYTES
 from dtrain.errors import BadImage, format_bytes

@@ -7,10 +7,8 @@ import numpy as np
 
 from dtrain.data.index.any_path import AnyPath, read_text
 from dtrain.data.index.folder import imagenet
-from dtrain.data.index.image_files import image_files
 from dtrain.data.index.spelling import split_name
-from dtrain.data.index.strings import Strings
-from dtrain.data.index.table import Table
+from dtrain.data.index.table import Strings, Table, image_files
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log
 

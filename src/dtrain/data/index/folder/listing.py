@@ -1,23 +1,43 @@
-"""Finding the images under a folder, in an order that is the same on every system."""
+"""Finding the images under a folder, in an order that is the same on every system.
 
+Each kind of output is known by names that occur together in one folder. Only dtrain's own entries are picked out, since
+`--out` may be a folder that also holds the user's files.
+"""
+
+import importlib.util
+import json
 import os
+import re
+import time
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from dtrain.config import DataConfig
 from dtrain.data.index.any_path import AnyPath
-from dtrain.data.index.folder.own_output import own_names
-from dtrain.data.index.image_files import is_heif_name, is_image_name
 from dtrain.data.index.spelling import nfc
-from dtrain.data.index.strings import Strings
+from dtrain.data.index.table import Strings, is_heif_name, is_image_name
+from dtrain.data.store.table_cache import TableCache, is_settled
 from dtrain.errors import UserError
-from dtrain.runtime.progress import track
+from dtrain.runtime.logs import track
 
 _SYSTEM_FOLDERS = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+
+_WORTH_KEEPING = 10_000  # images
+
+_RUN_ENTRIES = {"config.toml", "summary.json", "metrics.jsonl", "log.txt", ".lock", "checkpoints", "tensorboard"}
+_RUN_ENTRIES |= {"dtrain-events.jsonl"}
+_REPLAY_FILES = {"batch.pt", "batch.png", "samples.csv"}
+_EVAL_TABLES = {"predictions.csv", "per_class.csv", "confusion.csv", "mistakes.csv", "samples.npz"}
+_EVAL_PICTURES = {"confusion.png", "per_class.png", "mistakes.png", "roc.png", "precision_recall.png"}
+_EVAL_EVENTS_SUFFIX = ".dtrain-eval"
+# A shard, or a split's table: `train-000012.tar`, `train.index.npy`.
+_PACKED_FILE = re.compile(r"(train|val|test|shard)-\d{6}\.tar|(train|val|test|all)\.(index|facts)\.npy")
+_CACHE = re.compile(r"dtrain-\d+")  # the byte cache of the user with that id
 
 
 class AnyEntry(Protocol):
@@ -181,3 +201,56 @@ def _inode(path: AnyPath) -> Hashable:
         return path.parts
     status = os.stat(path)
     return status.st_dev, status.st_ino
+
+
+def list_images(root: AnyPath, config: DataConfig) -> Listing:
+    """The images under `root`, from the cache if no folder has changed since they were listed.
+
+    Adding, removing or renaming a file changes its folder's times, so only folders need checking. `tar -x` and
+    `rsync -a` set the mtime back, but nothing can set the ctime.
+    """
+    takes_heif = importlib.util.find_spec("pillow_heif") is not None
+    if not isinstance(root, Path):  # an archive's names are in memory already
+        return scan(root, takes_heif)[0]
+    cache, name = TableCache(config.cache_dir), ("folder listing", root.resolve(), takes_heif)
+    kept = cache.load(name)
+    if kept and np.array_equal(_times(root, Strings(kept["folders"])), kept["times"]):
+        left_out = json.loads(str(kept["left_out"]))
+        return Listing(Strings(kept["paths"]), kept["tops"].tolist(), kept["counts"], left_out)
+
+    began = time.time_ns()
+    listing, folders = scan(root, takes_heif)
+    times = _times(root, folders)
+    if len(listing.paths) >= _WORTH_KEEPING and is_settled(times[:, 1], began).all():
+        arrays = {"paths": listing.paths.text, "tops": listing.tops, "counts": listing.counts}
+        cache.save(name, arrays | {"left_out": json.dumps(listing.left_out), "folders": folders.text, "times": times})
+    return listing
+
+
+def _times(root: Path, folders: Strings) -> np.ndarray:
+    """int64 [folders, 2]: the mtime and the ctime of each, or zeros if it is gone."""
+    times = np.zeros((len(folders), 2), np.int64)
+    for number, folder in enumerate(folders):
+        with suppress(OSError):
+            status = os.stat(root / folder)
+            times[number] = status.st_mtime_ns, status.st_ctime_ns
+    return times
+
+
+def own_names(names: Collection[str]) -> set[str]:
+    """Those of a folder's `names` that dtrain wrote. `names` includes the hidden ones."""
+    own: set[str] = set()
+    if "summary.json" in names and "config.toml" in names and "metrics.jsonl" in names:
+        own |= _RUN_ENTRIES
+    if "batch.pt" in names and "batch.png" in names:
+        own |= _REPLAY_FILES
+    if "predictions.csv" in names:
+        events = {name for name in names if name.endswith(_EVAL_EVENTS_SUFFIX)}
+        if events or "confusion.csv" in names:
+            own |= _EVAL_TABLES | _EVAL_PICTURES | events
+    if "index.json" in names or ".packing" in names:
+        packed = {name for name in names if _PACKED_FILE.fullmatch(name)}
+        if packed:
+            own |= packed | {"index.json", ".packing"}
+    own |= {name for name in names if name.startswith("dtrain-") and _CACHE.fullmatch(name)}
+    return own.intersection(names)

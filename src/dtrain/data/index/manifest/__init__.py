@@ -12,19 +12,17 @@ from dtrain.config import DataConfig
 from dtrain.data.index import near_misses
 from dtrain.data.index.any_path import AnyPath, read_text
 from dtrain.data.index.formats import Request
-from dtrain.data.index.image_files import image_files, is_heif_name, is_image_name, unlabelled_files
 from dtrain.data.index.labels.columns import PATH_TITLES, named_columns
 from dtrain.data.index.labels.rows import LabelledRows, label_rows
 from dtrain.data.index.labels.sheet import Sheet
 from dtrain.data.index.manifest.json_sheet import is_json, read_json
 from dtrain.data.index.manifest.paths import Finder
 from dtrain.data.index.manifest.text_sheet import read_lines
-from dtrain.data.index.strings import Strings
-from dtrain.data.index.table import Table
+from dtrain.data.index.table import Strings, Table, image_files, is_heif_name, is_image_name, unlabelled_files
 from dtrain.data.sources.base import WHOLE
-from dtrain.distributed.per_node import once_on_each_node
+from dtrain.distributed.world import once_on_each_node
 from dtrain.errors import UserError, abbreviate
-from dtrain.runtime.progress import track
+from dtrain.runtime.logs import track
 
 MAX_BYTES = 1_000_000_000
 _NOT_TEXT = (".zip", ".xlsx", ".xls", ".ods", ".gz", ".parquet", ".pkl", ".pt", ".npz", ".h5", ".7z", ".rar")

@@ -8,9 +8,9 @@ from dtrain.config import DataConfig
 from dtrain.data.doubts import doubt
 from dtrain.data.index import manifest
 from dtrain.data.index.any_path import AnyPath
-from dtrain.data.index.folder.classes import Unlabelled, class_names
+from dtrain.data.index.folder import Unlabelled, class_names
 from dtrain.data.index.folder.layout import is_listed_class
-from dtrain.data.index.folder.listing_cache import list_images
+from dtrain.data.index.folder.listing import list_images
 from dtrain.data.index.labels.cells import title_key
 from dtrain.data.index.labels.columns import NoLabels, titled_labels
 from dtrain.data.index.labels.rows import label_rows

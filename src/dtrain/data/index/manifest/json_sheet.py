@@ -20,13 +20,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from dtrain.data.index.image_files import is_image_name
 from dtrain.data.index.json_text import parse_json
 from dtrain.data.index.labels.cells import Cell, cell_of, title_key
 from dtrain.data.index.labels.columns import PATH_TITLES
 from dtrain.data.index.labels.sheet import MAX_COLUMNS, Column, Sheet
 from dtrain.data.index.spelling import split_name
-from dtrain.data.index.strings import Strings
+from dtrain.data.index.table import Strings, is_image_name
 from dtrain.errors import UserError, abbreviate
 
 # How JSON starts, or what was meant as JSON: `{"`, `[{`, `[[`, `{'`, `[ // comment`. Not so `[1] cat.jpg,3`.

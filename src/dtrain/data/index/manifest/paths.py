@@ -5,8 +5,8 @@ import posixpath
 from pathlib import Path
 
 from dtrain.data.index.any_path import AnyPath
-from dtrain.data.index.image_files import EXTENSIONS, is_image_name
 from dtrain.data.index.spelling import nfc
+from dtrain.data.index.table import EXTENSIONS, is_image_name
 
 _MAX_PATH_LENGTH = 4096
 

@@ -8,14 +8,13 @@ from collections.abc import Iterable, Iterator
 
 from dtrain.config import DataConfig
 from dtrain.config.labels import NO_COLUMN
-from dtrain.data.index.image_files import EXTENSIONS, is_image_name
 from dtrain.data.index.labels.cells import clean, title_key
 from dtrain.data.index.labels.columns import LABEL_TITLES, PATH_TITLES, SUBJECT_TITLES
 from dtrain.data.index.labels.sheet import MAX_COLUMNS, Column, Sheet
 from dtrain.data.index.manifest.paths import Finder
+from dtrain.data.index.table import EXTENSIONS, is_image_name
 from dtrain.errors import UserError, abbreviate
-from dtrain.runtime.logs import log
-from dtrain.runtime.progress import track
+from dtrain.runtime.logs import log, track
 
 MAX_LINE = 1_000_000  # characters
 _TOP_ROWS = 100  # the header must be among these. Every row is then checked against it

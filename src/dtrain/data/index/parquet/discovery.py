@@ -14,12 +14,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from dtrain.config.pipes import is_command
+from dtrain.config.redaction import is_command
 from dtrain.data.doubts import doubt
 from dtrain.data.index.folder.listing import is_folder, visible
-from dtrain.data.index.image_files import is_image_name
 from dtrain.data.index.shards import patterns
 from dtrain.data.index.spelling import SPLITS, split_name
+from dtrain.data.index.table import is_image_name
 from dtrain.data.sources.base import WHOLE
 from dtrain.data.store import locations, transfer
 from dtrain.data.store.shard import Shard

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from dtrain.data.index.parquet.footer import DAMAGE, FileView, read_footer, unusable
 from dtrain.data.store.byte_cache import Opened, Writer
 from dtrain.data.store.shard import Shard, ShardFormat, ShardTable
-from dtrain.runtime.progress import track
+from dtrain.runtime.logs import track
 
 _BUFFER_BYTES = 1 << 20  # with a buffer, pyarrow holds one page of a row group in memory and not all of it
 _ROWS_AT_ONCE = 16

@@ -20,7 +20,7 @@ from dtrain.data.store import transfer
 from dtrain.data.store.shard import Shard
 from dtrain.data.store.table_cache import TableCache
 from dtrain.errors import UserError, abbreviate
-from dtrain.runtime.progress import track
+from dtrain.runtime.logs import track
 
 _THREADS = 32  # each waits for one small range at a time
 _LEAST_BYTES_FETCHED = 4096  # so that a row group's small columns, which are neighbours, take one request

@@ -15,8 +15,7 @@ from dtrain.data.index.labels.sheet import Sheet
 from dtrain.data.index.parquet.cells import cells_of
 from dtrain.data.index.parquet.images import parquet_format
 from dtrain.data.index.parquet.listing import Listing, list_files
-from dtrain.data.index.strings import Strings
-from dtrain.data.index.table import Table
+from dtrain.data.index.table import Strings, Table
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.labelled_rows import LabelledRows
 from dtrain.data.store import locations

@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from dtrain.config.pipes import is_command
+from dtrain.config.redaction import is_command
 from dtrain.data.index.folder.layout import split_folders
 from dtrain.data.index.shards import index_file, patterns
 from dtrain.data.index.shards.index_file import Index

@@ -8,8 +8,7 @@ import re
 
 from braceexpand import braceexpand
 
-from dtrain.config.pipes import PIPE_PREFIX, is_command
-from dtrain.config.redaction import MASK, redact
+from dtrain.config.redaction import MASK, PIPE_PREFIX, is_command, redact
 from dtrain.data.store import locations, transfer
 from dtrain.errors import UserError
 

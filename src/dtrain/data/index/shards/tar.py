@@ -15,12 +15,12 @@ from dtrain.data.index.labels.cells import cell_of
 from dtrain.data.index.labels.values import shard_labels
 from dtrain.data.index.labels.vectors import LabelReading, as_classes
 from dtrain.data.index.shards.tar_fields import Members, find_label, find_text, image_fields, titled_groups
-from dtrain.data.index.strings import Strings
+from dtrain.data.index.table import Strings
 from dtrain.data.index.tar_members import Damage, list_files
 from dtrain.data.store.byte_cache import Opened
 from dtrain.data.store.shard import Shard, ShardFormat, ShardTable
 from dtrain.errors import UserError, abbreviate
-from dtrain.runtime.progress import track
+from dtrain.runtime.logs import track
 
 # Files such as README.md and classes.txt, which describe a dataset and are not samples of it.
 _NOT_SAMPLES = {"readme", "license", "classes", "labels", "meta", "metadata", "info", "_info", "thumbs"}

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from dtrain.data.index.image_files import EXTENSIONS
 from dtrain.data.index.labels.cells import title_key
 from dtrain.data.index.labels.columns import GROUP_TITLES
+from dtrain.data.index.table import EXTENSIONS
 from dtrain.data.index.tar_members import MAX_FIELD_BYTES, Damage, Span
 from dtrain.errors import abbreviate
 

@@ -22,8 +22,7 @@ from dtrain.data.sources.named.cifar import read_cifar
 from dtrain.data.sources.named.mnist import read_mnist
 from dtrain.errors import UserError
 from dtrain.runtime.files import locked
-from dtrain.runtime.logs import log
-from dtrain.runtime.progress import slow_call
+from dtrain.runtime.logs import log, slow_call
 
 # For each split: uint8 pixels [N, H, W, C], labels [N], and the class names.
 Arrays = dict[str, tuple[np.ndarray, np.ndarray, list[str]]]

@@ -16,8 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from dtrain.config.pipes import is_command
-from dtrain.config.redaction import redact
+from dtrain.config.redaction import is_command, redact
 from dtrain.data.store.compression import GZIP_MAGIC
 from dtrain.data.store.locations import is_hub_folder, is_remote
 from dtrain.data.store.transfer.file_status import HubFile, Status, check_version

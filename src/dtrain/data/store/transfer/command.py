@@ -11,8 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, cast
 
-from dtrain.config.pipes import PIPE_PREFIX
-from dtrain.config.redaction import MASK, redact
+from dtrain.config.redaction import MASK, PIPE_PREFIX, redact
 from dtrain.data.store.locations import shown
 from dtrain.data.store.transfer.file_status import Reply, Status
 from dtrain.data.store.transfer.retries import Missing

@@ -7,8 +7,7 @@ from typing import TypeVar
 from dtrain.config.redaction import redact
 from dtrain.data.store.locations import is_remote, shown
 from dtrain.errors import StoppedWaiting, UserError
-from dtrain.runtime.logs import duration, log
-from dtrain.runtime.progress import progress_bar
+from dtrain.runtime.logs import duration, log, progress_bar
 from dtrain.runtime.signals import stop_was_requested
 
 T = TypeVar("T")
