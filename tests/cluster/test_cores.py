@@ -27,14 +27,14 @@ def warnings_of(photos, monkeypatch, capsys):
 
 def test_far_too_few_cores_are_warned_of_with_the_number_to_ask_for(warnings_of):
     message = warnings_of("--gpus-per-node", 1, "--cpus-per-task", 3)
-    assert "--cpus-per-task 3 gives about 512 a second" in message
+    assert "loads about 512 a second" in message
     assert "Ask for about --cpus-per-task 8" in message  # 1,600 images a second, and a core for the kernels
 
 
 def test_too_few_workers_are_warned_of_however_many_cores_there_are(warnings_of):
     message = warnings_of("--gpus-per-node", 1, "--cpus-per-task", 16, workers=2)
-    assert "--cpus-per-task 16 with --workers 2 gives about 512 a second" in message
-    assert "Ask for about --workers 7," in message
+    assert "loads about 512 a second" in message
+    assert "Ask for about --cpus-per-task 8 --workers 7," in message
 
 
 def test_more_cores_than_a_rank_uses_unasked_come_with_their_workers(warnings_of, monkeypatch):
@@ -42,14 +42,8 @@ def test_more_cores_than_a_rank_uses_unasked_come_with_their_workers(warnings_of
     assert "Ask for about --cpus-per-task 25 --workers 24," in warnings_of("--gpus-per-node", 1)
 
 
-def test_a_job_with_a_decoded_cache_is_not_told_to_get_one(warnings_of):
-    assert "Ask for about --cpus-per-task 8." in warnings_of(
-        "--gpus-per-node", 1, "--cpus-per-task", 3, cache="decoded"
-    )
-
-
 def test_gpus_that_are_asked_for_in_the_clusters_own_way_count_too(warnings_of):
-    assert "--cpus-per-task 2 gives" in warnings_of("--sbatch", "gres=gpu:1")
+    assert "loads about 256 a second" in warnings_of("--sbatch", "gres=gpu:1")
 
 
 def test_half_of_the_cores_are_not_far_too_few(warnings_of):

@@ -17,14 +17,14 @@ TOO_OLD = "The NVIDIA driver on your system is too old (found version 12020). Pl
 def node(monkeypatch):
     """A function that sets how many GPUs torch counts, and the error with which CUDA then fails to start."""
 
-    def set_up(counted, error, cuda="13.0"):
+    def set_up(counted, error):
         def fail():
             raise RuntimeError(error)
 
         monkeypatch.setattr(torch.cuda, "device_count", lambda: counted)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.cuda, "init", fail)
-        monkeypatch.setattr(torch.version, "cuda", cuda)
+        monkeypatch.setattr(torch.version, "cuda", "13.0")
         monkeypatch.setattr(gpu_binding, "DEVICE_FOLDER", Path())
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
@@ -34,7 +34,7 @@ def node(monkeypatch):
 @pytest.mark.parametrize("device", ["auto", "cuda"])
 def test_a_driver_that_is_too_old_stops_the_run(node, device):
     node(8, TOO_OLD)
-    with pytest.raises(UserError, match=r"8 GPU.*too old \(found version 12020\).*CUDA 13\.0.*--device cpu"):
+    with pytest.raises(UserError, match=r"can use no GPU.*too old \(found version 12020\).*nvidia-smi.*--device cpu"):
         train(device=device)
     assert not Path("run").exists()
 
@@ -47,13 +47,7 @@ def test_the_cpu_can_still_be_asked_for(node):
 def test_a_machine_without_gpus_trains_on_the_cpu_unless_told_not_to(node):
     node(0, "Found no NVIDIA driver on your system. Please check")
     assert choose_device("auto", 0).type == "cpu"
-    with pytest.raises(UserError, match=r"sees no GPU.*Found no NVIDIA driver"):
-        choose_device("cuda", 0)
-
-
-def test_a_build_without_cuda_is_named(node):
-    node(0, "", cuda=None)
-    with pytest.raises(UserError, match="built without CUDA"):
+    with pytest.raises(UserError, match=r"can use no GPU.*Found no NVIDIA driver"):
         choose_device("cuda", 0)
 
 
@@ -63,7 +57,7 @@ def test_slurms_gpus_are_expected_on_a_node_that_has_some(node, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     assert choose_device("auto", 0).type == "cpu"
     Path("nvidia0").touch()
-    with pytest.raises(UserError, match=r"SLURM gave this job GPUs.*Found no NVIDIA driver"):
+    with pytest.raises(UserError, match=r"can use no GPU.*Found no NVIDIA driver"):
         choose_device("auto", 0)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert choose_device("auto", 0).type == "cpu"

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub
@@ -262,12 +263,6 @@ def test_a_text_model_and_a_missing_library_are_explained(photos, monkeypatch):
 @pytest.mark.parametrize(
     ("typed", "meant"),
     [
-        ("facebook/dinov2-small", "hf/facebook/dinov2-small"),
-        ("https://huggingface.co/facebook/dinov2-small", "hf/facebook/dinov2-small"),
-        ("hf://facebook/dinov2-small", "hf/facebook/dinov2-small"),
-        ("timm/facebook/dinov2-small", "hf/facebook/dinov2-small"),
-        ("hf-hub:timm/resnet18.a1_in1k", "timm/hf-hub:timm/resnet18.a1_in1k"),
-        ("local-dir:my/model", "timm/local-dir:my/model"),
         ("resnet18.a1_in1k", "timm/resnet18.a1_in1k"),
         ("vit_small_patch16_224", "timm/vit_small_patch16_224"),
     ],
@@ -281,11 +276,7 @@ def test_a_name_without_its_prefix_gets_the_suggestion(typed, meant):
 @given(
     st.lists(st.sampled_from(["hf/", "timm/", "hf-hub:", "local-dir:", "./", "/", "a", "b/c", "@", "~"])).map("".join)
 )
-def test_any_name_is_taken_or_refused_and_a_suggestion_is_a_repository(name):
-    try:
+def test_any_name_is_refused_or_is_a_repository_from_any_folder(name):
+    with suppress(UserError):
         models.check_name(name)
-    except UserError:
-        meant = names.with_missing_prefix(name)
-        assert meant is None or names.is_repository(meant)
-    else:
         assert names.is_repository(names.absolute(name))

@@ -212,7 +212,7 @@ def test_a_head_of_another_width_is_refused(tmp_path, capsys):
     write_folder(tmp_path / "held", 1, ["ant", "bee"])
     Path("classes.txt").write_text("ant\nbee\n")
 
-    with pytest.raises(UserError, match=r"its own 5 classes.*--classes FILE"):
+    with pytest.raises(UserError, match=r"nothing for 4\.weight \[2, .*--classes FILE"):
         evaluate(capsys, *save_constant_answer(5, answer=1), "--classes", "classes.txt")
 
 
@@ -225,7 +225,8 @@ def test_a_file_gets_its_architectures_preprocessing():
     config = saved()["config"]
     assert config["mean"] == list(published.mean)
     assert config["image_size"] == published.input_size[1]
-    assert f"--crop-pct {published.crop_pct}" in Path("run/log.txt").read_text()
+    assert config["crop_pct"] == published.crop_pct
+    assert "is from the published timm/test_vit" in Path("run/log.txt").read_text()
 
 
 def test_a_file_for_a_torchvision_model_gets_the_default_variants_preprocessing():
@@ -248,7 +249,7 @@ def test_an_export_scores_as_its_run_does_on_some_of_its_classes(tmp_path, photo
 
 
 @pytest.mark.parametrize("named", ["hub", "hub/model.safetensors"])
-def test_a_hub_config_gives_the_model_its_input_its_classes_and_its_test_settings(tmp_path, capsys, named):
+def test_a_hub_config_gives_the_model_its_input_and_its_classes(tmp_path, capsys, named):
     state = timm.create_model("test_resnet", num_classes=2).state_dict()
     state["fc.weight"].zero_()
     state["fc.bias"].copy_(torch.tensor([1.0, 0.0]))
@@ -261,23 +262,12 @@ def test_a_hub_config_gives_the_model_its_input_its_classes_and_its_test_setting
     write_folder(tmp_path / "held", 1, ["ant", "bee"])
     write_folder(tmp_path / "held", 3, ["bee"])
 
-    scores, logged = evaluate(capsys, "--pretrained", named, "--data", "held")
-    assert scores["top1"] == 75
-    assert "--mean 0.1 0.1 0.1" in logged
-    assert "give --image-size 48 --crop-pct 1." in logged
-
-    _, logged = evaluate(capsys, "--pretrained", named, "--data", "held", "--image-size", 48, "--crop-pct", 1)
-    assert "published accuracy" not in logged
+    assert evaluate(capsys, "--pretrained", named, "--data", "held")[0]["top1"] == 75
+    preprocessing = find_weights(dtrain.Config(pretrained=named)).preprocessing
+    assert (preprocessing["mean"], preprocessing["image_size"]) == ((0.1, 0.1, 0.1), (32, 32))
 
     Path("classes.txt").write_text("ant\nbee\n")  # the same names in another order rename nothing
     assert evaluate(capsys, "--pretrained", named, "--data", "held", "--classes", "classes.txt")[0]["top1"] == 75
-
-
-def test_timms_test_settings_are_noted_and_are_not_the_default():
-    weights = find_weights(dtrain.Config(model="timm/resnet18.a1_in1k", pretrained=True))
-
-    assert weights.preprocessing["image_size"] == (224, 224)
-    assert weights.test_preprocessing == {"image_size": (288, 288), "crop_pct": 1.0}
 
 
 def test_a_position_embedding_is_resampled_as_timm_does():
@@ -303,7 +293,7 @@ def test_torchvisions_position_embedding_is_resampled():
 def test_a_position_embedding_of_an_unknown_grid_is_refused():
     torch.save(timm.create_model("test_vit", depth=1, img_size=(32, 48)).state_dict(), "file.pth")
 
-    with pytest.raises(UserError, match=r"cannot resample its pos_embed.*--image-size"):
+    with pytest.raises(UserError, match=r"nothing for pos_embed.*--image-size"):
         train(pretrained="file.pth", image_size=64, **VIT, **ONE_STEP)
     assert train(pretrained="file.pth", image_size="32x48", **VIT, **ONE_STEP).status == "finished"
 

@@ -200,10 +200,10 @@ def test_unnamed_outputs_fit_classes_that_have_only_one_order(names):
 @pytest.mark.parametrize(
     ("offered", "count", "wanted", "message"),
     [
-        (None, 2, ["cat", "dog"], "does not name its 2 outputs"),
-        (None, 3, ["n01440764", "n01443537"], "does not name its 3 outputs"),
-        (["cat", "cow"], 2, ["cat", "dog"], "has no output for dog"),
-        (["crane", "cat", "crane"], 3, ["cat", "crane"], "several outputs called crane"),
+        (None, 2, ["cat", "dog"], "each of cat, dog, and its 2 are unnamed"),
+        (None, 3, ["n01440764", "n01443537"], "its 3 are unnamed"),
+        (["cat", "cow"], 2, ["cat", "dog"], "one output for each of dog, and its 2 are cat, cow"),
+        (["crane", "cat", "crane"], 3, ["cat", "crane"], "one output for each of crane, and its 3"),
     ],
 )
 def test_classes_that_cannot_be_matched_are_refused(offered, count, wanted, message):

@@ -3,9 +3,6 @@
 A command is a function of a parser and the words after the command's name, and it returns the exit status. Its
 docstring is its description in `--help`. Whatever needs torch is imported only after the flags have been read, so
 that `--help` and a mistyped flag are answered at once.
-
-The `dtrain` command owns its process, so it does this. The library never does: a program that
-calls `dtrain.train` keeps its own allocator, garbage collector and warning filters.
 """
 
 import dataclasses
@@ -220,10 +217,7 @@ def compare(parser: Parser, words: Words) -> int:
     parser.add_settings([CompareConfig], short_help=False)
     parser.add_settings(SECTIONS, {"device", "workers", "threads", "cache_dir", "cache_size"}, short_help=False)
     given = parser.read(words)
-    dirs, metrics = given.pop("dirs"), given.get("metric", [])
-    if not dirs:  # in `--metric f1 runs/a`, argparse gives both words to the flag
-        while len(metrics) > 1 and (os.sep in metrics[-1] or os.path.isdir(metrics[-1])):
-            dirs.insert(0, metrics.pop())
+    dirs = given.pop("dirs")
     settings = CompareConfig(**_pop_settings(given, CompareConfig))
     from dtrain.commands.compare import compare
 
@@ -304,6 +298,9 @@ COMMANDS: dict[str, Callable[[Parser, Words], int]] = {
 
 def prepare_process(device: str | None = None) -> None:
     """Import torch and tune the process. A command calls this once, before it imports anything that needs torch.
+
+    The `dtrain` command owns its process, so it may do this. A program that calls `dtrain.train` keeps its own
+    allocator, garbage collector and warning filters.
 
     Args:
         device: The value of `--device`, or None for a command that runs no model over a data set.

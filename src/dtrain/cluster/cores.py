@@ -26,7 +26,6 @@ from dtrain.runtime.logs import log
 
 _FORWARD_FLOPS_PER_SECOND = 2500 * 8.18e9  # a ResNet-50's forward pass at 224 pixels has 8.18 GFLOPs
 _SHORTEST_STEP_SECONDS = 0.015  # however small a step is, launching its kernels takes about this long
-_MOST_CORES_TO_ASK_FOR = 32  # for each GPU; few nodes have more
 _SAMPLES_TRIED = 12
 
 
@@ -55,30 +54,11 @@ def warn_of_too_few_cores(plan: Plan, cores: int, ranks: int) -> None:
     if loaded >= trained / 2:
         return
     needed = cores_needed(trained, seconds)
-    asked = f"--cpus-per-task {cores}"
-    if config.workers is not None:
-        asked += f" with --workers {config.workers}"
     log.warning(
-        f"The GPUs may mostly wait for data. An image takes {seconds * 1000:.1f} ms to load here, so "
-        f"{asked} gives about {loaded:,.0f} a second. A recent GPU may train this model on "
-        f"{trained:,.0f}, which needs {needed} cores. {_cure(config, cores, needed, most_workers)}"
+        f"The GPUs may mostly wait for data. An image takes {seconds * 1000:.1f} ms to load here, so a rank loads "
+        f"about {loaded:,.0f} a second, and a recent GPU may train this model on {trained:,.0f}. Ask for about "
+        f"--cpus-per-task {needed} --workers {needed - 1}, or load less: see --cache and `dtrain pack --max-side`."
     )
-
-
-def _cure(config: ResolvedConfig, cores: int, needed: int, most_workers: int) -> str:
-    """Return what to change in a job that has `cores` for each rank, and starts at most `most_workers` on them."""
-    if needed > max(cores, _MOST_CORES_TO_ASK_FOR):
-        shrinking = "`--cache decoded --cache-max-side` or `dtrain pack --max-side`"
-        return f"That is too many to ask for, so shrink the images with {shrinking}."
-    flags = []
-    if cores < needed:
-        flags.append(f"--cpus-per-task {needed}")
-    if most_workers < needed - 1:
-        flags.append(f"--workers {needed - 1}")
-    cure = f"Ask for about {' '.join(flags)}"
-    if config.cache == "decoded" or config.cache_max_side:
-        return f"{cure}."
-    return f"{cure}, or load less with `--cache decoded` or `dtrain pack --max-side`."
 
 
 def _seconds_per_image(plan: Plan) -> float | None:

@@ -55,7 +55,15 @@ def examine_task(settings: dict[str, Any], number: int, local_port: int | None) 
 
 
 def _become_the_command(task: _Task, local_port: int | None) -> NoReturn:
-    _set_rank_variables(local_port)
+    if local_port:
+        job = submitit.JobEnvironment()
+        os.environ.update(
+            RANK=str(job.global_rank),
+            LOCAL_RANK=str(job.local_rank),
+            WORLD_SIZE=str(job.num_tasks),
+            MASTER_ADDR="127.0.0.1",
+            MASTER_PORT=str(local_port),
+        )
     with tempfile.TemporaryFile() as file:
         pickle.dump(task, file)
         file.seek(0)
@@ -101,22 +109,6 @@ def _examine(config: Config) -> tuple[int, bool]:
 
     status = examine(config, "cluster")
     return status, status == 0
-
-
-def _set_rank_variables(local_port: int | None) -> None:
-    if local_port:
-        task = submitit.JobEnvironment()
-        os.environ.update(
-            RANK=str(task.global_rank),
-            LOCAL_RANK=str(task.local_rank),
-            WORLD_SIZE=str(task.num_tasks),
-            MASTER_ADDR="127.0.0.1",
-            MASTER_PORT=str(local_port),
-        )
-    else:
-        # A job inherits the shell that submitted it, and these would hide srun's own variables.
-        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT"):
-            os.environ.pop(name, None)
 
 
 def without_secrets(settings: dict[str, Any], number: int) -> dict[str, Any]:

@@ -33,7 +33,6 @@ _SRUN_REPORT = re.compile(r"srun: error: (?P<node>\S+): tasks? [\d,-]+: (?P<endi
 _TORCHRUN_REPORT = re.compile(r"failed \(exitcode: -(?P<signal>\d+)\) local_rank")
 # A process that ends by one of these was given no chance to say why. The signals that ask it to stop are not here.
 _FATAL_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL)
-_LONGEST_LINE = 4096
 
 
 class _Ending(NamedTuple):
@@ -80,23 +79,20 @@ def supervise(command: Sequence[str], settings: SuperviseConfig) -> int:
 
 
 def _run(command: Sequence[str], env: dict[str, str]) -> tuple[int, list[_Ending]]:
-    """Run `command`, passing its stderr on as it comes. Returns its exit status, and the endings that it reported."""
+    """Run `command`, passing its stderr on line by line. Returns its exit status, and the endings that it reported."""
     try:
-        process = subprocess.Popen(command, stderr=subprocess.PIPE, env=env, bufsize=0)
+        process = subprocess.Popen(command, stderr=subprocess.PIPE, env=env)
     except OSError as error:
         raise UserError(f"Cannot run {command[0]}: {error.strerror}.") from None
     endings = []
-    unfinished_line = b""
     with process:
-        while process.stderr and (chunk := process.stderr.read(2**16)):
+        for line in process.stderr or ():
             with suppress(OSError):  # a full disk for the log is no reason to end the job
-                sys.stderr.buffer.write(chunk)
+                sys.stderr.buffer.write(line)
                 sys.stderr.flush()
-            *lines, unfinished_line = (unfinished_line[-_LONGEST_LINE:] + chunk).split(b"\n")
-            for line in lines:
-                ending = _parse_ending(line.decode(errors="replace"))
-                if ending:
-                    endings.append(ending)
+            ending = _parse_ending(line.decode(errors="replace"))
+            if ending:
+                endings.append(ending)
     if process.returncode < 0:
         return 128 - process.returncode, endings  # as a shell reports death by a signal
     return process.returncode, endings

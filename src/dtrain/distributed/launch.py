@@ -5,7 +5,7 @@ A launcher such as torchrun or srun starts the same program once for each GPU. E
 
 1. It starts to watch for hangs and for other ranks' failures (`watchdog.py`).
 2. It meets the others at a store, by the rank and the address in its environment (`rendezvous.py`).
-3. It takes a device (`devices.py`) and a network (`gloo_network.py`), and joins two process groups.
+3. It takes a device (`gpu_binding.py`) and a network (`gloo_network.py`), and joins two process groups.
 4. It runs the caller's block, and an error on any rank ends all of them (`watchdog.py`).
 5. It puts the process's settings back, and leaves the groups together with the others.
 
@@ -18,11 +18,12 @@ works on CPU tensors, so the ranks can agree while their GPUs stay busy.
 import os
 import socket
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 import torch
 import torch.distributed as dist
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dtrain.config import Config
 from dtrain.distributed import flight_record, gloo_network, gpu_binding, rendezvous
@@ -31,7 +32,7 @@ from dtrain.distributed.watchdog import Watchdog
 from dtrain.distributed.world import Place, World, place_from
 from dtrain.errors import UserError
 from dtrain.runtime import resources
-from dtrain.runtime.process_state import CUBLAS_VARIABLE, preserve_process_state
+from dtrain.runtime.process_state import default_variable, preserve_process_state
 from dtrain.runtime.seeding import digest
 from dtrain.runtime.signals import allow_exit, follow_launcher
 
@@ -68,7 +69,7 @@ def launch(config: Config) -> Iterator[tuple[World, Watchdog]]:
         with watchdog.failing_together():
             device = choose_device(config.device, place.local_rank)
             stack.enter_context(preserve_process_state(device))
-            _set_up_device(device, config.deterministic)
+            _set_up_device(device, config.deterministic, stack)
             world = _join_process_groups(place, store, device)
             torch.set_num_threads(config.threads or default_threads(device, world.cores))
             watchdog.restart_clock()
@@ -108,21 +109,22 @@ def _open_store(place: Place, watchdog: Watchdog) -> dist.Store:
     return store
 
 
-def _set_up_device(device: torch.device, deterministic: bool) -> None:
+def _set_up_device(device: torch.device, deterministic: bool, stack: ExitStack) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         # cuDNN then times its algorithms and takes the fastest, which need not be the same one in every run.
         torch.backends.cudnn.benchmark = not deterministic
     if deterministic:
-        os.environ.setdefault(CUBLAS_VARIABLE, ":4096:8")  # cuBLAS is deterministic only with a fixed workspace
+        # cuBLAS is deterministic only with a fixed workspace.
+        stack.enter_context(default_variable("CUBLAS_WORKSPACE_CONFIG", ":4096:8"))
+        enabled = torch.are_deterministic_algorithms_enabled()
+        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        stack.callback(torch.use_deterministic_algorithms, enabled, warn_only=warn_only)
         torch.use_deterministic_algorithms(True, warn_only=True)
     if deterministic and device.type == "cuda":
         # With `warn_only`, the fused attention kernels stay non-deterministic. Without it, torch would refuse every
         # model that has an operator with no deterministic kernel. So attention takes the plain one.
-        torch.backends.cuda.enable_math_sdp(True)
-        torch.backends.cuda.enable_flash_sdp(False)
-        torch.backends.cuda.enable_mem_efficient_sdp(False)
-        torch.backends.cuda.enable_cudnn_sdp(False)
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
 
 
 def _join_process_groups(place: Place, store: dist.Store, device: torch.device) -> World:
@@ -175,61 +177,32 @@ def choose_device(requested: str, local_rank: int) -> torch.device:
         UserError: If GPUs are present or were asked for, but cannot be used.
     """
     if uses_gpu(requested):
-        return torch.device("cuda", gpu_index(local_rank, torch.cuda.device_count(), os.environ))
-    expectation = _why_a_gpu_is_expected(requested)
-    if expectation:
-        raise UserError(f"{expectation} on {socket.gethostname()}. {_why_cuda_fails()} Or give --device cpu.")
+        return torch.device("cuda", gpu_binding.gpu_index(local_rank, torch.cuda.device_count(), os.environ))
+    if _expects_a_gpu(requested):
+        reason = "CUDA is not available"
+        try:
+            torch.cuda.init()  # `is_available` swallows the reason, and this raises it
+        except (RuntimeError, AssertionError) as error:
+            reason = str(error).strip().partition(". ")[0].rstrip(".")
+        raise UserError(
+            f"torch {torch.__version__} can use no GPU on {socket.gethostname()}: {reason}. Check "
+            "CUDA_VISIBLE_DEVICES, and that torch is built for a CUDA no newer than nvidia-smi shows. Or give "
+            "--device cpu."
+        )
     return torch.device("cpu")
 
 
-def _why_a_gpu_is_expected(requested: str) -> str | None:
-    """The start of a message, if falling back to the CPU would be a surprise, and a hundred times slower."""
-    if requested == "cpu":
-        return None
+def _expects_a_gpu(requested: str) -> bool:
+    """Whether falling back to the CPU would be a surprise, and a hundred times slower."""
+    if requested != "auto":
+        return requested == "cuda"
     if torch.cuda.device_count() > 0:
-        return f"torch counts {torch.cuda.device_count()} GPU(s), but can use none"
-    if requested == "cuda":
-        return "--device cuda: torch sees no GPU"
+        return True
     slurm_gave_gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) > 0
     user_hid_them = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     # SLURM hands out whatever its configuration calls a GPU, so the node must also have NVIDIA's device files.
     node_has_gpus = any(gpu_binding.DEVICE_FOLDER.glob("nvidia[0-9]*"))
-    if slurm_gave_gpus and node_has_gpus and torch.version.cuda and not user_hid_them:
-        return "SLURM gave this job GPUs, but torch sees none"
-    return None
-
-
-def _why_cuda_fails() -> str:
-    """The cause and its cure, as sentences."""
-    if not (torch.version.cuda or torch.version.hip):
-        return f"torch {torch.__version__} was built without CUDA. Install a CUDA build from pytorch.org."
-    cause = "CUDA is not available"
-    try:
-        torch.cuda.init()  # `is_available` swallows the reason, and this raises it
-    except (RuntimeError, AssertionError) as error:
-        cause = str(error).strip().partition(". ")[0].rstrip(".")
-    if "too old" in cause or "insufficient" in cause:
-        return (
-            f"{cause}. This torch needs a driver for CUDA {torch.version.cuda}. Update the driver, or install a torch "
-            "from pytorch.org that is built for the CUDA version that nvidia-smi shows."
-        )
-    return f"{cause}. Check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES."
-
-
-def gpu_index(local_rank: int, visible: int, env: Mapping[str, str]) -> int:
-    """Which of the `visible` GPUs a rank takes. Two ranks never share one, because NCCL refuses that."""
-    gpu_binding.check(visible, env)
-    if gpu_binding.sees_only_its_own(visible, env):
-        return 0
-    if local_rank < visible:
-        return local_rank
-    message = (
-        f"This node has more ranks than its {visible} GPU(s). "
-        f"Launch with --nproc_per_node={visible} (or as many tasks per node), or give --device cpu."
-    )
-    if "CUDA_VISIBLE_DEVICES" in env:
-        message += " If your script sets CUDA_VISIBLE_DEVICES for each rank, leave that out: each rank picks its GPU."
-    raise UserError(message)
+    return slurm_gave_gpus and node_has_gpus and bool(torch.version.cuda) and not user_hid_them
 
 
 def default_threads(device: torch.device, cores: int) -> int:

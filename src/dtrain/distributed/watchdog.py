@@ -35,7 +35,7 @@ from dtrain.distributed import failures, hang_report
 from dtrain.errors import PeerFailed, abbreviate
 from dtrain.runtime import signals
 from dtrain.runtime.logs import last_progress, log
-from dtrain.runtime.slurm_job import node_name, record_fault
+from dtrain.runtime.slurm_job import record_fault
 
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 3.0  # for the main thread to raise by itself, which is a cleaner end
@@ -92,7 +92,7 @@ class Watchdog:
         self.restart_clock()
         # A connection of its own, because a store serves one call at a time and the main thread's may never return.
         self._store = store.clone()
-        self._store.set(f"node/{self._rank}", node_name())
+        self._store.set(f"node/{self._rank}", os.environ.get("SLURMD_NODENAME", ""))  # SLURM's name, not the host's
         if self._may_exit:
             self._listener = threading.Thread(
                 target=self._watch_job, args=(self._store,), name="dtrain-listener", daemon=True
@@ -232,14 +232,12 @@ class Watchdog:
         warned_after = None
         patience = _PATIENCE_SECONDS
         while not self._closed.wait(_POLL_SECONDS):
-            request = signals.request_to_leave()
-            if request and self.is_preparing:
-                patience -= _POLL_SECONDS
-                if patience <= 0:
-                    self._abandon_preparing(request)
-                    patience = _PATIENCE_SECONDS
-
             if self._may_exit:
+                request = signals.request_to_leave()
+                if request and self.is_preparing:
+                    patience -= _POLL_SECONDS
+                    if patience <= 0:
+                        self._abandon_preparing(request)
                 if self._is_overdue(by_seconds=_REPORT_SECONDS if self._listener else 0.0):
                     self._end_hung_rank()
             elif self._is_overdue() and warned_after != self._latest_progress():
@@ -255,10 +253,7 @@ class Watchdog:
         print(f"dtrain: error: {message}", file=sys.stderr, flush=True)
         self._exit(message)
 
-    def _abandon_preparing(self, request: signal.Signals) -> None:
-        if not self._may_exit:
-            signals.raise_in_main_thread(request)
-            return
+    def _abandon_preparing(self, request: signal.Signals) -> NoReturn:
         message = f"Stopped by {request.name} while preparing. Run the same command to continue."
         if os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
             print(f"dtrain: {message}", file=sys.stderr, flush=True)

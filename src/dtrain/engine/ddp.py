@@ -25,8 +25,7 @@ from dtrain.distributed.world import World
 from dtrain.engine.compiling import CompiledStep
 from dtrain.engine.train_step import StepOutput, TrainBatch, TrainStep, checked_output
 from dtrain.errors import UserError
-from dtrain.models.modes import uses_batch_statistics
-from dtrain.models.sync_batch_norm import communicates_in_forward
+from dtrain.models.modes import communicates_in_forward, uses_batch_statistics
 from dtrain.runs.plan import Plan
 
 

@@ -2,7 +2,7 @@
 
 `--model` takes five kinds of name: a torchvision model (`resnet50`), dtrain's own `resnet9`, a timm model
 (`timm/convnext_tiny`), a function in a user's file (`net.py:make`), or a repository on the Hugging Face hub or on disk
-(`hf/facebook/dinov2-small`). `constructors` has a function for each of the first four, and `hub` builds the last.
+(`hf/facebook/dinov2-small`). There is a function here for each of the first four, and `hub` builds the last.
 `build_model` applies the settings that they share.
 
 In every function `outputs` is the width of the last layer, and `shape` is one image's (channels, height, width).
@@ -38,9 +38,6 @@ def check_name(name: str) -> None:
     """Refuse a `--model` that names nothing. It builds no model, so a typo is found before the data is scanned."""
     if names.is_repository(name) or user_code.split_reference(name):  # a trained run may have outlived its repository
         return
-    meant = names.with_missing_prefix(name)
-    if meant:
-        raise UserError(f"--model {name} is unknown. Did you mean {meant}?")
     if name.startswith("timm/"):
         check_timm_name(name.removeprefix("timm/"))
         return

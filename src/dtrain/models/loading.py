@@ -50,21 +50,13 @@ def load_what_fits(
     known = {*everything, *dict(model.named_buffers())}
     unused = [name for name in given if name not in known and not _WITHOUT_EFFECT.search(name)]
 
-    positions = [name for name in missing if name in misshapen and position_embedding.depends_on_size(name)]
-    if positions and positions == missing:
-        raise UserError(
-            f"{weights.name} is for another size of image, and dtrain cannot resample its {abbreviate(positions, 2)}. "
-            "Give the --image-size that it was trained with."
-        )
     lacking, surplus = missing, unused
-    if not renewed:
-        _refuse_another_head(weights, missing, given, own)
-    elif sum(own[name].numel() for name in missing) < sum(tensor.numel() for tensor in fitting.values()):
+    if renewed and sum(own[name].numel() for name in missing) < sum(tensor.numel() for tensor in fitting.values()):
         surplus = in_blocks_of(fitting, unused)
         lacking = in_blocks_of(fitting, missing) or _among(list(fitting), missing, list(own))
         if is_frozen and not lacking:
             lacking = [name for name in missing if own[name].ndim > 1]  # a new norm's values are not random
-    _refuse_any(weights.name, lacking, surplus)
+    _refuse_any(weights.name, [f"{name} {list(own[name].shape)}" for name in lacking], surplus)
     # What a module's `get_extra_state` returns need not be a tensor.
     extra_state = {name: given[name] for name in everything.keys() - own.keys() if name in given}
     model.load_state_dict(fitting | extra_state, strict=False)
@@ -87,8 +79,8 @@ def _refuse_any(name: str, lacking: list[str], surplus: list[str]) -> None:
     faults += [f"the model has no place for {abbreviate(surplus, 3)}"] if surplus else []
     if faults:
         raise UserError(
-            f"{name} does not fit this model: {', and '.join(faults)}. Give the --model and --model-args that it was "
-            "made with."
+            f"{name} does not fit this model: {', and '.join(faults)}. Give the --model, --model-args, --image-size "
+            "and --classes FILE that it was made with. `dtrain train --pretrained` gives it a head for other classes."
         )
 
 
@@ -114,24 +106,6 @@ def _among(loaded: list[str], names: list[str], order: list[str]) -> list[str]:
     module = os.path.commonpath([name.replace(".", "/") for name in loaded]).replace("/", ".")
     earlier = set(order[: order.index(loaded[-1])])
     return [name for name in names if name in earlier and name.startswith(module)]
-
-
-def _refuse_another_head(
-    weights: Weights, not_loaded: list[str], given: Mapping[str, Tensor], own: Mapping[str, Tensor]
-) -> None:
-    """Explain the case in which all that keeps the weights from loading is their number of outputs."""
-    widths = set()
-    for name in not_loaded:
-        if name not in given or given[name].shape[1:] != own[name].shape[1:]:
-            return
-        widths.add((given[name].shape[:1], own[name].shape[:1]))
-    if len(widths) == 1:
-        ((theirs, ours),) = widths
-        raise UserError(
-            f"The head of {weights.name} has its own {theirs.numel()} classes, and this model has {ours.numel()}. "
-            "Give --classes FILE with the head's classes in order, a name a line, or --num-classes if the labels are "
-            "the head's own numbers; or fine-tune with `dtrain train --pretrained`."
-        )
 
 
 def _fit_stem(given: dict[str, Tensor], model: nn.Module, own: Mapping[str, Tensor], is_bgr: bool) -> None:

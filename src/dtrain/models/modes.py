@@ -30,6 +30,11 @@ def uses_batch_statistics(model: nn.Module) -> bool:
     return False
 
 
+def communicates_in_forward(model: nn.Module) -> bool:
+    """Whether each of the model's forward passes is a collective, so that all ranks must make equally many."""
+    return any(isinstance(layer, nn.SyncBatchNorm) and layer.training for layer in model.modules())
+
+
 def to_device(model: nn.Module, device: torch.device) -> None:
     """Move the model to `device`, with its convolutions in the channels-last layout that the batches have."""
     model.to(device)

@@ -5,7 +5,6 @@ like a picture, as timm does. The vectors of tokens that have no place, such as 
 """
 
 import math
-import re
 from collections.abc import Mapping
 
 import torch
@@ -17,14 +16,9 @@ from dtrain.models.weights import Weights
 from dtrain.runtime.logs import log
 
 _NAMES = ("pos_embed", "encoder.pos_embedding")  # timm's and torchvision's
-_ANY_POSITIONS = re.compile(r"pos_?emb|position|rel_pos")
+
 
 Grid = tuple[int, int]  # rows and columns of patches
-
-
-def depends_on_size(name: str) -> bool:
-    """Whether the tensor `name` encodes positions, in any of the ways that transformers do."""
-    return bool(_ANY_POSITIONS.search(name))
 
 
 def resampled(

@@ -3,7 +3,7 @@
 torch's `convert_sync_batchnorm` puts a new `SyncBatchNorm` in place of each batch norm. Whatever else the old layer
 did is lost without a word: its hooks, and a subclass's own `forward`, such as the activation in timm's
 `BatchNormAct2d`. Here each layer stays the same object, with its tensors, hooks and children, and only its class
-changes. A layer for which no class does the same work is refused.
+changes. Any other subclass is refused.
 """
 
 import sys
@@ -62,11 +62,6 @@ def synchronize_batch_norms(model: nn.Module) -> None:
         layer.process_group = None  # all ranks
 
 
-def communicates_in_forward(model: nn.Module) -> bool:
-    """Whether each of the model's forward passes is a collective, so that all ranks must make equally many."""
-    return any(isinstance(layer, nn.SyncBatchNorm) and layer.training for layer in model.modules())
-
-
 def _is_batch_norm(layer: nn.Module) -> bool:
     name_before_scripting = getattr(layer, "original_name", "")
     return isinstance(layer, BatchNorm) or str(name_before_scripting).startswith("BatchNorm")
@@ -82,20 +77,4 @@ def _synchronized_class(layer: nn.Module) -> type[nn.SyncBatchNorm] | None:
     timm_layers = sys.modules.get("timm.layers")  # whoever built one of timm's layers has imported it
     if timm_layers:
         known[timm_layers.BatchNormAct2d] = SyncBatchNormAct2d
-    if "forward" in vars(layer):
-        return None
-    for ancestor in type(layer).__mro__:
-        if ancestor in known:
-            return known[ancestor]
-        if _adds_behaviour(ancestor):
-            return None
-    return None
-
-
-def _adds_behaviour(subclass: type) -> bool:
-    """Whether a class defines more than a constructor, which has done its work by the time of the conversion."""
-    for name, member in vars(subclass).items():
-        is_bookkeeping = name.startswith("__") and not callable(member)  # such as `__doc__` and `__module__`
-        if name != "__init__" and not is_bookkeeping:
-            return True
-    return False
+    return None if "forward" in vars(layer) else known.get(type(layer))

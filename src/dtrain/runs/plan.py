@@ -102,10 +102,12 @@ def make_plan(
         dataset = open_for_training(command, world, objects.by_setting.get("data"))
     if stored:
         config = continued_config(stored.header, command)
-        teacher_weights, of_parents = find_teacher_weights(config), {}
+        teacher_weights = find_teacher_weights(config.teacher) if config.teacher else None
+        of_parents = {}
         dataset = split.take_up(dataset, stored.header["split"], world, read_images)
     else:
-        teacher_weights, of_parents = find_teacher_weights(command), parents.open_parents(command)
+        teacher_weights = find_teacher_weights(command.teacher) if command.teacher else None
+        of_parents = parents.open_parents(command)
         _check_starting_weights(command, of_parents)
         if command.sync_bn and world.device.type != "cuda" and world.size > 1:
             raise UserError("--sync-bn needs CUDA. Give --no-sync-bn, for each rank to keep its own batch statistics.")

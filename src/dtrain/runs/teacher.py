@@ -78,11 +78,8 @@ class Teacher:
     description: str  # for the lines that open a run
 
 
-def find_teacher_weights(config: Config) -> Weights | None:
+def find_teacher_weights(name: str) -> Weights:
     """What `--teacher` names: a run, a checkpoint, an export, a model's folder or a published model."""
-    name = config.teacher
-    if name is None:
-        return None
     path = Path(name)
     is_published = name.startswith(("hf/", "timm/")) or name in torchvision.models.list_models(torchvision.models)
     is_run = (path / "checkpoints").is_dir()

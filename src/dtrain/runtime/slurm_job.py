@@ -32,11 +32,6 @@ def slurm_job() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
 
 
-def node_name() -> str:
-    """SLURM's name for this node, which need not be its host name. It is empty outside SLURM."""
-    return os.environ.get("SLURMD_NODENAME", "")
-
-
 def is_srun_task(env: Mapping[str, str]) -> bool:
     """Whether this process belongs to one of several like tasks that srun started, and so is a rank.
 
@@ -69,7 +64,7 @@ def record_fault(cause: Cause, node: str = "") -> None:
 
     Args:
         cause: What went wrong.
-        node: The `node_name` of the rank at fault, if that is known. The requeued job avoids that node.
+        node: SLURM's name for the node at fault, if that is known. The requeued job avoids that node.
     """
     if LOG_VARIABLE not in os.environ:
         return

@@ -18,7 +18,6 @@ _HUB_PREFIXES = ("hf/", "timm/hf-hub:")
 _FOLDER_PREFIX = "timm/local-dir:"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)
 _TIMM_WITH_TAG = re.compile(r"timm/\w+\.[\w-]+")
-_OTHER_SPELLINGS = re.compile(r"^(https?://)?(huggingface\.co|hf\.co)/|^(hf|huggingface):/*|^huggingface/(?=.*/)")
 
 
 def is_repository(name: str) -> bool:
@@ -80,12 +79,3 @@ def without_location(name: str) -> str:
         return Path(name).name
     folder = folder_of(name)
     return f"./{folder.name}" if folder else name
-
-
-def with_missing_prefix(name: str) -> str | None:
-    """What the user meant, if `name` is a repository's name as some other program takes it."""
-    name = name.removeprefix("timm/").replace("hf_hub:", "hf-hub:")
-    if name.startswith(("hf-hub:", "local-dir:")):
-        return f"timm/{name}"
-    name = _OTHER_SPELLINGS.sub("", name).removesuffix("/").removesuffix("/tree/main")
-    return f"hf/{name}" if _HUB_ID.fullmatch(name) else None
