@@ -1,8 +1,6 @@
 import io
 import struct
-import warnings
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -173,29 +171,6 @@ def test_damage_gives_pixels_or_a_bad_image(name, changes):
         assert np.prod(found.shape) > 1e7 or decode(bytes(data)).shape == found.shape
     except BadImage:
         pass
-
-
-def test_ninety_megapixels_decode_without_a_warning():
-    data = encoded(Image.new("1", (9500, 9500)))
-    with warnings.catch_warnings(action="error"):
-        assert decode(data, 1).shape == (9500, 9500, 1)
-
-
-@pytest.mark.parametrize(
-    ("format", "options"),
-    [("PNG", {}), ("BMP", {}), ("TIFF", {}), ("TIFF", {"compression": "tiff_lzw"}), ("GIF", {"disposal": 2})],
-)
-def test_pillows_size_warning_is_kept_from_the_user_and_the_filters_stay(monkeypatch, format, options):
-    data = encoded(palette(), format, **options)
-    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 200)  # the image has 256
-    with warnings.catch_warnings(action="error"):
-        filters = list(warnings.filters)
-        with ThreadPoolExecutor(4) as threads:
-            decoded = list(threads.map(decode, [data] * 100))
-        assert (np.array(decoded) == RED).all()
-        assert warnings.filters == filters
-        with pytest.raises(Image.DecompressionBombWarning):  # the program's own calls still warn
-            Image.open(io.BytesIO(data))
 
 
 def test_decoded_pixels_are_not_overwritten_by_the_next_image():

@@ -14,7 +14,7 @@ from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2 import functional as F
 
 import dtrain
-from dtrain.data.transforms import kernels, operations, policies
+from dtrain.data.transforms import kernels, policies
 from dtrain.data.transforms.kernels import Image
 from dtrain.errors import UserError
 
@@ -66,7 +66,7 @@ def test_each_operation_of_a_policy_is_within_40_db_of_torchvisions(policy, refe
                 return theirs._apply_image_or_video_transform(image, name, magnitude, bilinear, {"others": fill})
 
             own_magnitude = policies.magnitude(policy, name, level / 30, sign, pixels.shape[:2])
-            ours = operations.OPERATIONS[name](Image(pixels), own_magnitude, FILL).pixels()
+            ours = policies.OPERATIONS[name](Image(pixels), own_magnitude, FILL).pixels()
             if name.startswith(("Shear", "Rotate")):
                 assert_close_but_for_the_edge(ours, pixels, torchvisions)
                 continue

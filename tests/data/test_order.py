@@ -71,8 +71,8 @@ def test_the_sampler_is_a_distributed_sampler_that_seeks():
     assert isinstance(sampler, DistributedSampler)
     sampler.set_epoch(3)
     whole = list(sampler)
-    sampler.seek(34)
-    assert (list(sampler), len(sampler)) == (whole[20:], 30)
+    assert len(whole) == len(sampler) == 50
+    assert sampler.local_batch(34).indices.tolist() == whole[20:25]
 
 
 @given(st.integers(1, 300), st.integers(1, 40), st.integers(2, 50))

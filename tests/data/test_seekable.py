@@ -65,16 +65,13 @@ def test_an_encoded_cache_makes_jpegs_seekable_and_keeps_the_batches(place, monk
     assert cuts
 
 
-def test_a_cache_says_what_jpegtran_would_gain_and_is_replaced_once_it_is_there(monkeypatch, without_jpegtran, logged):
+def test_a_cache_is_replaced_once_jpegtran_is_there(monkeypatch, without_jpegtran):
     source, config = opened("d"), Config(cache="encoded", cache_in="disk", channels=3)
     path = os.environ["PATH"]
     without_jpegtran()
     assert with_cache(source, config, for_crops=True).read(0)[0] == source.read(0)[0]
-    assert "libjpeg-turbo-progs" in logged()
     monkeypatch.setenv("PATH", path)
-    for for_crops in (True, False):  # the second finds the first's file
-        cached = with_cache(source, config, for_crops=for_crops)
-        assert is_seekable(cached.read(0)[0][0])
+    assert is_seekable(with_cache(source, config, for_crops=True).read(0)[0][0])
     assert len(cached_files()) == 1
 
 
@@ -89,28 +86,6 @@ def test_a_cache_for_grey_training_rewrites_nothing_since_its_jpegs_are_decoded_
     batch("d", cache="encoded", channels=1)
     assert "Caching" in logged()
     assert "restart markers" not in logged()
-
-
-def put_jpegtran_on_path(script, monkeypatch):
-    program = Path("bin/jpegtran").absolute()
-    program.parent.mkdir()
-    program.write_text(f"#!/bin/sh\n{script}\n")
-    program.chmod(0o755)
-    monkeypatch.setenv("PATH", str(program.parent), prepend=os.pathsep)
-
-
-def test_a_jpegtran_that_hangs_is_stopped_and_leaves_the_file_as_it_is(monkeypatch, logged):
-    put_jpegtran_on_path("exec sleep 30", monkeypatch)
-    monkeypatch.setattr(seekable, "_TIMEOUT_SECONDS", 0.1)
-    data = Path("d/bee/001.jpg").read_bytes()
-    assert seekable.rewrite(data) == data
-    assert "jpegtran was stopped" in logged()
-
-
-def test_a_broken_jpegtran_does_not_give_a_pack_without_markers(monkeypatch):
-    put_jpegtran_on_path("exit 127", monkeypatch)
-    with pytest.raises(UserError, match="--seekable needs jpegtran"):
-        run(["pack", "d", "packed", "--seekable"])
 
 
 def test_a_seekable_pack_gives_a_plain_packs_batches_without_jpegtran(without_jpegtran):

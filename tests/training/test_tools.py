@@ -13,7 +13,6 @@ from support.runs import tiny_flags, train
 
 from dtrain.cli.main import run
 from dtrain.commands.doctor import timing
-from dtrain.data.loading import advice
 from dtrain.data.store.reader import TableSource
 from dtrain.data.transforms.pipeline import Pipeline
 from dtrain.engine import loop
@@ -112,17 +111,3 @@ def test_a_run_that_waits_for_data_says_so_once(reading, warnings, slow_down, ph
     slow_down(Trainer, "step", 1)
     train(data=photos, image_size=16, log_every=1, steps=5, **UNCACHED)
     assert capsys.readouterr().out.count("waits for data") == warnings
-
-
-@pytest.mark.parametrize("cache", ["auto", "decoded"])
-def test_the_doctor_advises_shrinking_large_photos_which_a_decoded_cache_leaves_encoded(cache, monkeypatch, capsys):
-    monkeypatch.setattr(timing, "_seconds_per_call", lambda work, world, warm_up: warm_up)  # the loader's is longest
-    monkeypatch.setattr(timing, "_time_samples", lambda *arguments: (0.001, 1.0))
-    for number, name in enumerate(["ant", "bee"]):
-        Path("d", name).mkdir(parents=True)
-        Image.new("RGB", (1200, 1000), 100 * number).save(f"d/{name}/0.jpg")
-    monkeypatch.setattr(advice, "MOST_WORKERS", 0)  # more workers are not the advice, however many cores there are
-    run(["doctor", "--only", "speed", *tiny_flags(data="d", batch_size=2, workers=0, image_size=16, cache=cache)])
-    said = capsys.readouterr().out
-    assert "`--cache-max-side 48` should help most" in said
-    assert "--cache decoded" not in said

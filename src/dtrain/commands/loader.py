@@ -27,14 +27,6 @@ from dtrain.runtime import resources
 from dtrain.runtime.seeding import preserve_global_rng
 
 STATE_FORMAT = 3
-# Keywords of torch's DataLoader, and what to do instead.
-_DATALOADER_KEYWORDS = {
-    "num_workers": "Use workers.",
-    "drop_last": "Leave it out: training takes whole batches only, and evaluation takes every sample.",
-    "pin_memory": "Leave it out: the batches arrive on the device.",
-    "persistent_workers": "Leave it out: the workers last as long as the loader.",
-    "sampler": "Leave it out: the loader shuffles, and divides the data among the ranks.",
-}
 
 
 class Opened(NamedTuple):
@@ -244,9 +236,8 @@ def loader_world(rank: int | None, world_size: int | None, device: str | torch.d
 
 
 def open_for_loading(data: Any, settings: dict[str, Any], world: World) -> Opened:
-    for name, cure in _DATALOADER_KEYWORDS.items():
-        if name in settings:
-            raise UserError(f"{name} is a keyword of torch's DataLoader, and not of dtrain's Loader. {cure}")
+    if "drop_last" in settings:  # or it would be taken for a misspelt `drop_path`
+        raise UserError("Leave out drop_last: training takes whole batches only, and evaluation takes every sample.")
     first = data[0] if isinstance(data, list) and data else data
     if isinstance(first, str | os.PathLike):
         config, own_dataset = Config(**settings, data=data), None

@@ -19,8 +19,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 from dtrain.config import SpeedConfig
-from dtrain.data.sampling.sampler import micro_batches, split_evenly
-from dtrain.data.transforms import mixing
+from dtrain.data.sampling.sampler import micro_batches, mixing_group_size, split_evenly
 from dtrain.distributed.world import World
 from dtrain.engine.compiling import CompiledStep
 from dtrain.engine.train_step import StepOutput, TrainBatch, TrainStep, checked_output
@@ -121,7 +120,7 @@ def check_batch_split(plan: Plan, world_size: int) -> list[range]:
     single sample.
     """
     batch_size, micro_batch_size = plan.config.batch_size, plan.config.micro_batch_size
-    group_size = mixing.group_size(plan.config)
+    group_size = mixing_group_size(plan.config)
     fewest_samples = 2 if uses_batch_statistics(plan.model) else 1
 
     def works(ranks: int, micro_batch_size: int | None) -> bool:
@@ -156,7 +155,7 @@ def micro_batch_rows(plan: Plan, world_size: int, rank: int) -> list[range]:
     every forward pass, so a rank with one more would wait for ever. With it, all take as many as the largest part.
     """
     config = plan.config
-    group_size = mixing.group_size(config)
+    group_size = mixing_group_size(config)
     local_sizes = [len(rows) for rows in check_batch_split(plan, world_size)]
     if not communicates_in_forward(plan.model):
         return micro_batches(local_sizes[rank], config.micro_batch_size, group_size)

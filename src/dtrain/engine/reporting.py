@@ -5,9 +5,7 @@ from pathlib import Path
 
 import torch
 
-from dtrain.data.loading.advice import best_flag
 from dtrain.data.loading.prefetch import Batch
-from dtrain.data.loading.streams import decodes_only_crops
 from dtrain.distributed.world import World
 from dtrain.engine.callbacks import Report, call_back
 from dtrain.engine.progress import Progress
@@ -83,11 +81,7 @@ class Reporter:
         self._long_waits_in_a_row = self._long_waits_in_a_row + 1 if share > _LONG_DATA_WAIT else 0
         if self._long_waits_in_a_row == 2 and not self._has_warned_of_waiting:
             self._has_warned_of_waiting = True
-            plan = self._plan
-            for_crops = decodes_only_crops(plan.config, plan.parts.transform)
-            sentences = [
-                f"Training waits for data {share:.0%} of the time.",
-                best_flag(plan.dataset.splits["train"], plan.config, self._world.cores, for_crops),
-                "`dtrain doctor` with the same flags times each stage.",
-            ]
-            log.warning(" ".join(filter(None, sentences)))
+            log.warning(
+                f"Training waits for data {share:.0%} of the time. More --workers, or --cache, may help. "
+                "`dtrain doctor` with the same flags times each stage."
+            )

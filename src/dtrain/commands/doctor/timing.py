@@ -15,7 +15,6 @@ import torch.distributed as dist
 
 from dtrain.config import ResolvedConfig
 from dtrain.data.loading import streams
-from dtrain.data.loading.advice import best_flag
 from dtrain.data.loading.prefetch import Prefetcher
 from dtrain.data.sampling.sampler import LocalBatch
 from dtrain.distributed.world import World
@@ -63,11 +62,6 @@ def time_stages(plan: Plan, world: World) -> None:
     timings = _Timings(reading=reading, decoding=decoding, loading=loading, stepping=stepping, reducing=reducing)
     _log_table(timings, plan.config.batch_size, world)
     log.info(f"The bottleneck is {_bottleneck(timings, plan.config, len(local_batch.indices))}.")
-    if timings.waits_for_data and world.rank == 0:
-        for_crops = streams.decodes_only_crops(plan.config, plan.parts.transform)
-        advice = best_flag(source, plan.config, world.cores, for_crops)
-        if advice:
-            log.info(advice)
 
 
 def _time_samples(stream: Prefetcher, local_batch: LocalBatch, config: ResolvedConfig) -> tuple[float, float]:

@@ -48,8 +48,8 @@ def pack(config: Config, packing: PackConfig, out_dir: str) -> None:
     """
     if packing.seekable and not packing.quality and not seekable.has_jpegtran():
         raise UserError(
-            f"--seekable needs jpegtran to rewrite JPEGs without loss. Install it with {seekable.HOW_TO_INSTALL}, "
-            "or give --quality to encode every image anew."
+            "--seekable needs jpegtran to rewrite JPEGs without loss. Run `apt install libjpeg-turbo-progs` or "
+            "`conda install -c conda-forge libjpeg-turbo`, or give --quality to encode every image anew."
         )
     out = Path(out_dir).expanduser()
     dataset = open_dataset(config, World())

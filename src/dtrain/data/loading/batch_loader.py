@@ -3,9 +3,6 @@
 One slow file stalls its rank, and at the next all-reduce every other rank too. Among hundreds of ranks some file is
 slow in nearly every step. A read that takes 200 ms is hidden only if it began 200 ms before its batch is needed, which
 with steps of 15 ms is 14 batches ahead.
-
-Evaluation has no augmentation, so every pass makes the same pixels. They are small next to the work of making them:
-ImageNet's 50,000 images take 7.5 GB at 224 pixels. Each rank keeps its own part, which is the same in every pass.
 """
 
 import itertools
@@ -22,7 +19,8 @@ from dtrain.data.loading.reading import LEFT_OUT, RowsRead, SampleReader, Unread
 from dtrain.data.loading.workers import Job, Threads, Workers
 from dtrain.data.sampling.sampler import EvalSampler, LocalBatch, TrainSampler
 from dtrain.data.sources.base import Source
-from dtrain.data.transforms.pipeline import Pipeline, Size
+from dtrain.data.transforms.geometry import Size
+from dtrain.data.transforms.pipeline import Pipeline
 from dtrain.runtime import resources
 from dtrain.runtime.seeding import key
 
@@ -34,8 +32,7 @@ _MOST_DEPTH = 256
 _DEFAULT_MOST_BYTES = 512_000_000
 _DEFAULT_SHARE_OF_MEMORY = 0.05
 _PARTS_FOR_EACH_WORKER = 4
-
-_SHARE_OF_MEMORY = 0.25
+_SHARE_OF_MEMORY = 0.25  # that the kept batches of evaluation may take
 
 
 class Raw(NamedTuple):
@@ -216,7 +213,7 @@ class BatchLoader:
             pixels = pixels[torch.from_numpy(filled)]
             indices = indices[filled]
         # A part without samples does not know the labels' dtype and shape.
-        labels = [part.labels for part in parts if len(part.labels) > 0] or [self._reader.no_labels()]
+        labels = [part.labels for part in parts if len(part.labels) > 0] or [np.zeros((0, *self.source.label_shape()))]
         return Raw(pixels, np.concatenate(labels), local_batch._replace(indices=indices), bad)
 
 
@@ -253,6 +250,9 @@ def fits_easily(bytes_of_rank: int, ranks_on_node: int) -> bool:
 
 class KeepingLoader(BatchLoader):
     """A `BatchLoader` for evaluation that renders each batch once. When it has them all, it stops its workers.
+
+    Evaluation has no augmentation, so every pass makes the same pixels. They are small next to the work of making
+    them: ImageNet's 50,000 images take 7.5 GB at 224 pixels. Each rank keeps its own part, which every pass repeats.
 
     A batch with an unreadable image is not kept, so that the image is tried again in each pass.
     """

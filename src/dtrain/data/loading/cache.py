@@ -32,7 +32,6 @@ _MAX_AUTO_BYTES = 2e9  # `--cache auto` caches nothing larger
 _CHUNK = 256  # the samples loaded at a time
 _SAMPLES_TO_ESTIMATE = 64
 _TABLE_ROW_BYTES = 40
-_SEEKABLE = "-seekable"  # ends the name of a cache of seekable JPEGs, which also serves those who need none
 
 
 def with_cache(
@@ -53,9 +52,7 @@ def with_cache(
     builder = _Builder(source, config, for_crops)
     cache = ByteCache(config.cache_dir, config.cache_size)
     series = _series(source, config, train)
-    name = f"{series}-{digest(FORMAT, stamp or source.stamp())[:32]}"
-    if builder.makes_seekable or cache.touch(name + _SEEKABLE):
-        name += _SEEKABLE
+    name = f"{series}-{digest(FORMAT, stamp or source.stamp(), builder.makes_seekable)[:32]}"
     if config.cache_in == "ram" and hasattr(os, "memfd_create"):
         return Cached(source, _open_in_ram(cache, series, name, builder))
 
@@ -91,16 +88,6 @@ def _wants_cache(source: Source, config: DataConfig) -> bool:
     return True
 
 
-def _can_make_seekable() -> bool:
-    if seekable.has_jpegtran():
-        return True
-    log.info(
-        "With jpegtran, --cache encoded would decode only the crop of each JPEG, to the same pixels in about a third "
-        f"less time. Install it with {seekable.HOW_TO_INSTALL}."
-    )
-    return False
-
-
 def _is_worth_caching(source: Source, config: DataConfig) -> bool:
     """Decide for `--cache auto`: it takes local files of small images that fit in memory with ease."""
     room = min(_MAX_AUTO_BYTES, resources.free_memory() / 4)
@@ -108,25 +95,13 @@ def _is_worth_caching(source: Source, config: DataConfig) -> bool:
         return False
     if len(source) * _TABLE_ROW_BYTES > room:
         return False
-    facts = facts_at_hand(source)
-    return are_small(facts) and len(source) * (decoded_bytes(facts, config) + _TABLE_ROW_BYTES) < room
-
-
-def facts_at_hand(source: Source) -> np.ndarray:
-    """The `FACTS` of all the samples if a run has them, and otherwise of a few. This never starts the first pass."""
     facts = source.known_facts(np.arange(len(source)))
-    return survey(source, None) if facts is None else facts
-
-
-def are_small(facts: np.ndarray) -> bool:
-    """Whether `--cache auto` takes such images."""
-    return bool(np.maximum(facts["height"], facts["width"]).mean() <= SMALL_SIDE)
-
-
-def decoded_bytes(facts: np.ndarray, config: DataConfig) -> float:
-    """What a sample's pixels take, on average."""
+    if facts is None:  # a cache is no reason to start the first pass
+        facts = survey(source, None)
     channels = np.maximum(facts["channels"], (config.channels or 0) // facts.shape[1])
-    return float((facts["height"].astype(np.float64) * facts["width"] * channels).sum(axis=1).mean())
+    size = (facts["height"].astype(np.float64) * facts["width"] * channels).sum() + len(facts) * _TABLE_ROW_BYTES
+    are_small = np.maximum(facts["height"], facts["width"]).mean() <= SMALL_SIDE
+    return bool(are_small and size * len(source) / len(facts) < room)
 
 
 def _open_in_ram(cache: ByteCache, series: str, name: str, builder: "_Builder") -> Opened:
@@ -162,7 +137,7 @@ class _Builder:
         self._config = config
         self._decodes = config.cache != "encoded"
         #: Whether JPEGs are rewritten, without loss, so that a crop decodes alone.
-        self.makes_seekable = for_crops and not self._decodes and _can_make_seekable()
+        self.makes_seekable = for_crops and not self._decodes and seekable.has_jpegtran()
 
     def build(
         self,

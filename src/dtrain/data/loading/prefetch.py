@@ -109,8 +109,11 @@ class Prefetcher:
 
     def _erase(self, images: torch.Tensor, local_batch: LocalBatch) -> None:
         """Cutout and random erasing, in place."""
+        config = self._pipeline.config
+        if not (config.cutout or config.random_erase):
+            return
         size = (images.shape[2], images.shape[3])
-        for boxes in mixing.erase_boxes(self._pipeline.config, self._pipeline.seed, local_batch, size):
+        for boxes in mixing.erase_boxes(config, self._pipeline.seed, local_batch, size):
             erased = mixing.inside(self._to_device(torch.from_numpy(boxes)), *size)
             torch.where(erased, self._mean_colour, images, out=images)
 

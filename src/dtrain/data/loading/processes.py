@@ -23,7 +23,7 @@ from collections import defaultdict
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -42,17 +42,6 @@ _WORKER_DIED = (
 # A slot, and the number of a part. Tickets are all of one size, so a read takes exactly one and needs no lock. They
 # are so small that a pipe holds all that can be waiting, and a write never blocks.
 _TICKET = struct.Struct("HH")
-
-
-class WorkerTraceback(Exception):
-    """Where in a worker process an exception was raised. It is that exception's `__cause__`."""
-
-
-class _Failure(NamedTuple):
-    """An exception on its way out of a worker. Pickling drops its traceback, so that goes as text."""
-
-    error: BaseException
-    traceback: str
 
 
 class Processes(Workers):
@@ -107,7 +96,7 @@ class Processes(Workers):
             try:
                 reply = pickle.dumps((slot, part, self._read_part(slot, part)))
             except BaseException as error:  # even a user's `sys.exit` is for the rank to act on
-                reply = pickle.dumps((slot, part, _Failure(_picklable(error), traceback.format_exc())))
+                reply = pickle.dumps((slot, part, _for_the_rank(error)))
             replies.send_bytes(reply)
 
     def _read_part(self, slot: int, part: int) -> RowsRead:
@@ -148,12 +137,14 @@ class Processes(Workers):
         self._ticket_writer.close()
 
 
-def _picklable(error: BaseException) -> BaseException:
-    """Return `error`, or if it cannot be rebuilt in another process, an exception with its name and message."""
+def _for_the_rank(error: BaseException) -> BaseException:
+    """Return `error` fit for pickling, which drops its traceback, and cannot rebuild every kind of exception."""
+    where = traceback.format_exc()
     try:
-        pickle.loads(pickle.dumps(error))
+        error = pickle.loads(pickle.dumps(error))
     except Exception:
-        return RuntimeError(f"{type(error).__name__}: {error}")
+        error = RuntimeError(f"{type(error).__name__}: {error}")
+    error.add_note(f"In a loader's worker:\n{where}")
     return error
 
 
@@ -206,7 +197,7 @@ class _Collector:
         for slot in range(slots):
             self.free_slots.put(slot)
         self._ring = ring
-        self._replies: dict[int, dict[int, RowsRead | _Failure]] = defaultdict(dict)  # by slot, and then by part
+        self._replies: dict[int, dict[int, Any]] = defaultdict(dict)  # `RowsRead` or an error, by slot and by part
         self._has_lost_a_worker = False
 
     def run(self, pipes: list[Connection]) -> None:
@@ -232,7 +223,11 @@ class _Collector:
                 request.out[...] = pixels
         finally:
             self.free_slots.put(request.slot)
-        return [_unwrap(replies[part]) for part in range(parts)]
+        in_order = [replies[part] for part in range(parts)]
+        for reply in in_order:
+            if isinstance(reply, BaseException):
+                raise reply
+        return in_order
 
     def _receive(self, selector: selectors.BaseSelector, timeout: float | None) -> None:
         """Read a reply from each worker that has sent one, whichever batch it is for."""
@@ -245,9 +240,3 @@ class _Collector:
                 self._has_lost_a_worker = True
                 raise UserError(_WORKER_DIED) from None
             self._replies[slot][part] = reply
-
-
-def _unwrap(reply: RowsRead | _Failure) -> RowsRead:
-    if isinstance(reply, _Failure):
-        raise reply.error from WorkerTraceback(f"\n{reply.traceback}")
-    return reply

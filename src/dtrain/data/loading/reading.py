@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dtrain.config import ResolvedConfig
-from dtrain.config.values import height_width
 from dtrain.data.sampling.sampler import LocalBatch
 from dtrain.data.sources.base import Source
+from dtrain.data.transforms.decode import decode
 from dtrain.data.transforms.pipeline import Pipeline
 from dtrain.distributed.world import World
 from dtrain.errors import BadImage, UserError, abbreviate
@@ -34,13 +34,6 @@ class RowsRead(NamedTuple):
     indices: list[int]  # for each row, the sample that it holds, or LEFT_OUT
     labels: np.ndarray  # for each row that holds a sample, its label
     bad: dict[int, Unreadable]  # by their indices
-
-
-class _Row(NamedTuple):
-    """The sample that went into one row."""
-
-    number: int  # its index in the source
-    label: Any
 
 
 class SampleReader:
@@ -78,15 +71,19 @@ class SampleReader:
                 if sample is None:
                     indices.append(LEFT_OUT)
                     continue
-                indices.append(sample.number)
-                labels.append(sample.label)
+                index_read, label = sample
+                indices.append(index_read)
+                labels.append(label)
         # One array is far quicker to send to another process than many NumPy scalars.
         return RowsRead(indices, np.array(labels), bad)
 
     def _read_row(
         self, wanted: int, draws: tuple[list[float], ...], seed: int | None, out: np.ndarray, bad: dict[int, Unreadable]
-    ) -> _Row | None:
-        """Render the sample `wanted`, or a stand-in, into `out`. Add those that cannot be read to `bad`."""
+    ) -> tuple[int, Any] | None:
+        """Render the sample `wanted`, or a stand-in, into `out`, and return its index and its label.
+
+        Those that cannot be read are added to `bad`.
+        """
         source = self._source
         tries = _MAX_TRIES if self._pipeline.train else 1
         for offset in range(tries):
@@ -101,19 +98,10 @@ class SampleReader:
                     raise source.unreadable(index, error) from None
                 bad[index] = Unreadable(source.describe(index), str(error))
             else:
-                return _Row(index, label)
+                return index, label
         if self._pipeline.train:
             raise UserError(f"{_MAX_TRIES} images in a row are unreadable, from {source.describe(wanted)} on.")
         return None
-
-    def no_labels(self) -> np.ndarray:
-        """Return the labels of a batch without samples: [0], or [0, K] if a label is a vector."""
-        with preserve_global_rng():
-            for index in range(min(len(self._source), _MAX_TRIES)):
-                with suppress(BadImage):
-                    _, label = self._source.read(index)
-                    return np.array([label])[:0]
-        return np.zeros(0)
 
 
 class Place(NamedTuple):
@@ -175,8 +163,7 @@ class BadSamples:
 
         An image of fetched data stays as it is, because reading it would download its whole block.
         """
-        places = [place for place in self._found if place.split in splits]
-        places = [place for place in places if not splits[place.split].is_fetched]
+        places = [place for place in self._found if place.split in splits and not splits[place.split].is_fetched]
         if not places:
             return
         own = {place: _try(splits[place.split], place.sample, config) for place in places[world.rank :: world.size]}
@@ -199,11 +186,14 @@ class BadSamples:
 
 
 def _try(source: Source, index: int, config: ResolvedConfig) -> Unreadable | None:
-    """Read and decode one sample, as evaluation would. Return what is wrong with it, if anything."""
+    """Read and decode one sample. Return what is wrong with it, if anything."""
     if index >= len(source):
         return None
-    pipeline = Pipeline(config, config.seed, False, None)
-    pixels = np.empty((1, *height_width(config.eval_image_size), pipeline.channels), np.uint8)
-    indices = np.array([index])
-    rows = SampleReader(source, pipeline, forgiving=True).read_into(pixels, LocalBatch(0, indices, indices))
-    return rows.bad.get(index)
+    try:
+        with preserve_global_rng():
+            images, _ = source.read(index)
+        for image in images:
+            decode(image, config.channels // len(images), config.pixel_range)
+    except BadImage as error:
+        return Unreadable(source.describe(index), str(error))
+    return None

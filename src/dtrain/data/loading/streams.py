@@ -17,9 +17,8 @@ from dtrain.data.loading.batch_loader import BatchLoader
 from dtrain.data.loading.cache import with_cache
 from dtrain.data.loading.prefetch import LabelRules, Prefetcher
 from dtrain.data.sampling import order
-from dtrain.data.sampling.sampler import EvalSampler, TrainSampler
+from dtrain.data.sampling.sampler import EvalSampler, TrainSampler, mixing_group_size
 from dtrain.data.sources.base import Source
-from dtrain.data.transforms import mixing
 from dtrain.data.transforms.pipeline import Pipeline
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
@@ -27,8 +26,7 @@ from dtrain.runtime.logs import log
 
 Transform = Callable[[Any], Any]
 MOST_WORKERS = 16
-
-_MOST_LABELS_READ = 64
+_MOST_LABELS_READ = 64  # to tell whether shards are sorted by class
 
 
 def train_stream(
@@ -55,7 +53,7 @@ def train_stream(
         forgiving: Whether an unreadable image is reported in `Batch.bad` even without `--max-bad-samples`.
     """
     steps = steps_per_epoch(source, config)
-    group_size = mixing.group_size(config)
+    group_size = mixing_group_size(config)
     most_ranks = math.ceil(config.batch_size / group_size)
     if world.size > most_ranks:
         raise UserError(
@@ -63,11 +61,13 @@ def train_stream(
             f"Raise it to {world.size * group_size}, or use at most {most_ranks} ranks."
         )
     pipeline = Pipeline(config, config.seed, True, transform)
-    source = with_cache(source, config, world, train=True, for_crops=decodes_only_crops(config, transform))
+    # Only a random crop of RGB decodes a part of a JPEG. For any other channels, Pillow decodes the whole file.
+    for_crops = config.augment == "resized-crop" and transform is None and config.channels % 3 == 0
+    source = with_cache(source, config, world, train=True, for_crops=for_crops)
     sampler = TrainSampler(_order(source, config, config.seed), world.rank, world.size, group_size, steps)
     sampler.stop = stop
     if source.block_sizes is not None:
-        check_for_training(source, source.block_sizes, config, world)
+        _check_room_for_order(source, source.block_sizes, config, world)
     total_steps = config.steps or config.epochs * steps
     largest_size = height_width(config.image_size)
     batch_bytes = sampler.local_batch_size * math.prod(largest_size) * pipeline.channels
@@ -81,12 +81,6 @@ def train_stream(
         **_worker_settings(config, world, forgiving),
     )
     return Prefetcher(loader, world.device, dtype, label_rules)
-
-
-def decodes_only_crops(config: ResolvedConfig, transform: Transform | None) -> bool:
-    """Whether training decodes only the part of a JPEG under each random crop, and so gains from seekable ones."""
-    is_rgb = config.channels % 3 == 0  # for any other channels, Pillow decodes the whole file
-    return config.augment == "resized-crop" and transform is None and is_rgb
 
 
 def eval_stream(
@@ -107,8 +101,8 @@ def eval_stream(
     """
     pipeline = Pipeline(config, config.seed, False, transform)
     source = with_cache(source, config, world)
-    if source.block_sizes is not None:
-        check_for_evaluation(source, source.block_sizes, world)
+    if source.block_sizes is not None:  # each rank of the node holds the block that it is reading, and its next one
+        source.check_room(min(len(source.block_sizes), 2 * world.local_size), "evaluation")
     batch_size = config.eval_batch_size or config.batch_size
     if config.micro_batch_size and not config.eval_batch_size:
         batch_size = min(batch_size, config.micro_batch_size * world.size)
@@ -200,7 +194,7 @@ def _worker_settings(config: ResolvedConfig, world: World, forgiving: bool) -> d
     }
 
 
-def check_for_training(source: Source, block_sizes: np.ndarray, config: BatchConfig, world: World) -> None:
+def _check_room_for_order(source: Source, block_sizes: np.ndarray, config: BatchConfig, world: World) -> None:
     """Refuse a cache that is too small for the order, and warn of what would be slow."""
     filled = block_sizes[block_sizes > 0]
     if config.shuffle == "none":
@@ -221,11 +215,6 @@ def check_for_training(source: Source, block_sizes: np.ndarray, config: BatchCon
     source.check_room(at_hand, f"feeding {lanes_on_node} lanes (--lanes)")
     if world.nodes > lanes:
         log.warning(f"With {world.nodes} nodes on {lanes} lanes, each shard is read by several. Raise --lanes.")
-
-
-def check_for_evaluation(source: Source, block_sizes: np.ndarray, world: World) -> None:
-    """Each rank of the node holds the block that it is reading, and fetches its next one."""
-    source.check_room(min(len(block_sizes), 2 * world.local_size), "evaluation")
 
 
 def default_shuffle(source: Source, config: BatchConfig) -> str:

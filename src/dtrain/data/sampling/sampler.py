@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from torch.utils.data import DistributedSampler
 
+from dtrain.config import ImageConfig
 from dtrain.data.sampling.order import Order
 
 _CHUNK = 8192  # positions that are worked out at once, since NumPy's cost is mostly per call
@@ -35,6 +36,11 @@ def split_evenly(length: int, parts: int, group_size: int = 1) -> list[range]:
     groups = math.ceil(length / group_size)
     bounds = [min(length, groups * part // parts * group_size) for part in range(parts + 1)]
     return [range(start, stop) for start, stop in pairwise(bounds)]
+
+
+def mixing_group_size(config: ImageConfig) -> int:
+    """Return how many consecutive samples must stay on one rank and in one micro-batch: 2 if mixing, else 1."""
+    return 2 if config.mixup or config.cutmix else 1
 
 
 def micro_batches(length: int, largest: int | None, group_size: int) -> list[range]:
@@ -69,7 +75,7 @@ class Cursor:
 
 
 class TrainSampler(DistributedSampler[int]):
-    """A `DistributedSampler` that never pads with repeated samples, and that can seek to any step.
+    """A `DistributedSampler` that never pads with repeated samples, and that gives any step's batch at once.
 
     Methods that take a `step` count it from the start of the run, across epochs.
 
@@ -91,7 +97,6 @@ class TrainSampler(DistributedSampler[int]):
         self.loss_weight = len(self.slots) * world_size / order.batch_size
         self.stop: int | None = None  # nothing is read ahead from this step on
         self.cursor = Cursor()
-        self._first_step = 0  # of `__iter__`, within the epoch
         self._steps_in_a_chunk = max(1, _CHUNK // len(self.slots))
         self._chunk = functools.lru_cache(maxsize=2)(self._work_out_chunk)
 
@@ -127,19 +132,15 @@ class TrainSampler(DistributedSampler[int]):
 
     def set_epoch(self, epoch: int) -> None:
         """Move this sampler, and the loader that it belongs to, to the start of `epoch`."""
-        self.seek(epoch * self.steps)
+        self.epoch = epoch
         self.cursor.set_epoch(epoch)
 
-    def seek(self, step: int) -> None:
-        """Make iterating over this sampler start at `step`, and end with that step's epoch."""
-        self.epoch, self._first_step = divmod(step, self.steps)
-
     def __iter__(self) -> Iterator[int]:
-        for step in range(self._first_step, self.steps):
+        for step in range(self.steps):
             yield from self.local_batch(self.epoch * self.steps + step).indices.tolist()
 
     def __len__(self) -> int:
-        return (self.steps - self._first_step) * len(self.slots)
+        return self.steps * len(self.slots)
 
 
 class EvalSampler:

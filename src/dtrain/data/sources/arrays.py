@@ -39,7 +39,11 @@ class ArraySource(Source):
         return digest(self._pixels.shape, self.labels)
 
     def version(self) -> str:
-        return self._hash_of_contents
+        return self._version
+
+    @cached_property
+    def _version(self) -> str:
+        return digest(self._pixels, self.labels)
 
     def facts(self, world: World, rows: np.ndarray | None = None) -> np.ndarray:
         return self._facts if rows is None else self._facts[rows]
@@ -47,10 +51,3 @@ class ArraySource(Source):
     @cached_property
     def _facts(self) -> np.ndarray:
         return read_facts(self, range(len(self)), images_per_sample=1)
-
-    def stamp(self) -> str:
-        return self._hash_of_contents
-
-    @cached_property
-    def _hash_of_contents(self) -> str:
-        return digest(self._pixels, self.labels)

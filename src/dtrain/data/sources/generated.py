@@ -96,9 +96,3 @@ def _noise_jpeg(number: int) -> bytes:
 
 
 GENERATED = {"shapes": shapes, "fake": fake}
-
-
-def open_generated(text: str) -> dict[str, Source]:
-    """The splits of the dataset in `GENERATED` that `text` names. A `:FOLDER` after the name is ignored."""
-    name = text.partition(":")[0]
-    return GENERATED[name]()

@@ -26,20 +26,6 @@ _HUB_DATASET = "datasets.arrow_dataset.Dataset"
 _HUB_DATASET_DICT = "datasets.dataset_dict.DatasetDict"
 
 
-def names_function(text: str) -> bool:
-    """Whether `text` refers to the user's code, as `file.py:function` does."""
-    return bool(user_code.split_reference(text))
-
-
-def absolute(text: str) -> str:
-    """The reference `text`, with the absolute path of its file."""
-    reference = user_code.split_reference(text)
-    if not reference:
-        return text
-    file, function = reference
-    return f"{file}:{function}"
-
-
 def open_function(reference: str, flag: str, config: DataConfig, labelled: bool = True) -> dict[str, Source]:
     """Call the user's function, and open the datasets that it returns.
 

@@ -38,7 +38,7 @@ class View(Source):
         self.is_fetched = base.is_fetched
         self.block_sizes = base.block_sizes
         if indices is not None and base.block_sizes is not None:
-            self.block_sizes = block_sizes_within(base.block_sizes, indices)
+            self.block_sizes = np.diff(np.searchsorted(indices, np.cumsum(base.block_sizes)), prepend=0)
 
     def __len__(self) -> int:
         if self._indices is None:
@@ -111,12 +111,6 @@ class View(Source):
 
     def stamp(self) -> str:
         return digest(self._base.stamp(), self.fingerprint)
-
-
-def block_sizes_within(block_sizes: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """How many of the samples `indices`, which ascend, lie in each block."""
-    ends = np.searchsorted(indices, np.cumsum(block_sizes))
-    return np.diff(ends, prepend=0)
 
 
 def _part_of(column: Categories | None, indices: np.ndarray | None) -> Categories | None:

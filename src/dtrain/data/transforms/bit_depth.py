@@ -5,13 +5,13 @@ to 3000. `--pixel-range LOW HIGH` names the values that become 0 and 255. Withou
 byte, and floats must lie from 0 to 1. An 8-bit image is never changed.
 """
 
+import io
 import sys
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from dtrain.data.transforms.pixel_limit import open_with_pillow
 from dtrain.errors import BadImage, UserError
 
 PixelRange = tuple[float, float]
@@ -67,7 +67,7 @@ def file_values(image: Any, data: bytes) -> np.ndarray | None:
     """Return the values of a deep image file, upright, or None if it has 8 bits.
 
     Args:
-        image: The file as `open_with_pillow` returns it, not yet loaded.
+        image: The file as `Image.open` returns it, not yet loaded.
         data: The file's bytes.
 
     Returns:
@@ -112,7 +112,7 @@ def _colour_values(image: Any, data: bytes) -> np.ndarray:
     if raw_mode == "LA;16B":  # grey and alpha have four bytes together, which RGBA keeps whole
         _set_raw_mode(image, "RGBA")
         return _upright_array(image).view(">u2")
-    with open_with_pillow(data) as again:
+    with Image.open(io.BytesIO(data)) as again:
         _set_raw_mode(again, raw_mode[:-1] + _OTHER_BYTE_ORDER[raw_mode[-1]])
         low_bytes = _upright_array(again)
     return _upright_array(image).astype(np.uint16) << 8 | low_bytes

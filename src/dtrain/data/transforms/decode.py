@@ -5,34 +5,31 @@ Decoding has two steps, so that a crop can be chosen between them:
     picture = open_picture(path.read_bytes(), channels=3)   # of a JPEG, this reads only the header
     height, width, _ = picture.shape
     pixels = pixels_of(picture)
-
-By convention an array is [H, W, C] and a tensor is [C, H, W]. But `torch.from_numpy(photo)` and rasterio's arrays
-have their channels on the other side. Taken by the convention, a [3, 32, 32] array would be an image of 3 rows and
-32 channels, and would train without an error.
 """
 
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from dtrain.data.transforms import bit_depth, jpeg
 from dtrain.data.transforms.bit_depth import PixelRange, to_uint8
-from dtrain.data.transforms.jpeg_damage import find_loss
-from dtrain.data.transforms.pixel_limit import MAX_PIXELS as MAX_PIXELS
-from dtrain.data.transforms.pixel_limit import check_size, open_with_pillow, without_size_warning
+from dtrain.data.transforms.jpeg_damage import refuse_loss
 from dtrain.errors import BadImage, UserError
 
+MAX_PIXELS = 178_000_000  # of an image. Pillow has about the same limit.
+_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"hevm", b"hevs", b"mif1", b"msf1")
+_MOST_COLOURS = 4  # grey, RGB or RGBA
 _NPY_MAGIC = b"\x93NUMPY"
 _PILLOW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # by the number of channels
 _ENDINGS = {"JPEG": "jpg", "MPO": "jpg", "HEIF": "heic"}  # where that is not Pillow's name for the format
 
 Stored = bytes | np.ndarray  # an image as a source holds it: a file's bytes, or [H, W, C], usually of uint8
 Picture = jpeg.Jpeg | np.ndarray  # an image whose `shape` is known, and that may not be decoded yet
-
-_MOST_COLOURS = 4  # grey, RGB or RGBA
 
 
 def open_picture(image: Stored, channels: int | None, pixel_range: PixelRange | None = None) -> Picture:
@@ -46,7 +43,7 @@ def open_picture(image: Stored, channels: int | None, pixel_range: PixelRange | 
     if isinstance(image, bytes):
         header = jpeg.parse(image) if channels in (3, None) else None
         if header is not None:
-            check_size(header.stored_height, header.stored_width)
+            _check_size(header.stored_height, header.stored_width)
             return header
         image = _decode_file(image, channels, pixel_range)
     else:
@@ -73,16 +70,6 @@ def decode(image: Stored, channels: int | None = None, pixel_range: PixelRange |
     return pixels_of(open_picture(image, channels, pixel_range))
 
 
-def deep_values(image: Stored) -> np.ndarray | None:
-    """Return the values of a 16-bit, 32-bit or float image as it holds them, without alpha. None if it has 8 bits."""
-    if isinstance(image, bytes) and not is_npy(image):
-        with _as_bad_image(), open_with_pillow(image) as file, without_size_warning(file.height, file.width):
-            values = bit_depth.file_values(file, image)
-        return None if values is None else _split_alpha(values)[0]
-    values = read_npy(image) if isinstance(image, bytes) else image
-    return None if values.dtype == np.uint8 else values
-
-
 def shape_and_deep_values(image: Stored) -> tuple[tuple[int, ...], np.ndarray | None]:
     """Return an image's upright [H, W, C], and its values without alpha if it has 16 bits, 32 bits or floats.
 
@@ -94,7 +81,7 @@ def shape_and_deep_values(image: Stored) -> tuple[tuple[int, ...], np.ndarray | 
     header = jpeg.parse(image)
     if header is not None:
         return header.shape, None
-    with _as_bad_image(), open_with_pillow(image) as file, without_size_warning(file.height, file.width):
+    with _as_bad_image(), _open_with_pillow(image) as file:
         shape = (file.height, file.width, 3)
         # A PNG's own `getexif` would decode it. Pillow gives a TIFF's size upright already.
         if file.format != "TIFF" and Image.Image.getexif(file).get(ExifTags.Base.Orientation) in jpeg.TRANSPOSED:
@@ -109,7 +96,7 @@ def file_ending(data: bytes) -> str:
     """Return the usual ending, without its dot, of the name of a file with these bytes."""
     if is_npy(data):
         return "npy"
-    with open_with_pillow(data) as image:
+    with _open_with_pillow(data) as image:
         name = image.format or ""
     return _ENDINGS.get(name, name.lower())
 
@@ -129,27 +116,22 @@ def read_npy(data: bytes) -> np.ndarray:
         if len(shape) not in (2, 3) or min(shape) < 1 or dtype.kind not in "buif":
             raise BadImage(f"it holds {dtype} of the shape {list(shape)}, and an image is numbers on 2 or 3 axes")
         *_, shorter, longer = sorted(shape)  # whichever side the channels are on
-        check_size(shorter, longer)
+        _check_size(shorter, longer)
         order = "F" if is_column_major else "C"
         return np.atleast_3d(np.ndarray(shape, dtype, data, offset=file.tell(), order=order))  # type: ignore[arg-type]
-
-
-def channels_last(values: np.ndarray, channels: int | None) -> np.ndarray:
-    """Return an array of three axes as [H, W, C]. `channels` settles a shape that has two readings."""
-    if is_on_the_other_side(values.shape, usual_axis=2, channels=channels):
-        return values.transpose(1, 2, 0)
-    return values
 
 
 def _decode_file(data: bytes, channels: int | None, pixel_range: PixelRange | None) -> np.ndarray:
     """Decode a `.npy` file, or an image file that the `jpeg` module leaves to Pillow."""
     if is_npy(data):
-        values = channels_last(read_npy(data), channels)
+        values = read_npy(data)
+        if is_on_the_other_side(values.shape, usual_axis=2, channels=channels):
+            values = values.transpose(1, 2, 0)
         with _as_bad_image():
             return np.require(to_uint8(values, pixel_range), requirements=["C", "W"])
-    jpeg.refuse_loss(find_loss(data))  # Pillow would paint what is missing grey
+    refuse_loss(data)  # Pillow would paint what is missing grey
     channels = channels if channels in (1, 4) else 3
-    with _as_bad_image(), open_with_pillow(data) as image, without_size_warning(image.height, image.width):
+    with _as_bad_image(), _open_with_pillow(data) as image:
         deep = bit_depth.file_values(image, data) if pixel_range else None
         if deep is None:
             ImageOps.exif_transpose(image, in_place=True)
@@ -159,6 +141,33 @@ def _decode_file(data: bytes, channels: int | None, pixel_range: PixelRange | No
         if alpha is not None:  # it has the whole 16 bits, whatever the colours use
             pixels = np.dstack([pixels, to_uint8(alpha, None)])
         return from_pillow(to_pillow(pixels), channels)
+
+
+def _open_with_pillow(data: bytes) -> Image.Image:
+    """Read a file's header, and check its size. Raise `BadImage` for an unknown format."""
+    Image.init()
+    try:
+        image = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
+    except UnidentifiedImageError:
+        if data[4:8] != b"ftyp" or data[8:12] not in _HEIF_BRANDS:
+            raise BadImage("it is in no known image format" if data else "it is empty") from None
+        image = _open_heif(data)
+    _check_size(image.height, image.width)
+    return image
+
+
+def _open_heif(data: bytes) -> Any:
+    """pillow-heif's reader is used directly, because registering it would change `Image.open` for the whole process."""
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError:
+        raise BadImage("it is a HEIC photo, which needs the pillow-heif package: pip install pillow-heif") from None
+    return HeifImageFile(io.BytesIO(data))
+
+
+def _check_size(height: int, width: int) -> None:
+    if not 0 < height * width <= MAX_PIXELS:
+        raise BadImage(f"it is {height}x{width}, and the limit is {MAX_PIXELS:,} pixels")
 
 
 def _split_alpha(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
@@ -197,6 +206,10 @@ def to_pillow(pixels: np.ndarray) -> Image.Image:
 
 def is_on_the_other_side(shape: tuple[int, ...], usual_axis: int, channels: int | None) -> bool:
     """Return whether an image has its channels at the other end of its shape than the convention says.
+
+    By convention an array is [H, W, C] and a tensor is [C, H, W]. But `torch.from_numpy(photo)` and rasterio's arrays
+    have their channels on the other side. Taken by the convention, a [3, 32, 32] array would be an image of 3 rows and
+    32 channels, and would train without an error.
 
     Args:
         shape: The image's three sides.

@@ -8,6 +8,7 @@ A camera that is held on its side writes the pixels on their side too, and notes
 *orientation*. Here *stored* means as the file holds the image, and *upright* means as a viewer shows it.
 """
 
+import io
 import math
 import struct
 import threading
@@ -15,11 +16,11 @@ from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
+from PIL import Image
 
 from dtrain.data.transforms import jpeg_regions
-from dtrain.data.transforms.jpeg_damage import find_loss, is_loss
+from dtrain.data.transforms.jpeg_damage import refuse_loss
 from dtrain.data.transforms.jpeg_regions import INDEX_SEGMENT, INDEX_SIGNATURE, Layout
-from dtrain.data.transforms.pixel_limit import open_with_pillow
 from dtrain.data.transforms.resampling import Box
 from dtrain.errors import BadImage
 
@@ -139,7 +140,7 @@ class Jpeg(NamedTuple):
         pixels = _decode_file(data, size, reduction, temporary, may_have_more=data is not self.data)
         if pixels is not None:
             return pixels
-        refuse_loss(find_loss(self.data))  # libjpeg gives only its first warning, and a harmless one may hide a loss
+        refuse_loss(self.data)  # libjpeg gives only its first warning, and a harmless one may hide a loss
         pixels = _decode_file(data, size, reduction, temporary, strict=False)
         return self._decode_with_pillow(reduction) if pixels is None else pixels
 
@@ -162,14 +163,14 @@ class Jpeg(NamedTuple):
         """Decode some whole tiles alone. Return None if something is wrong with the file."""
         file = jpeg_regions.cut(self.data, self.layout, region)
         if file is None:  # a marker is missing or wrong
-            refuse_loss(find_loss(self.data))
+            refuse_loss(self.data)
             return None
         return _decode_file(file, (region.height, region.width), reduction, temporary=True)
 
     def _decode_with_pillow(self, reduction: int) -> np.ndarray:
         """TurboJPEG refuses a file if libjpeg has any warning about its header, such as an unknown JFIF version."""
         try:
-            with open_with_pillow(self.data) as image:
+            with Image.open(io.BytesIO(self.data), formats=["JPEG"]) as image:
                 if reduction > 1:
                     image.draft(None, (self.stored_width // reduction, self.stored_height // reduction))
                 return np.array(image.convert("RGB"))
@@ -216,18 +217,10 @@ def _decode_file(
     try:
         pixels = simplejpeg.decode_jpeg(data, min_height=least[0], min_width=least[1], buffer=buffer, strict=strict)
     except ValueError as warning:
-        if is_loss(str(warning)):
-            refuse_loss(str(warning))
         if not (may_have_more and "extraneous bytes" in str(warning)):
             return None
         pixels = buffer[:length].reshape(height, width, 3)
     return None if last_pixel == _UNWRITTEN else pixels
-
-
-def refuse_loss(loss: str | None) -> None:
-    """Raise `BadImage` if `find_loss` or the decoder has found something missing."""
-    if loss:
-        raise BadImage(f"it has lost some of its picture ({loss})")
 
 
 class _Scratch(threading.local):

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import simplejpeg
 
+from dtrain.errors import BadImage
+
 # libjpeg's warnings that always mean a loss. That of "extraneous bytes" may, but some cameras pad every file.
 _LOSS = re.compile(r"premature end|bad (Huffman|arithmetic) code|instead of RST|Inconsistent progression", re.I)
 
@@ -33,9 +35,10 @@ class _Segment(NamedTuple):
     following: bytes  # all that lies before the next marker. After a scan's header, that is the picture's data.
 
 
-def is_loss(warning: str) -> bool:
-    """Whether a warning of libjpeg's is enough to know that some of the picture is missing or wrong."""
-    return _LOSS.search(warning) is not None
+def refuse_loss(data: bytes) -> None:
+    """Raise `BadImage` if `find_loss` finds something missing."""
+    if loss := find_loss(data):
+        raise BadImage(f"it has lost some of its picture ({loss})")
 
 
 def find_loss(data: bytes) -> str | None:
@@ -49,7 +52,7 @@ def find_loss(data: bytes) -> str | None:
         # At the smallest scale, all of the data is still read.
         simplejpeg.decode_jpeg(_plain_file(segments), "GRAY", min_height=1, min_width=1, strict=True)
     except ValueError as warning:
-        if is_loss(str(warning)):
+        if _LOSS.search(str(warning)):
             return str(warning)
         if _lacks_scans(segments):
             return "it lacks some of its progressive scans"

@@ -15,8 +15,7 @@ those with windows need a graphics library that cluster nodes often lack.
 
 import math
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,21 +29,10 @@ _GREY_WEIGHTS = np.array([0.2989, 0.587, 0.114])  # of red, green and blue
 _BLUR = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]]) / 13
 
 
-@contextmanager
-def _preserve_variable(name: str) -> Iterator[None]:
-    before = os.environ.get(name)
-    try:
-        yield
-    finally:
-        if before is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = before
-
-
+_library_path = os.environ.get("LD_LIBRARY_PATH")
 try:
-    with _preserve_variable("LD_LIBRARY_PATH"):  # OpenCV adds to it, for every program that this one starts
-        import cv2 as cv2
+    import cv2 as cv2
+
     VERSION: str = cv2.__version__  # an uninstalled OpenCV can leave an empty folder, which imports without an error
 except (ImportError, AttributeError) as error:
     raise UserError(
@@ -52,6 +40,10 @@ except (ImportError, AttributeError) as error:
         "pip uninstall -y opencv-python opencv-python-headless opencv-contrib-python opencv-contrib-python-headless "
         "&& pip install opencv-python-headless"
     ) from None
+finally:  # OpenCV adds to it, for every program that this one starts
+    os.environ.pop("LD_LIBRARY_PATH", None)
+    if _library_path is not None:
+        os.environ["LD_LIBRARY_PATH"] = _library_path
 
 
 def turn_off_threads() -> None:

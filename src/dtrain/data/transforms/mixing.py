@@ -28,11 +28,6 @@ class Mix(NamedTuple):
     boxes: torch.Tensor  # int64 [N, 4]: what CutMix takes from the neighbour; empty under Mixup
 
 
-def group_size(config: ImageConfig) -> int:
-    """Return how many consecutive samples must stay on one rank and in one micro-batch: 2 if mixing, else 1."""
-    return 2 if config.mixup or config.cutmix else 1
-
-
 def inside(boxes: torch.Tensor, height: int, width: int) -> torch.Tensor:
     """Turn int64 [N, 4] boxes into masks, bool [N, 1, H, W], that are true inside them."""
     top, left, bottom, right = boxes.T.unsqueeze(2)  # each [N, 1]

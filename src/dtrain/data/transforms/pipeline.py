@@ -18,13 +18,12 @@ from dtrain.data.sampling.sampler import LocalBatch
 from dtrain.data.transforms import albumentations, bit_depth, geometry, kernels, policies
 from dtrain.data.transforms.batch_crop import crop_and_flip
 from dtrain.data.transforms.decode import Picture, Stored, decode, open_picture, pixels_of, to_pillow
+from dtrain.data.transforms.geometry import Size
 from dtrain.data.transforms.kernels import Colour, Image
-from dtrain.data.transforms.pixel_limit import without_size_warning
 from dtrain.data.transforms.user_images import as_stored
 from dtrain.errors import UserError
 from dtrain.runtime.seeding import key, seed_global_rng, uniforms
 
-Size = tuple[int, int]  # (height, width)
 UserTransform = Callable[..., Any]
 
 # Brightness, contrast, saturation and hue: the kernel, and the argument at which it changes nothing.
@@ -39,8 +38,7 @@ _JITTER_KERNELS = (
 class Pipeline:
     """Decodes, crops, flips and augments samples.
 
-    All that is random comes from *draws*: uniform numbers in [0, 1) that are a function of the seed, the epoch
-    and the sample's position in the epoch. The pipeline keeps no state, so every worker gives the same bytes.
+    All that is random comes from the draws. The pipeline keeps no state, so every worker gives the same bytes.
 
         out = np.empty((len(positions), 224, 224, pipeline.channels), np.uint8)
         for row, draws in enumerate(pipeline.draw(epoch, positions)):
@@ -59,7 +57,7 @@ class Pipeline:
         self.seed = seed
         self.train = train
         self.user_transform = transform
-        self._own_generators = albumentations.transforms_within(transform)
+        self._own_generators = [] if transform is None else albumentations.transforms_within(transform)
         self.channels = len(config.mean)
         #: uint8 [C]: the mean colour, which normalises to zero. It fills whatever is erased or uncovered.
         self.fill = np.rint(np.array(config.mean) * 255).astype(np.uint8)
@@ -157,15 +155,14 @@ class Pipeline:
         uint8 [C, H, W] tensor. The generators are seeded from `draw`, so it does the same in every worker, and to each
         image of a stack.
         """
-        height, width, channels = pixels.shape
+        channels = pixels.shape[2]
         seed_global_rng(int(draw * 2**53) << 11)  # the draw's 53 bits, as the high bits of 64
         albumentations.seed_like_global_rng(self._own_generators)
         if albumentations.is_transform(transform):
             transformed = transform(image=pixels.copy())["image"]
         else:
             image = to_pillow(pixels) if channels in (1, 3) else geometry.as_tensor(pixels.copy())[0]
-            with without_size_warning(height, width):
-                transformed = transform(image)
+            transformed = transform(image)
         result = as_stored(transformed, channels)
         if isinstance(result, np.ndarray) and bit_depth.needs_range(result):  # --pixel-range came before the transform
             raise UserError(f"Your transform's result cannot be used. {bit_depth.not_an_image(result)}")

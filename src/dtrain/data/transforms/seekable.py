@@ -4,7 +4,6 @@ Pillow writes the markers as it encodes. Adding them to a file without loss take
 with libjpeg-turbo, and that codes the file's own coefficients anew.
 """
 
-import functools
 import io
 import math
 import shutil
@@ -13,67 +12,31 @@ import subprocess
 import numpy as np
 
 from dtrain.data.transforms import jpeg
-from dtrain.data.transforms.decode import Stored, to_pillow
+from dtrain.data.transforms.decode import MAX_PIXELS, to_pillow
 from dtrain.data.transforms.jpeg_regions import with_index
-from dtrain.data.transforms.pixel_limit import MAX_PIXELS
 from dtrain.errors import BadImage
-from dtrain.runtime.logs import log
 
-HOW_TO_INSTALL = "`apt install libjpeg-turbo-progs` or `conda install -c conda-forge libjpeg-turbo`"
-FEWEST_PIXELS = 200 * 200  # a smaller image decodes so quickly that markers would only add to its size
+_FEWEST_PIXELS = 200 * 200  # a smaller image decodes so quickly that markers would only add to its size
 
 # Narrow tiles fit a crop closely, but each adds about 6 bytes to the file.
 _TILE_WIDTH = 32
 _MOST_TILES_IN_ROW = 48
-_TIMEOUT_SECONDS = 60  # a photo of 12 megapixels takes less than one
 
 
 def has_jpegtran() -> bool:
-    """Whether `jpegtran` is installed, and works."""
-    program = shutil.which("jpegtran")
-    return program is not None and _works(program)
-
-
-@functools.cache
-def _works(program: str) -> bool:
-    """A program that fails on every file, for want of a library perhaps, would otherwise pass for damaged files."""
-    black_square = encode(np.zeros((16, 16, 3), np.uint8), quality=90)
-    if _run(program, black_square, interval=1):
-        return True
-    log.warning(f"{program} fails on a sound JPEG, so it is not used. Install it again with {HOW_TO_INSTALL}.")
-    return False
-
-
-def _run(program: str, data: bytes, interval: int) -> bytes | None:
-    """Return the file with a restart marker after every `interval` MCUs, or None if jpegtran fails or warns."""
-    command = [program, "-copy", "all", "-optimize", "-restart", f"{interval}B"]
-    try:
-        return subprocess.run(command, input=data, capture_output=True, check=True, timeout=_TIMEOUT_SECONDS).stdout
-    except subprocess.TimeoutExpired:
-        log.warning(f"jpegtran was stopped after {_TIMEOUT_SECONDS} seconds. That JPEG stays as it is.")
-        return None
-    except (subprocess.CalledProcessError, OSError):
-        return None
+    """Whether `rewrite` can be called."""
+    return shutil.which("jpegtran") is not None
 
 
 def encode(pixels: np.ndarray, quality: int) -> bytes:
     """Return uint8 [H, W, 1 or 3] as a JPEG with 4:2:0 subsampling, which is seekable unless it is small."""
     height, width, channels = pixels.shape
     interval = 0
-    if height * width >= FEWEST_PIXELS:
+    if height * width >= _FEWEST_PIXELS:
         interval = _interval_for(width, mcu_width=8 if channels == 1 else 16)
     file = io.BytesIO()
     to_pillow(pixels).save(file, "JPEG", quality=quality, subsampling="4:2:0", restart_marker_blocks=interval)
     return _indexed(file.getvalue())
-
-
-def would_gain(image: Stored) -> bool:
-    """Whether this is a JPEG whose crops would decode faster after `rewrite`."""
-    picture = jpeg.parse(image) if isinstance(image, bytes) else None
-    if picture is None or not FEWEST_PIXELS <= picture.stored_height * picture.stored_width <= MAX_PIXELS:
-        return False
-    layout = picture.layout
-    return not layout.index_span or layout.interval != _interval_for(layout.width, layout.mcu_width)
 
 
 def rewrite(data: bytes) -> bytes:
@@ -83,13 +46,16 @@ def rewrite(data: bytes) -> bytes:
     must stay damaged for the loader and the doctor to name it.
     """
     original = jpeg.parse(data)
-    if original is None or not would_gain(data):
+    if original is None or not _FEWEST_PIXELS <= original.stored_height * original.stored_width <= MAX_PIXELS:
         return data
     interval = _interval_for(original.stored_width, original.layout.mcu_width)
-    with_markers = _run("jpegtran", data, interval)
-    if with_markers is None:
+    if original.layout.index_span and original.layout.interval == interval:  # it is seekable already
         return data
-    rewritten = _indexed(with_markers)
+    command = ["jpegtran", "-copy", "all", "-optimize", "-restart", f"{interval}B"]
+    done = subprocess.run(command, input=data, capture_output=True, check=False)
+    if done.returncode:  # it has failed, or warned of damage
+        return data
+    rewritten = _indexed(done.stdout)
     return rewritten if _has_same_pixels(original, jpeg.parse(rewritten)) else data
 
 

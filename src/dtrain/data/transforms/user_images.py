@@ -20,33 +20,21 @@ def as_stored(image: Any, channels: int | None) -> Stored:
             with its channels on either side.
         channels: How many channels it should have, if that is known. This settles a shape with two readings.
     """
-    if isinstance(image, Image.Image) and is_turned(image):
-        image = ImageOps.exif_transpose(image)
-    elif has_channels_on_the_other_side(image, channels):
-        image = image.permute(2, 0, 1) if isinstance(image, torch.Tensor) else image.transpose(1, 2, 0)
-    return as_stored_by_convention(image)
-
-
-def as_stored_by_convention(image: Any) -> Stored:
-    """`as_stored` for a Pillow image as it lies, an [H, W, C] array or a [C, H, W] tensor."""
     if isinstance(image, Image.Image):
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            image = ImageOps.exif_transpose(image)
         return _as_tiff(image) if is_deep_mode(image.mode) else from_pillow(image)
+    has_channels_first = isinstance(image, torch.Tensor) != has_channels_on_the_other_side(image, channels)
     if isinstance(image, torch.Tensor):
-        if image.ndim == 3:
-            image = image.permute(1, 2, 0)
         if image.dtype == torch.bfloat16:  # numpy has no such type
             image = image.float()
         image = image.numpy(force=True)
-    if not isinstance(image, np.ndarray) or image.ndim not in (2, 3) or image.size == 0:
-        raise UserError(f"Expected a Pillow image, a CxHxW tensor or an HxWxC array, not {image!r:.80}.")
-    if image.dtype.kind not in "buif":  # bool, unsigned, signed or float
-        raise UserError(f"An image's values must be real numbers, not {image.dtype}.")
+    is_image = isinstance(image, np.ndarray) and image.ndim in (2, 3) and image.size > 0
+    if not is_image or image.dtype.kind not in "buif":  # bool, unsigned, signed or float
+        raise UserError(f"Expected a Pillow image, a CxHxW tensor or an HxWxC array of numbers, not {image!r:.80}.")
+    if has_channels_first and image.ndim == 3:
+        image = image.transpose(1, 2, 0)
     return np.require(np.atleast_3d(image), requirements=["C", "W"])
-
-
-def is_turned(image: Image.Image) -> bool:
-    """Whether a Pillow image's EXIF orientation says that its pixels are not upright."""
-    return image.getexif().get(ExifTags.Base.Orientation, 1) != 1
 
 
 def has_channels_on_the_other_side(image: Any, channels: int | None) -> bool:

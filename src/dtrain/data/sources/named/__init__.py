@@ -61,7 +61,7 @@ NAMED = {
 def index(request: Request) -> dict[str, Source]:
     """The splits of the dataset that `request` names, or {} if it names a folder of the user's own."""
     if is_name_among(request.text, generated.GENERATED):
-        return generated.open_generated(request.text)
+        return generated.GENERATED[request.text.partition(":")[0]]()
     return open_named(request.text) if is_name_among(request.text, NAMED) else {}
 
 

@@ -14,8 +14,6 @@ from dtrain.data.store.transfer.file_status import Part, Reply, Status
 from dtrain.data.store.transfer.retries import Busy, Denied, Missing
 from dtrain.errors import UserError
 
-# The message about a server that does not take a method: `HTTP 405 Method Not Allowed`.
-_METHOD_REFUSED = re.compile(r"HTTP (405|501)")
 # A `RateLimit` item with no requests left, and the seconds until there are: `"resolvers";r=0;t=55`.
 _QUOTA_USED_UP = re.compile(r";\s*r=0\s*;\s*t=([0-9]+)")
 
@@ -37,11 +35,7 @@ def status(location: str, timeout: float) -> Status:
     """The file's size, and its ETag or its date, as far as the server gives them."""
     try:
         response = request("HEAD", location, timeout)
-    except (Denied, Missing) as error:
-        # A signed URL allows only GET, and some servers lack HEAD. Then ask for the first byte.
-        may_be_signed = "?" in location
-        if not may_be_signed and not _METHOD_REFUSED.search(str(error)):
-            raise
+    except (Denied, Missing):  # a signed URL allows only GET, and some servers lack HEAD
         response = request("GET", location, timeout, range_header(0, 1))
     response.close()
 
