@@ -42,8 +42,8 @@ def test_a_recipe_reads_the_same_however_it_was_saved(encoding, newline):
         ("lr = 1\nLR = 2", "set twice"),
         ("epochs = 1.5", "epochs: takes a whole number"),
         ("format = 2", "Upgrade"),
-        ("lr = " + "[" * 5000, "nests deeper"),
-        ("a" + ".a" * 100_000 + " = 1", "nests deeper"),
+        ("lr = " + "[" * 5000, "is not valid TOML"),
+        ("a" + ".a" * 100_000 + " = 1", "is not valid TOML"),
         ("#" * 1_000_001, "over the limit"),
     ],
     ids=range(9),
@@ -63,7 +63,6 @@ def test_a_bad_recipe_is_refused_by_file_and_cause(text, message):
         ({"precision": "int8"}, "auto, fp32, bf16, fp16"),
         ({"image_size": "3x4x5"}, "N or HxW"),
         ({"crop_scale": (1, 0.5)}, "lower value first"),
-        ({"recipe": "cifar10-quik"}, "Did you mean cifar10-quick"),
     ],
 )
 def test_a_bad_value_names_its_flag_and_the_cure(settings, message):

@@ -260,6 +260,12 @@ def test_a_stored_run_keeps_its_values_when_a_release_changes_them(monkeypatch, 
     torch.testing.assert_close(saved(first.out)["model"], saved("unbroken")["model"], rtol=0, atol=0)
 
 
+def test_a_mistyped_recipe_does_not_find_the_run_that_has_none():
+    train(**STOP)
+    with pytest.raises(UserError, match="Did you mean cifar10-quick"):
+        train(recipe="cifar10-quik")
+
+
 def test_a_recipe_of_the_users_own_is_a_part_of_the_command():
     Path("mine.toml").write_text("lr = 0.3\n")
     first = train(recipe="mine.toml", **STOP)

@@ -46,7 +46,7 @@ def as_parent(record, data="d", **settings):
 
 
 def without_digests(dataset):
-    return split.record_without_digests({name: source.fingerprint for name, source in dataset.splits.items()})
+    return {"fingerprints": {name: source.fingerprint for name, source in dataset.splits.items()}}
 
 
 def numbers(dataset, name):

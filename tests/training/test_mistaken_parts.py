@@ -25,11 +25,6 @@ def plain_step(model, batch):
     return {"loss": F.cross_entropy(model(batch.images), batch.targets)}
 
 
-def unpacking_step(model, batch):
-    images, labels = batch
-    return {"loss": F.cross_entropy(model(images), labels)}
-
-
 def step_with_backward(model, batch):
     output = plain_step(model, batch)
     output["loss"].backward(retain_graph=True)
@@ -43,16 +38,15 @@ def optimizer_of_another_model():
 @pytest.mark.parametrize(
     ("parts", "message"),
     [
-        ({"model": nets.Tiny}, r"Pass an object of it: model=Tiny\("),
-        ({"model": nets.plain}, "model= must be a torch.nn.Module, not function"),
-        ({"loss": nn.CrossEntropyLoss}, r"loss=CrossEntropyLoss\("),
+        ({"model": nets.Tiny}, "model= got Tiny, which is no torch.nn.Module"),
+        ({"model": nets.plain}, "model= got plain, which is no torch.nn.Module"),
+        ({"loss": nn.CrossEntropyLoss}, "loss= got CrossEntropyLoss, which is no torch.nn.Module"),
         ({"schedule": torch.optim.lr_scheduler.StepLR}, r"function of \(step, total_steps\)"),
         ({"model": nets.plain(10), "optimizer": optimizer_of_another_model()}, "none of the model's parameters"),
-        ({"train_step": unpacking_step}, "Use batch.images and batch.targets"),
         ({"train_step": step_with_backward}, r"calls backward\(\)"),
-        ({"callbacks": [Printer]}, r"Pass an object of that class, Printer\(\)"),
-        ({"callbacks": object()}, "got object, which cannot be called"),
-        ({"metric": {"score": "f1"}}, r"Config\(metric='f1'\)"),
+        ({"callbacks": [Printer]}, r"Printer must be a function of \(report\)"),
+        ({"callbacks": object()}, r"object must be a function of \(report\)"),
+        ({"metric": {"score": "f1"}}, "cannot rename a built-in metric"),
         ({"metric": "accuracy"}, "Accuracy is always reported, as top1"),
         ({"metric": sk.f1_score}, "f1_score fails on made-up .*average"),
         ({"metric": MulticlassConfusionMatrix(10)}, "gives 100 values"),

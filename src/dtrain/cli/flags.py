@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from dtrain.config import Config, labels, values
+from dtrain.config import Config, values
 from dtrain.errors import UserError, did_you_mean
 
 _WITHOUT_A_FLAG = {"has_deep_images", "derived", "stored_class_list", "label_form"}
@@ -115,7 +115,7 @@ def _syntax(field: dataclasses.Field[Any]) -> dict[str, Any]:
     takes_words = get_origin(kind) is tuple and get_args(kind)[0] not in (int, float)
     if takes_words or parse in (values.keywords, values.metrics):  # given twice, these add up
         return {"nargs": "+", "action": "extend", "metavar": metavar}
-    if get_origin(kind) is tuple or parse in (values.locations, labels.fields):
+    if get_origin(kind) is tuple or parse is values.locations:
         return {"nargs": "+", "metavar": metavar}
     return {"metavar": metavar}
 

@@ -13,10 +13,9 @@ from dtrain.engine.trainer import Trainer
 from dtrain.errors import UserError
 from dtrain.models.sync_batch_norm import synchronize_batch_norms
 from dtrain.runs import checkpoint, run_files
-from dtrain.runs.lookup import Lookup
+from dtrain.runs.lookup import DEFAULT_ROOT, Lookup
 from dtrain.runs.parts import Objects
 from dtrain.runs.plan import make_plan
-from dtrain.runs.stored_runs import DEFAULT_ROOT
 from dtrain.runtime.seeding import digest
 
 

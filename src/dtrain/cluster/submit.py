@@ -20,7 +20,7 @@ from dtrain.config import Config
 from dtrain.config.slurm import SlurmConfig
 from dtrain.errors import UserError
 from dtrain.runs import run_files
-from dtrain.runs.stored_runs import DEFAULT_ROOT
+from dtrain.runs.lookup import DEFAULT_ROOT
 from dtrain.runtime.logs import configure_logging, log
 
 

@@ -10,9 +10,8 @@ from dtrain.distributed.world import World
 from dtrain.engine.train_step import auxiliary_weight
 from dtrain.engine.trainer import Trainer
 from dtrain.errors import abbreviate
-from dtrain.runs.dataset import Dataset, describe_draw, lacking_classes
+from dtrain.runs.dataset import Dataset, describe_draw
 from dtrain.runs.plan import Plan
-from dtrain.runs.provenance import numerics_changes
 from dtrain.runs.split_record import NOT_LOOKED_FOR
 from dtrain.runtime.logs import log
 from dtrain.trackers.console import format_scores
@@ -51,37 +50,11 @@ def beginning(plan: Plan, world: World, trainer: Trainer, folder: Path) -> None:
 def resuming(step: int, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """`before` and `now` hold what may change between starts, but shows in the last bits of the weights."""
     log.info(f"Resuming at step {step}.")
-    changes = numerics_changes(before, now)
+    changes = [f"{name} {before[name]} -> {now[name]}" for name in now if name in before and before[name] != now[name]]
     if changes:
         log.info(
             f"Changed: {abbreviate(changes)}. The samples and their augmentation stay the same, but the weights will "
             "not be bit-identical to an unbroken run's."
-        )
-
-
-def already_finished(plan: Plan, summary: Mapping[str, Any], folder: Path) -> None:
-    log.info("This run has already finished. --fresh trains it again.")
-    missing = [key for key in plan.metrics.known_keys() if summary["val"] and key not in summary["val"]]
-    if missing:
-        log.info(f"It did not measure {', '.join(missing)}. `dtrain eval {shlex.quote(str(folder))} --metric` can.")
-
-
-def warn_if_trivial(plan: Plan, best: Mapping[str, float | None] | None) -> None:
-    """Warn if the best weights score no better than an answer that ignores the images. It uses no collective."""
-    val = plan.dataset.splits.get("val")
-    if not best or val is None or not val.labels_at_hand or best["count"] != len(val):
-        return
-    answer, trivial = plan.task.trivial_scores(val.labels)
-    # On imbalanced data a useful model can have a lower top-1, so the score that the user chose comes first.
-    key = plan.best_by.key if plan.best_by.key in trivial else plan.task.default_best_by
-    score = best.get(key)
-    if key not in trivial or score is None:
-        return
-    gain = score - trivial[key] if plan.metrics.best_by(key, None).higher_is_better else trivial[key] - score
-    if gain <= 1e-6 * abs(trivial[key]):
-        log.warning(
-            f"The best model, with {format_scores({key: score})}, does no better than {answer}, which gives "
-            f"{format_scores({key: trivial[key]})}. Check the labels, and try another --lr or more --epochs."
         )
 
 
@@ -125,9 +98,6 @@ def describe_data(dataset: Dataset, config: DataConfig) -> list[str]:
     labels = task.summarize_labels(train.labels if train.labels_at_hand else None)
     if labels:
         details.append(labels)
-    if dataset.is_drawn and train.labels_at_hand:
-        lacking = lacking_classes({split: splits[split].labels for split in ("train", "val")}, task)
-        details += [f"{split} has no sample of {abbreviate(names)}" for split, names in lacking.items()]
     return [f"Data: {counts}; {task.describe()}", *(f"  {detail}" for detail in details)]
 
 

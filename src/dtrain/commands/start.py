@@ -23,7 +23,7 @@ from dtrain.engine.stopping import Coordinator
 from dtrain.engine.trainer import Trainer
 from dtrain.engine.validation import Interrupted
 from dtrain.errors import UserError
-from dtrain.runs import checkpoint, provenance
+from dtrain.runs import checkpoint, pickling, provenance
 from dtrain.runs.checkpoint import State
 from dtrain.runs.folder import RunFolder
 from dtrain.runs.plan import Plan
@@ -70,8 +70,8 @@ class Start:
         self._description = description | {"command_key": command_key(header["given"], header["recipe"])}
         self._world = world
         self._cleanup = cleanup
-        checkpoint.check_storable(trainer.state_dict())
-        self._observer = Observer(plan, world)
+        pickling.storable(trainer.state_dict(), copy=False)  # a refusal should come now, and not at the first save
+        self._observer = Observer(plan, world) if plan.has_own_code else None
         self._header = header | {
             "platform": provenance.platform_of(description),
             "numerics": provenance.numerics(description, plan.config, trainer.dtype),
@@ -108,7 +108,7 @@ class Start:
                     f"The run in {self.folder.path} has finished, but its best.pt is missing or damaged. Restore it, "
                     "or train again with --fresh. Other commands take last.pt by its path."
                 )
-            announce.already_finished(plan, earlier, self.folder.path)
+            log.info("This run has already finished. --fresh trains it again.")
             self._trainer.load_for_evaluation(best)
             return earlier
         announce.resuming(progress.step, state["numerics"], self._header["numerics"])

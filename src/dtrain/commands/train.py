@@ -150,8 +150,6 @@ def train(
             summary = start.conclude(loop)
 
         announce.ending(summary, folder, plan.hidden_scores)
-        if summary["status"] == "finished":
-            announce.warn_if_trivial(plan, summary["best"])
     return Result(
         **{name: summary[name] for name in ("status", "step", "epoch", "val", "best", "test")},
         out=folder,

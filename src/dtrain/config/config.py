@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from dtrain.config.recipes import is_mistyped, names_file, read_recipe, recipe_names, without_outdated
+from dtrain.config.recipes import names_file, read_recipe, recipe_names, without_outdated
 from dtrain.config.sections import (
     BatchConfig,
     DataConfig,
@@ -57,8 +57,6 @@ class Config(DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, Dis
         self.__setstate__((every_setting, {"given": given, "recipe": recipe or None}))
         if not self.recipe or self.recipe in recipe_names():
             self._check()
-        elif is_mistyped(self.recipe):
-            self.check_recipe()
 
     def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
         settings, slots = state

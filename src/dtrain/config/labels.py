@@ -1,8 +1,6 @@
 """What the tasks and the sources, which know nothing of each other, both need to know of labels."""
 
-from typing import Any, Literal
-
-from dtrain.config.conversion import convert
+from typing import Literal
 
 # What a task takes as a sample's label, and so what a source must read:
 #   class      one class, as its number
@@ -12,12 +10,3 @@ LabelForm = Literal["class", "numbers", "tags"]
 UNKNOWN = -1
 NO_COLUMN = "ignore"  # `--split-field ignore` says that no column holds the split
 AS_PACKED = "as-packed"  # as `--group-field`, it takes no column by its title, but leaves a pack its groups
-
-
-def fields(value: Any) -> tuple[str, ...]:
-    """Parse `--label-field`. A comma may be part of a name."""
-    names = convert(tuple[str, ...], value)
-    for name in names:
-        if names.count(name) > 1:
-            raise ValueError(f"names {name!r} twice")
-    return names

@@ -6,7 +6,6 @@ A run at 32 pixels stores `image_size = 32`, and also `eval_image_size = 32`, wh
 """
 
 import dataclasses
-import difflib
 import os
 import re
 from collections.abc import Mapping
@@ -62,10 +61,6 @@ def names_file(recipe: str | os.PathLike[str]) -> bool:
     return not (isinstance(recipe, str) and re.fullmatch(r"[\w-]+", recipe)) or os.path.isfile(recipe)
 
 
-def is_mistyped(name: str) -> bool:
-    return name not in recipe_names() and bool(difflib.get_close_matches(name, recipe_names(), cutoff=0.95))
-
-
 def read_recipe(recipe: str | os.PathLike[str]) -> dict[str, Any]:
     """The settings of a built-in recipe or a TOML file, not yet checked."""
     path = BUILT_IN / f"{recipe}.toml" if recipe in recipe_names() else Path(recipe).expanduser()
@@ -91,9 +86,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is empty. Was it saved?")
     try:
         return tomli.loads(text)
-    except RecursionError as error:
-        raise UserError(f"{path} nests deeper than the limit ({error}). Settings are flat keys.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(
             f"{path} is not valid TOML: {error}. Write `key = value` lines, with text in straight quotes, "
             "plain spaces, a decimal point in numbers, and / in paths."

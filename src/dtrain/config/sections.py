@@ -84,7 +84,6 @@ class DataConfig:
     label_field: tuple[str, ...] = setting(
         (),
         "a manifest's label column, or one for each class or target; for shards, a field or json.KEY",
-        parse=labels.fields,
     )
     label_separator: str | None = setting(
         None, "what separates the tags in a cell (whichever of | ; , the cells hold, otherwise spaces)", metavar="TEXT"

@@ -24,8 +24,8 @@ from dtrain.engine.probe import keeping_buffers, noise_batch, train_step_of
 from dtrain.engine.trainer import optimizer_of
 from dtrain.models.modes import set_training
 from dtrain.runs.checkpoint import State
+from dtrain.runs.folder import StoredRun
 from dtrain.runs.plan import Plan
-from dtrain.runs.stored_runs import StoredRun
 from dtrain.runtime.logs import quiet
 from dtrain.runtime.process_state import without_trace
 from dtrain.runtime.seeding import digest, key, preserve_global_rng, seed_global_rng
@@ -104,9 +104,8 @@ def trial_losses(plan: Plan, world: World, steps: list[int]) -> list[list[float]
 
 def differences(plan: Plan, run: StoredRun, world: World) -> list[str]:
     """Every rank must call this. It names what behaves otherwise than in the stored run. The model ends as it was."""
-    has_own_code = len(run.header["behaviour"]) > 1 or bool(run.header["trial_losses"])
-    stored = run.read_weights(world) if has_own_code else None
-    if stored is None:
+    stored = run.read_weights(world) if run.header["behaviour"] else None
+    if not (stored and stored["behaviour"]):
         return []
     if not _fits(stored["model"], plan.model):
         return ["the model's structure"]

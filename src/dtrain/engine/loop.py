@@ -6,6 +6,7 @@ so all ranks take the same branches, and meet in the same collectives.
 
 import time
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
@@ -42,7 +43,7 @@ class Loop:
     reporter: Reporter
     coordinator: Coordinator
     watchdog: Watchdog
-    observer: Observer
+    observer: Observer | None
     checkpoint_header: State  # what every checkpoint of this start holds besides the state of training
     stop_reason: str | None = None
     _save_is_due: bool = False
@@ -76,16 +77,8 @@ class Loop:
     def step(self, batch: Batch, waited: float) -> None:
         """One optimizer step, during which the ranks also agree on whether to stop or to save."""
         began_at = time.monotonic() - waited
-        stragglers = self.reporter.stragglers  # None on one rank
-
-        def before_backward() -> None:
-            if stragglers:
-                stragglers.note_end_of_forward()
-            self.coordinator.send_flags(began_at, has_bad_samples=bool(batch.bad))
-
-        if stragglers:
-            stragglers.note_batch(len(batch.labels), len(self.trainer.micro_batch_rows), waited)
-        result = self.trainer.step(batch, self.progress.step, before_backward)
+        send_flags = partial(self.coordinator.send_flags, began_at, has_bad_samples=bool(batch.bad))
+        result = self.trainer.step(batch, self.progress.step, before_backward=send_flags)
         self.progress.count_step(result)
 
         flags = self.coordinator.receive_flags(began_at)
@@ -138,7 +131,8 @@ class Loop:
         self.trainer.broadcast_buffers()
         state = self.checkpoint_header | self.trainer.state_dict()
         state |= {"progress": self.progress.state_dict(), "step": self.progress.step}
-        state |= self.observer.entries(self.progress.step)
+        if self.observer:
+            state |= self.observer.entries(self.progress.step)
         # All ranks hold the same state, so one copy is enough. Only a node that cannot see rank 0's disk keeps another.
         if self.world.rank == 0 or self.folder.needs_own_copy:
             self.folder.save(state, best=is_best, milestone=is_milestone)

@@ -1,9 +1,7 @@
 """Trying the model and the train step on noise, before any file of the run is written."""
 
-from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +12,14 @@ from dtrain.config.values import height_width
 from dtrain.data.loading.streams import size_at
 from dtrain.distributed.launch import autocast
 from dtrain.engine.ddp import StepModule
-from dtrain.engine.train_step import StepOutput, TrainBatch, TrainStep, default_train_step
+from dtrain.engine.train_step import TrainBatch, TrainStep, default_train_step
 from dtrain.errors import UserError
 from dtrain.models.head_and_stem import check_model, declares_auxiliary_heads, logits_of
 from dtrain.models.modes import set_training
 from dtrain.runs.plan import Plan
 
 _TRIAL_SAMPLES = 8
+_CURE = "Check --image-size and --channels, and any --start-image-size or --eval-image-size."
 
 
 class Findings(NamedTuple):
@@ -74,7 +73,7 @@ def probe(plan: Plan, module: StepModule, device: torch.device, dtype: torch.dty
 
     with torch.no_grad(), autocast(device, dtype):
         images = noise_batch(plan, 2, 0, device).images
-        returned = check_model(model, config.model, images, plan.task.num_outputs, _cure_in_training(plan))
+        returned = check_model(model, config.model, images, plan.task.num_outputs, _CURE)
         _try_other_sizes(plan, device)
     set_training(model, config.freeze_backbone)
     auxiliary_heads = 0 if plan.parts.train_step else len(logits_of(returned)[1])
@@ -86,9 +85,15 @@ def probe(plan: Plan, module: StepModule, device: torch.device, dtype: torch.dty
         )
 
     has_unused_parameters = False
+    module.zero_grad()
     for step in steps:
         with autocast(device, dtype):
-            output = _try_step(module, noise_batch(plan, count, step, device))
+            output = module(noise_batch(plan, count, step, device))
+        if any(parameter.grad is not None for parameter in module.parameters()):
+            raise UserError(
+                "--train-step calls backward(), which dtrain does itself. Only return the loss. For a gradient that "
+                "the step needs, such as the input's, use torch.autograd.grad."
+            )
         if output.logits is not None and not _has_a_row_for_each(output.logits, count, plan.task.num_outputs):
             raise UserError(
                 f"--train-step returned logits shaped {list(output.logits.shape)} for {count} images and "
@@ -126,52 +131,15 @@ def _refuse_stray_parameters(loss: torch.Tensor, module: StepModule, optimizer: 
             )
 
 
-def _try_step(module: StepModule, batch: TrainBatch) -> StepOutput:
-    """Run the step, and name the two habits of a hand-written loop that do not work in one."""
-    module.zero_grad()
-    try:
-        output = module(batch)
-    except TypeError as error:
-        if TrainBatch.__name__ not in str(error):
-            raise
-        raise UserError(
-            f"--train-step fails: {error}. Its batch is neither a tuple nor a dict. Use batch.images and batch.targets."
-        ) from error
-    if any(parameter.grad is not None for parameter in module.parameters()):
-        raise UserError(
-            "--train-step calls backward(), which dtrain does itself. Only return the loss. For a gradient that the "
-            "step needs, such as the input's, use torch.autograd.grad."
-        )
-    return output
-
-
 def _try_other_sizes(plan: Plan, device: torch.device) -> None:
     """Try each size that the run will use after that of its first step. Many transformers take only one."""
     model, config, num_outputs = plan.model, plan.config, plan.task.num_outputs
-    sizes = _training_sizes(plan)
+    steps = range(plan.total_steps) if config.start_image_size else [0]
+    sizes = sorted({size_at(config, step, plan.total_steps) for step in steps})  # images only ever grow
     for size in sizes[1:]:
-        check_model(model, config.model, _noise(2, config.channels, size, device), num_outputs, _cure_in_training(plan))
+        check_model(model, config.model, _noise(2, config.channels, size, device), num_outputs, _CURE)
 
     eval_size = height_width(config.eval_image_size)
     if eval_size not in sizes and plan.dataset.splits.keys() - {"train"}:
         model.eval()
-        cure = "That is the size for evaluation. Leave out --eval-image-size, or give one that the model takes."
-        check_model(model, config.model, _noise(2, config.channels, eval_size, device), num_outputs, cure)
-
-
-def _training_sizes(plan: Plan) -> list[tuple[int, int]]:
-    """The (height, width) of each stage of progressive resizing, in order."""
-    size_of = partial(size_at, plan.config, total_steps=plan.total_steps)
-    sizes = []
-    step = 0
-    while step < plan.total_steps:
-        sizes.append(size_of(step))
-        step = bisect_right(range(plan.total_steps), sizes[-1], key=size_of)  # images only ever grow
-    return sizes
-
-
-def _cure_in_training(plan: Plan) -> str:
-    if plan.config.start_image_size:
-        sizes = ", ".join(f"{height}x{width}" for height, width in _training_sizes(plan))
-        return f"Progressive resizing needs {sizes}. Leave out --start-image-size, or check --image-size."
-    return "Check --image-size and --channels."
+        check_model(model, config.model, _noise(2, config.channels, eval_size, device), num_outputs, _CURE)

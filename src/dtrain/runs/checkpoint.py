@@ -29,7 +29,7 @@ FORMAT = 3  # stored in every checkpoint, so that an older dtrain can tell that 
 State = dict[str, Any]
 
 _OWN_NAME = re.compile(r"(last|best|(step|milestone)-\d{8,})(\.pt|(\.\d+)?\.damaged)")
-_NUMPY_DTYPES = "numpy_dtypes"  # the key of a checkpoint's note of which entries were NumPy's
+_STATE_OF_TRAINING = {"model", "ema", "optimizer", "optimizer_parameters", "scaler", "progress"}
 
 
 class Damaged(UserError):
@@ -59,38 +59,26 @@ def parse(data: bytes, name: object) -> State:
         raise
     except Exception as error:  # zipfile raises nearly anything on damaged input
         raise _damaged(name, error) from None
+    try:
+        state = pickling.load(data)
+    except pickle.UnpicklingError:
+        state = None
+    except RuntimeError as error:
+        if "PytorchStreamReader" in str(error):  # the damage is in the zip's own headers, which have no checksum
+            raise _damaged(name, error) from None
+        raise
+    return _in_todays_form(state, name)
 
-    state = _load_verified(data, name)
+
+def _in_todays_form(state: Any, name: object) -> State:
     if not _is_checkpoint(state):
         raise UserError(
-            f"{name} is intact, but is not a dtrain checkpoint. To use the weights in it, give it to --pretrained."
+            f"{name} is intact, but is not a dtrain checkpoint, or holds objects that dtrain will not unpickle. To "
+            "use the weights in it, give it to --pretrained."
         )
     if state["format"] > FORMAT:
         raise UserError(f"{name} has format {state['format']}, and this dtrain reads up to {FORMAT}. Upgrade dtrain.")
-    numpy_dtypes = state.pop(_NUMPY_DTYPES, None)
-    return _in_todays_form(pickling.restore_numpy(state, numpy_dtypes) if numpy_dtypes else state)
-
-
-def _in_todays_form(state: State) -> State:
     return state if state["format"] == FORMAT else migrate.checkpoint(state)
-
-
-def _load_verified(data: bytes, name: object) -> Any:
-    try:
-        return pickling.load(data)
-    except MemoryError:
-        raise
-    except Exception as error:
-        if "PytorchStreamReader" in str(error):  # the damage is in the zip's own headers, which have no checksum
-            raise _damaged(name, error) from None
-        reason = str(error)[:200].strip()
-        if isinstance(error, pickle.UnpicklingError):
-            named = re.search(r"GLOBAL (\S+)", str(error))
-            reason = f"it holds {named[1] if named else 'an object'}, which dtrain will not unpickle"
-        raise UserError(
-            f"{name} is intact, but cannot be loaded: {reason}. It is left as it is. If you trust it, load it with "
-            "torch.load(weights_only=False), remove what is neither a tensor nor plain data, and save it again."
-        ) from None
 
 
 def _damaged(name: object, error: Exception) -> Damaged:
@@ -114,13 +102,9 @@ def read_bytes(path: Path) -> bytes:
         raise UserError(f"Cannot read the checkpoint {path}: {error.strerror}. Check the path.") from None
 
 
-def is_whole(path: Path) -> bool:
-    """Whether `read` would succeed."""
-    try:
-        read(path)
-    except UserError:
-        return False
-    return True
+def header_of(state: State) -> State:
+    """What a checkpoint says about its run, without the state of training."""
+    return {key: value for key, value in state.items() if key not in _STATE_OF_TRAINING}
 
 
 def is_another_programs(path: Path) -> bool:
@@ -154,9 +138,8 @@ def _newest_in(folder: Path, load: Callable[[Path], State]) -> State | None:
     # last.pt comes first, which spares opening the numbered files that are older.
     for path in sorted(files_in(folder), key=lambda path: (path.name == "last.pt", path.name), reverse=True):
         number = path.stem.rpartition("-")[2]
-        if newest and number.isdecimal() and int(number) <= newest["step"]:
-            continue
-        if path.suffix == ".damaged" and not migrate.was_wrongly_set_aside(path):
+        is_older = newest and number.isdecimal() and int(number) <= newest["step"]
+        if is_older or path.suffix == ".damaged":
             continue
         try:
             state = load(path)
@@ -171,35 +154,18 @@ def _mapped(path: Path) -> State:
     with zipfile.ZipFile(path) as archive:
         state = pickling.load(path)
         # Tensors are numbered in the order of the dict, in which the header's come before the model's.
-        in_header = pickling.count_tensors(state["split"]) if "split" in state else 0
+        in_header = _count_tensors(state.get("split"))
         for record in archive.infolist():
             name = record.filename.rpartition("/")[2]
             if name == "data.pkl" or (name.isdecimal() and int(name) < in_header):
                 archive.read(record)  # which checks its sum
-    if not _is_checkpoint(state) or state["format"] > FORMAT:
-        raise ValueError("it is another program's, or a newer dtrain's")
-    return _in_todays_form(state)
+    return _in_todays_form(state, path)
 
 
-def check_storable(state: State) -> None:
-    """Refuse a state that could not be read back from a checkpoint, and name the entry. It copies no tensor."""
-    pickling.to_storable(state)
-
-
-def snapshot(state: State) -> State:
-    """What is written for `state`: only tensors and plain data, and each tensor a copy on the CPU.
-
-    A `state_dict` refers to the live weights, which the next step would change while they were being written.
-    """
-
-    def copied(value: Any, _place: pickling.Place) -> Any:
-        return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
-
-    storable, numpy_dtypes = pickling.to_storable(state)
-    stored = pickling.map_entries(storable, copied) | {"format": FORMAT}
-    if numpy_dtypes:
-        stored[_NUMPY_DTYPES] = numpy_dtypes
-    return stored
+def _count_tensors(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(_count_tensors, value.values()))
+    return 1 if isinstance(value, torch.Tensor) else 0
 
 
 def _dump(state: State, file: BinaryIO) -> None:
@@ -228,30 +194,23 @@ class Checkpoints:
     Args:
         folder: The folder, which is made if need be.
         keep_last: How many of the newest checkpoints to keep, counting `last.pt`.
+        on_save: What the writing thread calls once a `save` is on disk.
 
     Attributes:
         damage: A message for each damaged file that was found, for the caller to report.
+        last_step: The step in `last.pt`, once `newest` has looked.
     """
 
-    def __init__(self, folder: Path, keep_last: int) -> None:
+    def __init__(self, folder: Path, keep_last: int, on_save: Callable[[], None] = lambda: None) -> None:
         self.folder = folder
         self.damage: list[str] = []
         self._keep_last = keep_last
-        self._last_step: int | None = None  # the step in last.pt
+        self._on_save = on_save
+        self.last_step: int | None = None
         self._writer = ThreadPoolExecutor(max_workers=1, thread_name_prefix="dtrain-checkpoint")
         self._pending: Future[None] | None = None
         folder.mkdir(exist_ok=True)
         remove_unfinished(folder)
-
-    @property
-    def last_step(self) -> int | None:
-        """The step in `last.pt`, once `newest` has looked."""
-        return self._last_step
-
-    @property
-    def has_last(self) -> bool:
-        """Whether a whole `last.pt` is known to be on disk."""
-        return self._last_step is not None
 
     def valid(self, name: str) -> Saved | None:
         """The file `name`, or None if it is absent or damaged. A damaged one is renamed to end in `.damaged`.
@@ -260,32 +219,18 @@ class Checkpoints:
             UserError: If the file cannot be read, or is intact but cannot be loaded. Going on would replace it.
         """
         path = self.folder / name
-        try:
-            data = path.read_bytes()
-        except FileNotFoundError:
+        if name not in os.listdir(self.folder):
             return None
-        except OSError as error:
-            raise UserError(
-                f"Cannot read {path}: {error.strerror}. It is left as it is. Run the same command once it can be read."
-            ) from None
         try:
-            return Saved(parse(data, path)["step"], path)
+            return Saved(read(path)["step"], path)
         except Damaged as error:
             self.damage.append(str(error))
-            self._set_aside(path)
+            path.replace(path.with_suffix(".damaged"))
             return None
 
     def close(self) -> None:
         """End the writing thread, once it has done its work."""
         self._writer.shutdown()
-
-    def _set_aside(self, path: Path) -> None:
-        aside = path.with_suffix(".damaged")
-        number = 1
-        while aside.exists():
-            number += 1
-            aside = path.with_suffix(f".{number}.damaged")
-        path.rename(aside)
 
     def newest(self) -> Saved | None:
         """The valid checkpoint with the highest step, or None if there is none.
@@ -293,12 +238,8 @@ class Checkpoints:
         That is usually `last.pt`. It is another if `last.pt` is damaged, or if the run was killed after writing
         `best.pt` or a milestone and before writing `last.pt`.
         """
-        for path in self.folder.glob("*.damaged"):
-            if _OWN_NAME.fullmatch(path.name) and migrate.was_wrongly_set_aside(path):
-                path.rename(path.with_suffix(".pt"))
-
         newest = self.valid("last.pt")
-        self._last_step = newest.step if newest else None
+        self.last_step = newest.step if newest else None
 
         best = self.valid("best.pt")
         if best and (newest is None or best.step > newest.step):
@@ -318,10 +259,10 @@ class Checkpoints:
 
         It returns once the state is copied, and a thread writes the copy while training goes on. If the writing
         fails, a later `check`, `wait` or `save` raises the error. A state that could not be read back is
-        refused at once, as by `check_storable`.
+        refused at once.
         """
         self.wait()  # so that at most one copy is in memory
-        state = snapshot(state)
+        state = pickling.storable(state, copy=True) | {"format": FORMAT}
         names = []
         if milestone:
             names.append(f"milestone-{state['step']:08}.pt")
@@ -346,11 +287,12 @@ class Checkpoints:
     def _write_state(self, state: State, names: list[str]) -> None:
         for name in names:
             self._write(name, state["step"], partial(_dump, state))
+        self._on_save()
 
     def _write(self, name: str, step: int, dump: Callable[[BinaryIO], object]) -> None:
         """Replace the file `name` with what `dump` writes, which is the checkpoint of `step`."""
         path = self.folder / name
-        replaces_another_last = name == "last.pt" and self._last_step not in (None, step)
+        replaces_another_last = name == "last.pt" and self.last_step not in (None, step)
         try:
             with atomic(path) as file:
                 dump(file)
@@ -368,12 +310,12 @@ class Checkpoints:
                 "Free some space, then run the same command to continue from it."
             ) from error
         if name == "last.pt":
-            self._last_step = step
+            self.last_step = step
             self._delete_oldest()
 
     def _keep_as_numbered(self, last: Path) -> None:
         """Give the outgoing `last.pt` the name `step-N.pt`."""
-        numbered = self.folder / f"step-{self._last_step:08}.pt"
+        numbered = self.folder / f"step-{self.last_step:08}.pt"
         try:
             os.link(last, numbered)  # rather than a rename, so that there is a last.pt at every moment
         except OSError:  # some file systems have no hard links

@@ -1,4 +1,4 @@
-"""A run's data: its splits, and the task that says what their labels mean."""
+"""A run's data: its splits, the task that says what their labels mean, and the draw of a validation set."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

@@ -20,6 +20,7 @@ A run writes files with common names, such as `config.toml` and `checkpoints/bes
 if a run wrote it.
 """
 
+import itertools
 import json
 import os
 import time
@@ -43,7 +44,24 @@ _NO_CHECKPOINT = -1  # the step that a rank reports when it has none
 
 _WRITTEN_BY_TRAINING = ("config.toml", "metrics.jsonl", "log.txt", "tensorboard", "summary.json")
 _WRITTEN_BY_OTHER_COMMANDS = ("eval", "export", "replay", "profile", "hangs")
-_STDOUT, _STDERR = 1, 2
+
+
+class StoredRun(NamedTuple):
+    """A run that a command might continue."""
+
+    folder: Path
+    header: State  # its newest checkpoint, without the tensors
+    rank: int  # one whose disk has that checkpoint
+    has_ended: bool  # whether it has come to the end of the length that it had
+    is_restarting: bool  # whether this start is a launcher's automatic restart of that run
+
+    def read_weights(self, world: World) -> State | None:
+        """Every rank must call this. It returns the weights and the behaviour in the newest whole checkpoint."""
+        state = checkpoint.read_newest(self.folder) if world.rank == self.rank else None
+        if not world.any(state is not None):
+            return None
+        wanted = state and {key: state[key] for key in ("model", "own_modules", "behaviour", "trial_losses")}
+        return broadcast_state(wanted, self.rank, world)
 
 
 class _Newest(NamedTuple):
@@ -72,8 +90,6 @@ class RunFolder:
         self._keep_last = keep_last
         self._lock: int | None = None  # the descriptor of the lock file, on a keeper
         self._checkpoints: Checkpoints | None = None  # set by `restore`, on a keeper
-        self._is_saving = False  # a start that is refused, or finds the run finished, leaves the event log alone
-        self._has_recorded_a_save = False
 
         # Rank 0 writes a random token in the lock file, and only then tells it to the others. A node that finds
         # the token in its own `path` shares the folder with a keeper, and any other node needs a keeper of its own.
@@ -124,7 +140,8 @@ class RunFolder:
         refuse_users_files(self.path)  # `restore` would, but only after the run was moved for nothing
         if not holds_a_run(self.path):
             return
-        aside = _unused_old_name(self.path.resolve())
+        old_names = (Path(f"{self.path.resolve()}.old-{number}") for number in itertools.count(1))
+        aside = next(name for name in old_names if not name.exists())
         aside.mkdir()
         # The log itself stays, because it also follows the job that this start may belong to.
         event_log.append(aside / run_files.EVENTS, run_files.events_of_run(self.path))
@@ -148,7 +165,7 @@ class RunFolder:
         own_newest = None
         if self.kept_here:
             remove_unfinished(self.path)
-            self._checkpoints = Checkpoints(self.path / "checkpoints", self._keep_last)
+            self._checkpoints = Checkpoints(self.path / "checkpoints", self._keep_last, self._record_first_save)
             own_newest = self._checkpoints.newest()
 
         newest = self._find_newest(own_newest)
@@ -178,7 +195,6 @@ class RunFolder:
 
         It becomes `last.pt`, and also `best.pt` or a milestone if asked.
         """
-        self._is_saving = True
         if self._checkpoints:
             self._checkpoints.save(state, best, milestone)
 
@@ -186,13 +202,11 @@ class RunFolder:
         """On a keeper, raise the error of a `save` that has failed. It does not wait for one to finish."""
         if self._checkpoints:
             self._checkpoints.check()
-            self._record_first_save()
 
     def wait(self) -> None:
         """On a keeper, wait until the latest `save` is on disk, and raise its error if it failed."""
         if self._checkpoints:
             self._checkpoints.wait()
-            self._record_first_save()
 
     def close(self) -> None:
         """Finish writing and unlock the folder. It is not a collective, so it is safe after an error on one rank."""
@@ -207,15 +221,13 @@ class RunFolder:
     def _claim(self, token: bytes) -> None:
         """Become the folder's keeper, unless another rank of this job, which also has `token`, already is."""
         deadline = time.monotonic() + _LOCK_WAIT_SECONDS
-        while True:
-            try:
-                if self._try_to_claim(token):
-                    return
-            except OSError as error:
-                raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
-            if time.monotonic() > deadline:
-                raise UserError(f"Another run is still training in {self.path}. Stop it, or choose another --out.")
-            time.sleep(_LOCK_RETRY_SECONDS)
+        try:
+            while not self._try_to_claim(token):
+                if time.monotonic() > deadline:
+                    raise UserError(f"Another run is still training in {self.path}. Stop it, or choose another --out.")
+                time.sleep(_LOCK_RETRY_SECONDS)
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
 
     def _try_to_claim(self, token: bytes) -> bool:
         """Return whether the folder has a keeper in this job, which may be this rank."""
@@ -235,9 +247,6 @@ class RunFolder:
 
     def _record_first_save(self) -> None:
         """Record that the run has a checkpoint, so that a later start can tell if they have all been taken away."""
-        if self._has_recorded_a_save or not (self._is_saving and self._checkpoints and self._checkpoints.has_last):
-            return
-        self._has_recorded_a_save = True
         with suppress(OSError):  # the next checkpoint reports a full disk, with its cure
             if not run_files.events_of_run(self.path, "saved"):
                 run_files.record(self.path, "saved")
@@ -298,25 +307,10 @@ def _has_saved(folder: Path) -> bool:
     return has_ended or bool(run_files.events_of_run(folder, "saved"))
 
 
-def _unused_old_name(path: Path) -> Path:
-    """The first of `PATH.old-1`, `PATH.old-2` and so on that does not exist."""
-    number = 1
-    while True:
-        candidate = path.with_name(f"{path.name}.old-{number}")
-        if not candidate.exists():
-            return candidate
-        number += 1
-
-
 def holds_a_run(folder: Path) -> bool:
     """Whether a run has started in `folder`. Any one sign will do, since a crash or the user may remove the others."""
-    if run_files.starts_of(folder) or _is_runs_summary(_json_in(folder / "summary.json")):
-        return True
-    # A config.toml alone proves nothing: users copy a run's, and edit it into a recipe.
-    has_runs_layout = (folder / "log.txt").is_file() and (folder / "checkpoints").is_dir()
-    if has_runs_layout and {"format", "best_by"} <= _toml_in(folder / "config.toml").keys():
-        return True
-    return checkpoint.peek(folder) is not None
+    has_runs_summary = {"format", "status", "starts"} <= _json_in(folder / "summary.json").keys()
+    return has_runs_summary or bool(run_files.starts_of(folder)) or checkpoint.peek(folder) is not None
 
 
 def refuse_users_files(folder: Path) -> None:
@@ -325,7 +319,7 @@ def refuse_users_files(folder: Path) -> None:
         at_risk = _plainly_the_users(folder)
     else:
         candidates = [folder / name for name in _WRITTEN_BY_TRAINING] + checkpoint.files_in(folder)
-        at_risk = [path for path in candidates if _has_content(path) and not _receives_our_output(path)]
+        at_risk = [path for path in candidates if _has_content(path)]
     if at_risk:
         names = abbreviate((path.relative_to(folder) for path in at_risk), most=8)
         raise UserError(
@@ -362,10 +356,6 @@ def _plainly_the_users(folder: Path) -> list[Path]:
     return found
 
 
-def _is_runs_summary(summary: dict[str, Any]) -> bool:
-    return {"format", "status", "starts"} <= summary.keys()
-
-
 def _json_in(path: Path, first_line_only: bool = False) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
@@ -385,12 +375,3 @@ def _has_content(path: Path) -> bool:
     if path.is_dir():
         return any(path.iterdir())
     return path.exists() and path.stat().st_size > 0
-
-
-def _receives_our_output(path: Path) -> bool:
-    """Whether the command ends in `> path`, as in `dtrain --out run > run/log.txt`."""
-    for descriptor in (_STDOUT, _STDERR):
-        with suppress(OSError):
-            if os.path.samestat(os.fstat(descriptor), path.stat()):
-                return True
-    return False

@@ -39,6 +39,8 @@ def describe_run(plan: Plan, command: Config, texts: code_text.Texts, earlier: S
         **settings.given_so_far(earlier, command),
         "split": plan.dataset.record,
         "code": code_text.recorded(texts, plan.config, plan.best_by.own_metrics),
+        "behaviour": {},
+        "trial_losses": [],
         "classes": plan.task.class_names,
         "class_list": list(plan.dataset.class_list or ()),
         "classes_text": class_list_text(plan.config),

@@ -15,27 +15,30 @@ import json
 import re
 import shlex
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 from dtrain.config import Config, DataConfig, ResolvedConfig
-from dtrain.config.recipes import stored_values
+from dtrain.config.recipes import read_toml, recipe_names, stored_values
 from dtrain.config.redaction import redact
 from dtrain.config.values import flag, is_placeholder
 from dtrain.data.loading.streams import size_at
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, abbreviate
-from dtrain.runs import checkpoint, code_text, parents, provenance, settings, split, trained
+from dtrain.runs import checkpoint, code_text, migrate, parents, provenance, run_files, settings, split, trained
 from dtrain.runs.dataset import Dataset, open_for_training
+from dtrain.runs.folder import StoredRun
 from dtrain.runs.parts import Objects
 from dtrain.runs.plan import Plan, check_names
 from dtrain.runs.resolve import resolve, with_absolute_paths
-from dtrain.runs.stored_runs import DEFAULT_ROOT, StoredRun, find_stored_runs
 from dtrain.runtime.logs import log, quiet
 from dtrain.runtime.seeding import digest
 
 CompareBehaviour = Callable[[Plan, StoredRun, World], list[str]]
+DEFAULT_ROOT = Path("runs")
+_DEFAULT_NAME = re.compile(r".*-[0-9a-f]{10}")  # and so not NAME.old-1, which `--fresh` has moved aside
 _PATHS = ("data", "val_data", "test_data", "data_root", "classes", "model")
 
 
@@ -83,7 +86,7 @@ class Lookup:
         self._check_ranks_agree(settings.command_key(command.given, command.recipe), files)
         self.texts = files | world.broadcast(code_text.of_objects(objects))
 
-        runs = find_stored_runs(command, world, start, places)
+        runs = _find_stored_runs(command, world, start, places)
         if command.fresh and command.out:
             runs = [run for run in runs if run.is_restarting]
         self._candidates = []
@@ -183,6 +186,8 @@ class Lookup:
 
     def _compare_settings_and_text(self, candidate: _Candidate) -> list[str]:
         header, command = candidate.run.header, self.command
+        if header["given_is_known"] and command.recipe not in (None, header["recipe"], *recipe_names()):
+            return [f"--recipe {command.recipe}, which does not exist"]
         names = [name for name in settings.differing(header, command) if not settings.may_yet_agree(name, command)]
         if names:
             return [settings.in_words(name, header, command) for name in names]
@@ -265,6 +270,47 @@ class Lookup:
             "data. Either the data has changed, or the release that started the run misread it. --fresh starts "
             f"again. This goes on from its checkpoint, with the data as it is read now: `{shlex.join(words)}`"
         )
+
+
+def _find_stored_runs(
+    command: Config, world: World, start: dict[str, Any] | None, places: Sequence[Path] | None
+) -> list[StoredRun]:
+    """Every rank must call this. It returns the run in `--out`, or else those that may have the command's settings.
+
+    They are sought in the folders `places`, or by default in `runs/`. Each node looks, as disks need not be shared.
+    `start` is this start's description, if it is one.
+    """
+    found = []
+    if world.local_rank == 0:
+        if places is None:
+            places = [folder for folder in DEFAULT_ROOT.glob("*") if _DEFAULT_NAME.fullmatch(folder.name)]
+        for folder in [Path(command.out).expanduser()] if command.out else places:
+            summary = run_files.read_summary(folder)
+            starts = run_files.events_of_run(folder, "start")
+            state = checkpoint.peek(folder) if command.out or _may_match(command, folder, starts) else None
+            if state:
+                header = migrate.completed_header(checkpoint.header_of(state), folder, starts)
+                has_ended = summary.get("status") == "finished" and summary.get("step") == state["step"]
+                is_restarting = start is not None and provenance.is_automatic_restart(start, starts)
+                found.append(StoredRun(folder, header, world.rank, has_ended, is_restarting))
+    newest: dict[Path, StoredRun] = {}
+    everyones = [run for of_rank in world.gather(found) for run in of_rank]
+    restarting = {run.folder for run in everyones if run.is_restarting}
+    for run in sorted(everyones, key=lambda run: (run.header["step"], -run.rank)):
+        newest[run.folder] = run._replace(is_restarting=run.folder in restarting)
+    return world.broadcast([newest[folder] for folder in sorted(newest)])
+
+
+def _may_match(command: Config, folder: Path, starts: list[dict[str, Any]]) -> bool:
+    """A quick sieve, which spares opening the checkpoints of hundreds of runs."""
+    stored: dict[str, Any] = {}
+    with suppress(UserError):  # a crash may have lost or emptied the file
+        stored = read_toml(folder / "config.toml")
+    numbers = [name for name in settings.FIXED if type(getattr(command, name)) in (int, float)]
+    unequal = {name for name in numbers if name in stored and stored[name] != getattr(command, name)}
+    key = settings.command_key(command.given, command.recipe)
+    may_be_its_command = not starts or starts[0].get("command_key", key) == key
+    return not unequal or (may_be_its_command and unequal.isdisjoint(command.given))
 
 
 def _has_not_moved(candidate: _Candidate) -> bool:

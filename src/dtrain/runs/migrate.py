@@ -43,13 +43,11 @@ _LEFT_OPEN = {
     "interpolation", "loss", "lr", "mean", "model", "model_args", "num_classes", "shuffle", "std", "task",
 }  # fmt: skip
 _PARENT_KEYS = {"pretrained": "weights", "resume_from": "branched from", "teacher": "teacher"}
-_NO_LONGER_STORED = ("identity", "left_out", "initial_weights", "trained_on", "image_digests")
+_NO_LONGER_STORED = ("identity", "left_out", "initial_weights", "trained_on", "image_digests", "numpy_dtypes")
 
 
 def checkpoint(state: dict[str, Any]) -> dict[str, Any]:
     """A checkpoint of format 1 or 2 in today's form."""
-    from dtrain.runs.split import record_without_digests
-
     identity = state["identity"]
     config = stored_values(checked(_ADDED_IN_FORMAT_2 | state["config"], Config))
     classes = state["classes"]
@@ -71,7 +69,7 @@ def checkpoint(state: dict[str, Any]) -> dict[str, Any]:
         "recipe": None,
         "code": _texts_of_files(config, identity),
         "parents": _parents(config, identity, state.get("parents", {})),
-        "split": record_without_digests(fingerprints, may_be_misread),
+        "split": {"fingerprints": fingerprints, "may_be_misread": may_be_misread},
         "starting_weights": {},
         "behaviour": {},
         "trial_losses": [],
@@ -163,14 +161,6 @@ def _flags_of_train(command: str) -> dict[str, str]:
         if word.startswith("--"):
             flags[word.removeprefix("--").replace("-", "_").removeprefix("no_")] = following
     return flags
-
-
-def was_wrongly_set_aside(path: Path) -> bool:
-    """0.1.0 renamed every checkpoint that held a NumPy number to `NAME.damaged`, though it was intact."""
-    from dtrain.runs.checkpoint import is_whole
-
-    is_first_of_its_name = path.suffixes == [".damaged"] and not path.with_suffix(".pt").exists()
-    return is_first_of_its_name and is_whole(path)
 
 
 def job_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from dtrain.data.loading import streams
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 from dtrain.models.head_and_stem import head_names, reorder_outputs, zero_parameters
+from dtrain.models.hub.names import pretrained_of
 from dtrain.models.modes import set_training, to_device
 from dtrain.models.sync_batch_norm import synchronize_batch_norms
 from dtrain.models.weights import Weights
@@ -20,12 +21,12 @@ from dtrain.optim.schedule import Schedule, peak_lr
 from dtrain.runs import parents, parts, split, trained
 from dtrain.runs.code_text import digest_of_file
 from dtrain.runs.dataset import Dataset, open_for_training
+from dtrain.runs.folder import StoredRun
 from dtrain.runs.parents import Outline, Parent
 from dtrain.runs.parts import Objects, OwnModules, Parts
 from dtrain.runs.resolve import resolve, with_absolute_paths
 from dtrain.runs.settings import continued_config
 from dtrain.runs.split_record import parts_in
-from dtrain.runs.stored_runs import StoredRun
 from dtrain.runs.teacher import Teacher, build_teacher, check_for_new_student, find_teacher_weights
 from dtrain.runs.weights_checks import check_input_is_known
 from dtrain.runtime.logs import log
@@ -72,6 +73,12 @@ class Plan:
         return self.schedule.total_steps
 
     @property
+    def has_own_code(self) -> bool:
+        """Whether the user has supplied a part whose behaviour counts (`engine/behaviour.py`)."""
+        settings = [getattr(self.config, name) for name in parts.REPLACE_A_SETTING if name != "data"]
+        return any(names_code(text) for text in settings if text)
+
+    @property
     def hidden_scores(self) -> set[str]:
         """What the console leaves out."""
         return self.task.uninformative_scores() - {self.best_by.key}
@@ -107,7 +114,7 @@ def make_plan(
         dataset = split.take_up(dataset, stored.header["split"], world, read_images)
     else:
         teacher_weights = find_teacher_weights(command.teacher) if command.teacher else None
-        of_parents = parents.open_parents(command)
+        of_parents = parents.open_parents(command) if pretrained_of(command) or command.resume_from else {}
         _check_starting_weights(command, of_parents)
         if command.sync_bn and world.device.type != "cuda" and world.size > 1:
             raise UserError("--sync-bn needs CUDA. Give --no-sync-bn, for each rank to keep its own batch statistics.")
@@ -121,7 +128,7 @@ def make_plan(
         config = resolve(command, dataset.splits["train"], dataset.task, of_parents.get("pretrained"), readers)
         if teacher_weights:
             check_for_new_student(teacher_weights, config)
-    is_picking = picks_best(dataset, config, stored)
+    is_picking = _picks_best(dataset, config, stored)
     if config.tracker and world.rank == 0:
         from dtrain.trackers import services
 
@@ -191,8 +198,8 @@ def _build_model(
     config: ResolvedConfig, task: Task, given: nn.Module | None, weights: Weights | None, stored: StoredRun | None
 ) -> tuple[nn.Module, set[str]]:
     """The model with its starting weights, and the names of its head's parameters."""
-    if given is None:
-        trained.check_can_be_built(config)  # a run named by --pretrained may have supplied the model's name
+    if given is None and (weights or stored):  # these may have supplied the model's name
+        trained.check_can_be_built(config)
     seed_global_rng(key("initial weights", config.seed))
     if stored:  # it needs neither its parent nor its model's repository
         header = stored.header
@@ -228,7 +235,7 @@ def _head_fits(weights: Weights, task: Task) -> bool:
     return weights.outputs == task.num_outputs and same_classes
 
 
-def picks_best(dataset: Dataset, config: Config, stored: StoredRun | None) -> bool:
+def _picks_best(dataset: Dataset, config: Config, stored: StoredRun | None) -> bool:
     """False if the run ends with its last weights. Its `val` curves, if it has any, are then the test set's."""
     picks = stored.header["picks_best"] if stored else _has_validation_set_of_its_own(dataset)
     if config.patience and not picks:

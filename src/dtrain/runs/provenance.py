@@ -110,11 +110,6 @@ def numerics(start: Mapping[str, Any], config: Config, dtype: torch.dtype) -> di
     }
 
 
-def numerics_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """How `numerics` differs from a checkpoint's, as in `["torch 2.11 -> 2.14", "world_size 8 -> 4"]`."""
-    return [f"{name} {before[name]} -> {now[name]}" for name in now if name in before and before[name] != now[name]]
-
-
 def _device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

@@ -27,6 +27,7 @@ from pathlib import Path
 from typing import Any
 
 from dtrain.errors import UserError
+from dtrain.runs import migrate
 from dtrain.runtime import event_log
 from dtrain.runtime.event_log import Event
 from dtrain.runtime.files import atomic
@@ -98,9 +99,7 @@ def read_events(folder: Path) -> list[Event]:
     """All that has happened in `folder`, oldest first."""
     if (folder / EVENTS).exists():
         return event_log.read(folder / EVENTS)
-    from dtrain.runs import migrate  # which imports this module
-
-    return migrate.events_of(folder)
+    return migrate.events_of(folder) if any(folder.glob("*.json")) else []
 
 
 def record(folder: Path, kind: str, /, **facts: Any) -> None:

@@ -154,14 +154,6 @@ def _recorded(
     return replace(dataset, record=make_record(dataset, parts, inherited, notes))
 
 
-def record_without_digests(fingerprints: Mapping[str, str], may_be_misread: bool = False) -> Record:
-    """The record of a run that knows only each split's `Source.fingerprint`. Its split was drawn blind to copies.
-
-    With `may_be_misread`, other fingerprints are no proof that the data has changed.
-    """
-    return {"fingerprints": dict(fingerprints), "may_be_misread": may_be_misread}
-
-
 class Differences(NamedTuple):
     """What tells some data from a stored run's, in words. If all lists are empty, it is the same data.
 

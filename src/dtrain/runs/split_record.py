@@ -3,7 +3,8 @@
     {"parts": {"train": PART, "val": PART, "test": PART}, "classes": HASH, "inherited": RANGES, "notes": [LINE, …]}
 
 A PART is a `StoredPart`. `inherited` has the digests that the run's parents and teacher trained on, and `notes` the
-opening lines that count what was left out. A record *without digests* has `{"fingerprints": {"train": HASH, …}}`.
+opening lines that count what was left out. A record *without digests* has `{"fingerprints": {"train": HASH, …}}`,
+and its split was drawn blind to copies. With `may_be_misread`, other fingerprints are no proof that its data changed.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,7 +32,10 @@ def _no_numbers() -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Ranges:
-    """`firsts` and `lasts` are uint64 [ranges]. The ranges ascend, and no two touch. `Ranges()` is the empty set."""
+    """A set of digests or indices, in which a stretch of consecutive numbers takes the room of two.
+
+    `firsts` and `lasts` are uint64 [ranges]. The ranges ascend, and no two touch. `Ranges()` is the empty set.
+    """
 
     firsts: np.ndarray = field(default_factory=_no_numbers)
     lasts: np.ndarray = field(default_factory=_no_numbers)

@@ -22,6 +22,7 @@ def examine(config: Config, only: str | None) -> int:
     Returns:
         The exit status: 1 if the data or the cluster has faults, and otherwise 0.
     """
+    config.check_recipe()
     faults = 0
     with launch(config) as (world, _):
         logs.configure_logging(world.rank, "stdout")
