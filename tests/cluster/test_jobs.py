@@ -281,7 +281,8 @@ def test_of_all_that_an_interactive_shell_starts_only_sruns_tasks_are_ranks(tmp_
     Path("ask.py").write_text(
         "import os, sys\n"
         "from dtrain.runtime.slurm_job import is_srun_task\n"
-        "print(sys.argv[1], is_srun_task(os.environ), file=open('answers', 'a'))\n"
+        "is_rank = 'SLURM_STEP_NUM_TASKS' in os.environ and is_srun_task(os.environ)\n"
+        "print(sys.argv[1], is_rank, file=open('answers', 'a'))\n"
     )
     commands = """
         python ask.py shell

@@ -48,7 +48,6 @@ def test_the_users_interface_wins_and_its_failure_is_explained(network):
     assert 0 not in statuses
     assert "through the interface aside of node-" in said
     assert "Set GLOO_SOCKET_IFNAME" in said
-    assert "eth0 (10.77.0." in said
 
 
 def test_a_default_variable_is_gone_after_an_error():

@@ -72,7 +72,9 @@ def supervise(command: Sequence[str], settings: SuperviseConfig) -> int:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             fields = scheduler.job_fields(job)
             if fields.get("JobState") == "RUNNING" and scheduler.is_preempted(fields):
-                _requeue_preempted(job)
+                # The ranks never got to ask, and SLURM forgets a job that ends within its grace time.
+                _say(f"Requeueing job {job}, which was preempted and failed while it stopped.")
+                scheduler.requeue(job)  # a refusal is no error: SLURM may have been first
             elif fault and told_to_stop.signal_number != signal.SIGTERM:
                 _requeue(job, fields, fault, settings.fault_requeues, notes)
     return status
@@ -166,12 +168,6 @@ def _requeue(job: str, fields: dict[str, str], fault: _Fault, fault_requeues: in
         if not refusal:
             with suppress(OSError):
                 run_files.record(notes, "excluded", job=job, node=fault.node)
-
-
-def _requeue_preempted(job: str) -> None:
-    """Ranks that fail while they stop never get to ask, and SLURM forgets a job that ends within its grace time."""
-    _say(f"Requeueing job {job}, which was preempted and failed while it stopped.")
-    scheduler.requeue(job)  # a refusal is no error: SLURM may have been first
 
 
 def _say(text: str) -> None:

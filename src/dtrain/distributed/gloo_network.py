@@ -21,7 +21,7 @@ import psutil
 import torch.distributed as dist
 
 from dtrain.distributed.failures import is_lost_peer
-from dtrain.errors import UserError, abbreviate
+from dtrain.errors import UserError
 from dtrain.runtime.logs import waiting_for
 from dtrain.runtime.process_state import default_variable
 
@@ -43,15 +43,12 @@ def connecting(store: dist.Store, rank: int, size: int) -> Iterator[None]:
     """Every rank must make its gloo groups within this block. The user's GLOO_SOCKET_IFNAME wins over the choice.
 
     Raises:
-        UserError: If gloo fails to connect. It names the interface, and the others that this node has.
+        UserError: If gloo fails to connect. It names the interface.
     """
     with default_variable(VARIABLE, _choose_interface(store, size)):
         interface = os.environ.get(VARIABLE) or "that the host's name resolves to"
         through = f"through the interface {interface} of {socket.gethostname()}"
-        cure = (
-            f"Set {VARIABLE} to an interface on which all nodes reach each other, on any port. "
-            f"This node has {abbreviate(_describe_interfaces(), most=8)}"
-        )
+        cure = f"Set {VARIABLE} to an interface on which all nodes reach each other, on any port (see `ip addr`)"
         try:
             with waiting_for(f"gloo to connect the ranks {through}. {cure}"):
                 yield
@@ -103,10 +100,3 @@ def _interface_with(address: str) -> str | None:
         if any(entry.address.partition("%")[0] == address for entry in entries):  # IPv6 may end in %INTERFACE
             return name
     return None
-
-
-def _describe_interfaces() -> Iterator[str]:
-    for name, entries in psutil.net_if_addrs().items():
-        addresses = [entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)]
-        if addresses:
-            yield f"{name} ({addresses[0]})"

@@ -13,6 +13,8 @@ The first process group is torch's default one. It carries the gradients, with N
 second, the *control group*, always uses gloo, and carries small decisions such as "stop now". NCCL works on GPU
 tensors, so reading its answer would make the host wait for all the work queued on the GPU, at every step. gloo
 works on CPU tensors, so the ranks can agree while their GPUs stay busy.
+
+After `launch` come its choices for a rank: the device, the number of threads and the precision.
 """
 
 import os

@@ -1,7 +1,8 @@
 """This rank's place among the others, and the few collectives that dtrain needs besides DDP's.
 
 A *rank* is one process of a job, and a *collective* is a call that every rank must make, in the same order. If one
-rank skips it, the others wait for ever. Each method of `World` is a collective.
+rank skips it, the others wait for ever. `Place` is what the launcher has told a rank, before the ranks have met. Each
+method of `World` is a collective.
 """
 
 import hmac
@@ -47,7 +48,7 @@ def place_from(env: Mapping[str, str]) -> Place:
             local_rank=int(env.get("LOCAL_RANK", env.get("SLURM_LOCALID", 0))),
             node=env.get("GROUP_RANK") or socket.gethostname(),
         )
-    if is_srun_task(env):
+    if "SLURM_STEP_NUM_TASKS" in env and is_srun_task(env):
         return Place(
             rank=int(env["SLURM_PROCID"]),
             size=int(env["SLURM_STEP_NUM_TASKS"]),

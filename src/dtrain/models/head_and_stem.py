@@ -1,7 +1,8 @@
 """The two ends of a model, which depend on the data: its first layer, and its head with what that returns.
 
 The *stem* is the first convolution, which depends on the images' channels. The *head* is the last layer, which
-depends on the number of classes. Both are found by inspecting the modules, so any model will do.
+depends on the number of classes. Both are found by inspecting the modules, so any model will do. `logits_of` reads
+what the head returns, `check_model` tries it, and `set_eval_flip` averages it with that for the mirror image.
 """
 
 import math

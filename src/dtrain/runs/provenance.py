@@ -47,7 +47,7 @@ def describe_start(world: World) -> dict[str, Any]:
         "devices": world.broadcast(sorted(set(devices))),
         "world_size": world.size,
         "threads": world.broadcast(torch.get_num_threads()),
-        "job": slurm_job(),
+        "job": slurm_job() if "SLURM_JOB_ID" in os.environ else None,
         "launchers": sorted({launcher for launcher in launchers if launcher is not None}),
     }
 

@@ -6,7 +6,7 @@ but set a flag. Between steps the ranks compare their flags, save one checkpoint
 A rank that is stuck in a collective never gets that far, and no exception can reach it, because its main thread is
 waiting inside NCCL or gloo. The only way out is for another thread to call `os._exit`. That is allowed if the process
 is the `dtrain` command's own, or one of several ranks, which would all be blocked by it. Anywhere else, such as in a
-notebook that calls `dtrain.train`, dtrain is a guest. It may warn or raise, and the process lives on.
+notebook that calls `dtrain.train`, dtrain is a guest. It may warn, a second Ctrl-C raises, and the process lives on.
 """
 
 import ctypes

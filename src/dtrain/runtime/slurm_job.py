@@ -33,13 +33,11 @@ def slurm_job() -> str | None:
 
 
 def is_srun_task(env: Mapping[str, str]) -> bool:
-    """Whether this process belongs to one of several like tasks that srun started, and so is a rank.
+    """Whether this process, whose `env` has the variables of one of srun's tasks, is indeed a rank.
 
     An interactive shell is a task too, but its commands run alone. It also passes its variables on to every batch
     script and task that is started from it. So the variables cannot settle this, and the task's process has to.
     """
-    if "SLURM_STEP_NUM_TASKS" not in env:
-        return False
     try:
         task = psutil.Process(int(env.get("SLURM_TASK_PID", os.getpid())))
     except psutil.Error:  # a container can hide it

@@ -41,12 +41,11 @@ class Repository:
             if config_file is None:
                 raise UserError(f"--model {name} has no config.json, so neither timm nor transformers can build it.")
             folder = config_file.parent
-        elif folder.is_file():
-            raise UserError(f"--model {name} is a file. Give a model's folder, or give a weights file to --pretrained.")
-        elif (folder / "checkpoints").is_dir():
-            raise UserError(f"--model {name} is a run's folder. Give it to --pretrained.")
         elif not (folder / "config.json").is_file():
-            raise UserError(f"--model {name}: there is no {folder / 'config.json'}. Check the path.")
+            raise UserError(
+                f"--model {name}: there is no {folder / 'config.json'}. Check the path. A run's folder or a weights "
+                "file goes to --pretrained."
+            )
         self.folder = folder
         self.config = read_json(folder / "config.json")
 
