@@ -45,7 +45,7 @@ class ClassNumbering:
 
     def __init__(self, config: DataConfig, train: Source, head_classes: Sequence[str] | None) -> None:
         self._config = config
-        self._listed = class_list_of(config)
+        self._listed = class_list_of(config) if config.classes else None
         if self._listed:
             self._listed = self._listed.as_spelled_in([*(head_classes or ()), *(train.classes or ())])
 

@@ -4,8 +4,8 @@ As a class is, each value is matched to an output by its name. A validation set 
 order, or lack a tag. Vectors whose values have no names are taken as they are.
 """
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -49,7 +49,10 @@ def in_order_of(outputs: Sequence[str], source: Source, form: LabelForm, config:
         raise UserError(f"{source.name} has no column for {missing}. Name every target with --label-field.")
     if missing and not source.lists_tags:
         log.info(f"{source.name} has no column for {missing}, so those tags are left out of its loss and its scores.")
-    return _Reordered(source, outputs, places, filler=0 if source.lists_tags else UNKNOWN)
+    how = (np.array(places, np.int64), len(outputs), 0 if source.lists_tags else UNKNOWN)
+    view = _Changed(source, partial(_reordered, *how), (len(outputs),), how)
+    view.classes = outputs
+    return view
 
 
 def with_minus_one_read(source: Source, config: DataConfig) -> Source:
@@ -58,7 +61,7 @@ def with_minus_one_read(source: Source, config: DataConfig) -> Source:
         return source
     if config.blank_labels == "unknown":
         raise UserError("--minus-one negative leaves no value for --blank-labels unknown. Write 0 for -1 in the data.")
-    return _WithoutUnknowns(source)
+    return _Changed(source, _as_absent, source.label_shape(), ("without unknowns",))
 
 
 def doubt_tags(train: Source, config: DataConfig) -> None:
@@ -107,51 +110,33 @@ def _as_absent(labels: np.ndarray) -> np.ndarray:
     return np.where(labels == UNKNOWN, 0, labels)
 
 
-class _WithoutUnknowns(View):
-    """`base` with 0 in place of -1."""
-
-    @cached_property
-    def labels(self) -> np.ndarray:
-        return select_rows(self._base.labels, np.arange(len(self)), _as_absent)
-
-    def label_shape(self) -> tuple[int, ...]:
-        return self._base.label_shape()
-
-    def read(self, index: int) -> Sample:
-        images, label = self._base.read(index)
-        return images, _as_absent(label)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return digest(self._base.fingerprint, "without unknowns")
+def _reordered(places: np.ndarray, width: int, filler: int, labels: np.ndarray) -> np.ndarray:
+    """`labels` with their values at `places`, and with `filler` in the other places."""
+    result = np.full((*labels.shape[:-1], width), filler, labels.dtype)
+    result[..., places] = labels
+    return result
 
 
-class _Reordered(View):
-    """`base` with the values of each label at `places`, and with `filler` for the other `outputs`."""
+class _Changed(View):
+    """`base` with `change` applied to its labels, which then have this `shape`. `how` goes into the fingerprint."""
 
-    def __init__(self, base: Source, outputs: Sequence[str], places: list[int], filler: int) -> None:
+    def __init__(self, base: Source, change: Callable[..., np.ndarray], shape: tuple[int, ...], how: tuple) -> None:
         super().__init__(base)
-        self.classes = outputs
-        self._width = len(outputs)
-        self._places = np.array(places, np.int64)
-        self._filler = filler
-
-    def _reordered(self, labels: np.ndarray) -> np.ndarray:
-        result = np.full((*labels.shape[:-1], self._width), self._filler, labels.dtype)
-        result[..., self._places] = labels
-        return result
+        self._change = change
+        self._shape = shape
+        self._how = how
 
     @cached_property
     def labels(self) -> np.ndarray:
-        return select_rows(self._base.labels, np.arange(len(self)), self._reordered)
+        return select_rows(self._base.labels, np.arange(len(self)), self._change)
 
     def label_shape(self) -> tuple[int, ...]:
-        return (self._width,)
+        return self._shape
 
     def read(self, index: int) -> Sample:
         images, label = self._base.read(index)
-        return images, self._reordered(label)
+        return images, self._change(label)
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(self._base.fingerprint, self._places, self._width, self._filler)
+        return digest(self._base.fingerprint, *self._how)

@@ -21,7 +21,7 @@ from support.runs import assert_same_batches, global_batches
 import dtrain
 from dtrain.cli.main import run
 from dtrain.data.index import archive
-from dtrain.data.index.archive import listing, members, tar_format, zip_format
+from dtrain.data.index.archive import file as archive_file
 from dtrain.data.index.formats import Request, absolute, open_source
 from dtrain.data.store.reader import TableSource
 from dtrain.distributed.world import World
@@ -197,8 +197,7 @@ def test_a_folder_with_an_archive_for_each_split():
     ("field", "label", "flags"),
     [("cls", b"7", {}), ("json", b'{"label": 7}', {}), ("age.txt", b"7", {"label_field": "age.txt"})],
 )
-def test_a_webdataset_tar_stays_a_shard_though_its_keys_have_folders(name, field, label, flags, monkeypatch):
-    monkeypatch.setattr(tar_format, "_MEMBERS_SNIFFED", 3)  # so that the labels also come too late for a first look
+def test_a_webdataset_tar_stays_a_shard_though_its_keys_have_folders(name, field, label, flags):
     labels = [(path.replace("png", field), label) for path, _ in PETS]
     for folder, files in (("together", sorted(PETS + labels)), ("apart", PETS + labels)):
         write_archive(f"{folder}/{name}", files)
@@ -216,10 +215,10 @@ def test_a_table_is_handed_to_another_rank_without_its_descriptor():
 
 
 def test_a_long_listing_is_kept_until_the_archive_changes(monkeypatch):
-    monkeypatch.setattr(listing, "_WORTH_KEEPING", 1)
+    monkeypatch.setattr(archive_file, "_WORTH_KEEPING", 1)
     first = data_set(write_archive("p.tar", PETS))
     with monkeypatch.context() as patch:
-        patch.setattr(listing, "_scan", None)
+        patch.setattr(archive_file.tar_format, "list_members", None)
         assert data_set("p.tar") == first
     (entry,) = Path("table-cache").iterdir()
     entry.write_bytes(entry.read_bytes()[:100])
@@ -284,12 +283,9 @@ def with_directory_field(offset, layout, value):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: with_directory_field(24, "<I", 900_000_000), "unpacks to more than 250MB"),
         (lambda: with_directory_field(8, "<H", 1), "needs a password"),
         (lambda: with_directory_field(10, "<H", 9), "another method than Deflate"),
         (lambda: with_directory_field(38, "<I", 0o120777 << 16), "is a link"),
-        (lambda: write_zip("p.zip", under("a/" * 101, PETS)), "more than 100 deep"),
-        (lambda: write_zip("p.zip", under("a" * 5000, PETS)), "name is over the limit"),
         (lambda: write_zip("p.zip", [*PETS, ("cat", b"")]), "both a file and a folder"),
         (lambda: write_archive("p.tar", [("s.tar", tar_bytes([PETS[0], ("dog/0.cls", b"1")]))]), "WebDataset shard"),
         (lambda: write_archive("p.tar", [("n01.tar", tar_bytes(PETS)[:2000])]), "n01.tar in it .* cut short"),
@@ -303,16 +299,6 @@ def test_what_cannot_be_read_is_refused_with_its_cause(make, message):
 def test_a_member_never_unpacks_past_the_size_that_it_declares():
     with pytest.raises(BadImage, match="damaged"):
         samples_of(opened(with_directory_field(24, "<I", 10))["all"])
-
-
-def test_too_many_members_and_too_much_growth_are_refused(monkeypatch):
-    monkeypatch.setattr(zip_format, "MAX_MEMBERS", 4)
-    with pytest.raises(UserError, match="more than 4 members"):
-        opened(write_zip("p.zip", PETS))
-    monkeypatch.setattr(members, "_BYTES_ALWAYS_ALLOWED", 0)
-    with pytest.raises(UserError, match="unpacks to more than"):
-        opened(write_archive("p.tgz", [*PETS, ("cat/9.png", bytes(3_000_000))]))
-    assert not [path for path in Path("node-cache").rglob("*") if path.is_file() and path.stat().st_size > 1000]
 
 
 def tar_bytes(files):

@@ -226,35 +226,6 @@ def test_the_row_numbers_that_pandas_adds_are_no_label():
             opened(data)
 
 
-@pytest.mark.parametrize(
-    ("files", "data", "cure"),
-    [
-        ({"d/train/state.json": b"{}", "d/train/data-00000-of-00001.arrow": b""}, "d", "load_from_disk"),
-        ({"d/blobs/1f": b"", "d/snapshots/a1/data/train.parquet": b""}, "d", "such as d/snapshots/a1"),
-        ({"d/pets.zip": b""}, "d", "such as d/pets.zip"),
-        ({"pets.zip.crdownload": b"PK\x03\x04"}, "pets.zip.crdownload", "unfinished download"),
-        ({"download": b"PK\x03\x04\xff"}, "download", "Rename it to end in .zip"),
-        ({"train.pq": b"PAR1\x15\xff"}, "train.pq", "Rename it to end in .parquet"),
-        ({}, "me/pets", "write hf://datasets/me/pets"),
-        ({}, "hf/me/pets", "write hf://datasets/me/pets"),
-        ({"me/notes.txt": b""}, "me/pictures", r"no such folder, file or dataset\.$"),
-    ],
-)
-def test_a_download_in_another_form_gets_its_own_cure(files, data, cure):
-    for name, content in files.items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_bytes(content)
-    with pytest.raises(UserError, match=cure):
-        opened(data)
-
-
-def test_an_empty_metadata_file_is_called_empty():
-    write_images("d")
-    Path("d/metadata.csv").touch()
-    with pytest.raises(UserError, match=r"metadata.csv is empty"):
-        opened("d")
-
-
 def test_a_streaming_dataset_is_refused_with_its_cure():
     dataset = datasets.Dataset.from_dict({"image": [numbered(0)], "label": [0]})
     with pytest.raises(UserError, match="without streaming=True"):

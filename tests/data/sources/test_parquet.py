@@ -157,11 +157,14 @@ def test_a_table_of_paths_is_a_manifest(photos, as_images):
         (["data/train-00000-of-00001.parquet", "data/train_extra-00000-of-00001.parquet"], {"train": 1}),
         (["a.parquet", "b.PARQUET", "._a.parquet"], {"all": 2}),
         (["small/train.parquet", "large/train.parquet"], "several configs: large, small.* set/large"),
-        (["data/train-00001-of-00002.parquet"], "one of 2 files, but 1 are there"),
-        (["train.parquet", "more.parquet"], "more.parquet is named for no split"),
+        (["data/train-00001-of-00002.parquet"], "one of 2 files, but some are missing"),
+        (["train.parquet", "more.parquet"], r"\(more.parquet, train.parquet\) do not divide"),
         (["train.parquet", "train_val.parquet", "test.parquet"], {"train": 1, "test": 1}),
-        (["train-00000-of-00002-aa.parquet", "train-00000-of-00002-bb.parquet"], "the number 00000 twice"),
-        (["dev.parquet", "validation.parquet"], "could each be the val set"),
+        (
+            ["train-00000-of-00002-aa.parquet", "train-00000-of-00002-bb.parquet"],
+            "one of 2 files, but .* of another version",
+        ),
+        (["dev.parquet", "validation.parquet"], r"\(dev.parquet, validation.parquet\) do not divide"),
     ],
 )
 def test_splits_and_configs_come_from_the_files_names(names, expected):
@@ -332,7 +335,7 @@ def test_a_tag_beyond_the_stored_classes_is_refused():
 def test_a_mistyped_image_field_is_named():
     for number in range(2):
         write_table(f"set/{number}.parquet", image=[numbered(0)], label=[0])
-    with pytest.raises(UserError, match=r"--image-field imgae: .* image, label"):
+    with pytest.raises(UserError, match=r"none that --image-field names, among image, label"):
         splits_of("set", image_field=("imgae",))
 
 
@@ -352,7 +355,7 @@ def test_partitions_are_read_only_if_they_are_the_splits():
     classes = {split: class_of_each(source) for split, source in splits_of("by_split").items()}
     assert classes == {"train": ["a", "b"], "val": ["a"]}
     pq.write_to_dataset(table, "by_label", partition_cols=["label"])
-    with pytest.raises(UserError, match=r"partitioned into label=a, label=b.*without partitions"):
+    with pytest.raises(UserError, match=r"label=a, label=b.*partitions of one table, write it without"):
         splits_of("by_label")
 
 

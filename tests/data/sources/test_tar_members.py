@@ -20,10 +20,11 @@ def archive_of(members, tar_format=tarfile.PAX_FORMAT):
     return file.getvalue(), end
 
 
-def listed(data, **part):
+def listed(data, start=0, size=None):
     Path("a.tar").write_bytes(data)
     with open("a.tar") as file:
-        return [(name, data[offset : offset + size]) for name, (offset, size) in list_files(file.fileno(), **part)]
+        files = list_files(file.fileno(), size or len(data), start)
+        return [(name, data[offset : offset + length]) for name, (offset, length) in files]
 
 
 @pytest.mark.parametrize("tar_format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])

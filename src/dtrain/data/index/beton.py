@@ -7,7 +7,7 @@ pointer to its image; the images; and an allocation table, which gives the size 
 import os
 import struct
 from functools import partial
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import numpy as np
 
@@ -36,14 +36,6 @@ _DTYPES = {
     _TENSOR: np.dtype("<u8"),
 }
 _RAW_MODE = 1  # an image stored as RGB pixels, not as a JPEG
-
-
-class _Contents(NamedTuple):
-    """What a file's tables say of each sample."""
-
-    labels: np.ndarray
-    images: np.ndarray  # of the dtype `_DTYPES[_IMAGE]`
-    image_sizes: np.ndarray  # in bytes
 
 
 def index(request: Request) -> dict[str, Table]:
@@ -78,8 +70,8 @@ def _unpack(images: np.ndarray, data: bytes, row: int, _column: int) -> Stored:
     return np.frombuffer(bytearray(data), np.uint8).reshape(height, width, 3)  # torch wants it writable
 
 
-def _read_contents(file: BinaryIO) -> _Contents:
-    """Read and check everything but the images. A `ValueError` says what is wrong with the file."""
+def _read_contents(file: BinaryIO) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each sample's label, its image's record, and that image's size. A `ValueError` says what is wrong."""
     file_size = os.fstat(file.fileno()).st_size
     version, field_count, _, sample_count, table_offset = _HEADER.unpack(file.read(_HEADER.size))
     if version != _VERSION:
@@ -104,7 +96,7 @@ def _read_contents(file: BinaryIO) -> _Contents:
     image_sizes = _sizes_at(images["pointer"], allocations, file_size)
     if not np.isfinite(labels).all():
         raise ValueError("a label is not a number")
-    return _Contents(labels, images, image_sizes)
+    return labels, images, image_sizes
 
 
 def _choose_fields(fields: list[tuple[int, bytes]]) -> tuple[int, int]:

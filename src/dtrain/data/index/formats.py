@@ -18,7 +18,7 @@ from dtrain.data.index.table import Table, is_image_name
 from dtrain.data.sources.base import Source
 from dtrain.data.store.reader import TableSource
 from dtrain.distributed.world import World
-from dtrain.errors import UserError
+from dtrain.errors import UserError, did_you_mean
 from dtrain.runtime import user_code
 
 
@@ -46,6 +46,11 @@ class Request:
     def path(self) -> Path:
         """`text` as a path, with `~` expanded."""
         return Path(self.text).expanduser()
+
+    @property
+    def by_split(self) -> bool:
+        """Whether a column may divide the samples into splits."""
+        return self.labelled or self.split is not None
 
 
 class Format(NamedTuple):
@@ -114,9 +119,7 @@ def open_source(
             opened = importlib.import_module(module).index(request)
             if opened:
                 return {name: _as_source(samples, config) for name, samples in opened.items()}
-    from dtrain.data.index.near_misses import suggestion
-
-    raise UserError(f"{flag} {given}: there is no such folder, file or dataset.{suggestion(given, NAMED_SETS)}")
+    raise UserError(f"{flag} {given}: there is no such folder, file or dataset.{did_you_mean(given, NAMED_SETS)}")
 
 
 def absolute(given: str) -> str:
@@ -142,7 +145,7 @@ def is_manifest(given: str) -> bool:
     """Whether `given` is a file that only lists images, and so could be copied without them."""
     if not os.path.isfile(given) or _is_in(rf"{_PACKED}|\.beton$", given):
         return False
-    from dtrain.data.index.shards.recognition import names_shards
+    from dtrain.data.index.shards import names_shards
 
     return not names_shards(given)
 

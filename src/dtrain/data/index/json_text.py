@@ -11,9 +11,7 @@ def parse_json(text: str, name: str) -> Any:
     """The value in `text`, which messages call `name`. A repeated key is refused, since `json` would drop a value."""
     try:
         return _DECODER.decode(text.lstrip("\ufeff"))
-    except RecursionError:
-        raise UserError(f"{name} nests too deeply. Write a flat list.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UserError(
             f"{name} is not valid JSON: {error}. JSON has double quotes, and no comments or trailing commas."
         ) from None

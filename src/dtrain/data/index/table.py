@@ -1,8 +1,8 @@
 """The sample table: what every format is turned into.
 
 An *indexer* is a function from what the user typed to a `Table` for each split. It says where each image's bytes are
-and what its label is, and reads no image. `store/reader.py` reads the images of any table, and `store/facts.py` adds
-the columns that only reading can give: each image's digest, size and range of values.
+and what its label is, and reads no image. `store/reader.py` reads the images of any table, and `store/first_pass.py`
+adds the columns that only reading can give: each image's digest, size and range of values.
 """
 
 import os

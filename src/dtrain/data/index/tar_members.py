@@ -14,8 +14,6 @@ from dtrain.data.index.table import EXTENSIONS
 from dtrain.data.store.reader import MAX_FILE_BYTES
 
 BLOCK = tarfile.BLOCKSIZE
-MAX_MEMBERS = 3_000_000
-MAX_NAME_BYTES = 4096
 MAX_FIELD_BYTES = 1_000_000  # of a label, or of an extended header
 _MAX_PADDING = 4_000_000
 
@@ -26,22 +24,17 @@ class Damage(Exception):
     """What is wrong with an archive. The text completes "NAME is unusable: "."""
 
 
-def list_files(descriptor: int, size: int | None = None, start: int = 0) -> Iterator[tuple[str, Span]]:
+def list_files(descriptor: int, size: int, start: int = 0) -> Iterator[tuple[str, Span]]:
     """The path and the span of each regular file in the open archive, and of each link to an earlier one.
 
-    The archive lies between the offsets `start` and `size` of the file, which by default is all of it. Several threads
-    may list one descriptor at the same time.
+    The archive lies between the offsets `start` and `size` of the file. Several threads may list it at once.
 
     Raises:
-        Damage: It is cut, damaged or past a limit. The files before the damage have been yielded.
+        Damage: It is cut, damaged or past a limit.
     """
-    file = _Window(descriptor, os.fstat(descriptor).st_size if size is None else size)
+    file = _Window(descriptor, size)
     spans: dict[str, Span] = {}  # of the regular files so far, for links to them
-    for count, member in enumerate(_members(file, start), 1):
-        if count > MAX_MEMBERS:
-            raise Damage(f"it has more than {MAX_MEMBERS:,} members, the limit")
-        if max(len(member.name), len(member.linkname)) > MAX_NAME_BYTES:
-            raise Damage(f"a member's name is over the limit of {MAX_NAME_BYTES} bytes")
+    for member in _members(file, start):
         path = _plain(member.name)
         if member.issparse() or member.size > MAX_FILE_BYTES:
             raise Damage(f"{path} is sparse, or over the limit of {MAX_FILE_BYTES:,} bytes")

@@ -9,23 +9,22 @@ import stat
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from bisect import bisect_right
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
 from dtrain.data.doubts import doubt
-from dtrain.data.index.archive.members import Member, most_unpacked_bytes
 from dtrain.data.index.table import is_image_name
-from dtrain.data.index.tar_members import MAX_MEMBERS, MAX_NAME_BYTES, Damage
+from dtrain.data.index.tar_members import Damage
+from dtrain.data.store.byte_cache import Opened
 from dtrain.data.store.reader import MAX_FILE_BYTES
-from dtrain.errors import BadImage, format_bytes
+from dtrain.errors import BadImage
 
 _MOST_TAIL_BYTES = 66_000  # the last records, and the longest comment that may follow them
-# The header before a member's bytes: its magic, and the lengths of the name and of the extra field that follow it.
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
-LOCAL_HEADER_MAGIC = b"PK\x03\x04"  # which also begins the file
-MOST_HEADER_BYTES = _LOCAL_HEADER.size + 2 * 0xFFFF
+# The header before a member's bytes ends in the lengths of the name and of the extra field that follow it.
+_LOCAL_HEADER = struct.Struct("<26xHH")
 _ENCRYPTED_FLAG = 0x1
 _UTF8_FLAG = 0x800
 _READABLE_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
@@ -33,20 +32,37 @@ _UNICODE_PATH_FIELD = 0x7075  # it holds a version, the CRC-32 of the name that 
 _MADE_ON_UNIX = 3
 
 
-def list_members(descriptor: int, size: int, name: str) -> Iterator[tuple[str, Member]]:
-    """The path and the place of each file in the open zip file `name`, of `size` bytes. Raises `Damage`."""
+class Member(NamedTuple):
+    """One file in a zip.
+
+    Attributes:
+        offset: Where its *record* starts: a header, and then its packed bytes.
+        length: How far it is from there to the next record. Only the header knows its own size.
+        size: Its bytes once it is unpacked.
+        method: The zip's number for its compression.
+        crc: The CRC-32 of its unpacked bytes.
+        name_crc: The CRC-32 of its name in the directory. The header has the name again.
+    """
+
+    offset: int
+    length: int
+    size: int
+    method: int
+    crc: int
+    name_crc: int
+
+
+def list_members(opened: Opened, name: str) -> list[tuple[str, Member]]:
+    """The path and the place of each file in the open zip file `name`. Raises `Damage`."""
     try:
-        with open(descriptor, "rb", closefd=False) as file, zipfile.ZipFile(file) as archive:
-            entries = archive.infolist()
+        with open(opened.descriptor, "rb", closefd=False) as file, zipfile.ZipFile(file) as archive:
+            entries, end = archive.infolist(), archive.start_dir
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, OSError, struct.error) as error:
         raise Damage(f"it is cut short or damaged, or is no whole zip file ({str(error)[:200]})") from None
-    if len(entries) > MAX_MEMBERS:
-        raise Damage(f"it has more than {MAX_MEMBERS:,} members, the limit")
-    if not _is_stated_count(descriptor, size, len(entries)):
+    if not _is_stated_count(opened.descriptor, opened.size, len(entries)):
         raise Damage("its directory is damaged, and does not list as many members as it says")
-    limit = most_unpacked_bytes(size)
-    if sum(entry.file_size for entry in entries) > limit:
-        raise Damage(f"it unpacks to more than {format_bytes(limit)}, the limit for its size")
+    starts = sorted([end, *(entry.header_offset for entry in entries)])
+    members = []
     in_a_code_page = []
     for entry in entries:
         raw_name = entry.orig_filename.encode("utf-8" if entry.flag_bits & _UTF8_FLAG else "cp437")
@@ -58,42 +74,40 @@ def list_members(descriptor: int, size: int, name: str) -> Iterator[tuple[str, M
         if entry.create_system != _MADE_ON_UNIX or "/" not in path:  # some Windows tools write backslashes
             path = path.replace("\\", "/")
         is_folder = not path or path.endswith("/")
-        if "\0" in path or (is_folder and entry.file_size):
+        if "\0" in path or (is_folder and entry.file_size) or not 0 <= entry.header_offset < end:
             raise Damage(f"its directory is damaged at {path[:200]!r}")
         if is_folder:
             continue
-        _check(entry, path, size)
-        sizes = (entry.file_size, entry.compress_size)
-        yield path, Member(entry.header_offset, *sizes, entry.compress_type, entry.CRC, _name_crc(raw_name))
+        _check(entry, path)
+        offset = entry.header_offset
+        length = starts[bisect_right(starts, offset)] - offset
+        member = Member(offset, length, entry.file_size, entry.compress_type, entry.CRC, _name_crc(raw_name))
+        members.append((path, member))
     if in_a_code_page:
         doubt(
             f"{name} has names in a code page that it does not state, such as {in_a_code_page[0][:80]!r}. Unpack it "
             "with that code page, as in `unzip -O cp932`, and give the folder as --data."
         )
+    return members
 
 
-def record_sizes(offsets: np.ndarray, packed_sizes: np.ndarray, archive_size: int) -> np.ndarray:
-    """How many bytes from each member's offset on hold its header and its data. Only the header knows its own size."""
-    starts = np.append(np.unique(offsets), archive_size)
-    next_starts = starts[np.searchsorted(starts[:-1], offsets, side="right")]
-    return np.minimum(next_starts - offsets, packed_sizes + MOST_HEADER_BYTES)
-
-
-def unpack(record: bytes, member: Member) -> bytes:
-    """The member's unpacked bytes, which are never more than it declares. Raises `BadImage` if they are damaged."""
-    if len(record) < _LOCAL_HEADER.size or not record.startswith(LOCAL_HEADER_MAGIC):
-        raise BadImage("the zip file is damaged at its header")
-    _, name_length, extra_length = _LOCAL_HEADER.unpack_from(record)
+def unpack(record: bytes, row: np.ndarray) -> bytes:
+    """The bytes of the `Member` `row`, which are never more than it declares. Raises `BadImage` if they are damaged."""
+    member = Member(*row.tolist())
+    if len(record) < _LOCAL_HEADER.size:
+        raise BadImage("the zip file lacks it")
+    name_length, extra_length = _LOCAL_HEADER.unpack_from(record)
     name_end = _LOCAL_HEADER.size + name_length
     if _name_crc(record[_LOCAL_HEADER.size : name_end]) != member.name_crc:  # the name is also its label
-        raise BadImage("the zip file is damaged, and has two names for it")
-    data = record[name_end + extra_length : name_end + extra_length + member.packed_size]
+        raise BadImage("the zip file is damaged at its header")
+    data = record[name_end + extra_length :]
     if member.method == zipfile.ZIP_DEFLATED:
         try:
-            data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, member.size + 1)
+            data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, max(member.size, 1))
         except zlib.error:
             raise BadImage("the zip file is damaged there, and does not decompress") from None
-    if len(data) != member.size or zlib.crc32(data) != member.crc:
+    data = data[: member.size]
+    if zlib.crc32(data) != member.crc:
         raise BadImage("the zip file is damaged there, as its checksum shows")
     return data
 
@@ -128,16 +142,12 @@ def _true_name(entry: zipfile.ZipInfo, raw_name: bytes) -> str | None:
     return None
 
 
-def _check(entry: zipfile.ZipInfo, path: str, archive_size: int) -> None:
-    if len(path.encode()) > MAX_NAME_BYTES:
-        raise Damage(f"a member's name is over the limit of {MAX_NAME_BYTES} bytes")
-    if not 0 <= entry.header_offset <= archive_size - entry.compress_size:
-        raise Damage(f"{path} lies outside it, so a part is missing")
+def _check(entry: zipfile.ZipInfo, path: str) -> None:
     if entry.flag_bits & _ENCRYPTED_FLAG:
         raise Damage(f"{path} needs a password")
     if not is_image_name(path):
         return
-    if max(entry.file_size, entry.compress_size) > MAX_FILE_BYTES:
+    if entry.file_size > MAX_FILE_BYTES:
         raise Damage(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes")
     if entry.compress_type not in _READABLE_METHODS:
         raise Damage(f"{path} is compressed with another method than Deflate")

@@ -1,25 +1,20 @@
 """Image folders: `ROOT/CLASS/IMAGE.jpg`, or `ROOT/SPLIT/CLASS/IMAGE.jpg`.
 
-layout.py tells splits from classes, listing.py finds the images, and classes.py labels them by their folders.
-metadata.py, annotations.py and imagenet.py label them by a file. own_output.py knows the files that dtrain wrote. The
-folder may be on a disk or in an archive (see archive/).
+layout.py tells splits from classes, listing.py finds the images, and this module labels them by their folders, unless
+a file does (annotations.py, manifest/described_folder.py). The folder may be on a disk or in an archive.
 """
 
 import itertools
 import os
-import posixpath
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.data.doubts import doubt
-from dtrain.data.index import near_misses
 from dtrain.data.index.any_path import AnyPath
-from dtrain.data.index.folder import imagenet, layout
-from dtrain.data.index.folder.annotations import annotated_images, find_annotations, find_imagenet_labels
+from dtrain.data.index.folder import annotations, layout
 from dtrain.data.index.folder.layout import choose_splits, is_listed_class, split_folders, training_folder_beside
 from dtrain.data.index.folder.listing import Listing, list_images
 from dtrain.data.index.formats import Request
@@ -51,7 +46,7 @@ def index_folder(root: AnyPath, request: Request) -> dict[str, Table]:
     described = layout.open_described(root, config, by_split=True)
     if described:
         return described
-    table = labelled_images(root, config, decides_classes=_decides_classes(request))
+    table = labelled_images(root, config)
     training_folder = training_folder_beside(root)
     if training_folder:
         _adopt_classes(table, class_names(list_images(training_folder, config)))
@@ -72,8 +67,7 @@ def index_splits(folders: dict[str, AnyPath], request: Request) -> dict[str, Tab
             if described:
                 tables[split] = described[WHOLE]
             else:
-                decides_classes = _decides_classes(request)
-                tables[split] = labelled_images(folders[split], config, tables.get("train"), decides_classes)
+                tables[split] = labelled_images(folders[split], config, tables.get("train"))
         except Unlabelled:
             if split != "test" or not tables:
                 raise
@@ -83,11 +77,6 @@ def index_splits(folders: dict[str, AnyPath], request: Request) -> dict[str, Tab
 
 def _unlabelled(root: AnyPath, config: DataConfig) -> Table:
     return unlabelled_files(root, list_some_images(root, config).paths)
-
-
-def _decides_classes(request: Request) -> bool:
-    """Whether the model gets its classes from this data. A trained run's config has its head's size."""
-    return request.flag == "--data" and not request.config.num_classes
 
 
 def _adopt_classes(table: Table, training_classes: list[str]) -> None:
@@ -107,8 +96,6 @@ def list_some_images(root: AnyPath, config: DataConfig) -> Listing:
     """List the images under `root`, name what else is there, and refuse a folder that has none."""
     listing = list_images(root, config)
     photos = sum(count for kind, count in listing.left_out.items() if kind.startswith(".") and is_heif_name(kind))
-    if photos and not len(listing.paths):
-        raise UserError(f"The only images in {root} are HEIC photos. To read them, `pip install pillow-heif`.")
     if photos > config.max_bad_samples:
         doubt(
             f"{root} holds {photos:,} HEIC photos. To read them, `pip install pillow-heif`; or to leave them out, give "
@@ -116,8 +103,9 @@ def list_some_images(root: AnyPath, config: DataConfig) -> Listing:
         )
     others = abbreviate((f"{count:,} {kind}" for kind, count in Counter(listing.left_out).most_common()), most=10)
     if not len(listing.paths):
-        cure = near_misses.cure_for_folder(root) if isinstance(root, Path) else None
-        cure = cure or f"Expected {root}/CLASS/IMAGE.jpg. Unpack an archive that holds other packed files."
+        cure = f"Expected {root}/CLASS/IMAGE.jpg. Unpack an archive, or give that file."
+        if photos:
+            cure = "To read HEIC photos, `pip install pillow-heif`."
         raise UserError(f"{root} holds no images ({', '.join(EXTENSIONS)}), only {others or 'folders'}. {cure}")
     if others:
         log.info(f"{root}: left out what is no sample: {others}.")
@@ -132,28 +120,19 @@ def class_names(listing: Listing) -> list[str]:
     return sorted({nfc(top) for top, count in zip(listing.tops, listing.counts, strict=True) if top and count})
 
 
-def labelled_images(
-    root: AnyPath, config: DataConfig, train: Table | None = None, decides_classes: bool = False
-) -> Table:
-    """The images in `root/CLASS/`, or those that an annotation file labels.
-
-    Args:
-        root: One split's folder.
-        config: The run's data settings.
-        train: The training split, if `root` is another split of the same data.
-        decides_classes: Whether the model gets its classes from this folder.
+def labelled_images(root: AnyPath, config: DataConfig, train: Table | None = None) -> Table:
+    """The images in `root/CLASS/`, or those that an annotation file labels. `train` is the same data's training split.
 
     Raises:
         Unlabelled: There are neither class folders nor an annotation file.
     """
     listing = list_some_images(root, config)
     classes = class_names(listing)
-    if len(classes) <= 1:
-        annotations = find_annotations(root)
-        if annotations:
-            return annotated_images(root, listing.paths, annotations)
-    if not classes and imagenet.is_validation_image(listing.paths[0]):
-        return annotated_images(root, listing.paths, find_imagenet_labels(root))
+    label_file = annotations.find_annotations(root) if len(classes) <= 1 else None
+    if not label_file and not classes and annotations.is_imagenets(listing.paths[0]):
+        label_file = annotations.find_imagenet_labels(root)
+    if label_file:
+        return annotations.annotated_images(root, listing.paths, label_file)
 
     known_classes = (train.classes or ()) if train else classes
     if not classes or _is_placeholder(classes, known_classes):
@@ -174,27 +153,14 @@ def labelled_images(
     label_of_folder = np.searchsorted(classes, [nfc(top) for top in listing.tops[1:]])
     labels = np.repeat(label_of_folder, listing.counts[1:]).astype(np.int64)
     paths = listing.paths
-    if listing.loose_count:
-        loose = abbreviate(itertools.islice(paths, listing.loose_count))
-        log.info(f"{root}: left out {listing.loose_count:,} image(s) in no class's folder: {loose}.")
-        paths = Strings.of(itertools.islice(paths, listing.loose_count, None))
-    if decides_classes and len(classes) == 1 and train is None and not is_listed_class(classes[0], config):
-        _refuse_wrapper(root, paths)
+    loose = int(listing.counts[0])
+    if loose:
+        names = abbreviate(itertools.islice(paths, loose))
+        log.info(f"{root}: left out {loose:,} image(s) in no class's folder: {names}.")
+        paths = Strings.of(itertools.islice(paths, loose, None))
     return image_files(root, [paths], labels, classes)
 
 
 def _is_placeholder(classes: Sequence[str], known_classes: Sequence[str]) -> bool:
     """Whether these are folders such as `test/images/`, which share no name with the training set's classes."""
     return classes[0].lower() in _PLACEHOLDER_CLASSES and set(classes).isdisjoint(known_classes)
-
-
-def _refuse_wrapper(root: AnyPath, paths: Strings) -> None:
-    """Catch `root/images/CLASS/`, whose one folder is no class but holds them. `paths` are all under that folder."""
-    folders = {posixpath.dirname(path) for path in paths}
-    wrapper = posixpath.commonpath(list(folders))
-    inner = {folder.removeprefix(f"{wrapper}/").partition("/")[0] for folder in folders - {wrapper}}
-    if len(inner) > 1:
-        raise UserError(
-            f"{root} is read as one class, since all its images are under {wrapper}, in {abbreviate(sorted(inner))}. "
-            f"If those are the classes or the splits, name the folder that holds them: {root / wrapper}."
-        )

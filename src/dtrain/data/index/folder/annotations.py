@@ -1,17 +1,25 @@
-"""The label files of two well-known validation sets that have no folder per class: Tiny ImageNet's and ImageNet's."""
+"""The label files of two well-known validation sets that have no folder per class: Tiny ImageNet's and ImageNet's.
 
+ImageNet's are Kaggle's CSV file, or the development kit. The kit has a line for each image with its class's number.
+Those numbers are its own, and not the order of any pretrained head, so its `meta.mat` is needed too: it gives each
+number's WordNet id.
+"""
+
+import io
 import re
+import tarfile
 from pathlib import Path
 
 import numpy as np
 
-from dtrain.data.index.any_path import AnyPath, read_text
-from dtrain.data.index.folder import imagenet
+from dtrain.data.index.any_path import AnyPath, read_bytes, read_text
 from dtrain.data.index.spelling import split_name
 from dtrain.data.index.table import Strings, Table, image_files
-from dtrain.errors import UserError, abbreviate
+from dtrain.errors import UserError, abbreviate, require
 from dtrain.runtime.logs import log
 
+DEVKIT = "ILSVRC2012_devkit_t12"
+_DEVKIT_FILES = ("data/ILSVRC2012_validation_ground_truth.txt", "data/meta.mat")
 _MAX_BYTES = 100_000_000
 _KAGGLE_LABELS = "LOC_val_solution.csv"
 # A word of a line such as `val_0.JPEG n03444034 0 32 44 62` or `ILSVRC2012_val_00048981,n03995372 85 1 499 272`.
@@ -28,17 +36,20 @@ def find_annotations(root: AnyPath) -> AnyPath | None:
     return next((path for path in candidates if path.is_file()), None)
 
 
+def is_imagenets(path: str) -> bool:
+    """Whether `path` is that of one of ImageNet's validation images, with no folder."""
+    return bool(re.fullmatch(r"ILSVRC2012_val_\d{8}\.\w+", path, re.IGNORECASE))
+
+
 def find_imagenet_labels(root: AnyPath) -> AnyPath:
-    """The file that labels `root`, which holds ImageNet's validation images: the development kit, or Kaggle's."""
+    """The file that labels `root`, which holds ImageNet's validation images. The kit may be an unpacked folder."""
     for folder in _nearby(root.absolute()):
-        if (folder / _KAGGLE_LABELS).is_file():
-            return folder / _KAGGLE_LABELS
-        devkit = imagenet.devkit_in(folder)
-        if devkit:
-            return devkit
+        for name in (_KAGGLE_LABELS, f"{DEVKIT}.tar.gz", f"{DEVKIT}.tar", DEVKIT):
+            if (folder / name).is_file() or (folder / name).is_dir():
+                return folder / name
     raise UserError(
         f"{root} holds ImageNet's validation images, whose labels are a download of their own. Put "
-        f"{imagenet.DEVKIT}.tar.gz, or Kaggle's {_KAGGLE_LABELS}, beside it."
+        f"{DEVKIT}.tar.gz, or Kaggle's {_KAGGLE_LABELS}, beside it."
     )
 
 
@@ -46,8 +57,8 @@ def annotated_images(root: AnyPath, paths: Strings, file: AnyPath) -> Table:
     """The images `paths` under `root`, labelled by `file`."""
     log.info(f"{root}: the labels are from {file}.")
     image_ids = [_image_id(path) for path in paths]
-    if file.name.startswith(imagenet.DEVKIT):
-        class_of_image = imagenet.validation_classes(file)
+    if file.name.startswith(DEVKIT):
+        class_of_image = _classes_in_devkit(file)
     else:
         class_of_image = _classes_in_lines(file, set(image_ids))
     missing = [paths[index] for index, image_id in enumerate(image_ids) if image_id not in class_of_image]
@@ -71,15 +82,27 @@ def _classes_in_lines(file: AnyPath, image_ids: set[str]) -> dict[str, str]:
             continue
         image, label = _image_id(words[0]), words[1]
         # A stray tab or space would make a part of a name the class, and only the count of the words shows it.
-        if len(words) > 2 and (len(words) - 1) % _WORDS_OF_A_BOX != 0:
-            raise _damaged(file, number, f"{line.strip()[:80]!r} is not an image's name with a class and its box")
-        if class_of_image.setdefault(image, label) != label:
-            raise _damaged(file, number, f"an earlier line gives {words[0]} another class")
+        has_whole_boxes = len(words) == 2 or (len(words) - 1) % _WORDS_OF_A_BOX == 0
+        if not has_whole_boxes or class_of_image.setdefault(image, label) != label:
+            raise UserError(f"{file}, line {number}: it is damaged, or gives an image a second class. Correct it.")
     return class_of_image
 
 
-def _damaged(file: AnyPath, line: int, problem: str) -> UserError:
-    return UserError(f"{file}, line {line}: {problem}. Correct the line, or download the file again.")
+def _classes_in_devkit(devkit: AnyPath) -> dict[str, str]:
+    """The WordNet id of each validation image."""
+    matlab = require("scipy.io", f"Reading {devkit}")
+    try:
+        if devkit.is_dir():
+            truth, meta = (read_bytes(devkit / name, _MAX_BYTES, "label file") for name in _DEVKIT_FILES)
+        else:
+            with tarfile.open(fileobj=io.BytesIO(read_bytes(devkit, _MAX_BYTES, "development kit"))) as archive:
+                files = [archive.extractfile(f"{DEVKIT}/{name}") for name in _DEVKIT_FILES]
+                truth, meta = (file.read() for file in files if file)
+        synsets = matlab.loadmat(io.BytesIO(meta), squeeze_me=True)["synsets"]
+        ids = {int(synset["ILSVRC2012_ID"]): str(synset["WNID"]) for synset in synsets}
+        return {f"ilsvrc2012_val_{image:08}": ids[int(number)] for image, number in enumerate(truth.split(), 1)}
+    except Exception as error:  # SciPy raises many kinds
+        raise UserError(f"{devkit} is cut short or damaged: {error}. Download it again.") from None
 
 
 def _image_id(path: str) -> str:

@@ -1,7 +1,6 @@
 """How an image folder is laid out: in splits or in classes, and whether a `metadata.csv` labels it.
 
-It lies in each split's folder, or once above them all. manifest/described_folder.py reads it, and is imported only if
-there is one.
+Such a file lies in each split's folder, or once above them all. manifest/described_folder.py reads it.
 """
 
 from contextlib import suppress
@@ -25,18 +24,13 @@ _NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 def split_folders(root: P) -> dict[str, P]:
     """The folder of each split in `root`, going by names alone; or {} if the folders in `root` are classes."""
-    folders = _folders_in(root)
-    by_split: dict[str, P] = {}
-    named_for_splits = []
-    for folder in folders:
-        split = split_name(folder.name)
-        if split:
-            by_split[split] = folder
-            named_for_splits.append(folder.name)
+    folders = folders_in(root)
+    named_for_splits = [folder.name for folder in folders if split_name(folder.name)]
+    by_split = {split: folder for folder in folders if (split := split_name(folder.name))}
 
     # Beside `car` and `boat`, a `train` without folders of its own is a class.
     has_other_folders = len(named_for_splits) < len(folders)
-    train_has_folders = "train" in by_split and bool(_folders_in(by_split["train"]))
+    train_has_folders = "train" in by_split and bool(folders_in(by_split["train"]))
     if has_other_folders and not train_has_folders and len(by_split) < 2:
         return {}
     if len(by_split) < len(named_for_splits):
@@ -52,7 +46,7 @@ def choose_splits(root: AnyPath, config: DataConfig) -> dict[str, AnyPath]:
 
     It names what this leaves out. It refuses where `train` could be a class, or another folder could be a split.
     """
-    folders = _folders_in(root)
+    folders = folders_in(root)
     named_for_splits = [folder for folder in folders if split_name(folder.name)]
     if all(is_listed_class(folder.name, config) for folder in named_for_splits):
         return {}
@@ -69,9 +63,9 @@ def choose_splits(root: AnyPath, config: DataConfig) -> dict[str, AnyPath]:
     flags_say_splits = config.classes or len(unread) < len(with_images)
     if list(splits) == ["train"] and not flags_say_splits:
         _refuse_two_readings(root, splits["train"], unread)
-    classes = {folder.name for folder in _folders_in(splits["train"])} if "train" in splits else set()
+    classes = {folder.name for folder in folders_in(splits["train"])} if "train" in splits else set()
     for folder in unread:
-        if not classes.isdisjoint(inner.name for inner in _folders_in(folder)):
+        if not classes.isdisjoint(inner.name for inner in folders_in(folder)):
             doubt(
                 f"{folder} has the classes of {splits['train']}, but is not named for a split. Name the sets that you "
                 f"mean with --data {splits['train']}, --val-data and --test-data."
@@ -86,7 +80,7 @@ def choose_splits(root: AnyPath, config: DataConfig) -> dict[str, AnyPath]:
 def is_listed_class(name: str, config: DataConfig) -> bool:
     """Whether `--classes` says that a folder called `name` is a class."""
     with suppress(UserError):  # a faulty list is reported where it is needed, and a trained run can do without
-        listed = class_list_of(config)
+        listed = class_list_of(config) if config.classes else None
         return listed is not None and nfc(name) in listed.names
     return False
 
@@ -102,7 +96,7 @@ def training_folder_beside(folder: AnyPath) -> AnyPath | None:
 def _refuse_two_readings(root: AnyPath, train: AnyPath, siblings: list[AnyPath]) -> None:
     """Refuse if `train` could as well be a class among its `siblings`, as it is beside `ferry` and `tram`."""
     rivals = [folder for folder in siblings if not is_named_like_a_part(folder.name)]
-    train_looks_like_a_class = _has_loose_images(train) or len(_folders_in(train)) < 2
+    train_looks_like_a_class = _has_loose_images(train) or len(folders_in(train)) < 2
     if not train_looks_like_a_class:  # then a flat folder, such as `samples`, is not of its kind
         rivals = [folder for folder in rivals if not _has_loose_images(folder)]
     if rivals:
@@ -113,7 +107,7 @@ def _refuse_two_readings(root: AnyPath, train: AnyPath, siblings: list[AnyPath])
         )
 
 
-def _folders_in(folder: P) -> list[P]:
+def folders_in(folder: P) -> list[P]:
     return [cast(P, folder / entry.name) for entry in visible(folder) if is_folder(entry)]
 
 
@@ -139,7 +133,7 @@ def data_folder(root: AnyPath) -> AnyPath:
     data = root / "data"
     if not data.is_dir() or file_in(root):
         return root
-    others = [root / entry.name for entry in visible(root) if is_folder(entry) and entry.name != "data"]
+    others = [folder for folder in folders_in(root) if folder != data]
     if any(map(holds_images, others)) or not any(map(file_in, (data, *split_folders(data).values()))):
         return root
     log.info(f"{root}: its images and their metadata are in data/, so the data is read from there.")

@@ -1,7 +1,6 @@
 """Finding the images under a folder, in an order that is the same on every system.
 
-Each kind of output is known by names that occur together in one folder. Only dtrain's own entries are picked out, since
-`--out` may be a folder that also holds the user's files.
+Hidden files, links that loop and dtrain's own output are left out. A long listing is kept in the table cache.
 """
 
 import importlib.util
@@ -64,13 +63,8 @@ class Listing(NamedTuple):
     counts: np.ndarray
     left_out: dict[str, int]
 
-    @property
-    def loose_count(self) -> int:
-        """The number of images that lie directly in the root."""
-        return int(self.counts[0])
 
-
-def visible(folder: str | AnyPath) -> list[AnyEntry]:
+def visible(folder: AnyPath) -> list[AnyEntry]:
     """The entries of `folder`, sorted by name, without hidden files and what operating systems leave behind."""
     return [entry for entry in _entries(folder) if not _is_hidden(entry.name)]
 
@@ -90,7 +84,7 @@ def holds_images(folder: AnyPath) -> bool:
     return False
 
 
-def kind_of_file(name: str) -> str:
+def _kind_of_file(name: str) -> str:
     """What a file that is no sample is counted as in `Listing.left_out`."""
     if _is_hidden(name):
         return "hidden"
@@ -146,7 +140,7 @@ class _Walk:
                         self.counts[-1] += 1
                         yield prefix + entry.name
                     else:
-                        self.left_out[kind_of_file(entry.name)] += 1
+                        self.left_out[_kind_of_file(entry.name)] += 1
                 elif entry.name not in walked_by_themselves:
                     inode = _inode(self._root / folder / entry.name)
                     if _is_hidden(entry.name) or inode in self._barred or inode in visited:
@@ -170,8 +164,8 @@ class _Walk:
         return self._takes_heif or not is_heif_name(name)
 
 
-def _entries(folder: str | AnyPath) -> list[AnyEntry]:
-    if not isinstance(folder, str | Path):
+def _entries(folder: AnyPath) -> list[AnyEntry]:
+    if not isinstance(folder, Path):
         return sorted(folder.entries(), key=_sort_key)
     try:
         with os.scandir(folder) as entries:
@@ -238,7 +232,11 @@ def _times(root: Path, folders: Strings) -> np.ndarray:
 
 
 def own_names(names: Collection[str]) -> set[str]:
-    """Those of a folder's `names` that dtrain wrote. `names` includes the hidden ones."""
+    """Those of a folder's `names` that dtrain wrote. `names` includes the hidden ones.
+
+    Each kind of output is known by names that occur together. Only dtrain's own entries are picked out, since `--out`
+    may be a folder that also holds the user's files.
+    """
     own: set[str] = set()
     if "summary.json" in names and "config.toml" in names and "metrics.jsonl" in names:
         own |= _RUN_ENTRIES

@@ -6,10 +6,7 @@ text_sheet.py or json_sheet.py turns the text into cells, the rules in labels/ r
 import os
 from collections.abc import Sequence
 
-import numpy as np
-
 from dtrain.config import DataConfig
-from dtrain.data.index import near_misses
 from dtrain.data.index.any_path import AnyPath, read_text
 from dtrain.data.index.formats import Request
 from dtrain.data.index.labels.columns import PATH_TITLES, named_columns
@@ -30,17 +27,10 @@ _NOT_TEXT = (".zip", ".xlsx", ".xls", ".ods", ".gz", ".parquet", ".pkl", ".pt", 
 
 def index(request: Request) -> dict[str, Table]:
     """Every rank must call this. Any file that no other format has taken is read as a manifest."""
-
-    def read() -> dict[str, Table]:
-        near_misses.refuse_unfinished_download(request.path)
-        by_split = request.labelled or request.split is not None
-        try:
-            return open_manifest(request.path, request.config, request.labelled, by_split)
-        except UserError:
-            near_misses.refuse_misnamed_file(request.path)
-            raise
-
-    return once_on_each_node(read, request.world) if os.path.isfile(request.path) else {}
+    if not os.path.isfile(request.path):
+        return {}
+    path, config = request.path, request.config
+    return once_on_each_node(lambda: open_manifest(path, config, request.labelled, request.by_split), request.world)
 
 
 def open_manifest(path: AnyPath, config: DataConfig, labelled: bool = True, by_split: bool = True) -> dict[str, Table]:
@@ -75,10 +65,8 @@ def tables_of(sheet: Sheet, folder: AnyPath, config: DataConfig, *, labelled: bo
     images = [sheet.named(wanted, "--image-field") for wanted in config.image_field]
     images = images or _image_columns(sheet, named_columns(sheet, config, labelled, by_split).unused, finder)
     files = find_files(sheet, images, finder, config, cure="Correct the row, or set --data-root.")
-    root = finder.root
-    del finder  # it holds the name of every file
     rows = label_rows(sheet, images, config, labelled=labelled, by_split=by_split)
-    return tables_of_rows(sheet.name, root, files, rows)
+    return tables_of_rows(sheet.name, finder.root, files, rows)
 
 
 def find_files(sheet: Sheet, images: Sequence[int], finder: Finder, config: DataConfig, cure: str) -> list[list[str]]:
@@ -95,11 +83,8 @@ def find_files(sheet: Sheet, images: Sequence[int], finder: Finder, config: Data
             paths.append(path)
         files.append(paths)
 
-    hashes = np.fromiter(map(hash, zip(*files, strict=True)), np.int64)  # a set of all the paths would be far larger
-    distinct, counts = np.unique(hashes, return_counts=True)
     seen = set()
-    for row in np.flatnonzero(np.isin(hashes, distinct[counts > 1])).tolist():
-        sample = tuple(column[row] for column in files)
+    for row, sample in enumerate(zip(*files, strict=True)):
         if sample in seen:
             raise sheet.error(row, f"{files[0][row]} is listed a second time. Keep one row.")
         seen.add(sample)

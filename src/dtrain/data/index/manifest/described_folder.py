@@ -27,20 +27,14 @@ _OF_ANOTHER_SPLIT = "\0"  # no path can be this
 def read_described(
     root: AnyPath, file: AnyPath, config: DataConfig, by_split: bool, training_file: AnyPath | None
 ) -> dict[str, Table]:
-    """`folder.metadata.open_described`, once the `file` of `root` and that of the training split have been found."""
+    """`folder.layout.open_described`, once the `file` of `root` and that of the training split have been found."""
     config = replace(config, data_root=None)  # that is for a manifest, which another flag may name
     listing, finder = list_images(root, config), Finder(root)
     folders = class_names(listing)
     folders_may_label = len(folders) > 1 and not config.label_field
     if folders_may_label and all(is_listed_class(name, config) for name in folders):
         return {}
-    try:
-        sheet, images = _rows_for(root, file, config)
-    except UserError as error:
-        if not folders_may_label:
-            raise
-        doubt(f"{error} Or, if the folders of {root} give the labels, list them in --classes FILE.")
-        return {}
+    sheet, images = _rows_for(root, file, config)
     if folders_may_label and not _has_titled_label(sheet, config):  # it has only captions, say
         return {}
     if folders_may_label and not (images and any(map(finder.finds_image, sheet.texts(images[0])))):
@@ -53,7 +47,7 @@ def read_described(
         return {}
     if not images:
         raise UserError(
-            f"{file} has no column 'file_name', only {abbreviate(sheet.titles, 20)}. "
+            f"{file} has no column 'file_name', only {abbreviate(sheet.titles, 20) or 'none'}. "
             "Name the column of images with --image-field."
         )
 
@@ -88,7 +82,7 @@ def _read(file: AnyPath, config: DataConfig) -> Sheet:
     if not file.name.lower().endswith(".parquet"):
         return manifest.read_sheet(file, config)
     require("pyarrow.parquet", f"Reading {file}")
-    from dtrain.data.index.parquet.metadata_table import read_metadata_table
+    from dtrain.data.index.parquet.cells import read_metadata_table
 
     return replace(read_metadata_table(file).with_class_names(), classes={})
 
@@ -96,8 +90,6 @@ def _read(file: AnyPath, config: DataConfig) -> Sheet:
 def _rows_for(root: AnyPath, file: AnyPath, config: DataConfig) -> tuple[Sheet, list[int]]:
     """The file's rows for the images under `root`, with their paths from there; and the columns of those paths."""
     sheet = _read(file, config)
-    if not sheet.titles:
-        raise UserError(f"{file} is empty. Download it or write it again.")
     images = [sheet.named(wanted, "--image-field") for wanted in config.image_field]
     images = images or sheet.titled(["filename"], range(len(sheet.titles)))[:1]
     if file.parent == root or not images:

@@ -4,11 +4,9 @@
 - listing.py reads their footers (footer.py) and their small columns (cells.py), but no image.
 - images.py unpacks a file's images into the byte cache.
 - splits.py gives the columns to the rules for labels, and the files to `store/sharded_source.py`.
-- metadata_table.py reads the `metadata.parquet` of an image folder, which is no shard.
 """
 
-from typing import TYPE_CHECKING
-
+from dtrain.data.index.formats import Request
 from dtrain.data.index.parquet.discovery import discover, names_parquet
 from dtrain.data.index.shards import patterns
 from dtrain.data.index.table import Table
@@ -16,11 +14,8 @@ from dtrain.data.sources.base import Source
 from dtrain.data.store import transfer
 from dtrain.errors import require
 
-if TYPE_CHECKING:
-    from dtrain.data.index.formats import Request
 
-
-def index(request: "Request") -> dict[str, Table | Source]:
+def index(request: Request) -> dict[str, Table | Source]:
     """Every rank must call this. The text may be a file, a pattern, a list of those, a folder, or a hub repository.
 
     It returns the samples of each split; or {} if there are no Parquet files, or tar shards beside them.

@@ -6,9 +6,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dtrain.config import DataConfig
+from dtrain.data.index.any_path import AnyPath, read_bytes
 from dtrain.data.index.labels.cells import Cell, cell_of, title_key
 from dtrain.data.index.labels.columns import PATH_TITLES
-from dtrain.data.index.parquet.footer import chunks_of
+from dtrain.data.index.labels.sheet import Sheet
+from dtrain.data.index.manifest import MAX_BYTES
+from dtrain.data.index.parquet.footer import FileView, chunks_of, class_names, read_footer, reading
 from dtrain.errors import UserError, abbreviate
 
 MOST_BYTES_A_ROW = 256  # a larger column, such as one of captions or embeddings, is read only if a flag names it
@@ -81,6 +84,17 @@ def cells_of(column: pa.ChunkedArray) -> list[Cell]:
     if pa.types.is_float32(column.type):  # Python would write 0.1 as 0.10000000149011612
         column = column.cast(pa.string())
     return [cell_of(value) for value in column.to_pylist()]
+
+
+def read_metadata_table(path: AnyPath) -> Sheet:
+    """An image folder's `metadata.parquet`, with the names of the classes where the file stores them."""
+    data = read_bytes(path, MAX_BYTES, "manifest")
+    with reading(str(path)):
+        file = read_footer(FileView(len(data), lambda start, count: data[start : start + count]))
+        titles = [field.name for field in data_fields(file.schema_arrow) if has_cells(field.type)]
+        table = file.read(titles, use_threads=False)
+        columns = [cells_of(table[title]) for title in titles]
+    return Sheet(str(path), titles, columns, table.num_rows, "row {}".format, class_names(file.schema_arrow))
 
 
 def _path_of_bytes(field: pa.Field) -> str | None:

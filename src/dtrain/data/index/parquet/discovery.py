@@ -10,7 +10,7 @@ A repository on the Hugging Face hub keeps each of its *configs*, which are vari
 import os
 import posixpath
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,9 +28,8 @@ from dtrain.runtime.logs import log
 
 _MOST_FOLDER_LEVELS = 3  # CONFIG/SPLIT/FILE
 _MOST_PICTURES = 3  # that a repository may have for its page
-_MOST_ENTRIES_SEARCHED = 200_000
-# The hub's name for a file: `train-00003-of-00294.parquet`.
 _HELD_OUT = re.compile(r"^e?val|h[oe]ld.?out", re.IGNORECASE)  # `eval`, `validation_seen`, `holdout`
+# The hub's name for a file: `train-00003-of-00294.parquet`.
 _NUMBERED = re.compile(r"(?P<split>.+?)-(?P<number>\d{5})-of-(?P<count>\d{5})(-\w+)?\.parquet", re.IGNORECASE)
 # The end of a file's name, also among alternatives: `{a.parquet,b.parquet}`.
 _EXTENSION = re.compile(r"\.parquet($|[,}?])", re.IGNORECASE)
@@ -79,26 +78,13 @@ def _by_split(files: list[Shard], folder: str | None) -> dict[str, list[Shard]]:
             _refuse_missing_files(group)
     if len(groups) == 1 and (folder is None or not split_name(next(iter(groups)) or "")):
         return {WHOLE: files}
-    if None in groups:
-        raise UserError(
-            f"{groups[None][0].location} is named for no split, but its neighbours are. Give --data and --val-data a "
-            "pattern each."
-        )
 
-    splits: dict[str, list[Shard]] = {}
-    for word, group in groups.items():
-        split = split_name(word or "")
-        if split in splits:
-            raise UserError(
-                f"{splits[split][0].location} and {group[0].location} could each be the {split} set. Give --data and "
-                "--val-data a pattern each."
-            )
-        if split:
-            splits[split] = group
+    splits = {split: group for word, group in groups.items() if (split := split_name(word or ""))}
     others = [str(word) for word in groups if not split_name(word or "")]
-    if not splits:
+    if None in groups or not splits or len(splits) + len(others) < len(groups):
+        examples = abbreviate(locations.name_of(group[0].location) for group in groups.values())
         raise UserError(
-            f"The Parquet files have no train, val or test split, only {abbreviate(others)}. Give --data and "
+            f"The names of the Parquet files ({examples}) do not divide them into train, val and test. Give --data and "
             "--val-data a pattern each."
         )
     held_out = [word for word in others if _HELD_OUT.search(word)]
@@ -121,12 +107,12 @@ def _files_in_folder(root: Path) -> list[str]:
     """The Parquet files below `root`, unless it holds images or tar shards, which they would then only describe."""
     found = []
     pictures = []
-    for count, path in enumerate(_walk(root, _MOST_FOLDER_LEVELS)):
+    for path in _walk(root, _MOST_FOLDER_LEVELS):
         if is_image_name(path):
             pictures.append(path)
             if len(pictures) > _MOST_PICTURES:
                 return []
-        if path.endswith("/") or locations.is_tar(path) or count > _MOST_ENTRIES_SEARCHED:
+        if path.endswith("/") or locations.is_tar(path):
             return []
         if _is_parquet(path):
             found.append(path)
@@ -187,30 +173,18 @@ def _refuse_several_configs(files: list[Shard], folder: str) -> None:
         configs.add("/".join(folders))
     if len(configs) > 1:
         names = sorted(config for config in configs if config)
-        if all("=" in name for name in names):
-            raise UserError(
-                f"{folder} is one table, partitioned into {abbreviate(names)}, and dtrain does not read a column from "
-                "folders' names. Write it without partitions, or give one of those folders to read only its rows."
-            )
         raise UserError(
             f"{folder} holds several configs: {abbreviate(names, 20)}. Choose one by its folder, as in "
-            f"{folder.rstrip('/')}/{names[0]}."
+            f"{folder.rstrip('/')}/{names[0]}. If they are the partitions of one table, write it without."
         )
 
 
 def _refuse_missing_files(files: list[Shard]) -> None:
     """A name such as `train-00003-of-00294` says how many files there are, so a broken download shows."""
-    names = [_NUMBERED.fullmatch(locations.name_of(file.location)) for file in files]
-    counts = {int(name["count"]) for name in names if name}
-    if counts and counts != {len(files)}:
+    names = [name for file in files if (name := _NUMBERED.fullmatch(locations.name_of(file.location)))]
+    counts = {int(name["count"]) for name in names}
+    if names and (counts != {len(files)} or len({name["number"] for name in names}) < len(names)):
         raise UserError(
-            f"{files[0].location} is one of {max(counts):,} files, but {len(files):,} are there. Download them again "
-            "into an empty folder; or name those that you want with a pattern."
+            f"{files[0].location} is one of {max(counts):,} files, but some are missing or of another version. "
+            "Download them again into an empty folder; or name those that you want with a pattern."
         )
-    numbers = Counter(name["number"] for name in names if name)
-    for number, times in numbers.items():
-        if times > 1:
-            raise UserError(
-                f"{files[0].location} and its neighbours have the number {number} twice, so they are of two versions "
-                "of the data. Download them again into an empty folder."
-            )

@@ -2,8 +2,8 @@
 
 import io
 import json
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import pyarrow as pa
@@ -13,74 +13,52 @@ from dtrain.config.redaction import redact
 from dtrain.data.index.spelling import nfc
 from dtrain.errors import UserError
 
-DAMAGE = (pa.ArrowException, OSError, ValueError, KeyError)  # what reading a damaged file raises
-MAX_ROWS = 30_000_000
-
 
 class FileView(io.RawIOBase):
-    """A file of `size` bytes that pyarrow can read, given a function `read_at(start, count)`.
-
-    Attributes:
-        failure: What `read_at` last raised. It tells a failed transfer from a damaged file, as pyarrow reports both.
-    """
+    """A file of `size` bytes that pyarrow can read, given a function `read_at(start, count)`."""
 
     def __init__(self, size: int, read_at: Callable[[int, int], bytes]) -> None:
         self.size = size
-        self.read_at = read_at
-        self.failure: Exception | None = None
+        self._read_at = read_at
         self._position = 0
 
     def readable(self) -> bool:
         return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self.size}[whence]
         return self._position
 
     def read(self, count: int = -1, /) -> bytes:
-        left = self.size - self._position
-        if count < 0 or count > left:
-            count = left
-        if count <= 0:
-            return b""
-        try:
-            data = self.read_at(self._position, count)
-        except Exception as error:
-            self.failure = error
-            raise
+        count = min(count, self.size - self._position)
+        data = self._read_at(self._position, count) if count > 0 else b""
         self._position += len(data)
         return data
 
 
-def unusable(location: str, why: object) -> UserError:
-    """The error for a file that is cut or damaged."""
-    reason = " ".join(str(why).split())[:200].rstrip(".")
-    return UserError(redact(f"The Parquet file {location} is unusable: {reason}. Download it or write it again."))
-
-
-def read_footer(file: FileView, location: str) -> pq.ParquetFile:
-    """Read the footer of `file`, which messages call `location`."""
+@contextmanager
+def reading(location: str) -> Iterator[None]:
+    """Turn what pyarrow raises on a damaged file into a refusal of `location`."""
     try:
-        opened = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
-        metadata = opened.metadata
-        _check_chunks(metadata, file.size)
-        groups = range(metadata.num_row_groups)
-        counts = [metadata.row_group(group).num_rows for group in groups]
-        paths = {opened.schema.column(number).path for number in range(metadata.num_columns)}
-        is_whole = all(_column_chunks(metadata, group).keys() == paths for group in groups)
-        class_names(opened.schema_arrow)  # the schema is parsed on first use
-    except DAMAGE as error:
-        raise file.failure or unusable(location, f"it is cut short, or its footer is damaged ({error})") from None
-    if sum(counts) != metadata.num_rows or min(counts, default=0) < 0 or not is_whole:
-        raise unusable(location, "its footer contradicts itself")
-    if metadata.num_rows > MAX_ROWS:
-        raise UserError(redact(f"{location} has more than {MAX_ROWS:,} rows, the limit. Divide it into several files."))
+        yield
+    except UserError:  # such as a failed transfer
+        raise
+    except (pa.ArrowException, OSError, ValueError, KeyError) as error:
+        reason = " ".join(str(error).split())[:200].rstrip(".")
+        message = f"The Parquet file {location} is unusable: it is cut short or damaged ({reason}). Download it again."
+        raise UserError(redact(message)) from None
+
+
+def read_footer(file: FileView, **options: Any) -> pq.ParquetFile:
+    """Open `file`, within `reading`. `options` go to `pq.ParquetFile`."""
+    opened = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True, **options)
+    # Asking the metadata for a column's damaged entry aborts the process, because pyarrow lets a C++ exception escape
+    # there. Its reader looks at the same entries before it reads a byte, and raises in Python.
+    unreadable = FileView(file.size, _refuse_to_read)
+    reader = pq.ParquetFile(unreadable, metadata=opened.metadata, buffer_size=1, pre_buffer=False)
+    for group in range(opened.num_row_groups):
+        with suppress(EOFError):
+            next(reader.iter_batches(1, [group], use_threads=False), None)
     return opened
 
 
@@ -88,34 +66,11 @@ def _refuse_to_read(start: int, count: int) -> bytes:
     raise EOFError
 
 
-def _check_chunks(metadata: pq.FileMetaData, size: int) -> None:
-    """Raise if the footer's entry for some column of some row group is damaged.
-
-    Asking `metadata` for such an entry aborts the process, because pyarrow lets a C++ exception escape there. Its
-    reader looks at the same entries before it reads a byte, and raises in Python.
-    """
-    reader = pq.ParquetFile(FileView(size, _refuse_to_read), metadata=metadata, buffer_size=1, pre_buffer=False)
-    for group in range(metadata.num_row_groups):
-        with suppress(EOFError):
-            next(reader.iter_batches(1, [group], use_threads=False), None)
-
-
-def _column_chunks(metadata: pq.FileMetaData, group: int) -> dict[str, Any]:
-    """What the footer says of each column of one row group, by the column's path, such as "image.bytes"."""
-    row_group = metadata.row_group(group)
-    chunks = [row_group.column(number) for number in range(row_group.num_columns)]
-    return {chunk.path_in_schema: chunk for chunk in chunks}
-
-
 def chunks_of(metadata: pq.FileMetaData, columns: Iterable[str], groups: Iterable[int]) -> list[Any]:
     """The chunks that hold `columns`, with whatever is nested in them, in the row groups `groups`."""
     prefixes = tuple(f"{column}." for column in columns)
-    return [
-        chunk
-        for group in groups
-        for path, chunk in _column_chunks(metadata, group).items()
-        if f"{path}.".startswith(prefixes)
-    ]
+    numbers = [n for n in range(metadata.num_columns) if f"{metadata.schema.column(n).path}.".startswith(prefixes)]
+    return [metadata.row_group(group).column(number) for group in groups for number in numbers]
 
 
 def class_names(schema: pa.Schema) -> dict[str, list[str]]:

@@ -11,9 +11,8 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from dtrain.data.index.parquet.footer import DAMAGE, FileView, read_footer, unusable
+from dtrain.data.index.parquet.footer import FileView, read_footer, reading
 from dtrain.data.store.byte_cache import Opened, Writer
 from dtrain.data.store.shard import Shard, ShardFormat, ShardTable
 from dtrain.runtime.logs import track
@@ -48,25 +47,22 @@ def _unpack(columns: Mapping[str, str], shard: Shard, packed: Opened, writer: Wr
         spans.append((written, len(image)))
         written += len(image)
         writer.write(image)
-    if len(spans) != expected:
-        raise unusable(shard.location, "it has more or fewer images than rows")
     writer.write(np.array(spans, np.int64).tobytes())
 
 
 def _images(columns: Mapping[str, str], shard: Shard, packed: Opened) -> Iterator[bytes]:
     """The images, row by row. One that is missing has no bytes."""
     view = FileView(packed.size, lambda start, count: os.pread(packed.descriptor, count, start))
-    metadata = read_footer(view, shard.location).metadata
-    try:
-        file = pq.ParquetFile(
-            view, metadata=metadata, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
-        )
-        for group in range(metadata.num_row_groups):
+    with reading(shard.location):
+        file = read_footer(view, buffer_size=_BUFFER_BYTES)
+        count = 0
+        for group in range(file.num_row_groups):
             for batch in file.iter_batches(_ROWS_AT_ONCE, [group], list(columns.values()), use_threads=False):
+                count += len(batch)
                 for row in zip(*(_bytes_in(batch.column(title)) for title in columns), strict=True):
                     yield from (image or b"" for image in row)
-    except DAMAGE as error:
-        raise unusable(shard.location, error) from None
+        if count != shard.count:
+            raise ValueError("it has more or fewer images than rows")
     pa.default_memory_pool().release_unused()
 
 

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 from dtrain.config import DataConfig
 from dtrain.data.index.parquet import cells
-from dtrain.data.index.parquet.footer import DAMAGE, FileView, class_names, read_footer, unusable
+from dtrain.data.index.parquet.footer import FileView, class_names, read_footer, reading
 from dtrain.data.store import transfer
 from dtrain.data.store.shard import Shard
 from dtrain.data.store.table_cache import TableCache
@@ -61,11 +61,14 @@ def list_files(shards: Sequence[Shard], name: str, config: DataConfig) -> Listin
         columns = [pa.ipc.open_stream(kept[str(number)].tobytes()).read_all() for number in range(len(shards))]
         return Listing(Layout(*layout), counts, columns)
 
-    first = _open(shards[0], config)
-    layout = _choose_columns(first[1], shards, name, config)
+    with reading(shards[0].location):
+        first = _open(shards[0], config)
+        layout = _choose_columns(first, shards, name, config)
 
     def read(shard: Shard) -> tuple[int, pa.Table]:
-        return _read_columns(*(first if shard is shards[0] else _open(shard, config)), shard, layout)
+        with reading(shard.location):
+            file = first if shard is shards[0] else _open(shard, config)
+            return file.metadata.num_rows, _read_columns(file, shard, layout)
 
     with ThreadPoolExecutor(_THREADS) as pool:
         files = list(track(pool.map(read, shards), len(shards), "Reading the Parquet files' labels"))
@@ -75,7 +78,7 @@ def list_files(shards: Sequence[Shard], name: str, config: DataConfig) -> Listin
     return listing
 
 
-def _open(shard: Shard, config: DataConfig) -> tuple[FileView, pq.ParquetFile]:
+def _open(shard: Shard, config: DataConfig) -> pq.ParquetFile:
     """The file, of which only the parts that are read are fetched."""
     if shard.size is None:
         raise UserError(f"The server of {shard.name} does not give its size. Download the files first.")
@@ -89,20 +92,17 @@ def _open(shard: Shard, config: DataConfig) -> tuple[FileView, pq.ParquetFile]:
             part_start, part = start, ranges.read(start, min(max(count, _LEAST_BYTES_FETCHED), size - start))
         return part[start - part_start :][:count]
 
-    view = FileView(size, read_at)
-    return view, read_footer(view, shard.location)
+    return read_footer(FileView(size, read_at))
 
 
 def _choose_columns(first: pq.ParquetFile, shards: Sequence[Shard], name: str, config: DataConfig) -> Layout:
     schema = first.schema_arrow
     images = cells.image_columns(first, name, config)
     if not images and (len(shards) > 1 or shards[0].is_remote):
-        if config.image_field:
-            raise UserError(
-                f"--image-field {' '.join(config.image_field)}: {name} has no such column that holds images. Its "
-                f"columns are {abbreviate(schema.names, 20)}."
-            )
-        raise UserError(f"{name} has no column that holds images. A table of paths must be one file, on a disk.")
+        raise UserError(
+            f"{name} has no column that holds images, or none that --image-field names, among "
+            f"{abbreviate(schema.names, 20)}. A table of paths must be one file, on a disk."
+        )
     small = {title: title for title in cells.other_columns(first, config)}
     for title, path in cells.path_columns(schema).items():
         if not images or title == next(iter(images)):
@@ -111,7 +111,7 @@ def _choose_columns(first: pq.ParquetFile, shards: Sequence[Shard], name: str, c
     return Layout(titles, images, small, class_names(schema))
 
 
-def _read_columns(view: FileView, file: pq.ParquetFile, shard: Shard, layout: Layout) -> tuple[int, pa.Table]:
+def _read_columns(file: pq.ParquetFile, shard: Shard, layout: Layout) -> pa.Table:
     present = tuple(f"{file.schema.column(number).path}." for number in range(len(file.schema)))
     for path in (*layout.images.values(), *layout.small.values()):
         if not any(leaf.startswith(f"{path}.") for leaf in present):
@@ -120,16 +120,13 @@ def _read_columns(view: FileView, file: pq.ParquetFile, shard: Shard, layout: La
         raise UserError(f"{shard.name} has other classes than the first file. Write the files together.")
 
     paths = list(layout.small.values())
-    try:
-        # Row group by row group, since that is the order in which the columns' parts lie.
-        groups = [file.read_row_group(group, paths, use_threads=False) for group in range(file.num_row_groups)]
-        columns = pa.concat_tables(groups) if groups else file.read(paths, use_threads=False)
-        columns.validate(full=True)
-    except DAMAGE as error:
-        raise view.failure or unusable(shard.location, error) from None
+    # Row group by row group, since that is the order in which the columns' parts lie.
+    groups = [file.read_row_group(group, paths, use_threads=False) for group in range(file.num_row_groups)]
+    columns = pa.concat_tables(groups) if groups else file.read(paths, use_threads=False)
+    columns.validate(full=True)
     if paths and columns.num_rows != file.metadata.num_rows:
-        raise unusable(shard.location, "its columns are not as long as its footer says")
-    return file.metadata.num_rows, columns
+        raise ValueError("its columns are not as long as its footer says")
+    return columns
 
 
 def _as_bytes(columns: pa.Table) -> np.ndarray:

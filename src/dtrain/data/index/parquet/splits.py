@@ -62,13 +62,12 @@ def _open_files(shards: list[Shard], name: str, request: Request, unused: Collec
     layout = listing.layout
     file_names = [locations.name_of(shard.location) for shard in shards]
     sheet = _sheet(name, file_names, listing)
-    by_split = request.labelled or request.split is not None
     if not layout.images:
         folder = Path(shards[0].location).parent
-        return dict(manifest.tables_of(sheet, folder, config, labelled=request.labelled, by_split=by_split))
+        return dict(manifest.tables_of(sheet, folder, config, labelled=request.labelled, by_split=request.by_split))
 
     positions = [layout.titles.index(title) for title in layout.images]
-    rows = label_rows(sheet, positions, config, labelled=request.labelled, by_split=by_split, not_labels=unused)
+    rows = label_rows(sheet, positions, config, labelled=request.labelled, by_split=request.by_split, not_labels=unused)
     counted = [replace(shard, count=count) for shard, count in zip(shards, listing.counts, strict=True)]
     shard_format = parquet_format(layout.images)
     images = ShardedSource(name, counted, shard_format, config, world)

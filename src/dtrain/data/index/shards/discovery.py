@@ -10,16 +10,13 @@ from dtrain.config.redaction import is_command
 from dtrain.data.index.folder.layout import split_folders
 from dtrain.data.index.shards import index_file, patterns
 from dtrain.data.index.shards.index_file import Index
-from dtrain.data.index.shards.recognition import names_shards
 from dtrain.data.index.spelling import SPLITS, split_name
 from dtrain.data.sources.base import WHOLE
 from dtrain.data.store import locations, transfer
 from dtrain.data.store.shard import Shard
 from dtrain.errors import UserError
 
-# The limits on the search for an index that the user did not name.
-_MOST_FOLDERS_SEARCHED = 16
-_MOST_JSON_FILES_TRIED = 20
+_MOST_FOLDERS_SEARCHED = 16  # for an index that the user did not name
 
 # What shows that a URL names files and not a folder: `.tar`, a brace or a wildcard.
 _NAMES_FILES = re.compile(rf"{locations.TAR}|[{{*]")
@@ -110,7 +107,7 @@ def _find_index(folder: str, timeout: float, raise_if_denied: bool = False) -> I
     """
     _refuse_unfinished(folder)
     denial = None
-    for name in (*index_file.NAMES, *_local_indexes(folder)):
+    for name in index_file.NAMES:
         try:
             return _read_index(locations.inside(folder, name), timeout)
         except transfer.Denied as error:
@@ -122,14 +119,6 @@ def _find_index(folder: str, timeout: float, raise_if_denied: bool = False) -> I
     if denial and raise_if_denied:
         raise denial
     return None
-
-
-def _local_indexes(folder: str) -> list[str]:
-    """The names of the JSON files in a local folder that look like indexes. wids gives its index any name."""
-    if not os.path.isdir(folder):
-        return []
-    names = sorted(os.path.basename(path) for path in glob.glob(f"{glob.escape(folder)}/*.json"))
-    return [name for name in names[:_MOST_JSON_FILES_TRIED] if names_shards(f"{folder}/{name}")]
 
 
 def _index_of_shards(names: list[str], timeout: float, split: str = WHOLE) -> Index:
@@ -162,7 +151,8 @@ def _split_by_shard_names(found: Index) -> Index:
         return found
     groups: dict[str | None, list[Shard]] = {}
     for shard in found.splits[WHOLE]:
-        groups.setdefault(_split_in_name(shard), []).append(shard)
+        named = [split for word in _WORD.findall(locations.name_of(shard.location)) if (split := split_name(word))]
+        groups.setdefault(named[-1] if named else None, []).append(shard)
     if len(groups) < 2:
         return found
     if None in groups:
@@ -171,12 +161,3 @@ def _split_by_shard_names(found: Index) -> Index:
             "--data and --val-data a pattern each."
         )
     return replace(found, splits={str(split): shards for split, shards in groups.items()})
-
-
-def _split_in_name(shard: Shard) -> str | None:
-    """The last word of the shard's name that names a split, or None."""
-    for word in reversed(_WORD.findall(locations.name_of(shard.location))):
-        split = split_name(word)
-        if split:
-            return split
-    return None

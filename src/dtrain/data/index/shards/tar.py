@@ -14,7 +14,14 @@ from dtrain.data.index.categories import Categories
 from dtrain.data.index.labels.cells import cell_of
 from dtrain.data.index.labels.values import shard_labels
 from dtrain.data.index.labels.vectors import LabelReading, as_classes
-from dtrain.data.index.shards.tar_fields import Members, find_label, find_text, image_fields, titled_groups
+from dtrain.data.index.shards.tar_fields import (
+    Members,
+    find_label,
+    find_text,
+    image_fields,
+    key_and_field,
+    titled_groups,
+)
 from dtrain.data.index.table import Strings
 from dtrain.data.index.tar_members import Damage, list_files
 from dtrain.data.store.byte_cache import Opened
@@ -124,12 +131,8 @@ def _members_by_key(shard: Shard, opened: Opened) -> dict[str, Members]:
     """A sample's members need not be neighbours: plain `tar cf` does not keep them together."""
     samples: dict[str, Members] = {}
     for path, span in track(list_files(opened.descriptor, opened.size), None, f"Indexing {shard.name}"):
-        folder, slash, name = path.rpartition("/")
-        stem, _, field = name.partition(".")
-        if not stem or not field or path.startswith("__MACOSX/"):  # without a stem: ._001.jpg, .DS_Store
-            continue
-        members = samples.setdefault(folder + slash + stem, {})
-        if members.setdefault(field.lower(), span) != span:  # a link to the member itself repeats nothing
+        key, field = key_and_field(path)
+        if field and samples.setdefault(key, {}).setdefault(field, span) != span:  # a link to itself repeats nothing
             raise Damage(f"it holds {path} twice")
     return samples
 

@@ -20,6 +20,13 @@ _JSON_KEYS = ("label", "cls", "class", "class_id", "class_index", "target")
 Members = dict[str, Span]  # one sample's, by their field in lower case
 
 
+def key_and_field(path: str) -> tuple[str, str]:
+    """`dogs/001.JPG` gives ("dogs/001", "jpg"). The field is "" for what is of no sample, such as `._001.jpg`."""
+    folder, slash, name = path.rpartition("/")
+    stem, _, field = name.partition(".")
+    return folder + slash + stem, field.lower() if stem and not path.startswith("__MACOSX/") else ""
+
+
 def image_fields(key: str, members: Members, wanted: Sequence[str]) -> list[str]:
     """The fields of the sample's images: one for each name `wanted`, or that of its only image. [] if one is missing.
 
