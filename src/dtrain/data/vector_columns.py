@@ -24,9 +24,7 @@ from dtrain.runtime.selected_rows import in_pieces, select_rows
 
 
 def all_tags(train: Source, config: DataConfig) -> Sequence[str] | None:
-    """The outputs, if more is known than the tags that occur: the names that the data stores, or `--num-classes`."""
-    if config.classes or not train.lists_tags:
-        return None
+    """The outputs for listed tags, if more is known than those that occur: the stored names, or `--num-classes`."""
     if config.num_classes and _lists_numbers(train):
         return [str(number) for number in range(config.num_classes)]
     return train.wrapped_classes

@@ -103,7 +103,7 @@ def _open(config: DataConfig, world: World, data: Any, head_classes: Sequence[st
     train = pick(splits, "train")
     numbering = ClassNumbering(config, train, head_classes)
     class_list = numbering.classes
-    if not head_classes:
+    if train.lists_tags and not (head_classes or config.classes):
         class_list = vector_columns.all_tags(train, config) or class_list
     task = choose_task(config, train).for_data(config, train, class_list or ())
 

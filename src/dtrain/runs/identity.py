@@ -43,7 +43,7 @@ def describe_run(plan: Plan, command: Config, texts: code_text.Texts, earlier: S
         "trial_losses": [],
         "classes": plan.task.class_names,
         "class_list": list(plan.dataset.class_list or ()),
-        "classes_text": class_list_text(plan.config),
+        "classes_text": class_list_text(plan.config) if plan.config.classes else None,
         "outputs": plan.task.num_outputs,
         "hub_config": getattr(plan.model, "hub_config", None),
         "steps_per_epoch": plan.steps_per_epoch,
