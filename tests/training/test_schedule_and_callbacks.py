@@ -74,7 +74,7 @@ def test_a_bad_factor_late_in_the_run_is_refused_before_training(factor):
     [
         ({"schedule": lambda step: 1}, r"must be a function of \(step, total_steps\)"),
         ({"callbacks": [lambda model, step: None]}, r"must be a function of \(report\)"),
-        ({"callbacks": ["file.py:f"]}, r"belongs in Config\(callback=...\)"),
+        ({"callbacks": ["file.py:f"]}, r"str must be a function of \(report\)"),
     ],
 )
 def test_a_function_with_other_arguments_is_refused(parts, message):
