@@ -225,7 +225,7 @@ def test_eval_scores_the_runs_own_fold_or_refuses(logged):
 def test_doctor_and_training_name_shared_groups_and_lacking_classes(logged):
     write_manifest(split=lambda n: "val" if n in (1, 2, 3) else "train")  # the images 3 and 4 are of p2
     assert main.run(["doctor", "--only", "data", "--data", "d/all.csv", "--group-field", "patient"]) == 1
-    assert "Groups that are in more than one split: 1\n  train and val: p2" in logged()
+    assert "Pairs of splits that share groups: 1\n  train and val: p2" in logged()
     assert "Classes that the val set lacks: rare" in logged()
     with pytest.raises(UserError, match=r"train set and the val set share 1 group\(s\).*: p2.*--group-field ignore"):
         train()

@@ -97,14 +97,14 @@ def test_the_metrics_of_several_targets_equal_scikit_learns(launch, split):
 
 def test_the_tags_that_a_split_lacks_are_named(launch):
     log = (launch / "tags-10" / "log.txt").read_text()
-    assert log.count("has no positive sample of dog, so average_precision") == 1
-    assert log.count("has no positive or no negative sample of dog, fox, so auroc") == 1
+    assert log.count("split dog can have no average_precision") == 1
+    assert log.count("split dog, fox can have no auroc") == 1
 
 
 def test_the_classes_that_a_split_lacks_are_named(launch):
     log = (launch / "classes-10" / "log.txt").read_text()
-    assert log.count("has no sample of dog, so") == 1
-    assert log.count("has no sample of cat, dog, eel, fox, so") == 1
+    assert log.count("split dog can have no f1") == 1
+    assert log.count("split cat, dog, eel, fox can have no f1") == 1
 
 
 @pytest.mark.parametrize("split", SPLITS)

@@ -98,7 +98,7 @@ def test_a_score_that_is_not_defined_is_nan_and_says_why(capsys):
     logits, labels = classification()
     labels[1] = labels[0]  # the first two are the test set
     assert math.isnan(train_on(logits, labels, metric="auroc", num_classes=6).test["auroc"])
-    assert "auroc cover(s) the other 0 of the 6 classes" in capsys.readouterr().out
+    assert "auroc is not defined on a split with a single class" in capsys.readouterr().out
     assert math.isnan(train_on(logits[:, 0], torch.ones(len(labels)), metric="r2", out="flat").val["r2"])
     assert "r2 is not defined on a split whose targets are all equal" in capsys.readouterr().out
 
@@ -149,9 +149,8 @@ def test_the_memory_of_a_score_at_21_000_classes(names, bytes_an_output):
         assert scores["auroc"] == pytest.approx(100 * expected)
 
 
-def test_classes_are_ranked_rightly_in_several_blocks(monkeypatch):
-    monkeypatch.setattr("dtrain.tasks.metrics.macro._VALUES_AT_ONCE", 0)
-    monkeypatch.setattr("dtrain.tasks.metrics.macro._FEWEST_CLASSES_AT_ONCE", 4)
+def test_tags_are_scored_rightly_in_several_pieces(monkeypatch):
+    monkeypatch.setattr("dtrain.runtime.selected_rows._VALUES_AT_ONCE", 40)
     logits, labels = known_outputs.tags()
     collection = Metrics(MultiLabel(6), F.mse_loss, (), known_outputs.OF_TAGS, {})
     scores, expected = score_in_batches(collection, logits, labels.float(), [7]), expected_of_tags(logits, labels)

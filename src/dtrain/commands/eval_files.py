@@ -16,8 +16,8 @@ from dtrain.runtime.files import output
 from dtrain.runtime.logs import log
 from dtrain.runtime.tables import to_csv
 from dtrain.tasks import scored_samples
+from dtrain.tasks.reports import draw_curves
 from dtrain.tasks.scored_samples import ScoredSamples
-from dtrain.tasks.threshold_curves import draw_curves
 from dtrain.trackers.tensorboard import TensorBoard
 
 _EVENTS_SUFFIX = ".dtrain-eval"

@@ -1,5 +1,6 @@
 """`dtrain eval`: score a run, or pretrained weights, on every sample of a split."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -12,7 +13,6 @@ import torch
 from torch import Tensor
 
 from dtrain.commands.eval_files import FILES, write_eval_files
-from dtrain.commands.eval_intervals import find_intervals, log_intervals
 from dtrain.config import Config
 from dtrain.config.values import is_placeholder
 from dtrain.data.index.spelling import SPLITS
@@ -29,18 +29,17 @@ from dtrain.runs.parts import Objects
 from dtrain.runs.resolve import resolve
 from dtrain.runs.scored_split import ScoredSplit, split_to_score
 from dtrain.runtime.logs import configure_logging, log, track
-from dtrain.runtime.resources import release_freed_memory
 from dtrain.runtime.selected_rows import in_pieces
 from dtrain.tasks import Task
 from dtrain.tasks.base import significant_digits
 from dtrain.tasks.metrics.collection import Metrics
-from dtrain.tasks.metrics.whole_split import gather_rows
-from dtrain.tasks.one_against_rest import RANKED
+from dtrain.tasks.metrics.whole_split import SplitRows
+from dtrain.tasks.resampling import FEW_GROUPS
 from dtrain.tasks.scored_samples import ScoredSamples
 from dtrain.trackers.console import format_scores
 
 _MOST_OUTPUTS_ALWAYS_KEPT = 100_000_000  # 400 MB, or twice ImageNet's validation set
-_COPIES_OF_KEPT_OUTPUTS = 4  # at most: by batch, joined, and two for the intervals and the tables
+_COPIES_OF_KEPT_OUTPUTS = 4  # at most: on their ranks, on rank 0, and two for the intervals and the tables
 # With only these, a run's own split is scored as the run itself scored it.
 _FLAGS_THAT_KEEP_THE_OUTPUTS = {
     "data", "data_root", "metric", "topk", "batch_size", "eval_batch_size", "workers", "worker_type", "device",
@@ -63,7 +62,6 @@ class SplitResults(NamedTuple):
     split: ScoredSplit
     folder_name: str  # in RUN/eval/
     hidden_scores: set[str]
-    metrics: Metrics
     stream: Prefetcher  # it is closed, but can still read single images
     bad_samples: BadSamples
 
@@ -77,9 +75,9 @@ def evaluate_run(run: str | None, ema: bool, split: str | None, out: str | None,
         if results is None:
             return None
         scores, samples, hidden = results.scores, results.samples, results.hidden_scores
-        intervals = find_intervals(scores, samples, results.metrics, world.device)
-        log_intervals(scores, intervals, samples, hidden)
-        folder = Path(out).expanduser() if out else default_folder(run, results.folder_name)
+        intervals = {key: _interval(key, score, samples) for key, score in scores.items() if key != "count"}
+        _log_intervals(scores, intervals, samples, hidden)
+        folder = Path(out).expanduser() if out else _default_folder(run, results.folder_name)
         if folder:
             write_eval_files(folder, samples, results.indices, results.predictions, results.stream)
     remarks: dict[str, Any] = {}
@@ -92,6 +90,31 @@ def evaluate_run(run: str | None, ema: bool, split: str | None, out: str | None,
     if results.split.left_out:
         remarks["left_out"] = results.split.left_out
     return Evaluation(scores | remarks | scores, format_scores(scores, hidden))  # a user's score may end in _low too
+
+
+def _interval(key: str, score: float, samples: ScoredSamples) -> tuple[float, float]:
+    """The 95% interval of a score. One that cannot be resampled, such as a user's metric, gets NaN at both ends."""
+    if key in samples.task.uninformative_scores():  # top-5 of five classes is 100 in any sample
+        return score, score
+    bootstrap, statistic = samples.bootstrap(), samples.statistic(key)
+    # A user's loss may depend on the batches, and a user's metric may have a built-in one's name.
+    if statistic and math.isclose(bootstrap.estimate(statistic), score, rel_tol=1e-3, abs_tol=1e-6):
+        return bootstrap.interval(statistic)
+    return math.nan, math.nan
+
+
+def _log_intervals(
+    scores: dict[str, float], intervals: dict[str, tuple[float, float]], samples: ScoredSamples, hidden: set[str]
+) -> None:
+    count = samples.bootstrap().group_count
+    lines = [f"95% intervals, from resampling the {count:,} {'samples' if samples.groups is None else 'groups'}:"]
+    for key, ends in intervals.items():
+        if key not in hidden and not math.isnan(ends[0]):
+            low, high = (format_scores({key: end}).removeprefix(f"{key} ") for end in ends)
+            lines.append(f"{format_scores({key: scores[key]})} ({low} to {high})")
+    log.info("\n  ".join(lines))
+    if samples.groups is not None and count < FEW_GROUPS:
+        log.warning(f"With only {count} group(s), the intervals are rough.")
 
 
 def score_split(
@@ -122,7 +145,8 @@ def score_split(
     parts.prepare_for_evaluation(loss, config.loss, weights.header, world.device)
     metrics = parts.load_metrics(config, task, loss, Objects())
     metrics.refuse_doubts()
-    keep_outputs |= _needs_outputs(task, metrics) or len(source) * task.num_outputs <= _MOST_OUTPUTS_ALWAYS_KEPT
+    keep_outputs |= task.needs_outputs(metrics.known_keys())
+    keep_outputs |= len(source) * task.num_outputs <= _MOST_OUTPUTS_ALWAYS_KEPT
     kept_bytes = _COPIES_OF_KEPT_OUTPUTS * len(source) * task.bytes_of_a_sample() if keep_outputs else 0
     metrics.check_memory(len(source), world, besides={"each sample's outputs": kept_bytes})
 
@@ -130,7 +154,7 @@ def score_split(
     bad_samples = BadSamples(config.max_bad_samples)
     indices: list[int] = []
     predictions: list[Any] = []
-    outputs_by_batch: list[np.ndarray] = []
+    kept_outputs = SplitRows(len(source))
     arrays_by_batch: list[ScoredSamples] = []
     stream = streams.eval_stream(source, config, world, task, transform=parts.load_part("eval_transform", config))
 
@@ -140,7 +164,7 @@ def score_split(
         for batch, outputs in track(results, stream.sampler.steps, "Evaluating"):
             indices.extend(batch.indices.tolist())
             if keep_outputs:
-                outputs_by_batch.append(outputs.to("cpu", copy=True).numpy())
+                kept_outputs.add(outputs.cpu().numpy())
             else:
                 predictions.extend(task.predictions(outputs, max(config.topk)))
             arrays_by_batch.append(_as_arrays(batch, outputs, source, task, metrics))
@@ -149,8 +173,7 @@ def score_split(
     with closing(stream):
         scores = validation.score(batches(), metrics, len(source), world)
     indices, predictions, arrays_by_batch = (_gather(own, world) for own in (indices, predictions, arrays_by_batch))
-    release_freed_memory()  # what the metrics held
-    all_outputs = gather_rows(outputs_by_batch, world)
+    all_outputs = kept_outputs.gather(world)
     if world.rank != 0:
         return None
 
@@ -171,14 +194,9 @@ def score_split(
         split=chosen,
         folder_name=chosen.name if chosen.is_own else _name_of_other_data(chosen, flags),
         hidden_scores=task.uninformative_scores() - {config.best_by},
-        metrics=metrics,
         stream=stream,
         bad_samples=bad_samples,
     )
-
-
-def _needs_outputs(task: Task, metrics: Metrics) -> bool:
-    return task.likeliest(torch.zeros(1, task.num_outputs)) is None or any(map(metrics.reports, RANKED))
 
 
 def _gather(own: list[Any], world: World) -> list[Any]:
@@ -221,7 +239,7 @@ def _name_of_other_data(chosen: ScoredSplit, flags: dict[str, Any]) -> str:
     return name[:40]
 
 
-def default_folder(run: str | None, name: str) -> Path | None:
+def _default_folder(run: str | None, name: str) -> Path | None:
     """`RUN/eval/NAME`, unless the run belongs to someone else."""
     folder = inference_setup.default_out(run, "eval", name)
     return folder if folder and os.access(folder.parent.parent, os.W_OK) else None

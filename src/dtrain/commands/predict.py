@@ -5,7 +5,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from dtrain.commands import embedding_files
+import numpy as np
+
 from dtrain.config import Config
 from dtrain.data.index.class_list import read_classes
 from dtrain.data.index.formats import open_source
@@ -48,7 +49,7 @@ def predict(
         configure_logging(world.rank)
         if "data" not in flags and split is None:
             raise UserError("Give --data: the folder, manifest or shards to label. Or name the run's own --split.")
-        embedding_files.check_out(out, embeddings)
+        _check_out(out, embeddings)
         trained = inference_setup.open_weights(run, ema, flags)
         weights = trained.weights
         # Embeddings need no head, so a backbone, or a file that does not describe its head, gets a stand-in.
@@ -86,10 +87,7 @@ def predict(
         if world.rank == 0:
             if not everyones:
                 raise UserError("No image of the data is readable. Run `dtrain doctor` on it.")
-            if embeddings:
-                embedding_files.write(file, everyones, format or _format_by_name(out))
-            else:
-                _write(file, everyones, task, format or _format_by_name(out))
+            _write(file, everyones, None if embeddings else task, format or _format_by_name(out))
             file.flush()
     if out:
         log.info(f"Wrote {out}")
@@ -119,6 +117,15 @@ def _task_of(weights: Weights, config: Config) -> Task:
     return task_named(config.task or "classification")(num_outputs, names)
 
 
+def _check_out(out: str | None, embeddings: bool) -> None:
+    """Refuse a file name that promises another format than the file would have."""
+    name = (out or "").lower()
+    if embeddings and name.endswith((".npy", ".pt", ".pth", ".safetensors", ".parquet")):
+        raise UserError(f"--out {out}: embeddings are written with their keys. End the name in .npz, .csv or .jsonl.")
+    if not embeddings and name.endswith(".npz"):
+        raise UserError(f"--out {out}: only --embeddings are written as .npz. Add that flag, or end the name in .csv.")
+
+
 def _format_by_name(out: str | None) -> str:
     name = (out or "").lower()
     if name.endswith(".npz"):
@@ -126,11 +133,23 @@ def _format_by_name(out: str | None) -> str:
     return "jsonl" if name.endswith((".jsonl", ".ndjson", ".json")) else "csv"
 
 
-def _write(file: BinaryIO, keyed: list[tuple[str, Any]], task: Task, format: str) -> None:
-    if format == "jsonl":
-        for key, prediction in keyed:
-            file.write(to_json({"key": key} | task.prediction_record(prediction)).encode() + b"\n")
-    else:
-        _, first = keyed[0]
-        file.write(to_csv([["key", *task.prediction_row(first)]]))
-        file.write(to_csv([key, *task.prediction_row(prediction).values()] for key, prediction in keyed))
+def _write(file: BinaryIO, keyed: list[tuple[str, Any]], task: Task | None, format: str) -> None:
+    """Write each image's key with its prediction, or without a `task` with its embedding."""
+    if format == "npz":
+        keys, vectors = zip(*keyed, strict=True)
+        np.savez(file, keys=np.array(keys), embeddings=np.stack(vectors))
+        return
+    for number, (key, result) in enumerate(keyed):
+        if format == "jsonl":
+            record = task.prediction_record(result) if task else {"embedding": _shortest(result)}
+            file.write(to_json({"key": key} | record).encode() + b"\n")
+            continue
+        row = task.prediction_row(result) if task else {f"embedding_{n}": x for n, x in enumerate(_shortest(result))}
+        if number == 0:
+            file.write(to_csv([["key", *row]]))
+        file.write(to_csv([[key, *row.values()]]))
+
+
+def _shortest(vector: np.ndarray) -> list[float]:
+    """With the fewest digits that give the same float32."""
+    return [float(text) for text in vector.astype(str)]

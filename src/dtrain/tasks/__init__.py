@@ -8,7 +8,10 @@ import functools
 import importlib
 import pkgutil
 
+import numpy as np
+
 from dtrain.config import DataConfig
+from dtrain.config.labels import UNKNOWN
 from dtrain.errors import UserError, did_you_mean
 from dtrain.tasks.base import LabelledData, Task
 
@@ -44,10 +47,17 @@ def with_label_form(config: DataConfig) -> DataConfig:
 
 def choose_task(config: DataConfig, data: LabelledData) -> type[Task]:
     """The task that `--task` names, or else the one that the training set's labels suit."""
-    if config.task:
-        return task_named(config.task)
-    suitable = [task for task in known_tasks().values() if task.suits(config, data)]
-    if len(suitable) != 1:
-        names = [task.name for task in suitable] or list(known_tasks())
-        raise UserError(f"Cannot tell what the labels of {data.name} mean. Give --task {' or '.join(names)}.")
-    return suitable[0]
+    name = config.task or _suitable_task(config, data)
+    if not name:
+        raise UserError(f"Cannot tell what the labels of {data.name} mean. Give --task {' or '.join(known_tasks())}.")
+    return task_named(name)
+
+
+def _suitable_task(config: DataConfig, data: LabelledData) -> str | None:
+    if data.label_form:
+        return {"tags": "multi-label", "numbers": "regression"}.get(data.label_form)
+    if data.classes or config.classes or config.num_classes:
+        return "classification"
+    if data.labels.ndim == 2:  # a vector of zeros and ones could be tags or a class too
+        return None if np.isin(data.labels, (1, 0, UNKNOWN)).all() else "regression"
+    return "regression" if data.labels.dtype.kind == "f" else "classification"

@@ -21,12 +21,13 @@ from dtrain.config import DataConfig, OptimConfig
 from dtrain.config.labels import LabelForm
 from dtrain.errors import UserError, did_you_mean
 from dtrain.tasks.metrics.base import Metric
-from dtrain.tasks.one_against_rest import OneAgainstRest
+from dtrain.tasks.one_against_rest import RANKED, OneAgainstRest
 from dtrain.tasks.resampling import Statistic
 
 # (outputs, targets) -> the mean over the samples given. Being a plain mean is what lets ranks and micro-batches
 # each take a part of a batch, and add up to exactly the whole.
 Loss = Callable[[Tensor, Tensor], Tensor]
+LOWER_IS_BETTER = ("loss", "mae", "rmse", "ece")  # among the built-in scores
 
 
 class LabelledData(Protocol):
@@ -73,12 +74,7 @@ class Task(ABC):
         self.num_outputs = num_outputs  # the size of the model's head
         self.class_names = list(class_names)
 
-    # Choosing and building the task.
-
-    @classmethod
-    def suits(cls, config: DataConfig, data: LabelledData) -> bool:
-        """Whether these labels mean this task even without `--task`."""
-        return False
+    # Building the task.
 
     @classmethod
     @abstractmethod
@@ -138,10 +134,7 @@ class Task(ABC):
 
     def describe_labels(self, labels: Mapping[str, np.ndarray]) -> list[str]:
         """Lines that sum up each split's labels, for `dtrain doctor`."""
-        return [
-            f"{split} targets: {values.min():g} to {values.max():g}, mean {values.mean():g}"
-            for split, values in labels.items()
-        ]
+        return [f"{split} {self.summarize_labels(values)}" for split, values in labels.items()]
 
     # Outputs, losses and metrics.
 
@@ -161,6 +154,10 @@ class Task(ABC):
         """Each sample's likeliest class and its probability, where those can stand in for all its outputs."""
         return None
 
+    def needs_outputs(self, keys: Sequence[str]) -> bool:
+        """Whether the scores `keys` take more of a sample than `likeliest` gives."""
+        return self.likeliest(torch.zeros(1, self.num_outputs)) is None or any(key in RANKED for key in keys)
+
     def check_loss_name(self, name: str) -> None:
         if name not in self.loss_names:
             raise UserError(
@@ -178,11 +175,7 @@ class Task(ABC):
 
     @abstractmethod
     def default_metrics(self, topk: Sequence[int]) -> list[Metric]:
-        """What every run reports besides the loss."""
-
-    def named_metrics(self, names: Sequence[str]) -> list[Metric]:
-        """The metrics that `--metric` asked for. Each name is one of `metric_names`."""
-        return []
+        """The means over samples that every run reports besides the loss."""
 
     def uninformative_scores(self) -> set[str]:
         """Scores that are recorded, but not worth showing on the console."""
@@ -205,7 +198,7 @@ class Task(ABC):
     def statistic(
         self, key: str, labels: np.ndarray, outputs: np.ndarray | None, likeliest: np.ndarray | None
     ) -> Statistic | None:
-        """Any other built-in score under weights. Without one, its interval comes from scoring each resample anew."""
+        """Any of `metric_names` that is no macro average, as a function of the samples' weights."""
         return None
 
     # Predictions.

@@ -12,7 +12,7 @@ from torch import Tensor
 from dtrain.config import DataConfig, OptimConfig
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.selected_rows import in_pieces
-from dtrain.tasks import class_reports
+from dtrain.tasks import reports
 from dtrain.tasks.base import (
     Analysis,
     ClassWeights,
@@ -24,16 +24,15 @@ from dtrain.tasks.base import (
     significant_digits,
 )
 from dtrain.tasks.metrics.base import Metric, TopK
-from dtrain.tasks.metrics.calibration import CalibrationError, calibration_gaps
-from dtrain.tasks.metrics.macro import MacroAverages
 from dtrain.tasks.one_against_rest import COUNTED, LIKELIEST, RANKED, SingleClasses
 from dtrain.tasks.resampling import Statistic, weighted_means
 
 _MOST_IMPLIED_CLASSES = 1_000_000
 _MOST_CLASSES_SHOWN = 10
+_CONFIDENCE_BINS = 15
 
 
-class Ranking(NamedTuple):
+class TopClasses(NamedTuple):
     """The likeliest classes of one sample, the likeliest first."""
 
     classes: list[int]
@@ -56,14 +55,6 @@ class Classification(Task):
     def __init__(self, num_outputs: int, class_names: Sequence[str] = ()) -> None:
         unnamed = [str(number) for number in range(len(class_names), num_outputs)]
         super().__init__(num_outputs, [*class_names, *unnamed])
-
-    @classmethod
-    def suits(cls, config: DataConfig, data: LabelledData) -> bool:
-        if data.label_form:
-            return False
-        if data.classes or config.classes or config.num_classes:
-            return True
-        return data.labels.ndim == 1 and data.labels.dtype.kind != "f"
 
     @classmethod
     def for_data(cls, config: DataConfig, data: LabelledData, class_list: Sequence[str]) -> Self:
@@ -96,24 +87,20 @@ class Classification(Task):
                 "names or as numbers from 0. For targets that are quantities, give --task regression. "
                 "If 1, 0 and -1 mean present, absent and unknown, give --task multi-label."
             )
-        is_named = self.class_names[0] != "0"
-        if is_named and labels[row] == self.num_outputs:  # a larger head would hide that every name is one place off
-            return row, (
-                f"has the label {labels[row]:g}, but the head has {self.num_outputs} classes, numbered from 0. "
-                f"If the labels count from 1, give --classes FILE with numbered lines: `1 {self.class_names[0]}` and "
-                "so on. Otherwise correct the label, --num-classes or --classes."
-            )
         return row, (
             f"has the label {labels[row]:g}, but the head has {self.num_outputs} classes, numbered from 0. "
-            "Correct the label, --num-classes or --classes; for float targets give --task regression."
+            f"If the labels count from 1, give --classes FILE with numbered lines: `1 {self.class_names[0]}` and so "
+            "on. Otherwise correct the label, --num-classes or --classes; for float targets give --task regression."
         )
 
     def strata(self, labels: np.ndarray) -> np.ndarray:
         return labels.astype(np.int64)
 
     def absent_classes(self, labels: np.ndarray) -> list[str]:
-        counts = np.bincount(labels.astype(np.int64), minlength=self.num_outputs)
-        return [self.class_names[number] for number in np.flatnonzero(counts == 0).tolist()]
+        return [self.class_names[number] for number in np.flatnonzero(self._counts(labels) == 0).tolist()]
+
+    def _counts(self, labels: np.ndarray) -> np.ndarray:
+        return np.bincount(labels.astype(np.int64), minlength=self.num_outputs)
 
     def mixed_targets(self, labels: Tensor, partners: Tensor, own_share: Tensor) -> Tensor:
         return super().mixed_targets(
@@ -129,12 +116,12 @@ class Classification(Task):
     def summarize_labels(self, labels: np.ndarray | None) -> str:
         names = self.class_names[: self.num_outputs]
         if labels is not None:
-            counts = np.bincount(labels.astype(np.int64), minlength=len(names))
-            names = [f"{name} ({count:,})" for name, count in zip(names, counts.tolist(), strict=False)]
+            names = [f"{name} ({count:,})" for name, count in zip(names, self._counts(labels).tolist(), strict=False)]
         return f"classes: {abbreviate(names, most=_MOST_CLASSES_SHOWN)}"
 
     def describe_labels(self, labels: Mapping[str, np.ndarray]) -> list[str]:
-        return class_reports.count_table(labels, self.class_names)
+        counts = {split: self._counts(values) for split, values in labels.items()}
+        return reports.count_table(counts, self.class_names)
 
     def probabilities(self, outputs: Tensor) -> Tensor:
         # In float32, every confident prediction would round to 1, and tie with the others in a ranking.
@@ -157,7 +144,7 @@ class Classification(Task):
 
     def _class_weights(self, config: OptimConfig, data: LabelledData) -> Tensor | None:
         if config.balance_loss:
-            counts = np.bincount(data.labels.astype(np.int64), minlength=self.num_outputs)
+            counts = self._counts(data.labels)
             mean_count = counts.sum() / np.count_nonzero(counts)  # makes the training set's mean weight 1
             return torch.from_numpy(mean_count / np.maximum(counts, 1)).float()
         return given_weights(config, self.num_outputs)
@@ -168,18 +155,11 @@ class Classification(Task):
     def default_metrics(self, topk: Sequence[int]) -> list[Metric]:
         return [TopK(sorted({1, 5, *topk}))]
 
-    def named_metrics(self, names: Sequence[str]) -> list[Metric]:
-        if self.num_outputs < 2:
-            raise UserError(f"--metric {names[0]} needs at least two classes, and the data has one. Leave it out.")
-        averaged = [name for name in names if name != "ece"]
-        metrics: list[Metric] = [MacroAverages(averaged, self)] if averaged else []
-        return [*metrics, CalibrationError(self)] if "ece" in names else metrics
-
     def uninformative_scores(self) -> set[str]:
         return {"top5"} if self.num_outputs <= 5 else set()
 
     def trivial_scores(self, labels: np.ndarray) -> tuple[str, dict[str, float]]:
-        counts = np.bincount(labels.astype(np.int64))
+        counts = self._counts(labels)
         share, present = float(counts.max() / len(labels)), int(np.count_nonzero(counts))
         if present < 2:
             return "", {}
@@ -198,33 +178,35 @@ class Classification(Task):
     def statistic(
         self, key: str, labels: np.ndarray, outputs: np.ndarray | None, likeliest: np.ndarray | None
     ) -> Statistic | None:
+        """The expected calibration error: the gap between confidence and accuracy, over bins of confidence."""
         if key != "ece" or likeliest is None:
             return None
-        gaps = calibration_gaps(likeliest, labels)
+        confidences = likeliest["probability"]
+        bins = np.minimum(np.nan_to_num(confidences * _CONFIDENCE_BINS).astype(np.int64), _CONFIDENCE_BINS - 1)
+        gaps = np.eye(_CONFIDENCE_BINS)[bins] * (confidences - (likeliest["class"] == labels))[:, None]
         return Statistic(lambda weights: 100 * np.abs(weighted_means(gaps, weights)).sum(0), low=0, high=100)
 
-    def predictions(self, outputs: Tensor, top: int) -> list[Ranking]:
+    def predictions(self, outputs: Tensor, top: int) -> list[TopClasses]:
         probabilities, classes = outputs.softmax(1).topk(min(top, self.num_outputs))
         return [
-            Ranking(numbers, [significant_digits(chance) for chance in chances])
+            TopClasses(numbers, [significant_digits(chance) for chance in chances])
             for numbers, chances in zip(classes.tolist(), probabilities.tolist(), strict=True)
         ]
 
-    def prediction_record(self, prediction: Ranking) -> dict[str, Any]:
+    def prediction_record(self, prediction: TopClasses) -> dict[str, Any]:
         names = [self.class_names[number] for number in prediction.classes]
         return {"classes": names, "probabilities": prediction.probabilities}
 
-    def prediction_row(self, prediction: Ranking) -> dict[str, Any]:
+    def prediction_row(self, prediction: TopClasses) -> dict[str, Any]:
         row: dict[str, Any] = {}
         for place, (number, probability) in enumerate(zip(*prediction, strict=True), 1):
             row[f"class_{place}"] = self.class_names[number]
             row[f"probability_{place}"] = probability
         return row
 
-    def analyse(self, keys: Sequence[str], labels: np.ndarray, predictions: Sequence[Ranking]) -> Analysis:
-        guesses = np.array([ranking.classes[0] for ranking in predictions])
-        confidences = np.array([ranking.probabilities[0] for ranking in predictions])
-        return class_reports.analyse(keys, labels, guesses, confidences, self.class_names)
+    def analyse(self, keys: Sequence[str], labels: np.ndarray, predictions: Sequence[TopClasses]) -> Analysis:
+        likeliest = np.array([(said.classes[0], said.probabilities[0]) for said in predictions], LIKELIEST)
+        return reports.analyse_classes(keys, SingleClasses(self.num_outputs, labels, None, likeliest), self.class_names)
 
     def label_doubts(self, outputs: Tensor, labels: np.ndarray) -> np.ndarray:
         """The probability of the likeliest other class, less that of the label."""

@@ -13,7 +13,7 @@ from dtrain.config import DataConfig, OptimConfig
 from dtrain.config.labels import UNKNOWN
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.selected_rows import in_pieces
-from dtrain.tasks import tag_reports
+from dtrain.tasks import reports
 from dtrain.tasks.base import (
     Analysis,
     ClassWeights,
@@ -25,9 +25,8 @@ from dtrain.tasks.base import (
     significant_digits,
 )
 from dtrain.tasks.metrics.base import Metric
-from dtrain.tasks.metrics.macro import MacroAverages
 from dtrain.tasks.one_against_rest import Tags
-from dtrain.tasks.tag_reports import SCORES, count_by_class
+from dtrain.tasks.reports import TAG_SCORES, count_by_class
 
 _MOST_CLASSES_SHOWN = 10
 _TAG_SEPARATOR = "|"  # in the tables that dtrain writes
@@ -45,14 +44,10 @@ class MultiLabel(Task):
     label_dtype = torch.float32
     loss_names = ("bce",)
     default_best_by = "average_precision"
-    metric_names = SCORES
+    metric_names = TAG_SCORES
 
     def __init__(self, num_outputs: int, class_names: Sequence[str] = ()) -> None:
         super().__init__(num_outputs, class_names or [str(number) for number in range(num_outputs)])
-
-    @classmethod
-    def suits(cls, config: DataConfig, data: LabelledData) -> bool:
-        return data.label_form == "tags"
 
     @classmethod
     def for_data(cls, config: DataConfig, data: LabelledData, class_list: Sequence[str]) -> Self:
@@ -136,7 +131,12 @@ class MultiLabel(Task):
         return line
 
     def describe_labels(self, labels: Mapping[str, np.ndarray]) -> list[str]:
-        return tag_reports.count_table(labels, self.class_names)
+        columns = {}
+        for split, values in labels.items():
+            columns[split], unknown = count_by_class(values, 1), count_by_class(values, UNKNOWN)
+            if unknown.any():
+                columns[f"{split} unknown"] = unknown
+        return reports.count_table(columns, self.class_names)
 
     def probabilities(self, outputs: Tensor) -> Tensor:
         return outputs.double().sigmoid()
@@ -157,10 +157,7 @@ class MultiLabel(Task):
         return partial(_divergence, temperature=temperature)
 
     def default_metrics(self, topk: Sequence[int]) -> list[Metric]:
-        return [MacroAverages(["average_precision"], self)]
-
-    def named_metrics(self, names: Sequence[str]) -> list[Metric]:
-        return [MacroAverages(names, self)]
+        return []
 
     def trivial_scores(self, labels: np.ndarray) -> tuple[str, dict[str, float]]:
         positives, known = count_by_class(labels, 1), len(labels) - count_by_class(labels, UNKNOWN)
@@ -173,7 +170,7 @@ class MultiLabel(Task):
         is_present = count_by_class(labels, 1) > 0
         if key == "auroc" and not count_by_class(labels, 0)[is_present].any():
             return "in which no class is both present and absent"
-        return "without any tag" if key in SCORES and not is_present.any() else ""
+        return "without any tag" if key in TAG_SCORES and not is_present.any() else ""
 
     def one_against_rest(
         self, labels: np.ndarray, outputs: np.ndarray | None, likeliest: np.ndarray | None
@@ -197,7 +194,7 @@ class MultiLabel(Task):
         return {"tags": _TAG_SEPARATOR.join(record["tags"]), **chances}
 
     def analyse(self, keys: Sequence[str], labels: np.ndarray, predictions: Sequence[np.ndarray]) -> Analysis:
-        return tag_reports.analyse(keys, labels, np.stack(predictions), self.class_names)
+        return reports.analyse_tags(keys, Tags(self.num_outputs, labels, np.stack(predictions)), self.class_names)
 
     def label_doubts(self, outputs: Tensor, labels: np.ndarray) -> np.ndarray:
         """The probability that a known value is wrong, less that it is right, for the sample's most doubtful class."""

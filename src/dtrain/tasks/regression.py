@@ -1,8 +1,7 @@
 """One float target for each sample, or several."""
 
 import math
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -11,14 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dtrain.config import DataConfig, OptimConfig
-from dtrain.config.labels import UNKNOWN
 from dtrain.config.sections import DEFAULT_TEMPERATURE
 from dtrain.errors import UserError, abbreviate
-from dtrain.runtime.logs import log
 from dtrain.tasks.base import Analysis, LabelledData, Loss, Losses, Task, significant_digits
 from dtrain.tasks.metrics.base import Metric, SampleMean
-from dtrain.tasks.metrics.whole_split import WholeSplit
-from dtrain.tasks.resampling import Bootstrap, Statistic, weighted_means
+from dtrain.tasks.resampling import Statistic, weighted_means
 
 _LOSSES: dict[str, Loss] = {"huber": F.huber_loss, "l1": F.l1_loss, "mse": F.mse_loss}
 _MOST_TARGETS_SHOWN = 10
@@ -37,16 +33,6 @@ class Regression(Task):
         super().__init__(num_outputs, class_names)
         self._label_shape = (num_outputs,) if num_outputs > 1 else ()
         self._target_names = self.class_names or [str(number) for number in range(num_outputs)]
-
-    @classmethod
-    def suits(cls, config: DataConfig, data: LabelledData) -> bool:
-        if data.label_form:
-            return data.label_form == "numbers"
-        if data.classes or config.classes or config.num_classes:
-            return False
-        if data.labels.ndim == 2:  # a vector of zeros and ones could be tags or a class too
-            return not np.isin(data.labels, (1, 0, UNKNOWN)).all()
-        return bool(data.labels.dtype.kind == "f")
 
     @classmethod
     def for_data(cls, config: DataConfig, data: LabelledData, class_list: Sequence[str]) -> Self:
@@ -85,11 +71,6 @@ class Regression(Task):
         ]
         return f"targets: {abbreviate(ranges, most=_MOST_TARGETS_SHOWN)}"
 
-    def describe_labels(self, labels: Mapping[str, np.ndarray]) -> list[str]:
-        if not self._label_shape:
-            return super().describe_labels(labels)
-        return [f"{split} {self.summarize_labels(values)}" for split, values in labels.items()]
-
     def outputs_from(self, logits: Tensor) -> Tensor:
         # Against [N] targets, [N, 1] outputs would broadcast to [N, N] and give a plausible, wrong loss.
         return logits.float().reshape(len(logits), *self._label_shape)
@@ -106,17 +87,6 @@ class Regression(Task):
     def default_metrics(self, topk: Sequence[int]) -> list[Metric]:
         return [SampleMean("mae", F.l1_loss, higher_is_better=False)]
 
-    def named_metrics(self, names: Sequence[str]) -> list[Metric]:
-        return [WholeSplit(name, partial(self._score, name), self, higher_is_better=name == "r2") for name in names]
-
-    def _score(self, key: str, outputs: Tensor, labels: Tensor) -> float:
-        """With several targets, each is scored by itself and the scores are averaged, as in scikit-learn."""
-        lack = self.why_undefined(key, labels.numpy())
-        if lack:
-            log.warning(f"{key} is not defined on a split {lack}, and is reported as nan.")
-        statistic = self.statistic(key, labels.numpy(), outputs.numpy(), None)
-        return Bootstrap(len(labels)).estimate(statistic) if statistic and not lack else math.nan
-
     def why_undefined(self, key: str, labels: np.ndarray) -> str:
         return "whose targets are all equal" if key == "r2" and not np.ptp(labels, 0).all() else ""
 
@@ -127,6 +97,7 @@ class Regression(Task):
     def statistic(
         self, key: str, labels: np.ndarray, outputs: np.ndarray | None, likeliest: np.ndarray | None
     ) -> Statistic | None:
+        """With several targets, each is scored by itself and the scores are averaged, as in scikit-learn."""
         if outputs is None:
             return None
         targets = labels.reshape(len(labels), -1).astype(np.float64)

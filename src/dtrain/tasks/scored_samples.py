@@ -14,7 +14,6 @@ from dtrain.errors import UserError
 from dtrain.runtime.files import DAMAGED_ARRAYS
 from dtrain.runtime.selected_rows import in_pieces
 from dtrain.tasks import Task, task_named
-from dtrain.tasks.macro_statistics import MacroStatistics
 from dtrain.tasks.one_against_rest import OneAgainstRest
 from dtrain.tasks.resampling import Bootstrap, Statistic, mean_of
 
@@ -61,29 +60,13 @@ class ScoredSamples:
             values = self.scores[key]
             is_accuracy = key.startswith("top")
             return mean_of(values, low=0 if values.min() >= 0 else -math.inf, high=100 if is_accuracy else math.inf)
-        macro_average = self._macro_statistics.statistic(key) if self._macro_statistics else None
+        macro_average = self.one_against_rest.statistic(key) if self.one_against_rest else None
         return macro_average or self.task.statistic(key, self.labels, self.outputs, self.likeliest)
 
     @cached_property
     def one_against_rest(self) -> OneAgainstRest | None:
         split = self.task.one_against_rest(self.labels, self.outputs, self.likeliest)
         return split if split and split.is_finite() else None
-
-    @cached_property
-    def _macro_statistics(self) -> MacroStatistics | None:
-        return MacroStatistics(self.one_against_rest) if self.one_against_rest else None
-
-    def take(self, rows: np.ndarray) -> "ScoredSamples":
-        """Some of the samples, or all in another order."""
-        return ScoredSamples(
-            task=self.task,
-            keys=self.keys[rows],
-            groups=None if self.groups is None else self.groups[rows],
-            labels=self.labels[rows],
-            outputs=None if self.outputs is None else self.outputs[rows],
-            scores={key: values[rows] for key, values in self.scores.items()},
-            likeliest=None if self.likeliest is None else self.likeliest[rows],
-        )
 
     @classmethod
     def joined(cls, parts: Sequence["ScoredSamples"]) -> "ScoredSamples":

@@ -53,11 +53,12 @@ def compare(places: Sequence[str], settings: CompareConfig, eval_flags: dict[str
 
     if settings.paired and len(rows) == 1:
         raise UserError("--paired needs two rows, and these runs make one. Add --each-run, or name more runs.")
+    out = Path(settings.out or _default_out(places, runs)).expanduser()
     if settings.paired or settings.out_of_fold:
-        _add_intervals(comparison, settings, eval_flags, places)
+        by_sample.add_intervals(comparison, settings, eval_flags, out)
     elif settings.paired is None and len(rows) == len(runs) == 2:
         try:
-            _add_intervals(comparison, replace(settings, paired=True), eval_flags, places)
+            by_sample.add_intervals(comparison, replace(settings, paired=True), eval_flags, out)
         except UserError as error:  # nobody asked for the difference, so the table must not fail for it
             log.warning(f"There is no paired difference. {error}")
     _print(comparison, settings)
@@ -101,14 +102,6 @@ def _check_same_folds(rows: list[Row]) -> None:
 def _fold_shares(row: Row) -> frozenset[tuple[int | None, float]]:
     counts = Counter(run.fold for run in row.runs)
     return frozenset((fold, count / len(row.runs)) for fold, count in counts.items())
-
-
-def _add_intervals(
-    comparison: Comparison, settings: CompareConfig, eval_flags: dict[str, Any], places: Sequence[str]
-) -> None:
-    runs = [run for row in comparison.rows for run in row.runs]
-    out = Path(settings.out or _default_out(places, runs)).expanduser()
-    by_sample.add_intervals(comparison, settings, eval_flags, out)
 
 
 def _default_out(places: Sequence[str], runs: list[StoredRun]) -> Path:

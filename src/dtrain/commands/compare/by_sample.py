@@ -1,13 +1,12 @@
 """The parts of a comparison that need each sample's outputs."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from dtrain.commands.compare.out_of_fold import check_folds, write_out_of_fold
 from dtrain.commands.compare.pooling import paired_differences, pool_of
-from dtrain.commands.compare.predictions import Predictions
+from dtrain.commands.compare.predictions import samples_of
 from dtrain.commands.compare.report import Comparison
 from dtrain.commands.compare.stored_runs import StoredRun
 from dtrain.config.comparing import CompareConfig
@@ -32,7 +31,7 @@ def add_missing_scores(runs: Sequence[StoredRun], keys: Sequence[str], split: st
     for run in runs:
         missing = [key for key in keys if key not in run.scores and key in built_in[run]]
         if missing and run.scores:
-            samples = Predictions(split, eval_flags).of(run, with_outputs=any(key in RANKED for key in missing))
+            samples = samples_of(run, split, eval_flags, with_outputs=any(key in RANKED for key in missing))
             for key in missing:
                 statistic = samples.statistic(key)
                 run.scores[key] = samples.bootstrap().estimate(statistic) if statistic else None
@@ -40,7 +39,6 @@ def add_missing_scores(runs: Sequence[StoredRun], keys: Sequence[str], split: st
 
 def add_intervals(comparison: Comparison, settings: CompareConfig, eval_flags: dict[str, Any], out: Path) -> None:
     """Fill in what `--out-of-fold` and `--paired` ask for. Only two rows' outputs are in memory at a time."""
-    predictions = Predictions(settings.split, eval_flags)
     rows = [row for row in comparison.rows if all(run.scores for run in row.runs)]
     if not rows or rows[0] is not comparison.rows[0]:
         raise UserError(f"Some runs of {comparison.rows[0].name} have no {settings.split} scores. Name the other runs.")
@@ -50,11 +48,11 @@ def add_intervals(comparison: Comparison, settings: CompareConfig, eval_flags: d
         refuse_to_replace([out / "out_of_fold.csv", out / "mislabelled.csv"], eval_flags, *of_runs)
 
     ranks = any(key in RANKED for key in comparison.keys)
-    first = pool_of(rows[0], predictions, with_outputs=ranks or settings.out_of_fold)
+    first = pool_of(rows[0], settings.split, eval_flags, with_outputs=ranks or settings.out_of_fold)
     if settings.out_of_fold:
         comparison.suspects = write_out_of_fold(first, out)
     for row in rows:
-        pool = first if row is rows[0] else pool_of(row, predictions, with_outputs=ranks)
+        pool = first if row is rows[0] else pool_of(row, settings.split, eval_flags, with_outputs=ranks)
         if settings.out_of_fold:
             row.out_of_fold = {key: pool.estimate(key) for key in comparison.keys}
         if settings.paired and pool is not first:
@@ -66,7 +64,3 @@ def add_intervals(comparison: Comparison, settings: CompareConfig, eval_flags: d
     groups = first.samples.bootstrap().group_count
     if groups < FEW_GROUPS:
         log.warning(f"With only {groups} independent group(s) or sample(s), the intervals are rough.")
-    estimates = [pair for row in rows for pair in (*row.out_of_fold.items(), *row.difference.items())]
-    without = dict.fromkeys(key for key, estimate in estimates if math.isnan(estimate.value))
-    if without:
-        log.info(f"No interval for {', '.join(without)}: that takes a built-in score, and finite outputs.")

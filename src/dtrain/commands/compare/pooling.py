@@ -9,10 +9,11 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from dtrain.commands.compare.predictions import Predictions
+from dtrain.commands.compare.predictions import samples_of
 from dtrain.commands.compare.rows import Estimate, Row
 from dtrain.errors import UserError
 from dtrain.tasks.resampling import Bootstrap, Statistic, difference
@@ -23,19 +24,19 @@ class Pool:
     """Every sample that any of `repeats` has scored, sorted by key, so that pools of the same samples line up.
 
     Attributes:
-        samples: Each sample once, without outputs.
+        samples: Each sample once, without outputs or scores.
         coverage: For each, the share of the repeats that have it. That is below 1 if they drew other validation sets.
     """
 
     def __init__(self, repeats: Sequence[ScoredSamples], name: str) -> None:
         self.name = name
         self._repeats = repeats
-        if len({_meaning(repeat) for repeat in repeats}) > 1:
-            raise UserError(f"The runs of {name} have different classes. Train them all on the same data.")
         everything = ScoredSamples.joined([replace(repeat, outputs=None, scores={}) for repeat in repeats])
         names = np.concatenate([_distinct_names(repeat.keys) for repeat in repeats])
         _, firsts, places, counts = np.unique(names, return_index=True, return_inverse=True, return_counts=True)
-        self.samples = everything.take(firsts)
+        groups = None if everything.groups is None else everything.groups[firsts]
+        keys, labels = everything.keys[firsts], everything.labels[firsts]
+        self.samples = ScoredSamples(everything.task, keys, groups, labels, outputs=None, scores={})
         self.coverage = counts / len(repeats)
         self._places = np.split(places, np.cumsum([len(repeat.keys) for repeat in repeats])[:-1])
         if not np.array_equal(self.samples.labels[places], everything.labels):
@@ -50,12 +51,7 @@ class Pool:
         def mean(weights: np.ndarray) -> np.ndarray:
             return np.mean([part.of_weights(weights[own]) for part, own in zip(parts, self._places, strict=True)], 0)
 
-        return replace(
-            parts[0],
-            of_weights=mean,
-            low=min(part.low for part in parts),
-            work=sum(max(part.work, len(own)) for part, own in zip(parts, self._places, strict=True)),
-        )
+        return replace(parts[0], of_weights=mean, low=min(part.low for part in parts))
 
     def estimate(self, key: str) -> Estimate:
         return _estimate(self.samples.bootstrap(), self.statistic(key))
@@ -72,13 +68,15 @@ class Pool:
         return total
 
 
-def pool_of(row: Row, predictions: Predictions, with_outputs: bool) -> Pool:
+def pool_of(row: Row, split: str, eval_flags: dict[str, Any], with_outputs: bool) -> Pool:
     """It evaluates the row's runs, if that has not been done."""
     repeats = defaultdict(list)
     for run in row.runs:
-        is_a_part = predictions.split == "val" and run.fold is not None
-        repeats[run.seeds if is_a_part else run.folder].append(predictions.of(run, with_outputs))
-    return Pool([_joined_folds(folds, row.name) for folds in repeats.values()], row.name)
+        is_a_part = split == "val" and run.fold is not None
+        repeats[run.seeds if is_a_part else run.folder].append(samples_of(run, split, eval_flags, with_outputs))
+    if len({_meaning(fold) for folds in repeats.values() for fold in folds}) > 1:
+        raise UserError(f"The runs of {row.name} have different classes. Train them all on the same data.")
+    return Pool([ScoredSamples.joined(folds) for folds in repeats.values()], row.name)
 
 
 def paired_differences(pool: Pool, baseline: Pool, keys: Sequence[str]) -> dict[str, Estimate]:
@@ -104,12 +102,6 @@ def _estimate(bootstrap: Bootstrap, statistic: Statistic | None) -> Estimate:
     if statistic is None:
         return Estimate(math.nan, math.nan, math.nan)
     return Estimate(bootstrap.estimate(statistic), *bootstrap.interval(statistic))
-
-
-def _joined_folds(folds: list[ScoredSamples], name: str) -> ScoredSamples:
-    if len({_meaning(fold) for fold in folds}) > 1:
-        raise UserError(f"The folds of {name} have different classes. Train them all on the same data.")
-    return ScoredSamples.joined(folds)
 
 
 def _meaning(samples: ScoredSamples) -> tuple[str, int, tuple[str, ...]]:

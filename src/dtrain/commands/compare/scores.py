@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from dtrain.commands.compare.stored_runs import StoredRun
 from dtrain.config.values import score_key
-
-_LOWER_IS_BETTER = ("loss", "mae", "rmse", "ece")
+from dtrain.tasks.base import LOWER_IS_BETTER
 
 
 def choose_scores(runs: Sequence[StoredRun], asked: Sequence[str]) -> list[str]:
@@ -41,4 +40,4 @@ def higher_is_better(key: str, runs: Sequence[StoredRun], best_mode: str | None)
     for run in runs:
         if run.best_mode and score_key(run.best_by) == score_key(key):
             return run.best_mode == "max"
-    return key not in _LOWER_IS_BETTER
+    return key not in LOWER_IS_BETTER

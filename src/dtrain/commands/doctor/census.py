@@ -7,9 +7,9 @@ of training. With `--group-field`, a group that two splits share is a leak too.
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,7 @@ from dtrain.runs.trained import find_weights
 from dtrain.runtime.logs import log, track
 
 _SAMPLES_PER_CHUNK = 256  # what a thread reads at a time, and one tick of the progress bar
-_MOST_LISTED = 100  # of the leaks, and of the constant images
+_MOST_LISTED = 100  # of the classes, and of the groups
 _LEVELS = np.arange(256) / 255  # the value of each byte, on the scale of --mean and --std
 
 
@@ -41,16 +41,17 @@ class _Row(NamedTuple):
     label: float | np.ndarray
     height: int
     width: int
-    digest: int  # of its stored bytes, where no table has that already
+    digest: int
     is_constant: bool  # whether all its pixels are the same
 
 
-class _Tally(NamedTuple):
+@dataclass
+class _Tally:
     """What was found in some samples."""
 
-    rows: list[_Row]
-    unreadable: list[str]  # a message for each sample that could not be read
-    moments: np.ndarray  # [2, channels]: the sum of `_moments` over the rows, or 0 if there are none
+    rows: list[_Row] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)  # a message for each sample that could not be read
+    moments: Any = 0  # [2, channels]: the sum of `_moments` over the rows
 
 
 def take_census(config: Config, world: World) -> int:
@@ -67,13 +68,9 @@ def take_census(config: Config, world: World) -> int:
     pixel_range = decide_pixel_range(config, train, of_weights, survey(train, world), is_new_run=True)
     config = replace(config, pixel_range=pixel_range)
 
-    tallies, digests = {}, {}
+    tallies = {}
     for split, source in sources.items():
-        in_table = read_digests(source, world)
-        tallies[split] = tally = _tally_split(split, source, config, world, must_hash=in_table is None)
-        digests[split] = {row.position: row.digest for row in tally.rows}
-        if in_table is not None:
-            digests[split] = {position: int(in_table[position]) for position in digests[split]}
+        tallies[split] = _tally_split(split, source, config, world)
         _describe_split(split, len(source), tallies[split])
 
     labels = {split: np.array([row.label for row in tally.rows]) for split, tally in tallies.items() if tally.rows}
@@ -81,33 +78,44 @@ def take_census(config: Config, world: World) -> int:
         log.info(line)
     for split, names in lacking_classes(labels, dataset.task).items():
         log.info(f"Classes that the {split} set lacks: {abbreviate(names, _MOST_LISTED)}")
-    unreadable_count = _list_unreadable(tallies)
-    constant_count = _list_constant(sources, tallies)
-    leak_count = _list_leaks(sources, digests) + _list_shared_groups(sources)
-    for message in dataset.doubts:
-        log.info(f"A new run is refused: {message}")
-    return unreadable_count + constant_count + leak_count + len(dataset.doubts)
+
+    faults = {
+        "Unreadable images": [message for tally in tallies.values() for message in tally.unreadable],
+        "Constant images, whose pixels are all the same": [
+            sources[split].describe(row.position) for split in sources for row in tallies[split].rows if row.is_constant
+        ],
+        "Validation or test files identical to a training file": _leaks(sources, tallies),
+        "Pairs of splits that share groups": [
+            f"{first} and {second}: {abbreviate(names, _MOST_LISTED)}"
+            for (first, second), names in shared_groups(sources).items()
+        ],
+        "Reasons for which a new run is refused": list(dataset.doubts),
+    }
+    for title, lines in faults.items():
+        log.info("\n  ".join([f"{title}: {len(lines)}", *lines]))
+    return sum(map(len, faults.values()))
 
 
-def _tally_split(split: str, source: Source, config: Config, world: World, must_hash: bool) -> _Tally:
+def _tally_split(split: str, source: Source, config: Config, world: World) -> _Tally:
     """Every rank must call this. Each reads its part of the split, and all get the tally of the whole."""
     own = split_evenly(len(source), world.size)[world.rank]
     chunks = [own[start : start + _SAMPLES_PER_CHUNK] for start in range(0, len(own), _SAMPLES_PER_CHUNK)]
     threads = 1 if source.runs_user_code else world.cores  # a user's dataset may not be thread-safe
     with ThreadPoolExecutor(threads) as pool:
-        results = pool.map(partial(_tally_samples, source, config, must_hash), chunks)
+        results = pool.map(partial(_tally_samples, source, config, read_digests(source, world)), chunks)
         own_tallies = list(track(results, len(chunks), f"Reading {split}"))
 
-    all_tallies = []
+    whole = _Tally()
     for tallies_of_rank in world.all_gather(own_tallies):
-        all_tallies.extend(tallies_of_rank)
-    return _combine(all_tallies)
+        for tally in tallies_of_rank:
+            whole.rows += tally.rows
+            whole.unreadable += tally.unreadable
+            whole.moments += tally.moments
+    return whole
 
 
-def _tally_samples(source: Source, config: Config, must_hash: bool, indices: range) -> _Tally:
-    rows = []
-    unreadable = []
-    moments = []
+def _tally_samples(source: Source, config: Config, digests: np.ndarray | None, indices: range) -> _Tally:
+    tally = _Tally()
     for index in indices:
         try:
             # A sample may be several images, which are stacked to make up its channels.
@@ -115,18 +123,17 @@ def _tally_samples(source: Source, config: Config, must_hash: bool, indices: ran
             channels_per_image = config.channels // len(images) if config.channels else None
             decoded = [_decode_if_whole(image, channels_per_image, config) for image in images]
         except BadImage as error:
-            unreadable.append(f"{source.describe(index)}: {error}")
+            tally.unreadable.append(f"{source.describe(index)}: {error}")
             continue
         height, width = decoded[0].shape[:2]
-        is_constant = all(_is_constant(pixels) for pixels in decoded)
-        digest = _digest(images) if must_hash else 0
-        rows.append(_Row(index, label, height, width, digest, is_constant))
-        moments.append(_moments(decoded))
-    return _Tally(rows, unreadable, np.sum(moments, axis=0))
+        digest = _digest(images) if digests is None else int(digests[index])
+        tally.rows.append(_Row(index, label, height, width, digest, all(map(_is_constant, decoded))))
+        tally.moments += _moments(decoded)
+    return tally
 
 
 def _decode_if_whole(image: Stored, channels: int | None, config: Config) -> np.ndarray:
-    """Decode an image. A JPEG that has lost some of its picture, which training would use, is a `BadImage` here."""
+    """Decode an image, and look at all of a JPEG for a loss, which training may not reach."""
     pixels = decode(image, channels, config.pixel_range)
     loss = find_loss(image) if isinstance(image, bytes) else None
     if loss:
@@ -159,15 +166,6 @@ def _moments(images: list[np.ndarray]) -> np.ndarray:
     return np.array([frequencies @ _LEVELS, frequencies @ _LEVELS**2])
 
 
-def _combine(tallies: list[_Tally]) -> _Tally:
-    rows = []
-    unreadable = []
-    for tally in tallies:
-        rows.extend(tally.rows)
-        unreadable.extend(tally.unreadable)
-    return _Tally(rows, unreadable, np.asarray(sum(tally.moments for tally in tallies)))
-
-
 def _describe_split(split: str, count: int, tally: _Tally) -> None:
     """Log the split's length, its images' sizes, and the `--mean` and `--std` that would normalise it."""
     log.info(f"{split}: {count:,} samples")
@@ -186,53 +184,12 @@ def _describe_split(split: str, count: int, tally: _Tally) -> None:
     log.info(f"  measured: --mean {mean_text} --std {std_text}")
 
 
-def _list_unreadable(tallies: dict[str, _Tally]) -> int:
-    """Log the samples that could not be read, and return how many there are."""
-    messages = []
-    for tally in tallies.values():
-        messages.extend(tally.unreadable)
-    log.info("\n  ".join([f"Unreadable images: {len(messages)}", *messages]))
-    return len(messages)
-
-
-def _list_constant(sources: Mapping[str, Source], tallies: dict[str, _Tally]) -> int:
-    """Log the first of the samples that are one flat colour, and return how many there are."""
-    constant: list[tuple[str, int]] = []
-    for split, tally in tallies.items():
-        constant.extend((split, row.position) for row in tally.rows if row.is_constant)
-    names = [sources[split].describe(position) for split, position in constant[:_MOST_LISTED]]
-    log.info("\n  ".join([f"Constant images, whose pixels are all the same: {len(constant)}", *names]))
-    return len(constant)
-
-
-def _list_shared_groups(sources: dict[str, Source]) -> int:
-    """Log the groups that are in more than one split, and return how many there are."""
-    if not any(source.groups for source in sources.values()):
-        return 0
-    shared = shared_groups(sources)
-    count = len({name for names in shared.values() for name in names})
-    lines = [f"{first} and {second}: {abbreviate(names, _MOST_LISTED)}" for (first, second), names in shared.items()]
-    log.info("\n  ".join([f"Groups that are in more than one split: {count}", *lines]))
-    return count
-
-
-def _list_leaks(sources: Mapping[str, Source], digests: Mapping[str, Mapping[int, int]]) -> int:
-    """Log the first of the held-out samples that are copies of training samples, and return how many there are.
-
-    `digests` has, for each split, those of its readable samples by their indices.
-    """
-    if "train" not in sources:
-        return 0
-    held_out = [split for split in sources if split != "train"]
-    train_position_of = {digest: position for position, digest in digests["train"].items()}
-    leaks = [
-        (split, position, train_position_of[digest])
-        for split in held_out
-        for position, digest in digests[split].items()
-        if digest in train_position_of
+def _leaks(sources: Mapping[str, Source], tallies: Mapping[str, _Tally]) -> list[str]:
+    """A line for each held-out sample that is a copy of a training sample."""
+    in_training = {row.digest: row.position for row in tallies.get("train", _Tally()).rows}
+    return [
+        f"{sources[split].describe(row.position)} = {sources['train'].describe(in_training[row.digest])}"
+        for split, tally in tallies.items()
+        for row in tally.rows
+        if split != "train" and row.digest in in_training
     ]
-    lines = [f"Validation or test files identical to a training file: {len(leaks)}"]
-    for split, position, train_position in leaks[:_MOST_LISTED]:
-        lines.append(f"{sources[split].describe(position)} = {sources['train'].describe(train_position)}")
-    log.info("\n  ".join(lines))
-    return len(leaks)

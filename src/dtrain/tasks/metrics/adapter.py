@@ -19,7 +19,7 @@ from dtrain.tasks.metrics.arguments import Reading, readings_of
 from dtrain.tasks.metrics.base import Metric, as_scores, doubt_about_result
 
 State = list[dict[str, Any]]  # for each torchmetrics.Metric within the object: its state's tensors, or lists of them
-_COPIES_ON_RANK_0 = 4  # of a state that grows: as it arrives, unpickled, joined, and sorted
+_COPIES_ON_RANK_0 = 5  # of a state that grows: its own, as it arrives, unpickled, joined, and sorted
 
 
 class TorchMetric(Metric):

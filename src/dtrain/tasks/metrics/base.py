@@ -23,7 +23,7 @@ class Metric(ABC):
     """
 
     keys: list[str]  # the names of the scores
-    higher_is_better: bool | None  # None if it is not known
+    higher_is_better: bool | None = None  # None if it is not known
     kept_bytes = 0  # what an evaluation holds of each sample, on the rank that has it
     gathered_bytes = 0  # and on rank 0 besides
     doubt = ""  # after `try_out`, why it is not clear what a user's metric means
@@ -105,31 +105,28 @@ def rounded(value: float) -> float:
 
 def as_scores(result: Any, name: str) -> dict[str, Tensor]:
     """What the metric `name` returned, as float64 scalars by key."""
-    scores = {}
-    for key, value in _by_key(result, name).items():
-        try:
-            scores[str(key)] = torch.as_tensor(value, dtype=torch.float64).detach().mean()
-        except (TypeError, ValueError, RuntimeError):
-            raise UserError(
-                f"The metric {name} returned {value!r:.60}. It must return a number, or a dict of numbers."
-            ) from None
-    return scores
+    return {key: value.mean() for key, value in _by_key(result, name).items()}
 
 
 def doubt_about_result(result: Any, name: str) -> str:
     """Several values under one key could be meant as their mean, or each by itself."""
     for key, value in _by_key(result, name).items():
-        count = torch.as_tensor(value).numel()
-        if count > 1:
+        if value.numel() > 1:
             return (
-                f"The metric {key} gives {count:,} values, and a score is one number. Return their mean, or a dict "
-                "with a key for each, as torchmetrics.ClasswiseWrapper does."
+                f"The metric {key} gives {value.numel():,} values, and a score is one number. Return their mean, or a "
+                "dict with a key for each, as torchmetrics.ClasswiseWrapper does."
             )
     return ""
 
 
-def _by_key(result: Any, name: str) -> Mapping[Any, Any]:
-    return result if isinstance(result, Mapping) else {name: result}
+def _by_key(result: Any, name: str) -> dict[str, Tensor]:
+    values = result if isinstance(result, Mapping) else {name: result}
+    try:
+        return {str(key): torch.as_tensor(value, dtype=torch.float64).detach() for key, value in values.items()}
+    except (TypeError, ValueError, RuntimeError):
+        raise UserError(
+            f"The metric {name} returned {result!r:.60}. It must return a number, or a dict of numbers."
+        ) from None
 
 
 def accuracy(output: Tensor, target: Tensor, topk: Sequence[int] = (1,)) -> list[Tensor]:

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from dtrain.config.values import score_key
 from dtrain.distributed.world import World
-from dtrain.errors import UserError, did_you_mean
+from dtrain.errors import UserError, did_you_mean, format_bytes
 from dtrain.runtime import resources, user_code
 from dtrain.runtime.logs import log
 from dtrain.tasks.base import Loss, Task
 from dtrain.tasks.metrics.base import Metric, SampleMean, rounded
 from dtrain.tasks.metrics.function import UsersFunction
-from dtrain.tasks.metrics.whole_split import check_memory
+from dtrain.tasks.metrics.whole_split import BuiltInScores
 
 # These stand beside the scores in TensorBoard or in `summary.json`.
 _RESERVED_KEYS = ("count", "step", "lr", "grad_norm", "samples", "skipped_steps", "bad_samples")
@@ -68,7 +68,7 @@ class Metrics:
         self._task = task
         self._loss = SampleMean("loss", loss, higher_is_better=False)
         self._built_in = task.default_metrics(topk)
-        self._built_in += _named_metrics(task, names, already=["loss", *_keys_of(self._built_in)])
+        self._built_in += _named_metrics(task, [task.default_best_by, *names], ["loss", *_keys_of(self._built_in)])
         self._taken = {*_RESERVED_KEYS, "loss", *_keys_of(self._built_in)}
         self._own = {name: _adapt(name, metric, task) for name, metric in own.items()}
         self._curves: dict[str, list[str]] = {}  # for each of those, the keys that get a `train/` curve
@@ -116,12 +116,19 @@ class Metrics:
 
     def check_memory(self, samples: int, world: World, besides: Mapping[str, float] | None = None) -> None:
         """Every rank must call this. It stops unless there is room to score `samples`, and for the bytes `besides`."""
-        on_this_node = world.local_size / world.size
+        on_this_node = (world.local_size - 1) / world.size  # rank 0's own rows are among the gathered ones
         needs = {
-            ", ".join(metric.keys) or name: samples * (on_this_node * metric.kept_bytes + metric.gathered_bytes)
-            for name, metric in [*(("", metric) for metric in self._built_in), *self._own.items()]
-        }
-        check_memory(needs | dict(besides or {}), samples, self._task, world)
+            ", ".join(metric.keys): samples * (on_this_node * metric.kept_bytes + metric.gathered_bytes)
+            for metric in self._all()
+        } | dict(besides or {})
+        total, free = world.broadcast((sum(needs.values()), max(resources.free_memory(), 0)))
+        if total > free:
+            names = ", ".join(name for name, need in needs.items() if need)
+            raise UserError(
+                f"Scoring {samples:,} samples of {self._task.num_outputs:,} outputs needs {format_bytes(total)} of "
+                f"memory for {names}, and {format_bytes(free)} is free. Give the job more memory, or leave such "
+                "scores out of --metric and --best-by, or score a smaller split."
+            )
 
     def free_key(self, key: str) -> str:
         """The key under which a user's score is reported. It must not replace one of dtrain's."""
@@ -178,13 +185,6 @@ class Metrics:
         for metric in (self._loss, *self._built_in):
             values |= metric.of_samples(outputs, labels)
         return values
-
-    def score_once(self, key: str, outputs: Tensor, labels: Tensor, world: World) -> float:
-        """Every rank of `world` must call this. It returns the one score `key` of these samples."""
-        metric = self._by_key()[key]
-        metric.reset(len(labels))
-        metric.update(outputs, labels)
-        return self._keyed(metric, metric.compute(world))[key]
 
     def known_keys(self) -> list[str]:
         """The names of all scores that are known before the first evaluation."""
@@ -267,7 +267,7 @@ def _named_metrics(task: Task, names: Sequence[str], already: Sequence[str]) -> 
             if key in _NAMES_FOR_TOP1 and "top1" in already:
                 hint = " Accuracy is always reported, as top1."
             raise UserError(f"--metric {key}: {task.name} takes {', '.join(known)} or file.py:function.{hint}")
-    return task.named_metrics(wanted) if wanted else []
+    return [BuiltInScores(wanted, task)] if wanted else []
 
 
 def _adapt(name: str, metric: Any, task: Task) -> Metric:

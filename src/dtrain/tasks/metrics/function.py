@@ -11,25 +11,41 @@ from dtrain.distributed.world import World
 from dtrain.runtime.logs import log
 from dtrain.tasks.base import Task
 from dtrain.tasks.metrics.arguments import HOW_TO_NAME, Reading, readings_of
-from dtrain.tasks.metrics.base import as_scores, doubt_about_result
-from dtrain.tasks.metrics.whole_split import WholeSplit
+from dtrain.tasks.metrics.base import Metric, as_scores, doubt_about_result
+from dtrain.tasks.metrics.whole_split import SplitRows
 
 # What a sound function may raise on anything but its real split. Other errors, such as a NameError, are bugs.
 _UNDEFINED_ON_MADE_UP_OUTPUTS = (ValueError, ArithmeticError, LookupError, RuntimeError, AssertionError)
 _WRONG_KIND_OF_ARGUMENT = (TypeError, AttributeError)
 
 
-class UsersFunction(WholeSplit):
+class UsersFunction(Metric):
+    """Rank 0 gathers all outputs and labels, in the split's order, and calls `function` on them."""
+
     def __init__(self, name: str, function: Callable[[Any, Any], Any], task: Task) -> None:
-        super().__init__(name, function, task, higher_is_better=None)
+        self.kept_bytes = task.bytes_of_a_sample()
+        self.gathered_bytes = self.kept_bytes + task.example_labels(1).nbytes
         self._name = name
+        self._score = function
+        self._task = task
         self._reading = Reading()
 
-    def _scores(self, outputs: Tensor, labels: Tensor, world: World) -> dict[str, float]:
-        if not self._reading.as_arrays:
-            outputs, labels = outputs.to(world.device), labels.to(world.device)
-        result = self._score(*self._reading.arguments(outputs, labels, self._task))
-        return {key: value.item() for key, value in as_scores(result, self._name).items()}
+    def reset(self, split_size: int) -> None:
+        self._outputs, self._labels = SplitRows(split_size), SplitRows(split_size)
+
+    def update(self, outputs: Tensor, labels: Tensor) -> None:
+        self._outputs.add(outputs.cpu().numpy())
+        self._labels.add(self._task.kept_labels(labels))
+
+    def compute(self, world: World) -> dict[str, float]:
+        all_outputs, all_labels = self._outputs.gather(world), self._labels.gather(world)
+        scores = {}
+        if world.rank == 0:
+            outputs = torch.as_tensor(all_outputs, device=world.device)
+            labels = torch.as_tensor(all_labels, dtype=self._task.label_dtype, device=world.device)
+            result = self._score(*self._reading.arguments(outputs, labels, self._task))
+            scores = {key: value.item() for key, value in as_scores(result, self._name).items()}
+        return world.broadcast(scores)
 
     def of_batch(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
         return as_scores(self._call_quietly(self._reading, outputs, labels), self._name)
