@@ -59,12 +59,15 @@ class ArchiveFile:
         cache, entry = TableCache(self._cache[0]), ("archive", self._stamp, self._fields_are_named)
         kept = cache.load(entry)
         if kept:
-            return Strings(kept["names"]), kept["members"]
+            return None if "is_shard" in kept else (Strings(kept["names"]), kept["members"])
         list_tar = partial(tar_format.list_members, fields_are_named=self._fields_are_named)
         try:
             found = (zip_format.list_members if self.is_zip else list_tar)(self.open(), str(self.path))
         except Damage as error:
             raise self.unusable(error) from None
+        if found is None and self.decompress:  # a shard gets a copy of its own, so this one is made only once
+            ByteCache(*self._cache).remove(self._stamp)
+            cache.save(entry, {"is_shard": np.array(True)})
         if found is None:
             return None
         names, members = Strings.of(name for name, _ in found), np.array([member for _, member in found], np.int64)
