@@ -257,10 +257,18 @@ def test_every_image_counts_for_the_range_and_the_size():
     assert (decided()["pixel_range"], decided()["image_size"]) == ((0, 2047), 224)
 
 
-def test_a_few_far_values_have_two_readings():
-    write_many(np.full((8, 8), 65535 // 2))
-    with pytest.raises(UserError, match=r"--pixel-range 0 1023 to clip the others, or --pixel-range 0 32767 to keep"):
+@pytest.mark.parametrize("far", [32767, 65535])
+def test_a_few_far_values_have_two_readings(far):
+    write_many(np.full((8, 8), far))
+    with pytest.raises(UserError, match=f"--pixel-range 0 1023 to clip the others, or --pixel-range 0 {far} to keep"):
         decided()
+
+
+def test_a_parents_range_that_would_turn_the_images_black_is_refused():
+    write_scans(160)
+    source = open_source("scans", "--data", dtrain.Config(), World())["all"]
+    with pytest.raises(UserError, match="--pixel-range 30000 30119 leaves next to nothing"):
+        decide_image_settings(dtrain.Config(), source, {"pixel_range": (30000, 30119)}, World())
 
 
 def test_a_users_dataset_is_not_judged_by_a_few_of_its_images():

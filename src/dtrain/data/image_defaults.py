@@ -146,30 +146,37 @@ def decide_pixel_range(
         None if `to_uint8` needs no range.
     """
     deep = facts[facts["depth"] != BYTES]
-    if config.pixel_range:
+    pixel_range = config.pixel_range or _inherited_range(source, of_weights)
+    if pixel_range:
         if is_new_run:
-            _check_given_range(config.pixel_range, deep, source)
-        return config.pixel_range
-
-    inherited = source.defaults.get("pixel_range") or of_weights.get("pixel_range")
-    if inherited:
-        low, high = inherited
-        origin = source.name if "pixel_range" in source.defaults else "the pretrained weights"
-        log.info(f"Using --pixel-range {low:g} {high:g}, which comes with {origin}.")
-        return low, high
+            _check_given_range(pixel_range, deep, source)
+        return pixel_range
     is_read_as_in_training = config.has_deep_images and not is_new_run
-    if not len(deep) or is_read_as_in_training or _needs_no_range(deep, source):
+    if not len(deep) or is_read_as_in_training:
         return None
 
     whole = _range_of(deep["low"].min(), deep["high"].max(), deep)
-    if is_new_run and not source.runs_user_code:
+    may_set_range = is_new_run and not source.runs_user_code
+    if may_set_range:
         _refuse_outliers(whole, deep, source)
+    if _needs_no_range(deep, source):
+        return None
+    if may_set_range:
         log.info(f"{_seen(deep, source)}, so they are read with {_as_flag(whole)}.")
         return whole
     problem = f"{_seen(deep, source)}. Give the values of black and white, such as {_as_flag(whole)}."
     if source.runs_user_code and deep["depth"].max() == FLOATS and whole[0] < 0:
         problem += " If it normalises them, leave out Normalize: dtrain applies --mean and --std on the device."
     raise UserError(problem)
+
+
+def _inherited_range(source: Source, of_weights: Mapping[str, Any]) -> PixelRange | None:
+    for origin, settings in ((source.name, source.defaults), ("the pretrained weights", of_weights)):
+        if settings.get("pixel_range"):
+            low, high = settings["pixel_range"]
+            log.info(f"Using --pixel-range {low:g} {high:g}, which comes with {origin}.")
+            return low, high
+    return None
 
 
 def _needs_no_range(deep: np.ndarray, source: Source) -> bool:
@@ -208,7 +215,7 @@ def _check_given_range(given: PixelRange, deep: np.ndarray, source: Source) -> N
         return
     low, high = deep["low"].min(), deep["high"].max()
     if low < high and _levels(low, high, given) <= _NEXT_TO_NO_LEVELS:
-        raise UserError(f"{_seen(deep, source)}, of which {_as_flag(given)} leaves next to nothing. Correct it.")
+        raise UserError(f"{_seen(deep, source)}, of which {_as_flag(given)} leaves next to nothing. Give another.")
 
 
 def _levels(low: Any, high: Any, pixel_range: PixelRange) -> float:
