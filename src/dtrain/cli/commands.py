@@ -314,9 +314,9 @@ def prepare_process(device: str | None = None) -> None:
         reuse_freed_memory(_REUSED_BYTES_FOR_ACTIVATIONS)
     else:
         reuse_freed_memory(_REUSED_BYTES_FOR_IMAGES)
+    warnings.filterwarnings("ignore", ".*decompression bomb")  # Pillow says it of a photo of 100 megapixels
     # DDP says this of 1x1 convolutions in channels-last layout, whose two layouts are the same in memory.
     warnings.filterwarnings("ignore", "Grad strides do not match")
-    warnings.filterwarnings("ignore", ".*decompression bomb")  # Pillow says it of a photo of 100 megapixels
 
 
 def _import_torch_quickly() -> None:
