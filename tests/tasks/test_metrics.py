@@ -309,7 +309,7 @@ def test_best_by_picks_the_checkpoint_in_the_scores_direction(chosen, own, pick)
         ({"best_by": "rmse"}, None, "--best-by rmse does not exist for this task"),
         ({"best_by": "error_rate"}, error_rate, "--best-mode max or --best-mode min"),
         ({"best_by": "c", "best_mode": "max"}, lambda outputs, labels: {"a": 1, "b": 2}, "Use one of.* a, b"),
-        ({"metric": "aurok"}, None, "Did you mean auroc"),
+        ({"metric": "aurok"}, None, "--metric aurok: classification takes .*auroc"),
         ({"metric": "r2"}, None, "--metric r2: classification takes"),
         ({}, lambda outputs, labels: "good", "must return a number, or a dict"),
         ({}, lambda outputs: 1, r"must be a function of \(outputs, labels\)"),

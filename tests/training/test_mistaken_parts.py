@@ -47,7 +47,7 @@ def optimizer_of_another_model():
         ({"callbacks": [Printer]}, r"Printer must be a function of \(report\)"),
         ({"callbacks": object()}, r"object must be a function of \(report\)"),
         ({"metric": {"score": "f1"}}, "cannot rename a built-in metric"),
-        ({"metric": "accuracy"}, "Accuracy is always reported, as top1"),
+        ({"metric": "accuracy"}, "It always has loss, top1"),
         ({"metric": sk.f1_score}, "f1_score fails on made-up .*average"),
         ({"metric": MulticlassConfusionMatrix(10)}, "gives 100 values"),
     ],
@@ -65,7 +65,7 @@ def test_the_first_argument_must_be_a_config(first):
 
 
 def test_best_by_accuracy_is_pointed_to_top1():
-    with pytest.raises(UserError, match=r"Did you mean top1\?"):
+    with pytest.raises(UserError, match="Use one of loss, top1"):
         train(best_by="accuracy")
 
 

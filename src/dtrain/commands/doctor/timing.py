@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -28,21 +28,6 @@ _FEWEST_CALLS = 3
 _MOST_SAMPLES = 128  # that are read and decoded one by one
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Timings:
-    """The seconds that each stage takes."""
-
-    reading: float  # one sample, on one core
-    decoding: float  # likewise, with its augmentation
-    loading: float  # one batch, with all the workers
-    stepping: float  # one batch that is already on the device
-    reducing: float | None  # one all-reduce of all the gradients; None on one rank
-
-    @property
-    def waits_for_data(self) -> bool:
-        return self.loading > self.stepping
-
-
 def time_stages(plan: Plan, world: World) -> None:
     """Every rank must call this. It logs the time of each stage, and which of them limits the run."""
     trainer = Trainer(plan, world)
@@ -57,11 +42,29 @@ def time_stages(plan: Plan, world: World) -> None:
         loading = _seconds_per_call(lambda call: stream.get(call + 1), world, warm_up=3)
     # The workers have gone, so the step has the cores to itself.
     stepping = _seconds_per_call(lambda call: trainer.step(batch, call), world, warm_up=2)
-    reducing = _time_all_reduce(plan, world)
+    per_batch = {"the loader": loading, "the step, without data": stepping}
+    if world.size > 1:
+        count = sum(parameter.numel() for parameter in plan.model.parameters() if parameter.requires_grad)
+        gradients = torch.zeros(count, device=world.device)
+        per_batch["the all-reduce"] = _seconds_per_call(lambda _: dist.all_reduce(gradients), world, warm_up=1)
 
-    timings = _Timings(reading=reading, decoding=decoding, loading=loading, stepping=stepping, reducing=reducing)
-    _log_table(timings, plan.config.batch_size, world)
-    log.info(f"The bottleneck is {_bottleneck(timings, plan.config, len(local_batch.indices))}.")
+    batch_size = plan.config.batch_size
+    log.info(f"Stages, for batches of {batch_size} on {world.size} rank(s) with {world.cores} core(s) each:")
+    for name, seconds in {"reading": reading, "decoding and augmenting": decoding}.items():
+        log.info(f"  {name:<26}{1e3 * seconds:>9.3f} ms an image{1 / seconds:>12,.0f} images/s on one core")
+    for name, seconds in per_batch.items():
+        log.info(f"  {name:<26}{1e3 * seconds:>9.3f} ms a batch {batch_size / seconds:>12,.0f} images/s")
+
+    if loading > stepping and reading > decoding:
+        bottleneck = "reading. Try --cache encoded --cache-in disk, more --workers, or shards from `dtrain pack`"
+    elif loading > stepping:
+        cores = math.ceil(len(local_batch.indices) * (reading + decoding) / stepping)
+        bottleneck = f"decoding. To keep up with the step, a rank needs {cores} core(s) and as many --workers"
+    elif per_batch.get("the all-reduce", 0) > stepping / 2:
+        bottleneck = "the all-reduce. Try --compress-gradients, a larger --batch-size, or another --bucket-mb"
+    else:
+        bottleneck = "the model's step, as it should be. --compile, --start-image-size or more ranks may shorten it"
+    log.info(f"The bottleneck is {bottleneck}.")
 
 
 def _time_samples(stream: Prefetcher, local_batch: LocalBatch, config: ResolvedConfig) -> tuple[float, float]:
@@ -87,15 +90,6 @@ def _time_samples(stream: Prefetcher, local_batch: LocalBatch, config: ResolvedC
     return reading / count, decoding / count
 
 
-def _time_all_reduce(plan: Plan, world: World) -> float | None:
-    """Every rank must call this. Return the seconds of one all-reduce of the gradients, or None on one rank."""
-    if world.size == 1:
-        return None
-    count = sum(parameter.numel() for parameter in plan.model.parameters() if parameter.requires_grad)
-    gradients = torch.zeros(count, device=world.device)
-    return _seconds_per_call(lambda _: dist.all_reduce(gradients), world, warm_up=1)
-
-
 def _seconds_per_call(work: Callable[[int], object], world: World, warm_up: int) -> float:
     """Every rank must call this. Return the slowest rank's mean time for `work`, which is given each call's number."""
     for call in range(warm_up):
@@ -114,42 +108,3 @@ def _seconds_per_call(work: Callable[[int], object], world: World, warm_up: int)
             (microseconds,) = world.all_reduce_max(int(1e6 * (time.perf_counter() - began)))
             elapsed = microseconds / 1e6
     return elapsed / calls
-
-
-def _log_table(timings: _Timings, batch_size: int, world: World) -> None:
-    log.info(f"Stages, for batches of {batch_size} on {world.size} rank(s) with {world.cores} core(s) each:")
-    per_sample = {"reading": timings.reading, "decoding and augmenting": timings.decoding}
-    for name, seconds in per_sample.items():
-        log.info(f"  {name:<26}{1e3 * seconds:>9.3f} ms an image{1 / seconds:>12,.0f} images/s on one core")
-
-    per_batch = {
-        "the loader": timings.loading,
-        "the step, without data": timings.stepping,
-        "the all-reduce": timings.reducing,
-    }
-    for name, batch_seconds in per_batch.items():
-        if batch_seconds is None:
-            log.info(f"  {name:<26}  none on one rank")
-        else:
-            log.info(
-                f"  {name:<26}{1e3 * batch_seconds:>9.3f} ms a batch {batch_size / batch_seconds:>12,.0f} images/s"
-            )
-
-
-def _bottleneck(timings: _Timings, config: ResolvedConfig, local_batch_size: int) -> str:
-    """Name the stage that limits the run, and what may help."""
-    if timings.waits_for_data and timings.reading > timings.decoding:
-        return "reading. Try --cache encoded --cache-in disk, more --workers, or shards from `dtrain pack`"
-    if timings.waits_for_data:
-        cores = math.ceil(local_batch_size * (timings.reading + timings.decoding) / timings.stepping)
-        return f"decoding. To keep up with the step, a rank needs {cores} core(s) and as many --workers"
-    if timings.reducing is not None and timings.reducing > timings.stepping / 2:
-        return "the all-reduce. Try --compress-gradients, a larger --batch-size, or another --bucket-mb"
-
-    hints = []
-    if not config.compile:
-        hints.append("--compile")
-    if config.precision == "fp32":
-        hints.append("--precision auto")
-    hints.append("--start-image-size")
-    return f"the model's step, as it should be. {', '.join(hints)} or more ranks may shorten it"

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dtrain.config.values import score_key
 from dtrain.distributed.world import World
-from dtrain.errors import UserError, did_you_mean, format_bytes
+from dtrain.errors import UserError, format_bytes
 from dtrain.runtime import resources, user_code
 from dtrain.runtime.logs import log
 from dtrain.tasks.base import Loss, Task
@@ -26,7 +26,6 @@ _BYTES_BETWEEN_RELEASES = 2**26  # of outputs
 _TRIAL_BATCH_SIZES = (2, 3, 4, 7)
 _FEWEST_TRIAL_SAMPLES = 100  # so that two readings of a metric hardly agree by chance
 _MOST_TRIAL_VALUES = 2**22  # samples times outputs
-_NAMES_FOR_TOP1 = ("accuracy", "acc")  # their spelling is closest to balanced accuracy, which is another score
 
 
 @dataclass(frozen=True)
@@ -208,10 +207,9 @@ class Metrics:
         if self._untried:  # one of those may yet report it
             return BestBy(wanted, _direction(wanted, mode, None), tuple(self._untried))
         choices = list(dict.fromkeys([*self._by_key(), *self._task.metric_names]))
-        likely = "top1" if plain_key(wanted) in _NAMES_FOR_TOP1 else wanted.rpartition(":")[2]  # of file.py:function
         raise UserError(
-            f"--best-by {wanted} does not exist for this task.{did_you_mean(likely, choices)} "
-            f"Use one of {', '.join(choices)}, or add your own --metric."
+            f"--best-by {wanted} does not exist for this task. Use one of {', '.join(choices)}, "
+            "or add your own --metric."
         )
 
 
@@ -262,11 +260,10 @@ def _named_metrics(task: Task, names: Sequence[str], already: Sequence[str]) -> 
     wanted = [key for key in dict.fromkeys(map(plain_key, names)) if key not in already]
     for key in wanted:
         if key not in task.metric_names:
-            known = [name.replace("_", "-") for name in task.metric_names]
-            hint = did_you_mean(key, known)
-            if key in _NAMES_FOR_TOP1 and "top1" in already:
-                hint = " Accuracy is always reported, as top1."
-            raise UserError(f"--metric {key}: {task.name} takes {', '.join(known)} or file.py:function.{hint}")
+            known = ", ".join(name.replace("_", "-") for name in task.metric_names)
+            raise UserError(
+                f"--metric {key}: {task.name} takes {known} or file.py:function. It always has {', '.join(already)}."
+            )
     return [BuiltInScores(wanted, task)] if wanted else []
 
 
