@@ -1,5 +1,6 @@
 """From the commands' side: a held-out sample is never one that was trained on."""
 
+import copy
 import json
 import os
 import shutil
@@ -8,10 +9,12 @@ from pathlib import Path
 import pytest
 from support.memory import SETTINGS, add_image, numbers_in_table, numbers_seen, write_images
 from support.runs import flags, run, summary
+from torch import nn
 
 import dtrain
 from dtrain.cli import main
 from dtrain.errors import UserError
+from dtrain.runs import parents
 
 ALL = set(range(1, 21))
 TOO_FEW = "so too few are left for a held-out score"
@@ -121,11 +124,53 @@ def test_with_given_splits_eval_leaves_out_what_was_trained_on_and_predict_drops
 def test_a_child_does_not_score_what_its_parent_was_trained_on(held_out, setting):
     child = {setting: "run", "out": "child", "val_fraction": 0.2, "epochs": 3}
     main.run(["pack", "d", "packed", "--workers", "1"])
-    for other in ({"seed": 1}, {"data": "packed", "val_fraction": 0.5}):
-        with pytest.raises(UserError, match=TOO_FEW):
-            train(**child | other)
+    with pytest.raises(UserError, match=TOO_FEW):
+        train(**child | {"data": "packed", "val_fraction": 0.5})
     assert not Path("child").exists()
     assert train(**child).val["count"] == 4
+    assert train(**child | {"data": "packed", "out": "of-pack"}).val["count"] == 4
+    train(**child | {"seed": 1, "out": "reseeded"})
+    main.run(["eval", "reseeded", "--out", "scores"])
+    assert numbers_in_table("scores/predictions.csv") == held_out
+
+
+def test_a_child_draws_whole_groups_that_its_parent_never_saw():
+    write_images("d", ALL)
+    rows = [f"d/{'ant' if n % 2 else 'bee'}/{n}.png,{n % 2},p{(n - 1) // 2}" for n in sorted(ALL)]
+    Path("m.csv").write_text("\n".join(["path,label,patient", *rows]))
+    train(data="m.csv", val_fraction=0.2)
+    train(data="m.csv", val_fraction=0.2, seed=1, pretrained="run", out="child")
+    main.run(["eval", "child", "--out", "scores"])
+    assert numbers_in_table("scores/predictions.csv") == ALL - numbers_seen("run")
+
+
+def test_a_model_that_holds_a_runs_weights_is_not_scored_on_what_that_run_trained_on():
+    def fold(number, model):
+        return dtrain.train(dtrain.Config(**SETTINGS, data="d", folds=2, fold=number, out=f"fold{number}"), model=model)
+
+    write_images("d", ALL)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(48, 4), nn.Linear(4, 2))
+    untrained = copy.deepcopy(model.state_dict())
+    fold(0, model)
+    with_new_head = nn.Sequential(*copy.deepcopy(model)[:2], nn.Linear(4, 2))
+    for trained in (model, with_new_head):
+        with pytest.raises(UserError, match=f"weights of fold0.*{TOO_FEW}.*new model"):
+            fold(1, trained)
+    model.load_state_dict(untrained)
+    assert fold(1, model).val["count"] == 10
+
+    parents._handed_out.clear()  # as in another process
+    shutil.rmtree("fold1")
+    with pytest.raises(UserError, match=TOO_FEW):
+        fold(1, dtrain.load_model("fold0", model=model).model)
+
+
+def test_a_validation_set_with_one_image_of_the_test_set_does_not_pick_the_weights(logged):
+    for split, numbers in {"train": ALL, "val": [31, 32, 33], "test": [33, 34, 35]}.items():
+        write_images(f"d/{split}", numbers)
+    result = train()
+    assert result.best["step"] == result.step
+    assert "the validation set shares images with the test set" in logged()
 
 
 def test_an_export_is_checked_by_its_runs_folder_or_by_the_cache(monkeypatch, logged):

@@ -26,6 +26,7 @@ from dtrain.config import recipes
 from dtrain.data.store import first_pass
 from dtrain.errors import UserError
 from dtrain.runs import provenance
+from dtrain.runs.identity import experiment_key
 
 STOP = {"time_budget": 0.001}  # after one step
 SCALE = 1
@@ -102,6 +103,42 @@ def test_an_object_continues_its_run_only_with_the_same_values(kind):
     first = train(PARTS[kind](2), **STOP)
     assert_is_new(first, train(PARTS[kind](5), **STOP))
     assert_continues(first, train(PARTS[kind](2)))
+
+
+@pytest.mark.parametrize("kind", ["a tensor", "a list in a schedule", "a layer of a model", "a transform"])
+def test_only_the_seeds_of_the_same_objects_are_one_experiment(kind):
+    first, reseeded, other = (
+        experiment_key(saved(train(PARTS[kind](value), seed=seed, **STOP).out))
+        for value, seed in ((2, 0), (2, 1), (5, 1))
+    )
+    assert first == reseeded != other
+
+
+def forget_the_objects(result):
+    """Leave the run with no more of a record than an older release kept."""
+    for path in (result.out / "checkpoints").glob("*.pt"):
+        unrecorded = {"code": {}, "behaviour": {}, "trial_losses": [], "platform": {}, "starting_weights": {}}
+        torch.save(torch.load(path) | unrecorded, path)
+
+
+def test_runs_that_nothing_tells_apart_are_in_doubt():
+    runs = [train({"loss": make_focal(gamma)}, **STOP) for gamma in (1, 5)]
+    for result in runs:
+        forget_the_objects(result)
+    with pytest.raises(UserError, match=r"not recorded.*--out"):
+        train({"loss": make_focal(5)})
+    assert_continues(runs[1], train({"loss": make_focal(5)}, out=runs[1].out))
+
+
+def test_runs_without_a_record_are_told_apart_by_their_models_structure():
+    def parts(width):
+        return {"model": nn.Sequential(nn.Flatten(), nn.Linear(48, width), nn.Linear(width, 2))}
+
+    runs = {width: train(parts(width), **STOP) for width in (3, 4)}
+    for result in runs.values():
+        forget_the_objects(result)
+    for width in (4, 3):
+        assert_continues(runs[width], train(parts(width)))
 
 
 def test_a_named_folder_says_which_captured_value_differs():

@@ -230,8 +230,9 @@ def test_a_parent_without_digests_is_checked_wherever_its_data_can_be_found():
     assert numbers(new_run("sorted", parent), "val") == [40, 41]
 
     os.rename("d", "moved")
+    assert numbers(new_run("moved", parent, val_fraction=0.2, seed=1), "val") == numbers(before, "val")
     with pytest.raises(UserError, match="parent has trained on"):
-        new_run("moved", parent, val_fraction=0.2, seed=1)
+        new_run("moved", parent, val_fraction=0.5, seed=1)
     assert any("copies were not looked for" in line for line in describe_data(new_run("sorted", parent), Config()))
     write_images("d", range(21))
     with pytest.raises(UserError, match="has changed since --pretrained parent was trained on it"):

@@ -43,7 +43,8 @@ def beginning(plan: Plan, world: World, trainer: Trainer, folder: Path) -> None:
         direction = "highest" if plan.best_by.higher_is_better else "lowest"
         log.info(f"Best: by the {direction} val/{plan.best_by.key}{whose}")
     elif val:
-        log.info("Best: the last weights, since the val/ curves are of the test set")
+        why = "the val/ curves are of" if val.origin == "test" else "the validation set shares images with"
+        log.info(f"Best: the last weights, since {why} the test set")
     log.info(f"Curves: tensorboard --logdir {shlex.quote(str(folder))}")
 
 

@@ -1,7 +1,7 @@
 """`dtrain.load_model`: a trained run, ready for use in a program of your own."""
 
 import os
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,8 @@ from dtrain.data.transforms.decode import Stored
 from dtrain.data.transforms.pipeline import Pipeline
 from dtrain.data.transforms.user_images import as_stored
 from dtrain.errors import BadImage, UserError
-from dtrain.runs import trained
+from dtrain.runs import parents, trained
+from dtrain.runs.checkpoint import State
 from dtrain.runs.parts import load_part
 
 
@@ -80,4 +81,5 @@ def load_model(run: str | os.PathLike[str], *, model: nn.Module | None = None, e
     """
     config, weights, num_outputs = trained.open_run(run, ema)
     model = trained.rebuild(config, weights, num_outputs, given=model)
+    parents.note_handed_out(model, run, cast(State, weights.header))
     return Trained(model, EvalTransform(config), list(weights.classes or ()))

@@ -17,7 +17,7 @@ from dtrain.engine import behaviour
 from dtrain.engine.loop import Scores
 from dtrain.engine.stopping import Coordinator
 from dtrain.engine.trainer import Trainer
-from dtrain.runs import provenance
+from dtrain.runs import parents, provenance
 from dtrain.runs.folder import files_of_run, holds_a_run
 from dtrain.runs.identity import describe_run
 from dtrain.runs.lookup import Lookup
@@ -149,6 +149,7 @@ def train(
             loop.run()
             summary = start.conclude(loop)
 
+        parents.note_handed_out(plan.model, folder, header)
         announce.ending(summary, folder, plan.hidden_scores)
     return Result(
         **{name: summary[name] for name in ("status", "step", "epoch", "val", "best", "test")},

@@ -104,11 +104,13 @@ def trial_losses(plan: Plan, world: World, steps: list[int]) -> list[list[float]
 
 def differences(plan: Plan, run: StoredRun, world: World) -> list[str]:
     """Every rank must call this. It names what behaves otherwise than in the stored run. The model ends as it was."""
-    stored = run.read_weights(world) if run.header["behaviour"] else None
-    if not (stored and stored["behaviour"]):
+    stored = run.read_weights(world) if plan.has_own_code else None
+    if stored is None:
         return []
     if not _fits(stored["model"], plan.model):
         return ["the model's structure"]
+    if not stored["behaviour"]:
+        return []
     if not plan.own_modules.fits(stored["own_modules"]):
         return ["the parameters of --loss or --train-step"]
     before = dict(stored["behaviour"])

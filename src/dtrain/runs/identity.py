@@ -6,16 +6,21 @@
 | `split` | the samples that it trains on and holds out | `split.py` |
 | `code` | the text of the user's code | `code_text.py` |
 | `behaviour`, `trial_losses`, `platform` | what that code does, and where that was seen | `engine/behaviour.py` |
+| `layers` | the structure of a model of the user's | `dtrain compare` |
 | `parents`, `starting_weights` | the weights that it starts or learns from | `parents.py` |
 | `id` | a digest of those, by which its children and its trackers know it | |
 """
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
 from dtrain.config import Config
 from dtrain.config.recipes import stored
+from dtrain.config.values import names_code
 from dtrain.data.index.class_list import class_list_text
 from dtrain.runs import code_text, settings, split
 from dtrain.runs.checkpoint import State
@@ -39,6 +44,7 @@ def describe_run(plan: Plan, command: Config, texts: code_text.Texts, earlier: S
         **settings.given_so_far(earlier, command),
         "split": plan.dataset.record,
         "code": code_text.recorded(texts, plan.config, plan.best_by.own_metrics),
+        "layers": _layers(plan.model) if names_code(plan.config.model) else None,
         "behaviour": {},
         "trial_losses": [],
         "classes": plan.task.class_names,
@@ -57,10 +63,23 @@ def describe_run(plan: Plan, command: Config, texts: code_text.Texts, earlier: S
     return header | {"id": digest(beginning, split.data_id(plan.dataset.record))}
 
 
+def _layers(model: nn.Module) -> str:
+    """A digest of the model as it prints, which shows the arguments of its layers, and of its parameters' shapes."""
+    shapes = [list(parameter.shape) for parameter in model.parameters() if not nn.parameter.is_lazy(parameter)]
+    return digest(re.sub(r" at 0x\w+", "", repr(model)), shapes)
+
+
 def experiment_key(header: Mapping[str, Any]) -> dict[str, str]:
     """What the seeds and folds of one experiment have in common, besides settings and data: code and parents."""
-    weights = {f"{setting} weights": parent["weights"] for setting, parent in header["parents"].items()}
-    return {what: value for what, value in (header["code"] | weights).items() if value is not None}
+    facts = header["code"] | {f"{setting} weights": parent["weights"] for setting, parent in header["parents"].items()}
+    facts |= {name: header.get(name) for name in ("layers", "structure")}  # a migrated run has only the latter
+    for what, seen in header["behaviour"].items():
+        if isinstance(seen, str):
+            facts[what] = seen
+        elif isinstance(seen, list) and not header.get("own_modules"):  # a loss that learns differs with the seed
+            length = header["behaviour"]["total_steps"] if len(seen) > 1 else "any"  # a schedule's values depend on it
+            facts[f"{what}, in {length} steps"] = digest(*(f"{number:.3g}" for number in seen))
+    return {what: value for what, value in facts.items() if value is not None}
 
 
 def changed_code(header: State, config: Config) -> list[str]:

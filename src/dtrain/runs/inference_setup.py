@@ -92,7 +92,7 @@ def _settings_that_carry_over(weights: Weights, flags: dict[str, Any]) -> dict[s
     for name in ("data", "val_data", "test_data"):
         if name not in flags and PIPE_PREFIX in (stored.get(name) or ""):
             raise UserError(
-                f"dtrain runs no command that is stored in a checkpoint. Give {flag(name)} {stored[name]!r}."
+                f"dtrain runs no command that is stored in a checkpoint. Type it again, after {flag(name)}."
             )
     return stored
 

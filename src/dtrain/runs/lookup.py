@@ -125,6 +125,8 @@ class Lookup:
         self._narrow(lambda candidate: self._compare_length_and_weights(candidate, plan))
         if compare_behaviour:
             self._narrow(lambda one: self._by_platform(one, compare_behaviour(plan, one.run, self._world)))
+        without_behaviour = [one for one in self._candidates if not (one.run.header["platform"] or one.doubts)]
+        self._narrow(lambda candidate: _doubt_if_tied(candidate, without_behaviour))
         best = min(self._candidates, key=lambda one: (bool(one.doubts), not self._is_named(one)), default=None)
         if best is None and self._left_by_this_job:  # or a job whose code differs at each launch would never finish
             _refuse_other_run(*self._left_by_this_job)
@@ -311,6 +313,14 @@ def _may_match(command: Config, folder: Path, starts: list[dict[str, Any]]) -> b
     key = settings.command_key(command.given, command.recipe)
     may_be_its_command = not starts or starts[0].get("command_key", key) == key
     return not unequal or (may_be_its_command and unequal.isdisjoint(command.given))
+
+
+def _doubt_if_tied(candidate: _Candidate, unverified: list[_Candidate]) -> list[str]:
+    """Of several runs that have not recorded their behaviour, and that match equally well, any may be the one meant."""
+    equals = [one for one in unverified if _has_not_moved(one) == _has_not_moved(candidate)]
+    if candidate in equals and len({one.run.header["id"] for one in equals}) > 1:
+        candidate.doubts.append(f"what {len(equals)} runs like it have not recorded: their objects' values")
+    return []
 
 
 def _has_not_moved(candidate: _Candidate) -> bool:

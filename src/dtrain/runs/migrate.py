@@ -71,6 +71,7 @@ def checkpoint(state: dict[str, Any]) -> dict[str, Any]:
         "parents": _parents(config, identity, state.get("parents", {})),
         "split": {"fingerprints": fingerprints, "may_be_misread": may_be_misread},
         "starting_weights": {},
+        "structure": identity.get("structure"),
         "behaviour": {},
         "trial_losses": [],
         "picks_best": "val" in fingerprints,  # even if that was the test set

@@ -30,6 +30,9 @@ MEANINGS = {
     "teacher": "the teacher's weights, classes or input",
 }
 
+# The runs whose weights this process has put into a model, by the mark of each matrix that they trained.
+_handed_out: dict[str, Weights] = {}
+
 
 def open_parents(config: Config) -> dict[str, Weights]:
     """The weights that `--pretrained` and `--resume-from` name, by setting."""
@@ -115,3 +118,33 @@ def were_left_by(folder: Path, weights: Outline) -> bool:
         if any(state[kind] and are_alike(outline(state[kind]), weights) for kind in ("model", "ema")):
             return True
     return False
+
+
+def note_handed_out(model: nn.Module, run: str | os.PathLike[str], header: State) -> None:
+    """Remember that the caller gets `model` with the weights of `run`, and may train it on."""
+    config = header["config"]
+    matrices = _matrices_of(model)
+    if config["freeze_backbone"] or config.get("backbone_lr_scale") == 0:
+        matrices = dict(list(matrices.items())[-1:])  # the head's
+    for name, numbers in matrices.items():
+        is_untrained = name in header["starting_weights"] and are_alike({name: numbers}, header["starting_weights"])
+        if numbers[0] and not is_untrained:
+            _handed_out[_mark(numbers)] = Weights(str(run), header=header)
+
+
+def runs_behind(model: nn.Module) -> dict[str, Weights]:
+    """The runs that have trained any matrix which `model` now holds, each by its name in a message.
+
+    They are known by the values, so a copy or a part of such a model counts, and one that was reset does not.
+    """
+    found = (_handed_out.get(_mark(numbers)) for numbers in _matrices_of(model).values())
+    return {f"model=, with the weights of {weights.name},": weights for weights in found if weights}
+
+
+def _matrices_of(model: nn.Module) -> Outline:
+    parameters = {name: value for name, value in model.named_parameters() if not nn.parameter.is_lazy(value)}
+    return outline({name: value for name, value in parameters.items() if value.ndim > 1})
+
+
+def _mark(numbers: list[float]) -> str:
+    return " ".join(f"{number:.9g}" for number in numbers)  # devices differ in the last bits of a norm

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 from torch import nn
 
 from dtrain import models
@@ -121,6 +120,8 @@ def make_plan(
         if read_images:
             ancestors = of_parents | ({"teacher": teacher_weights} if teacher_weights else {})
             by_flag = {f"{flag(name)} {getattr(command, name)}": weights for name, weights in ancestors.items()}
+            if "model" in objects.by_setting and not of_parents:
+                by_flag |= world.broadcast(parents.runs_behind(objects.by_setting["model"]))
             dataset = split.for_new_run(dataset, command, world, by_flag)
         else:
             dataset.refuse_doubts()
@@ -236,12 +237,12 @@ def _head_fits(weights: Weights, task: Task) -> bool:
 
 
 def _picks_best(dataset: Dataset, config: Config, stored: StoredRun | None) -> bool:
-    """False if the run ends with its last weights. Its `val` curves, if it has any, are then the test set's."""
+    """False if the run ends with its last weights. Its `val` curves, if it has any, then include test images."""
     picks = stored.header["picks_best"] if stored else _has_validation_set_of_its_own(dataset)
     if config.patience and not picks:
         raise UserError(
-            "--patience needs a validation set, and the test set may not choose the weights. Give --val-data or "
-            "--val-fraction."
+            "--patience needs a validation set that has no image of the test set, which may not choose the weights. "
+            "Give --val-data or --val-fraction."
         )
     return picks
 
@@ -254,4 +255,4 @@ def _has_validation_set_of_its_own(dataset: Dataset) -> bool:
     val, test = (parts_in(dataset.record)[name] for name in ("val", "test"))
     if val.digests is None or test.digests is None:
         return (val.fingerprint, val.version) != (test.fingerprint, test.version)
-    return not np.array_equal(np.sort(val.digests), np.sort(test.digests))
+    return not val.used().overlaps(test.used())

@@ -66,6 +66,9 @@ def for_new_run(dataset: Dataset, config: DataConfig, world: World, ancestors: M
         if history.is_vague and "val" in dataset.splits:
             notes.append(f"{NOT_LOOKED_FOR} among what {name} has trained on")
 
+    if inherited and dataset.is_drawn and config.fold is None:  # folds must stay the parts of one whole
+        dataset = _drawn_from_unseen(dataset, config, inherited, world)
+
     left_out, held_out = {}, Ranges()
     for name, source in dataset.splits.items():
         if name == "train":
@@ -103,6 +106,38 @@ def with_copies_together(dataset: Dataset, config: DataConfig, world: World) -> 
     return _with_parts(dataset, {**dataset.parts, **drawn})
 
 
+def _drawn_from_unseen(dataset: Dataset, config: DataConfig, seen: Ranges, world: World) -> Dataset:
+    """Every rank must call this. Validation samples that are `seen` change places with others of their class.
+
+    Groups move whole. If not even half of the validation set can be filled so, the draw stays as it is.
+    """
+    if not len(rows_among(dataset.splits["val"], seen, world)):
+        return dataset
+    train_rows, val_rows = (np.asarray(dataset.parts[name].rows) for name in ("train", "val"))
+    rows = np.union1d(train_rows, val_rows)
+    source = dataset.source_of(Part("train", rows))
+
+    # A unit is a group, or else a sample. It counts for the stratum of its first sample.
+    codes = source.groups.codes if source.groups else rows
+    _, firsts, unit_of, sizes = np.unique(codes, return_index=True, return_inverse=True, return_counts=True)
+    strata = dataset.task.strata(source.labels)[firsts]
+    was_held_out = np.isin(rows[firsts], val_rows)
+    seed = config.seed if config.split_seed is None else config.split_seed
+    in_turn = np.lexsort((np.random.RandomState(seed % 2**32).permutation(len(firsts)), ~was_held_out))
+    in_turn = in_turn[~np.isin(in_turn, unit_of[rows_among(source, seen, world)])]
+
+    is_chosen = np.zeros(len(firsts), bool)
+    for stratum in np.unique(strata[was_held_out]):
+        wanted, units = sizes[was_held_out & (strata == stratum)].sum(), in_turn[strata[in_turn] == stratum]
+        taken = np.cumsum(sizes[units])
+        is_chosen[units] = (taken - sizes[units] / 2 < wanted) & (taken < sizes[strata == stratum].sum())
+    is_held_out = is_chosen[unit_of]
+    if 2 * is_held_out.sum() < len(val_rows):
+        return dataset
+    drawn = {"train": Part("train", rows[~is_held_out]), "val": Part("train", rows[is_held_out])}
+    return _with_parts(dataset, {**dataset.parts, **drawn})
+
+
 def _check_enough_to_score(dataset: Dataset, config: DataConfig, name: str, seen: np.ndarray, seen_by: str) -> None:
     source = dataset.splits[name]
     if 2 * len(seen) <= len(source):
@@ -114,6 +149,8 @@ def _check_enough_to_score(dataset: Dataset, config: DataConfig, name: str, seen
             f"Give --val-data with images that it never saw, in place of {describe_draw(config)}. Or, if that run held "
             "out a part of its data, give the same data, split and seed."
         )
+    if seen_by.startswith("model="):
+        cure = f"Build a new model for each run. Or: {cure}"
     raise UserError(
         f"{seen_by} has trained on {len(seen):,} of the {len(source):,} samples of the {SETS[name]}, such as "
         f"{source.describe(int(seen[0]))}, so too few are left for a held-out score. {cure}"
