@@ -28,7 +28,8 @@ def taking(function, is_slow):
     return call
 
 torch.mm = taking(torch.mm, lambda _: dist.get_rank() == product_rank)
-for product_rank in (None, 1):
+dist.send = taking(dist.send, lambda peer: link_rank in (dist.get_rank(), peer))
+for product_rank, link_rank in ((None, None), (1, 2)):
     status = run(["doctor", "--only", "cluster", "--threads", "1"])
     if dist.get_rank() == 0:
         print("STATUS", status, flush=True)
@@ -37,12 +38,12 @@ dist.destroy_process_group()
 
 
 @pytest.mark.processes
-def test_the_doctor_lists_the_ranks_and_names_a_slow_device():
+def test_the_doctor_lists_the_ranks_and_names_a_slow_device_and_a_slow_link():
     Path("script.py").write_text(DOCTOR)
     even, uneven, _ = re.split(r"(?<=STATUS \d)", run(3, target=["script.py"]).stdout)
     assert re.findall(r"rank (\d): \S+, cpu .* core", even) == ["0", "1", "2"]
     assert "gloo connects all 3 ranks" in even
     assert "bus bandwidth" in even
     assert even.endswith("No rank is far slower than the rest.\nSTATUS 0")
-    assert re.findall(r"Rank (\d) on \S+ is slow: its (\w+)", uneven) == [("1", "matrix")]
+    assert re.findall(r"Rank (\d) on \S+ is slow: its (\w+)", uneven) == [("1", "matrix"), ("2", "link")]
     assert uneven.endswith("STATUS 1")

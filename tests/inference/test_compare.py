@@ -19,6 +19,9 @@ from support.runs import flags
 import dtrain
 from dtrain.cli import main
 from dtrain.commands.compare.pooling import Pool, paired_differences
+from dtrain.commands.compare.report import Comparison, as_text
+from dtrain.commands.compare.rows import make_rows
+from dtrain.commands.compare.stored_runs import read_runs
 from dtrain.config.recipes import to_toml
 from dtrain.errors import UserError
 from dtrain.runs.run_files import write_summary
@@ -290,3 +293,20 @@ def test_a_doubt_about_tags_names_its_class():
     outputs = torch.tensor([[9, 1 / 4]] * 3).log()  # the probabilities 0.9 and 0.2
     task = task_named("multi-label")(2, ["haze", "road"])
     assert task.doubted_classes(outputs, np.array([[0, 1], [-1, 1], [1, 0]])) == ["haze", "road", ""]
+
+
+@pytest.mark.parametrize(
+    ("task", "shown"),
+    [
+        ("classification", ["class_1", "probability_1"]),
+        ("multi-label", ["tags"]),
+        ("regression", ["value_0", "value_1", "value_2"]),
+    ],
+)
+def test_the_printed_suspects_favour_no_class_or_target_for_being_the_first(task, shown):
+    record("a", 50)
+    task = task_named(task)(3)
+    (prediction,) = task.predictions(torch.ones(1, 3), top=3)
+    suspect = {"key": "a.png", "doubt": 0.5} | task.prediction_row(prediction)
+    text = as_text(Comparison("val", ["top1"], True, make_rows(read_runs(["runs"], "val"), False), [suspect]))
+    assert text.splitlines()[-2].split() == ["key", "doubt", *shown]

@@ -145,9 +145,8 @@ def test_eval_gives_intervals_scores_by_class_curves_and_every_samples_outputs(w
     result = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert result["groups"] == 6
     assert "95% intervals, from resampling the 6 groups" in logged()
-    for key in ("loss", "top1", "f1", "auroc", "ece"):
+    for key in ("loss", "top1", "f1", "auroc", "ece", "hits"):
         assert result[f"{key}_low"] - 1e-3 <= result[key] <= result[f"{key}_high"] + 1e-3
-    assert result["hits_low"] is None
 
     folder = Path("run/eval/val")
     samples = ScoredSamples.load(folder / "samples.npz")

@@ -1,6 +1,5 @@
 """`dtrain eval`: score a run, or pretrained weights, on every sample of a split."""
 
-import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from dtrain.commands.eval_files import FILES, write_eval_files
+from dtrain.commands.eval_intervals import find_intervals, log_intervals
 from dtrain.config import Config
 from dtrain.config.values import is_placeholder
 from dtrain.data.index.spelling import SPLITS
@@ -34,7 +34,6 @@ from dtrain.tasks import Task
 from dtrain.tasks.base import significant_digits
 from dtrain.tasks.metrics.collection import Metrics
 from dtrain.tasks.metrics.whole_split import SplitRows
-from dtrain.tasks.resampling import FEW_GROUPS
 from dtrain.tasks.scored_samples import ScoredSamples
 from dtrain.trackers.console import format_scores
 
@@ -62,6 +61,7 @@ class SplitResults(NamedTuple):
     split: ScoredSplit
     folder_name: str  # in RUN/eval/
     hidden_scores: set[str]
+    metrics: Metrics
     stream: Prefetcher  # it is closed, but can still read single images
     bad_samples: BadSamples
 
@@ -75,8 +75,8 @@ def evaluate_run(run: str | None, ema: bool, split: str | None, out: str | None,
         if results is None:
             return None
         scores, samples, hidden = results.scores, results.samples, results.hidden_scores
-        intervals = {key: _interval(key, score, samples) for key, score in scores.items() if key != "count"}
-        _log_intervals(scores, intervals, samples, hidden)
+        intervals = find_intervals(scores, samples, results.metrics, world.device)
+        log_intervals(scores, intervals, samples, hidden)
         folder = Path(out).expanduser() if out else _default_folder(run, results.folder_name)
         if folder:
             write_eval_files(folder, samples, results.indices, results.predictions, results.stream)
@@ -90,31 +90,6 @@ def evaluate_run(run: str | None, ema: bool, split: str | None, out: str | None,
     if results.split.left_out:
         remarks["left_out"] = results.split.left_out
     return Evaluation(scores | remarks | scores, format_scores(scores, hidden))  # a user's score may end in _low too
-
-
-def _interval(key: str, score: float, samples: ScoredSamples) -> tuple[float, float]:
-    """The 95% interval of a score. One that cannot be resampled, such as a user's metric, gets NaN at both ends."""
-    if key in samples.task.uninformative_scores():  # top-5 of five classes is 100 in any sample
-        return score, score
-    bootstrap, statistic = samples.bootstrap(), samples.statistic(key)
-    # A user's loss may depend on the batches, and a user's metric may have a built-in one's name.
-    if statistic and math.isclose(bootstrap.estimate(statistic), score, rel_tol=1e-3, abs_tol=1e-6):
-        return bootstrap.interval(statistic)
-    return math.nan, math.nan
-
-
-def _log_intervals(
-    scores: dict[str, float], intervals: dict[str, tuple[float, float]], samples: ScoredSamples, hidden: set[str]
-) -> None:
-    count = samples.bootstrap().group_count
-    lines = [f"95% intervals, from resampling the {count:,} {'samples' if samples.groups is None else 'groups'}:"]
-    for key, ends in intervals.items():
-        if key not in hidden and not math.isnan(ends[0]):
-            low, high = (format_scores({key: end}).removeprefix(f"{key} ") for end in ends)
-            lines.append(f"{format_scores({key: scores[key]})} ({low} to {high})")
-    log.info("\n  ".join(lines))
-    if samples.groups is not None and count < FEW_GROUPS:
-        log.warning(f"With only {count} group(s), the intervals are rough.")
 
 
 def score_split(
@@ -194,6 +169,7 @@ def score_split(
         split=chosen,
         folder_name=chosen.name if chosen.is_own else _name_of_other_data(chosen, flags),
         hidden_scores=task.uninformative_scores() - {config.best_by},
+        metrics=metrics,
         stream=stream,
         bad_samples=bad_samples,
     )

@@ -19,7 +19,7 @@ import numpy as np
 
 from dtrain.runtime.seeding import hashed, key
 
-_FEWEST_RESAMPLES = 200  # these give a standard error to within about 5%
+FEWEST_RESAMPLES = 200  # these give a standard error to within about 5%
 FEW_GROUPS = 20  # with fewer, an interval is rough
 _MOST_RESAMPLES = 1000
 _WORK_OF_ALL_RESAMPLES = 20_000_000
@@ -37,12 +37,14 @@ class Statistic:
         of_weights: From float32 [samples, resamples] to the score of each resample, which is NaN if it has none.
         low: The least that the score can be.
         high: The most.
+        is_slow: Whether it can afford only the fewest resamples.
         trials: For a score that rests on fewer samples than the split has, such as a rare class's, their number.
     """
 
     of_weights: Callable[[np.ndarray], np.ndarray]
     low: float = -math.inf
     high: float = math.inf
+    is_slow: bool = False
     trials: float = math.inf
 
 
@@ -116,8 +118,8 @@ class Bootstrap:
         return estimate - point * error, estimate + point * error
 
     def _standard_error(self, statistic: Statistic) -> float:
-        affordable = _WORK_OF_ALL_RESAMPLES // len(self._group_of_sample)
-        count = min(max(affordable, _FEWEST_RESAMPLES), _MOST_RESAMPLES)
+        affordable = 0 if statistic.is_slow else _WORK_OF_ALL_RESAMPLES // len(self._group_of_sample)
+        count = min(max(affordable, FEWEST_RESAMPLES), _MOST_RESAMPLES)
         with np.errstate(all="ignore"):
             starts = range(0, count, _RESAMPLES_AT_ONCE)
             scores = np.concatenate([statistic.of_weights(self._weights(start)) for start in starts])

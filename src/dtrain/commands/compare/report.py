@@ -8,6 +8,7 @@ from typing import Any
 from dtrain.commands.compare.rows import Estimate, Row, Spread, plain_setting
 from dtrain.runtime.tables import to_csv, to_json
 
+_SUSPECTS_SHOWN = 10
 _SPLIT_NAMES = {"val": "Validation", "test": "Test"}
 _NOTHING = "-"
 
@@ -77,7 +78,19 @@ def as_text(comparison: Comparison) -> str:
     ]
     if lines:
         sections.append(_table("Paired differences from the first row, with 95% intervals", [*names, *keys], lines))
+    if comparison.suspects:
+        columns = _columns_shown(list(comparison.suspects[0]))
+        lines = [[_cell(suspect[name]) for name in columns] for suspect in comparison.suspects[:_SUSPECTS_SHOWN]]
+        sections.append(_table("The samples most likely to be mislabelled", columns, lines))
     return "\n\n".join(sections)
+
+
+def _columns_shown(columns: list[str]) -> list[str]:
+    """Those of `mislabelled.csv`, up to the likeliest class or the predicted tags. A regression shows every value."""
+    for last in ("tags", "probability_1"):
+        if last in columns:
+            return columns[: columns.index(last) + 1]
+    return columns
 
 
 def _estimates(row: Row) -> dict[str, dict[str, Estimate]]:
@@ -98,6 +111,10 @@ def _printable(text: str) -> str:
 
 def _setting_cells(row: Row) -> list[str]:
     return [str(plain_setting(value)) for value in row.settings.values()]
+
+
+def _cell(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def _spread(spread: Spread) -> str:

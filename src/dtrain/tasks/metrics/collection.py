@@ -185,6 +185,13 @@ class Metrics:
             values |= metric.of_samples(outputs, labels)
         return values
 
+    def score_once(self, key: str, outputs: Tensor, labels: Tensor, world: World) -> float:
+        """Every rank of `world` must call this. It returns the one score `key` of these samples."""
+        metric = self._by_key()[key]
+        metric.reset(len(labels))
+        metric.update(outputs, labels)
+        return self._keyed(metric, metric.compute(world))[key]
+
     def known_keys(self) -> list[str]:
         """The names of all scores that are known before the first evaluation."""
         return list(self._by_key())
