@@ -18,7 +18,7 @@ from support.stored import stored_file
 
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
-from dtrain.runs import checkpoint, pickling, run_files
+from dtrain.runs import checkpoint, run_files
 from dtrain.runs.checkpoint import Checkpoints
 from dtrain.runs.folder import RunFolder
 from dtrain.runtime import event_log
@@ -56,6 +56,18 @@ def test_a_run_whose_optimizer_holds_numpy_numbers_continues_exactly(monkeypatch
     assert_same_run("run", "unbroken")  # it loads the checkpoints with torch's own weights_only
 
 
+def test_numpy_entries_come_back_with_their_types():
+    entries = [np.float32(0.1), np.int64(3), np.bool_(True), np.arange(6, dtype=np.int16).reshape(2, 3).T]
+    store = Checkpoints(Path("checkpoints"), keep_last=1)
+    store.save({"step": 1, "model": {}, "entries": entries}, best=False, milestone=False)
+    store.wait()
+
+    assert torch.load("checkpoints/last.pt", weights_only=True)["entries"][1] == 3
+    for ours, theirs in zip(checkpoint.read(Path("checkpoints/last.pt"))["entries"], entries, strict=True):
+        assert type(ours) is type(theirs)
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
 @pytest.mark.parametrize("value", [Fraction(1, 2), deque([1]), lambda: 0, Path("a"), np.array([None])])
 def test_an_entry_that_could_not_be_read_back_is_named_and_never_written(value):
     state = {"step": 1, "model": {}, "optimizer": {"param_groups": [{"extra": value}]}}
@@ -63,15 +75,16 @@ def test_an_entry_that_could_not_be_read_back_is_named_and_never_written(value):
     store = Checkpoints(Path("checkpoints"), keep_last=1)
 
     with pytest.raises(UserError, match=entry):
-        pickling.storable(state, copy=False)
+        checkpoint.check_storable(state)
     with pytest.raises(UserError, match=entry):
         store.save(state, best=False, milestone=False)
     assert contents("checkpoints") == {}
 
 
-def test_a_format_1_checkpoint_with_numpy_numbers_is_taken_up():
+@pytest.mark.parametrize("name", ["last.pt", "last.damaged"])
+def test_a_format_1_checkpoint_with_numpy_numbers_is_taken_up(name):
     state = torch.load(io.BytesIO(stored_file("v1", "runs/shapes/checkpoints/last.pt")), weights_only=True)
-    write_state("run/checkpoints/last.pt", **state | {"step": 5, "lr": 0.1 * np.sqrt(2)})
+    write_state(f"run/checkpoints/{name}", **state | {"step": 5, "lr": 0.1 * np.sqrt(2)})
 
     assert checkpoint.peek(Path("run"))["lr"] == 0.1 * np.sqrt(2)
     assert Checkpoints(Path("run/checkpoints"), keep_last=1).newest().step == 5

@@ -139,6 +139,14 @@ def with_patients():
     return lambda **more: dtrain.train(dtrain.Config(**SETTINGS | settings | more))
 
 
+def test_a_run_warns_if_it_does_no_better_than_the_commonest_class(with_patients, logged):
+    Path("d/by_red.csv").write_text("path,label\n" + "".join(f"{n}.png,{int(n % 37 > 18)}\n" for n in range(60)))
+    with_patients(data="d/by_red.csv", group_field=None, lr=1, epochs=4, out="learns")
+    assert "does no better" not in logged()
+    with_patients()
+    assert "does no better than always naming 'well', the commonest class, which gives top1 80.00" in logged()
+
+
 def test_eval_gives_intervals_scores_by_class_curves_and_every_samples_outputs(with_patients, capsys, logged):
     with_patients()
     main.run(["eval", "run", "--json", "--metric", "f1", "auroc", "ece", "own.py:hits"])

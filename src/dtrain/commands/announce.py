@@ -59,6 +59,25 @@ def resuming(step: int, before: Mapping[str, Any], now: Mapping[str, Any]) -> No
         )
 
 
+def warn_if_trivial(plan: Plan, best: Mapping[str, float | None] | None) -> None:
+    """Warn if the best weights score no better than an answer that ignores the images. It uses no collective."""
+    val = plan.dataset.splits.get("val")
+    if not best or val is None or not val.labels_at_hand or best["count"] != len(val):
+        return
+    answer, trivial = plan.task.trivial_scores(val.labels)
+    # On imbalanced data a useful model can have a lower top-1, so the score that the user chose comes first.
+    key = plan.best_by.key if plan.best_by.key in trivial else plan.task.default_best_by
+    score = best.get(key)
+    if key not in trivial or score is None:
+        return
+    gain = score - trivial[key] if plan.metrics.best_by(key, None).higher_is_better else trivial[key] - score
+    if gain <= 1e-6 * abs(trivial[key]):
+        log.warning(
+            f"The best model, with {format_scores({key: score})}, does no better than {answer}, which gives "
+            f"{format_scores({key: trivial[key]})}. Check the labels, and try another --lr or more --epochs."
+        )
+
+
 def ending(summary: Mapping[str, Any], folder: Path, hidden: Collection[str]) -> None:
     if summary.get("stopped_by"):
         log.info(

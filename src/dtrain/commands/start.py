@@ -23,7 +23,7 @@ from dtrain.engine.stopping import Coordinator
 from dtrain.engine.trainer import Trainer
 from dtrain.engine.validation import Interrupted
 from dtrain.errors import UserError
-from dtrain.runs import checkpoint, pickling, provenance
+from dtrain.runs import checkpoint, provenance
 from dtrain.runs.checkpoint import State
 from dtrain.runs.folder import RunFolder
 from dtrain.runs.plan import Plan
@@ -70,7 +70,7 @@ class Start:
         self._description = description | {"command_key": command_key(header["given"], header["recipe"])}
         self._world = world
         self._cleanup = cleanup
-        pickling.storable(trainer.state_dict(), copy=False)  # a refusal should come now, and not at the first save
+        checkpoint.check_storable(trainer.state_dict())
         self._observer = Observer(plan, world) if plan.has_own_code else None
         self._header = header | {
             "platform": provenance.platform_of(description),

@@ -151,6 +151,8 @@ def train(
 
         parents.note_handed_out(plan.model, folder, header)
         announce.ending(summary, folder, plan.hidden_scores)
+        if summary["status"] == "finished":
+            announce.warn_if_trivial(plan, summary["best"])
     return Result(
         **{name: summary[name] for name in ("status", "step", "epoch", "val", "best", "test")},
         out=folder,

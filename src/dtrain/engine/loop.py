@@ -6,7 +6,6 @@ so all ranks take the same branches, and meet in the same collectives.
 
 import time
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import nn
@@ -77,8 +76,16 @@ class Loop:
     def step(self, batch: Batch, waited: float) -> None:
         """One optimizer step, during which the ranks also agree on whether to stop or to save."""
         began_at = time.monotonic() - waited
-        send_flags = partial(self.coordinator.send_flags, began_at, has_bad_samples=bool(batch.bad))
-        result = self.trainer.step(batch, self.progress.step, before_backward=send_flags)
+        stragglers = self.reporter.stragglers  # None on one rank
+
+        def before_backward() -> None:
+            if stragglers:
+                stragglers.note_end_of_forward()
+            self.coordinator.send_flags(began_at, has_bad_samples=bool(batch.bad))
+
+        if stragglers:
+            stragglers.note_batch(len(batch.labels), len(self.trainer.micro_batch_rows), waited)
+        result = self.trainer.step(batch, self.progress.step, before_backward)
         self.progress.count_step(result)
 
         flags = self.coordinator.receive_flags(began_at)

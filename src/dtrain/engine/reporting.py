@@ -9,6 +9,7 @@ from dtrain.data.loading.prefetch import Batch
 from dtrain.distributed.world import World
 from dtrain.engine.callbacks import Report, call_back
 from dtrain.engine.progress import Progress
+from dtrain.engine.stragglers import StragglerWatch
 from dtrain.runs.plan import Plan
 from dtrain.runs.run_files import SummaryFile
 from dtrain.runtime import pictures
@@ -25,6 +26,7 @@ class Reporter:
     def __init__(self, plan: Plan, world: World, folder: Path, trackers: Trackers, summary: SummaryFile) -> None:
         self.trackers = trackers
         self.summary = summary
+        self.stragglers = StragglerWatch(world) if world.size > 1 else None
         self._plan = plan
         self._world = world
         self._folder = folder
@@ -59,6 +61,8 @@ class Reporter:
         self.trackers.log_scalars(Scalars(progress.step, epoch, values, epoch_averages))
         self.summary.update(**progress.summary(), step_seconds=epoch_averages["speed/step_seconds"])
         self._warn_if_waiting_for_data(values["speed/data_wait_share"])
+        if self.stragglers:
+            self.stragglers.compare(step_seconds)
         if self._world.rank == 0:
             report = Report(progress.step, epoch, ends_epoch, values, self._plan.model, self._folder)
             call_back(self._plan.parts.callbacks, report)

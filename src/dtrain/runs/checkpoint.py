@@ -29,6 +29,7 @@ FORMAT = 3  # stored in every checkpoint, so that an older dtrain can tell that 
 State = dict[str, Any]
 
 _OWN_NAME = re.compile(r"(last|best|(step|milestone)-\d{8,})(\.pt|(\.\d+)?\.damaged)")
+_NUMPY_DTYPES = "numpy_dtypes"  # the key of a checkpoint's note of which entries were NumPy's
 _STATE_OF_TRAINING = {"model", "ema", "optimizer", "optimizer_parameters", "scaler", "progress"}
 
 
@@ -67,6 +68,9 @@ def parse(data: bytes, name: object) -> State:
         if "PytorchStreamReader" in str(error):  # the damage is in the zip's own headers, which have no checksum
             raise _damaged(name, error) from None
         raise
+    if _is_checkpoint(state) and _NUMPY_DTYPES in state:
+        numpy_dtypes = state.pop(_NUMPY_DTYPES)
+        state = pickling.restore_numpy(state, numpy_dtypes)
     return _in_todays_form(state, name)
 
 
@@ -107,6 +111,15 @@ def header_of(state: State) -> State:
     return {key: value for key, value in state.items() if key not in _STATE_OF_TRAINING}
 
 
+def is_whole(path: Path) -> bool:
+    """Whether `read` would succeed."""
+    try:
+        read(path)
+    except UserError:
+        return False
+    return True
+
+
 def is_another_programs(path: Path) -> bool:
     """Whether `path` is a file of `torch.save` that holds something other than a dtrain checkpoint."""
     try:
@@ -139,7 +152,7 @@ def _newest_in(folder: Path, load: Callable[[Path], State]) -> State | None:
     for path in sorted(files_in(folder), key=lambda path: (path.name == "last.pt", path.name), reverse=True):
         number = path.stem.rpartition("-")[2]
         is_older = newest and number.isdecimal() and int(number) <= newest["step"]
-        if is_older or path.suffix == ".damaged":
+        if is_older or (path.suffix == ".damaged" and not migrate.was_wrongly_set_aside(path)):
             continue
         try:
             state = load(path)
@@ -154,7 +167,7 @@ def _mapped(path: Path) -> State:
     with zipfile.ZipFile(path) as archive:
         state = pickling.load(path)
         # Tensors are numbered in the order of the dict, in which the header's come before the model's.
-        in_header = _count_tensors(state.get("split"))
+        in_header = pickling.count_tensors(state.get("split"))
         for record in archive.infolist():
             name = record.filename.rpartition("/")[2]
             if name == "data.pkl" or (name.isdecimal() and int(name) < in_header):
@@ -162,10 +175,25 @@ def _mapped(path: Path) -> State:
     return _in_todays_form(state, path)
 
 
-def _count_tensors(value: Any) -> int:
-    if isinstance(value, dict):
-        return sum(map(_count_tensors, value.values()))
-    return 1 if isinstance(value, torch.Tensor) else 0
+def check_storable(state: State) -> None:
+    """Refuse a state that could not be read back from a checkpoint, and name the entry. It copies no tensor."""
+    pickling.to_storable(state)
+
+
+def snapshot(state: State) -> State:
+    """What is written for `state`: only tensors and plain data, and each tensor a copy on the CPU.
+
+    A `state_dict` refers to the live weights, which the next step would change while they were being written.
+    """
+
+    def copied(value: Any, _place: pickling.Place) -> Any:
+        return value.detach().to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+
+    storable, numpy_dtypes = pickling.to_storable(state)
+    stored = pickling.map_entries(storable, copied) | {"format": FORMAT}
+    if numpy_dtypes:
+        stored[_NUMPY_DTYPES] = numpy_dtypes
+    return stored
 
 
 def _dump(state: State, file: BinaryIO) -> None:
@@ -238,6 +266,10 @@ class Checkpoints:
         That is usually `last.pt`. It is another if `last.pt` is damaged, or if the run was killed after writing
         `best.pt` or a milestone and before writing `last.pt`.
         """
+        for path in self.folder.glob("*.damaged"):
+            if _OWN_NAME.fullmatch(path.name) and migrate.was_wrongly_set_aside(path):
+                path.rename(path.with_suffix(".pt"))
+
         newest = self.valid("last.pt")
         self.last_step = newest.step if newest else None
 
@@ -262,7 +294,7 @@ class Checkpoints:
         refused at once.
         """
         self.wait()  # so that at most one copy is in memory
-        state = pickling.storable(state, copy=True) | {"format": FORMAT}
+        state = snapshot(state)
         names = []
         if milestone:
             names.append(f"milestone-{state['step']:08}.pt")

@@ -44,6 +44,7 @@ _NO_CHECKPOINT = -1  # the step that a rank reports when it has none
 
 _WRITTEN_BY_TRAINING = ("config.toml", "metrics.jsonl", "log.txt", "tensorboard", "summary.json")
 _WRITTEN_BY_OTHER_COMMANDS = ("eval", "export", "replay", "profile", "hangs")
+_STDOUT, _STDERR = 1, 2
 
 
 class StoredRun(NamedTuple):
@@ -319,7 +320,7 @@ def refuse_users_files(folder: Path) -> None:
         at_risk = _plainly_the_users(folder)
     else:
         candidates = [folder / name for name in _WRITTEN_BY_TRAINING] + checkpoint.files_in(folder)
-        at_risk = [path for path in candidates if _has_content(path)]
+        at_risk = [path for path in candidates if _has_content(path) and not _receives_our_output(path)]
     if at_risk:
         names = abbreviate((path.relative_to(folder) for path in at_risk), most=8)
         raise UserError(
@@ -375,3 +376,12 @@ def _has_content(path: Path) -> bool:
     if path.is_dir():
         return any(path.iterdir())
     return path.exists() and path.stat().st_size > 0
+
+
+def _receives_our_output(path: Path) -> bool:
+    """Whether the command ends in `> path`, as in `dtrain --out run > run/log.txt`."""
+    for descriptor in (_STDOUT, _STDERR):
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(descriptor), path.stat()):
+                return True
+    return False

@@ -43,7 +43,7 @@ _LEFT_OPEN = {
     "interpolation", "loss", "lr", "mean", "model", "model_args", "num_classes", "shuffle", "std", "task",
 }  # fmt: skip
 _PARENT_KEYS = {"pretrained": "weights", "resume_from": "branched from", "teacher": "teacher"}
-_NO_LONGER_STORED = ("identity", "left_out", "initial_weights", "trained_on", "image_digests", "numpy_dtypes")
+_NO_LONGER_STORED = ("identity", "left_out", "initial_weights", "trained_on", "image_digests")
 
 
 def checkpoint(state: dict[str, Any]) -> dict[str, Any]:
@@ -162,6 +162,14 @@ def _flags_of_train(command: str) -> dict[str, str]:
         if word.startswith("--"):
             flags[word.removeprefix("--").replace("-", "_").removeprefix("no_")] = following
     return flags
+
+
+def was_wrongly_set_aside(path: Path) -> bool:
+    """0.1.0 renamed every checkpoint that held a NumPy number to `NAME.damaged`, though it was intact."""
+    from dtrain.runs.checkpoint import is_whole
+
+    is_first_of_its_name = path.suffixes == [".damaged"] and not path.with_suffix(".pt").exists()
+    return is_first_of_its_name and is_whole(path)
 
 
 def job_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ reads the files of other programs, which often hold a little more.
 
 import io
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,10 @@ import torch
 
 from dtrain.errors import UserError
 
+Place = tuple[Any, ...]  # the keys and indices that lead to an entry of nested dicts, lists and tuples
+
 _PLAIN_TYPES = (type(None), bool, int, float, str, torch.Tensor, torch.nn.Parameter)
+_NUMBER_KINDS = "biufc"  # NumPy's codes for booleans, integers, and real and complex floats
 
 
 def _numpy_globals() -> list[Any]:
@@ -62,31 +65,74 @@ def load(source: bytes | Path, skip_objects: bool = False) -> Any:
             return torch.load(opened(), map_location="cpu", weights_only=True, mmap=isinstance(source, Path))
 
 
-def storable(value: Any, copy: bool, entry: str = "state") -> Any:
-    """Nested dicts, lists and tuples as data that `weights_only=True` loads. NumPy's numbers become Python's.
+def map_entries(value: Any, function: Callable[[Any, Place], Any], place: Place = ()) -> Any:
+    """A copy of nested dicts, lists and tuples, with `function(entry, its place)` for each other entry."""
+    if isinstance(value, Mapping):
+        mapped = {}
+        for key, item in value.items():
+            plain_key = map_entries(key, _storable, (*place, key))
+            mapped[plain_key] = map_entries(item, function, (*place, plain_key))
+        return mapped
+    if type(value) in (list, tuple):
+        return type(value)(map_entries(item, function, (*place, index)) for index, item in enumerate(value))
+    return function(value, place)
 
-    Args:
-        value: The state.
-        copy: Whether each tensor is copied to the CPU. A `state_dict` refers to the live weights, which the next step
-            would change while they were being written.
-        entry: The name of `value`, for the message.
+
+def count_tensors(value: Any) -> int:
+    """How many tensors there are in nested dicts, lists and tuples."""
+    found: list[bool] = []
+    map_entries(value, lambda entry, _place: found.append(isinstance(entry, torch.Tensor)))
+    return sum(found)
+
+
+def to_storable(state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[Place, str]]:
+    """`state` as data that `weights_only=True` loads: NumPy's scalars become Python's, and its arrays tensors.
+
+    Returns:
+        The converted state, which shares its tensors with `state`; and the dtype of each NumPy entry by its place,
+        for `restore_numpy`.
 
     Raises:
         UserError: If an entry has no such form.
     """
-    if isinstance(value, Mapping):
-        return {storable(key, copy, entry): storable(item, copy, f"{entry}[{key!r}]") for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(storable(item, copy, f"{entry}[{index}]") for index, item in enumerate(value))
+    numpy_dtypes = {}
+
+    def convert(value: Any, place: Place) -> Any:
+        if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in _NUMBER_KINDS:
+            numpy_dtypes[place] = value.dtype.name
+        return _storable(value, place)
+
+    return map_entries(state, convert), numpy_dtypes
+
+
+def restore_numpy(state: Mapping[str, Any], numpy_dtypes: Mapping[Place, str]) -> dict[str, Any]:
+    """Undo `to_storable`, so that a continued run computes with the very types that an unbroken one has."""
+
+    def restore(value: Any, place: Place) -> Any:
+        if place not in numpy_dtypes:
+            return value
+        if not isinstance(value, torch.Tensor):
+            return np.dtype(numpy_dtypes[place]).type(value)
+        if place[:2] == ("optimizer", "state"):  # `Optimizer.load_state_dict` fails on an array there
+            return value
+        return value.numpy()
+
+    return map_entries(state, restore)
+
+
+def _storable(value: Any, place: Place) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
-    if type(value) not in _PLAIN_TYPES and not _loads_again(value):
-        raise UserError(
-            f"A checkpoint cannot hold {entry}, of type {type(value).__name__}: it could not be read back without "
-            "running code. Keep only tensors, numbers, text, and lists, tuples and dicts of those in the "
-            "state_dict() of the model and the optimizer."
-        )
-    return value.detach().to("cpu", copy=True) if copy and isinstance(value, torch.Tensor) else value
+    elif isinstance(value, np.ndarray) and value.dtype.kind in _NUMBER_KINDS:
+        value = torch.from_numpy(value.astype(value.dtype.name, order="C"))  # a copy, in this machine's byte order
+    if type(value) in _PLAIN_TYPES or _loads_again(value):
+        return value
+    entry = "state" + "".join(f"[{key!r}]" for key in place)
+    raise UserError(
+        f"A checkpoint cannot hold {entry}, of type {type(value).__name__}: it could not be read back without "
+        "running code. Keep only tensors, NumPy arrays, numbers, text, and lists, tuples and dicts of those in the "
+        "state_dict() of the model and the optimizer."
+    )
 
 
 def _loads_again(value: Any) -> bool:

@@ -14,7 +14,7 @@ from dtrain.errors import UserError
 from dtrain.models import hub
 from dtrain.models.hub.names import is_repository, pretrained_of
 from dtrain.models.weights import Weights, published
-from dtrain.runs import checkpoint, weights_file
+from dtrain.runs import checkpoint, migrate, weights_file
 from dtrain.runtime.seeding import digest
 
 _PREPROCESSING = (
@@ -34,6 +34,10 @@ def checkpoint_in(run: str | os.PathLike[str], *preferred: str) -> Path:
     path = Path(run).expanduser()
     for candidate in (path, *(path / "checkpoints" / name for name in preferred)):
         if candidate.is_file():
+            return candidate
+    for name in preferred:
+        candidate = (path / "checkpoints" / name).with_suffix(".damaged")
+        if migrate.was_wrongly_set_aside(candidate):
             return candidate
     raise UserError(f"{run} is neither a checkpoint nor a run's folder with one in checkpoints/. Check the path.")
 

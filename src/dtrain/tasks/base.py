@@ -181,6 +181,10 @@ class Task(ABC):
         """Scores that are recorded, but not worth showing on the console."""
         return set()
 
+    def trivial_scores(self, labels: np.ndarray) -> tuple[str, dict[str, float]]:
+        """An answer that ignores the images, in words, and its scores on these labels."""
+        return "", {}
+
     def why_undefined(self, key: str, labels: np.ndarray) -> str:
         """If no model has the score `key` on these labels, the words that complete "a split ..."."""
         return ""

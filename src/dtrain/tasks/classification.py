@@ -158,6 +158,15 @@ class Classification(Task):
     def uninformative_scores(self) -> set[str]:
         return {"top5"} if self.num_outputs <= 5 else set()
 
+    def trivial_scores(self, labels: np.ndarray) -> tuple[str, dict[str, float]]:
+        counts = self._counts(labels)
+        share, present = float(counts.max() / len(labels)), int(np.count_nonzero(counts))
+        if present < 2:
+            return "", {}
+        scores = dict.fromkeys(("balanced_accuracy", "recall", "average_precision"), 100 / present)
+        scores |= {"top1": 100 * share, "auroc": 50, "f1": 200 * share / (1 + share) / present}
+        return f"always naming {self.class_names[counts.argmax()]!r}, the commonest class", scores
+
     def why_undefined(self, key: str, labels: np.ndarray) -> str:
         return "with a single class" if key == "auroc" and labels.min() == labels.max() else ""
 

@@ -159,6 +159,13 @@ class MultiLabel(Task):
     def default_metrics(self, topk: Sequence[int]) -> list[Metric]:
         return []
 
+    def trivial_scores(self, labels: np.ndarray) -> tuple[str, dict[str, float]]:
+        positives, known = count_by_class(labels, 1), len(labels) - count_by_class(labels, UNKNOWN)
+        if not positives.any():
+            return "", {}
+        prevalence = (positives / np.maximum(known, 1))[positives > 0].mean()
+        return "giving every image the same tags", {"average_precision": 100 * prevalence, "auroc": 50}
+
     def why_undefined(self, key: str, labels: np.ndarray) -> str:
         is_present = count_by_class(labels, 1) > 0
         if key == "auroc" and not count_by_class(labels, 0)[is_present].any():

@@ -90,6 +90,10 @@ class Regression(Task):
     def why_undefined(self, key: str, labels: np.ndarray) -> str:
         return "whose targets are all equal" if key == "r2" and not np.ptp(labels, 0).all() else ""
 
+    def trivial_scores(self, labels: np.ndarray) -> tuple[str, dict[str, float]]:
+        mae = np.abs(labels - np.median(labels, 0)).mean()
+        return "always giving the same value", {"mae": mae, "rmse": labels.std(0).mean(), "r2": 0}
+
     def statistic(
         self, key: str, labels: np.ndarray, outputs: np.ndarray | None, likeliest: np.ndarray | None
     ) -> Statistic | None:
