@@ -30,8 +30,8 @@ from torch import nn
 
 import dtrain
 from dtrain.cli import main
-from dtrain.distributed.gpu_binding import gpu_index
-from dtrain.distributed.rendezvous import first_host
+from dtrain.distributed.launch import gpu_index
+from dtrain.distributed.slurm_store import first_host
 from dtrain.distributed.world import Place, place_from
 from dtrain.errors import UserError
 from dtrain.runtime.seeding import key, seed_global_rng
@@ -258,7 +258,7 @@ def test_a_rank_finds_its_place_and_its_gpu():
     assert (gpu_index(3, 4, {}), gpu_index(3, 1, {"SLURM_GPUS_PER_TASK": "1"})) == (3, 0)
     with pytest.raises(UserError, match="--nproc_per_node=2"):
         gpu_index(2, 2, {})
-    with pytest.raises(UserError, match="set no CUDA_VISIBLE_DEVICES for each rank"):
+    with pytest.raises(UserError, match="sets CUDA_VISIBLE_DEVICES for each rank, leave that out"):
         gpu_index(2, 1, {"CUDA_VISIBLE_DEVICES": "2"})
 
 

@@ -1,15 +1,13 @@
 """Ranks meet at their store. Two threads play the ranks."""
 
-import socket
 import threading
 from concurrent.futures import Future
 
 import pytest
 from support.runs import free_port, wait_until
 
-from dtrain.distributed import rendezvous
+from dtrain.distributed import rendezvous, slurm_store
 from dtrain.distributed.world import Place
-from dtrain.errors import UserError
 from dtrain.runtime.logs import current_waits
 
 
@@ -24,20 +22,11 @@ def start_connecting(rank):
     return store
 
 
-def test_a_port_that_is_taken_is_refused_with_the_cure(monkeypatch):
-    rendezvous._store_under_srun.cache_clear()
-    monkeypatch.setenv("SLURM_STEP_NODELIST", "127.0.0.1")
-    with socket.create_server(("127.0.0.1", 0)) as other_program:
-        monkeypatch.setattr(rendezvous, "_SRUN_PORTS", [other_program.getsockname()[1]])
-        with pytest.raises(UserError, match="set MASTER_PORT"):
-            rendezvous.connect(Place(rank=0, size=2), when_connected=lambda store: None)
-
-
 @pytest.mark.parametrize("launcher", ["srun", "MASTER_PORT"])
 def test_the_ranks_meet_again_for_a_second_run_of_the_same_script(monkeypatch, launcher):
     if launcher == "srun":
         monkeypatch.setenv("SLURM_STEP_NODELIST", "127.0.0.1")
-        monkeypatch.setattr(rendezvous, "_SRUN_PORTS", [free_port()])
+        monkeypatch.setattr(slurm_store, "_MEETING_PORTS", [free_port() for _ in range(8)])
     else:
         monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
         monkeypatch.setenv("MASTER_PORT", str(free_port()))

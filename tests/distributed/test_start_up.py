@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support.hangs import SHORTEN_TIMEOUT, be_patient_until_a_cue
 from support.jobs import job
-from support.runs import cue, summary, tiny_flags, train, wait_until
+from support.runs import cue, run, summary, tiny_flags, train, wait_until
 
 pytestmark = pytest.mark.processes
 
@@ -187,3 +187,13 @@ def test_a_wait_for_a_lock_obeys_sigterm_and_a_preempted_job_is_requeued(hold_lo
         assert started.statuses() == [128 + signal.SIGTERM] * 2
     assert started.said().count("Stopped by SIGTERM") == 1
     assert Path("asked").read_text().splitlines() == ["show job 41", "requeue 41"]
+
+
+def test_ctrl_c_in_a_long_start_up_raises_in_the_users_own_program():
+    model = model_that("os.kill(os.getpid(), signal.SIGINT)", "time.sleep(600)", timeout=0)
+    program = (
+        "import dtrain\n"
+        f"try: dtrain.train(dtrain.Config(model='{model}', device='cpu'))\n"
+        "except KeyboardInterrupt: print('the program caught it')\n"
+    )
+    assert "the program caught it" in run(0, program, target=["-c"]).stdout

@@ -66,7 +66,7 @@ def test_rows_are_the_settings_that_differ_with_mean_and_std_over_seeds_and_fold
         assert row["scores"]["top1"] == pytest.approx({"mean": np.mean(values), "std": np.std(values, ddof=1)})
     assert "left out: half" in logged()
     assert compare().splitlines()[2].split()[:5] == ["0.2", "4", "84.00", "±", "4.55"]
-    by_loss = list(csv.DictReader(io.StringIO(compare("runs", "--csv", "--metric", "loss"))))
+    by_loss = list(csv.DictReader(io.StringIO(compare("--csv", "--metric", "loss", "runs"))))
     assert by_loss[0] == {"lr": "0.1", "runs": "4", "loss_mean": "0.1", "loss_std": "0.0"}
     assert compare("--json", "--each-run")["rows"][0]["settings"] == {"run": "0.2-1", "lr": 0.2, "seed": 0, "fold": 1}
     assert compare("--json", "--split=test")["rows"][0]["scores"] == {"top1": {"mean": 1, "std": 0}}

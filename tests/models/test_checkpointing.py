@@ -27,6 +27,7 @@ MODELS = {
     "resnet9": lambda: ResNet9(3, width=4),
     "resnet": resnet,
     "densenet": lambda: torchvision.models.DenseNet(4, (2, 2), 8),
+    "vgg": lambda: torchvision.models.vgg.make_layers([4, 4, "M", 4, 4, 4], batch_norm=True),
     "vit": lambda: torchvision.models.VisionTransformer(32, 8, 2, 2, 16, 32, dropout=0.2),
     "timm's efficientnet": lambda: timm.create_model("test_efficientnet", drop_path_rate=0.5),
     "timm's vit": lambda: timm.create_model("test_vit", img_size=32, depth=2, drop_path_rate=0.5),
@@ -74,7 +75,6 @@ def test_a_run_may_turn_it_on_halfway(monkeypatch):
     runs.assert_same_run("run", "plain")
 
 
-@pytest.mark.parametrize("layers", [nn.Flatten(), torchvision.models.vgg.make_layers([4, 4, "M", 4])])
-def test_a_model_without_blocks_is_refused(layers):
+def test_a_model_without_blocks_is_refused():
     with pytest.raises(UserError, match="no blocks"):
-        add_checkpointing(nn.Sequential(layers, nn.Linear(4, 2)))
+        add_checkpointing(nn.Sequential(nn.Flatten(), nn.Linear(4, 2)))

@@ -20,6 +20,13 @@ from dtrain.models.modes import BatchNorm
 from dtrain.models.sync_batch_norm import synchronize_batch_norms
 
 
+class SlowNorm(nn.BatchNorm2d):
+    """Only its defaults differ."""
+
+    def __init__(self, channels):
+        super().__init__(channels, eps=0.1, momentum=0.01)
+
+
 class DoublingNorm(nn.BatchNorm2d):
     def forward(self, images):
         return 2 * super().forward(images)
@@ -48,6 +55,7 @@ def with_a_shared_norm():
 MODELS = {
     "timm's norms with activations": lambda: timm.create_model("efficientnet_b0", num_classes=5),
     "hooks": resnet_with_drop_path,
+    "a subclass with other defaults": lambda: nn.Sequential(nn.Conv2d(3, 4, 3), SlowNorm(4)),
     "a shared norm": with_a_shared_norm,
 }
 

@@ -225,8 +225,7 @@ def test_a_file_gets_its_architectures_preprocessing():
     config = saved()["config"]
     assert config["mean"] == list(published.mean)
     assert config["image_size"] == published.input_size[1]
-    assert config["crop_pct"] == published.crop_pct
-    assert "is from the published timm/test_vit" in Path("run/log.txt").read_text()
+    assert f"--crop-pct {published.crop_pct}" in Path("run/log.txt").read_text()
 
 
 def test_a_file_for_a_torchvision_model_gets_the_default_variants_preprocessing():
@@ -249,7 +248,7 @@ def test_an_export_scores_as_its_run_does_on_some_of_its_classes(tmp_path, photo
 
 
 @pytest.mark.parametrize("named", ["hub", "hub/model.safetensors"])
-def test_a_hub_config_gives_the_model_its_input_and_its_classes(tmp_path, capsys, named):
+def test_a_hub_config_gives_the_model_its_input_its_classes_and_its_test_settings(tmp_path, capsys, named):
     state = timm.create_model("test_resnet", num_classes=2).state_dict()
     state["fc.weight"].zero_()
     state["fc.bias"].copy_(torch.tensor([1.0, 0.0]))
@@ -262,12 +261,23 @@ def test_a_hub_config_gives_the_model_its_input_and_its_classes(tmp_path, capsys
     write_folder(tmp_path / "held", 1, ["ant", "bee"])
     write_folder(tmp_path / "held", 3, ["bee"])
 
-    assert evaluate(capsys, "--pretrained", named, "--data", "held")[0]["top1"] == 75
-    preprocessing = find_weights(dtrain.Config(pretrained=named)).preprocessing
-    assert (preprocessing["mean"], preprocessing["image_size"]) == ((0.1, 0.1, 0.1), (32, 32))
+    scores, logged = evaluate(capsys, "--pretrained", named, "--data", "held")
+    assert scores["top1"] == 75
+    assert "--mean 0.1 0.1 0.1" in logged
+    assert "give --image-size 48 --crop-pct 1." in logged
+
+    _, logged = evaluate(capsys, "--pretrained", named, "--data", "held", "--image-size", 48, "--crop-pct", 1)
+    assert "published accuracy" not in logged
 
     Path("classes.txt").write_text("ant\nbee\n")  # the same names in another order rename nothing
     assert evaluate(capsys, "--pretrained", named, "--data", "held", "--classes", "classes.txt")[0]["top1"] == 75
+
+
+def test_timms_test_settings_are_noted_and_are_not_the_default():
+    weights = find_weights(dtrain.Config(model="timm/resnet18.a1_in1k", pretrained=True))
+
+    assert weights.preprocessing["image_size"] == (224, 224)
+    assert weights.test_preprocessing == {"image_size": (288, 288), "crop_pct": 1.0}
 
 
 def test_a_position_embedding_is_resampled_as_timm_does():

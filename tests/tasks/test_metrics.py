@@ -379,7 +379,12 @@ def test_eval_measures_what_the_run_did_not(capsys):
     ((images, labels),) = dtrain.Loader("shapes", 96, train=False, max_samples=96, device="cpu", workers=0)
     expected = expected_of_classes(dtrain.load_model("run").model(images).detach(), labels)
     expected = {key: expected[key] for key in ("count", "loss", "top1", "top5", "f1", "auroc")}
-    spellings = ["run --metric f1 auroc", "run --metric f1 --metric auroc", "run --metric f1,auroc"]
+    spellings = [
+        "--metric f1 auroc run",
+        "run --metric f1 auroc",
+        "--metric f1 --metric auroc run",
+        "--metric f1,auroc run",
+    ]
     for words in spellings:
         capsys.readouterr()
         main.run(["eval", "--json", *words.split()])

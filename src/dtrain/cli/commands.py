@@ -217,7 +217,10 @@ def compare(parser: Parser, words: Words) -> int:
     parser.add_settings([CompareConfig], short_help=False)
     parser.add_settings(SECTIONS, {"device", "workers", "threads", "cache_dir", "cache_size"}, short_help=False)
     given = parser.read(words)
-    dirs = given.pop("dirs")
+    dirs, metrics = given.pop("dirs"), given.get("metric", [])
+    if not dirs:  # in `--metric f1 runs/a`, argparse gives both words to the flag
+        while len(metrics) > 1 and (os.sep in metrics[-1] or os.path.isdir(metrics[-1])):
+            dirs.insert(0, metrics.pop())
     settings = CompareConfig(**_pop_settings(given, CompareConfig))
     from dtrain.commands.compare import compare
 

@@ -2,8 +2,11 @@
 
 import argparse
 import dataclasses
+import itertools
+import os
 import re
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from dtrain.config import Config, values
@@ -24,6 +27,7 @@ class Parser(argparse.ArgumentParser):
             argument_default=argparse.SUPPRESS,
         )
         self._show_all = show_all
+        self._positionals_declared: list[str] = []
 
     def add_settings(
         self, sections: Iterable[Any], only: Collection[str] | None = None, short_help: bool = True
@@ -45,6 +49,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_positional(self, name: str, help: str, required: bool = True) -> None:
         self.add_argument(name.lower(), metavar=name, help=help, nargs=None if required else "?", default=None)
+        self._positionals_declared.append(name.lower())
         shown = name if required else f"[{name}]"
         self.usage = (self.usage or "").replace("[flags]", f"{shown} [flags]")
 
@@ -57,10 +62,31 @@ class Parser(argparse.ArgumentParser):
     def read(self, words: Sequence[str]) -> dict[str, Any]:
         """The settings that `words` give. `--batch_size` is taken for `--batch-size`."""
         with_hyphens = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), word) for word in words]
-        namespace, unknown = self.parse_known_args(with_hyphens)
+        namespace, unknown = self.parse_known_args(self._end_label_fields(with_hyphens))
         if unknown:
             self._refuse(unknown)
-        return vars(namespace)
+        given = vars(namespace)
+        _take_run_from_metrics(given)
+        return given
+
+    def _end_label_fields(self, words: list[str]) -> list[str]:
+        """In `dtrain pack --label-field a b SOURCE OUT_DIR`, argparse would give all four words to the flag.
+
+        This moves the flag to the end, with as many of its words as the positionals can spare.
+        """
+        if "--label-field" not in words:
+            return words
+        start = len(words) - 1 - words[::-1].index("--label-field")
+        names = list(itertools.takewhile(lambda word: not word.startswith("-"), words[start + 1 :]))
+        for kept in range(len(names), 0, -1)[: len(self._positionals_declared) + 1]:
+            end = start + 1 + kept
+            moved = [*words[:start], *words[end:], *words[start:end]]
+            with suppress(UserError):  # a required positional is missing
+                given = vars(self.parse_known_args(moved)[0])
+                has_all = all(given[name] is not None for name in self._positionals_declared)
+                if has_all or not _may_be_run(names[kept - 1], given):
+                    return moved
+        return words
 
     def _refuse(self, unknown: list[str]) -> NoReturn:
         flags = [word for word in unknown if word.startswith("-")]
@@ -69,7 +95,7 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{'unknown flag' if flags else 'unexpected word'} {word}.{hint}")
 
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. The order is `{self.usage}`. See `{self.prog} --help`.")
+        raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
 def as_words(settings: dict[str, Any]) -> list[str]:
@@ -90,6 +116,19 @@ def as_words(settings: dict[str, Any]) -> list[str]:
         else:  # with `=`, even a value that starts with a hyphen is no flag
             words.append(f"{values.flag(name)}={value[0] if isinstance(value, list) else value}")
     return words
+
+
+def _take_run_from_metrics(given: dict[str, Any]) -> None:
+    """In `dtrain eval --metric f1 RUN`, argparse gives both words to `--metric`. The last one is then RUN."""
+    metrics = given.get("metric", [])
+    lacks_its_run = "run" in given and given["run"] is None
+    if lacks_its_run and len(metrics) > 1 and not values.names_code(metrics[-1]) and _may_be_run(metrics[-1], given):
+        given["run"] = metrics.pop()
+
+
+def _may_be_run(word: str, given: dict[str, Any]) -> bool:
+    """With `--pretrained` there need be no run, so there a word counts as one only if it is a path."""
+    return not given.get("pretrained") or os.path.exists(os.path.expanduser(word)) or os.sep in word
 
 
 def _help(field: dataclasses.Field[Any]) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 
 import submitit
 
+from dtrain.cluster import gpu_request
 from dtrain.config.slurm import SlurmConfig
 from dtrain.config.values import flag
 from dtrain.errors import UserError
@@ -65,7 +66,7 @@ def cpus_per_task(slurm: SlurmConfig) -> int:
 
 def has_gpus(slurm: SlurmConfig) -> bool:
     """Whether the job asks for GPUs, by dtrain's flag or by one of sbatch's options."""
-    return bool(slurm.gpus_per_node) or _asks_for_gpus(_parse_sbatch_options(slurm))
+    return bool(slurm.gpus_per_node) or gpu_request.asks_for_gpus(_parse_sbatch_options(slurm))
 
 
 def warning_lead(minutes: int) -> int:
@@ -90,7 +91,7 @@ def check(slurm: SlurmConfig, logs: Path) -> None:
     for name, text in texts:
         if _BACKSLASH_OR_CONTROL.search(text):
             raise UserError(f"{flag(name)} {text!r}: sbatch cannot take a backslash or a line break. Remove it.")
-    _refuse_gpu_binding(_parse_sbatch_options(slurm), tasks_per_node(slurm))
+    _parse_sbatch_options(slurm)
     if slurm.doctor and slurm.sweep:
         raise UserError("--doctor checks the cluster in one job, and trains nothing. Remove --sweep.")
     if slurm.local and slurm.nodes > 1:
@@ -111,29 +112,7 @@ def _parse_sbatch_options(slurm: SlurmConfig) -> dict[str, Any]:
                 f"{', '.join(sorted(_RESERVED_OPTIONS))}."
             )
         options[name] = value if equals else True
-    return options
-
-
-def _asks_for_gpus(options: dict[str, Any]) -> bool:
-    """Whether the sbatch `options` ask for GPUs in the cluster's own way."""
-    if "gpus-per-node" in options or "gpus-per-task" in options:
-        return True
-    # These also ask for other things, such as a scratch disk.
-    return any("gpu" in str(options.get(name, "")) for name in ("gres", "tres-per-task"))
-
-
-def _refuse_gpu_binding(options: dict[str, Any], tasks: int) -> None:
-    """NCCL connects a node's ranks only if each can reach all their GPUs, as `distributed/gpu_binding.py` explains."""
-    is_unbound = any(str(options.get(name)).endswith("none") for name in ("gpu-bind", "tres-bind"))
-    if tasks == 1 or is_unbound or "allow-task-sharing" in str(options.get("gres-flags")):
-        return
-    for name in ("gpus-per-task", "ntasks-per-gpu", "gpu-bind", "tres-bind", "tres-per-task"):
-        if name in options and "gpu" in f"{name}={options[name]}":
-            raise UserError(
-                f"--sbatch {name} hides the other ranks' GPUs from each rank, and NCCL may then fail to connect them. "
-                "Remove it and give --gpus-per-node N. From SLURM 23.11, you can add --sbatch "
-                "gres-flags=allow-task-sharing instead."
-            )
+    return gpu_request.without_binding(options, tasks_per_node(slurm))
 
 
 def slurm_executor(slurm: SlurmConfig, logs: Path, name: str) -> ScriptedSlurmExecutor:
@@ -148,7 +127,7 @@ def slurm_executor(slurm: SlurmConfig, logs: Path, name: str) -> ScriptedSlurmEx
     if "no-requeue" not in options:
         options.setdefault("requeue", True)
     gpus_per_node = slurm.gpus_per_node or None
-    if _asks_for_gpus(options):
+    if gpu_request.asks_for_gpus(options):
         gpus_per_node = None
     cpus = cpus_per_task(slurm)
 

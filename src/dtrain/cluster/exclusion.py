@@ -5,6 +5,7 @@ if another one can take its place: the job has run on its present nodes, and so 
 """
 
 from dtrain.cluster import scheduler
+from dtrain.cluster.scheduler import Node
 
 
 def excluded_nodes(fields: dict[str, str], faulty: str) -> list[str] | None:
@@ -24,5 +25,14 @@ def excluded_nodes(fields: dict[str, str], faulty: str) -> list[str] | None:
     nodes = scheduler.working_nodes(fields.get("Partition", ""))
     if faulty not in nodes:  # SLURM has taken it out of service, and needs no telling
         return None
-    spares = [name for name in nodes if nodes[name] == nodes[faulty] and name not in (*in_use, *excluded)]
-    return [*excluded, faulty] if spares else None
+    needs_features = fields.get("Features", "(null)") != "(null)"
+    for name, spare in nodes.items():
+        if name not in in_use and name not in excluded and _can_replace(spare, nodes[faulty], needs_features):
+            return [*excluded, faulty]
+    return None
+
+
+def _can_replace(spare: Node, faulty: Node, needs_features: bool) -> bool:
+    if needs_features and not spare.features >= faulty.features:
+        return False
+    return spare.gres == faulty.gres and spare.cpus >= faulty.cpus and spare.memory >= faulty.memory

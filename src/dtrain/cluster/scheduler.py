@@ -3,12 +3,22 @@
 import re
 import subprocess
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from dtrain.runtime.signals import ignoring_signals
 
 _TIMEOUT_SECONDS = 30
 # sinfo's states of a node that can take a job, now or once it is free. `~`, `#` and `%` are stages of power saving.
 _WORKING = re.compile(r"(idle|mixed|allocated|completing|planned)[-+~#%]?")
+
+
+class Node(NamedTuple):
+    """What a node has to offer."""
+
+    cpus: int
+    memory: int  # in megabytes
+    gres: str  # such as "gpu:a100:8"
+    features: frozenset[str]
 
 
 def queue_states(jobs: list[str]) -> dict[str, str] | None:
@@ -58,11 +68,16 @@ def node_names(node_list: str | None) -> list[str]:
     return (_ask("scontrol", "show", "hostnames", node_list) or "").split()
 
 
-def working_nodes(partition: str) -> dict[str, str]:
-    """For each node of `partition` that is in service, its cores, memory, GPUs and features, as one text."""
-    listing = _ask("sinfo", "--noheader", "--Node", f"--partition={partition}", "--format=%N|%T|%c %m %G %f")
-    rows = [line.split("|", 2) for line in (listing or "").splitlines()]
-    return {name: kind for name, state, kind in rows if _WORKING.fullmatch(state)}
+def working_nodes(partition: str) -> dict[str, Node]:
+    """The nodes of `partition` that are in service, by name. Empty if SLURM does not answer."""
+    listing = _ask("sinfo", "--noheader", "--Node", f"--partition={partition}", "--format=%N|%T|%c|%m|%G|%f")
+    nodes = {}
+    for line in (listing or "").splitlines():
+        name, state, cpus, memory, gres, features = line.split("|", 5)
+        if _WORKING.fullmatch(state):
+            without_sockets = re.sub(r"\(S:[^)]*\)", "", gres)
+            nodes[name] = Node(int(cpus), int(memory), without_sockets, frozenset(features.split(",")))
+    return nodes
 
 
 def requeue(job: str) -> str | None:

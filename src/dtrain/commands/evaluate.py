@@ -115,6 +115,7 @@ def score_split(
     given = _without_python_objects(chosen.config)
     weights_checks.check_head(weights, chosen.dataset.class_list, given)
     config = resolve(given, source, task, weights)
+    weights_checks.note_published_test_settings(weights, config)
     model = inference_setup.model_on_device(config, weights, task.num_outputs, world)
     loss = parts.load_losses(config, task, Objects(), train_data=None).evaluation
     parts.prepare_for_evaluation(loss, config.loss, weights.header, world.device)

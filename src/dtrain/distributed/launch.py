@@ -5,7 +5,7 @@ A launcher such as torchrun or srun starts the same program once for each GPU. E
 
 1. It starts to watch for hangs and for other ranks' failures (`watchdog.py`).
 2. It meets the others at a store, by the rank and the address in its environment (`rendezvous.py`).
-3. It takes a device (`gpu_binding.py`) and a network (`gloo_network.py`), and joins two process groups.
+3. It takes a device (`choose_device`) and a network (`gloo_network.py`), and joins two process groups.
 4. It runs the caller's block, and an error on any rank ends all of them (`watchdog.py`).
 5. It puts the process's settings back, and leaves the groups together with the others.
 
@@ -20,7 +20,7 @@ After `launch` come its choices for a rank: the device, the number of threads an
 import os
 import socket
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 
 import torch
@@ -179,7 +179,7 @@ def choose_device(requested: str, local_rank: int) -> torch.device:
         UserError: If GPUs are present or were asked for, but cannot be used.
     """
     if uses_gpu(requested):
-        return torch.device("cuda", gpu_binding.gpu_index(local_rank, torch.cuda.device_count(), os.environ))
+        return torch.device("cuda", gpu_index(local_rank, torch.cuda.device_count(), os.environ))
     if _expects_a_gpu(requested):
         reason = "CUDA is not available"
         try:
@@ -205,6 +205,23 @@ def _expects_a_gpu(requested: str) -> bool:
     # SLURM hands out whatever its configuration calls a GPU, so the node must also have NVIDIA's device files.
     node_has_gpus = any(gpu_binding.DEVICE_FOLDER.glob("nvidia[0-9]*"))
     return slurm_gave_gpus and node_has_gpus and bool(torch.version.cuda) and not user_hid_them
+
+
+def gpu_index(local_rank: int, visible: int, env: Mapping[str, str]) -> int:
+    """Which of the `visible` GPUs a rank takes. Two ranks never share one, because NCCL refuses that."""
+    if any(name.startswith("SLURM") for name in env):
+        gpu_binding.check(visible, env)
+        if gpu_binding.sees_only_its_own(visible, env):
+            return 0
+    if local_rank < visible:
+        return local_rank
+    message = (
+        f"This node has more ranks than its {visible} GPU(s). "
+        f"Launch with --nproc_per_node={visible} (or as many tasks per node), or give --device cpu."
+    )
+    if "CUDA_VISIBLE_DEVICES" in env:
+        message += " If your script sets CUDA_VISIBLE_DEVICES for each rank, leave that out: each rank picks its GPU."
+    raise UserError(message)
 
 
 def default_threads(device: torch.device, cores: int) -> int:

@@ -8,7 +8,6 @@ uses it to report failures, because it still answers while a collective is stuck
 
 import functools
 import os
-import re
 import time
 import uuid
 from collections.abc import Callable
@@ -16,15 +15,14 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from dtrain.distributed import slurm_store
 from dtrain.distributed.world import Place
 from dtrain.errors import UserError
 from dtrain.runtime.logs import progress_bar, waiting_for
-from dtrain.runtime.seeding import key
 
 # The watchdog finds failures and hangs. A time-out of torch's would only cut short another rank's long download.
 NEVER = timedelta(days=7)
 _POLL_SECONDS = 0.02
-_SRUN_PORTS = range(20000, 32000)  # below the ports that Linux gives to outgoing connections
 
 
 def connect(place: Place, when_connected: Callable[[dist.Store], None]) -> dist.Store:
@@ -67,7 +65,7 @@ def _open_store(place: Place) -> dist.Store:
     if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:
         return _store_at(f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}", place.rank)
     if "SLURM_STEP_NODELIST" in os.environ:
-        return _store_under_srun(place.rank)
+        return slurm_store.open_store(place.rank, place.size, NEVER)
     raise UserError("RANK is set, but MASTER_ADDR or MASTER_PORT is not. Launch with torchrun or srun.")
 
 
@@ -77,26 +75,6 @@ def _store_at(address: str, rank: int) -> dist.Store:
         # Told the true size, a store's host would wait here for all ranks, and could not say which are missing.
         store, _, _ = next(dist.rendezvous("env://", rank, world_size=1, timeout=NEVER))
     return store
-
-
-@functools.cache
-def _store_under_srun(rank: int) -> dist.Store:
-    """srun names no address. So rank 0 hosts the store on the first node, at a port that follows from the job's id."""
-    host = os.environ.get("MASTER_ADDR") or first_host(os.environ["SLURM_STEP_NODELIST"])
-    job = ".".join(os.environ.get(name, "0") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"))
-    port = int(os.environ.get("MASTER_PORT") or _SRUN_PORTS[key("port", job) % len(_SRUN_PORTS)])
-    try:
-        with waiting_for(f"the store at {host}:{port}. See rank 0's log"):
-            store = dist.TCPStore(host, port, is_master=rank == 0, timeout=NEVER, wait_for_workers=False)
-    except dist.DistNetworkError as error:
-        raise UserError(f"The ranks cannot meet at {host}:{port}: {error}. Start again, or set MASTER_PORT.") from None
-    return dist.PrefixStore(job, store)  # if the port is another job's, no rank joins that job
-
-
-def first_host(node_list: str) -> str:
-    """The first name in one of SLURM's node lists: "gpu[07-09,12],cpu1" gives "gpu07"."""
-    with_first_numbers = re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list)
-    return with_first_numbers.split(",")[0]
 
 
 def _hand_out_prefix(server: dist.Store, prefix: str, size: int) -> None:

@@ -232,12 +232,14 @@ class Watchdog:
         warned_after = None
         patience = _PATIENCE_SECONDS
         while not self._closed.wait(_POLL_SECONDS):
+            request = signals.request_to_leave()
+            if request and self.is_preparing:
+                patience -= _POLL_SECONDS
+                if patience <= 0:
+                    self._abandon_preparing(request)
+                    patience = _PATIENCE_SECONDS
+
             if self._may_exit:
-                request = signals.request_to_leave()
-                if request and self.is_preparing:
-                    patience -= _POLL_SECONDS
-                    if patience <= 0:
-                        self._abandon_preparing(request)
                 if self._is_overdue(by_seconds=_REPORT_SECONDS if self._listener else 0.0):
                     self._end_hung_rank()
             elif self._is_overdue() and warned_after != self._latest_progress():
@@ -253,7 +255,10 @@ class Watchdog:
         print(f"dtrain: error: {message}", file=sys.stderr, flush=True)
         self._exit(message)
 
-    def _abandon_preparing(self, request: signal.Signals) -> NoReturn:
+    def _abandon_preparing(self, request: signal.Signals) -> None:
+        if not self._may_exit:
+            signals.raise_in_main_thread(request)
+            return
         message = f"Stopped by {request.name} while preparing. Run the same command to continue."
         if os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0":
             print(f"dtrain: {message}", file=sys.stderr, flush=True)

@@ -8,7 +8,7 @@ statistics a second time. Here it changes nothing, so a run gives the same numbe
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -19,6 +19,8 @@ from torch.utils.checkpoint import checkpoint
 
 from dtrain.errors import UserError
 
+_LAYERS_IN_A_SEGMENT = 2  # of a plain stack, counting those that have a weight matrix or a kernel
+
 
 def add_checkpointing(model: nn.Module) -> None:
     """Checkpoint each of the model's blocks. Only their `forward` is replaced, so the weights keep their names."""
@@ -27,18 +29,22 @@ def add_checkpointing(model: nn.Module) -> None:
     if not blocks:
         raise UserError("--grad-checkpointing: this model has no blocks of layers to recompute. Leave the flag out.")
     for block in blocks:
-        block.forward = partial(_checkpointed_forward, block)
+        forward: Callable[..., Any] = _forward_in_segments if _is_plain_stack(block) else _forward_as_one
+        block.forward = partial(forward, block)
 
 
 def remove_checkpointing(model: nn.Module) -> None:
     """Undo `add_checkpointing`. A user's model may still have it from an earlier run in this process."""
     for module in model.modules():
-        if getattr(vars(module).get("forward"), "func", None) is _checkpointed_forward:
+        if getattr(vars(module).get("forward"), "func", None) in (_forward_as_one, _forward_in_segments):
             del module.forward
 
 
 def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
     """The largest parts of `module` that hold no repeated blocks themselves, such as a ResNet's residual blocks."""
+    if _is_plain_stack(module):
+        yield module
+        return
     for child in module.children():
         if _is_block(child):
             yield child
@@ -54,14 +60,19 @@ def _is_block(module: nn.Module) -> bool:
         return False
     if getattr(layers[0], "inplace", False):  # it would overwrite the input that the second pass starts from
         return False
-    if type(module) is nn.Sequential and len(layers) == len(module) and _weight_count(module) > 2:
-        return False  # a long stack of single layers, as in VGG, is the whole net: recomputing it would save nothing
     return not any(map(_has_repeated_blocks, module.modules()))
 
 
 def _has_repeated_blocks(module: nn.Module) -> bool:
     kinds = Counter(type(child) for child in module.children() if _weight_count(child) >= 2)
     return max(kinds.values(), default=0) >= 2
+
+
+def _is_plain_stack(module: nn.Module) -> bool:
+    """Whether `module` is a long sequence of single layers, as in VGG, with no blocks to be found in it."""
+    if type(module) is not nn.Sequential:
+        return False
+    return all(map(_is_leaf, module)) and _weight_count(module) > _LAYERS_IN_A_SEGMENT
 
 
 def _is_leaf(module: nn.Module) -> bool:
@@ -72,18 +83,38 @@ def _weight_count(module: nn.Module) -> int:
     return sum(1 for parameter in module.parameters() if nn.parameter.is_lazy(parameter) or parameter.ndim >= 2)
 
 
-def _checkpointed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """torch repeats the block's random draws, such as dropout's, in the second pass."""
-    function = partial(type(block).forward, block, **kwargs)
+def _forward_as_one(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     # A DenseNet goes on appending to the list that it gave the block.
     args = tuple(list(arg) if isinstance(arg, list) else arg for arg in args)
+    return _checkpointed(partial(type(block).forward, block, **kwargs), [block], *args)
+
+
+def _forward_in_segments(stack: nn.Sequential, x: Tensor) -> Tensor:
+    """Each segment begins at a layer with weights, because an activation may work in place."""
+    starts = [index for index, layer in enumerate(stack) if _weight_count(layer)][::_LAYERS_IN_A_SEGMENT]
+    layers = list(stack)
+    x = _run_in_turn(layers[: starts[0]], x)
+    for start, stop in zip(starts, [*starts[1:], len(layers)], strict=True):
+        x = _checkpointed(partial(_run_in_turn, layers[start:stop]), layers[start:stop], x)
+    return x
+
+
+def _run_in_turn(layers: Sequence[nn.Module], x: Tensor) -> Tensor:
+    for layer in layers:
+        x = layer(x)
+    return x
+
+
+def _checkpointed(function: Callable[..., Any], modules: Sequence[nn.Module], *args: Any) -> Any:
+    """Call `function`, which runs `modules`. torch repeats its random draws, such as dropout's, in the second pass."""
     if not torch.is_grad_enabled():
         return function(*args)
     if torch.compiler.is_compiling():  # a compiled graph updates its buffers once by itself
         return checkpoint(function, *args, use_reentrant=False)
     copies = [
         (layer, name, buffer.clone())
-        for layer in block.modules()
+        for module in modules
+        for layer in module.modules()
         for name, buffer in layer.named_buffers(recurse=False)
     ]
     return checkpoint(function, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), _BuffersSwapped(copies)))

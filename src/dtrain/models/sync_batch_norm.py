@@ -3,7 +3,7 @@
 torch's `convert_sync_batchnorm` puts a new `SyncBatchNorm` in place of each batch norm. Whatever else the old layer
 did is lost without a word: its hooks, and a subclass's own `forward`, such as the activation in timm's
 `BatchNormAct2d`. Here each layer stays the same object, with its tensors, hooks and children, and only its class
-changes. Any other subclass is refused.
+changes. A layer for which no class does the same work is refused.
 """
 
 import sys
@@ -77,4 +77,20 @@ def _synchronized_class(layer: nn.Module) -> type[nn.SyncBatchNorm] | None:
     timm_layers = sys.modules.get("timm.layers")  # whoever built one of timm's layers has imported it
     if timm_layers:
         known[timm_layers.BatchNormAct2d] = SyncBatchNormAct2d
-    return None if "forward" in vars(layer) else known.get(type(layer))
+    if "forward" in vars(layer):
+        return None
+    for ancestor in type(layer).__mro__:
+        if ancestor in known:
+            return known[ancestor]
+        if _adds_behaviour(ancestor):
+            return None
+    return None
+
+
+def _adds_behaviour(subclass: type) -> bool:
+    """Whether a class defines more than a constructor, which has done its work by the time of the conversion."""
+    for name, member in vars(subclass).items():
+        is_bookkeeping = name.startswith("__") and not callable(member)  # such as `__doc__` and `__module__`
+        if name != "__init__" and not is_bookkeeping:
+            return True
+    return False

@@ -23,6 +23,7 @@ class Weights:
         settings: The config of the dtrain run that made them, if one did.
         header: All else that this run's checkpoint says about it, such as its identity.
         digest: What tells them from other weights in a run's identity: a file's hash or a published tag.
+        test_preprocessing: The `image_size` and `crop_pct` of their published accuracy, if timm has such settings.
         made_with: Any `model`, `model_args`, `task`, `eval_flip` and `eval_transform` that a file or folder states.
         is_bgr: Whether they take the colours in reverse order. Loading turns their first layer round, for RGB.
         hub_config: For a run or an export of a model from a repository, the JSON that describes its architecture.
@@ -36,6 +37,7 @@ class Weights:
     settings: Mapping[str, Any] = field(default_factory=dict)
     header: dict[str, Any] | None = None
     digest: str = ""
+    test_preprocessing: Mapping[str, Any] = field(default_factory=dict)
     made_with: Mapping[str, Any] = field(default_factory=dict)
     is_bgr: bool = False
     hub_config: str | None = None
@@ -108,7 +110,20 @@ def from_timm_cfg(name: str, pretrained_cfg: Mapping[str, Any]) -> Weights:
     preprocessing["image_size"] = tuple(pretrained_cfg["input_size"][1:])
     if pretrained_cfg["input_size"][0] != 3:
         preprocessing["channels"] = pretrained_cfg["input_size"][0]
-    return Weights(name, preprocessing, pretrained_cfg.get("num_classes"), digest=pretrained_cfg.get("tag") or "")
+
+    test_preprocessing = {}
+    if pretrained_cfg.get("test_input_size") or pretrained_cfg.get("test_crop_pct"):
+        test_preprocessing = {
+            "image_size": tuple((pretrained_cfg.get("test_input_size") or pretrained_cfg["input_size"])[1:]),
+            "crop_pct": pretrained_cfg.get("test_crop_pct") or pretrained_cfg["crop_pct"],
+        }
+    return Weights(
+        name,
+        preprocessing,
+        outputs=pretrained_cfg.get("num_classes"),
+        digest=pretrained_cfg.get("tag") or "",
+        test_preprocessing=test_preprocessing,
+    )
 
 
 def of_architecture(model: str, file_hash: str) -> Weights | None:

@@ -75,7 +75,7 @@ def _pretrained_weights(flags: dict[str, Any]) -> Weights:
     config = Config(**flags)
     weights = trained.find_weights(config) if "data" in flags else None
     if weights is None:
-        raise UserError("Name a run's folder before the flags, or give --model, --pretrained and --data.")
+        raise UserError("Name a run's folder, or give --model, --pretrained and --data.")
     check_input_is_known(weights, config)
     return weights
 

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Sequence
 
-from dtrain.config import Config, DataConfig
+from dtrain.config import Config, DataConfig, ResolvedConfig
+from dtrain.config.values import flag, height_width
 from dtrain.errors import UserError, abbreviate
 from dtrain.models.hub.names import is_repository
 from dtrain.models.weights import Weights
+from dtrain.runtime.logs import log
 
 
 def check_head(weights: Weights, classes: Sequence[str] | None, config: DataConfig) -> None:
@@ -49,3 +51,18 @@ def check_input_is_known(weights: Weights, config: Config) -> None:
             f"--model {config.model} has no preprocessor_config.json, so it does not say what input it expects. Add "
             "that file from the model that it was made from, or give --image-size, --mean and --std."
         )
+
+
+def note_published_test_settings(weights: Weights, config: ResolvedConfig) -> None:
+    """Say so if the weights' published accuracy was measured at another size or crop, and give the flags for it."""
+    size = height_width(weights.test_preprocessing.get("image_size", config.eval_image_size))
+    crop_pct = weights.test_preprocessing.get("crop_pct", config.crop_pct)
+    own_size = height_width(config.eval_image_size)
+    if (size, crop_pct) == (own_size, config.crop_pct):
+        return
+    sides = str(size[0]) if size[0] == size[1] else f"{size[0]}x{size[1]}"
+    log.warning(
+        f"The published accuracy of {weights.name} is for {size[0]}x{size[1]} images and a crop of {crop_pct:g}, and "
+        f"this evaluation uses {own_size[0]}x{own_size[1]} and {config.crop_pct:g}. "
+        f"To compare with it, give {flag('image_size')} {sides} {flag('crop_pct')} {crop_pct:g}."
+    )

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import safetensors.torch
 from torch import Tensor
 
 from dtrain.config import Config
-from dtrain.config.values import is_placeholder, size
+from dtrain.config.values import flag, is_placeholder, size
 from dtrain.data.index.class_list import read_classes
 from dtrain.errors import UserError, abbreviate
 from dtrain.models import hub
@@ -25,6 +25,8 @@ from dtrain.runtime import user_code
 from dtrain.runtime.logs import log
 from dtrain.runtime.seeding import digest
 
+# The keys under which training scripts save a model's `state_dict`. The first that a file has is taken.
+_USUAL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "module", "weights")
 _DEEPEST_NESTING = 3
 _HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 
@@ -68,7 +70,10 @@ def describe(path: Path, data: bytes, contents: Mapping[str, Any], config: Confi
     if described is None:
         return bare
 
-    log.info(f"Unless flags say otherwise, the preprocessing for {path} is from {described.name}.")
+    taken = {name: value for name, value in described.preprocessing.items() if getattr(config, name) is None}
+    if taken:
+        flags = " ".join(f"{flag(name)} {_as_typed(name, value)}" for name, value in taken.items())
+        log.info(f"Preprocessing for {path}, from {described.name}: {flags}")
     return replace(described, name=bare.name, state=bare.state, digest=bare.digest)
 
 
@@ -84,8 +89,16 @@ def as_named_by_user(weights: Weights, config: Config) -> Weights:
     return weights if moved else replace(weights, classes=None)
 
 
+def _as_typed(name: str, value: Any) -> str:
+    if name == "image_size":
+        value = size(value)
+        return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
+    if isinstance(value, tuple):
+        return " ".join(f"{number:g}" for number in value)
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
 def _state_dict_in(contents: Mapping[str, Any], path: Path) -> StateDict:
-    """The one large set of tensors, besides moving averages. A small one is a loss's or a projection's."""
     found = _state_dicts(contents, ())
     if not found:
         raise UserError(
@@ -94,19 +107,37 @@ def _state_dict_in(contents: Mapping[str, Any], path: Path) -> StateDict:
         )
     names = {keys: "".join(f"[{key!r}]" for key in keys) or "its top level" for keys in found}
     trained = [keys for keys in found if not any(map(is_moving_average, keys))] or list(found)
-    most = max(len(found[keys]) for keys in trained)
-    large = [keys for keys in trained if len(found[keys]) > most / 2]
-    if len(large) > 1:
-        raise UserError(
-            f"--pretrained {path} holds several sets of weights: {abbreviate(names[keys] for keys in large)}. Save "
-            "the one that you mean in a file of its own, and give that to --pretrained."
-        )
-    (chosen,) = large
+    usual = [keys for keys in trained if keys and keys[-1] in _USUAL_KEYS and _is_usual_place(keys, trained)]
+    if usual:
+        chosen = min(usual, key=lambda keys: (len(keys), _USUAL_KEYS.index(keys[-1])))
+    elif () in trained and len(found[()]) > len(contents) / 2:
+        chosen = ()
+    else:
+        nested = [keys for keys in trained if keys] or trained
+        if len(nested) > 1:
+            raise _several(path, (names[keys] for keys in nested))
+        (chosen,) = nested
+
+    twins = [keys for keys in trained if found[keys].keys() == found[chosen].keys()]
+    if len(twins) > 1:
+        raise _several(path, (names[keys] for keys in twins))
     if chosen:
         others = [names[keys] for keys in found if keys and keys != chosen]
         left = f", and not from {abbreviate(others)}" if others else ""
         log.info(f"Taking the weights in {path} from {names[chosen]}{left}.")
     return found[chosen]
+
+
+def _several(path: Path, places: Iterable[str]) -> UserError:
+    return UserError(
+        f"--pretrained {path} holds several sets of weights: {abbreviate(places)}. Save the one that you mean in a "
+        "file of its own, and give that to --pretrained."
+    )
+
+
+def _is_usual_place(keys: tuple[str, ...], rivals: list[tuple[str, ...]]) -> bool:
+    """`["teacher"]["state_dict"]` is no better a guess than `["student"]["state_dict"]`."""
+    return len(keys) == 1 or [other[-1:] for other in rivals].count(keys[-1:]) == 1
 
 
 def _state_dicts(contents: Mapping[Any, Any], keys: tuple[str, ...]) -> dict[tuple[str, ...], StateDict]:

@@ -6,7 +6,7 @@ but set a flag. Between steps the ranks compare their flags, save one checkpoint
 A rank that is stuck in a collective never gets that far, and no exception can reach it, because its main thread is
 waiting inside NCCL or gloo. The only way out is for another thread to call `os._exit`. That is allowed if the process
 is the `dtrain` command's own, or one of several ranks, which would all be blocked by it. Anywhere else, such as in a
-notebook that calls `dtrain.train`, dtrain is a guest. It may warn, a second Ctrl-C raises, and the process lives on.
+notebook that calls `dtrain.train`, dtrain is a guest. It may warn or raise, and the process lives on.
 """
 
 import ctypes
@@ -59,10 +59,14 @@ class StopFlag:
     def __init__(self) -> None:
         self.signal_number = 0
         self.request_to_leave: signal.Signals | None = None
+        self.raises_next = False
         self._first_ctrl_c: float | None = None
 
     def handle(self, number: int, _frame: FrameType | None) -> None:
         """The signal handler. Where the process may not be ended, a second Ctrl-C raises KeyboardInterrupt."""
+        if self.raises_next:
+            self.raises_next = False
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
         if not self.signal_number:
             self.signal_number = number
         _stop_requested.value = True
@@ -156,6 +160,14 @@ def request_to_leave() -> signal.Signals | None:
     """SIGTERM or SIGINT, if this process has received one. The other stop signals only warn of a time limit."""
     flag = _active_flag
     return flag.request_to_leave if flag else None
+
+
+def raise_in_main_thread(request: signal.Signals) -> None:
+    """Act on a `request_to_leave` without ending the process: raise KeyboardInterrupt, or for SIGTERM SystemExit."""
+    flag = _active_flag
+    if flag is not None:
+        flag.raises_next = True
+        signal.pthread_kill(threading.main_thread().ident or 0, request)  # which also interrupts a sleep
 
 
 @contextmanager

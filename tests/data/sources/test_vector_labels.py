@@ -13,6 +13,8 @@ from torch.utils.data import TensorDataset
 
 import dtrain
 from dtrain.cli import main
+from dtrain.cli.flags import Parser
+from dtrain.config import DataConfig
 from dtrain.data.index.labels.vectors import LabelReading, read_cells
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
@@ -246,6 +248,23 @@ def test_a_pack_keeps_its_labels_and_needs_no_flags(rows, flags, task):
         assert (found.name, found.class_names) == (task, NAMES[:width])
         assert sorted(labels) == sorted(expected)
         Path("packed/all.index.npy").unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("words", "fields", "run"),
+    [
+        ("--label-field a RUN", ["a"], "RUN"),
+        ("--label-field a b RUN --seed 1", ["a", "b"], "RUN"),
+        ("RUN --label-field a b", ["a", "b"], "RUN"),
+        ("--label-field a", ["a"], None),
+    ],
+)
+def test_a_run_may_follow_the_label_fields(words, fields, run):
+    parser = Parser("eval", "", show_all=True)
+    parser.add_positional("RUN", "", required=False)
+    parser.add_settings([DataConfig])
+    read = parser.read(words.split())
+    assert (read["label_field"], read["run"]) == (fields, run)
 
 
 def test_a_comma_is_part_of_a_label_fields_name():

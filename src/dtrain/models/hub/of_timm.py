@@ -104,7 +104,8 @@ def _pretrained_cfg(repository: Repository) -> dict[str, Any]:
     architecture = _checked_architecture(about, repository.name)
     registered = require("timm", f"--model {repository.name}").get_pretrained_cfg(architecture)
     defaults = registered.to_dict() if registered else {}
-    defaults.pop("label_offset", None)  # it is of timm's own weights
+    for of_other_weights in ("test_input_size", "test_crop_pct", "label_offset"):
+        defaults.pop(of_other_weights, None)
     stated = {**defaults, **about.get("pretrained_cfg", about)}
     if "num_classes" in about:
         stated["num_classes"] = about["num_classes"]
