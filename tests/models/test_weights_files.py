@@ -13,7 +13,7 @@ import torch
 import torchvision
 from support import nets
 from support.images import write_folder
-from support.runs import NETS, saved, train
+from support.runs import NETS, saved, tiny_flags, train
 from timm.layers import resample_abs_pos_embed
 
 import dtrain
@@ -359,3 +359,7 @@ def test_a_hub_folder_is_fine_tuned():
     train(model=None, pretrained="hub", lr=0.0, **ONE_STEP)
 
     assert torch.equal(saved()["model"]["conv1.0.weight"], model.state_dict()["conv1.0.weight"])
+
+
+def test_no_pretrained_starts_from_random_weights():
+    assert main.run(["train", "--pretrained", "absent.pt", "--no-pretrained", *tiny_flags(**ONE_STEP)]) == 0

@@ -46,6 +46,9 @@ class Parser(argparse.ArgumentParser):
                     help_text = argparse.SUPPRESS
                     self.epilog = "--help-all shows every flag."
                 group.add_argument(values.flag(field.name), help=help_text, **_syntax(field))
+                if field.name == "pretrained":  # it may take a path, so argparse makes no opposite for it
+                    opposite = help_text if help_text == argparse.SUPPRESS else "start from random weights"
+                    group.add_argument("--no-pretrained", dest=field.name, action="store_false", help=opposite)
 
     def add_positional(self, name: str, help: str, required: bool = True) -> None:
         self.add_argument(name.lower(), metavar=name, help=help, nargs=None if required else "?", default=None)
