@@ -22,6 +22,7 @@ import dtrain
 from dtrain.cli.main import run
 from dtrain.data.index import archive
 from dtrain.data.index.archive import file as archive_file
+from dtrain.data.index.archive import limits, zip_format
 from dtrain.data.index.formats import Request, absolute, open_source
 from dtrain.data.store.reader import TableSource
 from dtrain.distributed.world import World
@@ -283,9 +284,12 @@ def with_directory_field(offset, layout, value):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
+        (lambda: with_directory_field(24, "<I", 900_000_000), "unpacks to more than 250MB"),
         (lambda: with_directory_field(8, "<H", 1), "needs a password"),
         (lambda: with_directory_field(10, "<H", 9), "another method than Deflate"),
         (lambda: with_directory_field(38, "<I", 0o120777 << 16), "is a link"),
+        (lambda: write_zip("p.zip", under("a/" * 101, PETS)), "more than 100 deep"),
+        (lambda: write_zip("p.zip", under("a" * 5000, PETS)), "name is over the limit"),
         (lambda: write_zip("p.zip", [*PETS, ("cat", b"")]), "both a file and a folder"),
         (lambda: write_archive("p.tar", [("s.tar", tar_bytes([PETS[0], ("dog/0.cls", b"1")]))]), "WebDataset shard"),
         (lambda: write_archive("p.tar", [("n01.tar", tar_bytes(PETS)[:2000])]), "n01.tar in it .* cut short"),
@@ -299,6 +303,22 @@ def test_what_cannot_be_read_is_refused_with_its_cause(make, message):
 def test_a_member_never_unpacks_past_the_size_that_it_declares():
     with pytest.raises(BadImage, match="damaged"):
         samples_of(opened(with_directory_field(24, "<I", 10))["all"])
+
+
+def test_too_many_members_and_too_much_growth_are_refused(monkeypatch):
+    monkeypatch.setattr(zip_format, "MAX_MEMBERS", 4)
+    with pytest.raises(UserError, match="more than 4 members"):
+        opened(write_zip("p.zip", PETS))
+    monkeypatch.setattr(limits, "_BYTES_ALWAYS_ALLOWED", 0)
+    with pytest.raises(UserError, match="unpacks to more than"):
+        opened(write_archive("p.tgz", [*PETS, ("cat/9.png", bytes(3_000_000))]))
+    assert not [path for path in Path("node-cache").rglob("*") if path.is_file() and path.stat().st_size > 1000]
+
+
+def test_an_archive_is_known_by_its_first_bytes():
+    expected = data_set(write_zip("p.zip", PETS))
+    assert data_set(Path("p.zip").rename("zip.tar")) == expected
+    assert data_set(Path(write_archive("p.tgz", PETS)).rename("tar.zip")) == expected
 
 
 def tar_bytes(files):

@@ -15,7 +15,7 @@ from dtrain.data.index.folder import listing
 from dtrain.data.store import table_cache
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
-from dtrain.runs.dataset import open_dataset, open_for_training
+from dtrain.runs.dataset import open_dataset
 
 
 def make(*paths):
@@ -178,10 +178,10 @@ def test_train_as_a_split_or_a_class_is_refused_and_both_cures_work(ferry):
 
 
 @pytest.mark.parametrize("wrapper", ["images", "archive/images"])
-def test_a_folder_above_the_classes_is_not_trained_on(wrapper):
+def test_a_folder_above_the_classes_is_refused_with_the_right_one(wrapper):
     make(f"d/{wrapper}/soup/1.jpg", f"d/{wrapper}/tart/1.jpg")
-    with pytest.raises(UserError, match=r"one class.*Give the folder that holds a folder for each class"):
-        open_for_training(Config(data="d"), World())
+    with pytest.raises(UserError, match=rf"one class.*holds them: d/{wrapper}\."):
+        opened()
     assert opened(f"d/{wrapper}")[0] == ["soup", "tart"]
 
 

@@ -230,3 +230,19 @@ def test_a_streaming_dataset_is_refused_with_its_cure():
     dataset = datasets.Dataset.from_dict({"image": [numbered(0)], "label": [0]})
     with pytest.raises(UserError, match="without streaming=True"):
         opened({"train": dataset.to_iterable_dataset()})
+
+
+def test_an_unfinished_download_is_refused_and_a_mistyped_path_gets_its_neighbour():
+    Path("labels.csv.part").write_text("a.jpg,1")
+    with pytest.raises(UserError, match="unfinished download"):
+        opened("labels.csv.part")
+    Path("d/pictures").mkdir(parents=True)
+    with pytest.raises(UserError, match=r"Did you mean.*d/pictures"):
+        opened("d/pictrues")
+
+
+def test_class_folders_are_read_beside_a_metadata_file_of_something_else():
+    for name in ("cat", "dog"):
+        write_images(f"d/{name}")
+    Path("d/metadata.csv").write_text("source,licence\nthe web,free\n")
+    assert list(opened("d")["all"].classes) == ["cat", "dog"]

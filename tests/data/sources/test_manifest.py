@@ -103,9 +103,10 @@ def test_splits_roots_and_named_columns():
         ('{"i/b.png": 1, "i/b.png": 2}', "twice"),
         ('[{"path": "i/b.png", "label": 1},]', "not valid JSON.*line 1"),
         ("[" * 100_000, "not valid JSON.*recursion"),
+        ("a" * 2_000_000, "the limit"),
         ("", "lists no images"),
     ],
-    ids=range(21),
+    ids=range(22),
 )
 def test_what_is_unclear_is_refused_with_its_line(text, message):
     with pytest.raises(UserError, match=message):
@@ -323,3 +324,9 @@ def test_json_may_be_keyed_by_class_or_by_column_or_laid_out_as_coco(document):
 def test_other_json_layouts_are_refused_for_what_they_are(document, message):
     with pytest.raises(UserError, match=message):
         read(json.dumps(document), "m.json")
+
+
+def test_a_list_of_paths_in_json_is_stacked_as_channels():
+    Path("m.json").write_text(json.dumps([{"images": ["i/b.png", "i/a 1.jpg"], "label": "cat"}]))
+    table = open_manifest(Path("m.json"), Config())["all"]
+    assert [list(column) for column in table.keys] == [["i/b.png"], ["i/a 1.jpg"]]

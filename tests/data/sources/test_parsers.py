@@ -1,3 +1,4 @@
+import json
 import random
 import resource
 import struct
@@ -9,7 +10,10 @@ from pathlib import Path
 import pytest
 from support.parsers import PARSERS, furnish, index_tar, open_beton
 
-from dtrain.data.index.shards import tar
+from dtrain.data.index import tar_members
+from dtrain.data.index.shards import index_file, tar
+from dtrain.data.store import locations
+from dtrain.errors import UserError
 
 TOKENS = [
     b"",
@@ -49,6 +53,30 @@ def test_the_binary_seeds_are_valid():
         assert index_tar(seed, tar.Fields()).labels.tolist() == [1, 2]
 
 
+def test_a_shard_with_too_many_members_is_refused(monkeypatch):
+    monkeypatch.setattr(tar_members, "MAX_MEMBERS", 3)
+    with pytest.raises(UserError, match="more than 3 members"):
+        index_tar(PARSERS["tar"][1][1], tar.Fields())
+
+
+@pytest.mark.parametrize(
+    ("splits", "message"),
+    [
+        ([[10**70]], "no file name"),
+        ([[0]], "no file name"),
+        (["{1..60}.tar"] * 2, "more than 100 shards"),
+        (["x" * 99 + "{1..20}.tar"], "1,000 characters"),
+        (["x" * 600, "y" * 600], "1,000 characters"),
+    ],
+)
+def test_an_index_names_files_by_text_and_its_limits_cover_all_splits(monkeypatch, splits, message):
+    monkeypatch.setattr(locations, "MAX_SHARDS", 100)
+    monkeypatch.setattr(locations, "MAX_NAMES_LENGTH", 1000)
+    table = {"splits": {f"split {n}": {"filenames": names} for n, names in enumerate(splits)}}
+    with pytest.raises(UserError, match=message):
+        index_file.parse(json.dumps(table).encode(), "_info.json")
+
+
 @pytest.mark.processes
 def test_inputs_past_the_limits_are_refused_within_two_gigabytes():
     def sparse(name, start=b"", size=3 * 10**9):
@@ -65,6 +93,7 @@ def test_inputs_past_the_limits_are_refused_within_two_gigabytes():
     sparse("pixels/a/a.ppm", b"P6 30000 30000 255\n", 1000)
     sparse("a.beton", struct.pack("<HHIQQ", 2, 0, 0, 2**60, 0))
     Path("deep.json").write_text("[" * 10**7)
+    Path("wide.csv").write_text("a.jpg," * 10**7)
     cases = [
         "m.csv",
         "_info.json",
@@ -74,6 +103,7 @@ def test_inputs_past_the_limits_are_refused_within_two_gigabytes():
         "zeros.tar",
         "a.beton",
         "deep.json",
+        "wide.csv",
         "{0..9999}{0..9999}.tar",
     ]
     script = f"""
@@ -89,4 +119,4 @@ for settings in [{{"data": data}} for data in {cases}] + [{{"data": "shapes", "r
         text=True,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, cap),
     )
-    assert done.stdout.split() == ["UserError"] * 10, done.stderr
+    assert done.stdout.split() == ["UserError"] * 11, done.stderr

@@ -97,7 +97,7 @@ def write_like_timm(folder):
 
 INDEXES = {
     "sizes.json": {"s-000.tar": 4, "s-001.tar": 5},
-    "shardindex.json": {
+    "my-wids.json": {
         "wids_version": 1,
         "shardlist": [{"url": "s-000.tar", "nsamples": 4}, {"url": "s-001.tar", "nsamples": 5}],
     },
@@ -157,8 +157,9 @@ def test_a_cut_shard_is_refused_by_its_name(tmp_path):
         ([("k7.png", numbered(7)), ("k7.cls", b"-1")], "has the label -1.* give --task multi-label"),
         ([("k0.cls", b"1")], r"holds k0\.cls twice"),
         ([("k7.png", numbered(7)), ("k7.json", b"[" * 99999)], "the label of the sample k7"),
+        ([("x" * 5000 + ".png", b"")], "over the limit"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_damage_is_named_by_shard_and_sample(tmp_path, members, message):
     write_tar(tmp_path / "a.tar", [("k0.png", numbered(0)), ("k0.cls", b"0"), *members])

@@ -15,7 +15,7 @@ def read_bytes(path: AnyPath, limit: int, what: str) -> bytes:
     """The arguments are those of `text_files.read_text`."""
     if isinstance(path, Path):
         return text_files.read_bytes(path, limit, what)
-    return path.read_bytes()
+    return path.read_bytes(limit, what)
 
 
 def read_text(path: AnyPath, limit: int, what: str) -> str:

@@ -9,6 +9,8 @@ from dtrain.data.index.spelling import nfc
 from dtrain.errors import UserError
 from dtrain.runtime.seeding import digest
 
+MAX_NAME_LENGTH = 1000
+
 
 class MissingGroups(UserError):
     """The data lacks the column or field that `--group-field` names."""
@@ -30,8 +32,8 @@ class Categories:
 
     @classmethod
     def of(cls, field: str, cells: Sequence[str]) -> "Categories":
-        """From each sample's value."""
-        spelled = {cell: nfc(cell) for cell in set(cells)}
+        """From each sample's value, of which the first `MAX_NAME_LENGTH` characters count."""
+        spelled = {cell: nfc(cell[:MAX_NAME_LENGTH]) for cell in set(cells)}
         names = sorted(set(spelled.values()))
         place = {name: number for number, name in enumerate(names)}
         return cls(field, names, np.array([place[spelled[cell]] for cell in cells], np.int64))

@@ -34,6 +34,7 @@ _JSON_START = re.compile(r"""\s*(\{\s*("|'|\d+\s*:)|\[\s*["'\[{\d])""")
 _NUMBER_FIRST = re.compile(r'"?(?P<number>[0-9]{1,15})"?(?:(?:\.0)?\s*[,;:=|]|[.)]\s|\s+-\s|\s)(?P<name>.*[^\s,;].*)')
 _NUMBER_LAST = re.compile(r'(?P<name>.*[^\s,;:=|])[\s,;:=|]{1,20}"?(?P<number>[0-9]{1,15})"?')
 _NUMBER_IN_A_COLUMN = re.compile(r"[0-9]+([,;\t]|: )(?![0-9])")  # not `1,000 yen`
+_MAX_NUMBERED_LINE = 1000  # characters
 # Shards hold every label as a number. Where that could be taken for a class's name, a word gets one from here on.
 _FIRST_NUMBER_FOR_WORDS = 10**15
 
@@ -135,6 +136,8 @@ def _from_numbered_lines(lines: list[str], path: Path) -> ClassList | None:
 
     Lines such as `grade 0` and `grade 1`, or `Boeing 737` and `Airbus 320`, are plain names.
     """
+    if any(len(line) > _MAX_NUMBERED_LINE for line in lines):
+        return None
     for pattern in (_NUMBER_FIRST, _NUMBER_LAST):
         matches = [pattern.fullmatch(line) for line in lines]
         numbered = [match for match in matches if match]
@@ -160,7 +163,7 @@ def _from_plain_lines(lines: list[str], path: Path) -> ClassList:
     """A name on each line. One stray line among numbered ones must not turn them all into names."""
     numbered = [line for line in lines if _NUMBER_IN_A_COLUMN.match(line)]
     if len(numbered) > 1 and len(numbered) >= len(lines) / 2:
-        strays = [repr(line[:80]) for line in lines if not _NUMBER_FIRST.fullmatch(line)]
+        strays = [repr(line[:80]) for line in lines if not _NUMBER_FIRST.fullmatch(line[:_MAX_NUMBERED_LINE])]
         raise UserError(
             f"--classes {path} numbers its lines, but these lack a number or a name: {abbreviate(strays)}. "
             "Correct or remove them."

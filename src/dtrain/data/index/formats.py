@@ -74,6 +74,7 @@ _REMOTE = r"^([a-z0-9]+://|pipe:)"
 TAR = r"\.(tar|tgz|tar\.(gz|xz|bz2))"
 _PACKED = rf"(\.parquet|\.zip|{TAR})($|[,}}?/:])"  # also in a list, in braces, before a query, or with a place in it
 _FEW_IMAGES = 3  # that a folder of shards may hold as illustrations
+_MOST_NEIGHBOURS = 1000  # that a mistyped path is compared with
 _DEEPEST = 3  # CONFIG/SPLIT/FILE
 
 # They are asked in this order. The last two take any folder and any file.
@@ -119,7 +120,15 @@ def open_source(
             opened = importlib.import_module(module).index(request)
             if opened:
                 return {name: _as_source(samples, config) for name, samples in opened.items()}
-    raise UserError(f"{flag} {given}: there is no such folder, file or dataset.{did_you_mean(given, NAMED_SETS)}")
+    raise UserError(f"{flag} {given}: there is no such folder, file or dataset.{_suggestion(request)}")
+
+
+def _suggestion(request: Request) -> str:
+    """A sentence with a dataset or a neighbouring file that a mistyped text may have meant, or ""."""
+    folder = request.path.parent
+    names = os.listdir(folder)[:_MOST_NEIGHBOURS] if os.path.isdir(folder) and os.access(folder, os.R_OK) else []
+    neighbours = [str(folder / name) for name in names]
+    return did_you_mean(request.text, NAMED_SETS) or did_you_mean(str(request.path), neighbours)
 
 
 def absolute(given: str) -> str:

@@ -14,6 +14,8 @@ from dtrain.data.index.table import EXTENSIONS
 from dtrain.data.store.reader import MAX_FILE_BYTES
 
 BLOCK = tarfile.BLOCKSIZE
+MAX_MEMBERS = 3_000_000
+MAX_NAME_BYTES = 4096
 MAX_FIELD_BYTES = 1_000_000  # of a label, or of an extended header
 _MAX_PADDING = 4_000_000
 
@@ -34,7 +36,11 @@ def list_files(descriptor: int, size: int, start: int = 0) -> Iterator[tuple[str
     """
     file = _Window(descriptor, size)
     spans: dict[str, Span] = {}  # of the regular files so far, for links to them
-    for member in _members(file, start):
+    for count, member in enumerate(_members(file, start), 1):
+        if count > MAX_MEMBERS:
+            raise Damage(f"it has more than {MAX_MEMBERS:,} members, the limit")
+        if max(len(member.name), len(member.linkname)) > MAX_NAME_BYTES:
+            raise Damage(f"a member's name is over the limit of {MAX_NAME_BYTES} bytes")
         path = _plain(member.name)
         if member.issparse() or member.size > MAX_FILE_BYTES:
             raise Damage(f"{path} is sparse, or over the limit of {MAX_FILE_BYTES:,} bytes")

@@ -7,7 +7,9 @@ import re
 from dtrain.config.redaction import is_command, redact
 from dtrain.errors import UserError
 
-MAX_SHARDS = 1_000_000  # that a pattern may name
+# The limits on what a pattern or an index may name.
+MAX_SHARDS = 1_000_000
+MAX_NAMES_LENGTH = 300_000_000  # of all names together
 
 # A shard's extension, to build other patterns from: `.tar`, `.tgz`, `.tar.xz`.
 TAR = r"\.(tar|tgz|tar\.(gz|xz|bz2))"
@@ -100,3 +102,11 @@ def beside(index: str, name: str) -> str:
     if os.path.isabs(name) and not is_remote(index):
         return name
     return inside(parent(index), name)
+
+
+def check_amount(shards: int, names_length: int) -> None:
+    """Raise a `ValueError` if so many shards, or names of this total length, are over the limits."""
+    if shards > MAX_SHARDS:
+        raise ValueError(f"it names more than {MAX_SHARDS:,} shards, the limit")
+    if names_length > MAX_NAMES_LENGTH:
+        raise ValueError(f"its shards' names are over the limit of {MAX_NAMES_LENGTH:,} characters")

@@ -12,10 +12,11 @@ import numpy as np
 
 from dtrain.config import DataConfig
 from dtrain.data.index.archive import tar_format, zip_format
+from dtrain.data.index.archive.limits import check_growth
 from dtrain.data.index.table import Strings
 from dtrain.data.index.tar_members import BLOCK, Damage
 from dtrain.data.store.byte_cache import ByteCache, Opened, Writer
-from dtrain.data.store.compression import decompressor_for
+from dtrain.data.store.compression import decompressor_for, is_plain_tar
 from dtrain.data.store.table_cache import TableCache
 from dtrain.errors import UserError
 from dtrain.runtime.logs import log, track
@@ -30,20 +31,22 @@ class ArchiveFile:
 
     Attributes:
         path: The archive, as the user named it.
-        is_zip: Whether it is named as a zip file.
+        is_zip: Whether it is a zip file, by its first bytes or else by its name.
         decompress: What opens it, if it is a compressed tar file.
     """
 
     def __init__(self, path: Path, config: DataConfig) -> None:
         self.path = path
-        self.is_zip = path.suffix.lower() == ".zip"
         self._absolute_path = path.absolute()
         self._cache = (config.cache_dir, config.cache_size)
         self._fields_are_named = bool(config.label_field or config.image_field)
         self._opened: Opened | None = None
         with self._open_in_place() as file:
             status = os.fstat(file.fileno())
-            self.decompress = None if self.is_zip else decompressor_for(file.read(BLOCK))
+            start = file.read(BLOCK)
+        self.decompress = decompressor_for(start)
+        is_tar = self.decompress is not None or is_plain_tar(start)
+        self.is_zip = not is_tar and (start.startswith(zip_format.MAGIC) or path.suffix.lower() == ".zip")
         self._version = (status.st_size, status.st_mtime_ns)
         self._name = digest("archive", path.resolve())[:16]
         self._stamp = f"{self._name}-{digest(*self._version, status.st_ctime_ns)[:16]}"
@@ -104,8 +107,14 @@ class ArchiveFile:
     def _write_copy(self, writer: Writer) -> None:
         assert self.decompress
         log.info(f"{self.path} is compressed, so it is read from a plain copy in the cache.")
+        written = 0
         with self._open_in_place() as file, self.decompress(file) as stream:
             for chunk in track(iter(partial(self._next_chunk, stream), b""), None, f"Unpacking {self.path}, in MB"):
+                written += len(chunk)
+                try:
+                    check_growth(self._version[0], written)
+                except Damage as error:
+                    raise self.unusable(error) from None
                 writer.write(chunk)
             status = os.fstat(file.fileno())
         if (status.st_size, status.st_mtime_ns) != self._version:

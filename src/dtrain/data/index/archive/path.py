@@ -13,9 +13,10 @@ from dtrain.data.index.any_path import AnyPath
 from dtrain.data.index.archive import zip_format
 from dtrain.data.index.archive.file import ArchiveFile
 from dtrain.data.index.table import Strings, Table, places_in_one_file
-from dtrain.errors import BadImage, UserError
+from dtrain.errors import BadImage, UserError, format_bytes
 
 Tree = dict[str, Any]  # a folder: for each name, another `Tree`, or the number of a member
+_MAX_DEPTH = 100  # of folders within folders
 _MISSING = -1  # in place of the number of a member that a manifest names and the archive lacks
 
 
@@ -57,8 +58,10 @@ class ArchivePath:
         tree: Tree = {}
         for number, path in enumerate(names):
             folder_path, _, name = path.rpartition("/")
-            folder = tree
-            for part in _parts_of(folder_path):
+            folder, parts = tree, _parts_of(folder_path)
+            if len(parts) > _MAX_DEPTH:
+                raise file.unusable(f"its folders nest more than {_MAX_DEPTH} deep, the limit")
+            for part in parts:
                 folder = folder.setdefault(part, {}) if isinstance(folder, dict) else folder
             if not isinstance(folder, dict) or isinstance(folder.get(name), dict):
                 raise file.unusable(f"a part of {path[:200]} is both a file and a folder")
@@ -106,9 +109,12 @@ class ArchivePath:
             return []
         return [Entry(name, isinstance(node, dict)) for name, node in folder.items()]
 
-    def read_bytes(self) -> bytes:
-        """A small file, such as a manifest."""
+    def read_bytes(self, limit: int, what: str) -> bytes:
+        """A small file, such as a manifest. Messages call it `what`."""
         member = self.members[self._number()]
+        size = int(zip_format.Member(*member).size if self.file.is_zip else member[1])
+        if size > limit:
+            raise UserError(f"{self} is {format_bytes(size)}, over the limit of {format_bytes(limit)} for a {what}.")
         data = os.pread(self.file.open().descriptor, member[1], member[0])
         try:
             return zip_format.unpack(data, member) if self.file.is_zip else data

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from dtrain.data.index.shards.tar_fields import Members, has_label, key_and_field
 from dtrain.data.index.table import is_image_name
-from dtrain.data.index.tar_members import Damage, Span, list_files
+from dtrain.data.index.tar_members import MAX_MEMBERS, Damage, Span, list_files
 from dtrain.data.store.byte_cache import Opened
 from dtrain.runtime.logs import track
 
@@ -41,8 +41,16 @@ def list_members(tar: Opened, name: str, fields_are_named: bool) -> Files | None
             raise Damage(f"{path} in it is a WebDataset shard, and shards are not read from within an archive")
         return [(f"{path[: -len('.tar')]}/{inner_path}", span) for inner_path, span in inner]
 
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return [file for inner in track(pool.map(opened, files), len(files), f"Indexing {name}") for file in inner]
+    members: Files = []
+    pool = ThreadPoolExecutor(_THREADS)
+    try:
+        for inner in track(pool.map(opened, files), len(files), f"Indexing {name}"):
+            members += inner
+            if len(members) > MAX_MEMBERS:
+                raise Damage(f"it has more than {MAX_MEMBERS:,} members, the limit")
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return members
 
 
 def _has_labelled_sample(files: Iterable[tuple[str, Span]], descriptor: int, fields_are_named: bool) -> bool:

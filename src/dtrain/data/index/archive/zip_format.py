@@ -16,12 +16,14 @@ from typing import NamedTuple
 import numpy as np
 
 from dtrain.data.doubts import doubt
+from dtrain.data.index.archive.limits import check_growth
 from dtrain.data.index.table import is_image_name
-from dtrain.data.index.tar_members import Damage
+from dtrain.data.index.tar_members import MAX_MEMBERS, MAX_NAME_BYTES, Damage
 from dtrain.data.store.byte_cache import Opened
 from dtrain.data.store.reader import MAX_FILE_BYTES
 from dtrain.errors import BadImage
 
+MAGIC = b"PK\x03\x04"
 _MOST_TAIL_BYTES = 66_000  # the last records, and the longest comment that may follow them
 # The header before a member's bytes ends in the lengths of the name and of the extra field that follow it.
 _LOCAL_HEADER = struct.Struct("<26xHH")
@@ -59,8 +61,11 @@ def list_members(opened: Opened, name: str) -> list[tuple[str, Member]]:
             entries, end = archive.infolist(), archive.start_dir
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, OSError, struct.error) as error:
         raise Damage(f"it is cut short or damaged, or is no whole zip file ({str(error)[:200]})") from None
+    if len(entries) > MAX_MEMBERS:
+        raise Damage(f"it has more than {MAX_MEMBERS:,} members, the limit")
     if not _is_stated_count(opened.descriptor, opened.size, len(entries)):
         raise Damage("its directory is damaged, and does not list as many members as it says")
+    check_growth(opened.size, sum(entry.file_size for entry in entries))
     starts = sorted([end, *(entry.header_offset for entry in entries)])
     members = []
     in_a_code_page = []
@@ -143,11 +148,13 @@ def _true_name(entry: zipfile.ZipInfo, raw_name: bytes) -> str | None:
 
 
 def _check(entry: zipfile.ZipInfo, path: str) -> None:
+    if len(path.encode()) > MAX_NAME_BYTES:
+        raise Damage(f"a member's name is over the limit of {MAX_NAME_BYTES} bytes")
     if entry.flag_bits & _ENCRYPTED_FLAG:
         raise Damage(f"{path} needs a password")
     if not is_image_name(path):
         return
-    if entry.file_size > MAX_FILE_BYTES:
+    if max(entry.file_size, entry.compress_size) > MAX_FILE_BYTES:
         raise Damage(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes")
     if entry.compress_type not in _READABLE_METHODS:
         raise Damage(f"{path} is compressed with another method than Deflate")

@@ -6,6 +6,7 @@ a file does (annotations.py, manifest/described_folder.py). The folder may be on
 
 import itertools
 import os
+import posixpath
 from collections import Counter
 from collections.abc import Sequence
 
@@ -46,7 +47,7 @@ def index_folder(root: AnyPath, request: Request) -> dict[str, Table]:
     described = layout.open_described(root, config, by_split=True)
     if described:
         return described
-    table = labelled_images(root, config)
+    table = labelled_images(root, config, decides_classes=_decides_classes(request))
     training_folder = training_folder_beside(root)
     if training_folder:
         _adopt_classes(table, class_names(list_images(training_folder, config)))
@@ -67,7 +68,7 @@ def index_splits(folders: dict[str, AnyPath], request: Request) -> dict[str, Tab
             if described:
                 tables[split] = described[WHOLE]
             else:
-                tables[split] = labelled_images(folders[split], config, tables.get("train"))
+                tables[split] = labelled_images(folders[split], config, tables.get("train"), _decides_classes(request))
         except Unlabelled:
             if split != "test" or not tables:
                 raise
@@ -77,6 +78,11 @@ def index_splits(folders: dict[str, AnyPath], request: Request) -> dict[str, Tab
 
 def _unlabelled(root: AnyPath, config: DataConfig) -> Table:
     return unlabelled_files(root, list_some_images(root, config).paths)
+
+
+def _decides_classes(request: Request) -> bool:
+    """Whether the model gets its classes from this data. A trained run's config has its head's size."""
+    return request.flag == "--data" and not request.config.num_classes
 
 
 def _adopt_classes(table: Table, training_classes: list[str]) -> None:
@@ -120,8 +126,16 @@ def class_names(listing: Listing) -> list[str]:
     return sorted({nfc(top) for top, count in zip(listing.tops, listing.counts, strict=True) if top and count})
 
 
-def labelled_images(root: AnyPath, config: DataConfig, train: Table | None = None) -> Table:
-    """The images in `root/CLASS/`, or those that an annotation file labels. `train` is the same data's training split.
+def labelled_images(
+    root: AnyPath, config: DataConfig, train: Table | None = None, decides_classes: bool = False
+) -> Table:
+    """The images in `root/CLASS/`, or those that an annotation file labels.
+
+    Args:
+        root: One split's folder.
+        config: The run's data settings.
+        train: The training split, if `root` is another split of the same data.
+        decides_classes: Whether the model gets its classes from this folder.
 
     Raises:
         Unlabelled: There are neither class folders nor an annotation file.
@@ -158,9 +172,23 @@ def labelled_images(root: AnyPath, config: DataConfig, train: Table | None = Non
         names = abbreviate(itertools.islice(paths, loose))
         log.info(f"{root}: left out {loose:,} image(s) in no class's folder: {names}.")
         paths = Strings.of(itertools.islice(paths, loose, None))
+    if decides_classes and len(classes) == 1 and train is None and not is_listed_class(classes[0], config):
+        _refuse_wrapper(root, paths)
     return image_files(root, [paths], labels, classes)
 
 
 def _is_placeholder(classes: Sequence[str], known_classes: Sequence[str]) -> bool:
     """Whether these are folders such as `test/images/`, which share no name with the training set's classes."""
     return classes[0].lower() in _PLACEHOLDER_CLASSES and set(classes).isdisjoint(known_classes)
+
+
+def _refuse_wrapper(root: AnyPath, paths: Strings) -> None:
+    """Catch `root/images/CLASS/`, whose one folder is no class but holds them. `paths` are all under that folder."""
+    folders = {posixpath.dirname(path) for path in paths}
+    wrapper = posixpath.commonpath(list(folders))
+    inner = {folder.removeprefix(f"{wrapper}/").partition("/")[0] for folder in folders - {wrapper}}
+    if len(inner) > 1:
+        raise UserError(
+            f"{root} is read as one class, since all its images are under {wrapper}, in {abbreviate(sorted(inner))}. "
+            f"If those are the classes or the splits, name the folder that holds them: {root / wrapper}."
+        )

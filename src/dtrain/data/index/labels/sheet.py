@@ -3,11 +3,29 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from dtrain.data.index.labels.cells import NESTED, Cell, as_text, title_key
 from dtrain.data.index.spelling import numeral
 from dtrain.errors import UserError, abbreviate
+
+MAX_COLUMNS = 10_000
+_TEXTS_REMEMBERED = 25_000  # of one column
+
+
+class Column(list[Cell]):
+    """A column's cells as they are being read. One that recurs, as a label does, is held only once."""
+
+    def __init__(self) -> None:
+        self._seen: dict[Cell, Cell] = {}
+
+    def add(self, cell: Cell) -> None:
+        has_room = len(self._seen) < _TEXTS_REMEMBERED
+        self.append(self._seen.setdefault(cell, cell) if has_room else self._seen.get(cell, cell))
+
+    def pad(self, length: int) -> None:
+        """Add blanks up to `length`."""
+        self.extend([""] * (length - len(self)))
 
 
 @dataclass(frozen=True)
@@ -69,8 +87,10 @@ class Sheet:
 
     def mostly(self, test: Callable[[str], object], column: int) -> bool:
         """Whether over half of the column's `values` pass `test`. A mistyped cell does not change what a column is."""
-        values = self.values(column)
-        return sum(count for text, count in values.items() if test(text)) > values.total() / 2
+        test = lru_cache(_TEXTS_REMEMBERED)(test)
+        texts = map(as_text, self.columns[column])
+        outcomes = Counter(bool(test(text)) for text in texts if text not in ("", NESTED))
+        return outcomes[True] > outcomes[False]
 
     def texts(self, column: int) -> list[str]:
         """The text of each row's cell."""

@@ -24,6 +24,7 @@ from dtrain.data.index.spelling import nfc
 from dtrain.errors import UserError, abbreviate
 
 MOST_VALUES = 4_000_000_000  # samples times classes
+_MOST_TAGS = 100  # in one label
 _QUOTED_ITEM = re.compile(r"""'[^']*'|"[^"]*"|[^\s,]+""")  # or a number beside such items
 _SEPARATORS = "|;,"  # besides spaces
 _BLANKS = {"", "nan", "na", "n/a", "#n/a", "null", "none"}
@@ -137,7 +138,7 @@ def _recombined(names: Collection[str], separator: str | None) -> list[str]:
 
     Parts that are words must all recur, which "sea" does not in "sea lion" beside "lion".
     """
-    parts_of = {name: [part.strip() for part in name.split(separator)] for name in names}
+    parts_of = {name: [part.strip() for part in name.split(separator, _MOST_TAGS)] for name in names}
     tag_sets = {frozenset(parts) for parts in parts_of.values()}
     uses = Counter(part for parts in parts_of.values() for part in set(parts))
     several = {name: parts for name, parts in parts_of.items() if len(set(parts)) > 1}

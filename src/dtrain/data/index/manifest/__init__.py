@@ -6,6 +6,8 @@ text_sheet.py or json_sheet.py turns the text into cells, the rules in labels/ r
 import os
 from collections.abc import Sequence
 
+import numpy as np
+
 from dtrain.config import DataConfig
 from dtrain.data.index.any_path import AnyPath, read_text
 from dtrain.data.index.formats import Request
@@ -22,6 +24,7 @@ from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import track
 
 MAX_BYTES = 1_000_000_000
+_UNFINISHED = (".crdownload", ".part", ".download", ".incomplete")  # as browsers and `hf download` name them
 _NOT_TEXT = (".zip", ".xlsx", ".xls", ".ods", ".gz", ".parquet", ".pkl", ".pt", ".npz", ".h5", ".7z", ".rar")
 
 
@@ -30,6 +33,8 @@ def index(request: Request) -> dict[str, Table]:
     if not os.path.isfile(request.path):
         return {}
     path, config = request.path, request.config
+    if path.suffix.lower() in _UNFINISHED:
+        raise UserError(f"{path} is named as an unfinished download. Let it finish, or download it again.")
     return once_on_each_node(lambda: open_manifest(path, config, request.labelled, request.by_split), request.world)
 
 
@@ -65,8 +70,10 @@ def tables_of(sheet: Sheet, folder: AnyPath, config: DataConfig, *, labelled: bo
     images = [sheet.named(wanted, "--image-field") for wanted in config.image_field]
     images = images or _image_columns(sheet, named_columns(sheet, config, labelled, by_split).unused, finder)
     files = find_files(sheet, images, finder, config, cure="Correct the row, or set --data-root.")
+    root = finder.root
+    del finder  # it holds the name of every file
     rows = label_rows(sheet, images, config, labelled=labelled, by_split=by_split)
-    return tables_of_rows(sheet.name, finder.root, files, rows)
+    return tables_of_rows(sheet.name, root, files, rows)
 
 
 def find_files(sheet: Sheet, images: Sequence[int], finder: Finder, config: DataConfig, cure: str) -> list[list[str]]:
@@ -83,8 +90,11 @@ def find_files(sheet: Sheet, images: Sequence[int], finder: Finder, config: Data
             paths.append(path)
         files.append(paths)
 
+    hashes = np.fromiter(map(hash, zip(*files, strict=True)), np.int64)  # a set of all the paths would be far larger
+    distinct, counts = np.unique(hashes, return_counts=True)
     seen = set()
-    for row, sample in enumerate(zip(*files, strict=True)):
+    for row in np.flatnonzero(np.isin(hashes, distinct[counts > 1])).tolist():
+        sample = tuple(column[row] for column in files)
         if sample in seen:
             raise sheet.error(row, f"{files[0][row]} is listed a second time. Keep one row.")
         seen.add(sample)

@@ -34,7 +34,13 @@ def read_described(
     folders_may_label = len(folders) > 1 and not config.label_field
     if folders_may_label and all(is_listed_class(name, config) for name in folders):
         return {}
-    sheet, images = _rows_for(root, file, config)
+    try:
+        sheet, images = _rows_for(root, file, config)
+    except UserError as error:
+        if not folders_may_label:
+            raise
+        doubt(f"{error} Or, if the folders of {root} give the labels, list them in --classes FILE.")
+        return {}
     if folders_may_label and not _has_titled_label(sheet, config):  # it has only captions, say
         return {}
     if folders_may_label and not (images and any(map(finder.finds_image, sheet.texts(images[0])))):
@@ -47,7 +53,7 @@ def read_described(
         return {}
     if not images:
         raise UserError(
-            f"{file} has no column 'file_name', only {abbreviate(sheet.titles, 20) or 'none'}. "
+            f"{file} has no column 'file_name', only {abbreviate(sheet.titles, 20)}. "
             "Name the column of images with --image-field."
         )
 
@@ -90,6 +96,8 @@ def _read(file: AnyPath, config: DataConfig) -> Sheet:
 def _rows_for(root: AnyPath, file: AnyPath, config: DataConfig) -> tuple[Sheet, list[int]]:
     """The file's rows for the images under `root`, with their paths from there; and the columns of those paths."""
     sheet = _read(file, config)
+    if not sheet.titles:
+        raise UserError(f"{file} is empty. Download it or write it again.")
     images = [sheet.named(wanted, "--image-field") for wanted in config.image_field]
     images = images or sheet.titled(["filename"], range(len(sheet.titles)))[:1]
     if file.parent == root or not images:

@@ -23,9 +23,9 @@ from typing import Any
 from dtrain.data.index.json_text import parse_json
 from dtrain.data.index.labels.cells import Cell, cell_of, title_key
 from dtrain.data.index.labels.columns import PATH_TITLES
-from dtrain.data.index.labels.sheet import Sheet
+from dtrain.data.index.labels.sheet import MAX_COLUMNS, Column, Sheet
 from dtrain.data.index.spelling import split_name
-from dtrain.data.index.table import is_image_name
+from dtrain.data.index.table import Strings, is_image_name
 from dtrain.errors import UserError, abbreviate
 
 # How JSON starts, or what was meant as JSON: `{"`, `[{`, `[[`, `{'`, `[ // comment`. Not so `[1] cat.jpg,3`.
@@ -51,21 +51,30 @@ def read_json(text: str, name: str) -> Sheet:
     elif text.strip():
         records = _records_in(parse_json(text, name), name)
     key_of = functools.cache(title_key)
-    columns: dict[str, list[Cell]] = {}
+    columns: dict[str, Column] = defaultdict(Column)
     places: list[str] = []
     for place, record in records:
-        cells = {key_of(title): cell_of(value) for title, value in _as_object(record).items()}
-        columns |= {key: [""] * len(places) for key in cells if key not in columns}
-        for key, column in columns.items():
-            column.append(cells.get(key, ""))
+        cells: dict[str, Cell] = {}
+        for title, value in _as_object(record).items():
+            if isinstance(value, list) and value and all(map(_is_image_name, value)):  # stacked as channels
+                cells |= {f"{key_of(title)}{number}": cell_of(path) for number, path in enumerate(value, 1)}
+            else:
+                cells[key_of(title)] = cell_of(value)
+        for key, cell in cells.items():
+            columns[key].pad(len(places))
+            columns[key].add(cell)
+            if len(columns) > MAX_COLUMNS:
+                raise UserError(f"{name} has more than {MAX_COLUMNS:,} fields, the limit. Is it a manifest?")
         places.append(place)
-    return Sheet(name, list(columns), list(columns.values()), len(places), places.__getitem__)
+    for column in columns.values():
+        column.pad(len(places))
+    return Sheet(name, list(columns), list(columns.values()), len(places), Strings.of(places).__getitem__)
 
 
 def _records_in(document: Any, name: str) -> Iterator[Record]:
     if not isinstance(document, dict):
         return _numbered(document if isinstance(document, list) else [])
-    if any(isinstance(value, str) and is_image_name(value) for value in document.values()):  # JSON Lines of one line
+    if any(map(_is_image_name, document.values())):  # JSON Lines with one line
         return _numbered([document])
     if any(is_image_name(key.strip()) for key in document):
         return _keyed_by_path(document)
@@ -138,6 +147,10 @@ def _by_row(cells: list[Any] | dict[str, Any]) -> dict[Any, Any]:
 
 def _is_list_of_records(value: Any) -> bool:
     return isinstance(value, list) and len(value) > 0 and isinstance(value[0], dict | list)
+
+
+def _is_image_name(value: Any) -> bool:
+    return isinstance(value, str) and is_image_name(value)
 
 
 def _as_object(record: Any) -> dict[str, Any]:

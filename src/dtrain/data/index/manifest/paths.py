@@ -8,6 +8,8 @@ from dtrain.data.index.any_path import AnyPath
 from dtrain.data.index.spelling import nfc
 from dtrain.data.index.table import EXTENSIONS, is_image_name
 
+_MAX_PATH_LENGTH = 4096
+
 
 class Finder:
     """Looks up paths under `root`.
@@ -37,9 +39,11 @@ class Finder:
 
     def _find(self, written: str) -> str | None:
         path = posixpath.normpath(written.replace("\\", "/"))
+        if len(path) > _MAX_PATH_LENGTH or "\0" in path:
+            return None
         written_folder, name = posixpath.split(path)
         if name in self._names_in(written_folder):
-            return path
+            return written if path == written else path  # which spares a second copy of each
 
         folder = self._find_folder(written_folder)
         if folder is None:

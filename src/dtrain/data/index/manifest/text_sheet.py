@@ -10,17 +10,20 @@ from dtrain.config import DataConfig
 from dtrain.config.labels import NO_COLUMN
 from dtrain.data.index.labels.cells import clean, title_key
 from dtrain.data.index.labels.columns import LABEL_TITLES, PATH_TITLES, SUBJECT_TITLES
-from dtrain.data.index.labels.sheet import Sheet
+from dtrain.data.index.labels.sheet import MAX_COLUMNS, Column, Sheet
 from dtrain.data.index.manifest.paths import Finder
 from dtrain.data.index.table import EXTENSIONS, is_image_name
 from dtrain.errors import UserError, abbreviate
 from dtrain.runtime.logs import log, track
 
+MAX_LINE = 1_000_000  # characters
 _TOP_ROWS = 100  # the header must be among these. Every row is then checked against it
 _SEPARATORS = (",", ";", "\t", "|", None)  # None stands for spaces
 _ANY_EXTENSION = "|".join(EXTENSIONS)
 # A line with its newline, if it has one. Unlike `str.split`, this makes no second copy of the whole text.
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
+# The first MAX_LINE characters of a line that has so many.
+_OVERLONG_LINE = re.compile(rf"^[^\n]{{{MAX_LINE}}}", re.MULTILINE)
 # The `","` of a line whose cells are all quoted. Splitting at spaces would part it there too, and keep the comma.
 _BETWEEN_QUOTED_CELLS = re.compile(r'[^\s"]"[,;|]"')
 # The end of an image's path, with its closing quote if it has one: the `.jpg` of `my cat.jpg 3`.
@@ -44,7 +47,9 @@ def read_lines(text: str, name: str, config: DataConfig, finder: Finder) -> Shee
         config: The run's data settings. A row that holds the titles which they name is the header.
         finder: Tells an id such as `f001` from a title, by whether there is such an image.
     """
-    top_lines = [line[0] for line in itertools.islice(_LINE.finditer(text), _TOP_ROWS)]
+    if _OVERLONG_LINE.search(text):
+        raise UserError(f"{name} has a line of over {MAX_LINE:,} characters, the limit. Is it a manifest?")
+    top_lines = [line[0] for line in itertools.islice(_LINE.finditer(text, 0, 4 * MAX_LINE), _TOP_ROWS)]
     separator = max(_SEPARATORS, key=lambda separator: _fit(top_lines, separator))
     rows = (row for row in _split((line[0] for line in _LINE.finditer(text)), separator, name) if any(row[1]))
 
@@ -55,7 +60,7 @@ def read_lines(text: str, name: str, config: DataConfig, finder: Finder) -> Shee
         log.info(f"{name}: skipped as titles or comments: {abbreviate(skipped)}.")
 
     titles = _whole_titles(header or []) or [str(number) for number, _ in enumerate(top[start][1] if top else [], 1)]
-    columns: list[list[str]] = [[] for _ in titles]
+    columns = [Column() for _ in titles]
     lines = array("q")
     for line, cells in track(itertools.chain(top[start:], rows), None, f"Reading {name}"):
         if any(cells[len(titles) :]):
@@ -65,7 +70,7 @@ def read_lines(text: str, name: str, config: DataConfig, finder: Finder) -> Shee
             )
         cells += [""] * (len(titles) - len(cells))  # a row may leave out its last cells if they are empty
         for column, cell in zip(columns, cells, strict=False):
-            column.append(cell)
+            column.add(cell)
         lines.append(line)
     return Sheet(name, titles, columns, len(lines), lambda row: f"line {lines[row]}")
 
@@ -89,6 +94,8 @@ def _split(lines: Iterable[str], separator: str | None, name: str) -> Iterator[R
     first_line = 1  # of the row being read, which a quoted cell can stretch over several lines
     try:
         for cells in reader:
+            if len(cells) > MAX_COLUMNS:
+                raise csv.Error(f"it has more than {MAX_COLUMNS:,} columns, the limit")
             if reader.line_num > first_line and any(_EXTENSION_INSIDE.search(cell) for cell in cells):
                 raise csv.Error("a quote is opened and swallows the next lines")
             yield first_line, [clean(cell) for cell in cells]

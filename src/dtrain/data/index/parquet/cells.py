@@ -90,11 +90,13 @@ def read_metadata_table(path: AnyPath) -> Sheet:
     """An image folder's `metadata.parquet`, with the names of the classes where the file stores them."""
     data = read_bytes(path, MAX_BYTES, "manifest")
     with reading(str(path)):
-        file = read_footer(FileView(len(data), lambda start, count: data[start : start + count]))
+        file = read_footer(FileView(len(data), lambda start, count: data[start : start + count]), str(path))
         titles = [field.name for field in data_fields(file.schema_arrow) if has_cells(field.type)]
         table = file.read(titles, use_threads=False)
+        table.validate(full=True)
         columns = [cells_of(table[title]) for title in titles]
-    return Sheet(str(path), titles, columns, table.num_rows, "row {}".format, class_names(file.schema_arrow))
+    classes = {title: names for title, names in class_names(file.schema_arrow).items() if title in titles}
+    return Sheet(str(path), titles, columns, table.num_rows, "row {}".format, classes)
 
 
 def _path_of_bytes(field: pa.Field) -> str | None:

@@ -13,6 +13,8 @@ from dtrain.config.redaction import redact
 from dtrain.data.index.spelling import nfc
 from dtrain.errors import UserError
 
+MAX_ROWS = 30_000_000
+
 
 class FileView(io.RawIOBase):
     """A file of `size` bytes that pyarrow can read, given a function `read_at(start, count)`."""
@@ -49,9 +51,11 @@ def reading(location: str) -> Iterator[None]:
         raise UserError(redact(message)) from None
 
 
-def read_footer(file: FileView, **options: Any) -> pq.ParquetFile:
-    """Open `file`, within `reading`. `options` go to `pq.ParquetFile`."""
+def read_footer(file: FileView, location: str, **options: Any) -> pq.ParquetFile:
+    """Open `file`, which messages call `location`, within `reading`. `options` go to `pq.ParquetFile`."""
     opened = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True, **options)
+    if opened.metadata.num_rows > MAX_ROWS:
+        raise UserError(redact(f"{location} has more than {MAX_ROWS:,} rows, the limit. Divide it into several files."))
     # Asking the metadata for a column's damaged entry aborts the process, because pyarrow lets a C++ exception escape
     # there. Its reader looks at the same entries before it reads a byte, and raises in Python.
     unreadable = FileView(file.size, _refuse_to_read)
@@ -59,6 +63,9 @@ def read_footer(file: FileView, **options: Any) -> pq.ParquetFile:
     for group in range(opened.num_row_groups):
         with suppress(EOFError):
             next(reader.iter_batches(1, [group], use_threads=False), None)
+    counts = [opened.metadata.row_group(group).num_rows for group in range(opened.num_row_groups)]
+    if sum(counts) != opened.metadata.num_rows or min(counts, default=0) < 0:
+        raise ValueError("its footer contradicts itself")
     return opened
 
 

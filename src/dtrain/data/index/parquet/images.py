@@ -54,7 +54,7 @@ def _images(columns: Mapping[str, str], shard: Shard, packed: Opened) -> Iterato
     """The images, row by row. One that is missing has no bytes."""
     view = FileView(packed.size, lambda start, count: os.pread(packed.descriptor, count, start))
     with reading(shard.location):
-        file = read_footer(view, buffer_size=_BUFFER_BYTES)
+        file = read_footer(view, shard.location, buffer_size=_BUFFER_BYTES)
         count = 0
         for group in range(file.num_row_groups):
             for batch in file.iter_batches(_ROWS_AT_ONCE, [group], list(columns.values()), use_threads=False):

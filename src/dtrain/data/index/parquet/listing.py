@@ -92,7 +92,7 @@ def _open(shard: Shard, config: DataConfig) -> pq.ParquetFile:
             part_start, part = start, ranges.read(start, min(max(count, _LEAST_BYTES_FETCHED), size - start))
         return part[start - part_start :][:count]
 
-    return read_footer(FileView(size, read_at))
+    return read_footer(FileView(size, read_at), shard.location)
 
 
 def _choose_columns(first: pq.ParquetFile, shards: Sequence[Shard], name: str, config: DataConfig) -> Layout:

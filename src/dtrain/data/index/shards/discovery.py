@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dtrain.config.redaction import is_command
 from dtrain.data.index.folder.layout import split_folders
-from dtrain.data.index.shards import index_file, patterns
+from dtrain.data.index.shards import index_file, names_shards, patterns
 from dtrain.data.index.shards.index_file import Index
 from dtrain.data.index.spelling import SPLITS, split_name
 from dtrain.data.sources.base import WHOLE
@@ -16,7 +16,9 @@ from dtrain.data.store import locations, transfer
 from dtrain.data.store.shard import Shard
 from dtrain.errors import UserError
 
-_MOST_FOLDERS_SEARCHED = 16  # for an index that the user did not name
+# The limits on the search for an index that the user did not name.
+_MOST_FOLDERS_SEARCHED = 16
+_MOST_JSON_FILES_TRIED = 20
 
 # What shows that a URL names files and not a folder: `.tar`, a brace or a wildcard.
 _NAMES_FILES = re.compile(rf"{locations.TAR}|[{{*]")
@@ -107,7 +109,7 @@ def _find_index(folder: str, timeout: float, raise_if_denied: bool = False) -> I
     """
     _refuse_unfinished(folder)
     denial = None
-    for name in index_file.NAMES:
+    for name in (*index_file.NAMES, *_local_indexes(folder)):
         try:
             return _read_index(locations.inside(folder, name), timeout)
         except transfer.Denied as error:
@@ -119,6 +121,14 @@ def _find_index(folder: str, timeout: float, raise_if_denied: bool = False) -> I
     if denial and raise_if_denied:
         raise denial
     return None
+
+
+def _local_indexes(folder: str) -> list[str]:
+    """The names of the JSON files in a local folder that look like indexes. wids gives its index any name."""
+    if not os.path.isdir(folder):
+        return []
+    names = sorted(os.path.basename(path) for path in glob.glob(f"{glob.escape(folder)}/*.json"))
+    return [name for name in names[:_MOST_JSON_FILES_TRIED] if names_shards(f"{folder}/{name}")]
 
 
 def _index_of_shards(names: list[str], timeout: float, split: str = WHOLE) -> Index:

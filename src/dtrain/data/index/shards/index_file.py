@@ -1,6 +1,7 @@
 """Index files: dtrain's, timm's `_info.json`, wids's, `sizes.json`, and a plain list of shards."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -26,6 +27,10 @@ UNFINISHED = ".packing"  # this is in a folder until `dtrain pack` has finished 
 CARRIED_SETTINGS = ("mean", "std", "flip", "channels", "pixel_range")  # that dtrain's index may give defaults for
 
 MAX_BYTES = 64_000_000
+MAX_SAMPLES_PER_SHARD = 3_000_000
+_MAX_SHARD_BYTES = 2**50
+_MAX_LABEL_WIDTH = 1_000_000
+_SHA256 = re.compile("[0-9a-f]{64}")  # as `sha256sum` prints it
 
 
 class SideFile(NamedTuple):
@@ -98,8 +103,12 @@ def parse(data: bytes, location: str) -> Index:
         return _from_json(json.loads(text), location)
     except UserError:
         raise
+    except RecursionError:
+        raise UserError(
+            f"The index {locations.shown(location)} nests too deeply. Write it again, or delete it."
+        ) from None
     # The readers below take the document's shape on trust, so these are what a wrong shape raises.
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
         why = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
         raise UserError(
             f"The index {locations.shown(location)} is damaged: {why}. Write it again, or delete it."
@@ -109,7 +118,8 @@ def parse(data: bytes, location: str) -> Index:
 def _from_lines(text: str, location: str) -> Index:
     """A shard or a brace pattern on each line, with `#` for comments."""
     lines = [line.strip() for line in text.split("\n") if line.strip() and not line.startswith("#")]
-    return Index({WHOLE: [_shard(location, name) for name in _expanded(lines)]})
+    (names,) = _expand_groups([lines])
+    return Index({WHOLE: [_shard(location, name) for name in names]})
 
 
 def _from_json(document: dict[str, Any], location: str) -> Index:
@@ -119,8 +129,8 @@ def _from_json(document: dict[str, Any], location: str) -> Index:
         return _from_wids(document, location)
     if isinstance(document.get("splits"), dict):
         return _from_timm(document, location)
-    if document and all(locations.is_tar(key) for key in document):  # `{"s-0.tar": 100, "s-1.tar": 80}`
-        return Index({WHOLE: [_shard(location, name, count) for name, count in sorted(document.items())]})
+    if document and all(locations.is_tar(key) for key in document):
+        return _from_sizes(document, location)
     raise NotAnIndex(
         f"{locations.shown(location)} is no index that dtrain knows. Name the shards with a pattern instead."
     )
@@ -134,10 +144,11 @@ def _from_dtrain(document: dict[str, Any], location: str) -> Index:
     classes = [nfc(name) for name in document.get("classes") or ()]
     settings = {name: value for name, value in document.get("settings", {}).items() if name in CARRIED_SETTINGS}
     vectors = document.get("vectors", {})
+    _check_whole_number("the width of a label", vectors.get("width"), most=_MAX_LABEL_WIDTH)
     return Index(
         splits=splits,
         label_form=convert(LabelForm, vectors["form"]) if vectors else None,
-        label_width=int(vectors.get("width") or 1),
+        label_width=vectors.get("width") or 1,
         classes=classes or None,
         image_field=tuple(nfc(name) for name in document.get("image_field", ())),
         settings=checked(settings, Config, location),
@@ -163,8 +174,10 @@ def _packed_shards(entry: dict[str, Any], location: str) -> list[Shard]:
 def _from_wids(document: dict[str, Any], location: str) -> Index:
     """`{"base": "data", "shardlist": [{"url": "s-0.tar", "nsamples": 100, "filesize": 10240}]}`"""
     base = f"{document['base'].rstrip('/')}/" if document.get("base") else ""
+    entries = document["shardlist"]
+    locations.check_amount(len(entries), len(base) * len(entries))
     shards = []
-    for entry in document["shardlist"]:
+    for entry in entries:
         name = entry["url"] if locations.is_remote(entry["url"]) else base + entry["url"]
         shards.append(_shard(location, name, count=entry["nsamples"], size=entry.get("filesize")))
     return Index({WHOLE: shards})
@@ -172,24 +185,54 @@ def _from_wids(document: dict[str, Any], location: str) -> Index:
 
 def _from_timm(document: dict[str, Any], location: str) -> Index:
     """`{"splits": {"train": {"filenames": "s-{0..1}.tar", "shard_lengths": [100, 80]}}}`; or a list of filenames."""
+    entries = document["splits"]
+    filenames = [entry["filenames"] for entry in entries.values()]
+    names_by_split = _expand_groups([[given] if isinstance(given, str) else given for given in filenames])
     splits = {}
-    for word, entry in document["splits"].items():
-        given = entry["filenames"]
-        names = _expanded([given] if isinstance(given, str) else given)
+    for (word, entry), names in zip(entries.items(), names_by_split, strict=True):
         counts = entry.get("shard_lengths") or [None] * len(names)
+        if len(counts) != len(names):
+            raise ValueError(f"{word} has {len(names)} files but {len(counts)} lengths")
         shards = [_shard(location, name, count=count) for name, count in zip(names, counts, strict=True)]
         splits[split_name(word) or word] = shards
     return Index(splits)
 
 
-def _expanded(given: list[str]) -> list[str]:
-    if not all(isinstance(pattern, str) for pattern in given):
-        raise ValueError("it lists something that is no file name")
-    return [name for pattern in given for name in patterns.expand_braces(pattern)]
+def _from_sizes(document: dict[str, Any], location: str) -> Index:
+    """`{"s-0.tar": 100, "s-1.tar": 80}`"""
+    return Index({WHOLE: [_shard(location, name, count=count) for name, count in sorted(document.items())]})
+
+
+def _expand_groups(groups: list[list[str]]) -> list[list[str]]:
+    """Each group of brace patterns as a group of names. The limits are for all groups together."""
+    expanded = []
+    total_count = 0
+    total_length = 0
+    for group in groups:
+        group_names = []
+        for pattern in group:
+            if not isinstance(pattern, str):
+                raise ValueError(f"{pattern!r:.30} is no file name")
+            names = patterns.expand_braces(pattern)
+            total_count += len(names)
+            total_length += sum(len(name) for name in names)
+            locations.check_amount(total_count, total_length)
+            group_names += names
+        expanded.append(group_names)
+    return expanded
 
 
 def _shard(index_location: str, name: str, count: Any = None, size: Any = None, sha256: Any = None) -> Shard:
-    """A shard from an index's values. Whether they are true shows when it is read."""
-    if not all(number is None or (type(number) is int and 0 <= number < 2**50) for number in (count, size)):
-        raise ValueError(f"the size or the count of {name} is no whole number")
+    """A shard from an index's unchecked values."""
+    _check_whole_number(f"the count of {name}", count, most=MAX_SAMPLES_PER_SHARD)
+    _check_whole_number(f"the size of {name}", size, most=_MAX_SHARD_BYTES)
+    if sha256 is not None and not _SHA256.fullmatch(sha256):
+        raise ValueError(f"the checksum of {name} is no SHA-256")
     return Shard(locations.beside(index_location, name), count=count, size=size, sha256=sha256)
+
+
+def _check_whole_number(what: str, number: Any, most: int) -> None:
+    if number is None:
+        return
+    if type(number) is not int or not 0 <= number <= most:  # `isinstance` would let true and false pass
+        raise ValueError(f"{what} is {number!r:.30}, not a whole number from 0 to {most:,}")

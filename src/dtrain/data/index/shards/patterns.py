@@ -1,6 +1,7 @@
 """Texts that stand for many shards: lists (`a.tar::b.tar`), braces (`s-{000..099}.tar`) and wildcards (`*.tar`)."""
 
 import glob
+import itertools
 import math
 import os
 import re
@@ -83,9 +84,10 @@ def expand_braces(text: str) -> list[str]:
     try:
         # The library holds each range in memory, so a huge one is refused before it is expanded.
         count = math.prod(abs(int(first) - int(last)) + 1 for first, last in _NUMBER_RANGE.findall(text))
-        if count > locations.MAX_SHARDS:
-            raise ValueError(f"it names more than {locations.MAX_SHARDS:,} shards, the limit")
-        return list(braceexpand(text, escape=False))
+        locations.check_amount(count, count * len(text))
+        names = list(itertools.islice(braceexpand(text, escape=False), locations.MAX_SHARDS + 1))
+        locations.check_amount(len(names), 0)
+        return names
     except (ValueError, RecursionError) as error:
         raise UserError(
             f"The pattern {text[:300]} is not valid: {error}. Write it as train-{{000..099}}.tar."
