@@ -14,7 +14,6 @@ _SPLIT_TITLES = ("split", "partition")
 _TITLES_WITH_OTHER_USES = ("set", "subset", "phase", "usage")  # a cell must name a split too
 _MOST_PARTS = 4  # that a dataset is divided into
 _HELD_OUT_WORDS = ("holdout", "heldout", "eval")
-_ONE_MARK = "its true/false cells do not give it exactly one split. Correct them."
 _NO_SPLIT = "If the column does not give the split, give --split-field ignore."
 
 
@@ -65,10 +64,11 @@ def rows_of_splits(sheet: Sheet, columns: Sequence[int]) -> dict[str, np.ndarray
 
 def describe(sheet: Sheet, columns: Sequence[int]) -> str:
     """How the split is read, for the log."""
+    marks = [f"true in {sheet.titles[column]!r} is {_marked_split(sheet, column)}" for column in columns]
     if not _marked_split(sheet, columns[0]):
         return sheet.listed(columns)
-    marks = [f"true in {sheet.titles[column]!r} is {_marked_split(sheet, column)}" for column in columns]
-    return f"{sheet.listed(columns)}, where {', '.join(marks)}"
+    rest = _split_of_unmarked_rows(sheet, columns) or "refused"
+    return f"{sheet.listed(columns)}, where {', '.join(marks)}, and any other row is {rest}"
 
 
 def _named_splits(sheet: Sheet, column: int) -> np.ndarray:
@@ -87,16 +87,23 @@ def _marked_splits(sheet: Sheet, columns: Sequence[int]) -> np.ndarray:
         split = _marked_split(sheet, column)
         for row, text in enumerate(sheet.full_texts(column, _NO_SPLIT)):
             truth = number_or_truth(text)
-            if truth not in (0, 1) or (truth and splits[row] not in ("", split)):
-                raise sheet.error(row, _ONE_MARK)
+            if truth not in (0, 1):
+                problem = f"the cell {text[:80]!r}, which gives the split, is neither true nor false. Correct it."
+                raise sheet.error(row, problem)
+            if truth and splits[row] not in ("", split):
+                raise sheet.error(row, f"the row is marked as both {splits[row]} and {split}. Keep one.")
             if truth:
                 splits[row] = split
-    # The other rows are of the first split that no column marks.
-    marked = [_marked_split(sheet, column) for column in columns]
-    splits[splits == ""] = next((split for split in SPLITS if split not in marked), "")
+    splits[splits == ""] = _split_of_unmarked_rows(sheet, columns)
     if "" in splits:
-        raise sheet.error(splits.tolist().index(""), _ONE_MARK)
+        raise sheet.error(splits.tolist().index(""), "the row is marked for no split. Mark one.")
     return splits
+
+
+def _split_of_unmarked_rows(sheet: Sheet, columns: Sequence[int]) -> str:
+    """The first of train, val and test that none of `columns` marks, or "" if they mark all three."""
+    marked = [_marked_split(sheet, column) for column in columns]
+    return next((split for split in SPLITS if split not in marked), "")
 
 
 def _names_a_split(sheet: Sheet, column: int) -> bool:
