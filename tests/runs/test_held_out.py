@@ -165,8 +165,16 @@ def test_a_model_that_holds_a_runs_weights_is_not_scored_on_what_that_run_traine
         fold(1, dtrain.load_model("fold0", model=model).model)
 
 
-def test_a_validation_set_with_one_image_of_the_test_set_does_not_pick_the_weights(logged):
+def test_a_few_images_of_the_test_set_are_left_out_of_the_validation_set(logged):
     for split, numbers in {"train": ALL, "val": [31, 32, 33], "test": [33, 34, 35]}.items():
+        write_images(f"d/{split}", numbers)
+    result = train()
+    assert (result.val["count"], result.test["count"]) == (2, 3)
+    assert "Best: by the highest val/top1" in logged()
+
+
+def test_a_validation_set_that_is_mostly_the_test_set_does_not_pick_the_weights(logged):
+    for split, numbers in {"train": ALL, "val": [31, 33, 34], "test": [33, 34, 35]}.items():
         write_images(f"d/{split}", numbers)
     result = train()
     assert result.best["step"] == result.step

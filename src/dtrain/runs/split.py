@@ -80,6 +80,13 @@ def for_new_run(dataset: Dataset, config: DataConfig, world: World, ancestors: M
             notes.append(f"left out of {name}: {len(left_out[name]):,} that {' or '.join(seen_by)} has trained on")
         held_out |= digest_set(without(source, left_out[name]), world)
 
+    if {"val", "test"} <= dataset.splits.keys():  # so that the test set has no say in which weights are the best
+        shared = rows_among(dataset.splits["val"], digest_set(dataset.splits["test"], world), world)
+        with_shared = np.union1d(left_out["val"], shared)
+        if len(shared) and 2 * len(with_shared) <= len(dataset.splits["val"]):  # otherwise it picks none
+            left_out["val"] = with_shared
+            notes.append(f"left out of val: {len(shared):,} that are copies of test images")
+
     train = dataset.splits["train"]
     left_out["train"] = rows_among(train, held_out, world)
     _check_enough_to_train(train, left_out["train"], dataset.task)
