@@ -47,7 +47,7 @@ class Parser(argparse.ArgumentParser):
                     self.epilog = "--help-all shows every flag."
                 group.add_argument(values.flag(field.name), help=help_text, **_syntax(field))
                 if field.name == "pretrained":  # it may take a path, so argparse makes no opposite for it
-                    opposite = help_text if help_text == argparse.SUPPRESS else "start from random weights"
+                    opposite = argparse.SUPPRESS if short_help and not self._show_all else "start from random weights"
                     group.add_argument("--no-pretrained", dest=field.name, action="store_false", help=opposite)
 
     def add_positional(self, name: str, help: str, required: bool = True) -> None:
