@@ -9,6 +9,7 @@ the imports. Run nothing else meanwhile.
 
 import argparse
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -27,7 +28,7 @@ train = dtrain.train
 model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, len(os.listdir(sys.argv[1]))))
 began = time.perf_counter()
 train(dtrain.Config(data=sys.argv[1], out=sys.argv[2], steps=1, batch_size=8, workers=0, cache="none"), model=model)
-print("seconds", time.perf_counter() - began, flush=True)
+print(f"<{time.perf_counter() - began} s>")
 """
 ONE_EPOCH = """
 import sys, time, dtrain
@@ -35,7 +36,7 @@ loader = dtrain.Loader(sys.argv[1], 64, cache="none", device="cpu", workers=2)
 began = time.perf_counter()
 for _ in loader:
     pass
-print("seconds", time.perf_counter() - began)
+print(f"<{time.perf_counter() - began} s>")
 """
 
 
@@ -48,7 +49,7 @@ def timed(script, folder, work, ranks=1, source=None):
         variables["PYTHONPATH"] = str(source)
     command = [sys.executable, *launcher, work / "timed.py", folder, work / "run"]
     said = subprocess.run(command, env=variables, stdout=subprocess.PIPE, text=True, check=True).stdout
-    return max(float(line.split()[1]) for line in said.splitlines() if line.startswith("seconds "))
+    return max(map(float, re.findall(r"<([\d.]+) s>", said)))
 
 
 def stat_each(paths):

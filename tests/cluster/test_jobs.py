@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shlex
+import threading
 import shutil
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
@@ -261,11 +262,14 @@ def test_a_job_that_never_trains_does_not_pass_for_the_finished_run_that_it_was_
 
 
 def test_a_job_whose_time_limit_comes_while_it_waits_for_a_busy_server_is_requeued():
+    first_time = threading.Lock()  # SLURM holds a later signal back, and gives it to the next start
+
     def busy_at_the_time_limit(name, attempt):
         is_first_start = events_in("run", "submitted") and job_field(job_of(), "Restarts") == "0"
         if name != "shard-000002.tar" or not is_first_start:
             return None
-        slurm("scancel", "--signal=USR2", job_of())
+        if first_time.acquire(blocking=False):
+            slurm("scancel", "--signal=USR2", job_of())
         return 429, {"Retry-After": "800"}
 
     main.run(["pack", str(write_shards(Path("d"), [72])), "packed", "--shard-samples", "24"])  # no start reads them all

@@ -90,7 +90,7 @@ def test_predictions_do_not_replace_the_manifest(words):
     write_manifest("m.csv")
     before = Path("m.csv").read_text()
     train(data="m.csv", val_fraction=0.2, out="run")
-    with pytest.raises(UserError, match="m.csv is an input"):
+    with pytest.raises(UserError, match=r"m\.csv is an input"):
         main.run(["predict", "run", "--out", "m.csv", *words])
     assert Path("m.csv").read_text() == before
 

@@ -66,7 +66,7 @@ def survey(source: Source, world: World | None) -> np.ndarray:
     """
     facts = source.facts(world) if world else None
     if facts is not None:
-        facts = facts[digests_in(facts) != UNREADABLE]
+        facts = facts.compress(digests_in(facts) != UNREADABLE, axis=0)
         if len(facts):
             return facts
 

@@ -92,7 +92,10 @@ def _shapes_by_image(facts: np.ndarray, source: Source, config: Config) -> Shape
     wanted = config.channels // images_per_sample if config.channels else None
     shapes = []
     for of_image in facts.T:
-        distinct = set(of_image[["height", "width", "channels"]].tolist())
+        sides = [of_image[name] for name in ("height", "width", "channels")]
+        bounds = [int(side.max()) + 1 for side in sides]
+        numbers = np.unique(np.ravel_multi_index(sides, bounds))  # one for each shape, which sorts much faster
+        distinct = set(map(tuple, np.transpose(np.unravel_index(numbers, bounds)).tolist()))
         # A user's dataset has put its arrays' channels last already.
         turned = {shape for shape in distinct if not source.runs_user_code and is_on_the_other_side(shape, 2, wanted)}
         if turned:

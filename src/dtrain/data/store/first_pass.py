@@ -53,7 +53,7 @@ def find_facts(source: Source, table: Table, rows: np.ndarray, cache: TableCache
 
 def stamps_of(table: Table, rows: np.ndarray) -> np.ndarray:
     """`STAMP` [rows, images of a sample], for one `stat` of each of their containers."""
-    places = table.places[rows]
+    places = table.places.take(rows, axis=0)  # of records, `take` copies ten times as fast as indexing does
     numbers, which = np.unique(places["container"], return_inverse=True)
     path, size, mtime, ctime = _stat(table, numbers)[:, which.reshape(places.shape)]
 
@@ -91,18 +91,20 @@ def _gather(own: np.ndarray, rank_of_row: np.ndarray, world: World) -> np.ndarra
     shares = world.gather(own)
     if not shares:
         return own[:0]
-    whole = np.empty((len(rank_of_row), own.shape[1]), own.dtype)
-    whole[np.argsort(rank_of_row, kind="stable")] = np.concatenate(shares)
-    return whole
+    row_in_shares = np.argsort(np.argsort(rank_of_row, kind="stable"), kind="stable")
+    return np.concatenate(shares).take(row_in_shares, axis=0)
 
 
 def _look_up(stamps: np.ndarray, kept: dict[str, np.ndarray] | None) -> np.ndarray:
     """The kept facts of each image whose stamp is unchanged, and zeros for the others."""
-    facts = np.zeros(stamps.shape, FACTS)
-    if kept:
-        found = np.searchsorted(kept["place"], stamps["place"]).clip(max=len(kept["place"]) - 1)
-        is_current = (kept["place"][found] == stamps["place"]) & (kept["version"][found] == stamps["version"])
-        facts[is_current] = kept["facts"][found[is_current]]
+    if not kept:
+        return np.zeros(stamps.shape, FACTS)
+    places = stamps["place"].ravel()
+    order = np.argsort(places)  # a search in ascending order stays in the processor's cache
+    found = np.empty(stamps.shape, np.int64)
+    found.flat[order] = np.searchsorted(kept["place"], places[order]).clip(max=len(kept["place"]) - 1)
+    facts = kept["facts"].take(found)
+    facts[(kept["place"][found] != stamps["place"]) | (kept["version"][found] != stamps["version"])] = 0
     return facts
 
 

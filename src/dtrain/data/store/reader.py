@@ -134,9 +134,10 @@ class TableSource(Source):
         rows = np.arange(len(self)) if rows is None else rows
         new = rows[~self._has_facts[rows]]
         if len(new):
-            self._facts[new] = first_pass.find_facts(self, self._table, new, self._cache, world)
+            facts = first_pass.find_facts(self, self._table, new, self._cache, world)
+            _as_bytes(self._facts)[new] = _as_bytes(facts)
             self._has_facts[new] = True
-        return self._facts[rows]
+        return self._facts.take(rows, axis=0)
 
     def known_facts(self, rows: np.ndarray) -> np.ndarray | None:
         return self._facts[rows] if self._has_facts[rows].all() else None
@@ -145,3 +146,8 @@ class TableSource(Source):
         if self._has_facts.all():
             return digest(self.fingerprint, self._facts["digest"])
         return digest(self.fingerprint, first_pass.stamps_of(self._table, np.arange(len(self))))
+
+
+def _as_bytes(records: np.ndarray) -> np.ndarray:
+    """A view that NumPy copies whole, and not field by field."""
+    return records.view(f"V{records.itemsize}")
