@@ -295,12 +295,19 @@ def _find_stored_runs(
                 has_ended = summary.get("status") == "finished" and summary.get("step") == state["step"]
                 is_restarting = start is not None and provenance.is_automatic_restart(start, starts)
                 found.append(StoredRun(folder, header, world.rank, has_ended, is_restarting))
-    newest: dict[Path, StoredRun] = {}
-    everyones = [run for of_rank in world.gather(found) for run in of_rank]
+
+    # A header holds the split, which is too large to gather from every rank. So only the newest of each run travels.
+    outlines = [run._replace(header={"step": run.header["step"]}) for run in found]
+    everyones = [run for of_rank in world.gather(outlines) for run in of_rank]
     restarting = {run.folder for run in everyones if run.is_restarting}
+    newest: dict[Path, StoredRun] = {}
     for run in sorted(everyones, key=lambda run: (run.header["step"], -run.rank)):
         newest[run.folder] = run._replace(is_restarting=run.folder in restarting)
-    return world.broadcast([newest[folder] for folder in sorted(newest)])
+    own_headers = {run.folder: run.header for run in found}
+    return [
+        run._replace(header=world.broadcast(own_headers.get(run.folder, {}), source=run.rank))
+        for run in world.broadcast([newest[folder] for folder in sorted(newest)])
+    ]
 
 
 def _may_match(command: Config, folder: Path, starts: list[dict[str, Any]]) -> bool:
