@@ -27,7 +27,7 @@ REFERENCE = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))
 
 # Flags of torchrun, TensorBoard and the benchmarks, and one that dtrain answers before it parses.
 OTHER_FLAGS = {"--nproc_per_node", "--max-restarts", "--nnodes", "--logdir", "--strikes", "--rounds", "--help-all"}
-OTHER_FLAGS |= {"--force-reinstall", "--no-deps", "--rehearse"}
+OTHER_FLAGS |= {"--force-reinstall", "--no-deps", "--rehearse", "--other"}
 # Files that the reader writes, or that other projects have.
 OTHER_FILES = {"file.py", "train.py", "validate.py"}
 BLOCK = re.compile(r"(?ms)^ *```(?P<kind>[^\n]*)\n(?P<text>.*?)^ *```$")
