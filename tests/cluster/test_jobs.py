@@ -8,8 +8,8 @@ import json
 import os
 import re
 import shlex
-import threading
 import shutil
+import threading
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
