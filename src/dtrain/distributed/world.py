@@ -18,7 +18,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -159,11 +158,6 @@ class World:
     def all_reduce_sum(self, number: int) -> int:
         wait = self._start_all_reduce([number], dist.ReduceOp.SUM)
         return wait()[0]
-
-    def all_reduce_array(self, array: np.ndarray) -> None:
-        """Overwrite `array`, which has the same shape on every rank, with its sum over the ranks."""
-        if self.control is not None and array.size:
-            dist.all_reduce(torch.from_numpy(array), group=self.control)
 
     def _start_all_reduce(self, numbers: Sequence[int], operation: Any) -> Callable[[], list[int]]:
         if self.control is None:
