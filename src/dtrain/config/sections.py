@@ -139,8 +139,14 @@ class BatchConfig:
     batch_size: int = setting(
         256, "the samples of one optimizer step, over all ranks; fewer by default for a small set", common=True, low=1
     )
-    micro_batch_size: int | None = _operational(
-        None, "the most samples in one forward pass of a rank; gradients accumulate over the passes", common=True, low=1
+    micro_batch_size: int | Literal["auto"] | None = _operational(
+        None,
+        "the most samples in one forward pass of a rank; gradients accumulate over the passes. auto finds the most "
+        "that fit (auto on CUDA)",
+        common=True,
+        low=1,
+        parse=values.count_or_auto,
+        metavar="N|auto",
     )
     eval_batch_size: int | None = _operational(
         None, "the samples of one evaluation batch, over all ranks (--batch-size)", low=1
@@ -261,7 +267,12 @@ class ModelConfig:
         metavar="WEIGHTS",
     )
     zero_head: bool = setting(False, "with --pretrained, start a new head at zero in place of random weights")
+    probe: bool = setting(False, "fit a new head on the frozen features before the first step")
     freeze_backbone: bool = setting(False, "train only the head")
+    train_blocks: int | None = setting(None, "train only the last N blocks and the head", low=1)
+    lora: int | None = setting(
+        None, "train only low-rank adapters of this rank, and the head", common=True, low=1, high=4096, metavar="RANK"
+    )
     drop_path: float = setting(0.0, "the rate of stochastic depth at the last block", low=0, high=0.99)
     eval_flip: bool = setting(False, "in evaluation, average the outputs for an image and its mirror image")
     sync_bn: bool = setting(False, "compute batch-norm statistics over all ranks; it needs CUDA")
@@ -404,6 +415,10 @@ class SpeedConfig:
         "auto", "auto is bf16 where the device has it, otherwise fp16 on CUDA and fp32 on the CPU", common=True
     )
     compile: bool = _operational(False, "compile the train step with torch.compile", common=True)
+    compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] | None = (
+        _operational(None, "compile in this mode of torch.compile; reduce-overhead uses CUDA graphs")
+    )
+    shard_optimizer: bool = _operational(False, "each rank keeps only its part of the optimizer's state (ZeRO)")
     grad_checkpointing: bool = _operational(False, "save memory by computing each block again in the backward pass")
     threads: int | None = _operational(None, "torch's threads for each rank (chosen from the rank's cores)", low=1)
     deterministic: bool = _operational(False, "use deterministic kernels, which a bit-identical resume on CUDA needs")

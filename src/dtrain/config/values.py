@@ -312,6 +312,12 @@ def number_or_auto(value: Any) -> float | str:
         raise ValueError(f"takes a number or auto, not {value!r}") from None
 
 
+def count_or_auto(value: Any) -> int | str:
+    """A whole number, or the word `auto`."""
+    number = number_or_auto(value)
+    return number if number == "auto" else convert(int, value)
+
+
 def byte_count(value: Any) -> int:
     """A number of bytes, from `500MB`, `1.5G`, `2GiB` or a plain number. `KB` is 1000 bytes, and `KiB` is 1024."""
     match = _BYTE_COUNT.fullmatch(str(value).strip().lower())
