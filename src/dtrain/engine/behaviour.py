@@ -20,8 +20,8 @@ from torch import nn
 from dtrain.config.values import height_width, names_code
 from dtrain.data.transforms.pipeline import Pipeline
 from dtrain.distributed.world import World
-from dtrain.engine.probe import keeping_buffers, noise_batch, train_step_of
 from dtrain.engine.trainer import optimizer_of
+from dtrain.engine.trial import keeping_buffers, noise_batch, train_step_of
 from dtrain.models.modes import set_training
 from dtrain.runs.checkpoint import State
 from dtrain.runs.folder import StoredRun

@@ -68,7 +68,7 @@ def auxiliary_weight(count: int) -> float:
 
 
 def default_train_step(task: Task, loss_function: Loss) -> TrainStep:
-    """The step of a run that brings none of its own. `probe` has checked that further outputs are auxiliary heads."""
+    """The step of a run that brings none of its own. The trial has checked that further outputs are auxiliary heads."""
 
     def train_step(model: nn.Module, batch: TrainBatch) -> dict[str, Tensor]:
         logits, auxiliary = logits_of(model(batch.images))

@@ -13,8 +13,8 @@ from dtrain.distributed.launch import autocast, autocast_dtype
 from dtrain.distributed.world import World
 from dtrain.engine.ddp import DistributedStep, StepModule, micro_batch_rows
 from dtrain.engine.distillation import with_teacher
-from dtrain.engine.probe import keeping_buffers, noise_batch, probe, train_step_of
 from dtrain.engine.train_step import StepOutput, TrainBatch
+from dtrain.engine.trial import keeping_buffers, noise_batch, train_step_of, try_step
 from dtrain.errors import UserError
 from dtrain.models.checkpointing import add_checkpointing
 from dtrain.models.modes import set_training
@@ -69,7 +69,7 @@ class Trainer:
         self._module = module = StepModule(self.model, train_step, self._own.modules)
         self._seed(-1)
         with keeping_buffers(self.model), self._own.without_trace(for_backward=True):
-            self.findings = probe(plan, module, world.device, self.dtype)
+            self.findings = try_step(plan, module, world.device, self.dtype)
         # Looking for unused parameters adds a collective to each step, so either every rank does it or none.
         has_unused_parameters = world.any(self.findings.has_unused_parameters)
         self._distributed_step = DistributedStep(module, world, config, has_unused_parameters)

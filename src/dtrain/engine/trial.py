@@ -62,7 +62,7 @@ def keeping_buffers(model: nn.Module) -> Iterator[None]:
             model.get_buffer(name).copy_(buffer)
 
 
-def probe(plan: Plan, module: StepModule, device: torch.device, dtype: torch.dtype) -> Findings:
+def try_step(plan: Plan, module: StepModule, device: torch.device, dtype: torch.dtype) -> Findings:
     """Run the bare model and the step, without DDP. Call it inside `keeping_buffers`."""
     model, config = plan.model, plan.config
     steps, count = [0], 2
