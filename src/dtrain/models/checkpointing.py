@@ -7,7 +7,6 @@ timm and transformers have switches of their own, but with those the second pass
 statistics a second time. Here it changes nothing, so a run gives the same numbers with the flag as without it.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from dtrain.errors import UserError
+from dtrain.models.blocks import holds_repeated_blocks, weight_count
 
 _LAYERS_IN_A_SEGMENT = 2  # of a plain stack, counting those that have a weight matrix or a kernel
 
@@ -54,33 +54,24 @@ def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
 
 def _is_block(module: nn.Module) -> bool:
     layers = [layer for layer in module.modules() if _is_leaf(layer)]
-    if len(layers) < 2 or not _weight_count(module):
+    if len(layers) < 2 or not weight_count(module):
         return False
     if isinstance(module, nn.ModuleList | nn.ModuleDict) or "forward" in vars(module):
         return False
     if getattr(layers[0], "inplace", False):  # it would overwrite the input that the second pass starts from
         return False
-    return not any(map(_has_repeated_blocks, module.modules()))
-
-
-def _has_repeated_blocks(module: nn.Module) -> bool:
-    kinds = Counter(type(child) for child in module.children() if _weight_count(child) >= 2)
-    return max(kinds.values(), default=0) >= 2
+    return not holds_repeated_blocks(module)
 
 
 def _is_plain_stack(module: nn.Module) -> bool:
     """Whether `module` is a long sequence of single layers, as in VGG, with no blocks to be found in it."""
     if type(module) is not nn.Sequential:
         return False
-    return all(map(_is_leaf, module)) and _weight_count(module) > _LAYERS_IN_A_SEGMENT
+    return all(map(_is_leaf, module)) and weight_count(module) > _LAYERS_IN_A_SEGMENT
 
 
 def _is_leaf(module: nn.Module) -> bool:
     return next(module.children(), None) is None
-
-
-def _weight_count(module: nn.Module) -> int:
-    return sum(1 for parameter in module.parameters() if nn.parameter.is_lazy(parameter) or parameter.ndim >= 2)
 
 
 def _forward_as_one(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -91,7 +82,7 @@ def _forward_as_one(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 def _forward_in_segments(stack: nn.Sequential, x: Tensor) -> Tensor:
     """Each segment begins at a layer with weights, because an activation may work in place."""
-    starts = [index for index, layer in enumerate(stack) if _weight_count(layer)][::_LAYERS_IN_A_SEGMENT]
+    starts = [index for index, layer in enumerate(stack) if weight_count(layer)][::_LAYERS_IN_A_SEGMENT]
     layers = list(stack)
     x = _run_in_turn(layers[: starts[0]], x)
     for start, stop in zip(starts, [*starts[1:], len(layers)], strict=True):

@@ -7,7 +7,7 @@ BatchNorm = nn.modules.batchnorm._BatchNorm  # the base class of BatchNorm1d, 2d
 
 
 def set_training(model: nn.Module, frozen_backbone: bool) -> None:
-    """Put the model in training mode, except for its batch norms if the backbone is frozen.
+    """Put the model in training mode, except for its frozen batch norms if the run freezes any of the backbone.
 
     Running statistics are buffers, not parameters, so `requires_grad=False` does not stop them from changing.
     Only evaluation mode does.
@@ -15,7 +15,7 @@ def set_training(model: nn.Module, frozen_backbone: bool) -> None:
     model.train()
     if frozen_backbone:
         for module in model.modules():
-            if isinstance(module, BatchNorm):
+            if isinstance(module, BatchNorm) and not any(one.requires_grad for one in module.parameters()):
                 module.eval()
 
 
