@@ -70,7 +70,7 @@ def observe(plan: Plan, world: World, total_steps: int) -> Behaviour:
         seen[_LOSS_VALUES] = [_loss_of_fixed_logits(plan, world.device)]
     if names_code(config.optimizer):
         seen["the settings of --optimizer"] = _optimizer_settings(plan)
-    if parts.schedule:
+    if parts.schedule and total_steps:
         steps = np.unique(np.linspace(0, total_steps - 1, _SCHEDULE_POINTS).astype(int)).tolist()
         seen["the values of --schedule"] = [float(parts.schedule(step, total_steps)) for step in steps]
     for name, transform in (("--transform", parts.transform), ("--eval-transform", parts.eval_transform)):

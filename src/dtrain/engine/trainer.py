@@ -169,6 +169,17 @@ class Trainer:
         """The highest rate of any parameter group in `step`."""
         return max(self._peak_lrs()) * self._plan.schedule(step)
 
+    def learning_rates(self, step: int) -> dict[str, float]:
+        """Each distinct rate in `step`, by the name of what learns at it, such as `backbone` and `head`."""
+        named = dict(self.model.named_parameters()) | self._own.trainable(self.model)
+        peaks = optimizers.named_rates(self._optimizer, self._peak_lrs(), named, self._plan.head)
+        return {name: peak * self._plan.schedule(step) for name, peak in peaks.items()}
+
+    def restart_average(self) -> None:
+        """Let the moving average, if there is one, start from the weights that the model has now."""
+        if self.ema:
+            self.ema.model.load_state_dict(self.model.state_dict())
+
     def set_training(self) -> None:
         set_training(self.model, self._config.freeze_backbone)
 
@@ -178,7 +189,7 @@ class Trainer:
         After its first backward pass DDP lays its buckets out anew, which changes the order of its float sums. If
         that pass were a real step, a resumed run would differ in its last bits from an unbroken one.
         """
-        if self._world.size == 1:
+        if self._world.size == 1 or step >= self._plan.total_steps:
             return
         self._buffers.remember()
         local_batch_size = self.micro_batch_rows[-1].stop

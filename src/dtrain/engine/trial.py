@@ -68,7 +68,7 @@ def try_step(plan: Plan, module: StepModule, device: torch.device, dtype: torch.
     steps, count = [0], 2
     if plan.parts.train_step:
         # The user's step may do other things as the run goes on, and may compare the samples of a batch.
-        steps, count = sorted({0, min(1, plan.total_steps - 1), plan.total_steps - 1}), _TRIAL_SAMPLES
+        steps, count = sorted({0, 1, max(0, plan.total_steps - 1)}), _TRIAL_SAMPLES
         model.eval()  # it gets the model's whole output, so only evaluation needs that to be logits
 
     with torch.no_grad(), autocast(device, dtype):
@@ -86,7 +86,7 @@ def try_step(plan: Plan, module: StepModule, device: torch.device, dtype: torch.
 
     has_unused_parameters = False
     module.zero_grad()
-    for step in steps:
+    for step in (step for step in steps if step < plan.total_steps):
         with autocast(device, dtype):
             output = module(noise_batch(plan, count, step, device))
         if any(parameter.grad is not None for parameter in module.parameters()):

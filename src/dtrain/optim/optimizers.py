@@ -3,8 +3,9 @@
 Throughout, `head` holds the names of the last layer's parameters, and the *backbone* is all the others.
 """
 
+import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -236,6 +237,47 @@ def _layer_depths(model: nn.Module) -> dict[str, int]:
             depth_of_layer[layer] = len(depth_of_layer)
         depths[name] = depth_of_layer[layer]
     return depths
+
+
+def state_bytes(parameters: Iterable[nn.Parameter], model: nn.Module, config: OptimConfig, head: set[str]) -> int:
+    """The size of the optimizer's state for `parameters`, which may be on the meta device.
+
+    timm's optimizers and the user's are taken to keep two moments, as Adam does.
+    """
+    with_momentum_alone = set(hidden_weights(model, head)) if config.optimizer == "muon" else set()
+
+    def moments(parameter: nn.Parameter) -> int:
+        if config.optimizer == "sgd":
+            return 1 if config.momentum else 0
+        return 1 if parameter in with_momentum_alone else 2
+
+    return sum(moments(parameter) * parameter.nbytes for parameter in parameters if parameter.requires_grad)
+
+
+def named_rates(
+    optimizer: Optimizer, rates: list[float], named: Mapping[str, nn.Parameter], head: set[str]
+) -> dict[str, float]:
+    """Each distinct one of the groups' `rates`, under a name for what learns at it.
+
+    That is `head`, and `backbone` if there is just one other rate. Otherwise it is the part of the model that holds
+    all those parameters, such as `blocks.3`, or the first of them.
+    """
+    names = {parameter: name for name, parameter in named.items()}
+    learners: dict[float, list[str]] = {}
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        learners.setdefault(rate, []).extend(names.get(parameter, "other") for parameter in group["params"])
+
+    by_name: dict[str, float] = {}
+    for rate, own_names in learners.items():
+        if head.intersection(own_names):
+            name = "head"
+        elif len(learners) == 2:
+            name = "backbone"
+        else:
+            name = ".".join(os.path.commonprefix([own_name.split(".") for own_name in own_names]))
+        if own_names:
+            by_name[name if name and name not in by_name else own_names[0]] = rate
+    return by_name
 
 
 def parameter_names(named: Mapping[str, nn.Parameter], optimizer: Optimizer) -> list[str]:

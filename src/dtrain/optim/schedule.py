@@ -19,7 +19,7 @@ def peak_lr(config: OptimConfig, lr: float, batch_size: int) -> float:
 
 
 def total_steps(config: OptimConfig, steps_per_epoch: int) -> int:
-    return config.steps or config.epochs * steps_per_epoch
+    return config.epochs * steps_per_epoch if config.steps is None else config.steps
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class Schedule:
         return round(self.config.warmup_epochs * self.steps_per_epoch)
 
     def __call__(self, step: int) -> float:
+        if not self.total_steps:  # a run that only fits a probe
+            return 0.0
         if self.own:
             ramp = min(1, (step + 1) / max(1, self.warmup_steps))
             return ramp * _checked(self.own(step, self.total_steps), step)
@@ -63,7 +65,7 @@ class Schedule:
 
     def check(self) -> None:
         """Try the user's function on a spread of steps, so that a mistake shows before training and not during it."""
-        last = self.total_steps - 1
+        last = max(0, self.total_steps - 1)
         for step in (*range(0, last, 1 + last // 1000), last):
             self(step)
 
