@@ -15,10 +15,15 @@ from dtrain.runtime.logs import log
 # what a step disturbs, so such a net can take larger steps. Both numbers come from short trials of those two models.
 _WITH_BATCH_NORM = 1.2
 _WITH_OTHER_NORMS = 0.28
+# The scale under `--lora`, whatever the weights. A step of two thin matrices changes a layer's output far less than a
+# step of its whole weight does, so adapters take ten times the backbone's rate, or more.
+OF_ADAPTERS = 0.5
 
 
 def automatic_scale(model: nn.Module, weights: Sequence[nn.Parameter]) -> float:
     """The backbone's learning rate as a multiple of the head's. `weights` are the backbone's matrices and kernels."""
+    if any(".lora_A." in name for name, _ in model.named_parameters()):
+        return OF_ADAPTERS
     sizes = [weight.detach().double().square().mean().sqrt().item() for weight in weights if weight.requires_grad]
     if not sizes:
         return 1.0
