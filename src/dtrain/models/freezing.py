@@ -47,7 +47,9 @@ def _last_blocks(model: nn.Module, head: set[str], count: int | None, flag: str)
     """The names of the backbone's last `count` blocks, or with None of all."""
     blocks = [block for block in block_names(model) if not any(name.startswith(f"{block}.") for name in head)]
     if not blocks:
-        raise UserError(f"{flag}: this model has no repeated blocks of layers. Give --freeze-backbone, or train it all.")
+        raise UserError(
+            f"{flag}: this model has no repeated blocks of layers. Give --freeze-backbone, or train it all."
+        )
     if count and count > len(blocks):
         raise UserError(f"--train-blocks {count}: this model has {len(blocks)} blocks. Give at most that many.")
     return blocks[-count:] if count else blocks

@@ -1,7 +1,8 @@
 """Checkpoint files on one disk: written whole and in the background, and verified when they are read.
 
 A checkpoint is a dict that `torch.save` wrote. It holds only tensors and plain data, so it loads with
-`weights_only=True`, and opening a stranger's checkpoint cannot run code.
+`weights_only=True`, and opening a stranger's checkpoint cannot run code. Under `--lora` or
+`--train-blocks` the file leaves out the frozen weights, and `read` puts them back (see `frozen_weights`).
 
 Nothing here knows about ranks, and nothing here is a collective. `dtrain.runs.folder` decides which ranks write
 and read these files, and passes what they read on to the others.
@@ -12,9 +13,9 @@ import os
 import pickle
 import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -22,7 +23,7 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 
 from dtrain.errors import UserError
-from dtrain.runs import migrate, pickling
+from dtrain.runs import frozen_weights, migrate, pickling
 from dtrain.runtime.files import atomic, remove_unfinished
 
 FORMAT = 3  # stored in every checkpoint, so that an older dtrain can tell that it cannot read one
@@ -46,6 +47,8 @@ class Saved(NamedTuple):
 
 def parse(data: bytes, name: object) -> State:
     """Verify the bytes of a checkpoint file, and load them onto the CPU. `name` is the file's, for messages.
+
+    The result lacks any frozen weights that the run keeps in a file of their own.
 
     Raises:
         Damaged: If the bytes are cut short or altered.
@@ -94,8 +97,8 @@ def _is_checkpoint(state: Any) -> bool:
 
 
 def read(path: Path) -> State:
-    """Verify the checkpoint at `path`, and load it onto the CPU. It raises what `parse` raises."""
-    return parse(read_bytes(path), path)
+    """Verify the checkpoint at `path`, and load its whole state onto the CPU. It raises what `parse` raises."""
+    return frozen_weights.put_back(parse(read_bytes(path), path), path)
 
 
 def read_bytes(path: Path) -> bytes:
@@ -216,24 +219,33 @@ class Checkpoints:
         best.pt          the one with the best validation result
         milestone-N.pt   those that are kept for good
 
-    Each is a full state, and none is a link to another, so damage to one leaves the rest. A file is written under
-    a temporary name and then renamed, so a run that is killed never leaves half of one.
+    Each is a full state, but for any `frozen_weights`, and none is a link to another, so damage to one leaves the
+    rest. A file is written under a temporary name and then renamed, so a run that is killed never leaves half of one.
 
     Args:
         folder: The folder, which is made if need be.
         keep_last: How many of the newest checkpoints to keep, counting `last.pt`.
         on_save: What the writing thread calls once a `save` is on disk.
+        check_is_own: It is called around each write, and raises if the folder is no longer this run's.
 
     Attributes:
         damage: A message for each damaged file that was found, for the caller to report.
         last_step: The step in `last.pt`, once `newest` has looked.
     """
 
-    def __init__(self, folder: Path, keep_last: int, on_save: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        keep_last: int,
+        on_save: Callable[[], None] = lambda: None,
+        check_is_own: Callable[[], None] = lambda: None,
+    ) -> None:
         self.folder = folder
         self.damage: list[str] = []
         self._keep_last = keep_last
         self._on_save = on_save
+        self._check_is_own = check_is_own
+        self._frozen_file: str | None = None  # its name, once it is known to be on this disk
         self.last_step: int | None = None
         self._writer = ThreadPoolExecutor(max_workers=1, thread_name_prefix="dtrain-checkpoint")
         self._pending: Future[None] | None = None
@@ -250,7 +262,7 @@ class Checkpoints:
         if name not in os.listdir(self.folder):
             return None
         try:
-            return Saved(read(path)["step"], path)
+            return Saved(parse(read_bytes(path), path)["step"], path)
         except Damaged as error:
             self.damage.append(str(error))
             path.replace(path.with_suffix(".damaged"))
@@ -286,6 +298,17 @@ class Checkpoints:
         """Store, as the file `name`, the bytes of a checkpoint that came from another file or another node."""
         self._write(name, step, lambda file: file.write(data))
 
+    def keep_frozen(self, state: State) -> None:
+        """Write the frozen weights of the whole `state`, if it has any and this folder does not hold them yet."""
+        if self._frozen_file or not state.get("frozen"):
+            return
+        tensors = frozen_weights.taken_from(state)
+        path = self.folder / frozen_weights.file_name(tensors)
+        if not frozen_weights.is_whole(path):
+            with self._writing(path) as file:
+                _dump(tensors, file)
+        self._frozen_file = path.name
+
     def save(self, state: State, best: bool, milestone: bool) -> None:
         """Start to write `state` as `last.pt`, and also as `best.pt` or a milestone if asked.
 
@@ -294,7 +317,8 @@ class Checkpoints:
         refused at once.
         """
         self.wait()  # so that at most one copy is in memory
-        state = snapshot(state)
+        self.keep_frozen(state)
+        state = snapshot(frozen_weights.left_out(state, self._frozen_file))
         names = []
         if milestone:
             names.append(f"milestone-{state['step']:08}.pt")
@@ -325,15 +349,28 @@ class Checkpoints:
         """Replace the file `name` with what `dump` writes, which is the checkpoint of `step`."""
         path = self.folder / name
         replaces_another_last = name == "last.pt" and self.last_step not in (None, step)
+        with self._writing(path) as file:
+            dump(file)
+            if replaces_another_last:
+                # A full disk may show only now, and the old last.pt must stay until the new one is safe.
+                file.flush()
+                os.fsync(file.fileno())
+                self._check_is_own()
+                self._keep_as_numbered(path)
+        if name == "last.pt":
+            self.last_step = step
+            self._delete_oldest()
+
+    @contextmanager
+    def _writing(self, path: Path) -> Iterator[BinaryIO]:
+        """`atomic`, in this run's folder only, and with the cure if it fails."""
         try:
             with atomic(path) as file:
-                dump(file)
-                if replaces_another_last:
-                    # A full disk may show only now, and the old last.pt must stay until the new one is safe.
-                    file.flush()
-                    os.fsync(file.fileno())
-                    self._keep_as_numbered(path)
+                # If the folder is replaced after this check, the open file goes with it, and cannot be renamed.
+                self._check_is_own()
+                yield file
         except (OSError, RuntimeError) as error:
+            self._check_is_own()
             # torch reports a failed write as a RuntimeError, raised while it handles the OSError.
             cause = error if isinstance(error, OSError) else error.__context__
             reason = getattr(cause, "strerror", None) or error
@@ -341,9 +378,6 @@ class Checkpoints:
                 f"Cannot write {path}: {reason}. The previous checkpoint is intact. "
                 "Free some space, then run the same command to continue from it."
             ) from error
-        if name == "last.pt":
-            self.last_step = step
-            self._delete_oldest()
 
     def _keep_as_numbered(self, last: Path) -> None:
         """Give the outgoing `last.pt` the name `step-N.pt`."""

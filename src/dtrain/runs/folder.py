@@ -16,6 +16,9 @@ for each rank, so any number of ranks can continue from it.
 A *collective* is a call that every rank must make, in the same order, or the others wait for it until they time
 out. The methods that are collectives say so.
 
+**A keeper locks its folder**, but the lock goes with the folder if that is deleted, and a new run may then take the
+same path. So before it writes, a keeper makes sure that the lock file at that path is still its own.
+
 A run writes files with common names, such as `config.toml` and `checkpoints/best.pt`. It may replace or move one only
 if a run wrote it.
 """
@@ -32,7 +35,7 @@ from typing import Any, NamedTuple
 from dtrain.distributed.state_transfer import broadcast_state
 from dtrain.distributed.world import World
 from dtrain.errors import UserError, abbreviate
-from dtrain.runs import checkpoint, run_files
+from dtrain.runs import checkpoint, frozen_weights, run_files
 from dtrain.runs.checkpoint import Checkpoints, Saved, State
 from dtrain.runtime import event_log
 from dtrain.runtime.files import remove_unfinished
@@ -97,7 +100,7 @@ class RunFolder:
         token = os.urandom(16).hex().encode()
         if world.rank == 0:
             self._claim(token)
-        token = world.broadcast(token)
+        self._token = token = world.broadcast(token)
         if world.rank != 0 and world.local_rank == 0:
             self._claim(token)
 
@@ -110,6 +113,24 @@ class RunFolder:
     def needs_own_copy(self) -> bool:
         """Whether this rank saves as well as rank 0, because its node cannot see rank 0's folder."""
         return self.kept_here and self._world.rank != 0
+
+    def check_is_own(self) -> None:
+        """On a keeper, raise `UserError` if the folder is no longer the one that it locked. Any thread may call it."""
+        if self._lock is not None and not self._is_still_locked(self._lock):
+            raise UserError(
+                f"{self.path} was deleted, moved or taken over by another run while this one trained, so this one "
+                "stops and writes nothing more there. If you moved it, give its new place as --out to continue."
+            )
+
+    def _is_still_locked(self, descriptor: int) -> bool:
+        """It opens nothing, because closing any descriptor of a file ends the process's lock on it."""
+        try:
+            is_same_file = os.path.samestat((self.path / run_files.LOCK).stat(), os.fstat(descriptor))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        is_emptied = self._checkpoints is not None and not self._checkpoints.folder.exists()  # `rm -r *` spares a lock
+        # On a file system without locks, another run shows only by its token.
+        return is_same_file and not is_emptied and os.pread(descriptor, len(self._token), 0) == self._token
 
     def summary(self) -> dict[str, Any]:
         """Every rank must call this. It returns the run's `summary.json`, or {} for a new run.
@@ -166,22 +187,28 @@ class RunFolder:
         own_newest = None
         if self.kept_here:
             remove_unfinished(self.path)
-            self._checkpoints = Checkpoints(self.path / "checkpoints", self._keep_last, self._record_first_save)
+            self._checkpoints = Checkpoints(
+                self.path / "checkpoints", self._keep_last, self._record_first_save, self.check_is_own
+            )
             own_newest = self._checkpoints.newest()
 
         newest = self._find_newest(own_newest)
-        self._share_best()
         self._report_damage(newest)
         if newest is None:
             return None
 
         state = checkpoint.read(newest.own_path) if self._world.rank == newest.rank else None
+        state = broadcast_state(state, newest.rank, self._world)
+        if self._checkpoints:  # first, so that no node ever has a checkpoint without them
+            self._checkpoints.keep_frozen(state)
+        self._share_best()
         self._share_file(newest, "last.pt", own_step=self._checkpoints.last_step if self._checkpoints else None)
-        return broadcast_state(state, newest.rank, self._world)
+        return state
 
     def best(self) -> State | None:
         """Every rank must call this. It returns the checkpoint that validated best, without the optimizer, or None."""
         self.wait()
+        self.check_is_own()
         best = self._share_best()
         if best is None:
             return None
@@ -331,7 +358,7 @@ def refuse_users_files(folder: Path) -> None:
 
 def files_of_run(folder: Path) -> list[Path]:
     """The files and folders of the run that `folder` holds. Those that prove it a run's come last."""
-    checkpoints = checkpoint.files_in(folder)
+    checkpoints = frozen_weights.files_in(folder / "checkpoints") + checkpoint.files_in(folder)
     with suppress(OSError):
         if set((folder / "checkpoints").iterdir()) == set(checkpoints):  # nothing of the user's is among them
             checkpoints = [folder / "checkpoints"]

@@ -12,9 +12,10 @@ from dtrain.config import Config, ResolvedConfig
 from dtrain.config.values import is_placeholder, refuse_placeholders
 from dtrain.errors import UserError
 from dtrain.models import hub
+from dtrain.models.adapters import merged_state
 from dtrain.models.hub.names import is_repository, pretrained_of
 from dtrain.models.weights import Weights, published
-from dtrain.runs import checkpoint, migrate, weights_file
+from dtrain.runs import checkpoint, frozen_weights, migrate, weights_file
 from dtrain.runtime.seeding import digest
 
 _PREPROCESSING = (
@@ -55,7 +56,7 @@ def run_weights(run: str | os.PathLike[str], ema: bool = True) -> Weights:
 
 def _weights_in(data: bytes, path: Path, named: str | os.PathLike[str], ema: bool = True) -> Weights:
     """All from one reading of the file, because a run that is still training may replace it at any moment."""
-    state = checkpoint.parse(data, path)
+    state = frozen_weights.put_back(checkpoint.parse(data, path), path)
     best = state.get("progress", {}).get("best")
     if best and best["step"] != state["step"] and state["picks_best"] and Path(named).expanduser().is_dir():
         raise UserError(f"The best.pt of {named} is missing. Restore it, or name {path} for the last weights.")
@@ -65,7 +66,7 @@ def _weights_in(data: bytes, path: Path, named: str | os.PathLike[str], ema: boo
         preprocessing={name: settings[name] for name in _PREPROCESSING if name in settings},
         outputs=state["outputs"],
         classes=state["classes"],
-        state=state["ema"] if ema and state["ema"] else state["model"],
+        state=merged_state(state["ema"] if ema and state["ema"] else state["model"]),
         settings=settings,
         header=checkpoint.header_of(state),
         digest=digest(data),
