@@ -200,6 +200,7 @@ class ImageConfig:
     )
     crop_padding: int = setting(4, "the black border that padded-crop adds, in pixels", low=0, high=1024)
     flip: bool | None = setting(None, "mirror half of the training images (on, unless --augment none)")
+    alternate_flip: bool = setting(False, "make --flip mirror each image in every other epoch, in place of at random")
     vflip: bool = setting(False, "turn half of the training images upside down, by a vertical flip")
     rot90: bool = setting(False, "turn each training image by 0, 90, 180 or 270 degrees")
     crop_pct: float | None = setting(
