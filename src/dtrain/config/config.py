@@ -17,7 +17,7 @@ from dtrain.config.sections import (
     RunConfig,
     SpeedConfig,
 )
-from dtrain.config.values import Size, checked, flag, height_width
+from dtrain.config.values import Size, checked, flag, height_width, names_code
 from dtrain.errors import UserError
 
 SECTIONS = (DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, DistillConfig, RunConfig, SpeedConfig)
@@ -40,6 +40,7 @@ class Config(DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, Dis
     """
 
     __slots__ = ("given", "recipe")  # which keeps them out of `vars(config)`, for they are no settings
+    _implied_recipe: ClassVar[str | None] = None
     if TYPE_CHECKING:
         given: ClassVar[dict[str, Any]]
         recipe: ClassVar[str | None]
@@ -50,8 +51,9 @@ class Config(DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, Dis
             given = _override(checked(read_recipe(recipe), Config, str(recipe)), given)
             recipe = None
         values = given
-        if recipe in recipe_names():
-            values = _override(checked(read_recipe(recipe), Config, str(recipe)), given)
+        followed = recipe or self._implied_recipe
+        if followed in recipe_names():
+            values = _override(checked(read_recipe(followed), Config, str(followed)), given)
         values = {"model_args": {}} | values
         every_setting = {field.name: values.get(field.name, field.default) for field in dataclasses.fields(self)}
         self.__setstate__((every_setting, {"given": given, "recipe": recipe or None}))
@@ -63,13 +65,18 @@ class Config(DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, Dis
         for name, value in (settings | slots).items():
             object.__setattr__(self, name, value)
 
+    @property
+    def follows(self) -> str | None:
+        """The built-in recipe whose values it has, whether that was given or is implied."""
+        return self.recipe or self._implied_recipe
+
     def keywords(self) -> dict[str, Any]:
         """The keywords that make this config again."""
         return self.given | {"recipe": self.recipe}
 
     def overridden(self, **settings: Any) -> "Config":
         """The same command with more flags. `dataclasses.replace` would take every default for the user's choice."""
-        return Config(**self.keywords() | settings)
+        return type(self)(**self.keywords() | settings)
 
     def check_recipe(self) -> None:
         """Refuse a recipe that dtrain does not have. A stored run continues without its recipe, and nothing else."""
@@ -102,6 +109,8 @@ class Config(DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, Dis
             )
         if self.class_weights and self.balance_loss:
             raise UserError("Give either --class-weights or --balance-loss, not both.")
+        if not (self.epochs or self.steps or self.probe):
+            raise UserError("--epochs 0 would train nothing. Give at least 1, or --recipe probe to fit only a head.")
         self._check_folds()
         for field in dataclasses.fields(DistillConfig):
             if not self.teacher and getattr(self, field.name) != field.default:
@@ -114,6 +123,12 @@ class Config(DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, Dis
             raise UserError(f"--folds {self.folds} needs a --fold from 0 to {self.folds - 1}: the one to validate on.")
         if self.fold is not None and self.val_fraction:
             raise UserError("--fold and --val-fraction each make the validation set. Give only one.")
+
+
+class FineTuningConfig(Config):
+    """A command that names no recipe, and gets the values of `finetune`. Its run is known by what the user gave."""
+
+    _implied_recipe = "finetune"
 
 
 def _override(recipe: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -130,6 +145,12 @@ def _override(recipe: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
             kept.pop(field.name, None)
     if "model" in given and given["model"] != recipe.get("model"):
         kept.pop("model_args", None)
+    if recipe.get("pretrained") is True and names_code(given.get("model") or ""):  # that brings its own weights
+        kept.pop("pretrained", None)
+    if recipe.get("pretrained") is True and isinstance(given.get("pretrained"), str):  # those know their model
+        kept.pop("model", None)
+    if recipe.get("backbone_lr_scale") == "auto" and given.get("optimizer") in ("sgd", "lamb"):
+        del kept["backbone_lr_scale"]
     if "model_args" in kept and "model_args" in given:
         given = given | {"model_args": kept["model_args"] | given["model_args"]}
     return kept | given
@@ -184,4 +205,4 @@ DECIDED = {*inspect.get_annotations(ResolvedImageConfig), *inspect.get_annotatio
 
 
 def _is_open(value: Any) -> bool:
-    return value is None or value == {}
+    return value in (None, {}, "auto")

@@ -41,6 +41,7 @@ _DEPENDENTS = {
     "balance_classes": ("shuffle",),
     "model": (*_OF_THE_WEIGHTS, "pretrained"),
     "pretrained": (*_OF_THE_WEIGHTS, "model", "model_args"),
+    "max_image_size": ("image_size",),
     "max_upscale": ("image_size",),
     "image_size": ("eval_image_size", "augment", "model", "model_args"),
     "augment": ("flip",),

@@ -42,8 +42,15 @@ class DataConfig:
     )
     val_data: str | None = _location(None, "the validation set, in any form that --data takes")
     test_data: str | None = _location(None, "the test set, evaluated at the end with the best weights")
-    val_fraction: float = setting(
-        0.0, "if there is no validation set, hold out this part of each class as one", common=True, low=0, high=0.9
+    val_fraction: float | Literal["auto"] = setting(
+        0.0,
+        "if there is no validation set, hold out this part of each class as one; auto, as in finetune, suits the "
+        "data's size",
+        common=True,
+        low=0,
+        high=0.9,
+        parse=values.number_or_auto,
+        metavar="X|auto",
     )
     folds: int | None = setting(
         None, "cross-validation: divide the training data into this many folds", low=2, high=1000
@@ -137,7 +144,7 @@ class BatchConfig:
     """Batches"""
 
     batch_size: int = setting(
-        256, "the samples of one optimizer step, over all ranks; fewer by default for a small set", common=True, low=1
+        256, "the samples of one optimizer step, over all ranks; by default it suits the data", common=True, low=1
     )
     micro_batch_size: int | Literal["auto"] | None = _operational(
         None,
@@ -181,6 +188,9 @@ class ImageConfig:
     image_size: Size | None = _size(
         "the size of the model's input (that of the pretrained weights, or of small images; otherwise 224)", True
     )
+    max_image_size: int | None = setting(
+        None, "without --image-size, run a vision transformer at no more than this size", low=1
+    )
     max_upscale: float | None = setting(
         None, "without --image-size, enlarge small images at most this many times", low=1
     )
@@ -200,7 +210,7 @@ class ImageConfig:
     )
     crop_padding: int = setting(4, "the black border that padded-crop adds, in pixels", low=0, high=1024)
     flip: bool | None = setting(None, "mirror half of the training images (on, unless --augment none)")
-    alternate_flip: bool = setting(False, "make --flip mirror each image in every other epoch, in place of at random")
+    alternate_flip: bool | None = setting(None, "make --flip mirror each image in every other epoch, and not at random")
     vflip: bool = setting(False, "turn half of the training images upside down, by a vertical flip")
     rot90: bool = setting(False, "turn each training image by 0, 90, 180 or 270 degrees")
     crop_pct: float | None = setting(
@@ -252,8 +262,8 @@ class ModelConfig:
 
     model: str | None = setting(
         None,
-        "a torchvision name, resnet9, timm/NAME, hf/OWNER/NAME, a model's folder or file.py:function (resnet9 for "
-        "small images, otherwise resnet18)",
+        "a torchvision name, resnet9, timm/NAME, hf/OWNER/NAME, a model's folder or file.py:function (pretrained "
+        "DINOv2 for your own images; from random weights, resnet9 for small images and otherwise resnet18)",
         common=True,
     )
     model_args: dict[str, Any] = setting(
@@ -268,7 +278,7 @@ class ModelConfig:
         metavar="WEIGHTS",
     )
     zero_head: bool = setting(False, "with --pretrained, start a new head at zero in place of random weights")
-    probe: bool = setting(False, "fit a new head on the frozen features before the first step")
+    probe: bool | None = setting(None, "fit a new head on the frozen features before the first step (on in finetune)")
     freeze_backbone: bool = setting(False, "train only the head")
     train_blocks: int | None = setting(None, "train only the last N blocks and the head", low=1)
     lora: int | None = setting(
@@ -283,11 +293,13 @@ class ModelConfig:
 class OptimConfig:
     """Optimization"""
 
-    epochs: int = setting(10, "the run's length in epochs; more by default for a small set", common=True, low=1)
+    epochs: int = setting(10, "the run's length in epochs; by default it suits the data's size", common=True, low=0)
     steps: int | None = setting(None, "the run's length in optimizer steps, in place of --epochs", common=True, low=1)
     steps_per_epoch: int | None = setting(None, "end each epoch after this many steps", low=1)
     optimizer: str = setting("sgd", "sgd, adamw, lamb, muon, timm/NAME or file.py:function", common=True)
-    lr: float | None = setting(None, "the peak learning rate (0.1 for sgd, otherwise 0.001)", common=True, low=0)
+    lr: float | None = setting(
+        None, "the peak learning rate (0.1 for sgd, otherwise 0.001; finetune fits it to the batch)", common=True, low=0
+    )
     lr_batch_size: int | None = setting(
         None, "the batch size that --lr is meant for; the rate is scaled to --batch-size", low=1
     )

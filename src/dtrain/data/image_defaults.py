@@ -34,17 +34,18 @@ _OUTLIERS = 0.05  # the part of the images, at either end, that is not counted a
 
 
 def decide_image_settings(
-    config: Config, source: Source, of_weights: Mapping[str, Any], world: World | None = None
+    config: Config, source: Source, of_weights: Mapping[str, Any], world: World | None = None, patch: int = 1
 ) -> dict[str, Any]:
     """A value for every image setting that may be None.
 
     The user's own value wins, then the preprocessing `of_weights`, then what suits the data. With `world`, which a
-    new run gives, every rank must call this. See `survey`.
+    new run gives, every rank must call this. See `survey`. A size that is not the weights' own becomes a
+    multiple of `patch`.
     """
     facts = survey(source, world)
     shapes = _shapes_by_image(facts, source, config)
     small_size = _small_size(shapes)
-    defaults = _defaults(config, source, of_weights, small_size)
+    defaults = _defaults(config, source, of_weights, small_size, patch)
 
     def chosen(name: str, otherwise: Any = None) -> Any:
         given = getattr(config, name)
@@ -110,13 +111,21 @@ def _small_size(shapes: Shapes) -> Size | None:
     return size(first) if not others and max(first) <= SMALL_SIDE else None
 
 
-def _defaults(config: Config, source: Source, of_weights: Mapping[str, Any], small_size: Size | None) -> dict[str, Any]:
+def _defaults(
+    config: Config, source: Source, of_weights: Mapping[str, Any], small_size: Size | None, patch: int
+) -> dict[str, Any]:
     of_small_images = {"image_size": small_size} if small_size else {}
     defaults: dict[str, Any] = {**_LAST_RESORT, **of_small_images, **source.defaults, **of_weights}
     if small_size and not of_weights:
         defaults["crop_pct"] = 1.0
+    limits = []
     if small_size and config.max_upscale:
-        largest = [round(side * config.max_upscale) for side in height_width(small_size)]
+        limits.append([side * config.max_upscale for side in height_width(small_size)])
+    if config.max_image_size and patch > 1:
+        sides = height_width(defaults["image_size"])
+        limits.append([side * config.max_image_size / max(sides) for side in sides])
+    for limit in limits:
+        largest = [patch * max(1, round(side / patch)) for side in limit]
         if max(largest) < max(height_width(defaults["image_size"])):
             defaults["image_size"] = defaults["eval_image_size"] = size(largest)
     if config.image_size:  # the weights' evaluation size goes with their own training size

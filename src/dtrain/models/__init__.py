@@ -25,6 +25,7 @@ from dtrain.errors import UserError, did_you_mean, require
 from dtrain.models import hub
 from dtrain.models.checkpointing import remove_checkpointing
 from dtrain.models.drop_path import add_drop_path, remove_drop_path
+from dtrain.models.fetching import explain_failed_download, timm_weights_file
 from dtrain.models.head_and_stem import adapt_stem, head_names, set_eval_flip
 from dtrain.models.hub import names
 from dtrain.models.loading import check_same_blocks, load_what_fits
@@ -139,7 +140,7 @@ def download_torchvision_state(name: str, variant: str) -> dict[str, Tensor]:
 
     torchvision loads weights only into a model with the original head, so they are taken out of such a model.
     """
-    with _explain_failed_download(name), slow_call(f"Loading {name}"):
+    with _explain_failed_loading(name), slow_call(f"Loading {name}"):
         original = torchvision.models.get_model(name, weights=variant)
     return original.state_dict()
 
@@ -167,18 +168,21 @@ def timm_model(
         keywords["drop_path_rate"] = config.drop_path
     if source:
         keywords["pretrained_cfg"] = source
+    elif pretrained and (file := timm_weights_file(name)):
+        keywords["pretrained_cfg_overlay"] = {"file": str(file), "custom_load": False}
     keywords.update(config.model_args)
     takes_other_sizes = any(
         size and height_width(size) != (height, width) for size in (config.start_image_size, config.eval_image_size)
     )
 
-    with _explain_failed_download(name), slow_call(f"Loading {name}") if pretrained else nullcontext():
+    with _explain_failed_loading(name), slow_call(f"Loading {name}") if pretrained else nullcontext():
         model = _construct(timm.create_model, f"timm/{name}", **keywords)
         # Only the built model tells whether its class has this keyword, which others ignore or refuse.
         if takes_other_sizes and hasattr(model, "dynamic_img_size") and "dynamic_img_size" not in keywords:
             log.info(f"The position embedding is for {height}x{width} images, and is resampled for other sizes.")
             model = _construct(timm.create_model, f"timm/{name}", dynamic_img_size=True, **keywords)
     model.pretrained_cfg.pop("state_dict", None)  # or the model would keep a second copy of its weights
+    model.pretrained_cfg.pop("file", None)
     return model
 
 
@@ -219,14 +223,10 @@ def _construct(constructor: Callable[..., Any], name: str, /, **keywords: Any) -
 
 
 @contextmanager
-def _explain_failed_download(name: str) -> Iterator[None]:
+def _explain_failed_loading(name: str) -> Iterator[None]:
     try:
-        yield
-    except OSError as error:
-        raise UserError(
-            f"Cannot fetch the weights of {name} ({error}). Run the command once where there is a network, "
-            "or give --pretrained a weights file. --no-pretrained starts from random weights."
-        ) from error
+        with explain_failed_download(name):
+            yield
     except RuntimeError as error:
         if "loading state_dict" not in str(error):
             raise

@@ -27,6 +27,8 @@ from dtrain.tasks import Task, choose_task, with_label_form
 
 # The settings that decide which of the data's samples are in which split.
 DRAWING = ("val_fraction", "folds", "fold", "fold_field", "seed", "split_seed", "max_samples", "balance_subset")
+_ENOUGH_TO_VALIDATE = 2000  # samples, which measure an accuracy to about a point
+_ENOUGH_OF_A_CLASS = 10
 
 
 class Part(NamedTuple):
@@ -206,7 +208,7 @@ def must_be_drawn(given: Splits, config: DataConfig) -> bool:
             "Name the training set alone with --data, and the other with --test-data; or give a manifest "
             "--split-field ignore."
         )
-    if "val" in given:
+    if "val" in given and config.val_fraction != "auto":
         log.info("--val-fraction is not used: the data has a validation set.")
     return "val" not in given
 
@@ -224,7 +226,7 @@ def draw(source: Source, task: Task, config: DataConfig, digests: np.ndarray | N
         # A fold is the same whatever --seed is, so that runs with several seeds can be compared sample by sample.
         parts, held_out = _deal(source, strata, config.folds, config.split_seed or 0), config.fold
     else:
-        parts, held_out = _in_two(source, strata, config), 1
+        parts, held_out = _in_two(source, strata, val_fraction(config, len(source), task), config), 1
     if digests is None:
         return parts == held_out
 
@@ -241,13 +243,21 @@ def draw(source: Source, task: Task, config: DataConfig, digests: np.ndarray | N
     return is_held_out
 
 
-def _in_two(source: Source, strata: np.ndarray, config: DataConfig) -> np.ndarray:
+def val_fraction(config: DataConfig, samples: int, task: Task) -> float:
+    """`--val-fraction` as a number. `auto` is a fifth, until that is more than a steady score needs."""
+    if config.val_fraction != "auto":
+        return config.val_fraction
+    enough = max(_ENOUGH_TO_VALIDATE, _ENOUGH_OF_A_CLASS * task.num_outputs)
+    return min(0.2, float(f"{enough / samples:.2g}"))
+
+
+def _in_two(source: Source, strata: np.ndarray, fraction: float, config: DataConfig) -> np.ndarray:
     """Each sample's part under `--val-fraction`: 0 for training, and 1 for validation."""
     seed = config.seed if config.split_seed is None else config.split_seed
     if source.groups:
         _check_enough_groups(source, source.groups, 2, "--val-fraction")
-        return folds.deal_groups(strata, source.groups, (1 - config.val_fraction, config.val_fraction), seed)
-    return order.hold_out(source, strata, config.val_fraction, seed).astype(np.int64)
+        return folds.deal_groups(strata, source.groups, (1 - fraction, fraction), seed)
+    return order.hold_out(source, strata, fraction, seed).astype(np.int64)
 
 
 def _deal(source: Source, strata: np.ndarray, count: int, seed: int) -> np.ndarray:
@@ -294,7 +304,7 @@ def _is_in_given_fold(source: Source, config: DataConfig) -> np.ndarray:
 def describe_draw(config: DataConfig) -> str:
     """The flags that draw the validation set, such as "--folds 5 --fold 0"."""
     if config.fold is None:
-        return f"--val-fraction {config.val_fraction:g}"
+        return f"--val-fraction {config.val_fraction}"
     if config.fold_field:
         return f"--fold-field {config.fold_field} --fold {config.fold}"
     return f"--folds {config.folds} --fold {config.fold}"

@@ -53,6 +53,7 @@ def describe_run(plan: Plan, command: Config, texts: code_text.Texts, earlier: S
         "outputs": plan.task.num_outputs,
         "hub_config": getattr(plan.model, "hub_config", None),
         "steps_per_epoch": plan.steps_per_epoch,
+        "fits_head": plan.fits_head,
         "picks_best": plan.picks_best,
         "trains_own_modules": plan.own_modules.are_trained,
     }

@@ -32,7 +32,7 @@ from dtrain.runs.dataset import Dataset, open_for_training
 from dtrain.runs.folder import StoredRun
 from dtrain.runs.parts import Objects
 from dtrain.runs.plan import Plan, check_names
-from dtrain.runs.resolve import resolve, with_absolute_paths
+from dtrain.runs.resolve import completed, resolve_new_run
 from dtrain.runtime.logs import log, quiet
 from dtrain.runtime.seeding import digest
 
@@ -64,7 +64,7 @@ class Lookup:
         places: Without `--out`, the folders in which the run may be stored. The default is those in `runs/`.
 
     Attributes:
-        command: The user's settings, with absolute paths.
+        command: The user's settings, with absolute paths and any implied recipe.
         texts: The text of the user's code, as the run begins.
     """
 
@@ -76,7 +76,7 @@ class Lookup:
         start: dict[str, Any] | None = None,
         places: Sequence[Path] | None = None,
     ) -> None:
-        self.command = command = with_absolute_paths(command)
+        self.command = command = completed(command, objects)
         check_names(command, objects)
         self._objects, self._world, self._start = objects, world, start
         self._datasets: dict[str, Dataset] = {}
@@ -235,7 +235,7 @@ class Lookup:
         weights = None if "pretrained" in candidate.outdated_parents else trained.find_weights(self.command)
         with quiet():
             command = self.command.overridden(has_deep_images=candidate.config.has_deep_images)
-            today = resolve(command, dataset.splits["train"], dataset.task, weights, world)
+            today = resolve_new_run(command, dataset, weights, self._objects.by_setting.get("model"), world)
         return [settings.in_words(name, header, today) for name in settings.unequal(names, header, today)]
 
     def _compare_length_and_weights(self, candidate: _Candidate, plan: Plan) -> list[str]:

@@ -10,6 +10,8 @@ from dtrain.config.values import flag, names_code
 from dtrain.data.loading import streams
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
+from dtrain.models.expected_input import check_sees_whole_images
+from dtrain.models.fetching import fetch_weights
 from dtrain.models.head_and_stem import head_names, reorder_outputs, zero_parameters
 from dtrain.models.hub.names import pretrained_of
 from dtrain.models.modes import set_training, to_device
@@ -23,7 +25,7 @@ from dtrain.runs.dataset import Dataset, open_for_training
 from dtrain.runs.folder import StoredRun
 from dtrain.runs.parents import Outline, Parent
 from dtrain.runs.parts import Objects, OwnModules, Parts
-from dtrain.runs.resolve import resolve, with_absolute_paths
+from dtrain.runs.resolve import completed, resolve_new_run
 from dtrain.runs.settings import continued_config
 from dtrain.runs.split_record import parts_in
 from dtrain.runs.teacher import Teacher, build_teacher, check_for_new_student, find_teacher_weights
@@ -48,6 +50,8 @@ class Plan:
     dataset: Dataset
     is_continued: bool
     parents: dict[str, Parent]  # by setting. A run that continues has only its teacher here.
+    weights_origin: str | None  # where a new run's pretrained weights come from, in words
+    fits_head: bool  # whether step 0 begins with a linear probe
     starting_weights: Outline  # of a model of the user's, unless a parent's take their place
     model: nn.Module  # on the device, and without DDP
     head: set[str]  # the names of the last layer's parameters
@@ -101,9 +105,10 @@ def make_plan(
         stored: The run that continues. Its split and its settings stand, and the model awaits its checkpoint.
         read_images: False for a plan that is only tried out. It computes no digests, and so finds no copies.
     """
+    given_model = objects.by_setting.get("model")
     if dataset is None:
         command.check_recipe()
-        command = with_absolute_paths(command)
+        command = completed(command, objects)
         check_names(command, objects)
         dataset = open_for_training(command, world, objects.by_setting.get("data"))
     if stored:
@@ -112,6 +117,8 @@ def make_plan(
         of_parents = {}
         dataset = split.take_up(dataset, stored.header["split"], world, read_images)
     else:
+        if read_images:
+            fetch_weights(command, world)
         teacher_weights = find_teacher_weights(command.teacher) if command.teacher else None
         of_parents = parents.open_parents(command) if pretrained_of(command) or command.resume_from else {}
         _check_starting_weights(command, of_parents)
@@ -126,7 +133,7 @@ def make_plan(
         else:
             dataset.refuse_doubts()
         readers = world if read_images else None
-        config = resolve(command, dataset.splits["train"], dataset.task, of_parents.get("pretrained"), readers)
+        config = resolve_new_run(command, dataset, of_parents.get("pretrained"), given_model, readers)
         if teacher_weights:
             check_for_new_student(teacher_weights, config)
     is_picking = _picks_best(dataset, config, stored)
@@ -137,7 +144,9 @@ def make_plan(
     train_set, task = dataset.splits["train"], dataset.task
     steps_per_epoch = streams.steps_per_epoch(train_set, config)
 
-    model, head = _build_model(config, task, objects.by_setting.get("model"), of_parents.get("pretrained"), stored)
+    model, head = _build_model(config, task, given_model, of_parents.get("pretrained"), stored)
+    if not stored:
+        check_sees_whole_images(model, config)
     has_own_weights = names_code(config.model) and not (config.pretrained or config.resume_from)
     starting_weights = parents.outline(model.state_dict()) if has_own_weights and world.rank == 0 else {}
     _prepare_model(model, head, config, world)
@@ -166,6 +175,8 @@ def make_plan(
         dataset=dataset,
         is_continued=stored is not None,
         parents=world.broadcast(described),
+        weights_origin=_origin(config, of_parents.get("pretrained")),
+        fits_head=_fits_head(config, task, of_parents.get("pretrained"), stored),
         starting_weights=world.broadcast(starting_weights),
         model=model,
         head=head,
@@ -234,6 +245,21 @@ def _head_fits(weights: Weights, task: Task) -> bool:
     """Published weights come without class names, so for those only the count can tell."""
     same_classes = not weights.classes or sorted(weights.classes) == sorted(task.class_names)
     return weights.outputs == task.num_outputs and same_classes
+
+
+def _origin(config: Config, weights: Weights | None) -> str | None:
+    if weights is None:
+        return None
+    is_variant = weights.state is None and weights.name not in str(config.model)
+    return f"{config.model}, {weights.name}" if is_variant else weights.name
+
+
+def _fits_head(config: Config, task: Task, weights: Weights | None, stored: StoredRun | None) -> bool:
+    """A head that was trained for these classes stays, unless the probe is all there is to the run."""
+    if stored:
+        return bool(stored.header.get("fits_head"))
+    is_kept = weights and _head_fits(weights, task) and (config.steps or config.epochs)
+    return bool(config.probe) and not is_kept and not config.resume_from
 
 
 def _picks_best(dataset: Dataset, config: Config, stored: StoredRun | None) -> bool:

@@ -1,26 +1,26 @@
 """From what the user said to a config in which every value is decided."""
 
-import math
 import os
 from typing import Any
 
+from torch import nn
+
 from dtrain.config import Config, ResolvedConfig
+from dtrain.config.config import FineTuningConfig
 from dtrain.config.values import height_width
 from dtrain.data.image_defaults import SMALL_SIDE, decide_image_settings
 from dtrain.data.index import formats
 from dtrain.data.loading.streams import default_shuffle
 from dtrain.data.sources.base import Source
 from dtrain.distributed.world import World
+from dtrain.models import expected_input
 from dtrain.models.hub import names
 from dtrain.models.weights import Weights
+from dtrain.runs import fitting, parents
+from dtrain.runs.dataset import Dataset, val_fraction
+from dtrain.runs.parts import Objects
 from dtrain.runtime import user_code
 from dtrain.tasks import Task
-
-_SMALL_SET = 3072  # samples; fewer would have under 12 steps of the default batch in an epoch
-_STEPS_IN_EPOCH = 12
-_SMALLEST_BATCH = 16  # which batch norm can still divide among 8 ranks
-_FEWEST_STEPS = 400
-_MOST_EPOCHS = 100
 
 
 def resolve(
@@ -33,7 +33,11 @@ def resolve(
     preprocessing = weights.preprocessing if weights else {}
     if config.model == "inception_v3" and not weights:
         preprocessing = {"image_size": 299}
-    decided = decide_image_settings(config, source, preprocessing, world)
+    patch = 1
+    if weights and (config.max_upscale or config.max_image_size):
+        model = config.model or (weights.settings or weights.made_with).get("model", "")
+        patch = expected_input.patch_size(model, weights)
+    decided = decide_image_settings(config, source, preprocessing, world, patch)
     decided |= task.settings()
     decided |= _decide_model(config, weights, decided["image_size"])
 
@@ -45,26 +49,35 @@ def resolve(
         "best_by": task.default_best_by,
     }
     decided |= {name: value for name, value in defaults.items() if getattr(config, name) is None}
-    if not (weights or config.recipe or config.resume_from):
-        decided |= _fitted_to_small_set(config, len(source), decided.get("lr"))
+    if not (weights or config.follows or config.resume_from):
+        decided |= fitting.for_small_set(config, len(source), decided.get("lr"))
     return ResolvedConfig.of(config, decided)
 
 
-def _fitted_to_small_set(config: Config, samples: int, default_lr: float | None) -> dict[str, Any]:
-    """The batch, rate and length of a run from scratch, where the usual ones would give it only a few steps."""
-    if samples >= _SMALL_SET:
-        return {}
-    fitted: dict[str, Any] = {}
-    batch_size = config.batch_size
-    if "batch_size" not in config.given:
-        power_of_two = 2 ** int(math.log2(max(samples / _STEPS_IN_EPOCH, _SMALLEST_BATCH)))
-        fitted["batch_size"] = batch_size = min(power_of_two, samples)
-        if default_lr and not config.lr_batch_size:
-            fitted["lr"] = round(default_lr * batch_size / config.batch_size, 6)
-    if not config.given.keys() & {"epochs", "steps", "steps_per_epoch"}:
-        epochs = math.ceil(_FEWEST_STEPS / max(1, samples // batch_size))
-        fitted["epochs"] = min(max(epochs, config.epochs), _MOST_EPOCHS)
-    return fitted
+def resolve_new_run(
+    command: Config, dataset: Dataset, weights: Weights | None, model: nn.Module | None, world: World | None
+) -> ResolvedConfig:
+    """`resolve`, with all that only training decides. `model` is the one that was passed in from Python, if any."""
+    splits, task = dataset.splits, dataset.task
+    has_own_weights = weights is None and _brings_published_weights(model)
+    if model is not None and has_own_weights:
+        weights = expected_input.weights_of_object(model)
+        if not expected_input.takes_any_size(model):
+            command = command.overridden(max_upscale=None)
+    config = resolve(command, splits["train"], task, weights, world)
+
+    decided: dict[str, Any] = {}
+    if command.follows in ("finetune", "probe"):
+        decided = fitting.for_fine_tuning(command, len(splits["train"]), len(splits.get("val", ())))
+    elif has_own_weights and not command.follows:
+        decided = fitting.for_small_set(command, len(splits["train"]), None if command.lr else config.lr)
+    if command.val_fraction == "auto":
+        decided["val_fraction"] = val_fraction(command, len(dataset.given["train"]), task) if dataset.is_drawn else 0
+    return ResolvedConfig.of(config, decided)
+
+
+def _brings_published_weights(model: nn.Module | None) -> bool:
+    return model is not None and expected_input.is_pretrained(model) and not parents.runs_behind(model)
 
 
 def _decide_model(config: Config, weights: Weights | None, image_size: Any) -> dict[str, Any]:
@@ -80,7 +93,31 @@ def _decide_model(config: Config, weights: Weights | None, image_size: Any) -> d
     return {"model": model, "model_args": model_args | config.model_args}
 
 
-def with_absolute_paths(config: Config) -> Config:
+def completed(command: Config, objects: Objects) -> Config:
+    """The command to train, with absolute paths, and with the values of `finetune` where that recipe is implied."""
+    if _implies_fine_tuning(command, objects):
+        command = FineTuningConfig(**command.keywords())
+    return _with_absolute_paths(command)
+
+
+def _implies_fine_tuning(command: Config, objects: Objects) -> bool:
+    if command.recipe:
+        return False
+    if names.pretrained_of(command) or _brings_published_weights(objects.by_setting.get("model")):
+        return not command.given.keys() & {"optimizer", "lr"}
+    has_chosen_random_weights = command.model or command.pretrained is False
+    return not has_chosen_random_weights and not _is_named_set(command.data)
+
+
+def _is_named_set(data: str) -> bool:
+    if data.partition(":")[0] not in formats.NAMED_SETS:
+        return False
+    from dtrain.data.sources.named import is_name_among
+
+    return is_name_among(data, formats.NAMED_SETS)
+
+
+def _with_absolute_paths(config: Config) -> Config:
     """The same config, such that its `config.toml` works from any folder."""
     changes = user_code.rewrite_references(vars(config), lambda reference: reference)
     for name in ("data", "val_data", "test_data"):

@@ -69,7 +69,7 @@ def may_yet_agree(name: str, command: Config) -> bool:
 
 
 def _is_open(name: str, command: Config) -> bool:
-    return getattr(command, name) in (None, {}, ())
+    return getattr(command, name) in (None, {}, (), "auto")
 
 
 def in_words(name: str, header: State, config: Config) -> str:

@@ -154,7 +154,7 @@ def _check_enough_to_score(dataset: Dataset, config: DataConfig, name: str, seen
     if origin == "train":
         cure = (
             f"Give --val-data with images that it never saw, in place of {describe_draw(config)}. Or, if that run held "
-            "out a part of its data, give the same data, split and seed."
+            "out a part of its data, give the same data, split and seed. --val-fraction 0 trains without a score."
         )
     if seen_by.startswith("model="):
         cure = f"Build a new model for each run. Or: {cure}"

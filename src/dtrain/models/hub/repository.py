@@ -82,31 +82,36 @@ class Repository:
         return files
 
     def _download(self, file_name: str, revision: str | None) -> Path | None:
-        import huggingface_hub  # it takes a while, and most runs need no hub
-        from huggingface_hub import errors
+        return from_hub(names.hub_id(self.name)[0], file_name, revision, self.name)
 
-        repository, _ = names.hub_id(self.name)
-        cached = huggingface_hub.try_to_load_from_cache(repository, file_name, revision=revision)
-        if isinstance(cached, str):
-            return Path(cached)
-        if cached is not None:  # the cache has noted that there is no such file
-            return None
-        try:
-            with slow_call(f"Fetching {file_name} of {repository}"):
-                return Path(huggingface_hub.hf_hub_download(repository, file_name, revision=revision))
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
-            raise UserError(
-                f"--model {self.name}: the hub has no such model or revision, or it is private or gated. Check the "
-                "name. If the model is gated, accept its terms on its page, and run `hf auth login`."
-            ) from None
-        except Exception as error:  # the hub's client also lets the errors of its HTTP library through
-            raise UserError(
-                f"--model {self.name}: {file_name} is not in the hub's cache, and cannot be fetched "
-                f"({type(error).__name__}). Check the name and the network. For a machine without one, first run "
-                f"`hf download {repository}` on another that shares its $HF_HOME."
-            ) from error
+
+def from_hub(repository: str, file_name: str, revision: str | None, model: str) -> Path | None:
+    """A file in the hub's cache, fetched if it is not there; or None if `repository` has no such file."""
+    import huggingface_hub  # it takes a while, and many runs need no hub
+    from huggingface_hub import errors
+
+    cached = huggingface_hub.try_to_load_from_cache(repository, file_name, revision=revision)
+    if isinstance(cached, str):
+        return Path(cached)
+    if cached is not None:  # the cache has noted that there is no such file
+        return None
+    try:
+        with slow_call(f"Fetching {file_name} of {repository}"):
+            return Path(huggingface_hub.hf_hub_download(repository, file_name, revision=revision))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
+        raise UserError(
+            f"--model {model}: the hub has no such model or revision, or it is private or gated. Check the "
+            "name. If the model is gated, accept its terms on its page, and run `hf auth login`."
+        ) from None
+    except Exception as error:  # the hub's client also lets the errors of its HTTP library through
+        raise UserError(
+            f"--model {model}: {file_name} is not in the hub's cache, and cannot be fetched "
+            f"({type(error).__name__}). Check the name and the network. For a machine without one, first run "
+            f"`hf download {repository}` on another that shares its $HF_HOME, or give --model a folder with those "
+            "files. --no-pretrained starts from random weights."
+        ) from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
