@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from types import ModuleType
 
 _BYTE_UNITS = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("KB", 1e3))
+_A_SLIP, _STILL_CLOSE = 0.8, 0.7  # the share of their letters that two words have in common
+_SHORTEST_BEGINNING = 3
 
 
 class UserError(ValueError):
@@ -21,16 +23,34 @@ class StoppedWaiting(UserError):
     """A stop signal ended a long wait for a busy server, so the step could not be finished and saved."""
 
 
+class StorageOutage(UserError):
+    """The data's server or file system is failing. The same command may well work later, so a job is requeued."""
+
+
 class PeerFailed(RuntimeError):
     """Another rank failed first and has already said why. The message is that rank's."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append to a message, such as " Did you mean --epochs?", or "" if no choice is close to `word`."""
-    closest = difflib.get_close_matches(word[:100], list(choices), n=1)  # comparing a huge word would take long
+    """A sentence to append to a message, such as " Did you mean --epochs?", or "" if no choice is close to `word`.
+
+    A choice is close if it is spelled nearly alike, or if one of the two is the other's beginning.
+    """
+    word = word[:100].lstrip("-")  # comparing a huge word would take long, and hyphens make all flags look alike
+    by_name = {choice.lstrip("-"): choice for choice in choices}
+    beginning_alike = [
+        name
+        for name in by_name
+        if min(len(name), len(word)) >= _SHORTEST_BEGINNING and (name.startswith(word) or word.startswith(name))
+    ]
+    closest = (
+        difflib.get_close_matches(word, by_name, n=1, cutoff=_A_SLIP)
+        or difflib.get_close_matches(word, beginning_alike, n=1, cutoff=0)
+        or difflib.get_close_matches(word, by_name, n=1, cutoff=_STILL_CLOSE)
+    )
     if not closest:
         return ""
-    return f" Did you mean {closest[0]}?"
+    return f" Did you mean {by_name[closest[0]]}?"
 
 
 def abbreviate(names: Iterable[object], most: int = 5) -> str:

@@ -156,7 +156,7 @@ def test_it_learns_and_every_command_agrees(colours, capsys):
 
 def test_eval_scores_each_class_and_lists_the_worst_mistakes():
     logits, labels = (tensor.numpy() for tensor in known_outputs.tags())
-    analysis = MultiLabel(6).analyse(list(map(str, range(53))), labels, list(logits))
+    analysis = MultiLabel(6).analyse(list(map(str, range(53))), labels, logits, None)
     header, *rows = analysis.tables["per_class"]
     for key, expected in expected_of_each_tag(logits, labels).items():
         scores = {int(row[0]): row[header.index(key)] for row in rows if row[header.index(key)] != ""}

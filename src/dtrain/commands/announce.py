@@ -14,7 +14,7 @@ from dtrain.runs.dataset import Dataset, describe_draw
 from dtrain.runs.plan import Plan
 from dtrain.runs.split_record import NOT_LOOKED_FOR
 from dtrain.runtime.logs import log
-from dtrain.trackers.console import format_scores
+from dtrain.trackers.console import final_scores, format_scores
 
 
 def beginning(plan: Plan, world: World, trainer: Trainer, folder: Path) -> None:
@@ -86,9 +86,8 @@ def ending(summary: Mapping[str, Any], folder: Path, hidden: Collection[str]) ->
         )
         return
     log.info(f"Finished at step {summary['step']}, in {folder}")
-    for name in ("best", "test"):
-        if summary[name]:
-            log.info(f"  {name}: {format_scores(summary[name], hidden)}")
+    for line in final_scores(summary, hidden):
+        log.info(line)
 
 
 def describe_data(dataset: Dataset, config: DataConfig) -> list[str]:

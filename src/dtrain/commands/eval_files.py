@@ -6,12 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 
-from dtrain.config.values import height_width
 from dtrain.data.loading.prefetch import Prefetcher
-from dtrain.runtime import pictures
+from dtrain.engine.kept_samples import draw_mistakes
 from dtrain.runtime.files import output
 from dtrain.runtime.logs import log
 from dtrain.runtime.tables import to_csv
@@ -27,11 +25,11 @@ FILES = (scored_samples.FILE_NAME, *(f"{name}.csv" for name in _TABLES), *(f"{na
 
 
 def write_eval_files(
-    folder: Path, samples: ScoredSamples, indices: Sequence[int], predictions: Sequence[Any], stream: Prefetcher
+    folder: Path, samples: ScoredSamples, indices: np.ndarray, predictions: Sequence[Any], stream: Prefetcher
 ) -> None:
     """It replaces what an earlier evaluation left in `folder`. `stream` can read the images at `indices` again."""
     task, keys = samples.task, samples.keys.tolist()
-    analysis = task.analyse(keys, samples.labels, predictions)
+    analysis = samples.analyse()
 
     with output(folder / "predictions.csv") as file:  # row by row, since a row of tags has a cell for each class
         file.write(to_csv([["key", "label", *task.prediction_row(predictions[0])]]))
@@ -50,8 +48,7 @@ def write_eval_files(
     if samples.one_against_rest and samples.outputs is not None:
         drawn |= draw_curves(samples.one_against_rest, task.class_names)
     if analysis.mistakes:
-        images = _read_images(stream, [indices[row] for row in analysis.mistakes])
-        drawn["mistakes"] = pictures.grid(images, list(analysis.mistakes.values()))
+        drawn["mistakes"] = draw_mistakes(analysis, indices, stream)
     _write_pictures(folder, drawn)
     tables = ", ".join(f"{name}.csv" for name in ("predictions", *analysis.tables))
     log.info(f"Wrote {tables} and {scored_samples.FILE_NAME} in {folder}")
@@ -68,13 +65,3 @@ def _write_pictures(folder: Path, drawn: dict[str, Image.Image]) -> None:
             board.log_picture(f"eval/{name}", picture, 0)
             with output(folder / f"{name}.png") as file:
                 picture.save(file, "PNG")
-
-
-def _read_images(stream: Prefetcher, indices: list[int]) -> torch.Tensor:
-    """uint8 [N, C, H, W], as the model got them."""
-    pipeline = stream.loader.pipeline
-    pixels = np.empty((len(indices), *height_width(pipeline.config.eval_image_size), pipeline.channels), np.uint8)
-    for index, draws, out in zip(indices, pipeline.draw(0, np.array(indices)), pixels, strict=True):
-        images, _ = stream.source.read(index)
-        pipeline.render(images, draws, out)
-    return torch.from_numpy(pixels).permute(0, 3, 1, 2)

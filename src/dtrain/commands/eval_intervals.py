@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -23,27 +23,19 @@ def find_intervals(
     scores: Mapping[str, float], samples: ScoredSamples, metrics: Metrics, device: torch.device
 ) -> Intervals:
     """It uses no collective. A score that has no interval gets NaN at both ends."""
-    bootstrap = samples.bootstrap()
     intervals = {}
     for key, score in scores.items():
         if key == "count":
             continue
-        intervals[key] = math.nan, math.nan
+        interval = None
         if key in samples.task.uninformative_scores():  # top-5 of five classes is 100 in any sample
-            intervals[key] = score, score
+            interval = score, score
         elif math.isfinite(score):
-            for statistic in _candidates(key, samples, metrics, device):
-                # A user's loss may depend on the batches, and a user's metric may have a built-in one's name.
-                if statistic and math.isclose(bootstrap.estimate(statistic), score, rel_tol=1e-3, abs_tol=1e-6):
-                    intervals[key] = bootstrap.interval(statistic)
-                    break
+            interval = samples.interval(key, score)
+            if interval is None and (slow_way := _by_scoring_again(key, samples, metrics, device)):
+                interval = samples.interval(key, score, slow_way)
+        intervals[key] = interval or (math.nan, math.nan)
     return intervals
-
-
-def _candidates(key: str, samples: ScoredSamples, metrics: Metrics, device: torch.device) -> Iterator[Statistic | None]:
-    """The ways to resample a score, the quicker first."""
-    yield samples.statistic(key)
-    yield _by_scoring_again(key, samples, metrics, device)
 
 
 def _by_scoring_again(key: str, samples: ScoredSamples, metrics: Metrics, device: torch.device) -> Statistic | None:

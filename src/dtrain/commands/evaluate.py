@@ -19,10 +19,11 @@ from dtrain.data.index.spelling import SPLITS
 from dtrain.data.loading import streams
 from dtrain.data.loading.prefetch import Batch, Prefetcher
 from dtrain.data.loading.reading import BadSamples
-from dtrain.data.sources.base import WHOLE, Source
+from dtrain.data.sources.base import WHOLE
 from dtrain.distributed.launch import autocast_dtype, launch
 from dtrain.distributed.world import World
 from dtrain.engine import validation
+from dtrain.engine.kept_samples import KeptSamples
 from dtrain.runs import inference_setup, parts, weights_checks
 from dtrain.runs.own_inputs import refuse_to_replace
 from dtrain.runs.parts import Objects
@@ -30,10 +31,8 @@ from dtrain.runs.resolve import resolve
 from dtrain.runs.scored_split import ScoredSplit, split_to_score
 from dtrain.runtime.logs import configure_logging, log, track
 from dtrain.runtime.selected_rows import in_pieces
-from dtrain.tasks import Task
 from dtrain.tasks.base import significant_digits
 from dtrain.tasks.metrics.collection import Metrics
-from dtrain.tasks.metrics.whole_split import SplitRows
 from dtrain.tasks.scored_samples import ScoredSamples
 from dtrain.trackers.console import format_scores
 
@@ -56,7 +55,7 @@ class SplitResults(NamedTuple):
 
     scores: dict[str, float]
     samples: ScoredSamples
-    indices: list[int]  # of the samples in the split
+    indices: np.ndarray  # of the samples in the split
     predictions: list[Any]
     split: ScoredSplit
     folder_name: str  # in RUN/eval/
@@ -128,34 +127,30 @@ def score_split(
 
     log.info(f"Evaluating {weights.name} on {source.name}")
     bad_samples = BadSamples(config.max_bad_samples)
-    indices: list[int] = []
+    keys: list[str] = []
     predictions: list[Any] = []
-    kept_outputs = SplitRows(len(source))
-    arrays_by_batch: list[ScoredSamples] = []
+    kept = KeptSamples(source, task, metrics, metrics.known_keys(), keep_outputs)
     stream = streams.eval_stream(source, config, world, task, transform=parts.load_part("eval_transform", config))
 
     def batches() -> Iterator[tuple[Batch, Tensor]]:
         dtype = autocast_dtype(config.precision, world.device)
         results = validation.run_model(model, stream, task, world, dtype=dtype, bad_samples=bad_samples)
-        for batch, outputs in track(results, stream.sampler.steps, "Evaluating"):
-            indices.extend(batch.indices.tolist())
-            if keep_outputs:
-                kept_outputs.add(outputs.cpu().numpy())
-            else:
+        for batch, outputs in track(kept.watch(results), stream.sampler.steps, "Evaluating"):
+            keys.extend(map(source.key, batch.indices.tolist()))
+            if not keep_outputs:
                 predictions.extend(task.predictions(outputs, max(config.topk)))
-            arrays_by_batch.append(_as_arrays(batch, outputs, source, task, metrics))
             yield batch, outputs
 
     with closing(stream):
         scores = validation.score(batches(), metrics, len(source), world)
-    indices, predictions, arrays_by_batch = (_gather(own, world) for own in (indices, predictions, arrays_by_batch))
-    all_outputs = kept_outputs.gather(world)
-    if world.rank != 0:
+    keys, predictions = _gather(keys, world), _gather(predictions, world)
+    numbered = kept.gather(world)
+    if numbered is None:
         return None
 
-    samples = replace(ScoredSamples.joined(arrays_by_batch), outputs=all_outputs)
-    if all_outputs is not None:
-        for piece in in_pieces(all_outputs):
+    samples = replace(numbered, keys=np.array(keys))
+    if samples.outputs is not None:
+        for piece in in_pieces(samples.outputs):
             predictions += task.predictions(torch.from_numpy(piece), max(config.topk))
     if is_placeholder(chosen.config.loss):  # the built-in one is another score
         del scores["loss"]
@@ -165,7 +160,7 @@ def score_split(
     return SplitResults(
         scores=scores,
         samples=samples,
-        indices=indices,
+        indices=numbered.keys,
         predictions=predictions,
         split=chosen,
         folder_name=chosen.name if chosen.is_own else _name_of_other_data(chosen, flags),
@@ -178,19 +173,6 @@ def score_split(
 
 def _gather(own: list[Any], world: World) -> list[Any]:
     return [item for of_rank in world.gather(own) for item in of_rank]
-
-
-def _as_arrays(batch: Batch, outputs: Tensor, source: Source, task: Task, metrics: Metrics) -> ScoredSamples:
-    indices = batch.indices.tolist()
-    return ScoredSamples(
-        task=task,
-        keys=np.array([source.key(index) for index in indices]),
-        groups=np.array([source.groups[index] for index in indices]) if source.groups else None,
-        labels=task.kept_labels(batch.labels),
-        outputs=None,
-        likeliest=task.likeliest(outputs),
-        scores={key: values.float().cpu().numpy() for key, values in metrics.of_samples(outputs, batch.labels).items()},
-    )
 
 
 def _without_python_objects(config: Config) -> Config:

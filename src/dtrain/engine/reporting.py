@@ -9,6 +9,7 @@ from dtrain.data.loading.prefetch import Batch
 from dtrain.distributed.world import World
 from dtrain.engine.callbacks import Report, call_back
 from dtrain.engine.progress import Progress
+from dtrain.engine.review import Review
 from dtrain.engine.stragglers import StragglerWatch
 from dtrain.runs.plan import Plan
 from dtrain.runs.run_files import SummaryFile
@@ -27,6 +28,7 @@ class Reporter:
         self.trackers = trackers
         self.summary = summary
         self.stragglers = StragglerWatch(world) if world.size > 1 else None
+        self.review = Review(plan, world)
         self._plan = plan
         self._world = world
         self._folder = folder
@@ -42,24 +44,43 @@ class Reporter:
         captions = [str(task.readable_label(label)) for label in batch.labels[:_SAMPLES_SHOWN].tolist()]
         self.trackers.log_picture("train/samples", pictures.grid(images, captions), 0)
 
-    def report(self, progress: Progress, lr: float, validation: Mapping[str, Mapping[str, float]]) -> None:
-        """Every rank must call this. `validation` holds scores by their tags' prefix, such as `val`."""
+    def report(
+        self, progress: Progress, rates: float | Mapping[str, float], validation: Mapping[str, Mapping[str, float]]
+    ) -> None:
+        """Every rank must call this.
+
+        Args:
+            progress: The run so far.
+            rates: The last step's learning rates, by the name of their group of parameters.
+            validation: Scores by their tags' prefix, such as `val`.
+        """
+        if not isinstance(rates, Mapping):
+            rates = {"head": rates}
+        scores = {f"{prefix}/{name}": value for prefix in validation for name, value in validation[prefix].items()}
+        if validation and progress.best and progress.best["step"] == progress.step:
+            self.review.note_best(progress.step)
+        if progress.step == 0:  # a probe, which has no training curves. A callback may count on those.
+            self.summary.update(**progress.summary())
+            self.trackers.log_scalars(Scalars(step=0, epoch=0, values=scores, epoch_averages={}))
+            return
+
         epoch, step_in_epoch = divmod(progress.step - 1, self._plan.steps_per_epoch)
         ends_epoch = step_in_epoch == self._plan.steps_per_epoch - 1
         values, epoch_averages = progress.curves.close_window(self._world, ends_epoch)
         step_seconds = values["speed/step_seconds"]
         values |= {
-            "train/lr": lr,
+            "train/lr": max(rates.values()),
             "train/skipped_steps": progress.skips().total,
             "speed/images_per_second": self._plan.config.batch_size / step_seconds,
             "speed/data_wait_share": values["speed/data_wait_seconds"] / step_seconds,
         }
-        values |= self._gpu_memory()
-        for prefix, scores in validation.items():
-            values |= {f"{prefix}/{name}": value for name, value in scores.items()}
+        if len(rates) > 1:
+            values |= {f"lr/{name}": rate for name, rate in rates.items()}
+        values |= self._gpu_memory() | scores
 
-        self.trackers.log_scalars(Scalars(progress.step, epoch, values, epoch_averages))
+        # The summary goes first, since it raises if the folder has become another run's.
         self.summary.update(**progress.summary(), step_seconds=epoch_averages["speed/step_seconds"])
+        self.trackers.log_scalars(Scalars(progress.step, epoch, values, epoch_averages))
         self._warn_if_waiting_for_data(values["speed/data_wait_share"])
         if self.stragglers:
             self.stragglers.compare(step_seconds)

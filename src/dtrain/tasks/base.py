@@ -49,7 +49,7 @@ class Losses(NamedTuple):
 
 @dataclass(frozen=True)
 class Analysis:
-    """What `dtrain eval` writes besides its scores. Each key becomes a file's name."""
+    """What an evaluation shows besides its scores. Each key becomes a file's name, or a picture's tag."""
 
     tables: dict[str, list[Sequence[Any]]] = field(default_factory=dict)  # rows, the header first
     pictures: dict[str, Image.Image] = field(default_factory=dict)
@@ -215,8 +215,10 @@ class Task(ABC):
         """One prediction as the cells of a CSV row, by column."""
         return self.prediction_record(prediction)
 
-    def analyse(self, keys: Sequence[str], labels: np.ndarray, predictions: Sequence[Any]) -> Analysis:
-        """Where the model goes wrong on a whole split."""
+    def analyse(
+        self, keys: Sequence[str], labels: np.ndarray, outputs: np.ndarray | None, likeliest: np.ndarray | None
+    ) -> Analysis:
+        """Where the model goes wrong on a whole split. `outputs` may be None only where there is `likeliest`."""
         return Analysis()
 
     def label_doubts(self, outputs: Tensor, labels: np.ndarray) -> np.ndarray:

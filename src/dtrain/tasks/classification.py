@@ -204,8 +204,10 @@ class Classification(Task):
             row[f"probability_{place}"] = probability
         return row
 
-    def analyse(self, keys: Sequence[str], labels: np.ndarray, predictions: Sequence[TopClasses]) -> Analysis:
-        likeliest = np.array([(said.classes[0], said.probabilities[0]) for said in predictions], LIKELIEST)
+    def analyse(
+        self, keys: Sequence[str], labels: np.ndarray, outputs: np.ndarray | None, likeliest: np.ndarray | None
+    ) -> Analysis:
+        assert likeliest is not None
         return reports.analyse_classes(keys, SingleClasses(self.num_outputs, labels, None, likeliest), self.class_names)
 
     def label_doubts(self, outputs: Tensor, labels: np.ndarray) -> np.ndarray:

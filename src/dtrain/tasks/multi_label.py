@@ -193,8 +193,11 @@ class MultiLabel(Task):
         chances = {f"probability_{name}": chance for name, chance in record["probabilities"].items()}
         return {"tags": _TAG_SEPARATOR.join(record["tags"]), **chances}
 
-    def analyse(self, keys: Sequence[str], labels: np.ndarray, predictions: Sequence[np.ndarray]) -> Analysis:
-        return reports.analyse_tags(keys, Tags(self.num_outputs, labels, np.stack(predictions)), self.class_names)
+    def analyse(
+        self, keys: Sequence[str], labels: np.ndarray, outputs: np.ndarray | None, likeliest: np.ndarray | None
+    ) -> Analysis:
+        assert outputs is not None
+        return reports.analyse_tags(keys, Tags(self.num_outputs, labels, outputs), self.class_names)
 
     def label_doubts(self, outputs: Tensor, labels: np.ndarray) -> np.ndarray:
         """The probability that a known value is wrong, less that it is right, for the sample's most doubtful class."""

@@ -14,6 +14,7 @@ from dtrain.config.sections import DEFAULT_TEMPERATURE
 from dtrain.errors import UserError, abbreviate
 from dtrain.tasks.base import Analysis, LabelledData, Loss, Losses, Task, significant_digits
 from dtrain.tasks.metrics.base import Metric, SampleMean
+from dtrain.tasks.reports import MISTAKES_SHOWN
 from dtrain.tasks.resampling import Statistic, weighted_means
 
 _LOSSES: dict[str, Loss] = {"huber": F.huber_loss, "l1": F.l1_loss, "mse": F.mse_loss}
@@ -127,16 +128,32 @@ class Regression(Task):
             return {f"value_{name}": value for name, value in zip(self._target_names, prediction, strict=True)}
         return {"value": prediction}
 
-    def analyse(self, keys: Sequence[str], labels: np.ndarray, predictions: Sequence[Any]) -> Analysis:
-        """With several targets, each one's own errors: their average says little if their units differ."""
-        if not self._label_shape:
-            return Analysis()
+    def analyse(
+        self, keys: Sequence[str], labels: np.ndarray, outputs: np.ndarray | None, likeliest: np.ndarray | None
+    ) -> Analysis:
+        """The largest errors. With several targets, also each one's own scores, as their units may differ."""
+        assert outputs is not None
+        errors = self.label_doubts(torch.from_numpy(outputs), labels)
+        worst = [row for row in np.argsort(-errors, kind="stable")[:MISTAKES_SHOWN].tolist() if errors[row] > 0]
+        mistakes = [(keys[row], *(self.readable_label(of[row].tolist()) for of in (labels, outputs))) for row in worst]
+        captions = {row: f"{_brief(labels[row])}\nas {_brief(outputs[row])}" for row in worst}
+        tables: dict[str, list[Sequence[Any]]] = {"mistakes": [("key", "true", "predicted"), *mistakes]}
+        if self._label_shape:
+            tables["per_target"] = self._per_target(labels, outputs)
+        return Analysis(tables, mistakes=captions)
+
+    def _per_target(self, labels: np.ndarray, outputs: np.ndarray) -> list[Sequence[Any]]:
         rows: list[Sequence[Any]] = [("target", "mae", "rmse", "r2")]
-        for name, targets, errors in zip(self._target_names, labels.T, (predictions - labels).T, strict=True):
+        differences = outputs.astype(np.float64) - labels
+        for name, targets, errors in zip(self._target_names, labels.T, differences.T, strict=True):
             squared_error = np.square(errors).mean()
             r2 = 1 - squared_error / targets.var() if np.ptp(targets) else math.nan
             rows.append((name, *map(significant_digits, (abs(errors).mean(), math.sqrt(squared_error), r2))))
-        return Analysis(tables={"per_target": rows})
+        return rows
+
+
+def _brief(values: np.ndarray) -> str:
+    return " ".join(f"{value:.4g}" for value in np.atleast_1d(values))
 
 
 def _readable(value: float) -> float:

@@ -15,8 +15,8 @@ from dtrain.tasks.base import Analysis, significant_digits
 from dtrain.tasks.one_against_rest import RANKED, OneAgainstRest, SingleClasses, Tags
 
 TAG_SCORES = ("average_precision", "auroc", "precision", "recall", "f1")
+MISTAKES_SHOWN = 32
 _MOST_CLASSES_LISTED = 200
-_MISTAKES_SHOWN = 32
 
 
 def count_by_class(labels: np.ndarray, value: int) -> np.ndarray:
@@ -48,8 +48,10 @@ def analyse_classes(keys: Sequence[str], split: SingleClasses, names: Sequence[s
     confusion = [(names[true], names[guess], count) for (true, guess), count in sorted(pairs.items())]
 
     wrong = np.flatnonzero(labels != guesses)
-    worst = wrong[np.argsort(-confidences[wrong], kind="stable")][:_MISTAKES_SHOWN].tolist()
-    mistakes = [(keys[row], names[labels[row]], names[guesses[row]], confidences[row]) for row in worst]
+    worst = wrong[np.argsort(-confidences[wrong], kind="stable")][:MISTAKES_SHOWN].tolist()
+    mistakes = [
+        (keys[row], names[labels[row]], names[guesses[row]], significant_digits(confidences[row])) for row in worst
+    ]
     captions = [f"{true}\nas {guess} {confidence:.0%}" for _, true, guess, confidence in mistakes]
 
     tables: dict[str, list[Sequence[Any]]] = {
@@ -71,7 +73,7 @@ def analyse_tags(keys: Sequence[str], split: Tags, names: Sequence[str]) -> Anal
 
     # A sample is listed once, with its worst class.
     largest_errors = np.array([_errors(*pair).max() for pair in zip(logits, labels, strict=True)])
-    worst = [row for row in np.argsort(-largest_errors, kind="stable")[:_MISTAKES_SHOWN] if largest_errors[row] > 0]
+    worst = [row for row in np.argsort(-largest_errors, kind="stable")[:MISTAKES_SHOWN] if largest_errors[row] > 0]
     mistakes, captions = [], {}
     for row in map(int, worst):
         number = int(_errors(logits[row], labels[row]).argmax())

@@ -1,4 +1,4 @@
-"""What `dtrain eval` keeps of each sample, from which any score or interval can be worked out again."""
+"""What an evaluation keeps of each sample, from which any score or interval can be worked out again."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,6 +14,7 @@ from dtrain.errors import UserError
 from dtrain.runtime.files import DAMAGED_ARRAYS
 from dtrain.runtime.selected_rows import in_pieces
 from dtrain.tasks import Task, task_named
+from dtrain.tasks.base import Analysis
 from dtrain.tasks.one_against_rest import OneAgainstRest
 from dtrain.tasks.resampling import Bootstrap, Statistic, mean_of
 
@@ -62,6 +63,20 @@ class ScoredSamples:
             return mean_of(values, low=0 if values.min() >= 0 else -math.inf, high=100 if is_accuracy else math.inf)
         macro_average = self.one_against_rest.statistic(key) if self.one_against_rest else None
         return macro_average or self.task.statistic(key, self.labels, self.outputs, self.likeliest)
+
+    def interval(self, key: str, score: float, statistic: Statistic | None = None) -> tuple[float, float] | None:
+        """The 95% interval of the built-in score `key`, or of `statistic`. It is None unless that gives `score`.
+
+        It may not: a user's loss may depend on the batches, and a user's metric may have a built-in one's name.
+        """
+        statistic = statistic or self.statistic(key)
+        bootstrap = self.bootstrap()
+        if statistic and math.isclose(bootstrap.estimate(statistic), score, rel_tol=1e-3, abs_tol=1e-6):
+            return bootstrap.interval(statistic)
+        return None
+
+    def analyse(self) -> Analysis:
+        return self.task.analyse(self.keys.tolist(), self.labels, self.outputs, self.likeliest)
 
     @cached_property
     def one_against_rest(self) -> OneAgainstRest | None:

@@ -10,7 +10,7 @@ from PIL import Image
 class Scalars(NamedTuple):
     """One report's numbers, by tags such as `train/loss`. They already cover all ranks."""
 
-    step: int  # the steps done
+    step: int  # the steps done. At 0 a probe has been validated, and there are no training curves.
     epoch: int  # that of the last step, from 0
     values: dict[str, float]  # the training curves are averages since the last report
     epoch_averages: dict[str, float]  # the training curves again, over the epoch so far

@@ -43,7 +43,7 @@ class Service(ABC):
 
     @abstractmethod
     def connect(self) -> int:
-        """Find or create the tracked run, and return the last step that it has, or 0. It is called after errors too."""
+        """Find or create the tracked run, and return the last step that it has, or -1. Errors lead here too."""
 
     @abstractmethod
     def send_report(self, step: int, values: Mapping[str, float]) -> None:

@@ -52,7 +52,7 @@ class MLflow(Service):
         return experiment.experiment_id if experiment else self._client.create_experiment(name)
 
     def _last_step_of(self, key: str) -> int:
-        return max((metric.step for metric in self._client.get_metric_history(self._run_id, key)), default=0)
+        return max((metric.step for metric in self._client.get_metric_history(self._run_id, key)), default=-1)
 
     def send_report(self, step: int, values: Mapping[str, float]) -> None:
         from mlflow.entities import Metric

@@ -48,10 +48,10 @@ class WeightsAndBiases(Service):
         self._tracked.config.update(dict(self.run.settings), allow_val_change=True)
         log.info(f"W&B: {self._tracked.url or Path(self._tracked.dir).parent}")
         if not self._tracked.offline:
-            return max(self._tracked.step - 1, 0)  # W&B gives the step that comes next
+            return self._tracked.step - 1  # W&B gives the step that comes next
         with suppress(OSError, ValueError):
             return int(self._note.read_text())
-        return 0
+        return -1
 
     @property
     def _note(self) -> Path:
@@ -71,8 +71,10 @@ class WeightsAndBiases(Service):
         import wandb
 
         was_sent_offline = self._tracked.offline and self._note.exists()
-        if step >= self._tracked.step and not was_sent_offline:
+        if step == self._tracked.step == 0 and not was_sent_offline:
             self._tracked.log({tag: wandb.Image(picture)}, step=step)
+        else:  # the history's row for this step is closed
+            self._tracked.summary.update({tag: wandb.Image(picture)})
 
     def disconnect(self, status: str) -> None:
         tracked, self._tracked = self._tracked, None

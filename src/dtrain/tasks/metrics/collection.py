@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -178,11 +178,12 @@ class Metrics:
                 self._curves[name] = []
         return scores
 
-    def of_samples(self, outputs: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        """Each sample's own value, [N], of the loss and of the built-in scores that are means over samples."""
+    def of_samples(self, outputs: Tensor, labels: Tensor, keys: Collection[str]) -> dict[str, Tensor]:
+        """Each sample's own value, [N], of those of `keys` that are the loss, or built-in means over samples."""
         values: dict[str, Tensor] = {}
         for metric in (self._loss, *self._built_in):
-            values |= metric.of_samples(outputs, labels)
+            if any(key in keys for key in metric.keys):
+                values |= metric.of_samples(outputs, labels)
         return values
 
     def score_once(self, key: str, outputs: Tensor, labels: Tensor, world: World) -> float:
