@@ -266,7 +266,7 @@ class Start:
             log_file.write_to(None)
             return Reporter(plan, self._world, path, Trackers(), SummaryFile(None, fields))
 
-        summary = SummaryFile(path, fields)
+        summary = SummaryFile(path, fields, self.folder.check_is_own)
         log_file.write_to(path / "log.txt")
         with output(path / "config.toml") as file:
             file.write(to_toml(plan.config).encode(errors="replace"))

@@ -17,6 +17,7 @@ from dtrain.engine import behaviour
 from dtrain.engine.loop import Scores
 from dtrain.engine.stopping import Coordinator
 from dtrain.engine.trainer import Trainer
+from dtrain.models.adapters import merge_adapters
 from dtrain.runs import parents, provenance
 from dtrain.runs.folder import files_of_run, holds_a_run
 from dtrain.runs.identity import describe_run
@@ -149,6 +150,7 @@ def train(
             loop.run()
             summary = start.conclude(loop)
 
+        merge_adapters(plan.model)
         parents.note_handed_out(plan.model, folder, header)
         announce.ending(summary, folder, plan.hidden_scores)
         if summary["status"] == "finished":

@@ -288,6 +288,10 @@ class ModelConfig:
     eval_flip: bool = setting(False, "in evaluation, average the outputs for an image and its mirror image")
     sync_bn: bool = setting(False, "compute batch-norm statistics over all ranks; it needs CUDA")
 
+    @property
+    def is_partly_frozen(self) -> bool:
+        return bool(self.freeze_backbone or self.train_blocks or self.lora)
+
 
 @dataclass(frozen=True, kw_only=True)
 class OptimConfig:

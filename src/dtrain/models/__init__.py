@@ -23,6 +23,7 @@ from dtrain.config import ModelConfig, ResolvedConfig
 from dtrain.config.values import height_width
 from dtrain.errors import UserError, did_you_mean, require
 from dtrain.models import hub
+from dtrain.models.adapters import merge_adapters
 from dtrain.models.checkpointing import remove_checkpointing
 from dtrain.models.drop_path import add_drop_path, remove_drop_path
 from dtrain.models.fetching import explain_failed_download, timm_weights_file
@@ -90,6 +91,7 @@ def build_model(
         model = given
         remove_drop_path(model)
         remove_checkpointing(model)
+        merge_adapters(model)
     elif is_repository:
         model, weights = hub.build(config, outputs, shape, weights, new_head)
     elif is_timm:
@@ -109,7 +111,7 @@ def build_model(
 
     if load and weights is not None and weights.state is not None:
         renewed = head_names(model, outputs) if new_head else set()
-        load_what_fits(model, weights, renewed, shape[1:], config.freeze_backbone)
+        load_what_fits(model, weights, renewed, shape[1:], config.is_partly_frozen)
     if config.drop_path and not (is_timm or is_repository):  # those constructors take the rate themselves
         add_drop_path(model, config.drop_path)
     set_eval_flip(model, config.eval_flip)

@@ -22,6 +22,7 @@ from dtrain.config import Config
 from dtrain.config.recipes import stored
 from dtrain.config.values import names_code
 from dtrain.data.index.class_list import class_list_text
+from dtrain.models.freezing import stored_once
 from dtrain.runs import code_text, settings, split
 from dtrain.runs.checkpoint import State
 from dtrain.runs.plan import Plan
@@ -52,6 +53,7 @@ def describe_run(plan: Plan, command: Config, texts: code_text.Texts, earlier: S
         "classes_text": class_list_text(plan.config) if plan.config.classes else None,
         "outputs": plan.task.num_outputs,
         "hub_config": getattr(plan.model, "hub_config", None),
+        "frozen": stored_once(plan.model, plan.config),
         "steps_per_epoch": plan.steps_per_epoch,
         "fits_head": plan.fits_head,
         "picks_best": plan.picks_best,

@@ -128,7 +128,7 @@ def note_handed_out(model: nn.Module, run: str | os.PathLike[str], header: State
         matrices = dict(list(matrices.items())[-1:])  # the head's
     for name, numbers in matrices.items():
         is_untrained = name in header["starting_weights"] and are_alike({name: numbers}, header["starting_weights"])
-        if numbers[0] and not is_untrained:
+        if numbers[0] and not is_untrained and name not in header.get("frozen", ()):
             _handed_out[_mark(numbers)] = Weights(str(run), header=header)
 
 

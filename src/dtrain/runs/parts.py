@@ -18,6 +18,7 @@ from dtrain.config import Config, ResolvedConfig, values
 from dtrain.config.recipes import without_outdated
 from dtrain.config.values import flag, name_of, placeholder, refuse_placeholders
 from dtrain.errors import UserError
+from dtrain.models.adapters import merge_adapters
 from dtrain.runtime import user_code
 from dtrain.runtime.process_state import without_trace
 from dtrain.tasks import Task
@@ -88,11 +89,13 @@ def restoring_rates(optimizer: Any) -> Iterator[None]:
 
 @contextmanager
 def restoring_trainable(model: nn.Module | None) -> Iterator[None]:
-    """Undo `--freeze-backbone` on the user's model afterwards. Left so, the next call would train only the head too."""
+    """Undo any freezing of the user's model afterwards. Left so, the next call would train only that part too."""
     before = [(parameter, parameter.requires_grad) for parameter in model.parameters()] if model is not None else []
     try:
         yield
     finally:
+        if model is not None:
+            merge_adapters(model)
         for parameter, was_trainable in before:
             parameter.requires_grad = was_trainable
 
@@ -124,6 +127,10 @@ def check_objects_are_given(config: Config, objects: Objects) -> None:
     missing = [name for name in REPLACE_A_SETTING if name not in objects.by_setting]
     refuse_placeholders(config, missing, "Pass it again, or give {flag} file.py:function.")
     optimizer = objects.by_setting.get("optimizer")
+    if isinstance(optimizer, Optimizer) and config.lora:
+        raise UserError(
+            "optimizer= cannot hold the adapters that --lora adds. Pass a function of (groups, lr) instead."
+        )
     if isinstance(optimizer, Optimizer) and not user_code.split_reference(config.model):
         of_model = set(objects.by_setting.get("model", nn.Module()).parameters())
         if not any(parameter in of_model for group in optimizer.param_groups for parameter in group["params"]):

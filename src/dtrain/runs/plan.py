@@ -9,9 +9,10 @@ from dtrain.config import Config, ResolvedConfig
 from dtrain.config.values import flag, names_code
 from dtrain.data.loading import streams
 from dtrain.distributed.world import World
-from dtrain.errors import UserError
+from dtrain.errors import UserError, require
 from dtrain.models.expected_input import check_sees_whole_images
 from dtrain.models.fetching import fetch_weights
+from dtrain.models.freezing import freeze, freezing_flag
 from dtrain.models.head_and_stem import head_names, reorder_outputs, zero_parameters
 from dtrain.models.hub.names import pretrained_of
 from dtrain.models.modes import set_training, to_device
@@ -197,13 +198,15 @@ def check_names(config: Config, objects: Objects) -> None:
         optimizers.check_name(config.optimizer)
     if config.model and "model" not in objects.by_setting:
         models.check_name(config.model)
+    if config.lora:
+        require("peft", "--lora")
 
 
 def _check_starting_weights(config: Config, of_parents: dict[str, Weights]) -> None:
     if "pretrained" in of_parents:
         check_input_is_known(of_parents["pretrained"], config)
-    if config.freeze_backbone and not of_parents and not names_code(config.model or ""):  # that may bring its own
-        raise UserError("--freeze-backbone would freeze random weights. Give --pretrained, or leave it out.")
+    if config.is_partly_frozen and not of_parents and not names_code(config.model or ""):  # that may bring its own
+        raise UserError(f"{freezing_flag(config)} would freeze random weights. Give --pretrained, or leave it out.")
 
 
 def _build_model(
@@ -230,11 +233,9 @@ def _build_model(
 
 
 def _prepare_model(model: nn.Module, head: set[str], config: ResolvedConfig, world: World) -> None:
-    if config.freeze_backbone:
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad_(name in head)
+    freeze(model, head, config)
     if config.sync_bn and world.device.type == "cuda":
-        set_training(model, config.freeze_backbone)  # which shows the norms that are frozen
+        set_training(model, config.is_partly_frozen)  # which shows the norms that are frozen
         synchronize_batch_norms(model)
     elif config.sync_bn and world.size > 1:
         log.warning("--sync-bn needs CUDA. On the CPU each rank keeps its own batch statistics.")

@@ -16,6 +16,7 @@ from dtrain.distributed.world import World
 from dtrain.models import expected_input
 from dtrain.models.hub import names
 from dtrain.models.weights import Weights
+from dtrain.optim.backbone_rate import OF_ADAPTERS
 from dtrain.runs import fitting, parents
 from dtrain.runs.dataset import Dataset, val_fraction
 from dtrain.runs.parts import Objects
@@ -49,6 +50,8 @@ def resolve(
         "best_by": task.default_best_by,
     }
     decided |= {name: value for name, value in defaults.items() if getattr(config, name) is None}
+    if config.lora and "backbone_lr_scale" not in config.given:  # a recipe's is for the backbone's own weights
+        decided["backbone_lr_scale"] = OF_ADAPTERS
     if not (weights or config.follows or config.resume_from):
         decided |= fitting.for_small_set(config, len(source), decided.get("lr"))
     return ResolvedConfig.of(config, decided)

@@ -22,6 +22,7 @@ import fcntl
 import json
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -70,11 +71,15 @@ def write_summary(folder: Path, summary: dict[str, Any], durable: bool = False) 
 class SummaryFile:
     """Records a start, which is the last of `fields["starts"]`, and then keeps the summary up to date.
 
-    On a rank that keeps no folder, `folder` is None and nothing is written.
+    On a rank that keeps no folder, `folder` is None and nothing is written. `check_is_own` is called before each
+    update, and raises if the folder is no longer this run's.
     """
 
-    def __init__(self, folder: Path | None, fields: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: Path | None, fields: dict[str, Any], check_is_own: Callable[[], None] = lambda: None
+    ) -> None:
         self._folder = folder
+        self._check_is_own = check_is_own
         self._fields = fields | {"updated": round(time.time(), 1)}
         if folder is None:
             return
@@ -88,10 +93,11 @@ class SummaryFile:
     def update(self, **changes: Any) -> None:
         self._fields |= changes | {"updated": round(time.time(), 1)}
         if self._folder:
+            self._check_is_own()
             write_summary(self._folder, self._fields)
 
     def record_failure(self, message: str) -> None:
-        with suppress(OSError):  # the failure may be a full disk
+        with suppress(OSError, UserError):  # the failure may be a full disk, or the loss of the folder
             self.update(status="failed", error=message)
 
 
