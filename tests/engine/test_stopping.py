@@ -1,4 +1,4 @@
-"""When the ranks learn of a signal that comes in the middle of a step."""
+"""When the ranks stop, and what they save first."""
 
 from pathlib import Path
 
@@ -6,22 +6,18 @@ import pytest
 from support.runs import NETS, run, summary, tiny_flags
 
 STEP = """
-import os, signal, time, torch
+import os, signal, torch
 
 def step(model, batch):
     loss = torch.nn.functional.cross_entropy(model(batch.images), batch.targets)
-    if os.environ["RANK"] == "1":
-        time.sleep({seconds})
-        if batch.step == 3:  # in the backward pass, when this step's flags have been sent already
-            loss.register_hook(lambda gradient: os.kill(os.getpid(), signal.SIGUSR1))
-    return {{"loss": loss}}
+    if os.environ["RANK"] == "1" and batch.step == 3:
+        loss.register_hook(lambda gradient: os.kill(os.getpid(), signal.SIGUSR1))
+    return {"loss": loss}
 """
 
 
 @pytest.mark.processes
-@pytest.mark.parametrize(("seconds", "last_steps"), [(0.6, {4}), (0, {4, 5})], ids=["long", "short"])
-def test_a_late_signal_stops_every_rank_at_once_if_steps_are_long_and_within_a_step_otherwise(seconds, last_steps):
-    Path("own.py").write_text(STEP.format(seconds=seconds))
+def test_a_signal_in_one_ranks_backward_pass_stops_every_rank_after_that_step():
+    Path("own.py").write_text(STEP)
     run(2, *tiny_flags(train_step="own.py:step", model=f"{NETS}:plain"))
-    assert summary()["status"] == "interrupted"
-    assert summary()["step"] in last_steps
+    assert (summary()["status"], summary()["step"]) == ("interrupted", 4)

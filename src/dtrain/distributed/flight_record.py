@@ -30,7 +30,7 @@ def write(folder: Path, rank: int) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     c10d = torch._C._distributed_c10d
     (folder / f"gloo_rank_{rank}").write_bytes(c10d._dump_fr_trace())  # type: ignore[attr-defined]
-    if "nccl" in dist.get_backend():
+    if "nccl" in dist.get_backend_config():
         (folder / f"nccl_rank_{rank}").write_bytes(c10d._dump_nccl_trace())  # type: ignore[attr-defined]
 
 

@@ -1,6 +1,6 @@
 """Averages that add up on the device, and cross ranks only when they are reported."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -69,7 +69,7 @@ class AverageMeter:
 
     def all_reduce(self) -> None:
         """Every rank must call this. It makes `sum`, `count` and `avg` cover all ranks; twice is harmless."""
-        all_reduce([self])
+        _share([self], _sum_in_default_group)
 
     def state_dict(self) -> dict[str, float]:
         """The sum and the count. Call `all_reduce` first, so that they are the same on every rank."""
@@ -86,16 +86,24 @@ class AverageMeter:
         return f"{self.name} {self.val:{spec}} ({self.avg:{spec}})".lstrip()
 
 
-def all_reduce(meters: Iterable[AverageMeter]) -> None:
+def _sum_in_default_group(own: torch.Tensor) -> torch.Tensor:
+    if not dist.is_initialized():
+        return own
+    # Such as "cpu:gloo,cuda:nccl". `get_backend` would only say "undefined" if the group was made without naming one.
+    devices = [pair.partition(":")[0] for pair in dist.get_backend_config().split(",")]
+    total = own.to("cpu" if "cpu" in devices else devices[0])
+    dist.all_reduce(total)
+    return total
+
+
+def _share(meters: Iterable[AverageMeter], sum_over_ranks: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Every rank must call this. It reduces several meters in one collective.
 
     Ranks exchange sums and counts. Averaging their averages would be wrong whenever their counts differ.
     """
     meters = list(meters)
-    totals = torch.tensor([[float(meter._own_sum), float(meter._own_count)] for meter in meters], dtype=torch.float64)
-    if dist.is_initialized() and meters:
-        totals = totals.to("cuda" if "nccl" in dist.get_backend() else "cpu")
-        dist.all_reduce(totals)
+    own = torch.tensor([[float(meter._own_sum), float(meter._own_count)] for meter in meters], dtype=torch.float64)
+    totals = sum_over_ranks(own)
     for meter, (total, count) in zip(meters, totals.tolist(), strict=True):
         meter._shared_sum += total
         meter._shared_count += count
@@ -123,5 +131,5 @@ class NamedAverages(dict[str, AverageMeter]):
             in_order = {name: self[name] for name in self._agreed}
             self.clear()
             self.update(in_order)
-        if world.size > 1:
-            all_reduce(self.values())
+        if world.size > 1 and self:
+            _share(self.values(), world.all_reduce)

@@ -12,7 +12,7 @@ import pickle
 import secrets
 import socket
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +20,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from dtrain.distributed import tree
 from dtrain.runtime import resources
 from dtrain.runtime.logs import track
 from dtrain.runtime.slurm_job import is_srun_task
@@ -79,26 +81,13 @@ class World:
 
         The job's traffic grows with the square of its size, unless the values are shares of a fixed whole.
         """
-        if self.control is None:
-            return [value]
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.control)
-        return values
+        return self.broadcast(self.gather(value))
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in the order of the ranks, on rank 0. The other ranks get an empty list."""
         if self.control is None:
             return [value]
-        # Not `gather_object`, which first sends every rank the size of every rank's value.
-        data = pickle.dumps(value)
-        (longest,) = self.all_reduce_max(len(data))
-        padded = torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8)  # pickle ignores the padding
-        return [pickle.loads(row.numpy().tobytes()) for row in self._gather_tensor(padded, destination=0)]
-
-    def _gather_tensor(self, own: torch.Tensor, destination: int) -> list[torch.Tensor]:
-        rows = [torch.empty_like(own) for _ in range(self.size)] if self.rank == destination else None
-        dist.gather(own, rows, dst=destination, group=self.control)
-        return rows or []
+        return tree.gather(value, self.rank, self.size, self.control)
 
     def merge(self, own: Mapping[K, T]) -> dict[K, T]:
         """The entries of all ranks' mappings, on every rank. It suits rare findings: most ranks should have none."""
@@ -113,13 +102,13 @@ class World:
         """
         if self.control is None:
             return load() if is_wanted else None
-        if not self.any(is_wanted):
+        wishes = self.merge({self.rank: True} if is_wanted else {})
+        if not wishes:
             return None
-        wishes = self._gather_tensor(torch.tensor([is_wanted], dtype=torch.uint8), destination=source)
         box: list[Any] = [None]
         if self.rank == source:
             box = [load()]
-            receivers = [rank for rank, wish in enumerate(wishes) if wish and rank != source]
+            receivers = [rank for rank in wishes if rank != source]
             for rank in track(receivers, len(receivers), "Copying to other nodes"):
                 dist.send_object_list(box, dst=rank, group=self.control)
         elif is_wanted:
@@ -135,7 +124,7 @@ class World:
 
     def all_reduce_max(self, *numbers: int) -> list[int]:
         """The maximum of each number over the ranks."""
-        return self.start_all_reduce_max(*numbers)()
+        return self.all_reduce(torch.tensor(numbers, dtype=torch.int64), torch.maximum).tolist()
 
     def barrier(self) -> None:
         """Wait until every rank has come this far."""
@@ -151,33 +140,25 @@ class World:
         (negated_rank,) = self.all_reduce_max(-self.rank if number == highest else -self.size)
         return -negated_rank, highest
 
-    def start_all_reduce_max(self, *numbers: int) -> Callable[[], list[int]]:
-        """`all_reduce_max` in the background. It returns a function that waits for the result."""
-        return self._start_all_reduce(numbers, dist.ReduceOp.MAX)
-
     def all_reduce_sum(self, number: int) -> int:
-        wait = self._start_all_reduce([number], dist.ReduceOp.SUM)
-        return wait()[0]
+        return int(self.all_reduce(torch.tensor([number]), torch.add))
 
-    def _start_all_reduce(self, numbers: Sequence[int], operation: Any) -> Callable[[], list[int]]:
+    def all_reduce(self, own: Tensor, combine: Callable[[Tensor, Tensor], Tensor] = torch.add) -> Tensor:
+        """The ranks' small CPU tensors, combined into one. `own` is left as it is."""
         if self.control is None:
-            return lambda: list(numbers)
-        tensor = torch.tensor(numbers, dtype=torch.int64)
-        transfer: Any = dist.all_reduce(tensor, operation, group=self.control, async_op=True)
+            return own
+        return tree.all_reduce(own, combine, self.rank, self.size, self.control)
 
-        def wait() -> list[int]:
-            transfer.wait()
-            return tensor.tolist()
-
-        return wait
-
-    def broadcast_tensors(self, tensors: Iterable[torch.Tensor]) -> None:
+    def broadcast_tensors(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite the tensors, which are on the device, with rank 0's."""
         if self.control is None:
             return
-        transfers: list[Any] = [dist.broadcast(tensor, 0, async_op=True) for tensor in tensors]
-        for transfer in transfers:
+        pairs = [(tensor, tensor.contiguous()) for tensor in tensors]  # NCCL refuses any other layout
+        transfers: list[Any] = [dist.broadcast(contiguous, 0, async_op=True) for _, contiguous in pairs]
+        for transfer, (tensor, contiguous) in zip(transfers, pairs, strict=True):
             transfer.wait()
+            if contiguous is not tensor:
+                tensor.detach().copy_(contiguous)
 
 
 def once_on_each_node(work: Callable[[], T], world: World) -> T:

@@ -17,7 +17,7 @@ from dtrain.engine import validation
 from dtrain.engine.behaviour import Observer
 from dtrain.engine.progress import Progress
 from dtrain.engine.reporting import Reporter
-from dtrain.engine.stopping import Coordinator, Flags
+from dtrain.engine.stopping import Coordinator, Interrupted
 from dtrain.engine.trainer import Trainer
 from dtrain.errors import UserError
 from dtrain.runs.checkpoint import State
@@ -30,7 +30,7 @@ _FP16_HALVINGS = 16  # fp16's loss scale may overflow this often on its way down
 
 @dataclass(kw_only=True)
 class Loop:
-    """Every rank must call `run`. All methods but `fetch` hold collectives, so none is for one rank alone."""
+    """Every rank must call `run`. All its methods hold collectives, so none is for one rank alone."""
 
     plan: Plan
     world: World
@@ -44,116 +44,86 @@ class Loop:
     watchdog: Watchdog
     observer: Observer | None
     checkpoint_header: State  # what every checkpoint of this start holds besides the state of training
-    stop_reason: str | None = None
-    _save_is_due: bool = False
     _first_step: int = 0
+    _has_unsaved_work: bool = False
+
+    @property
+    def stop_reason(self) -> str | None:
+        """A signal's name or "the time budget", once the ranks have agreed to stop."""
+        return self.coordinator.stop_reason
 
     def run(self) -> None:
-        """Train until the run is finished, or until the ranks agree to stop."""
+        """Train until the run is finished, the ranks agree to stop, or the data cannot be fetched."""
         self._first_step = self.progress.step
-        self.trainer.warm_up_ddp(self.progress.step)
-        # However short its time budget, each start takes a step.
-        self._apply_flags(self.coordinator.all_reduce_flags(mind_time_budget=False))
-        while not self.progress.is_finished and not self.stop_reason:
-            # If a validation is pending, the last start took this step already, and stopped while validating.
-            if not self.progress.validation_is_pending:
-                batch, waited = self.fetch()
-                self.step(batch, waited)
-            scores = self.validate()
-            is_best = bool(scores) and self.progress.update_best(scores["val"])
-            self.report(scores)
-            self.save(is_best)
+        self._has_unsaved_work = self.progress.validation_is_pending and not self.plan.is_continued
+        if self.progress.step < self.plan.total_steps:
+            self.trainer.warm_up_ddp(self.progress.step)
+        try:
+            while not self.progress.is_finished:
+                # A validation is pending if the last start stopped in it, or if step 0 has a probe's weights to score.
+                if not self.progress.validation_is_pending:
+                    self.step()
+                scores = self.validate()
+                is_best = bool(scores) and self.progress.update_best(scores["val"])
+                self.report(scores)
+                self.save(is_best)
+        except Interrupted:
+            self.save_before_leaving()
+        except Exception:
+            # After any other error the ranks may be anywhere, and a step may be half done.
+            if self.coordinator.flags.has_failed:
+                self.save_before_leaving()
+            raise
 
-    def fetch(self) -> tuple[Batch, float]:
-        """This rank's part of the next global batch, and the seconds that it had to wait for it."""
-        began = time.perf_counter()
-        batch = self.train_stream.get(self.progress.step)
-        waited = time.perf_counter() - began
+    def fetch(self, stream: Prefetcher, step: int | None) -> Batch | None:
+        """This rank's part of a batch, once all ranks have theirs. Here they also agree on whether to stop or save."""
+        # However short its time budget, a start finishes the validation that it was left, and takes a step.
+        batch = self.coordinator.fetch(stream, step, mind_time_budget=self.progress.step > self._first_step)
+        self.watchdog.note_step()  # no rank hangs, or they could not have agreed
+        return batch
+
+    def step(self) -> None:
+        """One optimizer step, on the next global batch."""
+        began_at = time.monotonic()
+        batch = self.fetch(self.train_stream, self.progress.step)
+        assert batch is not None  # in training, every rank has a part of every batch
         if self.progress.step == 0:
             self.reporter.show_samples(batch)
-        return batch, waited
 
-    def step(self, batch: Batch, waited: float) -> None:
-        """One optimizer step, during which the ranks also agree on whether to stop or to save."""
-        began_at = time.monotonic() - waited
         stragglers = self.reporter.stragglers  # None on one rank
-
-        def before_backward() -> None:
-            if stragglers:
-                stragglers.note_end_of_forward()
-            self.coordinator.send_flags(began_at, has_bad_samples=bool(batch.bad))
-
         if stragglers:
-            stragglers.note_batch(len(batch.labels), len(self.trainer.micro_batch_rows), waited)
-        result = self.trainer.step(batch, self.progress.step, before_backward)
-        self.progress.count_step(result)
+            stragglers.note_batch(len(batch.labels), len(self.trainer.micro_batch_rows), self.coordinator.waited)
+        before_backward = stragglers.note_end_of_forward if stragglers else lambda: None
+        self.progress.count_step(self.trainer.step(batch, self.progress.step, before_backward))
 
-        flags = self.coordinator.receive_flags(began_at)
-        self._apply_flags(flags)
-        if flags.has_bad_samples:
+        if self.coordinator.flags.has_bad_samples:
             self.progress.bad_samples.add_from("train", [self.world.merge(batch.bad)])
         if self._report_is_due():
             self._stop_if_diverged()  # this waits for the device, so the window's time covers all its work
-
         self.progress.curves.add_seconds("speed/step_seconds", time.monotonic() - began_at)
-        self.progress.curves.add_seconds("speed/data_wait_seconds", waited)
+        self.progress.curves.add_seconds("speed/data_wait_seconds", self.coordinator.waited)
         self.reporter.trackers.advance(self.progress.step)
+        self._has_unsaved_work = True
 
     def validate(self) -> dict[str, Scores]:
         """The scores under `val`, if a validation is due. With a moving average, `val_raw` has the trained weights'."""
+        scores = {}
+        if self.val_stream is not None and self._validation_is_due():
+            self.progress.validation_is_pending = True  # if the ranks stop in it, the next start repeats it
+            models = {"val": self.trainer.model}
+            if self.trainer.ema:
+                models = {"val": self.trainer.ema.model, "val_raw": self.trainer.model}
+            self.trainer.broadcast_buffers()
+            try:
+                scores = {name: self.evaluate(model, self.val_stream) for name, model in models.items()}
+            finally:
+                self.trainer.set_training()
+            self._has_unsaved_work = True
         self.progress.validation_is_pending = False
-        if self.val_stream is None or not self._validation_is_due():
-            return {}
-        models = {"val": self.trainer.model}
-        if self.trainer.ema:
-            models = {"val": self.trainer.ema.model, "val_raw": self.trainer.model}
-        self.trainer.broadcast_buffers()
-        try:
-            return {name: self.evaluate(model, self.val_stream) for name, model in models.items()}
-        except validation.Interrupted:
-            self.progress.validation_is_pending = True
-            return {}
-        finally:
-            self.trainer.set_training()
-
-    def report(self, scores: dict[str, Scores]) -> None:
-        """Average the curves over the ranks, and tell the trackers and the callbacks, if a report is due."""
-        if self._report_is_due() and not self.progress.validation_is_pending:
-            self.reporter.report(self.progress, self.trainer.lr(self.progress.step - 1), scores)
-
-    def save(self, is_best: bool) -> None:
-        """Write a checkpoint, if one is due."""
-        self.folder.check()  # raises if the last write, which ran in the background, has failed
-        is_milestone = self._every(self.plan.config.keep_every)
-        is_last_chance = self.stop_reason or self.progress.is_finished
-        if is_best or is_milestone or is_last_chance:
-            self._write_checkpoint(is_best, is_milestone)
-        elif self._periodic_save_is_due():
-            self._stop_if_diverged()
-            if self.progress.skips().in_a_row == 0:  # amid non-finite steps, the last checkpoint is the one to keep
-                self._write_checkpoint(is_best=False, is_milestone=False)
-
-    def _write_checkpoint(self, is_best: bool, is_milestone: bool) -> None:
-        self.reporter.trackers.flush()  # a resume keeps the curves up to this step, so they must be on disk first
-        self.trainer.broadcast_buffers()
-        state = self.checkpoint_header | self.trainer.state_dict()
-        state |= {"progress": self.progress.state_dict(), "step": self.progress.step}
-        if self.observer:
-            state |= self.observer.entries(self.progress.step)
-        # All ranks hold the same state, so one copy is enough. Only a node that cannot see rank 0's disk keeps another.
-        if self.world.rank == 0 or self.folder.needs_own_copy:
-            self.folder.save(state, best=is_best, milestone=is_milestone)
-        self.coordinator.note_save()
+        return scores
 
     def evaluate(self, model: nn.Module, stream: Prefetcher) -> Scores:
-        """Every rank must call this. It scores `model` on a whole split, unless the ranks agree to stop first."""
-
-        def should_stop() -> bool:
-            # However short its time budget, a start finishes the validation that it was left, or none ever would.
-            has_stepped = self.progress.step > self._first_step
-            self._apply_flags(self.coordinator.all_reduce_flags(mind_time_budget=has_stepped))
-            return self.stop_reason is not None
-
+        """Score `model` on a whole split. It raises `Interrupted` if the ranks agree to stop first."""
         batches = validation.run_model(
             model,
             stream,
@@ -162,20 +132,58 @@ class Loop:
             dtype=self.trainer.dtype,
             bad_samples=self.progress.bad_samples,
             split="val" if stream is self.val_stream else "test",
-            should_stop=should_stop,
+            fetch=self.fetch,
         )
         with self.plan.own_modules.without_trace():  # a loss must not learn from held-out data
             self.plan.own_modules.modules.eval()
             return validation.score(batches, self.plan.metrics, len(stream.source), self.world)
 
-    def _apply_flags(self, flags: Flags) -> None:
-        """Take note of what the ranks have agreed. That they could agree also shows that none of them hangs."""
-        self.stop_reason = self.stop_reason or flags.stop_reason
-        self._save_is_due = flags.save_is_due
+    def report(self, scores: dict[str, Scores]) -> None:
+        """Average the curves over the ranks, and tell the trackers and the callbacks, if a report is due."""
+        step = self.progress.step
+        if scores or (step > 0 and self._report_is_due()):
+            self.reporter.report(self.progress, self.trainer.lr(step - 1) if step > 0 else 0.0, scores)
+
+    def save(self, is_best: bool) -> None:
+        """Write a checkpoint, if one is due."""
+        self.folder.check()  # raises if the last write, which ran in the background, has failed
+        if is_best or self._is_milestone() or self.progress.is_finished:
+            self._write_checkpoint(is_best)
+        elif self._periodic_save_is_due():
+            self._stop_if_diverged()
+            if self.progress.skips().in_a_row == 0:  # amid non-finite steps, the last checkpoint is the one to keep
+                self._write_checkpoint()
+
+    def save_before_leaving(self) -> None:
+        """Save whatever is not saved yet, and wait until it is on disk."""
         self.watchdog.note_step()
+        if self._has_unsaved_work:
+            self._write_checkpoint()
+        self.folder.wait()
+        self.world.barrier()  # a launcher kills all ranks, the writer too, as soon as one of them fails
+
+    def _write_checkpoint(self, is_best: bool = False) -> None:
+        state = self._state()
+        # All ranks hold the same state, so one copy is enough. Only a node that cannot see rank 0's disk keeps another.
+        if self.world.rank == 0 or self.folder.needs_own_copy:
+            self.folder.save(state, best=is_best, milestone=self._is_milestone())
+        self.coordinator.note_save()
+        self._has_unsaved_work = False
+
+    def _state(self) -> State:
+        self.reporter.trackers.flush()  # a resume keeps the curves up to this step, so they must be on disk first
+        self.trainer.broadcast_buffers()
+        state = self.checkpoint_header | self.trainer.state_dict()
+        state |= {"progress": self.progress.state_dict(), "step": self.progress.step}
+        if self.observer:
+            state |= self.observer.entries(self.progress.step)
+        return state
 
     def _every(self, steps: int | None) -> bool:
         return steps is not None and self.progress.step % steps == 0
+
+    def _is_milestone(self) -> bool:
+        return self.progress.step > 0 and self._every(self.plan.config.keep_every)
 
     def _is_last_step(self) -> bool:
         return self.progress.step == self.plan.total_steps
@@ -190,7 +198,7 @@ class Loop:
 
     def _periodic_save_is_due(self) -> bool:
         by_steps = self._every(self.plan.steps_per_epoch) or self._every(self.plan.config.checkpoint_every)
-        return by_steps or self._save_is_due
+        return by_steps or bool(self.coordinator.flags.save_is_due)
 
     def _stop_if_diverged(self) -> None:
         limit = self.plan.config.max_nonfinite

@@ -17,13 +17,14 @@ from dtrain.data.loading.reading import BadSamples, Unreadable
 from dtrain.data.sources.base import WHOLE
 from dtrain.distributed.launch import autocast
 from dtrain.distributed.world import World
+from dtrain.engine.stopping import Interrupted as Interrupted
 from dtrain.models.head_and_stem import logits_of
 from dtrain.tasks import Task
 from dtrain.tasks.metrics.collection import Metrics
 
 
-class Interrupted(Exception):
-    """The ranks agreed to stop in the middle of an evaluation."""
+def _fetch_alone(stream: Prefetcher, step: int | None) -> Batch | None:
+    return None if step is None else stream.get(step)
 
 
 def run_model(
@@ -35,7 +36,7 @@ def run_model(
     dtype: torch.dtype,
     bad_samples: BadSamples,
     split: str = WHOLE,
-    should_stop: Callable[[], bool] = lambda: False,
+    fetch: Callable[[Prefetcher, int | None], Batch | None] = _fetch_alone,
 ) -> Iterator[tuple[Batch, Tensor]]:
     """Every rank must iterate this to its end. It yields this rank's batches, each with the model's outputs.
 
@@ -47,18 +48,16 @@ def run_model(
         dtype: The precision of the forward pass.
         bad_samples: Takes the unreadable images that any rank met.
         split: The split's name, under which `bad_samples` keeps them.
-        should_stop: A collective, asked before each batch. If it says so, `Interrupted` is raised on every rank.
+        fetch: Gets each batch, and may be a collective. A rank that has none left calls it with None.
     """
     model.eval()
     own_steps = stream.sampler.steps
     (most_steps,) = world.all_reduce_max(own_steps)
     unreadable: dict[int, Unreadable] = {}
     for step in range(most_steps):
-        if should_stop():
-            raise Interrupted
-        if step >= own_steps:
+        batch = fetch(stream, step if step < own_steps else None)
+        if batch is None:
             continue
-        batch = stream.get(step)
         unreadable |= batch.bad
         if len(batch.labels):
             with torch.no_grad(), autocast(world.device, dtype):
