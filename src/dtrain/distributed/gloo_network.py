@@ -24,6 +24,7 @@ from dtrain.distributed.failures import is_lost_peer
 from dtrain.errors import UserError
 from dtrain.runtime.logs import waiting_for
 from dtrain.runtime.process_state import default_variable
+from dtrain.runtime.resources import limit_reached
 
 VARIABLE = "GLOO_SOCKET_IFNAME"
 _ANY_PORT = 9
@@ -53,7 +54,7 @@ def connecting(store: dist.Store, rank: int, size: int) -> Iterator[None]:
             with waiting_for(f"gloo to connect the ranks {through}. {cure}"):
                 yield
         except RuntimeError as error:
-            if "gloo" not in str(error).lower() or is_lost_peer(error):
+            if "gloo" not in str(error).lower() or is_lost_peer(error) or limit_reached(error):
                 raise
             reason = str(error).strip().splitlines()[0]
             raise UserError(

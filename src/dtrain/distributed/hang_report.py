@@ -10,6 +10,7 @@ so each rank makes the same few calls to the store however large the job is. The
     node/RANK     SLURM's name for that rank's node, set at the start because a stuck rank may not answer
 """
 
+import gc
 import json
 import sys
 import threading
@@ -62,7 +63,13 @@ class _Answer(NamedTuple):
 
 def whereabouts_of(thread: int) -> Whereabouts:
     """`thread` is a `threading.get_ident()` of this process."""
-    frames = traceback.extract_stack(sys._current_frames()[thread])
+    # Before Python 3.11.9, a collection that starts inside `_current_frames` can deadlock the interpreter.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    innermost = sys._current_frames()
+    if was_collecting:
+        gc.enable()
+    frames = traceback.extract_stack(innermost[thread])
     lines = frames.format()[-_FRAMES_SHOWN:]
     lines += [f"It is waiting for {what}.\n" for what in current_waits()]
     waits_for_ranks = any(part in frames[-1].filename for part in _WAITING_IN)

@@ -19,7 +19,6 @@ After `launch` come its choices for a rank: the device, the number of threads an
 
 import os
 import socket
-import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 
@@ -36,7 +35,7 @@ from dtrain.errors import UserError
 from dtrain.runtime import resources
 from dtrain.runtime.process_state import default_variable, preserve_process_state
 from dtrain.runtime.seeding import digest
-from dtrain.runtime.signals import allow_exit, follow_launcher
+from dtrain.runtime.signals import allow_exit, follow_launcher, may_exit
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -64,11 +63,13 @@ def launch(config: Config) -> Iterator[tuple[World, Watchdog]]:
         if place.size > 1:
             stack.enter_context(allow_exit())
             follow_launcher()
+        if may_exit():  # a guest leaves its host's limits alone
+            resources.allow_more_open_files()
         watchdog = stack.enter_context(closing(Watchdog(place.rank, place.size, config.hang_timeout)))
-        if callers_group and place.size > 1 and "LOCAL_RANK" not in os.environ:
-            place = _place_by_host_names(place)
         store = _open_store(place, watchdog)
         with watchdog.failing_together():
+            if callers_group and "LOCAL_RANK" not in os.environ:
+                place = _place_by_host_names(place, store)
             device = choose_device(config.device, place.local_rank)
             stack.enter_context(preserve_process_state(device))
             _set_up_device(device, config.deterministic, stack)
@@ -88,25 +89,22 @@ def launch(config: Config) -> Iterator[tuple[World, Watchdog]]:
                 dist.destroy_process_group()
 
 
-def _place_by_host_names(place: Place) -> Place:
-    """Every rank must call this. Ranks that the caller has started, as by `mp.spawn`, must not all take GPU 0."""
-    hosts = World(rank=place.rank, size=place.size, control=dist.group.WORLD).all_gather(socket.gethostname())
-    own_host = hosts[place.rank]
-    return place._replace(local_rank=hosts[: place.rank].count(own_host), node=own_host)
+def _place_by_host_names(place: Place, store: dist.Store) -> Place:
+    """Every rank must call this. Ranks that the caller has started, as by `mp.spawn`, must not all take GPU 0.
+
+    It goes through the store, because the caller's group may be NCCL's, which needs each rank to have its GPU already.
+    """
+    own_host = socket.gethostname()
+    store.set(f"host/{place.rank}", own_host)
+    hosts_before = [store.get(f"host/{rank}").decode() for rank in range(place.rank)]  # `get` waits for the key
+    return place._replace(local_rank=hosts_before.count(own_host), node=own_host)
 
 
 def _open_store(place: Place, watchdog: Watchdog) -> dist.Store:
     """Every rank must call this. It returns an empty store of this launch's own, to which `watchdog` listens."""
-    store: dist.Store
-    if place.size == 1:
-        store = dist.HashStore()  # in this process's memory
-    elif dist.is_initialized():
-        # The caller's store may hold the keys of an earlier run, so this one gets a prefix of its own.
-        everyone = World(rank=place.rank, size=place.size, control=dist.group.WORLD)
-        prefix = everyone.broadcast(uuid.uuid4().hex)
-        store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-    else:
+    if place.size > 1:
         return rendezvous.connect(place, when_connected=watchdog.listen)
+    store = dist.HashStore()  # in this process's memory
     watchdog.listen(store)
     return store
 

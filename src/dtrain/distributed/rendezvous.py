@@ -62,6 +62,8 @@ def _open_store(place: Place) -> dist.Store:
 
     If rank 0 started a new store for each run, a rank that got there first would connect to the old one.
     """
+    if dist.is_initialized():  # the caller has made a process group, and so has a store
+        return dist.distributed_c10d._get_default_store()
     if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:
         return _store_at(f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}", place.rank)
     if "SLURM_STEP_NODELIST" in os.environ:

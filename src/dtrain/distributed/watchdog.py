@@ -39,6 +39,7 @@ from dtrain.runtime.slurm_job import record_fault
 
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 3.0  # for the main thread to raise by itself, which is a cleaner end
+_SECONDS_TO_SPEAK = 1.0  # for the rank that failed first, since a launcher kills the rest when one exits
 _REPORT_SECONDS = 15.0  # for the ranks to report a hang together, before each ends by itself
 _SUSPENDED_SECONDS = 5.0  # so long a gap between two looks means that the whole process was stopped
 _PATIENCE_SECONDS = 5.0  # how long a rank that was told to stop goes on preparing, in the hope of an orderly stop
@@ -120,6 +121,11 @@ class Watchdog:
         """
         try:
             yield
+        except PeerFailed as error:  # the ranks have told each other already
+            self._stop_listening()
+            self.on_failure(str(error))
+            time.sleep(_SECONDS_TO_SPEAK)
+            raise
         except Exception as error:
             self._stop_listening()  # this rank is leaving by itself, so the listener must not cut that short
             explained = failures.explain(error)
@@ -128,7 +134,7 @@ class Watchdog:
                 record_fault(failures.cause_of(error))
             self.on_failure(failure.message)
             if not failure.is_own:
-                time.sleep(1)  # a launcher kills the rest when one rank exits, so let the first one speak
+                time.sleep(_SECONDS_TO_SPEAK)
                 raise PeerFailed(failure.message) from error
             if explained is error:
                 raise
@@ -204,7 +210,7 @@ class Watchdog:
                 if not self._stopped_listening.wait(_GRACE_SECONDS):
                     self._exit(failure.message)
             except dist.DistError:
-                if not self._stopped_listening.wait(_GRACE_SECONDS):
+                if not self._stopped_listening.wait(_GRACE_SECONDS + signals.seconds_to_outlive_launcher()):
                     print(f"dtrain: rank {self._rank} lost the launcher's store.", file=sys.stderr, flush=True)
                     record_fault("lost rank")
                     os._exit(1)

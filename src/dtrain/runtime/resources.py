@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use.
+"""The cores, memory and files that this process may use.
 
 A SLURM job or a container gets only part of its node, and `os.cpu_count()` does not know. The part is set by the
 affinity mask (which cores the process may run on) and by Linux's control groups, or cgroups (how much CPU time and
@@ -6,8 +6,11 @@ memory it may take). cgroups come in two versions with different files, and both
 """
 
 import ctypes
+import errno
 import math
 import os
+import resource
+from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 
@@ -15,6 +18,7 @@ import psutil
 
 _CGROUP_V2 = ""  # version 2 has one hierarchy for all controllers, and it has no name
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_ENOUGH_OPEN_FILES = 65_536
 
 
 def allowed_cores() -> frozenset[int]:
@@ -77,6 +81,38 @@ def _read_cgroups(controller: str, name: str) -> list[str]:
             if os.access(file, os.R_OK):
                 texts.append(file.read_text().strip())
     return texts
+
+
+def allow_more_open_files() -> None:
+    """Raise the soft limit on open files, as far as the hard one allows.
+
+    It is usually 1,024, and rank 0 holds about three connections for each rank of the job.
+    """
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _ENOUGH_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _ENOUGH_OPEN_FILES)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # macOS has a lower limit than the one that it reports
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def limit_reached(error: BaseException | None) -> str | None:
+    """The cause and its cure, if `error` or an error behind it comes from a limit on files. Otherwise None."""
+    if error is None:
+        return None
+    text = str(error).lower()  # gloo and torch give only the system's words, not its number
+    if os.strerror(errno.ENFILE).lower() in text:
+        return "The system has too many open files. End other programs, or have fs.file-max raised."
+    if os.strerror(errno.EMFILE).lower() in text:
+        most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        return (
+            f"Too many open files: a process may have {most:,} (ulimit -n), and needs a few for each rank and each "
+            "of its --workers. Raise that limit, which above `ulimit -Hn` takes an administrator."
+        )
+    if os.strerror(errno.EFBIG).lower() in text:
+        most, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
+        if most != resource.RLIM_INFINITY:
+            return f"A file is too large: each may have {most:,} bytes (ulimit -f). Raise that limit."
+    return limit_reached(error.__cause__ or error.__context__)
 
 
 _reused_bytes = 0

@@ -25,6 +25,7 @@ import psutil
 # SIGTERM comes from launchers and from preemption, SIGINT from Ctrl-C, and the others before SLURM's time limit.
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 _POLL_SECONDS = 0.2
+_SECONDS_TO_SAVE = 120.0
 _ECHO_SECONDS = 0.1  # one Ctrl-C can arrive twice: from the terminal and from a launcher
 
 # A process that is forked later shares this memory. A loader's workers ignore signals, and learn of a stop from it.
@@ -219,15 +220,26 @@ def _follow_torchrun() -> None:
     # Process 1 adopts orphans, so torchrun is dead already, unless it is process 1 itself, as in a container.
     if parent == 1 and "torch" not in " ".join(psutil.Process(1).cmdline()):
         os._exit(1)
-    leave_with(parent)
+    leave_with(parent, after=seconds_to_outlive_launcher)
 
 
-def leave_with(parent: int) -> None:
-    """End this process as soon as the process with the id `parent` has stopped being its parent."""
+def seconds_to_outlive_launcher() -> float:
+    """How long this rank goes on without torchrun: not at all, unless it has been told to stop.
+
+    torchrun passes on two stop signals and waits for its ranks, but exits at a third. A warning of the time limit and
+    a preemption are three. The ranks are saving by then, and have yet to requeue the job.
+    """
+    flag = _active_flag
+    return _SECONDS_TO_SAVE if flag and flag.signal_number else 0.0
+
+
+def leave_with(parent: int, after: Callable[[], float] = lambda: 0.0) -> None:
+    """End this process `after()` seconds after the process with the id `parent` has stopped being its parent."""
 
     def follow() -> None:
         while os.getppid() == parent:
             time.sleep(_POLL_SECONDS)
+        time.sleep(after())
         os._exit(1)
 
     threading.Thread(target=follow, daemon=True).start()
