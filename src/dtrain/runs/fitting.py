@@ -60,7 +60,7 @@ def for_fine_tuning(config: Config, samples: int, val_samples: int) -> dict[str,
     if not config.given.keys() & {"warmup_epochs", "warmup_steps"}:
         fitted["warmup_steps"] = steps // 10
     if val_samples and "val_every" not in config.given:
-        # A sample costs a third as much in validation as in training, so this spends at most a quarter of the time on it.
+        # A sample costs a third as much in validation as in training, so this many take a quarter of the time.
         affordable = steps * batch_size // val_samples
         wanted = max(_within(_VALIDATIONS, affordable), min(affordable, steps // steps_per_epoch))
         fitted["val_every"] = math.ceil(steps / wanted)
