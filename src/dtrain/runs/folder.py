@@ -199,6 +199,11 @@ class RunFolder:
 
         state = checkpoint.read(newest.own_path) if self._world.rank == newest.rank else None
         state = broadcast_state(state, newest.rank, self._world)
+        if "averaged" in state:
+            raise UserError(
+                f"{self.path} holds a mean of checkpoints, which has no training to continue. Choose another --out. "
+                f"To start from its weights, add --pretrained {self.path}."
+            )
         if self._checkpoints:  # first, so that no node ever has a checkpoint without them
             self._checkpoints.keep_frozen(state)
         self._share_best()
