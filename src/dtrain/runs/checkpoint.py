@@ -9,9 +9,11 @@ and read these files, and passes what they read on to the others.
 """
 
 import io
+import math
 import os
 import pickle
 import re
+import time
 import zipfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -32,6 +34,8 @@ State = dict[str, Any]
 _OWN_NAME = re.compile(r"(last|best|(step|milestone)-\d{8,})(\.pt|(\.\d+)?\.damaged)")
 _NUMPY_DTYPES = "numpy_dtypes"  # the key of a checkpoint's note of which entries were NumPy's
 _STATE_OF_TRAINING = {"model", "ema", "optimizer", "optimizer_parameters", "scaler", "progress"}
+_REST = 20  # after a save, in multiples of the time that it took
+_SMALL_BYTES = 10_000_000  # so small a checkpoint costs next to nothing, and needs no rest
 
 
 class Damaged(UserError):
@@ -199,6 +203,12 @@ def snapshot(state: State) -> State:
     return stored
 
 
+def _bytes_in(state: State) -> int:
+    sizes: list[int] = []
+    pickling.map_entries(state, lambda value, _place: sizes.append(getattr(value, "nbytes", 0)))
+    return sum(sizes)
+
+
 def _dump(state: State, file: BinaryIO) -> None:
     """`torch.save`, with the checksums that `parse` needs, even in a program that has turned them off."""
     users_choice = torch.serialization.get_crc32_options()
@@ -249,6 +259,8 @@ class Checkpoints:
         self.last_step: int | None = None
         self._writer = ThreadPoolExecutor(max_workers=1, thread_name_prefix="dtrain-checkpoint")
         self._pending: Future[None] | None = None
+        self._held_best: State | None = None  # it is better than best.pt, and goes to disk with the next save
+        self._rests_until = 0.0
         folder.mkdir(exist_ok=True)
         remove_unfinished(folder)
 
@@ -269,8 +281,10 @@ class Checkpoints:
             return None
 
     def close(self) -> None:
-        """End the writing thread, once it has done its work."""
+        """End the writing thread, once it has done its work. A run that fails still keeps its best weights."""
         self._writer.shutdown()
+        with suppress(UserError):  # the run's own error is the one to show
+            self._write_held_best()
 
     def newest(self) -> Saved | None:
         """The valid checkpoint with the highest step, or None if there is none.
@@ -316,9 +330,12 @@ class Checkpoints:
         fails, a later `check`, `wait` or `save` raises the error. A state that could not be read back is
         refused at once.
         """
-        self.wait()  # so that at most one copy is in memory
-        self.keep_frozen(state)
-        state = snapshot(frozen_weights.left_out(state, self._frozen_file))
+        self.wait()  # so that copies do not pile up in memory
+        began_at = time.monotonic()
+        if best:
+            self._held_best = None
+        state = self._copy_of(state)
+        self._rests_until = math.inf if _bytes_in(state) > _SMALL_BYTES else 0.0
         names = []
         if milestone:
             names.append(f"milestone-{state['step']:08}.pt")
@@ -326,7 +343,25 @@ class Checkpoints:
             names.append("best.pt")
         # last.pt comes last, so that the best checkpoint that it refers to is already on disk.
         names.append("last.pt")
-        self._pending = self._writer.submit(self._write_state, state, names)
+        self._pending = self._writer.submit(self._write_state, state, names, began_at)
+
+    @property
+    def is_resting(self) -> bool:
+        """Whether another save would come too soon for saving to stay a twentieth of the run's time."""
+        return time.monotonic() < self._rests_until
+
+    def hold_best(self, state: State) -> None:
+        """Keep a copy of `state` in memory, which the next `save` writes as `best.pt` unless it is better itself.
+
+        If the run is killed before that, it goes on from a checkpoint that is older than `state`, and finds it again.
+        """
+        self.wait()
+        self._held_best = None  # first, so that there is room for the new one
+        self._held_best = self._copy_of(state)
+
+    def _copy_of(self, state: State) -> State:
+        self.keep_frozen(state)
+        return snapshot(frozen_weights.left_out(state, self._frozen_file))
 
     def check(self) -> None:
         """Raise the error of a `save` that has failed. It does not wait for one that is still being written."""
@@ -340,10 +375,18 @@ class Checkpoints:
         if pending:
             pending.result()
 
-    def _write_state(self, state: State, names: list[str]) -> None:
+    def _write_state(self, state: State, names: list[str], began_at: float) -> None:
+        self._write_held_best()
         for name in names:
             self._write(name, state["step"], partial(_dump, state))
         self._on_save()
+        if self.is_resting:
+            self._rests_until = time.monotonic() + _REST * (time.monotonic() - began_at)
+
+    def _write_held_best(self) -> None:
+        best, self._held_best = self._held_best, None
+        if best:
+            self._write("best.pt", best["step"], partial(_dump, best))
 
     def _write(self, name: str, step: int, dump: Callable[[BinaryIO], object]) -> None:
         """Replace the file `name` with what `dump` writes, which is the checkpoint of `step`."""

@@ -231,6 +231,15 @@ class RunFolder:
         if self._checkpoints:
             self._checkpoints.save(state, best, milestone)
 
+    def hold_best(self, state: State) -> None:
+        """On a keeper, have the next `save` write `state` as `best.pt`. Until then it is kept in memory."""
+        if self._checkpoints:
+            self._checkpoints.hold_best(state)
+
+    def is_resting(self) -> bool:
+        """Every rank must call this. It says whether the last `save` took too long for another to follow yet."""
+        return self._world.any(self._checkpoints is not None and self._checkpoints.is_resting)
+
     def check(self) -> None:
         """On a keeper, raise the error of a `save` that has failed. It does not wait for one to finish."""
         if self._checkpoints:
