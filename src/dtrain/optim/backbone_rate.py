@@ -15,12 +15,14 @@ from dtrain.runtime.logs import log
 # what a step disturbs, so such a net can take larger steps. Both numbers come from short trials of those two models.
 _WITH_BATCH_NORM = 1.2
 _WITH_OTHER_NORMS = 0.28
+# A head that the probe has fitted takes about a fifth of a new one's rate, and the backbone's is to stay the same.
+_AFTER_A_PROBE = 4.5
 # The scale under `--lora`, whatever the weights. A step of two thin matrices changes a layer's output far less than a
 # step of its whole weight does, so adapters take ten times the backbone's rate, or more.
 OF_ADAPTERS = 0.5
 
 
-def automatic_scale(model: nn.Module, weights: Sequence[nn.Parameter]) -> float:
+def automatic_scale(model: nn.Module, weights: Sequence[nn.Parameter], head_is_fitted: bool = False) -> float:
     """The backbone's learning rate as a multiple of the head's. `weights` are the backbone's matrices and kernels."""
     if any(".lora_A." in name for name, _ in model.named_parameters()):
         return OF_ADAPTERS
@@ -30,6 +32,8 @@ def automatic_scale(model: nn.Module, weights: Sequence[nn.Parameter]) -> float:
     typical_size = float(f"{statistics.median(sizes):.3g}")  # rounded, so that ranks on unlike hardware agree
     is_batch_normalised = _mostly_has_batch_norm(model)
     scale = typical_size * (_WITH_BATCH_NORM if is_batch_normalised else _WITH_OTHER_NORMS)
+    if head_is_fitted:
+        scale *= _AFTER_A_PROBE
     log.info(
         f"--backbone-lr-scale auto is {scale:.2g}, for weights of about {typical_size:.2g} "
         f"{'with' if is_batch_normalised else 'without'} batch norm."
