@@ -13,13 +13,14 @@
 
 # An interactive SLURM shell passes these on, and they would not fit this job's nodes.
 unset "${!SLURM_CPU_BIND@}" MASTER_ADDR MASTER_PORT
-# After the warning, torchrun gives its ranks only 30 s to finish their step and save. Leave the limit to SLURM.
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=3600
+# The first node holds about three open files for each rank.
+ulimit -Sn "$(ulimit -Hn)"
 
 # Through srun, because SLURM's warning goes to a job's steps and not to this shell.
-# `supervise` requeues the job if a rank hangs or is lost.
+# `supervise` requeues the job: after preemption, at the time limit, and after a fault such as a broken GPU.
+# dtrain.cluster.torchrun is torchrun, except that it lets its ranks take more than 30 s to stop and save.
 exec python -m dtrain supervise -- \
     srun --cpus-per-task="$SLURM_CPUS_PER_TASK" \
-    torchrun --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 \
-    --nproc-per-node="${SLURM_GPUS_PER_NODE##*:}" --signals-to-handle=SIGTERM,SIGINT,SIGUSR2 \
+    python -m dtrain.cluster.torchrun --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1 \
+    --nproc-per-node="${SLURM_GPUS_PER_NODE##*:}" \
     -m dtrain --requeue "$@"

@@ -13,7 +13,9 @@
 
 # An interactive SLURM shell passes these on, and they would not fit this job's nodes.
 unset "${!SLURM_CPU_BIND@}" MASTER_ADDR MASTER_PORT
+# The first node holds about three open files for each rank.
+ulimit -Sn "$(ulimit -Hn)"
 
-# `supervise` requeues the job if a rank hangs or is lost.
+# `supervise` requeues the job: after preemption, at the time limit, and after a fault such as a broken GPU.
 exec python -m dtrain supervise -- \
     srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=1 python -m dtrain --requeue "$@"

@@ -13,17 +13,18 @@
 
 # An interactive SLURM shell passes these on, and they would not fit this job's nodes.
 unset "${!SLURM_CPU_BIND@}" MASTER_ADDR MASTER_PORT
-# After the warning, torchrun gives its ranks only 30 s to finish their step and save. Leave the limit to SLURM.
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=3600
+# The first node holds about three open files for each rank.
+ulimit -Sn "$(ulimit -Hn)"
 
 # This script runs on the first node, so a port that is free here is free where rank 0 needs it.
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 port=$(python -c 'import socket; print(socket.create_server(("", 0)).getsockname()[1])')
 
-# `supervise` requeues the job if a rank hangs or is lost.
+# `supervise` requeues the job: after preemption, at the time limit, and after a fault such as a broken GPU.
+# dtrain.cluster.torchrun is torchrun, except that it lets its ranks take more than 30 s to stop and save.
 exec python -m dtrain supervise -- \
     srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit=1 \
-    bash -c 'exec torchrun --node-rank="$SLURM_NODEID" "$@"' torchrun \
+    bash -c 'exec python -m dtrain.cluster.torchrun --node-rank="$SLURM_NODEID" "$@"' torchrun \
     --nnodes="$SLURM_NNODES" --master-addr="$head" --master-port="$port" \
-    --nproc-per-node="${SLURM_GPUS_PER_NODE##*:}" --signals-to-handle=SIGTERM,SIGINT,SIGUSR2 \
+    --nproc-per-node="${SLURM_GPUS_PER_NODE##*:}" \
     -m dtrain --requeue "$@"

@@ -71,6 +71,7 @@ def test_status_imports_no_torch():
 
 START = {"event": "start", "job": "7"}
 BY_HAND = {"event": "start", "job": None}
+CANCELLED = {"event": "cancelled", "job": "7"}
 DONE = {"event": "job finished"}
 
 
@@ -83,6 +84,10 @@ def failed(error, restart=0):
     [
         ([], {"7": "PENDING"}, "queued", None),
         ([], {}, "died", "its job ended before it began to train; see the job's log"),
+        ([], {"7": "CANCELLED"}, "cancelled", None),
+        ([CANCELLED], {}, "cancelled", None),
+        ([CANCELLED], {"7": "PENDING"}, "queued", None),
+        ([START, CANCELLED], {"7": "CANCELLED"}, "finished", None),
         ([DONE], {}, "finished", None),
         ([START], {}, "finished", None),
         ([START, failed("first"), failed("Another rank died.")], {}, "failed", "first"),

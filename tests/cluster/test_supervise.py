@@ -1,5 +1,6 @@
 """How `dtrain supervise` reads the end of a job. test_jobs.py has it requeue real ones."""
 
+import errno
 import json
 from pathlib import Path
 
@@ -13,11 +14,14 @@ from dtrain.cluster import scheduler
 from dtrain.cluster.supervise import _fault, _parse_ending
 from dtrain.errors import UserError
 from dtrain.runs import run_files
+from dtrain.runtime import event_log
 from dtrain.runtime.slurm_job import LOG_VARIABLE
 
 KILLED = "srun: error: gpu07: task 12: Killed"
 EXITED = "srun: error: gpu08: tasks 16-23,25: Exited with exit code 1"
 OUT_OF_MEMORY = "srun: error: gpu07: task 12: Out Of Memory"
+TORCHRUN_WARNED = "torch.distributed.elastic.multiprocessing.api.SignalException: Process 81 got signal: 12"
+RUNNING = {"JobState": "RUNNING", "PreemptTime": "None"}
 
 
 @pytest.mark.parametrize(
@@ -27,7 +31,10 @@ OUT_OF_MEMORY = "srun: error: gpu07: task 12: Out Of Memory"
         ({}, ["srun: error: gpu07: task 3: Segmentation fault (core dumped)"], ("lost rank", "gpu07")),
         ({"cause": "lost rank"}, [EXITED], ("lost rank", "")),
         ({"cause": "hang", "node": "gpu09"}, [EXITED, KILLED], ("hang", "gpu09")),
-        ({"cause": "busy server", "node": ""}, [EXITED], ("busy server", "")),
+        ({"cause": "storage outage", "node": ""}, [EXITED, KILLED], ("storage outage", "")),
+        ({"cause": "hardware fault", "node": "gpu09"}, [EXITED, KILLED], ("hardware fault", "gpu09")),
+        ({}, [TORCHRUN_WARNED, EXITED], ("stop that was cut short", "")),
+        ({}, ["srun: error: gpu07: task 0: User defined signal 2"], ("stop that was cut short", "")),
         ({}, [EXITED, KILLED], None),  # srun killed that task, after the others' error
         ({"cause": "error"}, [KILLED], None),
         ({"cause": "lost rank"}, [EXITED, OUT_OF_MEMORY], None),
@@ -51,16 +58,57 @@ def test_it_is_refused_outside_a_job_and_without_its_folder(monkeypatch):
         main.run(["supervise", "--notes", "nowhere", "--", "true"])
 
 
-def requeued_after(cause, fields, monkeypatch, *flags):
-    """The jobs that are requeued when a rank of job 7 fails by `cause`, and SLURM shows `fields` for that job."""
+def requeued_when(report, status, fields, monkeypatch, *flags):
+    """The jobs that are requeued when job 7's ranks record `report` and exit, and SLURM shows `fields` for that job."""
     requeued = []
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setattr(scheduler, "job_fields", lambda job: fields)
     monkeypatch.setattr(scheduler, "requeue", requeued.append)
-    fault = json.dumps({"event": "fault", "job": "7", "cause": cause, "node": ""})
-    failing_rank = f"""echo '{fault}' >> "${LOG_VARIABLE}"; exit 2"""
-    assert main.run(["supervise", *flags, "--", "sh", "-c", failing_rank]) == 2
+    rank = f"""echo '{json.dumps({"job": "7"} | report)}' >> "${LOG_VARIABLE}"; exit {status}"""
+    assert main.run(["supervise", *flags, "--", "sh", "-c", rank]) == status
     return requeued
+
+
+def requeued_after(cause, fields, monkeypatch, *flags):
+    return requeued_when({"event": "fault", "cause": cause, "node": ""}, 2, fields, monkeypatch, *flags)
+
+
+def stopped(is_out_of_time, steps=5):
+    return {"event": "stopped", "run": ".", "is_out_of_time": is_out_of_time, "steps": steps}
+
+
+@pytest.mark.parametrize(
+    ("is_out_of_time", "fields", "expected"),
+    [
+        (True, RUNNING, ["7"]),
+        (False, {"JobState": "COMPLETING", "Reason": "TimeLimit"}, ["7"]),
+        (False, RUNNING | {"PreemptTime": "2026-03-14T09:15:00"}, ["7"]),
+        (False, RUNNING, []),
+        (True, {"JobState": "COMPLETING", "Reason": "None"}, []),
+    ],
+    ids=["warned", "past the limit", "preempted", "killed by hand", "warned and then cancelled"],
+)
+@pytest.mark.parametrize("status", [0, 1])  # torchrun's is 1
+def test_a_saved_run_is_requeued_if_slurm_stopped_it_and_uses_up_no_requeue(
+    is_out_of_time, fields, expected, status, monkeypatch
+):
+    assert requeued_when(stopped(is_out_of_time), status, fields, monkeypatch, "--fault-requeues", "0") == expected
+
+
+def test_a_start_that_took_no_step_in_its_time_is_the_last(monkeypatch):
+    with pytest.raises(UserError, match="before its first step"):
+        requeued_when(stopped(is_out_of_time=True, steps=0), 0, RUNNING, monkeypatch)
+    assert "Raise --time" in run_files.read_events(Path())[-1]["error"]
+
+
+@pytest.mark.parametrize(("restarts", "expected"), [("2", ["7"]), ("3", [])])
+def test_a_job_whose_own_folder_is_out_of_reach_is_requeued_by_slurms_count(restarts, expected, monkeypatch):
+    def stale(path, events):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    monkeypatch.setattr(event_log, "append", stale)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", restarts)
+    assert requeued_when({}, 1, RUNNING, monkeypatch) == expected
 
 
 @pytest.mark.parametrize(
@@ -77,14 +125,13 @@ def test_with_no_requeue_left_only_a_job_that_is_being_preempted_is_requeued(cau
 
 
 def test_an_error_is_not_requeued_though_requeues_are_left(monkeypatch):
-    assert requeued_after("error", {"JobState": "RUNNING", "PreemptTime": "None"}, monkeypatch) == []
+    assert requeued_after("error", RUNNING, monkeypatch) == []
 
 
 def test_a_log_that_jobs_and_their_starts_share_gives_each_its_own_fault_and_count(monkeypatch):
-    running = {"JobState": "RUNNING", "PreemptTime": "None"}
     run_files.record(Path(), "requeued", job="6")
     causes = ["error", "hang", "lost rank", "hang"]
-    requeued = [requeued_after(cause, running, monkeypatch, "--fault-requeues", "2") for cause in causes]
+    requeued = [requeued_after(cause, RUNNING, monkeypatch, "--fault-requeues", "2") for cause in causes]
     assert requeued == [[], ["7"], ["7"], []]
 
 

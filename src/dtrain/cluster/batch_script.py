@@ -3,18 +3,22 @@
 A setting ends up in an `#SBATCH` line of a shell script. So text that could break out of its line is refused.
 """
 
+import os
 import re
 import shlex
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import submitit
+import torch
 
 from dtrain.cluster import gpu_request
 from dtrain.config.slurm import SlurmConfig
 from dtrain.config.values import flag
+from dtrain.distributed.launch import uses_gpu
 from dtrain.errors import UserError
 
 # sbatch's options that `--sbatch` may not set, because logs, requeueing and the ranks depend on them.
@@ -22,12 +26,13 @@ _RESERVED_OPTIONS = {
     "output", "error", "signal", "array", "open-mode", "time", "nodes", "ntasks", "ntasks-per-node", "wrap",
 }  # fmt: skip
 _BACKSLASH_OR_CONTROL = re.compile(r"[\\\x00-\x1f]")
+# Rank 0 holds about three files for each rank, and SLURM passes on the login shell's limit, which is usually 1,024.
+_RAISE_FILE_LIMIT = 'ulimit -Sn "$(ulimit -Hn)"'
+USUAL_CORES = 8  # for each GPU
 
 
 class ScriptedSlurmExecutor(submitit.SlurmExecutor):
-    """submitit's executor, which runs srun under `dtrain supervise`, and can show its script without SLURM."""
-
-    fault_requeues: int | None = None  # None for a job that is never requeued, and so needs no supervising
+    """submitit's executor, which can show its script without SLURM."""
 
     @classmethod
     def affinity(cls) -> int:
@@ -40,18 +45,6 @@ class ScriptedSlurmExecutor(submitit.SlurmExecutor):
             self.parameters["map_count"] = runs
         return self._make_submission_file_text(self._submitit_command_str, "")
 
-    def _make_submission_file_text(self, command: str, uid: str) -> str:
-        script = super()._make_submission_file_text(command, uid)
-        if self.fault_requeues is None:
-            return script
-        # A queued job may start after dtrain has been upgraded, so this command line is a stored format.
-        supervise = [sys.executable, "-m", "dtrain", "supervise", "--fault-requeues", str(self.fault_requeues)]
-        supervise += ["--notes", str(self.folder.parent), "--"]
-        # SLURM answers a requeue with SIGTERM. If that ended the shell, the faulty node would not be excluded.
-        outlive_sigterm = '[ -n "$(trap -p TERM)" ] || trap : TERM'
-        before, srun, after = script.rpartition("\nsrun ")
-        return f"{before}\n{outlive_sigterm}\n{shlex.join(supervise)} {srun.lstrip()}{after}"
-
 
 def tasks_per_node(slurm: SlurmConfig) -> int:
     """The number of ranks on each node. SLURM calls them tasks, and by default there is one for each GPU."""
@@ -59,14 +52,14 @@ def tasks_per_node(slurm: SlurmConfig) -> int:
 
 
 def cpus_per_task(slurm: SlurmConfig) -> int:
-    """The number of cores for each rank."""
-    default = 8 if slurm.gpus_per_node else 2
+    """The number of cores for each rank. `cores.py` chooses that of a job with GPUs, once it has seen the run."""
+    default = USUAL_CORES if slurm.gpus_per_node else 2
     return slurm.cpus_per_task or default
 
 
 def has_gpus(slurm: SlurmConfig) -> bool:
     """Whether the job asks for GPUs, by dtrain's flag or by one of sbatch's options."""
-    return bool(slurm.gpus_per_node) or gpu_request.asks_for_gpus(_parse_sbatch_options(slurm))
+    return bool(slurm.gpus_per_node) or gpu_request.asks_for_gpus(sbatch_options(slurm))
 
 
 def warning_lead(minutes: int) -> int:
@@ -85,13 +78,13 @@ def check(slurm: SlurmConfig, logs: Path) -> None:
         raise UserError(
             f"--out {str(logs.parent)!r}: SLURM cannot log to a path with %, \\ or a line break. Choose another."
         )
-    # `--setup` is not among these: its lines are shell commands, and meant to be.
+    # The lines of `--setup` are shell commands, and meant to be. The words of `--srun` are quoted.
     texts = [(name, value) for name, value in vars(slurm).items() if isinstance(value, str)]
     texts += [("sbatch", option) for option in slurm.sbatch]
     for name, text in texts:
         if _BACKSLASH_OR_CONTROL.search(text):
             raise UserError(f"{flag(name)} {text!r}: sbatch cannot take a backslash or a line break. Remove it.")
-    _parse_sbatch_options(slurm)
+    sbatch_options(slurm)
     if slurm.doctor and slurm.sweep:
         raise UserError("--doctor checks the cluster in one job, and trains nothing. Remove --sweep.")
     if slurm.local and slurm.nodes > 1:
@@ -100,7 +93,7 @@ def check(slurm: SlurmConfig, logs: Path) -> None:
         raise UserError("There is no sbatch here. Submit from a SLURM login node, or use --local or --dry-run.")
 
 
-def _parse_sbatch_options(slurm: SlurmConfig) -> dict[str, Any]:
+def sbatch_options(slurm: SlurmConfig) -> dict[str, Any]:
     """`--sbatch exclusive gres=gpu:2` as submitit takes it: `{"exclusive": True, "gres": "gpu:2"}`."""
     options: dict[str, Any] = {}
     for option in slurm.sbatch:
@@ -123,17 +116,18 @@ def slurm_executor(slurm: SlurmConfig, logs: Path, name: str) -> ScriptedSlurmEx
         logs: The folder for the batch script and the jobs' output.
         name: The job's name, unless `--job-name` gives one.
     """
-    options = _parse_sbatch_options(slurm)
+    options = sbatch_options(slurm)
     if "no-requeue" not in options:
         options.setdefault("requeue", True)
     gpus_per_node = slurm.gpus_per_node or None
     if gpu_request.asks_for_gpus(options):
         gpus_per_node = None
     cpus = cpus_per_task(slurm)
+    setup = [_RAISE_FILE_LIMIT, *slurm.setup]
+    if "no-requeue" not in options and not slurm.doctor:
+        setup += _supervising(slurm.fault_requeues, notes=logs.parent)
 
     executor = ScriptedSlurmExecutor(logs)
-    if "no-requeue" not in options and not slurm.doctor:
-        executor.fault_requeues = slurm.fault_requeues
     executor.update_parameters(
         job_name=slurm.job_name or name,
         nodes=slurm.nodes,
@@ -147,24 +141,56 @@ def slurm_executor(slurm: SlurmConfig, logs: Path, name: str) -> ScriptedSlurmEx
         constraint=slurm.constraint,
         time=slurm.time,
         signal_delay_s=warning_lead(slurm.time),
-        setup=list(slurm.setup) or None,
+        setup=setup,
         stderr_to_stdout=True,
         # From SLURM 22.05, srun does not inherit --cpus-per-task from sbatch.
-        srun_args=[f"--cpus-per-task={cpus}", "--kill-on-bad-exit=1"],
+        srun_args=[f"--cpus-per-task={cpus}", "--kill-on-bad-exit=1", *slurm.srun],
         additional_parameters=options,
     )
     return executor
 
 
+def _supervising(fault_requeues: int, notes: Path) -> list[str]:
+    """The lines that put the script's srun under `dtrain supervise`. submitit writes that srun, so they redefine it."""
+    # A queued job may start after dtrain has been upgraded, so this command line is a stored format.
+    supervise = [sys.executable, "-m", "dtrain", "supervise", "--fault-requeues", str(fault_requeues)]
+    supervise += ["--notes", str(notes), "--", "srun"]
+    # SLURM answers a requeue with SIGTERM. If that ended the shell, the faulty node would not be excluded.
+    outlive_sigterm = '[ -n "$(trap -p TERM)" ] || trap : TERM'
+    return [outlive_sigterm, f'function srun {{ {shlex.join(supervise)} "$@"; }}']
+
+
+def on_this_machine(slurm: SlurmConfig, device: str) -> SlurmConfig:
+    """The settings of a `--local` job. Unless they say otherwise, it has a rank for each GPU that it can see."""
+    if not slurm.gpus_per_node:
+        return replace(slurm, gpus_per_node=torch.cuda.device_count() if uses_gpu(device) else 0)
+    if slurm.gpus_per_node > len(_local_gpus(slurm)):
+        raise UserError(
+            f"--gpus-per-node {slurm.gpus_per_node}: CUDA_VISIBLE_DEVICES names {len(_local_gpus(slurm))} GPU(s). "
+            "Ask for fewer, or name more."
+        )
+    return slurm
+
+
+def _local_gpus(slurm: SlurmConfig) -> list[str]:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return [str(number) for number in range(slurm.gpus_per_node or torch.cuda.device_count())]
+    return listed.split(",") if listed else []
+
+
 def local_executor(slurm: SlurmConfig, logs: Path) -> submitit.LocalExecutor:
     """An executor for `--local`, which starts the job's tasks as processes on this machine."""
+    gpus = _local_gpus(slurm)
     executor = submitit.LocalExecutor(logs)
     executor.update_parameters(
         tasks_per_node=tasks_per_node(slurm),
-        gpus_per_node=slurm.gpus_per_node,
+        gpus_per_node=slurm.gpus_per_node or len(gpus),
         timeout_min=slurm.time,
         signal_delay_s=warning_lead(slurm.time),
         setup=list(slurm.setup),
         stderr_to_stdout=True,
     )
+    # submitit writes CUDA_VISIBLE_DEVICES anew from these. `update_parameters` would refuse a GPU's UUID.
+    executor.parameters["visible_gpus"] = gpus
     return executor

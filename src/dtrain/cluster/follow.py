@@ -38,4 +38,5 @@ def show_logs(job_ids: list[str], logs: Path, local: bool) -> None:
 def _any_is_going(job_ids: list[str], local: bool) -> bool:
     if local:  # a local job's id is its process's
         return any(status.is_alive(int(job_id)) for job_id in job_ids)
-    return scheduler.queue_states(job_ids) != {}  # None, for a SLURM that does not answer, counts as going
+    states = scheduler.queue_states(job_ids)
+    return states is None or any(state != "CANCELLED" for state in states.values())  # None is no answer

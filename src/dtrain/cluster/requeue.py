@@ -1,7 +1,7 @@
-"""Putting a stopped job back in SLURM's queue, when it was SLURM that stopped it.
+"""`--requeue`: the ranks' part in requeueing a job that was stopped before its run's end.
 
-A requeued job runs the same command again, and so continues from the checkpoint that the run saved as it stopped.
-A job whose ranks hang or die is requeued from its batch script instead (`supervise.py`).
+They only leave word for `dtrain supervise`. In a batch script without that, rank 0 applies the same rules itself, which
+takes `scontrol` on its node, and a launcher that lets it live long enough.
 """
 
 import os
@@ -9,30 +9,40 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
-from dtrain.cluster import scheduler
+from dtrain.cluster import restarts, scheduler
 from dtrain.commands.train import Result, train
 from dtrain.config import Config
 from dtrain.distributed import rendezvous
-from dtrain.distributed.world import place_from
+from dtrain.distributed.world import Place, place_from
 from dtrain.engine.stopping import TIME_BUDGET
-from dtrain.errors import UserError
-from dtrain.runtime.logs import log
 from dtrain.runtime.signals import last_action
-from dtrain.runtime.slurm_job import slurm_job
+from dtrain.runtime.slurm_job import Stop, is_supervised, record_stop, slurm_job
 
 _OUT_OF_TIME = ("SIGUSR1", "SIGUSR2", TIME_BUDGET)  # SLURM sends one of the signals as its warning
 
 
 def train_and_requeue(config: Config) -> Result:
-    """Every rank must call this. It trains, and with `--requeue` has rank 0 requeue a job that was cut short."""
+    """Every rank must call this. It trains, and with `--requeue` has a job that SLURM cuts short requeued."""
     job = slurm_job()
     if not (config.requeue and job):
         return train(config)
     place = place_from(os.environ)
+    if not is_supervised():
+        return _train_unsupervised(config, job, place)
+    result = train(config)
+    if result.stopped_by and place.local_rank == 0:  # on each node, since the first to leave may end the others
+        record_stop(_stop_of(result))
+    return result
 
+
+def _stop_of(result: Result) -> Stop:
+    return Stop(str(result.out.absolute()), result.stopped_by in _OUT_OF_TIME, result.steps_now)
+
+
+def _train_unsupervised(config: Config, job: str, place: Place) -> Result:
     def requeue_before_first_step() -> None:
-        if place.rank == 0:
-            _requeue_if_preempted(job, scheduler.job_fields(job))
+        if place.rank == 0 and scheduler.is_preempted(scheduler.job_fields(job)):
+            restarts.requeue_preempted(job)
 
     with last_action(requeue_before_first_step):
         result = train(config)
@@ -40,7 +50,7 @@ def train_and_requeue(config: Config) -> Result:
         return result
     try:
         if place.rank == 0:
-            _requeue_unless_cancelled(job, result)
+            restarts.requeue_after_stop(job, scheduler.job_fields(job), _stop_of(result))
     finally:
         # The others wait for rank 0. torchrun exits with 1 after a signal, so the first node to leave would have srun
         # kill rank 0 while it still talks to SLURM.
@@ -48,29 +58,3 @@ def train_and_requeue(config: Config) -> Result:
             with suppress(dist.DistError):  # the store's host has left
                 rendezvous.connect(place, when_connected=lambda store: None)
     return result
-
-
-def _requeue_if_preempted(job: str, fields: dict[str, str]) -> bool:
-    """Returns whether the job with these `job_fields` was preempted."""
-    if not scheduler.is_preempted(fields):
-        return False
-    # A job that leaves within its grace time must ask for itself. A refusal is no error: SLURM may have been first.
-    log.info(f"Requeueing job {job}.")
-    scheduler.requeue(job)
-    return True
-
-
-def _requeue_unless_cancelled(job: str, result: Result) -> None:
-    # Preemption, the time limit and `scancel` can all arrive as SIGTERM. Only SLURM knows which it was.
-    fields = scheduler.job_fields(job)
-    if _requeue_if_preempted(job, fields):
-        return
-    if result.stopped_by in _OUT_OF_TIME or fields.get("Reason") == "TimeLimit":
-        if scheduler.is_cancelled(fields):  # between the warning and the end of the step
-            return
-        if not result.steps_now:  # the next start would end the same way, for ever
-            raise UserError("The job ran out of time before its first step, so it is not requeued. Raise --time.")
-        log.info(f"Requeueing job {job}.")
-        refusal = scheduler.requeue(job)
-        if refusal:
-            raise UserError(f"SLURM refused to requeue job {job}: {refusal}. Submit it again to continue.")

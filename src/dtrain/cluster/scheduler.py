@@ -1,5 +1,6 @@
 """Talking to SLURM. It uses `squeue`, `sinfo` and `scontrol`, because clusters without accounting lack `sacct`."""
 
+import os
 import re
 import subprocess
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ from dtrain.runtime.signals import ignoring_signals
 _TIMEOUT_SECONDS = 30
 # sinfo's states of a node that can take a job, now or once it is free. `~`, `#` and `%` are stages of power saving.
 _WORKING = re.compile(r"(idle|mixed|allocated|completing|planned)[-+~#%]?")
+_ENDED = ("COMPLETED", "FAILED", "TIMEOUT", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL", "DEADLINE", "OUT_OF_MEMORY")
+_CONFIG_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 
 
 class Node(NamedTuple):
@@ -20,21 +23,31 @@ class Node(NamedTuple):
     gres: str  # such as "gpu:a100:8"
     features: frozenset[str]
 
+    @property
+    def gpus(self) -> int:
+        return sum(map(int, re.findall(r"(?:^|,)gpu:(?:[^:,]+:)?(\d+)(?=$|[,(])", self.gres)))
+
+
+def is_configured() -> bool:
+    """Whether this machine is known to belong to a cluster. Elsewhere SLURM's commands search the network for one."""
+    return "SLURM_CONF" in os.environ or any(map(os.path.exists, _CONFIG_FILES))
+
 
 def queue_states(jobs: list[str]) -> dict[str, str] | None:
     """The state of each of `jobs` that is still in the queue, such as `{"812": "PENDING"}`.
 
-    Returns None if SLURM does not answer, which says nothing about the jobs.
+    A job that has ended is left out, unless it is `CANCELLED`: SLURM remembers that for some minutes. Returns None if
+    SLURM does not answer, which says nothing about the jobs.
     """
     if not jobs:
         return {}
-    listing = _ask("squeue", "--noheader", "--array", "--format=%i %T", f"--jobs={','.join(jobs)}")
+    listing = _ask("squeue", "--noheader", "--array", "--states=all", "--format=%i %T", f"--jobs={','.join(jobs)}")
     if listing is None:
         return None
     states = {}
     for line in listing.splitlines():
         words = line.split()
-        if len(words) >= 2:
+        if len(words) >= 2 and words[1] not in _ENDED:
             states[words[0]] = words[1]
     return states
 
@@ -68,9 +81,10 @@ def node_names(node_list: str | None) -> list[str]:
     return (_ask("scontrol", "show", "hostnames", node_list) or "").split()
 
 
-def working_nodes(partition: str) -> dict[str, Node]:
-    """The nodes of `partition` that are in service, by name. Empty if SLURM does not answer."""
-    listing = _ask("sinfo", "--noheader", "--Node", f"--partition={partition}", "--format=%N|%T|%c|%m|%G|%f")
+def working_nodes(partition: str | None) -> dict[str, Node]:
+    """The nodes in service, by name, of `partition` or else of the whole cluster. Empty if SLURM does not answer."""
+    only = [f"--partition={partition}"] if partition else []
+    listing = _ask("sinfo", "--noheader", "--Node", *only, "--format=%N|%T|%c|%m|%G|%f")
     nodes = {}
     for line in (listing or "").splitlines():
         name, state, cpus, memory, gres, features = line.split("|", 5)

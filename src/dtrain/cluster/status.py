@@ -1,8 +1,8 @@
 """`dtrain status`: the state of each run in a folder. Nothing here imports torch, so the answer comes at once.
 
 A run that is killed cannot record that, so its summary says "running" for ever. Whether it really is comes from the
-lock on its folder and from SLURM's queue. The states are queued, running, finished, interrupted, failed, died and
-unknown.
+lock on its folder and from SLURM's queue. The states are queued, running, finished, interrupted, cancelled, failed,
+died and unknown.
 """
 
 import os
@@ -21,6 +21,7 @@ from dtrain.cluster.scheduler import queue_states
 from dtrain.errors import UserError
 from dtrain.runs import run_files
 from dtrain.runs.run_files import find_runs
+from dtrain.runtime.event_log import Event
 from dtrain.runtime.logs import duration
 from dtrain.runtime.tables import to_json
 
@@ -68,13 +69,15 @@ class _Run:
     is_local: bool = False
     job_has_begun: bool = True  # False while the summary is still that of a start before the submitted job
     job_error: str | None = None
+    is_cancelled: bool = False  # by its event log, which SLURM's memory of the job does not outlast
 
 
 def _read_run(folder: Path) -> _Run:
     summary = run_files.read_summary(folder)
     starts = summary.get("starts")
-    started_by_hand = _Run(folder, summary, job=starts[-1].get("job") if starts else None)
     events = run_files.read_events(folder)
+    last_job = starts[-1].get("job") if starts else None
+    started_by_hand = _Run(folder, summary, last_job, is_cancelled=_was_cancelled(last_job, events))
     submissions = [event for event in events if event["event"] == "submitted"]
     if not submissions:
         return started_by_hand
@@ -91,7 +94,22 @@ def _read_run(folder: Path) -> _Run:
         elif event["event"] == "job failed" and (failure is None or event["restart"] > failure["restart"]):
             failure = event
     error = failure["error"] if failure else None
-    return _Run(folder, summary, job, is_submitted=True, is_local=is_local, job_has_begun=has_begun, job_error=error)
+    return _Run(
+        folder,
+        summary,
+        job,
+        is_submitted=True,
+        is_local=is_local,
+        job_has_begun=has_begun,
+        job_error=error,
+        is_cancelled=_was_cancelled(job, events),
+    )
+
+
+def _was_cancelled(job: str | None, events: list[Event]) -> bool:
+    """`scontrol requeue` can bring a cancelled job back, and it then has a later start."""
+    kinds = [event["event"] for event in events if event.get("job") == job and event["event"] in ("start", "cancelled")]
+    return kinds[-1:] == ["cancelled"]
 
 
 def _state(run: _Run, queue: dict[str, str] | None) -> str:
@@ -102,6 +120,9 @@ def _state(run: _Run, queue: dict[str, str] | None) -> str:
     job_state = queue.get(run.job) if queue and run.job else None
     if run_files.is_live(run.folder):
         return "finished" if recorded == "finished" else "running"
+    if job_state == "CANCELLED" or (run.is_cancelled and job_state not in ("PENDING", "RUNNING")):
+        has_ended_before = recorded == "finished" or (recorded == "failed" and not run.is_submitted)
+        return recorded if has_ended_before else "cancelled"
     if run.job_error and job_state not in ("PENDING", "RUNNING"):  # in those it has been requeued
         return "failed"
     if run.is_local and recorded == "running" and is_alive(int(run.job or 0)):

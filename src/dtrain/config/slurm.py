@@ -51,7 +51,9 @@ class SlurmConfig:
     nodes: int = setting(1, "the number of nodes", low=1)
     gpus_per_node: int = setting(0, "the GPUs on each node", low=0)
     tasks_per_node: int | None = setting(None, "the ranks on each node (one for each GPU)", low=1)
-    cpus_per_task: int | None = setting(None, "the cores for each rank (8 with a GPU, otherwise 2)", low=1)
+    cpus_per_task: int | None = setting(
+        None, "the cores for each rank (with a GPU, what the run needs and the nodes have; otherwise 2)", low=1
+    )
     mem: str | None = setting(None, "the memory on each node, such as 200G", metavar="SIZE")
     partition: str | None = setting(None, "the partition to queue in")
     account: str | None = setting(None, "the account to charge")
@@ -63,14 +65,17 @@ class SlurmConfig:
     job_name: str | None = setting(None, "the job's name (the run's name)")
     setup: tuple[str, ...] = setting((), "shell lines to run first, such as 'module load cuda'", metavar="LINE")
     sbatch: tuple[str, ...] = setting((), "any other sbatch option", metavar="OPTION[=VALUE]")
+    srun: tuple[str, ...] = setting(
+        (), "an argument for srun, as in --srun=--container-image=IMAGE; it may be repeated", metavar="ARG"
+    )
     sweep: tuple[str, ...] = setting(
         (), "queue a run for every combination, as in lr=0.05,0.1 seed=0,1", metavar="KEY=A,B"
     )
     fault_requeues: int = setting(
-        FAULT_REQUEUES, "how often to requeue the job after a fault, such as a hang or a lost rank", low=0
+        FAULT_REQUEUES, "how often to requeue the job after a fault, such as a hang or a broken GPU", low=0
     )
     doctor: bool = setting(False, "check the job's devices and network with `dtrain doctor`, and do not train")
-    dry_run: bool = setting(False, "print the batch script, and queue nothing")
+    dry_run: bool = setting(False, "describe the run, print its batch script, and queue nothing")
     wait: bool = setting(False, "follow the log, and exit with the job's result")
     local: bool = setting(False, "run on this machine, through submitit's local executor")
 
@@ -80,9 +85,9 @@ class SuperviseConfig:
     """Requeueing"""  # the heading of `dtrain supervise`'s flags in --help
 
     fault_requeues: int = setting(
-        FAULT_REQUEUES, "how often to requeue the job after a fault, such as a hang or a lost rank", low=0
+        FAULT_REQUEUES, "how often to requeue the job after a fault, such as a hang or a broken GPU", low=0
     )
-    notes: str = setting(".", "a folder that the nodes share, where those requeues are counted", metavar="DIR")
+    notes: str = setting(".", "a folder that the nodes share, where the ranks say why they ended", metavar="DIR")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,15 +1,16 @@
-"""What a process knows of its SLURM job, and how a failing rank tells the job's batch script why.
+"""What a process knows of its SLURM job, and how the ranks tell the job's batch script why they end early.
 
-The ranks of a failing job cannot be relied on to requeue it, because srun kills them all as soon as one has exited.
-The batch script outlives them. So `dtrain supervise`, which runs there, names an event log in `LOG_VARIABLE`, and
-reads what the first rank to fail has recorded there.
+The ranks cannot be relied on to requeue their job: srun kills them all as soon as one has exited, and in a container
+they have no `scontrol`. The batch script outlives them, outside any container. So `dtrain supervise`, which runs there,
+names an event log in `LOG_VARIABLE`, and reads what the first rank to end has recorded there.
 """
 
+import errno
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import psutil
 
@@ -18,8 +19,17 @@ from dtrain.runtime import event_log
 LOG_VARIABLE = "DTRAIN_EVENT_LOG"
 
 # An error lies in the config or the code, and would come again. The others may not, so the job is requeued.
-# A "busy server" kept the step waiting for its data when the time limit came.
-Cause = Literal["error", "hang", "lost rank", "busy server"]
+Cause = Literal["error", "hang", "lost rank", "hardware fault", "storage outage"]
+# What NFS, Lustre and FUSE answer while their servers are gone.
+_OUTAGE_ERRORS = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ESHUTDOWN, errno.EHOSTDOWN)
+
+
+class Stop(NamedTuple):
+    """An orderly end of a start, before the end of its run."""
+
+    run: str  # its folder
+    is_out_of_time: bool  # by SLURM's warning or by --time-budget
+    steps: int  # that this start took
 
 
 def slurm_job() -> str | None:
@@ -55,17 +65,35 @@ def _is_batch_script(task: psutil.Process) -> bool:
     return False
 
 
+def is_outage(error: BaseException) -> bool:
+    """Whether `error` says that a file system has failed, and not that a file is missing, forbidden or too large."""
+    return isinstance(error, OSError) and error.errno in _OUTAGE_ERRORS
+
+
+def is_supervised() -> bool:
+    """Whether this process runs under `dtrain supervise`. If not, the functions below do nothing."""
+    return LOG_VARIABLE in os.environ
+
+
 def record_fault(cause: Cause, node: str = "") -> None:
     """Say why the job is failing, before any rank exits. Only the first to do so counts.
 
-    It does nothing unless the job runs under `dtrain supervise`.
-
     Args:
         cause: What went wrong.
-        node: SLURM's name for the node at fault, if that is known. The requeued job avoids that node.
+        node: SLURM's name for the node at fault, if that is known. The requeued job avoids that node. A hardware
+            fault is this node's.
     """
-    if LOG_VARIABLE not in os.environ:
-        return
-    with suppress(OSError):
-        fault = event_log.event("fault", job=slurm_job(), cause=cause, node=node)
-        event_log.append(Path(os.environ[LOG_VARIABLE]), [fault])
+    if cause == "hardware fault":
+        node = os.environ.get("SLURMD_NODENAME", "")
+    _record("fault", cause=cause, node=node)
+
+
+def record_stop(stop: Stop) -> None:
+    """Say that the run has been saved, and is not finished."""
+    _record("stopped", **stop._asdict())
+
+
+def _record(kind: str, **facts: Any) -> None:
+    if is_supervised():
+        with suppress(OSError):
+            event_log.append(Path(os.environ[LOG_VARIABLE]), [event_log.event(kind, job=slurm_job(), **facts)])
