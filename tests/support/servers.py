@@ -60,17 +60,17 @@ class Handler(BaseHTTPRequestHandler):
             return
 
         body = fault if isinstance(fault, bytes) else self._body(name)
-        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        if wanted and server.ranges:
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if wanted and server.ranges:  # like many a proxy, it ignores If-Range
             first, size = int(wanted[1]), len(body)
-            headers = self._etag_of(body)
-            body = body[first : int(wanted[2]) + 1]
+            headers = server.headers | self._etag_of(body)
+            body = body[first : int(wanted[2] or size) + 1]
             part = f"bytes {first}-{first + len(body) - 1}/{size}"
             self._send_status(206, headers | {"Content-Length": str(len(body)), "Content-Range": part})
         else:
             self._send_headers(body)
         if fault in ("cut", "stall"):
-            body = body[: len(body) // 2]
+            body = body[: (len(body) + 1) // 2]
         elif fault == "corrupt":
             body = body[:600] + b"\1\2\3" + body[603:]  # inside a tar's first member, after its 512-byte header
         server.sent.append(len(body))

@@ -72,7 +72,7 @@ def test_s3_gives_the_same_batches_and_is_asked_for_a_listing_which_shows_a_chan
         bucket = fsspec.filesystem("s3")
         bucket.mkdir("bucket")
         bucket.put(f"{packed}/", "bucket/set/", recursive=True)
-        # Under a full shuffle nothing is fetched ahead, so the forked workers have to reach S3 themselves.
+        # Under a full shuffle nothing is fetched ahead, so the forked workers have to ask for each shard.
         forked = BATCHES | {"shuffle": "full", "workers": 2, "worker_type": "processes"}
         assert_same_batches(global_batches("s3://bucket/set", **forked), global_batches(packed, **forked))
         assert len(source_of("s3://bucket/set/val-*.tar")) == 15

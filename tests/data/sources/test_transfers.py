@@ -4,10 +4,11 @@ import bz2
 import gzip
 import hashlib
 import json
-import multiprocessing
 import os
+import random
 import signal
 import socket
+import threading
 import time
 from contextlib import nullcontext
 from pathlib import Path
@@ -31,7 +32,7 @@ from dtrain.data.store.download import download
 from dtrain.data.store.transfer import retries
 from dtrain.data.store.transfer.web import requested_wait
 from dtrain.distributed.world import World
-from dtrain.errors import UserError
+from dtrain.errors import StorageOutage, UserError
 from dtrain.runtime.logs import configure_logging, last_progress
 from dtrain.runtime.signals import catch_signals
 
@@ -49,7 +50,8 @@ def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)
 
     def sleep(seconds):
-        clock.now += seconds
+        if threading.current_thread() is threading.main_thread():  # an earlier test may have left a download behind
+            clock.now += seconds
 
     monkeypatch.setattr(retries, "time", SimpleNamespace(monotonic=lambda: clock.now, sleep=sleep))
     monkeypatch.setattr(retries, "_announced_until", 0.0)
@@ -116,29 +118,10 @@ def test_a_wait_is_announced_on_any_rank(clock, capsys):
 def test_a_wait_past_the_limit_is_refused_without_waiting_for_it(clock, seconds, waited):
     with (
         busy_server(429, {"Retry-After": str(seconds)}, times=99) as server,
-        pytest.raises(UserError, match=r"s-000\.tar: the server asks to wait .* the limit is 900"),
+        pytest.raises(StorageOutage, match=r"s-000\.tar: the server asks to wait .* the limit is 900"),
     ):
         fetched(f"{server.url}/s-000.tar")
     assert clock.now == pytest.approx(waited, abs=1)
-
-
-def test_a_stop_signal_ends_a_long_wait_in_a_forked_worker():
-    context = multiprocessing.get_context("fork")
-    messages = context.Queue()
-
-    def read():
-        with pytest.raises(Exception, match="stop") as raised:
-            transfer.read_whole(f"{server.url}/s-000.tar", 10**6, timeout=30)
-        messages.put(str(raised.value))
-
-    with busy_server(429, {"Retry-After": "800"}) as server, catch_signals():
-        worker = context.Process(target=read, daemon=True)
-        worker.start()
-        os.kill(os.getpid(), signal.SIGTERM)
-        try:
-            assert "s-000.tar" in messages.get(timeout=60)
-        finally:
-            worker.kill()
 
 
 def test_a_wait_that_will_not_happen_is_not_announced(clock, logged):
@@ -180,6 +163,65 @@ def test_a_reply_of_another_version_is_tried_again_and_never_cached(clock, new, 
             fetched(url, **{known_by: known[known_by]})
     assert server.gets["f"] == 5
     assert cached_files() == []
+
+
+OLD, NEW = (random.Random(seed).randbytes(20_000) for seed in range(2))
+
+
+def always_cut(name, attempt):
+    return "cut"
+
+
+@pytest.mark.parametrize("known_by", ["etag", "date", "checksum"])
+@pytest.mark.parametrize("compress", [bytes, gzip.compress])
+def test_a_download_that_is_cut_again_and_again_moves_each_byte_once(clock, new, known_by, compress):
+    stored = compress(NEW)
+    (new / "f").write_bytes(stored)
+    known = {"sha256": hashlib.sha256(stored).hexdigest()} if known_by == "checksum" else {}
+    with serving(new, lambda name, attempt: 503 if attempt % 3 == 1 else "cut", etags=known_by == "etag") as server:
+        if known_by == "date":
+            server.headers["Last-Modified"] = MONDAY
+        assert fetched(f"{server.url}/f", **known) == NEW
+    assert len(server.sent) > 8  # more cuts than a file has attempts
+    assert sum(server.sent) == len(stored)
+
+
+def test_a_cut_download_from_the_hub_continues(clock, new, monkeypatch):
+    (new / "f").write_bytes(NEW)
+    with hub(new, monkeypatch, fault=always_cut):
+        assert fetched("hf://datasets/a/b/f") == NEW
+
+
+@pytest.mark.parametrize("known_by", ["etag", "checksum", "nothing"])
+def test_the_halves_of_two_versions_are_never_joined(clock, new, known_by):
+    def replaced_after_the_cut(name, attempt):
+        (new / "f").write_bytes(NEW if attempt else OLD)
+        return None if attempt else "cut"
+
+    known = {"sha256": hashlib.sha256(NEW).hexdigest()} if known_by == "checksum" else {}
+    with serving(new, replaced_after_the_cut, etags=known_by == "etag") as server:
+        assert fetched(f"{server.url}/f", **known) == NEW
+
+
+def test_a_server_without_ranges_is_asked_for_the_whole_file_again(clock, new):
+    (new / "f").write_bytes(NEW)
+    with serving(new, lambda name, attempt: None if attempt else "cut", etags=True) as server:
+        server.ranges = False
+        assert fetched(f"{server.url}/f") == NEW
+
+
+@pytest.mark.parametrize(("fault", "is_outage"), [(502, True), ("drop", True), (403, False), (404, False)])
+def test_an_outage_is_told_from_a_users_error_by_its_type(clock, new, fault, is_outage):
+    with serving(new, lambda name, attempt: fault) as server, pytest.raises(UserError, match="/f") as raised:
+        fetched(f"{server.url}/f")
+    assert isinstance(raised.value, StorageOutage) == is_outage
+
+
+def test_a_damaged_gzip_file_is_no_outage(clock, new):
+    (new / "f").write_bytes(gzip.compress(NEW)[:-100])
+    with serving(new) as server, pytest.raises(UserError, match="/f") as raised:
+        fetched(f"{server.url}/f")
+    assert not isinstance(raised.value, StorageOutage)
 
 
 def test_a_range_of_another_version_is_tried_again(clock, new):

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import tarfile
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +27,7 @@ from dtrain.data.sampling.sampler import split_evenly
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.store.byte_cache import Opened
 from dtrain.data.store.shard import Shard
-from dtrain.errors import BadImage
+from dtrain.errors import BadImage, UserError
 from dtrain.runtime import resources
 from dtrain.runtime.files import atomic
 from dtrain.runtime.logs import track
@@ -185,6 +186,11 @@ def write_in_workers(packer: Packer, plans: list[ShardPlan]) -> None:
     )
     try:
         list(track(pool.map(_write_in_worker, plans), len(plans), "Packing"))
+    except BrokenProcessPool:
+        raise UserError(
+            "A worker of `dtrain pack` died. If the system killed it for memory, lower --workers. "
+            "Run the same command to continue with the shards that are not done."
+        ) from None
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

@@ -65,7 +65,7 @@ class BatchLoader:
         pipeline: Turns a sample into pixels.
         size_at: Returns the images' (height, width) at a step.
         largest_size: The largest size that `size_at` returns.
-        workers: The number of threads or processes. With 0, `get` does the work and nothing is read ahead.
+        workers: The number of threads or processes. With 0, no batch is begun before it is asked for.
         worker_type: "threads", "processes" or "auto".
         forgiving: Whether an unreadable image is reported in `Raw.bad` rather than raised.
         device: Where the batches are going. They stay on the host, unless the data set is resident there.
@@ -97,7 +97,9 @@ class BatchLoader:
         self._resident = self._resident_pixels(largest_size, device)
 
         pin_memory = device.type == "cuda"
-        if workers == 0 or self._resident is not None:
+        if workers == 0 and source.is_fetched:  # the caller must stay free to give up waiting for a shard
+            self._workers: Workers = Threads(self._reader, pin_memory, count=1)
+        elif workers == 0 or self._resident is not None:
             self._workers = Workers(self._reader, pin_memory)
         elif self._uses_threads(workers, worker_type):
             self._workers = Threads(self._reader, pin_memory, workers)
@@ -110,7 +112,7 @@ class BatchLoader:
                 largest_shape=(sampler.local_batch_size, *largest_size, pipeline.channels),
                 seed=key(pipeline.seed, rank),
             )
-        self._depth = depth if self._workers.count > 0 else 1
+        self._depth = depth if workers > 0 else 1
         self._close_workers = weakref.finalize(self, self._workers.close)
 
     def _resident_pixels(self, size: Size, device: torch.device) -> torch.Tensor | None:
@@ -131,7 +133,7 @@ class BatchLoader:
             return worker_type == "threads"
         if self.pipeline.transforms:  # their many small kernels hold the GIL for much of the time
             return False
-        if self.source.is_fetched:  # threads share what is known of a transfer
+        if self.source.is_fetched:  # threads share the shards' tables
             return workers <= 4
         return workers == 1
 
@@ -154,7 +156,14 @@ class BatchLoader:
         """Return whether `get(step)` would return without waiting for a worker."""
         if self._resident is not None:
             return True
-        return step == next(iter(self._under_way), None) and self._under_way[step].job.done()
+        return step == next(iter(self._under_way), None) and self._under_way[step].job.wait(0)
+
+    def wait(self, step: int, seconds: float) -> bool:
+        """Start `step`, and wait for it, but no longer than `seconds`. Return whether `get` would not wait as well."""
+        if self._resident is not None or self._workers.count == 0 or self.ready(step):
+            return True
+        self.start(step)
+        return self._under_way[step].job.wait(seconds)
 
     def start(self, step: int) -> None:
         """Have `step` and the steps that follow it under way, and drop the work on any others."""

@@ -79,8 +79,15 @@ class Prefetcher:
                 self._staged = {following: self._stage(following)}
         return batch
 
+    def wait(self, step: int, seconds: float) -> bool:
+        """Wait for the workers and the downloads of `step`, but no longer than `seconds`. Return whether they are done.
+
+        A caller that must stay able to stop calls this until it returns True, and then `get`, which raises any error.
+        """
+        return step in self._staged or self.loader.wait(step, seconds)
+
     def close(self) -> None:
-        """Stop the workers."""
+        """Stop the workers. It does not wait for a download."""
         self.loader.close()
 
     def _stage(self, step: int) -> Batch:

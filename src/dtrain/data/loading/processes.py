@@ -17,10 +17,9 @@ import queue
 import selectors
 import struct
 import threading
-import traceback
 import warnings
 from collections import defaultdict
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
@@ -33,6 +32,8 @@ from dtrain.data.loading.ring import Ring
 from dtrain.data.loading.workers import Job, Shape, Workers, become_worker, part_of
 from dtrain.data.sampling.sampler import LocalBatch
 from dtrain.errors import UserError
+from dtrain.runtime.forks import for_another_process
+from dtrain.runtime.resources import limit_reached
 from dtrain.runtime.seeding import key, seed_global_rng
 
 _WORKER_DIED = (
@@ -71,8 +72,10 @@ class Processes(Workers):
         self._stop_once = multiprocessing.util.Finalize(None, self._stop, exitpriority=0)
         try:
             replies = [self._fork_worker(seed=key("worker", seed, number)) for number in range(count)]
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if cure := limit_reached(error):
+                raise UserError(f"Cannot start {count} --workers. {cure}") from None
             raise
         threading.Thread(target=self._collector.run, args=(replies,), name="dtrain-collector", daemon=True).start()
 
@@ -96,7 +99,7 @@ class Processes(Workers):
             try:
                 reply = pickle.dumps((slot, part, self._read_part(slot, part)))
             except BaseException as error:  # even a user's `sys.exit` is for the rank to act on
-                reply = pickle.dumps((slot, part, _for_the_rank(error)))
+                reply = pickle.dumps((slot, part, for_another_process(error)))
             replies.send_bytes(reply)
 
     def _read_part(self, slot: int, part: int) -> RowsRead:
@@ -137,17 +140,6 @@ class Processes(Workers):
         self._ticket_writer.close()
 
 
-def _for_the_rank(error: BaseException) -> BaseException:
-    """Return `error` fit for pickling, which drops its traceback, and cannot rebuild every kind of exception."""
-    where = traceback.format_exc()
-    try:
-        error = pickle.loads(pickle.dumps(error))
-    except Exception:
-        error = RuntimeError(f"{type(error).__name__}: {error}")
-    error.add_note(f"In a loader's worker:\n{where}")
-    return error
-
-
 class _JobInRing:
     """A `Job` that is rendered into a slot. The caller gets a copy, because a later batch gets that slot."""
 
@@ -167,9 +159,9 @@ class _JobInRing:
     def prepare(self) -> None:
         self._start_copy()
 
-    def done(self) -> bool:
+    def wait(self, seconds: float) -> bool:
         _, outcome = self._start_copy()
-        return outcome.done()
+        return outcome.done() or not wait([outcome], seconds).not_done
 
     def result(self) -> tuple[torch.Tensor, list[RowsRead]]:
         pixels, outcome = self._start_copy()

@@ -104,7 +104,7 @@ def eval_stream(
     if source.block_sizes is not None:  # each rank of the node holds the block that it is reading, and its next one
         source.check_room(min(len(source.block_sizes), 2 * world.local_size), "evaluation")
     batch_size = config.eval_batch_size or config.batch_size
-    if config.micro_batch_size and not config.eval_batch_size:
+    if isinstance(config.micro_batch_size, int) and not config.eval_batch_size:
         batch_size = min(batch_size, config.micro_batch_size * world.size)
     size = height_width(config.eval_image_size)
     bytes_of_rank = math.ceil(len(source) / world.size) * math.prod(size) * pipeline.channels

@@ -13,13 +13,12 @@ Threads need no copy and no fork, and decoding and resizing release the GIL. But
 it, so processes are as fast or faster.
 """
 
-import logging
 import math
 import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Protocol
 
 import numpy as np
@@ -27,8 +26,8 @@ import torch
 
 from dtrain.data.loading.reading import RowsRead, SampleReader
 from dtrain.data.sampling.sampler import LocalBatch, split_evenly
+from dtrain.data.store.fetcher import is_dismissed
 from dtrain.data.transforms import kernels
-from dtrain.runtime.logs import log
 from dtrain.runtime.resources import reuse_freed_memory
 from dtrain.runtime.signals import ignore_signals, leave_with
 
@@ -83,8 +82,8 @@ class Job(Protocol):
     def prepare(self) -> None:
         """Say that the batch is needed soon, so that what `result` has to do can be done in the background."""
 
-    def done(self) -> bool:
-        """Return whether `result` would return without waiting."""
+    def wait(self, seconds: float) -> bool:
+        """Wait for the batch, but no longer than `seconds`. Return whether `result` would now return at once."""
 
     def result(self) -> tuple[torch.Tensor, list[RowsRead]]:
         """Wait for the pixels, which nothing writes to again, and for what each part holds.
@@ -139,8 +138,8 @@ class _JobInPlace:
     def prepare(self) -> None:
         """There is nothing to copy."""
 
-    def done(self) -> bool:
-        return all(part.done() for part in self._parts)
+    def wait(self, seconds: float) -> bool:
+        return all(part.done() for part in self._parts) or not wait(self._parts, seconds).not_done
 
     def result(self) -> tuple[torch.Tensor, list[RowsRead]]:
         return self._pixels, [part.result() for part in self._parts]
@@ -155,8 +154,9 @@ class Threads(Workers):
     def __init__(self, reader: SampleReader, pin_memory: bool, count: int) -> None:
         super().__init__(reader, pin_memory)
         self.count = count
-        self._is_closed = False
-        self._executor = ThreadPoolExecutor(count, thread_name_prefix="dtrain-loader")
+        self._closed = threading.Event()
+        # Python joins these threads at exit, so after `close` none may go on waiting for a shard.
+        self._executor = ThreadPoolExecutor(count, "dtrain-loader", is_dismissed.set, (self._closed,))
         self._give_each_thread_one_core()
 
     def _give_each_thread_one_core(self) -> None:
@@ -179,7 +179,7 @@ class Threads(Workers):
         cancelled = threading.Event()
 
         def is_cancelled() -> bool:
-            return cancelled.is_set() or self._is_closed
+            return cancelled.is_set() or self._closed.is_set()
 
         futures = []
         for part in range(parts):
@@ -190,7 +190,7 @@ class Threads(Workers):
         return _JobInPlace(pixels, futures, cancelled)
 
     def close(self) -> None:
-        self._is_closed = True
+        self._closed.set()
         self._executor.shutdown(wait=False, cancel_futures=True)
 
 
@@ -207,5 +207,4 @@ def become_worker(parent: int) -> None:
     torch.set_num_threads(1)
     kernels.turn_off_threads()
     reuse_freed_memory(up_to=2**27)  # this process is dtrain's own, so its allocator may be tuned
-    log.setLevel(logging.WARNING)  # workers wait for each other's downloads all the time, and need not say so
     leave_with(parent)

@@ -13,7 +13,6 @@ import shutil
 import struct
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property
 from typing import BinaryIO, NamedTuple
 
@@ -107,6 +106,13 @@ class ByteCache:
         with using_cache(self.folder):
             return self._given_limit or (shutil.disk_usage(self.folder).free + self._room.used()) // 2
 
+    def find(self, name: str) -> Opened | None:
+        """Open the entry `name`, if it is there and whole."""
+        try:
+            return _open_if_whole(f"{self.folder}/{name}")
+        except OSError:  # `open` explains it, off this path that every sample takes
+            return None
+
     def open(self, name: str, write: Callable[[Writer], None], replaces: str = "") -> Opened:
         """Open the entry `name`. If it is missing or cut, one process on the node makes it with `write`.
 
@@ -115,10 +121,9 @@ class ByteCache:
         Raises:
             CacheError: The cache has no room, or cannot be written.
         """
+        if opened := self.find(name):
+            return opened
         path = f"{self.folder}/{name}"
-        with suppress(OSError):  # it is explained below, off this path that every sample takes
-            if opened := _open_if_whole(path):
-                return opened
         part = self.folder / f"{name}.part"
         with using_cache(self.folder), locked(part) as file:
             try:

@@ -62,7 +62,7 @@ def download(
         with (
             progress_bar(f"Fetching {locations.name_of(location)}", size) as advance,
             # A checksum says more than a version, which an upload of the same bytes may change.
-            transfer.reader(location, timeout, "" if hashes else version) as stream,
+            transfer.reader(location, timeout, "" if hashes else version, has_checksum=hashes) as stream,
         ):
             layers = [_Layer(stream, hashes, advance)]  # what arrives, and what each decompression makes of it
             while True:

@@ -17,6 +17,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from dtrain.data.store import locations, transfer
+from dtrain.data.store.blame import raise_unless_of_the_file
 from dtrain.data.store.per_rank import all_gather_shares, own_share
 from dtrain.data.store.shard import Shard
 from dtrain.distributed.world import World, once_on_each_node
@@ -72,6 +73,7 @@ def _local_statuses(paths: Sequence[str]) -> dict[str, transfer.Status]:
         except FileNotFoundError:
             raise UserError(f"The shard {path} does not exist. Check its name, or restore it.") from None
         except OSError as error:
+            raise_unless_of_the_file(error, path)
             raise UserError(f"Cannot open the shard {path}: {error.strerror}. Check its permissions.") from None
         statuses[path] = transfer.Status(found.st_size, f"{found.st_mtime_ns} {found.st_ctime_ns}")
         tick = _FINE_TICK_NS if found.st_ctime_ns % _SECOND_NS else _SECOND_NS

@@ -12,6 +12,7 @@ from dtrain.data.index.spelling import nfc
 from dtrain.data.index.table import WHOLE_FILE, Table
 from dtrain.data.sources.base import Sample, Source
 from dtrain.data.store import first_pass
+from dtrain.data.store.blame import raise_unless_of_the_file
 from dtrain.data.store.table_cache import TableCache
 from dtrain.data.transforms.decode import Stored
 from dtrain.distributed.world import World
@@ -49,6 +50,7 @@ def read_file(path: str) -> bytes:
         finally:
             os.close(descriptor)
     except OSError as error:
+        raise_unless_of_the_file(error, path)
         raise BadImage(error.strerror) from None
 
 
@@ -70,6 +72,7 @@ class OpenContainer:
         try:
             self._descriptor = open_copy(path) if open_copy else os.open(path, os.O_RDONLY)
         except OSError as error:
+            raise_unless_of_the_file(error, path)
             raise UserError(f"Cannot open {path}: {error.strerror}. Check the path and its permissions.") from None
         weakref.finalize(self, os.close, self._descriptor)
         self._version = None if open_copy else self._current_version()  # a copy in the cache never changes
@@ -78,6 +81,7 @@ class OpenContainer:
         try:
             data = os.pread(self._descriptor, size, offset)  # it moves no position, so all readers share the file
         except OSError as error:
+            raise_unless_of_the_file(error, self._path)
             raise UserError(f"Cannot read {self._path}: {error.strerror}. Check its disk.") from None
         if self._version and self._current_version() != self._version:
             raise UserError(

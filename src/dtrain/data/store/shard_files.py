@@ -20,8 +20,10 @@ from dtrain.config import DataConfig
 from dtrain.data.index.categories import Categories
 from dtrain.data.index.table import Strings
 from dtrain.data.store import locations
+from dtrain.data.store.blame import raise_unless_of_the_file
 from dtrain.data.store.byte_cache import ByteCache, Opened, Writer
 from dtrain.data.store.download import download
+from dtrain.data.store.fetcher import Fetcher
 from dtrain.data.store.measuring import is_unchanged
 from dtrain.data.store.shard import Shard, ShardFormat, ShardTable
 from dtrain.data.store.table_cache import TableCache
@@ -41,12 +43,14 @@ class ShardFiles:
 
     Attributes:
         is_copied: For each shard, whether it is read from a copy, because it is remote, compressed or unpacked.
+        fetcher: Makes those copies. None if there are none to make.
     """
 
     def __init__(self, shards: Sequence[Shard], shard_format: ShardFormat, config: DataConfig) -> None:
         self.shards = shards
         self.format = shard_format
         self.is_copied = [_is_downloaded(shard) or shard_format.unpack is not None for shard in shards]
+        self.fetcher = Fetcher(self._copy, self._keep) if any(self.is_copied) else None
         self.tables = TableCache(config.cache_dir)
         self._config = config
         self._settings = digest(*shard_format.settings)
@@ -72,21 +76,24 @@ class ShardFiles:
 
     def read(self, number: int, table: ShardTable, offset: int, size: int) -> bytes:
         """A range of the shard that its `table` names."""
-        with self.reading(number) as opened:
-            if opened.checksum != table.checksum:
-                self._index(number)  # for the next start, in case the server gives the old version to new contents
-                raise _changed(self.shards[number])
-            return os.pread(opened.descriptor, size, offset)
+        try:
+            with self.reading(number) as opened:
+                if opened.checksum != table.checksum:
+                    self._index(number)  # for the next start, in case the server gives the old version to new contents
+                    raise _changed(self.shards[number])
+                return os.pread(opened.descriptor, size, offset)
+        except OSError as error:
+            raise_unless_of_the_file(error, self.shards[number].name)
+            raise
 
     def reading(self, number: int) -> AbstractContextManager[Opened]:
         """The open shard; or its copy, which is made first if need be."""
         if not self.is_copied[number]:
             return _in_place(self.shards[number])
-        return _closing(self.copies.open(self._copy_name(number), functools.partial(self._write_copy, number)))
-
-    def keep(self, number: int) -> bool:
-        """Make the shard's copy the last that the cache evicts. Returns False if it has yet to be made."""
-        return not self.is_copied[number] or self.copies.touch(self._copy_name(number))
+        assert self.fetcher
+        while not (opened := self.copies.find(self._copy_name(number))):
+            self.fetcher.fetch(number, locations.name_of(self.shards[number].location))
+        return _closing(opened)
 
     def check(self, number: int) -> None:
         """Refuse a local shard that lacks its index's checksum. It is read only if it is new to the table cache."""
@@ -104,6 +111,12 @@ class ShardFiles:
                 "may not be its own. Restore it, or pack the data again."
             )
         note_as_checked(shard, self.tables)
+
+    def _keep(self, number: int) -> bool:
+        return not self.is_copied[number] or self.copies.touch(self._copy_name(number))
+
+    def _copy(self, number: int) -> None:
+        os.close(self.copies.open(self._copy_name(number), functools.partial(self._write_copy, number)).descriptor)
 
     def _copy_name(self, number: int) -> str:
         key = self.shards[number].cache_key
@@ -187,6 +200,7 @@ def _in_place(shard: Shard) -> Iterator[Opened]:
     try:
         descriptor = os.open(shard.location, os.O_RDONLY)
     except OSError as error:
+        raise_unless_of_the_file(error, shard.location)
         raise UserError(f"Cannot open the shard {shard.name}: {error.strerror}. Restore it.") from None
     try:
         yield Opened(descriptor, shard.size or 0)

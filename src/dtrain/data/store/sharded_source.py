@@ -13,7 +13,6 @@ from dtrain.data.index.categories import Categories
 from dtrain.data.sources.base import Sample, Source
 from dtrain.data.store import locations
 from dtrain.data.store.block_facts import BlockFacts
-from dtrain.data.store.fetcher import Fetcher
 from dtrain.data.store.per_rank import all_gather_shares, own_share
 from dtrain.data.store.reader import read_images
 from dtrain.data.store.shard import Shard, ShardFormat, ShardTable
@@ -76,7 +75,6 @@ class ShardedSource(Source):
         self._world = world
         self._listed = listed
         self._files = ShardFiles(shards, shard_format, config)
-        self._fetcher = Fetcher(self._files)
         self._scan: Scan | None = None
         self._block_facts: BlockFacts | None = None
         self._listed_facts: np.ndarray | None = None
@@ -203,7 +201,8 @@ class ShardedSource(Source):
         return self._block_facts.known(rows) if self._block_facts else None
 
     def fetch_ahead(self, blocks: Sequence[int]) -> None:
-        self._fetcher.fetch(blocks)
+        if self._files.fetcher:
+            self._files.fetcher.fetch_ahead(blocks)
 
     def check_room(self, blocks: int, purpose: str) -> None:
         if not self.is_fetched:

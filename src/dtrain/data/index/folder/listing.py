@@ -20,6 +20,7 @@ from dtrain.config import DataConfig
 from dtrain.data.index.any_path import AnyPath
 from dtrain.data.index.spelling import nfc
 from dtrain.data.index.table import Strings, is_heif_name, is_image_name
+from dtrain.data.store.blame import raise_unless_of_the_file
 from dtrain.data.store.table_cache import TableCache, is_settled
 from dtrain.errors import UserError
 from dtrain.runtime.logs import track
@@ -171,6 +172,7 @@ def _entries(folder: AnyPath) -> list[AnyEntry]:
         with os.scandir(folder) as entries:
             return sorted(entries, key=_sort_key)
     except OSError as error:
+        raise_unless_of_the_file(error, str(folder))
         raise UserError(f"Cannot list {folder}: {error.strerror}. Check the path and its permissions.") from None
 
 

@@ -2,23 +2,26 @@
 
 Each transport is a module, which is imported when it is first used: disk.py, web.py (HTTP), hub.py (`hf://`),
 buckets.py (S3, GCS and whatever else fsspec reads) and command.py (`pipe:`). It has `reader` and `status`, and where it
-can, `read_range` and `statuses_in`. retries.py tries again after a failure that may pass, and explains one that won't.
+can, `rest`, `read_range` and `statuses_in`. retries.py tries again after a failure that may pass, and explains one that
+won't. continuing.py takes up a download that was cut.
 
 Everywhere, `timeout` is the seconds to wait for a silent server, or 0 to wait for ever. A `version` is one that
 `status` gave: a reply that names another is a `Mismatch`. With "", any version will do.
 """
 
+import functools
 import glob
 import gzip
 import importlib
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from dtrain.config.redaction import is_command, redact
 from dtrain.data.store.compression import GZIP_MAGIC
 from dtrain.data.store.locations import is_hub_folder, is_remote
+from dtrain.data.store.transfer.continuing import Continuing
 from dtrain.data.store.transfer.file_status import HubFile, Status, check_version
 from dtrain.data.store.transfer.retries import Changed, Denied, Mismatch, Missing, retrying
 from dtrain.errors import UserError, format_bytes
@@ -43,16 +46,22 @@ def _transport(location: str) -> Any:
 
 
 @contextmanager
-def reader(location: str, timeout: float, version: str = "") -> Iterator[Any]:
+def reader(location: str, timeout: float, version: str = "", has_checksum: bool = False) -> Iterator[Any]:
     """Open the file as something with `read(n)`, which raises rather than ends early.
 
     This is a single attempt: use it within `retrying`. Where the reply names no version, the file must still have
-    `version` when the block ends.
+    `version` when the block ends. A connection that is cut is continued, but only where the halves of two versions
+    could not pass for one file: there is a version to compare, or the caller `has_checksum` to check.
     """
     transport = _transport(location)
-    with transport.reader(location, timeout, version) as reply:
+    with ExitStack() as connection:
+        reply = connection.enter_context(transport.reader(location, timeout, version))
         check_version(reply.version, version)
-        yield reply.stream
+        if hasattr(transport, "rest") and (reply.version or version or has_checksum):
+            open_rest = functools.partial(transport.rest, location, timeout, reply.version)
+            yield Continuing(location, reply, open_rest, connection)
+        else:
+            yield reply.stream
     if version and not reply.version:
         check_version(transport.status(location, timeout).version, version)
 

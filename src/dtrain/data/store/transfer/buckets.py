@@ -26,6 +26,14 @@ def reader(location: str, timeout: float, expected: str) -> Iterator[Reply]:
         yield Reply(file, _status_from(file.details).version if location.startswith("s3://") else "")
 
 
+@contextmanager
+def rest(location: str, timeout: float, version: str, start: int) -> Iterator[Reply]:
+    """The open file, at `start`."""
+    with reader(location, timeout, version) as reply:
+        reply.stream.seek(start)
+        yield reply
+
+
 def status(location: str, timeout: float) -> Status:
     """The file's size, and its ETag."""
     file_system, path = _file_system(location, timeout)

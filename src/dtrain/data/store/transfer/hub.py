@@ -21,7 +21,7 @@ from dtrain.data.store.locations import HUB_LOCATION
 from dtrain.data.store.transfer import web
 from dtrain.data.store.transfer.file_status import HubFile, Part, Reply, Status
 from dtrain.data.store.transfer.retries import Busy
-from dtrain.errors import UserError
+from dtrain.errors import StorageOutage, UserError
 
 _SHA256 = re.compile("[0-9a-f]{64}")
 
@@ -31,6 +31,13 @@ def reader(location: str, timeout: float, expected: str) -> Iterator[Reply]:
     """The file as a stream."""
     with web.request("GET", location, timeout, build_hf_headers(), _url(location)) as response:
         yield Reply(response.raw, _version_in(response))
+
+
+@contextmanager
+def rest(location: str, timeout: float, version: str, start: int) -> Iterator[Reply | None]:
+    """The file from `start` on."""
+    with web.request_rest(location, timeout, start, build_hf_headers(), _url(location)) as response:
+        yield Reply(response.raw, _version_in(response)) if response else None
 
 
 def read_range(location: str, start: int, count: int, timeout: float, expected: str) -> Part:
@@ -81,7 +88,7 @@ def _list(folder: str, recursive: bool) -> list[RepoFile]:
     except (UserError, Busy):
         raise
     except Exception as error:  # the library has tried again, and lets the errors of its HTTP client through
-        raise UserError(f"Cannot list {folder}: {error}. Check the connection to the hub.") from None
+        raise StorageOutage(f"Cannot list {folder}: {error}. Check the connection to the hub.") from None
 
 
 def _sha256_of(file: RepoFile) -> str | None:

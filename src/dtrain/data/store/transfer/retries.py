@@ -1,14 +1,20 @@
 """Trying again after a failure that may pass, and explaining one that will not."""
 
+import gzip
+import lzma
+import threading
 import time
+import zlib
 from collections.abc import Callable
 from typing import TypeVar
 
 from dtrain.config.redaction import redact
 from dtrain.data.store.locations import is_remote, shown
-from dtrain.errors import StoppedWaiting, UserError
+from dtrain.errors import StoppedWaiting, StorageOutage, UserError
 from dtrain.runtime.logs import duration, log, progress_bar
+from dtrain.runtime.resources import limit_reached
 from dtrain.runtime.signals import stop_was_requested
+from dtrain.runtime.slurm_job import is_outage
 
 T = TypeVar("T")
 
@@ -16,9 +22,10 @@ _WAIT_SECONDS = (0.25, 0.5, 1, 2, 4, 8, 8)  # before each further attempt
 _MOST_MISMATCHES = 3  # by then it is the file that is wrong, not the connection
 _MOST_BUSY_SECONDS = 15 * 60  # for one file, over all the waits that its server asks for
 _LEAST_BUSY_SECONDS = 1
-# After a stop signal, a wait that has this much left is seen through, so that the step can finish and be saved.
-_PATIENCE_SECONDS = 5
+_PATIENCE_SECONDS = 5  # after a stop signal, a wait that has this much left is seen through
 _POLL_SECONDS = 0.2
+# An address that is none, and a compressed file that is damaged.
+_LASTING_ERRORS = (ValueError, EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError)
 
 _announced_until = 0.0  # the end of the wait that this process last spoke of
 
@@ -56,7 +63,8 @@ def retrying(location: str, attempt: Callable[[], T]) -> T:
         Missing: At once, if there is no such file.
         Denied: At once, if access is denied.
         Changed: If what arrives is not the file that was expected.
-        UserError: At once if `attempt` raises one, and otherwise when the attempts are used up.
+        StorageOutage: If the attempts are used up on a server or a file system that is failing.
+        UserError: At once if `attempt` raises one, and otherwise for a failure that no later start would be spared.
     """
     waits = list(_WAIT_SECONDS) if is_remote(location) else []
     name = shown(location)
@@ -70,7 +78,7 @@ def retrying(location: str, attempt: Callable[[], T]) -> T:
         except Busy as busy:
             busy_seconds += busy.seconds
             if busy_seconds > _MOST_BUSY_SECONDS:
-                raise UserError(
+                raise StorageOutage(
                     f"Cannot read {name}: the server asks to wait {busy_seconds:,.0f} seconds in all ({busy}), "
                     f"and the limit is {_MOST_BUSY_SECONDS}. Run the same command again later."
                 ) from None
@@ -78,6 +86,8 @@ def retrying(location: str, attempt: Callable[[], T]) -> T:
         except FileNotFoundError:
             raise Missing(f"{name} does not exist. Check the name, and the pattern's range.") from None
         except Exception as error:  # each library has its own kinds
+            if cure := limit_reached(error):
+                raise UserError(cure) from None
             why = _without_credentials(error)
             if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
                 raise Denied(f"Access to {name} is denied ({why}). Check your credentials.") from None
@@ -87,8 +97,15 @@ def retrying(location: str, attempt: Callable[[], T]) -> T:
                     cure = "Check the file and the connection, and then run the same command again."
                     raise Changed(f"Cannot read {name}: {why}. {cure}") from None
             if not waits:
-                raise UserError(f"Cannot read {name}: {why}. Check the file and the connection.") from None
+                kind = StorageOutage if _may_pass(error, location) else UserError
+                raise kind(f"Cannot read {name}: {why}. Check the file and the connection.") from None
             time.sleep(waits.pop(0))
+
+
+def _may_pass(error: Exception, location: str) -> bool:
+    if not is_remote(location):
+        return is_outage(error)
+    return not isinstance(error, _LASTING_ERRORS) and "CERTIFICATE_VERIFY_FAILED" not in str(error)
 
 
 def _wait_for_server(name: str, busy: Busy) -> None:
@@ -107,7 +124,8 @@ def _wait_for_server(name: str, busy: Busy) -> None:
 
 
 def _give_up_if_told_to_stop(name: str, until: float) -> None:
-    if stop_was_requested() and until - time.monotonic() > _PATIENCE_SECONDS:
+    is_in_the_way = threading.current_thread() is threading.main_thread()  # any other can be left waiting
+    if is_in_the_way and stop_was_requested() and until - time.monotonic() > _PATIENCE_SECONDS:
         raise StoppedWaiting(
             f"Told to stop while waiting for the server of {name}. Run the same command to continue."
         ) from None

@@ -16,6 +16,7 @@ from dtrain.errors import UserError
 
 # A `RateLimit` item with no requests left, and the seconds until there are: `"resolvers";r=0;t=55`.
 _QUOTA_USED_UP = re.compile(r";\s*r=0\s*;\s*t=([0-9]+)")
+_CONTENT_RANGE = re.compile(r"bytes (?P<first>[0-9]+)-(?P<last>[0-9]+)/(?P<size>[0-9]+)")
 
 
 @contextmanager
@@ -23,6 +24,32 @@ def reader(location: str, timeout: float, expected: str) -> Iterator[Reply]:
     """The response's body as a stream, still compressed if the server has compressed it."""
     with request("GET", location, timeout) as response:
         yield Reply(response.raw, _version_like(expected, response.headers))
+
+
+@contextmanager
+def rest(location: str, timeout: float, version: str, start: int) -> Iterator[Reply | None]:
+    """The body from `start` on, if the server sends that and the file still has `version`."""
+    headers = {}
+    if version:
+        headers["If-Range"] = version if _is_date(version) else f'"{version}"'
+    with request_rest(location, timeout, start, headers) as response:
+        yield Reply(response.raw, _version_like(version, response.headers)) if response else None
+
+
+@contextmanager
+def request_rest(
+    location: str, timeout: float, start: int, headers: Mapping[str, str], url: str | None = None
+) -> Iterator[requests.Response | None]:
+    """A response whose body is the file from `start` to its end, or None if the server answers otherwise."""
+    try:
+        response = request("GET", location, timeout, {**headers, "Range": f"bytes={start}-"}, url)
+    except Missing:  # it may be only the range that is refused
+        yield None
+        return
+    with response:
+        sent = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
+        is_rest = sent and int(sent["first"]) == start and int(sent["last"]) + 1 == int(sent["size"])
+        yield response if is_rest else None
 
 
 def read_range(location: str, start: int, count: int, timeout: float, expected: str) -> Part:
@@ -43,15 +70,19 @@ def status(location: str, timeout: float) -> Status:
     # A partial answer has the whole size at the end of its range: `bytes 0-0/10240`.
     length = headers.get("Content-Range", headers.get("Content-Length", "")).rpartition("/")[2]
     size = int(length) if length.isdecimal() else None
-    version = etag(headers.get("ETag", "")) or headers.get("Last-Modified", "")
-    return Status(size, version, is_encoded="gzip" in headers.get("Content-Encoding", "").lower())
+    return Status(size, _version_like("", headers), is_encoded="gzip" in headers.get("Content-Encoding", "").lower())
 
 
 def _version_like(expected: str, headers: Mapping[str, str]) -> str:
-    """The reply's date if `expected` is a date, and otherwise its ETag."""
-    if expected.endswith(" GMT"):
-        return headers.get("Last-Modified", "")
-    return etag(headers.get("ETag", ""))
+    """The reply's date or its ETag, whichever `expected` is. If that is "", the ETag comes first."""
+    date, tag = headers.get("Last-Modified", ""), etag(headers.get("ETag", ""))
+    if not expected:
+        return tag or date
+    return date if _is_date(expected) else tag
+
+
+def _is_date(version: str) -> bool:
+    return version.endswith(" GMT")
 
 
 def etag(header: str) -> str:
