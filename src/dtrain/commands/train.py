@@ -3,18 +3,16 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from dtrain.commands import announce
+from dtrain.commands.result import Result, result_of
 from dtrain.commands.start import Start
 from dtrain.config import Config
 from dtrain.distributed.launch import launch
 from dtrain.engine import behaviour
-from dtrain.engine.loop import Scores
 from dtrain.engine.stopping import Coordinator
 from dtrain.engine.trainer import Trainer
 from dtrain.models.adapters import merge_adapters
@@ -27,35 +25,6 @@ from dtrain.runs.parts import refuse_settings_without_effect, restoring_rates, r
 from dtrain.runs.plan import make_plan
 from dtrain.runtime.logs import LogFile, configure_logging
 from dtrain.runtime.signals import catch_signals
-
-
-@dataclass(frozen=True)
-class Result:
-    """What `train` returns. It is the same on every rank.
-
-    Attributes:
-        status: "finished", or "interrupted" if a signal or the time budget stopped the run.
-        step: The steps done.
-        epoch: The whole epochs done.
-        val: The last validation's scores, such as `top1`, or None without a validation set.
-        best: The best validation's scores, with its `step`. If the test set stands in for validation, the last one's.
-        test: The test set's scores with the best weights, once the run has finished.
-        out: The run's folder.
-        model: The bare model. Once the run has finished, it has the best weights.
-        steps_now: The steps that this call took.
-        stopped_by: The name of the signal that interrupted the run, or "the time budget".
-    """
-
-    status: str
-    step: int
-    epoch: int
-    val: Scores | None
-    best: Scores | None
-    test: Scores | None
-    out: Path
-    model: nn.Module
-    steps_now: int = 0
-    stopped_by: str | None = None
 
 
 def train(
@@ -155,10 +124,4 @@ def train(
         announce.ending(summary, folder, plan.hidden_scores)
         if summary["status"] == "finished":
             announce.warn_if_trivial(plan, summary["best"])
-    return Result(
-        **{name: summary[name] for name in ("status", "step", "epoch", "val", "best", "test")},
-        out=folder,
-        model=plan.model,
-        steps_now=start.progress.step - steps_before,
-        stopped_by=summary.get("stopped_by"),
-    )
+    return result_of(summary, plan, folder, steps_now=start.progress.step - steps_before)

@@ -112,16 +112,16 @@ def _places_to_look(settings: Config, header: State, dataset: Dataset, world: Wo
             yield reopened
 
 
-def open_as_trained(config: Config, header: State, world: World) -> Dataset:
+def open_as_trained(config: Config, header: State, world: World, data: Any = None) -> Dataset:
     """Every rank must call this. It opens data with the labels numbered as the run of `header` numbered them."""
-    return open_dataset(config, world, head_classes=header["class_list"] or None, may_be_stored=True)
+    return open_dataset(config, world, data, head_classes=header["class_list"] or None, may_be_stored=True)
 
 
-def open_if_possible(config: Config, header: State, world: World) -> Dataset | None:
+def open_if_possible(config: Config, header: State, world: World, data: Any = None) -> Dataset | None:
     """`open_as_trained`, or None if `config` does not fit the data. Each rank tries alone, so none is left waiting."""
     dataset = None
     with suppress(UserError), quiet():
-        dataset = open_as_trained(config, header, World())
+        dataset = open_as_trained(config, header, World(), data)
     return None if world.any(dataset is None) else dataset
 
 

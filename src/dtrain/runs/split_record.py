@@ -3,7 +3,8 @@
     {"parts": {"train": PART, "val": PART, "test": PART}, "classes": HASH, "inherited": RANGES, "notes": [LINE, …]}
 
 A PART is a `StoredPart`. `inherited` has the digests that the run's parents and teacher trained on, and `notes` the
-opening lines that count what was left out. A record *without digests* has `{"fingerprints": {"train": HASH, …}}`,
+opening lines that count what was left out. `groups`, if present, has the digests of the training set's groups.
+A record *without digests* has `{"fingerprints": {"train": HASH, …}}`,
 and its split was drawn blind to copies. With `may_be_misread`, other fingerprints are no proof that its data changed.
 """
 
@@ -19,7 +20,7 @@ from dtrain.data.sources.base import Source
 from dtrain.data.sources.view import View
 from dtrain.distributed.world import World
 from dtrain.runs.dataset import Dataset, Part
-from dtrain.runtime.seeding import digest
+from dtrain.runtime.seeding import digest, key
 
 Record = Mapping[str, Any]
 NOT_LOOKED_FOR = "copies were not looked for"
@@ -209,7 +210,13 @@ def make_record(dataset: Dataset, parts: Mapping[str, StoredPart], inherited: Ra
         "classes": digest(*dataset.task.class_names),
         "inherited": inherited.stored(),
         "notes": list(notes),
+        "groups": Ranges.of(group_digests(dataset.splits["train"])).stored(),
     }
+
+
+def group_digests(source: Source) -> np.ndarray:
+    """uint64 [groups], a digest of each of `source.groups.names`. A checkpoint should name no patient."""
+    return np.array([key("group", name) for name in source.groups.names] if source.groups else [], np.uint64)
 
 
 def parts_in(record: Record) -> dict[str, StoredPart]:
