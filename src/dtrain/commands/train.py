@@ -120,7 +120,8 @@ def train(
             summary = start.conclude(loop)
 
         merge_adapters(plan.model)
-        parents.note_handed_out(plan.model, folder, header)
+        best = summary["best"] if summary["status"] == "finished" else None
+        parents.note_handed_out(plan.model, folder, header, (best or summary)["step"])
         announce.ending(summary, folder, plan.hidden_scores)
         if summary["status"] == "finished":
             announce.warn_if_trivial(plan, summary["best"])

@@ -116,12 +116,19 @@ class Progress:
         self.val = val
         if not self._plan.picks_best:
             return self.take_last_as_best()
-        if self._plan.best_by.is_better(val, self.best):
+        if self._plan.best_by.is_better(val, self.best) or self._wins_tie(val):
             self.best = val | {"step": self.step}
             self.stalls = 0
             return True
         self.stalls += 1
         return False
+
+    def _wins_tie(self, val: dict[str, float]) -> bool:
+        """On a small validation set a probe's score is often only equalled. The lower loss then decides."""
+        if not (self._plan.config.probe and self.best):
+            return False
+        is_better = self._plan.best_by.is_better
+        return is_better(val, None) and not is_better(self.best, val) and val["loss"] < self.best["loss"]
 
     def take_last_as_best(self) -> bool:
         """Let the latest validation stand, whatever its scores. Returns False if its loss is not finite."""

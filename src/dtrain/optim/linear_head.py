@@ -19,7 +19,8 @@ FOLDS = 5
 _ENOUGH_IN_ONE_FOLD = 2000  # with so many samples, the other folds need not have their turn
 _DECAYS = [0.1 / 4**power for power in range(12)]  # for features whose variances add up to 1
 _MOST_ITERATIONS = 200
-_TYPICAL_CURVATURE = 0.01  # of the loss in a logit, near a good fit. It changes only how soon L-BFGS gets there.
+_ROUGH, _FINE = 1e-5, 1e-12  # a fit ends when the loss falls by less: in cross-validation, and for the head itself
+_TYPICAL_CURVATURE = 0.003  # of the loss in a logit, near a good fit. It changes only how soon L-BFGS gets there.
 _ROWS_AT_ONCE = 8192
 
 
@@ -108,7 +109,8 @@ class _Objective:
         layer = layer.to(self._dtype).requires_grad_()
         sums = torch.zeros(layer.numel() + 1, dtype=torch.float64, device=layer.device)
         for rows in (rows for fold in folds for rows in self._rows[fold] if len(rows)):
-            features, labels = self._samples.features[rows].to(layer), self._samples.labels[rows].to(layer.device)
+            features = self._samples.features[rows].to(layer.device).to(self._dtype)
+            labels = self._samples.labels[rows].to(layer.device)
             labels = labels.to(self._dtype) if labels.is_floating_point() else labels
             total = self._loss(torch.addmm(layer[-1], features, layer[:-1]), labels) * len(rows)
             sums[0] += total.detach()
@@ -132,12 +134,13 @@ def _cross_validated(objective: _Objective) -> LinearHead:
     for decay in _DECAYS if len(filled) > 1 else ():
         held_out = 0.0
         for fold in turns:
-            weights[fold] = solver.minimise(weights[fold], decay, [other for other in filled if other != fold])
+            others = [other for other in filled if other != fold]
+            weights[fold] = solver.minimise(weights[fold], decay, others, _ROUGH)
             held_out += objective.ask(solver.to_layer @ weights[fold], [fold])[0].item()
         if not held_out < lowest:
             break
         lowest, chosen, start = held_out, decay, weights[turns[0]]
-    layer = (solver.to_layer @ solver.minimise(start, chosen, filled)).cpu()
+    layer = (solver.to_layer @ solver.minimise(start, chosen, filled, _FINE)).cpu()
     return LinearHead(layer[:-1].T, layer[-1], chosen)
 
 
@@ -157,12 +160,12 @@ class _Solver:
         self.to_layer[-1, :-1] = -objective.mean @ components
         self._variances = torch.cat([variances.clamp(min=0) / total_variance, variances.new_ones(1)])[:, None]
 
-    def minimise(self, start: Tensor, decay: float, folds: Sequence[int]) -> Tensor:
+    def minimise(self, start: Tensor, decay: float, folds: Sequence[int], tolerance: float) -> Tensor:
         """The weights with the lowest loss on `folds`, plus `decay` times half the sum of their squares."""
         scales = (_TYPICAL_CURVATURE * self._variances + decay).rsqrt()
         scaled = (start / scales).contiguous()
         lbfgs = torch.optim.LBFGS(
-            [scaled], max_iter=_MOST_ITERATIONS, history_size=10, tolerance_change=1e-9, line_search_fn="strong_wolfe"
+            [scaled], max_iter=_MOST_ITERATIONS, tolerance_change=tolerance, history_size=10, line_search_fn="strong_wolfe"
         )
 
         def loss_with_gradient() -> Tensor:

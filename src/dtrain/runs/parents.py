@@ -120,11 +120,12 @@ def were_left_by(folder: Path, weights: Outline) -> bool:
     return False
 
 
-def note_handed_out(model: nn.Module, run: str | os.PathLike[str], header: State) -> None:
-    """Remember that the caller gets `model` with the weights of `run`, and may train it on."""
+def note_handed_out(model: nn.Module, run: str | os.PathLike[str], header: State, step: int | None = None) -> None:
+    """Remember that the caller gets `model` with the weights of `run`, those of `step`, and may train it on."""
     config = header["config"]
     matrices = _matrices_of(model)
-    if config["freeze_backbone"] or config.get("backbone_lr_scale") == 0:
+    is_a_probe = (header["step"] if step is None else step) == 0
+    if is_a_probe or config["freeze_backbone"] or config.get("backbone_lr_scale") == 0:
         matrices = dict(list(matrices.items())[-1:])  # the head's
     for name, numbers in matrices.items():
         is_untrained = name in header["starting_weights"] and are_alike({name: numbers}, header["starting_weights"])
