@@ -39,7 +39,7 @@ class LinearProbe:
         self._scored: list[tuple[Tensor, Tensor]] = []
         self.reports_knn = not plan.total_steps and plan.task.label_form == "class"
 
-    def fit_head(self, run_model: RunModel, may_stop: Callable[[], None]) -> None:
+    def fit_head(self, run_model: RunModel, may_stop: Callable[[], object]) -> None:
         """Overwrite the model's head. `may_stop` is a collective, which raises if the ranks agree to stop."""
         plan, task = self._plan, self._plan.task
         samples = self._training_samples(run_model)

@@ -43,7 +43,7 @@ def fit_linear_head(
     outputs: int,
     loss: Callable[[Tensor, Tensor], Tensor],
     world: World,
-    may_stop: Callable[[], None] = lambda: None,
+    may_stop: Callable[[], object] = lambda: None,
 ) -> LinearHead:
     """Every rank must call this, and gets the same head.
 
@@ -77,7 +77,7 @@ class _Objective:
         outputs: int,
         loss: Callable[[Tensor, Tensor], Tensor],
         world: World,
-        may_stop: Callable[[], None],
+        may_stop: Callable[[], object],
     ) -> None:
         self._samples, self._loss, self._world, self._may_stop = samples, loss, world, may_stop
         self._shape = samples.features.shape[1] + 1, outputs
