@@ -1,14 +1,13 @@
-"""What the loader and the stop flags cost the thread that launches a step. Run nothing else meanwhile.
+"""What the loader costs the thread that launches a step. Run nothing else meanwhile.
 
-    python benchmarks/host.py [--baseline OTHER/src] [--photos FOLDER] [--only batches stalls flags decoding]
+    python benchmarks/host.py [--baseline OTHER/src] [--photos FOLDER] [--only batches stalls decoding]
 
 A sleep stands in for the device, so no GPU is needed, and neither the transfer to one nor the launch of the kernels
-that normalise a batch is counted. Each figure is taken in a fresh process, through `dtrain.Loader` or `dtrain.train`,
+that normalise a batch is counted. Each figure is taken in a fresh process, through `dtrain.Loader`,
 so `--baseline` can put any other version's source beside this one.
 
     batches    the time of a batch with 16 worker processes, on the step's thread and on the rank's other threads
     stalls     the share of the time spent waiting for data, when one read in 2,000 takes 200 ms
-    flags      the time that a step spends on the ranks' agreement to stop, on real ranks
     decoding   the CPU time of an image in all processes, for the JPEGs in --photos
 """
 
@@ -29,7 +28,6 @@ from pathlib import Path
 import numpy as np
 import psutil
 import torch
-import torch.distributed as dist
 from measuring import interleaved
 
 import dtrain
@@ -139,76 +137,12 @@ def measure_decoding(arguments):
     return {"JPEGs to 224 px on 2 workers: CPU time of an image (ms)": 1000 * seconds / (steps * batch_size)}
 
 
-class SleepingNet(torch.nn.Module):
-    """Its forward pass takes 5 ms and its backward pass 10 ms, without using a core."""
-
-    def __init__(self):
-        super().__init__()
-        self.head = torch.nn.Linear(3, 10)
-
-    def forward(self, images):
-        time.sleep(0.005)
-        logits = self.head(images.mean((2, 3)))
-        if logits.requires_grad:
-            logits.register_hook(lambda gradient: time.sleep(0.01))
-        return logits
-
-
-class FlagClock:
-    """Takes the place of `dist.all_reduce`, and times each MAX over a few integers, which is how flags travel."""
-
-    def __init__(self):
-        self.seconds = []  # for each one: starting it, and waiting for it
-        self._all_reduce = dist.all_reduce
-
-    def __call__(self, tensor, op=dist.ReduceOp.SUM, group=None, async_op=False):
-        began = time.perf_counter()
-        transfer = self._all_reduce(tensor, op, group=group, async_op=async_op)
-        if op != dist.ReduceOp.MAX or tensor.dtype != torch.int64:
-            return transfer
-        self.seconds.append(time.perf_counter() - began)
-        if async_op:
-            return TimedTransfer(transfer, self.seconds)
-        return None
-
-
-class TimedTransfer:
-    """Adds the time of its `wait` to its own entry of `seconds`, the latest when it is made."""
-
-    def __init__(self, transfer, seconds):
-        self._transfer = transfer
-        self._seconds = seconds
-        self._number = len(seconds) - 1
-
-    def wait(self):
-        began = time.perf_counter()
-        self._transfer.wait()
-        self._seconds[self._number] += time.perf_counter() - began
-
-
-def measure_flags(_arguments):
-    """Every rank must call this."""
-    steps = 300
-    dist.all_reduce = clock = FlagClock()
-    ranks = int(os.environ["WORLD_SIZE"])
-    settings = {"image_size": 8, "num_classes": 10, "batch_size": 4 * ranks, "workers": 0, "cache": "none"}
-    dtrain.train(dtrain.Config(steps=steps, device="cpu", out="run", **settings), model=SleepingNet(), data=Blanks(8))
-    in_steps = clock.seconds[-steps + WARM_UP_STEPS :]  # there is one in each step, and a few before the first
-    return {
-        f"stop flags on {ranks} ranks: mean time of a step (ms)": 1000 * statistics.mean(in_steps),
-        f"stop flags on {ranks} ranks: median time of a step (ms)": 1000 * statistics.median(in_steps),
-    }
-
-
-PARTS = {"batches": measure_batches, "stalls": measure_stalls, "flags": measure_flags, "decoding": measure_decoding}
+PARTS = {"batches": measure_batches, "stalls": measure_stalls, "decoding": measure_decoding}
 
 
 def in_fresh_process(part, source, arguments):
     """Measure one part with the dtrain in the folder `source`. Return its rows."""
-    command = [sys.executable]
-    if part == "flags":
-        command += ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={arguments.ranks}"]
-    command += [str(Path(__file__).resolve()), "--measure", part]
+    command = [sys.executable, str(Path(__file__).resolve()), "--measure", part]
     if arguments.photos:
         command += ["--photos", str(arguments.photos.resolve())]
     with tempfile.TemporaryDirectory() as folder:
@@ -238,14 +172,11 @@ def main():
     parser.add_argument("--baseline", type=Path, help="the folder that holds another version's dtrain package")
     parser.add_argument("--photos", type=Path, help="CLASS/*.JPEG; without it, decoding is left out")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--ranks", type=int, default=2, help="for the flags")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--measure", choices=PARTS, help=argparse.SUPPRESS)  # in the fresh process
     arguments = parser.parse_args()
     if arguments.measure:
-        rows = PARTS[arguments.measure](arguments)
-        if os.environ.get("RANK", "0") == "0":
-            Path("rows.json").write_text(json.dumps(rows))
+        Path("rows.json").write_text(json.dumps(PARTS[arguments.measure](arguments)))
         return
 
     sources = {"dtrain": Path(__file__).resolve().parents[1] / "src"}

@@ -10,6 +10,7 @@ rank 1's message stands for that of every later rank. A third process plays thos
 join and answer in the hang with dtrain's own code.
 
 Only calls from Python are counted. That leaves out the gradients, and what gloo and NCCL do to connect the ranks.
+A collective counts once, however many ranks pass it on. `agreement.py` measures that.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import io
 import json
 import multiprocessing
 import os
+import pickle
 import shutil
 import socket
 import sys
@@ -37,7 +39,7 @@ from PIL import Image
 import dtrain
 from dtrain.data.index.formats import open_source
 from dtrain.data.store import first_pass
-from dtrain.distributed import gloo_network, hang_report, rendezvous
+from dtrain.distributed import gloo_network, hang_report, rendezvous, tree
 from dtrain.distributed.world import Place, World
 from dtrain.engine.loop import Loop
 
@@ -95,33 +97,23 @@ def count_store_calls(tally):
 def simulate_collectives(tally, size):
     """Run each collective between the two real ranks, and count the bytes that it would hold among `size`."""
 
-    def count(*tensors):
+    def count(message_bytes):
         tally.add("collectives")
-        tally.add("bytes", sum(tensor.nbytes for tensor in tensors))
+        tally.add("bytes", message_bytes)
 
     def of_one_tensor(original, tensor, *arguments, **options):
-        count(tensor)
+        count(tensor.nbytes)
         return original(tensor, *arguments, **options)
 
-    def of_a_row_for_each_rank(collective, own, rows):
-        count(own, *rows or ())
-        collective(rows and rows[:2])
-        for row in (rows or ())[2:]:
-            row.copy_(rows[1])
+    def all_reduce(original, own, combine, rank, _size, group):
+        count(own.nbytes)
+        return original(own, combine, rank, 2, group)
 
-    def gather(original, own, rows, **options):
-        of_a_row_for_each_rank(lambda real_rows: original(own, real_rows, **options), own, rows)
-
-    def all_gather(original, rows, own, **options):
-        of_a_row_for_each_rank(lambda real_rows: original(real_rows, own, **options), own, rows)
-
-    def all_gather_object(original, values, own, **options):
-        real_values = [None, None]
-        bytes_before = tally.counts[tally.phase]["bytes"]
-        original(real_values, own, **options)
-        bytes_of_a_row = (tally.counts[tally.phase]["bytes"] - bytes_before) // 3  # its own, and the two ranks'
-        tally.add("bytes", bytes_of_a_row * (size - 2))
-        values[:] = real_values + real_values[1:] * (size - 2)
+    def gather(original, own, rank, _size, group):
+        values = original(own, rank, 2, group)
+        values += values[1:] * (size - 2)
+        count(sum(len(pickle.dumps(value)) for value in values or [own]))
+        return values
 
     def gather_rows(original, own, rank_of_row, world):
         """The images are all alike, so the real ranks' rows can stand for those of the others, however many."""
@@ -129,11 +121,10 @@ def simulate_collectives(tally, size):
         return np.resize(np.concatenate(shares), (len(rank_of_row), own.shape[1])) if shares else own[:0]
 
     for module in (dist, dist.distributed_c10d):  # the collectives of objects look in the second
-        for name in ("all_reduce", "broadcast", "send", "recv"):
+        for name in ("all_reduce", "broadcast"):
             wrap(module, name, of_one_tensor)
-        wrap(module, "gather", gather)
-        wrap(module, "all_gather", all_gather)
-    wrap(dist, "all_gather_object", all_gather_object)
+    wrap(tree, "all_reduce", all_reduce)
+    wrap(tree, "gather", gather)
     wrap(first_pass, "_gather", gather_rows)
     wrap(
         dist, "init_process_group", lambda original, *words, **options: original(*words, **options | {"world_size": 2})
@@ -169,8 +160,7 @@ def be_real_rank(rank, size, batch_size):
 
     def step(original, loop, *arguments):
         nonlocal steps_taken
-        # The first step still belongs to the start: the ranks take it for a long one, and ask each other twice.
-        if steps_taken == 2:
+        if steps_taken == 2:  # the first steps still belong to the start
             tally.phase = "step"
         if steps_taken == 2 + STEPS:
             tally.phase = "hang"

@@ -41,6 +41,8 @@ def test_ranks_pass_on_findings_files_and_a_state_without_copies_of_it():
     assert of_each("merged") == [{"one": 1, "two": 2}] * 3
     assert of_each("gathered") == [["", "x", "xx"], [], []]
     assert of_each("delivered") == [None, None, "rank 1's file"]
+    assert of_each("sum") == [[3, 111]] * 3
+    assert of_each("after a column's broadcast") == [[[rank, 0], [rank, 0]] for rank in range(3)]
     assert of_each("state is equal") == [True] * 3
     assert of_each("strides") == [[12, 1, 6, 3]] * 3  # channels last
     assert max(of_each("growth in states")) < 1.3

@@ -34,7 +34,12 @@ def be_rank(rank):
         "merged": world.merge([{}, {"one": 1}, {"two": 2}][rank]),
         "gathered": world.gather("x" * rank),
         "delivered": world.deliver(lambda: f"rank {rank}'s file", source=1, is_wanted=rank == 2),
+        "sum": world.all_reduce(torch.tensor([1, 10**rank])).tolist(),
     }
+    whole = torch.full((2, 2), rank)
+    world.broadcast_tensors([whole[:, 1]])
+    got["after a column's broadcast"] = whole.tolist()
+
     state = broadcast_state(small_state() if rank == 1 else None, 1, world)
     got["state is equal"] = repr(state) == repr(small_state())
     got["strides"] = state["weight"].stride()
