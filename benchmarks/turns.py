@@ -11,36 +11,28 @@ import os
 import signal
 import time
 from contextlib import suppress
-from typing import NamedTuple
 
 import psutil
 
 
-class Turn(NamedTuple):
-    """What one image cost in a turn."""
-
-    wall_seconds: float
-    cpu_seconds: float  # of all the loader's processes and threads, in the kernel too
-
-
 class Contender:
-    """A loader in a forked process. The process that forks it should have started no threads.
+    """A loader in a forked process, on one core. The process that forks it should have started no threads.
 
     Args:
         make: Returns an endless iterator of batches.
         batches: How many make a turn.
-        cores: The numbers of the cores that it may use.
     """
 
-    def __init__(self, make, batches, cores):
+    def __init__(self, make, batches):
         context = multiprocessing.get_context("fork")
         self._results, sender = context.Pipe(duplex=False)
-        self._process = context.Process(target=_take_turns, args=(make, batches, cores, sender))
+        self._process = context.Process(target=_take_turns, args=(make, batches, sender))
         self._process.start()
         sender.close()
-        self._wait_for_turn()  # the first holds its start and its compilation, and does not count
+        self._wait_for_turn()  # the first does not count
 
     def take_turn(self):
+        """Return its images per second of CPU time: that of all its processes and threads, in the kernel too."""
         os.killpg(self._process.pid, signal.SIGCONT)
         return self._wait_for_turn()
 
@@ -59,20 +51,20 @@ class Contender:
         self._process.join()
 
 
-def _take_turns(make, batches, cores, results):
+def _take_turns(make, batches, results):
     os.setpgid(0, 0)  # so that a signal to the group reaches its workers too
-    os.sched_setaffinity(0, cores)
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     loader = make()
     images = batches * len(next(loader))
-    for _ in itertools.islice(loader, batches):  # one that keeps its images ends its workers after a pass
+    for _ in itertools.islice(loader, batches):  # it starts, and compiles, and its files come into memory
         pass
-    clocks = [_cpu_clock(process.pid) for process in (psutil.Process(), *psutil.Process().children(recursive=True))]
+    workers = psutil.Process().children(recursive=True)
+    clocks = [_cpu_clock(process.pid) for process in (psutil.Process(), *workers)]
     while True:
-        began, cpu_before = time.perf_counter(), sum(map(time.clock_gettime, clocks))
+        before = sum(map(time.clock_gettime, clocks))
         for _ in itertools.islice(loader, batches):
             pass
-        wall, cpu = time.perf_counter() - began, sum(map(time.clock_gettime, clocks)) - cpu_before
-        results.send(Turn(wall / images, cpu / images))
+        results.send(images / (sum(map(time.clock_gettime, clocks)) - before))
         os.killpg(0, signal.SIGSTOP)
 
 
