@@ -165,7 +165,9 @@ def measure(contest, rounds, missing):
         contenders = {}
         for name, make in (contest.ours | contest.theirs).items():
             if name not in missing:
-                contenders[name] = stack.enter_context(closing(Contender(partial(make, job), contest.batches))).take_turn
+                contender = Contender(partial(make, job), contest.batches)
+                stack.callback(contender.close)
+                contenders[name] = contender.take_turn
         return interleaved(contenders, rounds)
 
 

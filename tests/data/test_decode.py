@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from support.images import encoded, picture
+from support.jpeg_crops import resized_crop
 
 import dtrain
 from dtrain.cli.main import run
@@ -108,8 +109,8 @@ def test_a_partial_decode_gives_pillows_pixels(height, width, subsampling, progr
     assert found.shape == expected.shape
     top, left = (data.draw(st.integers(0, side - 1)) for side in expected.shape[:2])
     size = tuple(data.draw(st.integers(1, side - at)) for side, at in zip(expected.shape, (top, left), strict=False))
-    crop = geometry.resized_crop(found, Box(top, left, *size), size, "bilinear")
-    assert np.array_equal(crop[0].permute(1, 2, 0), expected[top : top + size[0], left : left + size[1]])
+    crop = resized_crop(found, Box(top, left, *size), size, "bilinear")
+    assert np.array_equal(crop, expected[top : top + size[0], left : left + size[1]])
 
 
 def psnrs(files, crops):
@@ -121,9 +122,9 @@ def psnrs(files, crops):
             box = geometry.random_box(full.height, full.width, (0.08, 1), (3 / 4, 4 / 3), rng.random(22))
             crop = full.crop((box.left, box.top, box.left + box.width, box.top + box.height))
             for interpolation, found in errors.items():
-                ours = geometry.resized_crop(open_picture(file, 3), box, (224, 224), interpolation)[0].permute(1, 2, 0)
+                ours = resized_crop(open_picture(file, 3), box, (224, 224), interpolation)
                 theirs = np.array(crop.resize((224, 224), Image.Resampling[interpolation.upper()]), float)
-                found.append(np.mean((ours.numpy() - theirs) ** 2) + 1e-9)
+                found.append(np.mean((ours - theirs) ** 2) + 1e-9)
     return [10 * np.log10(255**2 / np.array([np.mean(found), max(found)])) for found in errors.values()]
 
 
@@ -176,7 +177,7 @@ def test_damage_gives_pixels_or_a_bad_image(name, changes):
 def test_decoded_pixels_are_not_overwritten_by_the_next_image():
     red, grey = (encoded(flat("RGB", colour), "JPEG", quality=98) for colour in (RED, GREY))
     whole = decode(red)
-    crop = geometry.resized_crop(open_picture(red, 3), Box(0, 0, 16, 16), (16, 16), "bilinear")
-    geometry.resized_crop(open_picture(grey, 3), Box(0, 0, 16, 16), (16, 16), "bilinear")
+    crop = resized_crop(open_picture(red, 3), Box(0, 0, 16, 16), (16, 16), "bilinear")
+    resized_crop(open_picture(grey, 3), Box(0, 0, 16, 16), (16, 16), "bilinear")
     assert whole[0, 0].tolist() == pytest.approx(RED, abs=3)
-    assert crop[0, :, 0, 0].tolist() == pytest.approx(RED, abs=3)
+    assert crop[0, 0].tolist() == pytest.approx(RED, abs=3)

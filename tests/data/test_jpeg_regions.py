@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from support.images import encoded, picture
+from support.jpeg_crops import resized_crop
 
 from dtrain.data.transforms import geometry, jpeg, jpeg_regions, seekable
 from dtrain.data.transforms.resampling import Box
@@ -83,8 +84,8 @@ def test_a_crop_has_the_pixels_of_pillows_whole_decode(
     for variant in (file, with_index(file), file + file):
         opened = jpeg.parse(variant)
         box = draw_box(data, *expected.shape[:2])
-        crop = geometry.resized_crop(opened, box, box[2:], "bilinear")
-        assert np.array_equal(crop[0].permute(1, 2, 0), box.of(expected))
+        crop = resized_crop(opened, box, box[2:], "bilinear")
+        assert np.array_equal(crop, box.of(expected))
 
 
 @settings(max_examples=50)
@@ -98,7 +99,7 @@ def test_every_sampling_at_every_scale_gives_a_whole_decodes_pixels(
         whole = jpeg.parse(plain).decode(reduction=reduction)
         for file in (plain, marked, with_index(marked)):
             box = draw_box(data, *whole.shape[:2])
-            assert np.array_equal(jpeg.parse(file).decode_box(box, reduction), box.of(whole))
+            assert np.array_equal(jpeg.parse(file).cut(box, reduction).decode(), box.of(whole))
 
 
 @pytest.mark.parametrize(
@@ -112,7 +113,7 @@ def test_every_sampling_at_every_scale_gives_a_whole_decodes_pixels(
     ],
 )
 def test_only_the_tiles_under_a_box_are_decoded(decoded_sizes, markers, size):
-    jpeg.parse(photo(400, 480, **markers)).decode_box(Box(200, 200, 30, 30))
+    jpeg.parse(photo(400, 480, **markers)).cut(Box(200, 200, 30, 30)).decode()
     assert decoded_sizes == [size]
 
 
@@ -120,10 +121,10 @@ def test_an_index_spares_the_search_and_one_that_is_stale_is_ignored(jpegtran, m
     file, box = seekable.rewrite(photo(320, 320)), Box(100, 100, 50, 50)
     stale = jpegtran(file, "-copy", "all", "-flip", "horizontal", "-restart", "2B")
     assert jpeg.parse(stale).layout.index_span
-    assert np.array_equal(jpeg.parse(stale).decode_box(box), box.of(upright_by_pillow(stale)))
+    assert np.array_equal(jpeg.parse(stale).cut(box).decode(), box.of(upright_by_pillow(stale)))
     assert decoded_sizes[-1] == (64, 64)
     monkeypatch.delattr(jpeg_regions, "_searched_lengths")
-    assert np.array_equal(jpeg.parse(file).decode_box(box), box.of(upright_by_pillow(file)))
+    assert np.array_equal(jpeg.parse(file).cut(box).decode(), box.of(upright_by_pillow(file)))
 
 
 @pytest.mark.parametrize("indexed", [False, True])
@@ -132,7 +133,7 @@ def test_a_lost_interval_is_noticed_even_outside_the_crop(indexed):
     file = with_index(file) if indexed else file
     opened = jpeg.parse(file[:-3000] + file[-2000:])
     with pytest.raises(BadImage, match="lost some"):
-        opened.decode_box(Box(100, 0, 50, 50))
+        opened.cut(Box(100, 0, 50, 50)).decode()
 
 
 def test_damage_within_an_interval_is_noticed_under_the_crop():
@@ -140,7 +141,7 @@ def test_damage_within_an_interval_is_noticed_under_the_crop():
     marker = file.index(b"\xff\xd0", len(file) // 2)
     damaged = file[: marker - 100] + file[marker:]
     with pytest.raises(BadImage, match="lost some"):
-        jpeg.parse(damaged).decode_box(Box(120, 0, 100, 320))
+        jpeg.parse(damaged).cut(Box(120, 0, 100, 320)).decode()
 
 
 @pytest.mark.parametrize("interval", [0, 2])
@@ -150,13 +151,13 @@ def test_a_fatal_error_after_a_warning_does_not_give_the_last_images_pixels(inte
     # The scan's header names Huffman tables that the file lacks, and ends in zeros, which libjpeg warns of first.
     damaged = file[: scan + 6] + b"\xaa" + file[scan + 7 : scan + 11] + bytes(3) + file[scan + 14 :]
     with pytest.raises(BadImage):
-        jpeg.parse(damaged).decode_box(Box(100, 100, 50, 50))
+        jpeg.parse(damaged).cut(Box(100, 100, 50, 50)).decode()
 
 
 def test_damage_that_looks_like_a_frame_header_gives_pixels_or_a_bad_image():
     file = photo(320, 320, restart_marker_blocks=2)
     with suppress(BadImage):
-        crop = jpeg.parse(file[:-900] + b"\xff\xc2\x00\x03" + file[-900:]).decode_box(Box(100, 100, 50, 50))
+        crop = jpeg.parse(file[:-900] + b"\xff\xc2\x00\x03" + file[-900:]).cut(Box(100, 100, 50, 50)).decode()
         assert crop.shape == (50, 50, 3)
 
 
@@ -166,9 +167,9 @@ def test_a_large_photo_gives_the_same_crops_with_any_markers(jpegtran, interpola
     files = [seekable.rewrite(plain), jpegtran(plain, "-copy", "all", "-restart", "1")]
     for draws in np.random.default_rng(0).random((6, geometry.CROP_DRAWS)):
         box = geometry.random_box(1203, 901, (0.02, 0.7), (3 / 4, 4 / 3), draws)
-        expected = geometry.resized_crop(jpeg.parse(plain), box, (48, 48), interpolation)
+        expected = resized_crop(jpeg.parse(plain), box, (48, 48), interpolation)
         for file in files:
-            assert geometry.resized_crop(jpeg.parse(file), box, (48, 48), interpolation).equal(expected)
+            assert np.array_equal(resized_crop(jpeg.parse(file), box, (48, 48), interpolation), expected)
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"grey": True}, {"restart_marker_rows": 1}])

@@ -9,12 +9,11 @@ import pytest
 import torch
 from PIL import Image
 from support.images import encoded, picture, write_folder
+from support.jpeg_crops import resized_crop
 
 import dtrain
 from dtrain.cli.main import run
-from dtrain.data.transforms import geometry
 from dtrain.data.transforms.decode import decode, open_picture
-from dtrain.data.transforms.geometry import resized_crop
 from dtrain.data.transforms.jpeg_damage import find_loss
 from dtrain.data.transforms.resampling import Box
 from dtrain.errors import BadImage, UserError
@@ -47,17 +46,17 @@ def test_an_odd_jpeg_gives_pillows_pixels_and_is_not_called_damaged(oddity):
     data = ODDITIES[oddity](encoded(picture(0, 120, 80), "JPEG"))
     expected = np.array(Image.open(io.BytesIO(data)))
     assert np.array_equal(decode(data), expected)
-    crop = geometry.resized_crop(open_picture(data, 3), Box(4, 8, 20, 30), (20, 30), "bilinear")
-    assert np.array_equal(crop[0].permute(1, 2, 0), expected[4:24, 8:38])
+    crop = resized_crop(open_picture(data, 3), Box(4, 8, 20, 30), (20, 30), "bilinear")
+    assert np.array_equal(crop, expected[4:24, 8:38])
     assert find_loss(data) is None
 
 
 def test_a_large_odd_jpeg_is_cropped_as_a_plain_one_is():
     plain = encoded(picture(0, 1001, 1203, detail=40), "JPEG")
     box = Box(100, 200, 700, 900)
-    expected = geometry.resized_crop(open_picture(plain, 3), box, (64, 64), "bilinear")
+    expected = resized_crop(open_picture(plain, 3), box, (64, 64), "bilinear")
     odd = ODDITIES["an unknown JFIF version"](plain)
-    assert torch.equal(geometry.resized_crop(open_picture(odd, 3), box, (64, 64), "bilinear"), expected)
+    assert np.array_equal(resized_crop(open_picture(odd, 3), box, (64, 64), "bilinear"), expected)
 
 
 @pytest.mark.parametrize("oddity", ODDITIES)

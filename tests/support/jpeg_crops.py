@@ -7,10 +7,16 @@ from contextlib import suppress
 import numpy as np
 import simplejpeg
 
-from dtrain.data.transforms import jpeg, jpeg_regions
+from dtrain.data.transforms import geometry, jpeg, jpeg_regions
 from dtrain.data.transforms.resampling import Box
 from dtrain.errors import BadImage
 from support.images import encoded, picture
+
+
+def resized_crop(opened, box, size, interpolation):
+    out = np.empty((1, *size, opened.shape[2]), np.uint8)
+    geometry.resized_crops([opened], [box], interpolation, out)
+    return out[0]
 
 
 def _is_flawless(data):
@@ -36,7 +42,7 @@ def decode_crops(data):
         for _ in range(3):
             top, left = choices.randrange(height), choices.randrange(width)
             box = Box(top, left, choices.randint(1, height - top), choices.randint(1, width - left))
-            crop = opened.decode_box(box, reduction)
+            crop = opened.cut(box, reduction).decode()
             assert crop.shape == box.of(whole).shape
             # Damage that looks like a marker can derail a whole decode, where an index leads a crop past it.
             if not opened.layout.index_span or _is_flawless(data):

@@ -99,7 +99,7 @@ UNCACHED = {"max_samples": 16, "batch_size": 4, "workers": 0, "cache": "none", "
 )
 def test_the_doctor_names_the_slow_stage(reading, decoding, verdict, slow_down, photos, capsys):
     slow_down(TableSource, "read", reading)
-    slow_down(Pipeline, "render", decoding)
+    slow_down(Pipeline, "open", decoding)
     slow_down(Trainer, "step", 1)
     run(["doctor", "--only", "speed", *tiny_flags(data=photos, image_size=16, **UNCACHED)])
     assert re.search(f"The bottleneck is {verdict}", capsys.readouterr().out)

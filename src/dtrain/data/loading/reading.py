@@ -1,8 +1,9 @@
 """Reading and rendering samples into a batch, and what becomes of those that cannot be read."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +11,8 @@ import numpy as np
 from dtrain.config import ResolvedConfig
 from dtrain.data.sampling.sampler import LocalBatch
 from dtrain.data.sources.base import Source
-from dtrain.data.transforms.decode import decode
-from dtrain.data.transforms.pipeline import Pipeline
+from dtrain.data.transforms.decode import Picture, decode
+from dtrain.data.transforms.pipeline import Draws, Pipeline
 from dtrain.distributed.world import World
 from dtrain.errors import BadImage, UserError, abbreviate
 from dtrain.runtime.logs import log
@@ -19,6 +20,9 @@ from dtrain.runtime.seeding import key, preserve_global_rng, seed_global_rng
 
 LEFT_OUT = -1  # the index of a row that holds no sample
 _MAX_TRIES = 100  # the samples tried for one row in training
+# A *group* of samples is read first and then rendered together. These limits bound the memory that it holds.
+_MOST_SAMPLES_IN_GROUP = 32
+_MOST_VALUES_IN_GROUP = 16_000_000
 
 
 class Unreadable(NamedTuple):
@@ -34,6 +38,11 @@ class RowsRead(NamedTuple):
     indices: list[int]  # for each row, the sample that it holds, or LEFT_OUT
     labels: np.ndarray  # for each row that holds a sample, its label
     bad: dict[int, Unreadable]  # by their indices
+
+
+class _Opened(NamedTuple):
+    pictures: list[Picture]
+    label: Any
 
 
 class SampleReader:
@@ -57,28 +66,56 @@ class SampleReader:
 
         It asks `is_cancelled` before each sample, and raises `CancelledError` if that says so.
         """
-        indices, labels = [], []
+        wanted = samples.indices.tolist()
+        draws = self._pipeline.draw(samples.epoch, samples.positions, samples.indices)
+        found: list[tuple[int, Any] | None] = []  # for each row, its sample's index and label
         bad: dict[int, Unreadable] = {}
-        draws = self._pipeline.draw(samples.epoch, samples.positions)
         with preserve_global_rng() if self.runs_user_code else nullcontext():
-            for row, index in enumerate(samples.indices.tolist()):
+            while (first := len(found)) < len(wanted):
+                group = self._open_group(wanted[first : first + _MOST_SAMPLES_IN_GROUP], is_cancelled)
+                end = first + max(len(group), 1)
+                if group and self._render_group(group, draws[first:end], out[first:end]):
+                    found += zip(wanted[first:end], (sample.label for sample in group), strict=True)
+                    continue
+                for row in range(first, end):  # one by one, which finds an unreadable sample and its stand-in
+                    if is_cancelled():
+                        raise CancelledError
+                    seed = None
+                    if self.runs_user_code:
+                        seed = key("sample", self._pipeline.seed, samples.epoch, int(samples.positions[row]))
+                    found.append(self._read_row(wanted[row], draws[row], seed, out=out[row], bad=bad))
+        indices = [sample[0] if sample else LEFT_OUT for sample in found]
+        # One array is far quicker to send to another process than many NumPy scalars.
+        return RowsRead(indices, np.array([sample[1] for sample in found if sample]), bad)
+
+    def _open_group(self, indices: list[int], is_cancelled: Callable[[], bool]) -> list[_Opened]:
+        """Open the first few of these samples: as many as a group may hold, and none from an unreadable one on."""
+        group: list[_Opened] = []
+        if self.runs_user_code:  # it is seeded for each sample, and may return the same array each time
+            return group
+        values = 0
+        with suppress(BadImage):
+            for index in indices:
                 if is_cancelled():
                     raise CancelledError
-                seed = None
-                if self.runs_user_code:
-                    seed = key("sample", self._pipeline.seed, samples.epoch, int(samples.positions[row]))
-                sample = self._read_row(index, draws[row], seed, out=out[row], bad=bad)
-                if sample is None:
-                    indices.append(LEFT_OUT)
-                    continue
-                index_read, label = sample
-                indices.append(index_read)
-                labels.append(label)
-        # One array is far quicker to send to another process than many NumPy scalars.
-        return RowsRead(indices, np.array(labels), bad)
+                images, label = self._source.read(index)
+                pictures = self._pipeline.open(images)
+                group.append(_Opened(pictures, label))
+                values += len(pictures) * math.prod(pictures[0].shape)
+                if values > _MOST_VALUES_IN_GROUP:
+                    break
+        return group
+
+    def _render_group(self, group: list[_Opened], draws: list[Draws], out: np.ndarray) -> bool:
+        """Return whether all its samples could be decoded."""
+        try:
+            self._pipeline.render_rows([sample.pictures for sample in group], draws, out)
+        except BadImage:
+            return False
+        return True
 
     def _read_row(
-        self, wanted: int, draws: tuple[list[float], ...], seed: int | None, out: np.ndarray, bad: dict[int, Unreadable]
+        self, wanted: int, draws: Draws, seed: int | None, out: np.ndarray, bad: dict[int, Unreadable]
     ) -> tuple[int, Any] | None:
         """Render the sample `wanted`, or a stand-in, into `out`, and return its index and its label.
 

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 
 from dtrain.data.transforms import resampling
 from dtrain.data.transforms.decode import Picture, to_pillow
-from dtrain.data.transforms.jpeg import Jpeg
+from dtrain.data.transforms.jpeg import Cut, Jpeg
 from dtrain.data.transforms.resampling import Box
 
 _CROP_TRIES = 10
@@ -19,6 +19,12 @@ _PILLOW_FILTERS = {
     "bilinear": Image.Resampling.BILINEAR,
     "bicubic": Image.Resampling.BICUBIC,
     "nearest": Image.Resampling.NEAREST,
+}
+# What `F.interpolate` calls for an antialiased resize. Unlike it, these write into a tensor that they are given.
+_TORCH_RESIZES = {
+    "bilinear": partial(torch.ops.aten._upsample_bilinear2d_aa.out, align_corners=False),
+    "bicubic": partial(torch.ops.aten._upsample_bicubic2d_aa.out, align_corners=False),
+    "nearest": torch.ops.aten._upsample_nearest_exact2d.out,
 }
 _SLIVER_RATIO = 64  # a *sliver* is so long and thin that, resized whole, it would fill this many of the model's inputs
 
@@ -62,31 +68,40 @@ def rescaled_box(box: Box, old: Sequence[int], new: Sequence[int]) -> Box:
     )
 
 
-def resized_crop(picture: Picture, box: Box, size: Size, interpolation: str) -> torch.Tensor:
-    """Cut `box` from the upright picture and resize it. Return uint8 [1, C, *size], channels last."""
-    if isinstance(picture, Jpeg):
-        reduction = picture.reduction(box, size)
-        if reduction > 1:
-            return as_tensor(_reduced_resized_crop(picture, box, size, interpolation, reduction))
-        pixels = picture.upright(picture.decode_box(picture.stored_box(box)))
-    else:
-        pixels = box.of(picture)
-    # torch's vectorised uint8 kernel wants one dense, channels-last block.
-    tensor = as_tensor(np.ascontiguousarray(pixels))
-    if interpolation == "nearest":
-        return F.interpolate(tensor, size, mode="nearest-exact")
-    return F.interpolate(tensor, size, mode=interpolation, antialias=True)
+def resized_crops(pictures: Sequence[Picture], boxes: Sequence[Box], interpolation: str, out: np.ndarray) -> None:
+    """Cut a box from each upright picture, and resize it into its row of `out`, a contiguous uint8 [N, H, W, C].
+
+    Each step is taken for all the pictures before the next. Decoding and resizing sweep the CPU's caches, so the
+    Python that ran between them, picture by picture, would take three times as long.
+    """
+    size = (out.shape[1], out.shape[2])
+    cuts = [_cut(picture, box, size, interpolation) for picture, box in zip(pictures, boxes, strict=True)]
+    crops = [cut.whole.upright(cut.decode()) if isinstance(cut, Cut) else cut for cut in cuts]
+    resize = _TORCH_RESIZES[interpolation]
+    for crop, row in zip(crops, torch.from_numpy(out).permute(0, 3, 1, 2).split(1), strict=True):
+        # torch's vectorised uint8 kernel wants one dense, channels-last block.
+        resize(as_tensor(np.ascontiguousarray(crop)), size, out=row)
+
+
+def _cut(picture: Picture, box: Box, size: Size, interpolation: str) -> Cut | np.ndarray:
+    """Return the part of a picture that is to be resized to `size`, decoded or not."""
+    if not isinstance(picture, Jpeg):
+        return box.of(picture)
+    reduction = picture.reduction(box, size)
+    if reduction > 1:
+        return _reduced_resized_crop(picture, box, size, interpolation, reduction)
+    return picture.cut(picture.stored_box(box))
 
 
 def _reduced_resized_crop(picture: Jpeg, box: Box, size: Size, interpolation: str, reduction: int) -> np.ndarray:
-    """The same for a large JPEG, which is decoded at 1 / `reduction` of its size. Return uint8 [*size, 3]."""
+    """Crop and resize a large JPEG, decoded at 1 / `reduction` of its size. Return uint8 [*size, 3]."""
     top, left, height, width = (side / reduction for side in picture.stored_box(box))
     stored_size = size[::-1] if picture.is_transposed else size
     # Resampling reads two output pixels beyond the box, at most.
     reach_y, reach_x = 2 * height / stored_size[0] + 1, 2 * width / stored_size[1] + 1
     y, x = max(0, int(top - reach_y)), max(0, int(left - reach_x))
     window = Box(y, x, math.ceil(top + height + reach_y) - y, math.ceil(left + width + reach_x) - x)
-    pixels = picture.decode_box(window, reduction)
+    pixels = picture.cut(window, reduction).decode()
     # The box does not fall on the reduced grid, and only Pillow resamples a fractional one.
     corners = (left - x, top - y, left + width - x, top + height - y)
     return picture.upright(pillow_resize(pixels, stored_size, interpolation, corners))

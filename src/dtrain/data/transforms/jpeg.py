@@ -1,8 +1,10 @@
 """JPEG through libjpeg-turbo, decoding no more of the file than a crop needs.
 
-`parse` reads only the header, so that a crop can be chosen before any pixel is decoded. `Jpeg.decode_box` then
-stops below the crop's last row, and decodes a large photo at a half, a quarter or an eighth of its size. If the file
-has restart markers, it also skips what lies above the crop and beside it, with the help of `jpeg_regions`.
+`parse` reads only the header, so that a crop can be chosen before any pixel is decoded. `Jpeg.cut` then makes a
+file that ends below the crop's last row. If there are restart markers, it also leaves out what lies above the crop and
+beside it, with the help of `jpeg_regions`. A large photo is decoded at a half, a quarter or an eighth of its size.
+
+    pixels = parse(data).cut(Box(top=40, left=100, height=200, width=150)).decode()
 
 A camera that is held on its side writes the pixels on their side too, and notes the turn in the EXIF
 *orientation*. Here *stored* means as the file holds the image, and *upright* means as a viewer shows it.
@@ -125,47 +127,43 @@ class Jpeg(NamedTuple):
                     return factor
         return 1
 
-    def decode(self, rows: int | None = None, reduction: int = 1, *, temporary: bool = False) -> np.ndarray:
+    def decode(self, reduction: int = 1, *, temporary: bool = False) -> np.ndarray:
         """Return the stored pixels, uint8 [H, W, 3]. Raise `BadImage` if the decoder finds a part of them missing.
 
         Args:
-            rows: How many stored rows are needed, counted from the top at full scale. The result may end soon
-                after them. None asks for all.
             reduction: 1, 2, 4 or 8, by which both sides are divided.
             temporary: Decode into a buffer that this thread's next temporary decode overwrites. That saves
                 the page faults of fresh memory, for a caller that copies what it needs at once.
         """
-        data, height = self._cut_below(rows or self.stored_height, reduction)
-        size = (height, self.stored_width)
-        pixels = _decode_file(data, size, reduction, temporary, may_have_more=data is not self.data)
+        size = (self.stored_height, self.stored_width)
+        pixels = _decode_file(self.data, size, reduction, temporary)
         if pixels is not None:
             return pixels
         refuse_loss(self.data)  # libjpeg gives only its first warning, and a harmless one may hide a loss
-        pixels = _decode_file(data, size, reduction, temporary, strict=False)
+        pixels = _decode_file(self.data, size, reduction, temporary, strict=False)
         return self._decode_with_pillow(reduction) if pixels is None else pixels
 
-    def decode_box(self, box: Box, reduction: int = 1) -> np.ndarray:
-        """Return `box.of(self.decode(reduction=reduction))` as a temporary decode, skipping all that it can.
+    def cut(self, box: Box, reduction: int = 1) -> "Cut":
+        """Prepare to decode `box.of(self.decode(reduction))`, skipping all that can be skipped.
 
         So `box` is of the stored pixels after their reduction. It may reach beyond their bottom and their right edge.
         """
-        top, left, height, width = (side * reduction for side in box)
-        if self.layout.interval:
-            region = self.layout.tiles_under(self.layout.needed_for(Box(top, left, height, width), reduction))
-            if region.height * region.width + _PIXELS_WORTH_A_CUT < (top + height) * self.stored_width:
-                pixels = self._decode_region(region, reduction)
-                if pixels is not None:
-                    within = Box((top - region.top) // reduction, (left - region.left) // reduction, *box[2:])
-                    return within.of(pixels)
-        return box.of(self.decode(top + height, reduction, temporary=True))
-
-    def _decode_region(self, region: Box, reduction: int) -> np.ndarray | None:
-        """Decode some whole tiles alone. Return None if something is wrong with the file."""
-        file = jpeg_regions.cut(self.data, self.layout, region)
-        if file is None:  # a marker is missing or wrong
-            refuse_loss(self.data)
-            return None
-        return _decode_file(file, (region.height, region.width), reduction, temporary=True)
+        layout = self.layout
+        needed = layout.needed_for(Box(*(side * reduction for side in box)), reduction)
+        rows = math.ceil((needed.top + needed.height) / layout.mcu_height) * layout.mcu_height
+        if layout.interval:
+            region = layout.tiles_under(needed)
+            if region.height * region.width + _PIXELS_WORTH_A_CUT < rows * layout.width:
+                if file := jpeg_regions.cut(self.data, layout, region):
+                    return Cut(self, box, reduction, file, region)
+                refuse_loss(self.data)  # a marker is missing or wrong
+        if rows >= layout.height or self.is_progressive:  # a progressive file passes over the image several times
+            return Cut(self, box, reduction)
+        # Entropy decoding is most of the work and runs from top to bottom, so a header that claims fewer rows saves
+        # the rest of it.
+        view, at = memoryview(self.data), layout.size_offset
+        upper_part = b"".join((view[:at], rows.to_bytes(2), view[at + 2 :]))
+        return Cut(self, box, reduction, upper_part, Box(0, 0, rows, layout.width), has_more=True)
 
     def _decode_with_pillow(self, reduction: int) -> np.ndarray:
         """TurboJPEG refuses a file if libjpeg has any warning about its header, such as an unknown JFIF version."""
@@ -177,20 +175,27 @@ class Jpeg(NamedTuple):
         except (OSError, ValueError, SyntaxError) as error:
             raise BadImage(str(error)) from None
 
-    def _cut_below(self, rows: int, reduction: int) -> tuple[bytes, int]:
-        """Return the file with a header that claims little more than `rows` rows, and the height that it claims.
 
-        Entropy decoding is most of the work and runs from top to bottom, so this saves the rest of it. A
-        progressive file passes over the whole image several times, and cannot be cut.
-        """
-        if self.is_progressive:
-            return self.data, self.stored_height
-        height = self.layout.needed_for(Box(0, 0, rows, self.stored_width), reduction).height
-        height = math.ceil(height / self.layout.mcu_height) * self.layout.mcu_height
-        if height >= self.stored_height:
-            return self.data, self.stored_height
-        view, at = memoryview(self.data), self.layout.size_offset
-        return b"".join((view[:at], height.to_bytes(2), view[at + 2 :])), height
+class Cut(NamedTuple):
+    """A box of a JPEG, with the least of the file that holds it."""
+
+    whole: Jpeg
+    box: Box
+    reduction: int
+    file: bytes | bytearray | None = None  # a JPEG of `region`; None if the whole one is needed
+    region: Box = Box(0, 0, 0, 0)  # of the stored pixels, at full scale
+    has_more: bool = False  # whether data follows the rows that `file` claims
+
+    def decode(self) -> np.ndarray:
+        """Return the box's stored pixels, uint8 [H, W, 3], in an array of their own. It may raise `BadImage`."""
+        whole, box, reduction, file, region, has_more = self
+        pixels = None
+        if file is not None:
+            pixels = _decode_file(file, region[2:], reduction, temporary=True, may_have_more=has_more)
+        if pixels is None:  # only the whole file tells damage from an oddity
+            return box.of(whole.decode(reduction, temporary=True)).copy()
+        top, left = box.top - region.top // reduction, box.left - region.left // reduction
+        return pixels[top : top + box.height, left : left + box.width].copy()
 
 
 def _decode_file(
@@ -234,7 +239,8 @@ class _Scratch(threading.local):
         if size > _MAX_SCRATCH_BYTES:
             return np.empty(size, np.uint8)
         if size > len(self._buffer):
-            self._buffer = np.empty(size, np.uint8)
+            # It starts at an odd address, because libjpeg-turbo writes aligned rows past the CPU's caches.
+            self._buffer = np.empty(size + 1, np.uint8)[1:]
         return self._buffer
 
 

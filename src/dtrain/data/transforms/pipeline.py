@@ -25,6 +25,7 @@ from dtrain.errors import UserError
 from dtrain.runtime.seeding import key, seed_global_rng, uniforms
 
 UserTransform = Callable[..., Any]
+Draws = tuple[list[float], ...]  # of one sample
 
 # Brightness, contrast, saturation and hue: the kernel, and the argument at which it changes nothing.
 _JITTER_KERNELS = (
@@ -78,53 +79,81 @@ class Pipeline:
         #: What follows the crop and the flip.
         self.transforms = transforms_for(config) if train else []
 
-    def draw(self, epoch: int, positions: np.ndarray) -> list[tuple[list[float], ...]]:
-        """Return each position's draws: one list for the flip and the crop, then one for each transform."""
-        tables = [self._flip_and_crop_draws(epoch, positions, 1 + geometry.CROP_DRAWS).tolist()]
+    def draw(self, epoch: int, positions: np.ndarray, indices: np.ndarray | None = None) -> list[Draws]:
+        """Return each position's draws: one list for the flip and the crop, then one for each transform.
+
+        `indices` are the samples at those positions, if the two differ.
+        """
+        indices = positions if indices is None else indices
+        tables = [self._flip_and_crop_draws(epoch, positions, indices, 1 + geometry.CROP_DRAWS).tolist()]
         for transform in self.transforms:
             tables.append(uniforms(key(transform.name, self.seed, epoch), positions, transform.draws).tolist())
         return list(zip(*tables, strict=True))
 
-    def _flip_and_crop_draws(self, epoch: int, positions: np.ndarray, count: int) -> np.ndarray:
+    def _flip_and_crop_draws(self, epoch: int, positions: np.ndarray, indices: np.ndarray, count: int) -> np.ndarray:
         """Return float64 [N, count]: the flip, the crop's top and left, and then its tries at a size."""
-        return uniforms(key("crop", self.seed, epoch), positions, count)
+        draws = uniforms(key("crop", self.seed, epoch), positions, count)
+        if self.config.alternate_flip:  # a sample draws once, and each epoch moves that to the other half of [0, 1)
+            draws[:, :1] = (uniforms(key("alternate flip", self.seed), indices, 1) + epoch % 2 / 2) % 1
+        return draws
 
-    def render(self, images: Sequence[Stored], draws: Sequence[list[float]], out: np.ndarray) -> None:
+    def open(self, images: Sequence[Stored]) -> list[Picture]:
+        """Open a sample's images far enough to know their shapes. Raise `BadImage` if one is unreadable."""
+        return [open_picture(image, self.channels // len(images), self.config.pixel_range) for image in images]
+
+    def render(self, images: Sequence[Stored], draws: Draws, out: np.ndarray) -> None:
         """Write one sample into `out`. Raise `BadImage` if it cannot be decoded.
 
         Args:
             images: The sample's images, usually one. Several are stacked along the channels, and change alike.
             draws: This sample's item of what `draw` returns.
-            out: uint8 [H, W, C]. Its shape sets the size.
+            out: A contiguous uint8 [H, W, C]. Its shape sets the size.
         """
-        flip_draw, *crop_draws = draws[0]
-        size = (out.shape[0], out.shape[1])
-        pictures = [open_picture(image, self.channels // len(images), self.config.pixel_range) for image in images]
-        if self._augment == "resized-crop":
-            crops = self._resized_crops(pictures, size, crop_draws)
-        else:
-            crops = self._fitted_crops(pictures, size, crop_draws)
+        self.render_rows([self.open(images)], [draws], out[np.newaxis])
 
-        sample = crops[0] if len(crops) == 1 else np.concatenate(crops, axis=2)
+    def render_rows(self, samples: Sequence[list[Picture]], draws: Sequence[Draws], out: np.ndarray) -> None:
+        """Do as `render` for several samples that `open` gave, which is faster. `out` is uint8 [N, H, W, C]."""
+        crop_draws = [own[0][1:] for own in draws]
+        if self._augment == "resized-crop":
+            self._resized_crops(samples, crop_draws, out)
+        else:
+            for pictures, own, row in zip(samples, crop_draws, out, strict=True):
+                crops = self._fitted_crops(pictures, (row.shape[0], row.shape[1]), own)
+                np.concatenate(crops, axis=2, out=row)
         for first in range(0, self.channels, self._colours):
             group = slice(first, first + self._colours)
-            image = kernels.Image(np.ascontiguousarray(sample[..., group]))
-            if flip_draw < self._flip_chance:
-                image = kernels.horizontal_flip(image)
-            for transform, own_draws in zip(self.transforms, draws[1:], strict=True):
-                image = transform.apply(image, own_draws, self.fill[group].tolist())
-            out[..., group] = image.pixels()
+            self._flip_and_transform(out[..., group], draws, self.fill[group].tolist())
 
-    def _resized_crops(self, pictures: list[Picture], size: Size, draws: list[float]) -> list[np.ndarray]:
-        """Cut the same random part from each picture. Return uint8 [*size, C] for each."""
+    def _resized_crops(self, samples: Sequence[list[Picture]], draws: list[list[float]], out: np.ndarray) -> None:
+        """Write a random part of each sample into `out`. It is the same part of each picture in a stack."""
         config = self.config
-        first_shape = pictures[0].shape
-        box = geometry.random_box(first_shape[0], first_shape[1], config.crop_scale, config.crop_ratio, draws)
-        crops = [geometry.resized_crop(pictures[0], box, size, config.interpolation)]
-        for picture in pictures[1:]:
-            same_part = geometry.rescaled_box(box, first_shape, picture.shape)
-            crops.append(geometry.resized_crop(picture, same_part, size, config.interpolation))
-        return [crop.numpy()[0].transpose(1, 2, 0) for crop in crops]
+        firsts, *others = zip(*samples, strict=True)
+        shapes = [picture.shape for picture in firsts]
+        boxes = [
+            geometry.random_box(shape[0], shape[1], config.crop_scale, config.crop_ratio, own)
+            for shape, own in zip(shapes, draws, strict=True)
+        ]
+        if not others:
+            geometry.resized_crops(firsts, boxes, config.interpolation, out)
+            return
+        layers = [np.empty(layer.shape, np.uint8) for layer in np.split(out, 1 + len(others), axis=3)]
+        for pictures, layer in zip([firsts, *others], layers, strict=True):
+            same_parts = list(map(geometry.rescaled_box, boxes, shapes, [picture.shape for picture in pictures]))
+            geometry.resized_crops(pictures, same_parts, config.interpolation, layer)
+        np.concatenate(layers, axis=3, out=out)
+
+    def _flip_and_transform(self, rows: np.ndarray, draws: Sequence[Draws], fill: Colour) -> None:
+        """Change uint8 [N, H, W, 1 or 3] in place."""
+        for row, (flip_and_crop, *transform_draws) in zip(rows, draws, strict=True):
+            is_flipped = flip_and_crop[0] < self._flip_chance
+            if not is_flipped and not self.transforms:
+                continue
+            image = Image(np.ascontiguousarray(row))
+            if is_flipped:
+                image = kernels.horizontal_flip(image)
+            for transform, own in zip(self.transforms, transform_draws, strict=True):
+                image = transform.apply(image, own, fill)
+            row[...] = image.pixels()
 
     def _fitted_crops(self, pictures: list[Picture], size: Size, draws: list[float]) -> list[np.ndarray]:
         """Fit each whole picture to `size`, then take any padded crop. Return uint8 [*size, C] for each."""
@@ -186,7 +215,7 @@ class Pipeline:
         Returns:
             uint8 [N, H, W, C], on the same device.
         """
-        draws = self._flip_and_crop_draws(local_batch.epoch, local_batch.positions, 3)
+        draws = self._flip_and_crop_draws(local_batch.epoch, local_batch.positions, local_batch.indices, 3)
         flipped = np.flatnonzero(draws[:, 0] < self._flip_chance)
         offsets = (draws[:, 1:].T * (2 * self._padding + 1)).astype(np.int64)
         return crop_and_flip(pixels, local_batch.indices, padding=self._padding, offsets=offsets, flipped=flipped)
