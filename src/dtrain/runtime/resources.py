@@ -40,6 +40,12 @@ def cores(sharing: int = 1, on_node: int = 1) -> int:
     return max(1, math.floor(min(limits)))
 
 
+def total_memory() -> int:
+    """The bytes of the node's memory, or its cgroup's limit if that is less."""
+    limits = [*_read_cgroups(_CGROUP_V2, "memory.max"), *_read_cgroups("memory", "memory.limit_in_bytes")]
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
 def free_memory() -> int:
     """The bytes that this process can still allocate before the node or its cgroup runs out."""
     own = psutil.Process().memory_info().rss
