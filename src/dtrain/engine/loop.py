@@ -15,6 +15,7 @@ from dtrain.distributed.watchdog import Watchdog
 from dtrain.distributed.world import World
 from dtrain.engine import validation
 from dtrain.engine.behaviour import Observer
+from dtrain.engine.linear_probe import Batches, LinearProbe
 from dtrain.engine.progress import Progress
 from dtrain.engine.reporting import Reporter
 from dtrain.engine.stopping import Coordinator, Interrupted
@@ -44,6 +45,7 @@ class Loop:
     watchdog: Watchdog
     observer: Observer | None
     checkpoint_header: State  # what every checkpoint of this start holds besides the state of training
+    probe: LinearProbe | None = None
     _first_step: int = 0
     _has_unsaved_work: bool = False
 
@@ -59,6 +61,8 @@ class Loop:
         if self.progress.step < self.plan.total_steps:
             self.trainer.warm_up_ddp(self.progress.step)
         try:
+            if self.probe and self.progress.step == 0 and self.progress.validation_is_pending:
+                self.fit_head(self.probe)
             while not self.progress.is_finished:
                 # A validation is pending if the last start stopped in it, or if step 0 has a probe's weights to score.
                 if not self.progress.validation_is_pending:
@@ -81,6 +85,13 @@ class Loop:
         batch = self.coordinator.fetch(stream, step, mind_time_budget=self.progress.step > self._first_step)
         self.watchdog.note_step()  # no rank hangs, or they could not have agreed
         return batch
+
+    def fit_head(self, probe: LinearProbe) -> None:
+        """Step 0 of fine-tuning. If the ranks stop before it has been validated, the next start repeats it."""
+        self.trainer.broadcast_buffers()
+        probe.fit_head(self._run_model, may_stop=lambda: self.fetch(self.train_stream, None))
+        self.trainer.restart_average()
+        self.trainer.set_training()
 
     def step(self) -> None:
         """One optimizer step, on the next global batch."""
@@ -124,19 +135,26 @@ class Loop:
 
     def evaluate(self, model: nn.Module, stream: Prefetcher) -> Scores:
         """Score `model` on a whole split. It raises `Interrupted` if the ranks agree to stop first."""
-        batches = validation.run_model(
+        batches = self._run_model(model, stream, "val" if stream is self.val_stream else "test")
+        neighbours = self.probe if self.probe and self.probe.reports_knn else None
+        if neighbours:
+            batches = neighbours.keeping_features(model, batches)
+        with self.plan.own_modules.without_trace():  # a loss must not learn from held-out data
+            self.plan.own_modules.modules.eval()
+            scores = validation.score(batches, self.plan.metrics, len(stream.source), self.world)
+        return scores | neighbours.knn_score(self._run_model) if neighbours else scores
+
+    def _run_model(self, model: nn.Module, stream: Prefetcher, split: str) -> Batches:
+        return validation.run_model(
             model,
             stream,
             self.plan.task,
             self.world,
             dtype=self.trainer.dtype,
             bad_samples=self.progress.bad_samples,
-            split="val" if stream is self.val_stream else "test",
+            split=split,
             fetch=self.fetch,
         )
-        with self.plan.own_modules.without_trace():  # a loss must not learn from held-out data
-            self.plan.own_modules.modules.eval()
-            return validation.score(batches, self.plan.metrics, len(stream.source), self.world)
 
     def report(self, scores: dict[str, Scores]) -> None:
         """Average the curves over the ranks, and tell the trackers and the callbacks, if a report is due."""
