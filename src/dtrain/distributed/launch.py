@@ -28,10 +28,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dtrain.config import Config
 from dtrain.distributed import flight_record, gloo_network, gpu_binding, rendezvous
+from dtrain.distributed.failures import NoGpu
 from dtrain.distributed.rendezvous import NEVER
 from dtrain.distributed.watchdog import Watchdog
 from dtrain.distributed.world import Place, World, place_from
-from dtrain.errors import UserError
 from dtrain.runtime import resources
 from dtrain.runtime.process_state import default_variable, preserve_process_state
 from dtrain.runtime.seeding import digest
@@ -174,7 +174,7 @@ def choose_device(requested: str, local_rank: int) -> torch.device:
         local_rank: The rank's number among the ranks on its node.
 
     Raises:
-        UserError: If GPUs are present or were asked for, but cannot be used.
+        NoGpu: If GPUs are present or were asked for, but cannot be used.
     """
     if uses_gpu(requested):
         return torch.device("cuda", gpu_index(local_rank, torch.cuda.device_count(), os.environ))
@@ -184,7 +184,7 @@ def choose_device(requested: str, local_rank: int) -> torch.device:
             torch.cuda.init()  # `is_available` swallows the reason, and this raises it
         except (RuntimeError, AssertionError) as error:
             reason = str(error).strip().partition(". ")[0].rstrip(".")
-        raise UserError(
+        raise NoGpu(
             f"torch {torch.__version__} can use no GPU on {socket.gethostname()}: {reason}. Check "
             "CUDA_VISIBLE_DEVICES, and that torch is built for a CUDA no newer than nvidia-smi shows. Or give "
             "--device cpu."
@@ -219,7 +219,7 @@ def gpu_index(local_rank: int, visible: int, env: Mapping[str, str]) -> int:
     )
     if "CUDA_VISIBLE_DEVICES" in env:
         message += " If your script sets CUDA_VISIBLE_DEVICES for each rank, leave that out: each rank picks its GPU."
-    raise UserError(message)
+    raise NoGpu(message)
 
 
 def default_threads(device: torch.device, cores: int) -> int:

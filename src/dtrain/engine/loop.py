@@ -57,7 +57,7 @@ class Loop:
     def run(self) -> None:
         """Train until the run is finished, the ranks agree to stop, or the data cannot be fetched."""
         self._first_step = self.progress.step
-        self._has_unsaved_work = self.progress.validation_is_pending and not self.plan.is_continued
+        self._has_unsaved_work = not self.plan.is_continued
         if self.progress.step < self.plan.total_steps:
             self.trainer.warm_up_ddp(self.progress.step)
         try:
@@ -75,7 +75,7 @@ class Loop:
             self.save_before_leaving()
         except Exception:
             # After any other error the ranks may be anywhere, and a step may be half done.
-            if self.coordinator.flags.has_failed:
+            if self.coordinator.flags.has_failed and self.progress.step > self._first_step:
                 self.save_before_leaving()
             raise
 
@@ -126,16 +126,17 @@ class Loop:
                 models = {"val": self.trainer.ema.model, "val_raw": self.trainer.model}
             self.trainer.broadcast_buffers()
             try:
-                scores = {name: self.evaluate(model, self.val_stream) for name, model in models.items()}
+                scores = {name: self.evaluate(model, self.val_stream, name) for name, model in models.items()}
             finally:
                 self.trainer.set_training()
             self._has_unsaved_work = True
         self.progress.validation_is_pending = False
         return scores
 
-    def evaluate(self, model: nn.Module, stream: Prefetcher) -> Scores:
-        """Score `model` on a whole split. It raises `Interrupted` if the ranks agree to stop first."""
+    def evaluate(self, model: nn.Module, stream: Prefetcher, name: str = "test") -> Scores:
+        """Score `model` on a whole split, in the pass `name`. It raises `Interrupted` if the ranks stop first."""
         batches = self._run_model(model, stream, "val" if stream is self.val_stream else "test")
+        batches = self.reporter.review.watch(name, stream, batches)
         neighbours = self.probe if self.probe and self.probe.reports_knn else None
         if neighbours:
             batches = neighbours.keeping_features(model, batches)
@@ -160,17 +161,18 @@ class Loop:
         """Average the curves over the ranks, and tell the trackers and the callbacks, if a report is due."""
         step = self.progress.step
         if scores or (step > 0 and self._report_is_due()):
-            self.reporter.report(self.progress, self.trainer.lr(step - 1) if step > 0 else 0.0, scores)
+            self.reporter.report(self.progress, self.trainer.learning_rates(step - 1) if step > 0 else {}, scores)
 
     def save(self, is_best: bool) -> None:
         """Write a checkpoint, if one is due."""
         self.folder.check()  # raises if the last write, which ran in the background, has failed
-        if is_best or self._is_milestone() or self.progress.is_finished:
+        if self.progress.is_finished or self._is_milestone():
             self._write_checkpoint(is_best)
-        elif self._periodic_save_is_due():
-            self._stop_if_diverged()
-            if self.progress.skips().in_a_row == 0:  # amid non-finite steps, the last checkpoint is the one to keep
-                self._write_checkpoint()
+        elif self._save_is_due(is_best):
+            if is_best or self._steps_are_finite():  # or else the last checkpoint is the one to keep
+                self._write_checkpoint(is_best)
+        elif is_best:
+            self.folder.hold_best(self._state())  # it goes to disk with the next checkpoint
 
     def save_before_leaving(self) -> None:
         """Save whatever is not saved yet, and wait until it is on disk."""
@@ -214,9 +216,15 @@ class Loop:
         is_regular = self._every(self.plan.config.log_every) or self._every(self.plan.steps_per_epoch)
         return is_regular or self._validation_is_due() or self._is_last_step()
 
-    def _periodic_save_is_due(self) -> bool:
-        by_steps = self._every(self.plan.steps_per_epoch) or self._every(self.plan.config.checkpoint_every)
-        return by_steps or bool(self.coordinator.flags.save_is_due)
+    def _save_is_due(self, is_best: bool) -> bool:
+        if self._every(self.plan.config.checkpoint_every) or self.coordinator.flags.save_is_due:
+            return True
+        # A large model would spend most of a run of short epochs on saving, so these two wait their turn.
+        return (is_best or self._every(self.plan.steps_per_epoch)) and not self.folder.is_resting()
+
+    def _steps_are_finite(self) -> bool:
+        self._stop_if_diverged()
+        return self.progress.skips().in_a_row == 0
 
     def _stop_if_diverged(self) -> None:
         limit = self.plan.config.max_nonfinite

@@ -80,7 +80,7 @@ class Coordinator:
         while True:
             if step is not None and batch is None:
                 try:
-                    batch = stream.get(step)
+                    batch = stream.get(step) if stream.wait(step, _POLL_SECONDS) else None
                 except Exception as raised:  # the others must learn of it before this rank leaves
                     error = raised
                 self.waited = time.monotonic() - began_at
