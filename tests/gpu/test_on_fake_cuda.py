@@ -152,6 +152,18 @@ def test_deterministic_allows_only_plain_attention_until_the_run_returns():
     assert not torch.are_deterministic_algorithms_enabled()
 
 
+@pytest.mark.parametrize(("precision", "in_products"), [("fp32", False), ("fp32", True), ("bf16", False)])
+def test_fp32_uses_no_tf32_until_the_run_returns(precision, in_products, monkeypatch):
+    def uses_tf32():
+        return torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", in_products)  # as the caller may have
+    before, during = (True, in_products), []
+    waits_between_reports(tiny(precision=precision), callbacks=[lambda report: during.append(uses_tf32())])
+    assert during == [(False, False) if precision == "fp32" else before]
+    assert uses_tf32() == before
+
+
 def test_the_gpus_peak_memory_reaches_tensorboard():
     waits_between_reports(tiny())
     report = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[0])

@@ -120,7 +120,7 @@ class FakeCuda:
             "device": returns(nullcontext()),
             "get_device_name": returns("fake GPU"),
             "is_bf16_supported": returns(True),
-            "mem_get_info": returns((2**36, 2**36)),
+            "mem_get_info": returns((2**28, 2**28)),
             "memory_allocated": returns(0),
             "memory_reserved": returns(0),
             "max_memory_allocated": returns(3 * 10**9),

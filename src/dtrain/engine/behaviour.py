@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from torch import nn
 from dtrain.config.values import height_width, names_code
 from dtrain.data.transforms.pipeline import Pipeline
 from dtrain.distributed.world import World
+from dtrain.engine.memory import unless_out_of_memory
 from dtrain.engine.trainer import optimizer_of
 from dtrain.engine.trial import keeping_buffers, noise_batch, train_step_of
 from dtrain.models.modes import set_training
@@ -82,22 +84,28 @@ def observe(plan: Plan, world: World, total_steps: int) -> Behaviour:
 def trial_losses(plan: Plan, world: World, steps: list[int]) -> list[list[float]]:
     """Every rank must call this. It returns [step, loss] on a fixed batch, with the weights that the model has now.
 
-    There are none unless the model, the loss or the step is the user's. All three end as they were.
+    There are none unless the model, the loss or the step is the user's. All three end as they were. Nor are there any
+    if the batch does not fit in this rank's memory.
     """
-    config, model = plan.config, plan.model
+    config = plan.config
     if not (plan.parts.train_step or names_code(config.model) or names_code(config.loss)):
         return []
+    return unless_out_of_memory(partial(_losses_on_noise, plan, world.device, steps)) or []
+
+
+def _losses_on_noise(plan: Plan, device: torch.device, steps: list[int]) -> list[list[float]]:
+    config, model = plan.config, plan.model
     losses = []
     for step in steps:
         with (
-            _seeded(world.device),
+            _seeded(device),
             keeping_buffers(model),  # a scripted model's are not among its attributes
             without_trace(model),
             plan.own_modules.without_trace(),
             torch.set_grad_enabled(bool(plan.parts.train_step)),
         ):
-            set_training(model, config.freeze_backbone)
-            loss = train_step_of(plan)(model, noise_batch(plan, _SAMPLES, step, world.device))["loss"]
+            set_training(model, config.is_partly_frozen)
+            loss = train_step_of(plan)(model, noise_batch(plan, _SAMPLES, step, device))["loss"]
             losses.append([step, loss.float().mean().item()])
     return losses
 
@@ -121,7 +129,8 @@ def differences(plan: Plan, run: StoredRun, world: World) -> list[str]:
 
     def observe_all() -> Behaviour:
         losses = trial_losses(replace(plan, schedule=same_length), world, steps)
-        return observe(plan, world, before["total_steps"]) | {what: world.broadcast([loss for _, loss in losses])}
+        values = world.broadcast([loss for _, loss in losses]) or before[what]  # what does not fit proves nothing
+        return observe(plan, world, before["total_steps"]) | {what: values}
 
     with _with_weights(plan.model, stored["model"]), _with_weights(plan.own_modules.modules, stored["own_modules"]):
         now = observe_all()

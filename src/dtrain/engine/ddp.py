@@ -57,9 +57,17 @@ class DistributedStep:
         config: The settings for buckets, compression and compilation.
         has_unused_parameters: Whether some parameter may get no gradient. DDP would wait for that one for ever,
             unless it is told to search each step's graph, which costs time.
+        reads_changing_buffers: Whether a training pass may depend on a buffer that an earlier one has changed.
     """
 
-    def __init__(self, module: StepModule, world: World, config: SpeedConfig, has_unused_parameters: bool) -> None:
+    def __init__(
+        self,
+        module: StepModule,
+        world: World,
+        config: SpeedConfig,
+        has_unused_parameters: bool,
+        reads_changing_buffers: bool,
+    ) -> None:
         self._ddp = None
         if world.size > 1:
             self._ddp = DistributedDataParallel(
@@ -68,12 +76,17 @@ class DistributedStep:
                 gradient_as_bucket_view=True,  # gradients live in the buckets, which saves a copy of them
                 find_unused_parameters=has_unused_parameters,
             )
+            # By default DDP sends rank 0's buffers to the others before every step. Batch norm only writes its
+            # statistics while it trains, so it is enough to send those before they are validated or saved. This is
+            # set afterwards, since the argument of the same name would also stop the copy at the start.
+            self._ddp.broadcast_buffers = reads_changing_buffers
             if config.compress_gradients:
                 self._ddp.register_comm_hook(None, _all_reduce_in_bf16)
         self._eager = self._ddp or module
         self._compiled = None
-        if config.compile:  # around DDP, so that the compiler can cut its graph where the buckets end
-            self._compiled = CompiledStep(self._eager)
+        if config.compile or config.compile_mode:
+            # Around DDP, so that the compiler can cut its graph where the buckets end.
+            self._compiled = CompiledStep(self._eager, config.compile_mode)
 
     def __call__(self, batch: TrainBatch) -> StepOutput:
         return (self._compiled or self._eager)(batch)
@@ -87,7 +100,7 @@ class DistributedStep:
         """
         with ExitStack() as stack:
             if self._compiled:
-                stack.enter_context(self._compiled.watched(batch.images.shape[2:]))
+                stack.enter_context(self._compiled.micro_batch(batch.images.shape[2:], is_last))
             if self._ddp and not is_last:
                 stack.enter_context(self._ddp.no_sync())
             yield
@@ -113,13 +126,13 @@ def _all_reduce_in_bf16(group: Any, bucket: dist.GradBucket) -> torch.futures.Fu
     return bf16_compress_hook(group, bucket)
 
 
-def check_batch_split(plan: Plan, world_size: int) -> list[range]:
+def check_batch_split(plan: Plan, world_size: int, micro_batch_size: int | None = None) -> list[range]:
     """Each rank's rows of a global batch.
 
     It refuses a split that leaves a rank without a sample, parts a pair that Mixup blends, or gives batch norm a
     single sample.
     """
-    batch_size, micro_batch_size = plan.config.batch_size, plan.config.micro_batch_size
+    batch_size = plan.config.batch_size
     group_size = mixing_group_size(plan.config)
     fewest_samples = 2 if uses_batch_statistics(plan.model) else 1
 
@@ -148,24 +161,27 @@ def check_batch_split(plan: Plan, world_size: int) -> list[range]:
     return split_evenly(batch_size, world_size, group_size)
 
 
-def micro_batch_rows(plan: Plan, world_size: int, rank: int) -> list[range]:
+def micro_batch_rows(plan: Plan, world_size: int, rank: int, found: int | None = None) -> list[range]:
     """The rows of each micro-batch within the part of a global batch that `rank` has. It refuses a bad split.
+
+    `found` is the size for `--micro-batch-size auto`, without which the part stays whole.
 
     Ranks with parts of different sizes may need different numbers of micro-batches. `SyncBatchNorm` communicates in
     every forward pass, so a rank with one more would wait for ever. With it, all take as many as the largest part.
     """
     config = plan.config
     group_size = mixing_group_size(config)
-    local_sizes = [len(rows) for rows in check_batch_split(plan, world_size)]
+    largest = config.micro_batch_size if isinstance(config.micro_batch_size, int) else found
+    local_sizes = [len(rows) for rows in check_batch_split(plan, world_size, largest)]
     if not communicates_in_forward(plan.model):
-        return micro_batches(local_sizes[rank], config.micro_batch_size, group_size)
+        return micro_batches(local_sizes[rank], largest, group_size)
 
-    count = len(micro_batches(max(local_sizes), config.micro_batch_size, group_size))
+    count = len(micro_batches(max(local_sizes), largest, group_size))
     fewest_samples = 2 if uses_batch_statistics(plan.model) else 1
     if any(len(rows) < fewest_samples for size in set(local_sizes) for rows in split_evenly(size, count, group_size)):
         raise UserError(
             f"Synchronized batch norm needs equally many micro-batches on each rank, but --micro-batch-size "
-            f"{config.micro_batch_size} makes {count} of the largest part of the batch, and the smallest part has only "
+            f"{largest} makes {count} of the largest part of the batch, and the smallest part has only "
             f"{min(local_sizes)} sample(s). Raise --micro-batch-size, or make --batch-size a multiple of "
             f"{world_size * group_size}."
         )

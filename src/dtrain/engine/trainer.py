@@ -1,20 +1,23 @@
 """One optimizer step, on one rank's part of a global batch."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from dtrain.data.loading.prefetch import Batch
 from dtrain.data.transforms import mixing
+from dtrain.distributed.failures import is_out_of_memory
 from dtrain.distributed.launch import autocast, autocast_dtype
 from dtrain.distributed.world import World
+from dtrain.engine import memory
 from dtrain.engine.ddp import DistributedStep, StepModule, micro_batch_rows
 from dtrain.engine.distillation import with_teacher
 from dtrain.engine.train_step import StepOutput, TrainBatch
-from dtrain.engine.trial import keeping_buffers, noise_batch, train_step_of, try_step
+from dtrain.engine.trial import noise_batch, train_step_of, try_passes, try_step
 from dtrain.errors import UserError
 from dtrain.models.checkpointing import add_checkpointing
 from dtrain.models.modes import set_training
@@ -27,6 +30,9 @@ from dtrain.runs.checkpoint import State
 from dtrain.runs.plan import Plan
 from dtrain.runtime.logs import log, quiet
 from dtrain.runtime.seeding import key, seed_global_rng
+
+if TYPE_CHECKING:
+    from dtrain.optim.sharding import ShardedOptimizer
 
 
 class MicroBatchScores(NamedTuple):
@@ -48,9 +54,18 @@ def optimizer_of(plan: Plan) -> torch.optim.Optimizer:
 
 
 class Trainer:
-    """The model with its optimizer. Every rank must build one, and call its methods in the same order."""
+    """The model with its optimizer. Every rank must build one, and call its methods in the same order.
 
-    def __init__(self, plan: Plan, world: World) -> None:
+    Args:
+        plan: The run.
+        world: The ranks.
+        last_micro_batch_size: The `micro_batch_size` of a continued run's last start.
+
+    Attributes:
+        micro_batch_size: The most samples in one pass, as given or found, or None if no rank splits its part.
+    """
+
+    def __init__(self, plan: Plan, world: World, last_micro_batch_size: int | None = None) -> None:
         config = plan.config
         self.model = plan.model
         self.dtype = autocast_dtype(config.precision, world.device)
@@ -68,19 +83,44 @@ class Trainer:
             train_step = with_teacher(train_step, plan.teacher, plan.task, config.distill_weight)
         self._module = module = StepModule(self.model, train_step, self._own.modules)
         self._seed(-1)
-        with keeping_buffers(self.model), self._own.without_trace(for_backward=True):
-            self.findings = try_step(plan, module, world.device, self.dtype)
-        # Looking for unused parameters adds a collective to each step, so either every rank does it or none.
-        has_unused_parameters = world.any(self.findings.has_unused_parameters)
-        self._distributed_step = DistributedStep(module, world, config, has_unused_parameters)
+        self.findings = found = try_step(plan, module, world, self.dtype)
+        self._distributed_step = DistributedStep(
+            module, world, config, found.has_unused_parameters, found.reads_changing_buffers
+        )
 
         self._parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         with quiet() if plan.is_continued else nullcontext():  # what it says of the rates, the checkpoint overrules
             self._optimizer = optimizer_of(plan)
+        self._sharded = self._shard_optimizer() if config.shard_optimizer else None
+        self._optimizer = self._sharded or self._optimizer
         self._unscaled_lrs = [float(group["lr"]) for group in self._optimizer.param_groups]
         self._scaler = torch.amp.GradScaler(world.device.type, enabled=self.dtype == torch.float16)
         self._buffers = BufferGuard(module.buffers())
         self.ema = Ema(self.model, config.ema, config.ema_every) if config.ema else None
+
+        self.micro_batch_size = config.micro_batch_size if isinstance(config.micro_batch_size, int) else None
+        is_automatic_by_default = config.micro_batch_size is None and world.device.type == "cuda"
+        if (config.micro_batch_size == "auto" or is_automatic_by_default) and plan.total_steps:
+            self._fit_micro_batches(last_micro_batch_size)  # last, since all of the above takes memory
+
+    def _shard_optimizer(self) -> "ShardedOptimizer | None":
+        from dtrain.optim.sharding import ShardedOptimizer, check_shardable
+
+        check_shardable(self._optimizer, is_the_callers=self._optimizer is self._plan.parts.optimizer)
+        return ShardedOptimizer(self._optimizer, self._world) if self._world.size > 1 else None
+
+    def _fit_micro_batches(self, last_size: int | None) -> None:
+        plan, world = self._plan, self._world
+        # Most optimizers make their state in the first step.
+        own = self._sharded.local if self._sharded else self._optimizer
+        without_state = [p for group in own.param_groups for p in group["params"] if p not in own.state]
+        state_bytes = optimizers.state_bytes(without_state, self.model, plan.config, plan.head)
+        passes = partial(try_passes, plan, self._module, world.device, self.dtype)
+        self.micro_batch_size = size = memory.find_micro_batch_size(plan, world, passes, state_bytes, last_size)
+        self.micro_batch_rows = micro_batch_rows(plan, world.size, world.rank, size)
+        if size:
+            why = "as before" if plan.is_continued and size == last_size else "the most that fit on every rank"
+            log.info(f"Micro-batches: up to {size} samples, {why}")
 
     def step(self, batch: Batch, step: int, before_backward: Callable[[], None] = lambda: None) -> StepResult:
         """Every rank must call this. It trains on `batch`, this rank's part of global batch `step`.
@@ -89,9 +129,9 @@ class Trainer:
         """
         self._seed(step)
         self._buffers.remember()
-        scores = []
-        for micro_batch, output in self._forward_and_backward(self._train_batch(batch, step), before_backward):
-            scores.append(self._scores(micro_batch, output))
+        with self._explaining_out_of_memory():
+            done = self._forward_and_backward(self._train_batch(batch, step), before_backward)
+        scores = [self._scores(micro_batch, output) for micro_batch, output in done]
 
         # The gradients are all-reduced by now, so every rank comes to the same verdict without asking the others.
         self._scaler.unscale_(self._optimizer)
@@ -131,11 +171,23 @@ class Trainer:
             done.append((micro_batch, output))
         return done
 
+    @contextmanager
+    def _explaining_out_of_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise memory.out_of_memory(max(map(len, self.micro_batch_rows)), self._plan) from error
+
     def _update_weights(self, step: int, is_finite: Tensor) -> None:
         factor = self._plan.schedule(step)
         for group, peak in zip(self._optimizer.param_groups, self._peak_lrs(), strict=True):
             group["lr"] = peak * factor
-        step_if_finite(self._optimizer, is_finite)
+        if self._sharded:
+            self._sharded.step(is_finite=is_finite)
+        else:
+            step_if_finite(self._optimizer, is_finite)
 
     def _peak_lrs(self) -> list[float]:
         """Each group's. A continued run takes the scales from its checkpoint, so an automatic one stays as it began."""
@@ -181,7 +233,7 @@ class Trainer:
             self.ema.model.load_state_dict(self.model.state_dict())
 
     def set_training(self) -> None:
-        set_training(self.model, self._config.freeze_backbone)
+        set_training(self.model, self._config.is_partly_frozen)
 
     def warm_up_ddp(self, step: int) -> None:
         """Every rank must call this. It runs a backward pass on noise, and throws the result away.
@@ -193,7 +245,7 @@ class Trainer:
             return
         self._buffers.remember()
         local_batch_size = self.micro_batch_rows[-1].stop
-        with self._own.without_trace(for_backward=True):
+        with self._own.without_trace(for_backward=True), self._explaining_out_of_memory():
             self._forward_and_backward(noise_batch(self._plan, local_batch_size, step, self._world.device))
         self._module.zero_grad()
         self._buffers.restore_unless(torch.tensor(False, device=self._world.device))
@@ -201,23 +253,28 @@ class Trainer:
     def broadcast_buffers(self) -> None:
         """Every rank must call this. It gives all of them rank 0's batch-norm statistics.
 
-        Each rank updates those from its own samples. DDP copies rank 0's before each training step, but validation
-        and checkpoints go around DDP.
+        Each rank updates those from its own samples. Training does not read them, so only validation and checkpoints
+        need the ranks to agree.
         """
         buffers = list(self._module.buffers())
         if self.ema:
             buffers += self.ema.model.buffers()
         self._world.broadcast_tensors(buffers)
 
-    def state_dict(self) -> State:
+    def state_dict(self, is_saved_here: bool = True) -> State:
+        """Every rank must call this. A sharded optimizer's moments are gathered only if it `is_saved_here`."""
+        return self._weights() | {
+            "optimizer": self._sharded.state_dict(is_saved_here) if self._sharded else self._optimizer.state_dict(),
+            "optimizer_parameters": self._parameter_names(with_own=True),
+            "scaler": self._scaler.state_dict(),
+        }
+
+    def _weights(self) -> State:
         """The model's keys are those of the bare model, without DDP's `module.` prefix."""
         return {
             "model": self.model.state_dict(),
             "ema": self.ema.model.state_dict() if self.ema else None,
             "own_modules": self._own.state_dict(),
-            "optimizer": self._optimizer.state_dict(),
-            "optimizer_parameters": self._parameter_names(with_own=True),
-            "scaler": self._scaler.state_dict(),
         }
 
     def _parameter_names(self, with_own: bool) -> list[str]:
@@ -256,7 +313,7 @@ class Trainer:
 
     def load_for_evaluation(self, state: State | None) -> None:
         """Every rank must call this. The model takes the weights that validation scored in `state`, or else now."""
-        state = state or self.state_dict()
+        state = state or self._weights()
         self._own.load_state_dict(state["own_modules"])
         self.model.load_state_dict(state["ema"] or state["model"])
         self.broadcast_buffers()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,19 +12,23 @@ from torch import nn
 from dtrain.config.values import height_width
 from dtrain.data.loading.streams import size_at
 from dtrain.distributed.launch import autocast
+from dtrain.distributed.world import World
 from dtrain.engine.ddp import StepModule
+from dtrain.engine.memory import out_of_memory, unless_out_of_memory
 from dtrain.engine.train_step import TrainBatch, TrainStep, default_train_step
 from dtrain.errors import UserError
 from dtrain.models.head_and_stem import check_model, declares_auxiliary_heads, logits_of
-from dtrain.models.modes import set_training
+from dtrain.models.modes import set_training, uses_batch_statistics
 from dtrain.runs.plan import Plan
 
 _TRIAL_SAMPLES = 8
 _CURE = "Check --image-size and --channels, and any --start-image-size or --eval-image-size."
+_MAKERS_OF_PLAIN_NORMS = ("torch.", "timm.", "dtrain.")
 
 
 class Findings(NamedTuple):
     has_unused_parameters: bool
+    reads_changing_buffers: bool  # whether a training pass may depend on a buffer that an earlier one has changed
     auxiliary_heads: int  # further outputs that the default step trains against the labels
 
 
@@ -56,26 +61,69 @@ def _has_a_row_for_each(logits: torch.Tensor, count: int, num_outputs: int) -> b
 def keeping_buffers(model: nn.Module) -> Iterator[None]:
     """Undo what trials do to the model's buffers, such as batch norm's statistics."""
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers() if not nn.parameter.is_lazy(buffer)}
-    yield
-    with torch.no_grad():
-        for name, buffer in buffers.items():
-            model.get_buffer(name).copy_(buffer)
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for name, buffer in buffers.items():
+                model.get_buffer(name).copy_(buffer)
 
 
-def try_step(plan: Plan, module: StepModule, device: torch.device, dtype: torch.dtype) -> Findings:
-    """Run the bare model and the step, without DDP. Call it inside `keeping_buffers`."""
+@contextmanager
+def _alone_and_without_trace(plan: Plan, module: StepModule) -> Iterator[None]:
+    with keeping_buffers(plan.model), plan.own_modules.without_trace(for_backward=True):
+        _set_training_alone(plan)
+        try:
+            yield
+        finally:
+            module.zero_grad()
+            set_training(plan.model, plan.config.is_partly_frozen)
+
+
+def _set_training_alone(plan: Plan) -> None:
+    """Training mode, except for synchronized norms. They would wait for a rank that has run out of memory."""
+    set_training(plan.model, plan.config.is_partly_frozen)
+    for layer in plan.model.modules():
+        if isinstance(layer, nn.SyncBatchNorm):
+            layer.eval()
+
+
+def try_passes(plan: Plan, module: StepModule, device: torch.device, dtype: torch.dtype, sizes: list[int]) -> None:
+    """Run micro-batches of these sizes through the bare step, as in the run's last step, whose images are largest."""
+    with _alone_and_without_trace(plan, module):
+        for size in sizes:
+            with autocast(device, dtype):
+                loss = module(noise_batch(plan, size, plan.total_steps - 1, device)).loss
+            loss.backward()
+
+
+def try_step(plan: Plan, module: StepModule, world: World, dtype: torch.dtype) -> Findings:
+    """Every rank must call this. It runs the bare model and the step, without DDP, and refuses what cannot train."""
+    counts = [2] if uses_batch_statistics(plan.model) else [2, 1]  # the later ones are for a model too big for more
+    if plan.parts.train_step:  # it may compare the samples of a batch
+        counts.insert(0, _TRIAL_SAMPLES)
+    for count in counts:
+        with _alone_and_without_trace(plan, module):
+            own = unless_out_of_memory(partial(_try_step, plan, module, world.device, dtype, count))
+        # What is found adds collectives to each step, so it must hold on every rank or on none.
+        has_failed, has_unused, reads_buffers, heads = world.all_reduce_max(own is None, *(own or (0, 0, 0)))
+        if not has_failed:
+            return Findings(bool(has_unused), bool(reads_buffers), heads)
+    raise out_of_memory(counts[-1], plan)
+
+
+def _try_step(plan: Plan, module: StepModule, device: torch.device, dtype: torch.dtype, count: int) -> Findings:
     model, config = plan.model, plan.config
-    steps, count = [0], 2
+    steps = [0]
     if plan.parts.train_step:
-        # The user's step may do other things as the run goes on, and may compare the samples of a batch.
-        steps, count = sorted({0, 1, max(0, plan.total_steps - 1)}), _TRIAL_SAMPLES
+        steps = sorted({0, 1, max(0, plan.total_steps - 1)})  # it may do other things as the run goes on
         model.eval()  # it gets the model's whole output, so only evaluation needs that to be logits
 
     with torch.no_grad(), autocast(device, dtype):
-        images = noise_batch(plan, 2, 0, device).images
+        images = noise_batch(plan, min(2, count), 0, device).images
         returned = check_model(model, config.model, images, plan.task.num_outputs, _CURE)
-        _try_other_sizes(plan, device)
-    set_training(model, config.freeze_backbone)
+        _try_other_sizes(plan, device, len(images))
+    _set_training_alone(plan)
     auxiliary_heads = 0 if plan.parts.train_step else len(logits_of(returned)[1])
     if auxiliary_heads and not plan.is_continued and not declares_auxiliary_heads(model, returned):
         raise UserError(
@@ -85,6 +133,7 @@ def try_step(plan: Plan, module: StepModule, device: torch.device, dtype: torch.
         )
 
     has_unused_parameters = False
+    buffers_before = {name: buffer.clone() for name, buffer in _buffers_outside_plain_norms(module).items()}
     module.zero_grad()
     for step in (step for step in steps if step < plan.total_steps):
         with autocast(device, dtype):
@@ -108,7 +157,25 @@ def try_step(plan: Plan, module: StepModule, device: torch.device, dtype: torch.
             raise UserError("The loss has no gradient for any of the model's parameters. Compute it from `model`.")
         module.zero_grad()
 
-    return Findings(has_unused_parameters, auxiliary_heads)
+    if plan.parts.train_step:  # it may run the model in evaluation mode, or change a buffer in some steps only
+        reads_changing_buffers = any(True for _ in module.buffers())
+    else:
+        reads_changing_buffers = any(
+            name not in buffers_before or not torch.equal(buffer, buffers_before[name])
+            for name, buffer in _buffers_outside_plain_norms(module).items()
+        )
+    return Findings(has_unused_parameters, reads_changing_buffers, auxiliary_heads)
+
+
+def _buffers_outside_plain_norms(module: nn.Module) -> dict[str, torch.Tensor]:
+    """A plain norm writes its statistics in training mode and reads them in evaluation mode, but never does both."""
+    buffers = {}
+    for name, layer in module.named_modules():
+        is_norm = isinstance(layer, nn.modules.batchnorm._NormBase)
+        if not (is_norm and type(layer).forward.__module__.startswith(_MAKERS_OF_PLAIN_NORMS)):
+            buffers |= dict(layer.named_buffers(prefix=name, recurse=False))
+    # A lazy buffer has no values yet, and a dry run's never has any.
+    return {name: buffer for name, buffer in buffers.items() if not (nn.parameter.is_lazy(buffer) or buffer.is_meta)}
 
 
 def _refuse_stray_parameters(loss: torch.Tensor, module: StepModule, optimizer: Any) -> None:
@@ -131,15 +198,15 @@ def _refuse_stray_parameters(loss: torch.Tensor, module: StepModule, optimizer: 
             )
 
 
-def _try_other_sizes(plan: Plan, device: torch.device) -> None:
+def _try_other_sizes(plan: Plan, device: torch.device, count: int) -> None:
     """Try each size that the run will use after that of its first step. Many transformers take only one."""
     model, config, num_outputs = plan.model, plan.config, plan.task.num_outputs
     steps = range(plan.total_steps) if config.start_image_size else [0]
     sizes = sorted({size_at(config, step, plan.total_steps) for step in steps})  # images only ever grow
     for size in sizes[1:]:
-        check_model(model, config.model, _noise(2, config.channels, size, device), num_outputs, _CURE)
+        check_model(model, config.model, _noise(count, config.channels, size, device), num_outputs, _CURE)
 
     eval_size = height_width(config.eval_image_size)
     if eval_size not in sizes and plan.dataset.splits.keys() - {"train"}:
         model.eval()
-        check_model(model, config.model, _noise(2, config.channels, eval_size, device), num_outputs, _CURE)
+        check_model(model, config.model, _noise(count, config.channels, eval_size, device), num_outputs, _CURE)

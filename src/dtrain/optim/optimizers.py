@@ -3,16 +3,16 @@
 Throughout, `head` holds the names of the last layer's parameters, and the *backbone* is all the others.
 """
 
-import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from dtrain.config import OptimConfig
+from dtrain.config import Config, OptimConfig
 from dtrain.errors import UserError, did_you_mean, require
 from dtrain.optim import from_timm
 from dtrain.optim.backbone_rate import automatic_scale
@@ -50,7 +50,7 @@ def _is_timms(name: str) -> bool:
 
 def build_optimizer(
     model: nn.Module,
-    config: OptimConfig,
+    config: Config,
     lr: float,
     head: set[str],
     given: Optimizer | Callable[..., Any] | None,
@@ -138,7 +138,7 @@ def _sgd(groups: list[dict[str, Any]], config: OptimConfig, lr: float) -> Optimi
     return sgd
 
 
-def parameter_groups(model: nn.Module, config: OptimConfig, head: set[str]) -> list[dict[str, Any]]:
+def parameter_groups(model: nn.Module, config: Config, head: set[str]) -> list[dict[str, Any]]:
     """Group the trainable parameters that share a learning rate and a weight decay.
 
     A checkpoint stores the optimizer's state by position, so the order of the groups and of their parameters is
@@ -152,7 +152,7 @@ def parameter_groups(model: nn.Module, config: OptimConfig, head: set[str]) -> l
     deepest = max(depths.values(), default=0)
     backbone_scale = config.backbone_lr_scale
     if backbone_scale == "auto":
-        backbone_scale = automatic_scale(model, hidden_weights(model, head))
+        backbone_scale = automatic_scale(model, hidden_weights(model, head), config.probe)
 
     by_treatment: dict[tuple[float, bool], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
@@ -274,10 +274,16 @@ def named_rates(
         elif len(learners) == 2:
             name = "backbone"
         else:
-            name = ".".join(os.path.commonprefix([own_name.split(".") for own_name in own_names]))
+            name = _common_module(own_names)
         if own_names:
             by_name[name if name and name not in by_name else own_names[0]] = rate
     return by_name
+
+
+def _common_module(names: list[str]) -> str:
+    """`blocks.3` for `blocks.3.norm.weight` and `blocks.3.mlp.bias`."""
+    levels = zip(*(name.split(".") for name in names), strict=False)
+    return ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
 
 
 def parameter_names(named: Mapping[str, nn.Parameter], optimizer: Optimizer) -> list[str]:
