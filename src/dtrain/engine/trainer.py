@@ -221,11 +221,14 @@ class Trainer:
         """The highest rate of any parameter group in `step`."""
         return max(self._peak_lrs()) * self._plan.schedule(step)
 
-    def learning_rates(self, step: int) -> dict[str, float]:
-        """Each distinct rate in `step`, by the name of what learns at it, such as `backbone` and `head`."""
+    def peak_rates(self) -> dict[str, float]:
+        """Each distinct peak rate, by the name of what learns at it, such as `backbone` and `head`."""
         named = dict(self.model.named_parameters()) | self._own.trainable(self.model)
-        peaks = optimizers.named_rates(self._optimizer, self._peak_lrs(), named, self._plan.head)
-        return {name: peak * self._plan.schedule(step) for name, peak in peaks.items()}
+        return optimizers.named_rates(self._optimizer, self._peak_lrs(), named, self._plan.head)
+
+    def learning_rates(self, step: int) -> dict[str, float]:
+        """Those rates as they are in `step`."""
+        return {name: peak * self._plan.schedule(step) for name, peak in self.peak_rates().items()}
 
     def restart_average(self) -> None:
         """Let the moving average, if there is one, start from the weights that the model has now."""
