@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dtrain.distributed.launch import autocast
 from dtrain.engine.train_step import TrainBatch, TrainStep, checked_output
 from dtrain.errors import UserError
 from dtrain.runs.teacher import Teacher
@@ -27,7 +28,7 @@ def with_teacher(train_step: TrainStep, teacher: Teacher, task: Task, weight: fl
                 "With --teacher, --train-step must also return the model's 'logits': a row for each image, "
                 "without .detach()."
             )
-        with torch.autocast(logits.device.type, enabled=False):
+        with autocast(logits.device, torch.float32):
             distill_loss = teacher.loss(task.outputs_from(logits), task.outputs_from(answers))
         loss = (1 - weight) * label_loss + weight * distill_loss
         return {**returned, "loss": loss, "label_loss": label_loss, "distill_loss": distill_loss}

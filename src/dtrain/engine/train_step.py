@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dtrain.distributed.launch import autocast
 from dtrain.errors import UserError
 from dtrain.models.head_and_stem import logits_of
 from dtrain.tasks.base import Loss, Task
@@ -72,7 +73,7 @@ def default_train_step(task: Task, loss_function: Loss) -> TrainStep:
 
     def train_step(model: nn.Module, batch: TrainBatch) -> dict[str, Tensor]:
         logits, auxiliary = logits_of(model(batch.images))
-        with torch.autocast(logits.device.type, enabled=False):  # the loss is cheap, and deserves float32
+        with autocast(logits.device, torch.float32):  # the loss is cheap, and deserves float32
             loss = loss_function(task.outputs_from(logits), batch.targets)
             if not auxiliary:
                 return {"loss": loss, "logits": logits}
