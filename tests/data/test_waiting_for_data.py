@@ -102,7 +102,7 @@ def spare_files(count):
 
 def test_more_workers_than_there_may_be_open_files_are_explained(shards):
     with spare_files(10), pytest.raises(UserError, match=r"Cannot start 200 --workers.*ulimit -n"):
-        loader_of(shards, workers=200)
+        loader_of(shards, workers=200, cache="none")
 
 
 @pytest.mark.parametrize(
