@@ -16,12 +16,12 @@ from dtrain.data.loading.prefetch import Prefetcher
 from dtrain.distributed.watchdog import Watchdog
 from dtrain.distributed.world import World
 from dtrain.engine.behaviour import Observer
+from dtrain.engine.linear_probe import LinearProbe
 from dtrain.engine.loop import Loop, Scores
 from dtrain.engine.progress import Progress
 from dtrain.engine.reporting import Reporter
-from dtrain.engine.stopping import Coordinator
+from dtrain.engine.stopping import Coordinator, Interrupted
 from dtrain.engine.trainer import Trainer
-from dtrain.engine.validation import Interrupted
 from dtrain.errors import UserError
 from dtrain.runs import checkpoint, provenance
 from dtrain.runs.checkpoint import State
@@ -72,6 +72,8 @@ class Start:
         self._cleanup = cleanup
         checkpoint.check_storable(trainer.state_dict())
         self._observer = Observer(plan, world) if plan.has_own_code else None
+        self._probe = LinearProbe(plan, world) if plan.fits_head else None
+        trainer.set_training()
         self._header = header | {
             "platform": provenance.platform_of(description),
             "numerics": provenance.numerics(description, plan.config, trainer.dtype),
@@ -97,6 +99,8 @@ class Start:
         if state is None:
             if plan.config.resume_from:
                 self._branch(plan.config.resume_from)
+            else:  # step 0 is the probe, or the pretrained head that it leaves alone, and competes for best.pt
+                progress.validation_is_pending = bool(plan.config.probe)
             return None
 
         self._trainer.load_state_dict(state)
@@ -147,6 +151,7 @@ class Start:
             coordinator=coordinator,
             watchdog=watchdog,
             observer=self._observer,
+            probe=self._probe,
             checkpoint_header=self._header,
         )
         if self.progress.best and self.progress.best["step"] == self.progress.step and not self._stored_best():
