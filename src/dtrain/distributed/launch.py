@@ -20,7 +20,7 @@ After `launch` come its choices for a rank: the device, the number of threads an
 import os
 import socket
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -255,8 +255,10 @@ def autocast_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.float32
 
 
-def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
     """The context in which a forward pass runs in `dtype`."""
+    if device.type == "meta":  # a dry run's, which has no autocast
+        return nullcontext()
     if dtype == torch.float32:
         return torch.autocast(device.type, enabled=False)
     return torch.autocast(device.type, dtype)
