@@ -15,6 +15,7 @@ from typing import BinaryIO
 
 from dtrain.errors import UserError
 from dtrain.runtime.logs import progress_bar, waiting_for
+from dtrain.runtime.resources import limit_reached
 
 # What reading a missing, cut or damaged `.npy` or `.npz` file can raise.
 DAMAGED_ARRAYS = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error)
@@ -69,7 +70,7 @@ def output(path: Path) -> Iterator[BinaryIO]:
         cure = "Choose another --out."
         if is_disk_full(error):
             cure = "Make room on that disk and run the same command again, or choose another --out."
-        raise UserError(f"Cannot write {path}: {error.strerror}. {cure}") from None
+        raise UserError(limit_reached(error) or f"Cannot write {path}: {error.strerror}. {cure}") from None
 
 
 def remove_unfinished(folder: Path) -> None:
@@ -158,7 +159,8 @@ def using_cache(folder: Path) -> Iterator[None]:
         cure = "Set --cache-dir to a folder of your own."
         if is_disk_full(error):
             cure = "Make room on that disk, or set --cache-dir to a folder on another."
-        raise CacheError(f"Cannot use the cache in {folder}: {error.strerror}. {cure}") from error
+        message = limit_reached(error) or f"Cannot use the cache in {folder}: {error.strerror}. {cure}"
+        raise CacheError(message) from error
 
 
 def is_disk_full(error: BaseException) -> bool:
