@@ -16,6 +16,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
+import torch
 import torchvision
 from torch import Tensor, nn
 
@@ -80,6 +81,8 @@ def build_model(
     """
     name = config.model or ""
     is_timm, is_repository = name.startswith("timm/"), names.is_repository(name)
+    if weights is not None and weights.state is None and torch.get_default_device().type == "meta":
+        weights, load = replace(weights, state={}), False  # a dry run's model has no values to download
     needs_download = weights is not None and weights.state is None
     if weights is not None and weights.outputs == 0 and not new_head:
         raise UserError(

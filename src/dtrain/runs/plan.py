@@ -1,7 +1,9 @@
 """Everything that a run is made of, opened and checked before any file of the run is touched."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from dtrain import models
@@ -145,11 +147,13 @@ def make_plan(
     train_set, task = dataset.splits["train"], dataset.task
     steps_per_epoch = streams.steps_per_epoch(train_set, config)
 
-    model, head = _build_model(config, task, given_model, of_parents.get("pretrained"), stored)
+    with _building_for(world.device):
+        model, head = _build_model(config, task, given_model, of_parents.get("pretrained"), stored)
     if not stored:
         check_sees_whole_images(model, config)
     has_own_weights = names_code(config.model) and not (config.pretrained or config.resume_from)
-    starting_weights = parents.outline(model.state_dict()) if has_own_weights and world.rank == 0 else {}
+    has_values = world.rank == 0 and world.device.type != "meta"
+    starting_weights = parents.outline(model.state_dict()) if has_own_weights and has_values else {}
     _prepare_model(model, head, config, world)
 
     losses = parts.load_losses(config, task, objects, train_set)
@@ -166,7 +170,8 @@ def make_plan(
     schedule = Schedule(config, steps_per_epoch, peak_lr(config, config.lr, config.batch_size), own_parts.schedule)
     schedule.check()
     described = {setting: parents.describe(setting, weights) for setting, weights in of_parents.items()}
-    teacher = build_teacher(teacher_weights, config, task, losses.train, world.device) if teacher_weights else None
+    with _building_for(world.device):
+        teacher = build_teacher(teacher_weights, config, task, losses.train, world.device) if teacher_weights else None
     if teacher:
         described["teacher"] = {"weights": digest(teacher.digest, digest_of_file(teacher.config.model))}
     return Plan(
@@ -207,6 +212,11 @@ def _check_starting_weights(config: Config, of_parents: dict[str, Weights]) -> N
         check_input_is_known(of_parents["pretrained"], config)
     if config.is_partly_frozen and not of_parents and not names_code(config.model or ""):  # that may bring its own
         raise UserError(f"{freezing_flag(config)} would freeze random weights. Give --pretrained, or leave it out.")
+
+
+def _building_for(device: torch.device) -> AbstractContextManager[object]:
+    """A model is built on the CPU, whose random numbers are the same everywhere. A dry run's is never in memory."""
+    return device if device.type == "meta" else nullcontext()
 
 
 def _build_model(

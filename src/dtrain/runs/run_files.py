@@ -11,7 +11,9 @@ it. It is only ever appended to, so it survives a crash that empties the summary
     job finished   that job has come to its end, even if it found nothing left to train
     job failed     an `error` has ended it, in its start number `restart`
     fault          a rank says why its job is failing (`runtime/slurm_job.py`)
-    requeued       `dtrain supervise` has requeued the job after a fault
+    stopped        a rank says that the run is saved, and whether it was out of time
+    cancelled      `dtrain supervise` has seen `scancel` end the job
+    requeued       or it has requeued the job after a fault
     excluded       and keeps it off a `node`
 
 Nothing here imports torch.
@@ -37,7 +39,7 @@ from dtrain.runtime.tables import to_json
 FORMAT = 1  # of summary.json
 LOCK = ".lock"  # locked by the process that writes to the folder, for as long as it lives
 EVENTS = "dtrain-events.jsonl"
-_OF_A_JOB = ("submitted", "job finished", "job failed", "fault", "requeued", "excluded")
+_OF_A_JOB = ("submitted", "job finished", "job failed", "fault", "stopped", "cancelled", "requeued", "excluded")
 _SEARCH_DEPTH = 4
 
 

@@ -17,7 +17,7 @@ from torch import nn
 from dtrain.config import ResolvedConfig
 from dtrain.errors import UserError
 from dtrain.models.hub import of_timm, of_transformers
-from dtrain.models.hub.repository import PROBLEM_TYPES, Repository, file_digest
+from dtrain.models.hub.repository import PROBLEM_TYPES, Repository
 from dtrain.models.weights import Weights
 
 
@@ -33,7 +33,7 @@ def describe(name: str) -> Weights:
 
 def published(name: str) -> Weights:
     """The same, with the weights fetched into the hub's cache."""
-    return replace(describe(name), digest=file_digest(Repository(name).weights_files()))
+    return replace(describe(name), digest=Repository(name).weights_digest())
 
 
 def build(

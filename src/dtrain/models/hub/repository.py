@@ -3,7 +3,9 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,17 @@ _MAX_JSON_BYTES = 20_000_000  # a config names every class
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 # How a `config.json` names dtrain's tasks. One that names none is for classification.
 PROBLEM_TYPES = {"multi-label": "multi_label_classification", "regression": "regression"}
+_may_fetch_weights = ContextVar("may_fetch_weights", default=True)
+
+
+@contextmanager
+def leaving_weights_on_the_hub() -> Iterator[None]:
+    """For a dry run. Within this block, weights are not downloaded just for their digest, which is then empty."""
+    token = _may_fetch_weights.set(False)
+    try:
+        yield
+    finally:
+        _may_fetch_weights.reset(token)
 
 
 class Repository:
@@ -58,10 +71,18 @@ class Repository:
             return None
         return self._download(file_name, revision=self.folder.name)  # the cache names a folder after its commit
 
+    def weights_digest(self) -> str:
+        """What tells these weights from any others."""
+        if self._is_local or self._weights_at_hand() or _may_fetch_weights.get():
+            return file_digest(self.weights_files())
+        return ""
+
+    def _weights_at_hand(self) -> list[str]:
+        return [name for name in _WEIGHTS if (self.folder / name).is_file()]
+
     def weights_files(self) -> list[Path]:
         """The file of the weights, or all of them if there are several."""
-        at_hand = [name for name in _WEIGHTS if (self.folder / name).is_file()]
-        found = next(filter(None, map(self.file, at_hand or _WEIGHTS)), None)
+        found = next(filter(None, map(self.file, self._weights_at_hand() or _WEIGHTS)), None)
         if found is None:
             raise UserError(
                 f"--model {self.name} has no weights: neither model.safetensors nor pytorch_model.bin. To train its "
