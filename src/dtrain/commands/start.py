@@ -183,7 +183,9 @@ class Start:
             else:
                 by_tag = {f"test/{name}": value for name, value in (test or {}).items()}
                 loop.reporter.trackers.log_test_scores(by_tag, progress.step)
-                return {"status": "finished", "test": test}
+                final = {"best": progress.best, "test": test}
+                intervals = loop.reporter.review.conclude(final, loop.reporter.trackers, progress.step)
+                return {"status": "finished", "test": test, "intervals": intervals}
         return {"status": "interrupted", "test": None, "stopped_by": loop.stop_reason}
 
     def _stored_best(self) -> State | None:
@@ -212,6 +214,8 @@ class Start:
     def _test(self, loop: Loop) -> Scores | None:
         best = self._final_weights(loop)
         self._trainer.load_for_evaluation(best)
+        if best and loop.val_stream and loop.reporter.review.lacks_best(best["step"], loop.val_stream):
+            loop.evaluate(self._trainer.model, loop.val_stream, "best")
         splits = self._plan.dataset.splits
         if best and splits.get("test") is splits["val"]:
             scores = best["progress"]["val"]

@@ -226,7 +226,7 @@ class ImageConfig:
         "rounds the crop's offset down, as transformers does",
     )
     interpolation: Literal["bilinear", "bicubic", "nearest"] | None = setting(
-        None, "the resize filter (that of the pretrained weights, otherwise bilinear)", common=True
+        None, "the resize filter (that of the pretrained weights, otherwise bilinear)"
     )
     mean: tuple[float, ...] | None = setting(
         None, "each channel's mean, on the 0-1 scale (that of the weights or the dataset, otherwise ImageNet's)", low=0
@@ -408,9 +408,7 @@ class RunConfig:
         None, "also send the curves to Weights & Biases, MLflow or both"
     )
     log_every: int = _operational(50, "the steps between two reports", low=1)
-    checkpoint_every: int | None = _operational(
-        None, "save every N steps, as well as after every epoch", common=True, low=1
-    )
+    checkpoint_every: int | None = _operational(None, "save every N steps, as well as after every epoch", low=1)
     checkpoint_interval: float = _time(
         900.0, "save when the last checkpoint is this old, in seconds or as 15m; 0 is never"
     )
