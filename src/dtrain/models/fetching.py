@@ -45,7 +45,9 @@ def _fetch(name: str, variant: bool | str) -> None:
         return
     weights = published(name, variant)
     if name.startswith("timm/"):
-        timm_weights_file(weights.name)
+        if timm_weights_file(weights.name) is None:
+            with explain_failed_download(name), slow_call(f"Fetching {name}"):
+                require("timm", name).create_model(weights.name, pretrained=True)
         return
     url = torchvision.models.get_model_weights(name)[weights.name].url
     with explain_failed_download(name), slow_call(f"Fetching {name}"):
