@@ -6,10 +6,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dtrain.commands.evaluate import evaluate
+    from dtrain.commands.export import export
     from dtrain.commands.load_model import load_model
     from dtrain.commands.loader import Loader
+    from dtrain.commands.predict import predict
+    from dtrain.commands.result import Result
     from dtrain.commands.subsets import subsets
-    from dtrain.commands.train import Result, train
+    from dtrain.commands.train import train
     from dtrain.config import Config
     from dtrain.distributed.meters import AverageMeter
     from dtrain.engine.callbacks import Report
@@ -24,7 +28,10 @@ __all__ = [
     "Result",
     "TrainBatch",
     "accuracy",
+    "evaluate",
+    "export",
     "load_model",
+    "predict",
     "subsets",
     "train",
 ]
@@ -35,10 +42,13 @@ _MODULES = {
     "Config": "config",
     "Loader": "commands.loader",
     "Report": "engine.callbacks",
-    "Result": "commands.train",
+    "Result": "commands.result",
     "TrainBatch": "engine.train_step",
     "accuracy": "tasks.metrics.base",
+    "evaluate": "commands.evaluate",
+    "export": "commands.export",
     "load_model": "commands.load_model",
+    "predict": "commands.predict",
     "subsets": "commands.subsets",
     "train": "commands.train",
 }

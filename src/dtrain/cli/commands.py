@@ -6,21 +6,19 @@ that `--help` and a mistyped flag are answered at once.
 """
 
 import dataclasses
-import gc
 import os
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from dtrain.cli.flags import Parser, as_words
+from dtrain.cli.process import prepare_process, prepare_training
 from dtrain.config import SECTIONS, Config, DataConfig
 from dtrain.config.comparing import CompareConfig
 from dtrain.config.packing import PackConfig
 from dtrain.config.recipes import recipe_names
 from dtrain.config.slurm import LocalSweepConfig, SlurmConfig, SuperviseConfig, read_site
 from dtrain.config.values import checked
-from dtrain.runtime.resources import reuse_freed_memory
 from dtrain.runtime.signals import catch_signals
 
 Words = Sequence[str]
@@ -38,9 +36,6 @@ _PREDICT_SETTINGS = _INFERENCE_SETTINGS - _FOLD_SETTINGS - {"loss", "metric", "v
 # Packing keeps no decoded images, but it may download shards into the cache.
 _PACK_SETTINGS = {name for name in _DATA_SETTINGS - {"data"} if "cache" not in name} | {"cache_dir", "cache_size"}
 _REPLAY_SETTINGS = {"data", "data_root", "classes", "cache_dir", "cache_size", "workers", "transform"}
-
-_REUSED_BYTES_FOR_IMAGES = 2**27  # 128 MB
-_REUSED_BYTES_FOR_ACTIVATIONS = 2**31 - 1  # 2 GB, the most that glibc takes
 
 
 def _read_train_flags(parser: Parser, words: Words) -> dict[str, Any]:
@@ -65,7 +60,7 @@ def train(parser: Parser, words: Words) -> int:
     """Train a model, or continue the run that this command started before."""
     config = Config(**_read_train_flags(parser, words))
     with catch_signals():  # already during torch's slow import, when a job may be preempted too
-        prepare_process(config.device)
+        prepare_training(config)
         if config.requeue:
             from dtrain.cluster.requeue import train_and_requeue
 
@@ -92,10 +87,13 @@ def evaluate(parser: Parser, words: Words) -> int:
     as_json = given.pop("json")
     prepare_process(given.get("device", "auto"))
     from dtrain.commands.evaluate import evaluate_run
+    from dtrain.distributed.world import place_from
+    from dtrain.runs.parts import Objects
     from dtrain.runtime.tables import to_json
 
-    result = evaluate_run(**given)
-    if result:  # only rank 0 has one
+    options = {name: given.pop(name) for name in ("run", "ema", "split", "out")}
+    result = evaluate_run(**options, flags=given, objects=Objects())
+    if place_from(os.environ).rank == 0:
         print(to_json(result.scores) if as_json else result.text)
     return 0
 
@@ -118,9 +116,14 @@ def predict(parser: Parser, words: Words) -> int:
     parser.add_settings(SECTIONS, _PREDICT_SETTINGS)
     given = parser.read(words)
     prepare_process(given.get("device", "auto"))
-    from dtrain.commands.predict import predict
+    from dtrain.commands.predict import predict_run
+    from dtrain.runs.parts import Objects
 
-    predict(**given)
+    options = {name: given.pop(name) for name in ("run", "ema", "split", "embeddings", "out", "format")}
+    found = predict_run(**options, flags=given, objects=Objects())
+    if found and not options["out"]:  # only rank 0 has any
+        found.write(sys.stdout.buffer, options["format"] or "csv")
+        sys.stdout.buffer.flush()
     return 0
 
 
@@ -297,37 +300,3 @@ COMMANDS: dict[str, Callable[[Parser, Words], int]] = {
     "replay": replay,
     "doctor": doctor,
 }
-
-
-def prepare_process(device: str | None = None) -> None:
-    """Import torch and tune the process. A command calls this once, before it imports anything that needs torch.
-
-    The `dtrain` command owns its process, so it may do this. A program that calls `dtrain.train` keeps its own
-    allocator, garbage collector and warning filters.
-
-    Args:
-        device: The value of `--device`, or None for a command that runs no model over a data set.
-    """
-    _import_torch_quickly()
-    from dtrain.data.transforms import kernels
-    from dtrain.distributed.launch import uses_gpu
-
-    kernels.turn_off_threads()  # the loader's workers are all the threads that images need
-    if device is not None and not uses_gpu(device):
-        reuse_freed_memory(_REUSED_BYTES_FOR_ACTIVATIONS)
-    else:
-        reuse_freed_memory(_REUSED_BYTES_FOR_IMAGES)
-    warnings.filterwarnings("ignore", ".*decompression bomb")  # Pillow says it of a photo of 100 megapixels
-    # DDP says this of 1x1 convolutions in channels-last layout, whose two layouts are the same in memory.
-    warnings.filterwarnings("ignore", "Grad strides do not match")
-
-
-def _import_torch_quickly() -> None:
-    """Keep the garbage collector from walking torch's objects again and again as they load, and once more at exit."""
-    if "torch" in sys.modules:
-        return
-    gc.disable()
-    import torchvision  # noqa: F401
-
-    gc.freeze()
-    gc.enable()

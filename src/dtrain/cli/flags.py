@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import os
 import re
+import shlex
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NoReturn, get_args, get_origin
@@ -94,7 +95,9 @@ class Parser(argparse.ArgumentParser):
     def _refuse(self, unknown: list[str]) -> NoReturn:
         flags = [word for word in unknown if word.startswith("-")]
         word = (flags or unknown)[0].partition("=")[0]
-        hint = did_you_mean("--" + word.lstrip("-"), self._option_string_actions) or f" See `{self.prog} --help-all`."
+        hint = did_you_mean(word, self._option_string_actions) or f" See `{self.prog} --help-all`."
+        if not flags and os.path.exists(word) and "--data" in self._option_string_actions:
+            hint = f" If that is the data, give --data {shlex.quote(word)}."
         raise UserError(f"{'unknown flag' if flags else 'unexpected word'} {word}.{hint}")
 
     def error(self, message: str) -> NoReturn:

@@ -1,17 +1,18 @@
 """The `dtrain` command: it picks the subcommand, and ends with a message for a mistake and a traceback for a bug."""
 
 import os
+import shlex
 import sys
 import time
 import traceback
 from collections.abc import Sequence
-from importlib import metadata
 from typing import NoReturn
 
 from dtrain.cli.commands import COMMANDS, job_task
 from dtrain.cli.flags import Parser
 from dtrain.config.redaction import redact
 from dtrain.errors import PeerFailed, UserError, did_you_mean
+from dtrain.runtime.logs import from_shell
 from dtrain.runtime.signals import allow_exit
 
 _FAILED = 1
@@ -43,6 +44,8 @@ def run(words: Sequence[str]) -> int:
         words: What follows `dtrain`, such as `["eval", "runs/a"]`. If they name no command, it is `train`.
     """
     if list(words) == ["--version"]:
+        from importlib import metadata
+
         print("dtrain", metadata.version("dtrain"))
         return 0
     if words and words[0] == "job-task":
@@ -56,13 +59,23 @@ def run(words: Sequence[str]) -> int:
         others = ", ".join(other for other in COMMANDS if other != name)
         epilogue = f" Other commands, each with its own --help: {others}."
     if name not in COMMANDS:
-        raise UserError(f"unknown command {name}.{did_you_mean(name, COMMANDS)} The commands: {', '.join(COMMANDS)}.")
+        raise UserError(f"unknown command {name}.{_hint(name)} The commands: {', '.join(COMMANDS)}.")
 
     command = COMMANDS[name]
     show_all = "--help-all" in words
     if show_all:
         words = ["--help"]
-    return command(Parser(name, (command.__doc__ or "") + epilogue, show_all=show_all), words)
+    token = from_shell.set(True)
+    try:
+        return command(Parser(name, (command.__doc__ or "") + epilogue, show_all=show_all), words)
+    finally:
+        from_shell.reset(token)
+
+
+def _hint(word: str) -> str:
+    """A word that is no command is a slip, or else the data."""
+    slip = "" if os.path.exists(word) or "/" in word else did_you_mean(word, COMMANDS)
+    return slip or f" To train on it, run `dtrain --data {shlex.quote(word)}`."
 
 
 def _another_rank_reports() -> bool:

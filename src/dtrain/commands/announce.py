@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dtrain.config import DataConfig
+from dtrain.config.values import Size, height_width, names_code
 from dtrain.distributed.world import World
 from dtrain.engine.train_step import auxiliary_weight
 from dtrain.engine.trainer import Trainer
@@ -13,39 +14,116 @@ from dtrain.errors import abbreviate
 from dtrain.runs.dataset import Dataset, describe_draw
 from dtrain.runs.plan import Plan
 from dtrain.runs.split_record import NOT_LOOKED_FOR
-from dtrain.runtime.logs import log
+from dtrain.runtime.logs import from_shell, log
 from dtrain.trackers.console import final_scores, format_scores
 
 
 def beginning(plan: Plan, world: World, trainer: Trainer, folder: Path) -> None:
-    config = plan.config
-    if world.local_rank == 0:  # only such a rank prints or keeps a log, and the description may read a shard
-        for line in describe_data(plan.dataset, config):
-            log.info(line)
-    millions = sum(parameter.numel() for parameter in plan.model.parameters()) / 1e6
-    log.info(
-        f"Model: {config.model} ({millions:.2f}M parameters) for {plan.total_steps:,} steps of {config.batch_size}, "
-        f"on {world.size} x {world.device.type} in {str(trainer.dtype).removeprefix('torch.')}"
-    )
-    if plan.teacher:
-        log.info(f"Teacher: {plan.teacher.description}, for {config.distill_weight:.0%} of the loss")
+    if world.local_rank != 0:  # only such a rank prints or keeps a log, and the description may read a shard
+        return
+    lines = describe_plan(plan, trainer.peak_rates())
     heads = trainer.findings.auxiliary_heads
     if heads:
-        log.info(f"Auxiliary heads: {heads}, trained against the labels too, with the weight {auxiliary_weight(heads)}")
+        weight = auxiliary_weight(heads)
+        lines.append(f"Auxiliary heads: {heads}, trained against the labels too, with the weight {weight}")
+    lines.append(f"Hardware: {world.size} x {world.device.type} in {str(trainer.dtype).removeprefix('torch.')}")
+    lines.append(f"Curves: tensorboard --logdir {shlex.quote(str(folder))}")
+    for line in lines:
+        log.info(line)
+
+
+def describe_plan(plan: Plan, peak_rates: Mapping[str, float] | None = None) -> list[str]:
+    """The opening lines that need no device and no folder. `peak_rates` are the optimizer's, if it has been built."""
+    config = plan.config
+    lines = describe_data(plan.dataset, config) + _describe_model(plan)
+    lines += _describe_training(plan, peak_rates or {"head": plan.schedule.peak})
+    if plan.teacher:
+        lines.append(f"Teacher: {plan.teacher.description}, for {config.distill_weight:.0%} of the loss")
     if plan.parts.train_step:
-        log.info(f"Loss: that of {config.train_step}")
+        lines.append(f"Loss: that of {config.train_step}")
     others = sum(parameter.numel() for parameter in plan.own_modules.trainable(plan.model).values())
     if others:
-        log.info(f"Trained with the model: {others:,} parameter(s) of your loss or train step")
+        lines.append(f"Trained with the model: {others:,} parameter(s) of your loss or train step")
     val = plan.dataset.parts.get("val")
     if val and plan.picks_best:
         whose = ", of the test set, as when this run began" if val.origin == "test" else ""
         direction = "highest" if plan.best_by.higher_is_better else "lowest"
-        log.info(f"Best: by the {direction} val/{plan.best_by.key}{whose}")
+        lines.append(f"Best: by the {direction} val/{plan.best_by.key}{whose}")
     elif val:
         why = "the val/ curves are of" if val.origin == "test" else "the validation set shares images with"
-        log.info(f"Best: the last weights, since {why} the test set")
-    log.info(f"Curves: tensorboard --logdir {shlex.quote(str(folder))}")
+        lines.append(f"Best: the last weights, since {why} the test set")
+    return lines
+
+
+def _describe_model(plan: Plan) -> list[str]:
+    """For example::
+
+    Model: timm/resnet18 (11.18M parameters, 5,130 trainable)
+      weights: timm/resnet18.a1_in1k, with a linear probe as the head
+      input: 224x224, mean 0.485 0.456 0.406, std 0.229 0.224 0.225
+    """
+    config = plan.config
+    total = sum(parameter.numel() for parameter in plan.model.parameters())
+    trainable = sum(parameter.numel() for parameter in plan.model.parameters() if parameter.requires_grad)
+    share = "all trainable" if trainable == total else f"{_count(trainable)} trainable"
+
+    size = _size(config.image_size)
+    if config.start_image_size:
+        size = f"{_size(config.start_image_size)} growing to {size}"
+    if config.eval_input_shape != config.input_shape:
+        size += f", {_size(config.eval_image_size)} in evaluation"
+    mean, std = (" ".join(f"{number:.4g}" for number in numbers) for numbers in (config.mean, config.std))
+    return [
+        f"Model: {config.model} ({_count(total)} parameters, {share})",
+        f"  weights: {_weights(plan)}",
+        f"  input: {size}, mean {mean}, std {std}",
+    ]
+
+
+def _count(parameters: int) -> str:
+    return f"{parameters / 1e6:,.2f}M" if parameters >= 100_000 else f"{parameters:,}"
+
+
+def _size(size: Size) -> str:
+    height, width = height_width(size)
+    return f"{height}x{width}"
+
+
+def _weights(plan: Plan) -> str:
+    config = plan.config
+    if plan.is_continued:
+        return "those of the run's checkpoint"
+    if config.resume_from:
+        return config.resume_from
+    origin = plan.weights_origin or ("as your code made them" if names_code(config.model) else "random")
+    return f"{origin}, with a linear probe as the head" if plan.fits_head else origin
+
+
+def _describe_training(plan: Plan, peak_rates: Mapping[str, float]) -> list[str]:
+    """For example::
+
+    Training: 450 steps of 16, or 30 epoch(s)
+      optimizer: adamw, lr 0.001 (head) and 2e-05 (backbone); schedule: cosine, after a warm-up of 45 steps
+    """
+    config, warmup_steps = plan.config, plan.schedule.warmup_steps
+    if not plan.total_steps:
+        return ["Training: no steps after the probe"]
+    epochs = round(plan.total_steps / plan.steps_per_epoch, 2)
+    warm_up = f", after a warm-up of {warmup_steps:,} steps" if warmup_steps else ""
+    return [
+        f"Training: {plan.total_steps:,} steps of {config.batch_size}, or {epochs:g} epoch(s)",
+        f"  optimizer: {config.optimizer}, lr {_rates(peak_rates)}; schedule: {config.schedule}{warm_up}",
+    ]
+
+
+def _rates(by_group: Mapping[str, float]) -> str:
+    descending = sorted(by_group.items(), key=lambda group: -group[1])
+    named = [f"{rate:.3g} ({name})" for name, rate in descending]
+    if len(named) == 1:
+        return f"{descending[0][1]:.3g}"
+    if len(named) == 2:
+        return " and ".join(named)
+    return f"{named[0]} down to {named[-1]}"
 
 
 def resuming(step: int, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
@@ -88,6 +166,10 @@ def ending(summary: Mapping[str, Any], folder: Path, hidden: Collection[str]) ->
     log.info(f"Finished at step {summary['step']}, in {folder}")
     for line in final_scores(summary, hidden):
         log.info(line)
+    if from_shell.get():
+        log.info(f"Next: dtrain predict {shlex.quote(str(folder))} --data NEW_IMAGES")
+    else:  # only the result has the objects that the call was given
+        log.info('Next: dtrain.predict(result, "NEW_IMAGES"), with the result of this call')
 
 
 def describe_data(dataset: Dataset, config: DataConfig) -> list[str]:

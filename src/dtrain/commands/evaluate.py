@@ -1,18 +1,20 @@
-"""`dtrain eval`: score a run, or pretrained weights, on every sample of a split."""
+"""`dtrain eval` and `dtrain.evaluate`: score a run, or pretrained weights, on every sample of a split."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dtrain.commands.eval_files import FILES, write_eval_files
 from dtrain.commands.eval_intervals import find_intervals, log_intervals
+from dtrain.commands.python_arguments import Location, take_arguments
+from dtrain.commands.result import Result
 from dtrain.config import Config
 from dtrain.config.values import is_placeholder
 from dtrain.data.index.spelling import SPLITS
@@ -65,20 +67,68 @@ class SplitResults(NamedTuple):
     bad_samples: BadSamples
 
 
-def evaluate_run(run: str | None, ema: bool, split: str | None, out: str | None, **flags: Any) -> Evaluation | None:
-    """Every rank must call this. It returns the result on rank 0, and None on the others."""
+def evaluate(
+    run: Location | Result | None = None,
+    data: Any = None,
+    *,
+    split: str | None = None,
+    out: Location | None = None,
+    ema: bool = True,
+    model: nn.Module | str | None = None,
+    eval_transform: Callable[..., Any] | str | None = None,
+    loss: Callable[..., Any] | str | None = None,
+    metric: Any = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Score a run on every sample of a split, as `dtrain eval` does, and write that command's files.
+
+    Under torchrun or srun, every rank calls it. A `Result` brings the objects that were passed to `train`. With a
+    run's folder, pass those again.
+
+    Args:
+        run: The `Result` of `train`, a run's folder or a checkpoint. None scores `model=NAME, pretrained=True`.
+        data: Other data than the run's: a path, or a dataset as `train` takes it.
+        split: "train", "val" or "test". The default is `val`, or else `test`.
+        out: The folder for each sample's prediction, the tables and the pictures. The default is `RUN/eval/SPLIT`.
+        ema: Whether to take the moving average of the weights, if the run kept one.
+        model: A module of the run's architecture. The weights go into a copy of it.
+        eval_transform: As for `train`.
+        loss: As for `train`.
+        metric: As for `train`.
+        **settings: Flags' names, such as `eval_flip=True`.
+
+    Returns:
+        What `dtrain eval --json` prints, on every rank: `count`, each score such as `top1`, and the ends of its 95%
+        interval, such as `top1_low` and `top1_high`.
+
+    Example:
+        scores = dtrain.evaluate(result, "new_photos", metric="f1")
+        print(scores["f1"], scores["f1_low"], scores["f1_high"])
+    """
+    given = {"data": data, "model": model, "eval_transform": eval_transform, "loss": loss}
+    path, flags, objects = take_arguments(run, given, settings, metric)
+    return evaluate_run(path, ema, split, out, flags, objects).scores
+
+
+def evaluate_run(
+    run: str | None, ema: bool, split: str | None, out: Location | None, flags: dict[str, Any], objects: Objects
+) -> Evaluation:
+    """Every rank must call this. It scores the split, and rank 0 writes the files."""
     with launch(Config(**flags)) as (world, _):
         configure_logging(world.rank)
-        targets = [Path(out).expanduser() / name for name in FILES] if out else []
-        results = score_split(run, ema, split, flags, world, targets=targets)
-        if results is None:
-            return None
-        scores, samples, hidden = results.scores, results.samples, results.hidden_scores
-        intervals = find_intervals(scores, samples, results.metrics, world.device)
-        log_intervals(scores, intervals, samples, hidden)
-        folder = Path(out).expanduser() if out else _default_folder(run, results.folder_name)
-        if folder:
-            write_eval_files(folder, samples, results.indices, results.predictions, results.stream)
+        folder = Path(out).expanduser() if out else None
+        targets = [folder / name for name in FILES] if folder else []
+        results = score_split(run, ema, split, flags, world, targets=targets, objects=objects)
+        evaluation = results and _conclude(results, folder or _default_folder(run, results.folder_name), world)
+        return cast(Evaluation, world.broadcast(evaluation))
+
+
+def _conclude(results: SplitResults, folder: Path | None, world: World) -> Evaluation:
+    scores, samples, hidden = results.scores, results.samples, results.hidden_scores
+    intervals = find_intervals(scores, samples, results.metrics, world.device)
+    log_intervals(scores, intervals, samples, hidden)
+    if folder:
+        write_eval_files(folder, samples, results.indices, results.predictions, results.stream)
     remarks: dict[str, Any] = {}
     for key, (low, high) in intervals.items():  # as plain numbers, since programs go through the object's values
         remarks |= {f"{key}_low": significant_digits(low), f"{key}_high": significant_digits(high)}
@@ -99,26 +149,28 @@ def score_split(
     world: World,
     keep_outputs: bool = False,
     targets: Sequence[Path] = (),
+    objects: Objects | None = None,
 ) -> SplitResults | None:
     """Every rank must call this. It runs the model over the split, and returns the results on rank 0.
 
     Of a large split it keeps the outputs only if a score or the predictions need them, or with `keep_outputs`.
     `targets` are the files that the caller will write, and none may be an input.
     """
-    trained = inference_setup.open_weights(run, ema, flags)
+    objects = objects or Objects()
+    trained = inference_setup.open_weights(run, ema, flags, objects)
     refuse_to_replace(targets, vars(trained.config), trained.weights.settings, run=trained.weights.name)
     if split is None and "test_data" in flags and "val_data" not in flags:
         split = "test"
     chosen = split_to_score(trained, split, world)
     weights, source, task = trained.weights, chosen.source, chosen.dataset.task
-    given = _without_python_objects(chosen.config)
+    given = _without_absent_objects(chosen.config, objects)
     weights_checks.check_head(weights, chosen.dataset.class_list, given)
     config = resolve(given, source, task, weights)
     weights_checks.note_published_test_settings(weights, config)
-    model = inference_setup.model_on_device(config, weights, task.num_outputs, world)
-    loss = parts.load_losses(config, task, Objects(), train_data=None).evaluation
+    model = inference_setup.model_on_device(config, trained, task.num_outputs, world)
+    loss = parts.load_losses(config, task, objects, train_data=None).evaluation
     parts.prepare_for_evaluation(loss, config.loss, weights.header, world.device)
-    metrics = parts.load_metrics(config, task, loss, Objects())
+    metrics = parts.load_metrics(config, task, loss, objects)
     metrics.refuse_doubts()
     keep_outputs |= task.needs_outputs(metrics.known_keys())
     keep_outputs |= len(source) * task.num_outputs <= _MOST_OUTPUTS_ALWAYS_KEPT
@@ -130,7 +182,8 @@ def score_split(
     keys: list[str] = []
     predictions: list[Any] = []
     kept = KeptSamples(source, task, metrics, metrics.known_keys(), keep_outputs)
-    stream = streams.eval_stream(source, config, world, task, transform=parts.load_part("eval_transform", config))
+    transform = parts.load_part("eval_transform", config, objects)
+    stream = streams.eval_stream(source, config, world, task, transform=transform)
 
     def batches() -> Iterator[tuple[Batch, Tensor]]:
         dtype = autocast_dtype(config.precision, world.device)
@@ -152,7 +205,7 @@ def score_split(
     if samples.outputs is not None:
         for piece in in_pieces(samples.outputs):
             predictions += task.predictions(torch.from_numpy(piece), max(config.topk))
-    if is_placeholder(chosen.config.loss):  # the built-in one is another score
+    if is_placeholder(chosen.config.loss) and not is_placeholder(config.loss):  # the built-in one is another score
         del scores["loss"]
         samples = replace(samples, scores={key: values for key, values in samples.scores.items() if key != "loss"})
     if chosen.is_own and ema and flags.keys() <= _FLAGS_THAT_KEEP_THE_OUTPUTS:
@@ -175,14 +228,14 @@ def _gather(own: list[Any], world: World) -> list[Any]:
     return [item for of_rank in world.gather(own) for item in of_rank]
 
 
-def _without_python_objects(config: Config) -> Config:
-    """A stored config cannot bring back a loss or a metric that was passed in from Python, so those are left out."""
+def _without_absent_objects(config: Config, objects: Objects) -> Config:
+    """A stored config cannot bring back a loss or a metric from Python, so one that `objects` lack is left out."""
     changes: dict[str, Any] = {}
-    if is_placeholder(config.loss):
+    if is_placeholder(config.loss) and "loss" not in objects.by_setting:
         log.warning("This run's loss was passed in from Python, so it is left out. Give --loss file.py:function.")
         changes["loss"] = None
     metrics = config.metric
-    if any(map(is_placeholder, metrics)):
+    if any(map(is_placeholder, metrics)) and not objects.metrics:
         log.warning("This run's metric was passed in from Python, so it is left out. Give --metric file.py:function.")
         changes["metric"] = [text for text in metrics if not is_placeholder(text)]
     return replace(config, **changes)
@@ -193,7 +246,10 @@ def _name_of_other_data(chosen: ScoredSplit, flags: dict[str, Any]) -> str:
     setting = next((name for name in (f"{chosen.name}_data", "data") if name in flags), None)
     if setting is None:
         return chosen.name
-    path = Path(os.path.abspath(getattr(chosen.config, setting).partition("?")[0]))
+    text = getattr(chosen.config, setting)
+    if is_placeholder(text):
+        return "dataset"
+    path = Path(os.path.abspath(text.partition("?")[0]))
     name = f"{path.parent.name}-{path.name}" if path.name in (*SPLITS, WHOLE) else path.name
     return name[:40]
 

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from dtrain.commands.python_arguments import path_of, take_arguments
+from dtrain.commands.result import Result
 from dtrain.config import ResolvedConfig
 from dtrain.data.store.reader import read_file
 from dtrain.data.transforms.decode import Stored
@@ -15,7 +17,7 @@ from dtrain.data.transforms.user_images import as_stored
 from dtrain.errors import BadImage, UserError
 from dtrain.runs import parents, trained
 from dtrain.runs.checkpoint import State
-from dtrain.runs.parts import load_part
+from dtrain.runs.parts import Objects, load_part
 
 
 class EvalTransform:
@@ -25,9 +27,9 @@ class EvalTransform:
     A photo is turned upright by its EXIF orientation, and the run's `--pixel-range` applies.
     """
 
-    def __init__(self, config: ResolvedConfig) -> None:
+    def __init__(self, config: ResolvedConfig, objects: Objects | None = None) -> None:
         self._config = config
-        self._pipeline = Pipeline(config, 0, False, load_part("eval_transform", config))
+        self._pipeline = Pipeline(config, 0, False, load_part("eval_transform", config, objects))
 
     def __call__(self, image: Any) -> torch.Tensor:
         channels, height, width = self._config.eval_input_shape
@@ -64,12 +66,12 @@ class Trained(NamedTuple):
     classes: list[str]
 
 
-def load_model(run: str | os.PathLike[str], *, model: nn.Module | None = None, ema: bool = True) -> Trained:
+def load_model(run: str | os.PathLike[str] | Result, *, model: nn.Module | None = None, ema: bool = True) -> Trained:
     """Open a trained run. If the run names a `file.py`, this runs that file, so load only runs that you trust.
 
     Args:
-        run: A run's folder, for its best weights or else its last; or one checkpoint.
-        model: A model to load the weights into. It is needed if the run's model was passed in from Python.
+        run: The `Result` of `train`; or a run's folder, for its best weights or else its last; or one checkpoint.
+        model: A model to load the weights into. A folder needs it if the run's model was passed in from Python.
         ema: Whether to take the moving average of the weights, if the run kept one.
 
     Returns:
@@ -79,7 +81,10 @@ def load_model(run: str | os.PathLike[str], *, model: nn.Module | None = None, e
         model, transform, classes = dtrain.load_model("runs/pets")
         print(classes[model(transform("cat.jpg")[None]).argmax()])
     """
-    config, weights, num_outputs = trained.open_run(run, ema)
+    objects = take_arguments(run, {}, {}).objects
+    config, weights, num_outputs = trained.open_run(path_of(run), ema)
+    if model is None and "model" in objects.by_setting:
+        model = objects.by_setting["model"].cpu()
     model = trained.rebuild(config, weights, num_outputs, given=model)
-    parents.note_handed_out(model, run, cast(State, weights.header))
-    return Trained(model, EvalTransform(config), list(weights.classes or ()))
+    parents.note_handed_out(model, path_of(run), cast(State, weights.header))
+    return Trained(model, EvalTransform(config, objects), list(weights.classes or ()))

@@ -18,6 +18,7 @@ from dtrain.models.modes import to_device
 from dtrain.models.weights import Weights
 from dtrain.runs import trained
 from dtrain.runs.checkpoint import State
+from dtrain.runs.parts import Objects
 from dtrain.runs.weights_checks import check_input_is_known
 
 # These describe the run's own data, and would be wrong for any other.
@@ -48,9 +49,15 @@ class TrainedWeights(NamedTuple):
     flags: dict[str, Any]
     weights: Weights
     header: State | None  # of the checkpoint, if a run of dtrain's made the weights
+    objects: Objects  # from Python, for the settings that hold a placeholder
+
+    @property
+    def data(self) -> Any:
+        """The user's dataset, if one takes the place of `config.data`."""
+        return self.objects.by_setting.get("data")
 
 
-def open_weights(run: str | None, ema: bool, flags: dict[str, Any]) -> TrainedWeights:
+def open_weights(run: str | None, ema: bool, flags: dict[str, Any], objects: Objects) -> TrainedWeights:
     """The weights that `run` or `--pretrained` names."""
     weights = trained.run_weights(run, ema) if run is not None else _pretrained_weights(flags)
     header = weights.header
@@ -67,8 +74,9 @@ def open_weights(run: str | None, ema: bool, flags: dict[str, Any]) -> TrainedWe
             "Give that as --eval-transform file.py:function."
         )
     config = Config(**stored | flags)
-    refuse_placeholders(config, ["data"], "Give {flag}.")
-    return TrainedWeights(config, flags, weights, header)
+    if "data" not in objects.by_setting:
+        refuse_placeholders(config, ["data"], "Give {flag}, or pass it again.")
+    return TrainedWeights(config, flags, weights, header, objects)
 
 
 def _pretrained_weights(flags: dict[str, Any]) -> Weights:
@@ -98,10 +106,11 @@ def _settings_that_carry_over(weights: Weights, flags: dict[str, Any]) -> dict[s
 
 
 def model_on_device(
-    config: ResolvedConfig, weights: Weights, num_outputs: int, world: World, new_head: bool = False
+    config: ResolvedConfig, opened: TrainedWeights, num_outputs: int, world: World, new_head: bool = False
 ) -> nn.Module:
     """The trained model, in evaluation mode, and tried on one blank image."""
-    model = trained.rebuild(replace(config, drop_path=0), weights, num_outputs, new_head=new_head)
+    given = opened.objects.by_setting.get("model")
+    model = trained.rebuild(replace(config, drop_path=0), opened.weights, num_outputs, given, new_head)
     to_device(model, world.device)
     with torch.no_grad():
         check_model(model, config.model, torch.zeros(1, *config.eval_input_shape, device=world.device), num_outputs)

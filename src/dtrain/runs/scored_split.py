@@ -3,18 +3,20 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from dtrain.config import Config
+from dtrain.config.labels import NO_COLUMN
 from dtrain.data.facts import UNREADABLE
 from dtrain.data.sampling import order
 from dtrain.data.sources.base import WHOLE, Source
 from dtrain.data.sources.view import View
 from dtrain.data.splits import choose_split
 from dtrain.distributed.world import World
-from dtrain.errors import UserError
+from dtrain.errors import UserError, abbreviate
 from dtrain.runs.ancestry import history_of, open_as_trained, open_if_possible
 from dtrain.runs.dataset import DRAWING, Dataset, Part, open_dataset
 from dtrain.runs.inference_setup import WAY_OF_READING, TrainedWeights
@@ -22,7 +24,9 @@ from dtrain.runs.split import SETS
 from dtrain.runs.split_record import (
     NOT_LOOKED_FOR,
     Ranges,
+    Record,
     StoredPart,
+    group_digests,
     labels_hash,
     parts_in,
     read_digests,
@@ -84,17 +88,43 @@ def split_to_score(trained: TrainedWeights, wanted: str | None, world: World) ->
         )
     if len(seen):
         log.info(f"Left out of the score: {len(seen):,} of {len(source):,} samples, which {name} has trained on.")
-    return replace(split, source=without(source, seen), left_out=len(seen))
+    unseen = without(source, seen)
+    if trained.header and not split.is_own:
+        _refuse_trained_groups(unseen, trained.header["split"], name)
+    return replace(split, source=unseen, left_out=len(seen))
 
 
 def _open_other_split(trained: TrainedWeights, wanted: str | None, world: World) -> ScoredSplit:
     """Data that is not known to be the run's own, numbered by the head."""
-    config, weights = trained.config, trained.weights
-    dataset = open_dataset(
-        replace(config, num_classes=weights.outputs or config.num_classes), world, head_classes=weights.classes
-    )
+    config, weights = _with_groups_of_run(trained, world), trained.weights
+    numbered = replace(config, num_classes=weights.outputs or config.num_classes)
+    dataset = open_dataset(numbered, world, trained.data, head_classes=weights.classes)
     name = choose_split(dataset.splits, wanted, config.data)
     return ScoredSplit(config, dataset, name, dataset.splits[name])
+
+
+def _with_groups_of_run(trained: TrainedWeights, world: World) -> Config:
+    """The config, with the run's `--group-field` if other data has that column too."""
+    header, config = trained.header, trained.config
+    field = header["config"].get("group_field") if header else None
+    if header is None or not field or "group_field" in trained.flags or field in (config.group_field, NO_COLUMN):
+        return config
+    grouped = replace(config, group_field=field)
+    return grouped if open_if_possible(grouped, header, world, trained.data) else config
+
+
+def _refuse_trained_groups(source: Source, record: Record, name: str) -> None:
+    """Another image of a patient whom the run has seen is not held out. But two clinics may both have a patient 7."""
+    if not source.groups or "groups" not in record:
+        return
+    is_known = Ranges.from_stored(record["groups"]).contains(group_digests(source))
+    shared = list(compress(source.groups.names, is_known))
+    if shared:
+        raise UserError(
+            f"{name} has trained on {len(shared):,} group(s) that {source.groups.field!r} of {source.name} has too, "
+            f"which would inflate the scores: {abbreviate(shared)}. Remove their rows. If they only share their names "
+            "with the run's groups, rename them, or give --group-field ignore."
+        )
 
 
 def find_own_split(trained: TrainedWeights, wanted: str | None, world: World) -> ScoredSplit | None:
@@ -110,12 +140,12 @@ def find_own_split(trained: TrainedWeights, wanted: str | None, world: World) ->
     reading = {name: settings.get(name) for name in WAY_OF_READING if name not in flags and name in settings}
     config = replace(trained.config, **reading)
     as_trained = replace(config, max_samples=settings.get("max_samples"))
-    dataset = (open_if_possible if "data" in flags else open_as_trained)(as_trained, header, world)
+    dataset = (open_if_possible if "data" in flags else open_as_trained)(as_trained, header, world, trained.data)
 
     split = _by_places(trained, config, dataset, wanted, world) if dataset else None
     if split is None and _was_drawn(settings) and wanted != "test":
         if "data" in flags:  # the run's way of reading may be wrong for this data
-            dataset = open_if_possible(replace(trained.config, max_samples=None), header, world)
+            dataset = open_if_possible(replace(trained.config, max_samples=None), header, world, trained.data)
         split = _by_digests(trained, dataset, wanted, world) if dataset else None
     return split
 

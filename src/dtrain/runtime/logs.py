@@ -16,6 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Literal, TextIO, TypeVar
 
@@ -25,6 +26,7 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemaining
 from dtrain.config.redaction import redact
 
 log = logging.getLogger("dtrain")
+from_shell = ContextVar("from_shell", default=False)  # whether advice should be a command line, and not Python
 
 T = TypeVar("T")
 _HIDDEN_SECONDS = 1.0

@@ -67,6 +67,9 @@ def _architecture(model: nn.Module, config: ResolvedConfig) -> tuple[str, dict[s
         return described["architecture"].partition(".")[0], described["model_args"] | config.model_args
     if config.model.startswith("timm/"):
         return config.model.removeprefix("timm/").partition(".")[0], dict(config.model_args)
+    of_timm = getattr(model, "pretrained_cfg", {}).get("architecture")  # the user's own call of timm.create_model
+    if of_timm:
+        return of_timm, {}
     is_torchvisions = config.model in torchvision.models.list_models(torchvision.models)
     if is_torchvisions and require("timm", "--format hub").is_model(config.model):
         return config.model, dict(config.model_args)
