@@ -241,14 +241,14 @@ def significant_digits(value: float) -> float:
 
 
 class ClassWeights:
-    """A weight for each class, or None. It moves to the outputs' device at its first use."""
+    """A weight for each class, or None. It takes the outputs' device and type at its first use."""
 
     def __init__(self, weights: Tensor | None) -> None:
         self._weights = weights
 
     def beside(self, outputs: Tensor) -> Tensor | None:
-        if self._weights is not None and self._weights.device != outputs.device:
-            self._weights = self._weights.to(outputs.device)
+        if self._weights is not None:
+            self._weights = self._weights.to(outputs)
         return self._weights
 
 
