@@ -36,6 +36,7 @@ _PREDICT_SETTINGS = _INFERENCE_SETTINGS - _FOLD_SETTINGS - {"loss", "metric", "v
 # Packing keeps no decoded images, but it may download shards into the cache.
 _PACK_SETTINGS = {name for name in _DATA_SETTINGS - {"data"} if "cache" not in name} | {"cache_dir", "cache_size"}
 _REPLAY_SETTINGS = {"data", "data_root", "classes", "cache_dir", "cache_size", "workers", "transform"}
+_AVERAGE_SETTINGS = _REPLAY_SETTINGS | {"model", "device", "threads"}
 
 
 def _read_train_flags(parser: Parser, words: Words) -> dict[str, Any]:
@@ -47,6 +48,10 @@ def _read_train_flags(parser: Parser, words: Words) -> dict[str, Any]:
 
 def _add_trained_run_flags(parser: Parser, required: bool) -> None:
     parser.add_positional("RUN", "a run's folder (its best weights) or a checkpoint", required)
+    _add_ema_flag(parser)
+
+
+def _add_ema_flag(parser: Parser) -> None:
     parser.add_argument(
         "--no-ema",
         dest="ema",
@@ -143,6 +148,20 @@ def export(parser: Parser, words: Words) -> int:
     from dtrain.commands.export import export
 
     export(**given)
+    return 0
+
+
+def average(parser: Parser, words: Words) -> int:
+    """Write the mean of several checkpoints' weights as a new run."""
+    parser.add_positionals("checkpoints", "CHECKPOINT", "a checkpoint, or a run's folder (its best weights)")
+    parser.add_argument("--out", metavar="RUN", required=True, help="the new run's folder")
+    _add_ema_flag(parser)
+    parser.add_settings(SECTIONS, _AVERAGE_SETTINGS, short_help=False)
+    given = parser.read(words)
+    prepare_process(given.get("device", "auto"))
+    from dtrain.commands.average import average
+
+    average(**given)
     return 0
 
 
@@ -291,6 +310,7 @@ COMMANDS: dict[str, Callable[[Parser, Words], int]] = {
     "eval": evaluate,
     "predict": predict,
     "export": export,
+    "average": average,
     "pack": pack,
     "sweep": sweep,
     "submit": submit,

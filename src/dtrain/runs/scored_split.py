@@ -78,7 +78,8 @@ def split_to_score(trained: TrainedWeights, wanted: str | None, world: World) ->
         log.info(f"{NOT_LOOKED_FOR.capitalize()} among what {name} has trained on.")
 
     seen = rows_among(source, history.trained_on, world)
-    if len(seen) == len(source) or (2 * len(seen) > len(source) and not split.is_own):
+    was_held_out = split.is_own and "averaged" not in (trained.header or {})  # a mean has only its first run's split
+    if len(seen) == len(source) or (2 * len(seen) > len(source) and not was_held_out):
         cure = "Give --val-data with images that it never saw; or --split train, to score training images."
         if "data" in trained.flags and wanted is None and "val" in parts and parts["val"].origin == "train":
             cure += " --split val scores those of these images that the run held out."

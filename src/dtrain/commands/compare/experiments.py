@@ -16,6 +16,7 @@ def facts_of_experiment(header: State) -> dict[str, str]:
     """
     record, settings = header["split"], header["config"]
     facts = identity.experiment_key(header) | {"classes": digest(*header["classes"])}
+    facts["averaged"] = digest(*header.get("averaged", ()))  # a mean of weights is no repeat of the runs in it
     if "fingerprints" not in record:
         return facts | _facts_of_data(record)
     is_drawn = settings.get("val_fraction") or settings.get("fold") is not None or settings.get("max_samples")
