@@ -2,6 +2,8 @@
 
 import csv
 import json
+import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -27,11 +29,38 @@ def test_each_format_holds_the_vectors_from_which_the_head_makes_the_logits(phot
     logits = model(torch.stack([transform(photos / "val" / key) for key in keys]))
     torch.testing.assert_close(model.head(torch.from_numpy(vectors)), logits)
 
+    labels, classes = np.load("e.npz")["labels"], np.load("e.npz")["classes"]
+    folders = [key.partition("/")[0] for key in keys]
+    assert classes[labels].tolist() == folders
+
     _, *rows = csv.reader(Path("e.csv").read_text().splitlines())
-    assert [row[0] for row in rows] == keys
-    np.testing.assert_array_equal(np.array([row[1:] for row in rows], np.float32), vectors)
+    assert [tuple(row[:2]) for row in rows] == list(zip(keys, folders, strict=True))
+    np.testing.assert_array_equal(np.array([row[2:] for row in rows], np.float32), vectors)
     records = [json.loads(line) for line in Path("e.jsonl").read_text().splitlines()]
     np.testing.assert_array_equal(np.array([record["embedding"] for record in records], np.float32), vectors)
+
+
+def test_labels_follow_their_images_wherever_those_come_from(photos):
+    result = runs.train(data=str(photos), image_size=24, steps=1, workers=0)
+    shutil.copytree(photos, "all")
+    shutil.copytree(photos / "val" / sorted(os.listdir(photos / "val"))[0], "all/test")
+
+    found = dtrain.predict(result, "all", embeddings=True, workers=0, max_samples=60, out="e.jsonl")
+    expected = [None if key.startswith("test/") else key.split("/")[1] for key in found["keys"]]
+    assert None in expected and len(set(expected)) == 4
+    assert [found["classes"][label] if label >= 0 else None for label in found["labels"]] == expected
+    assert [json.loads(line)["label"] for line in Path("e.jsonl").read_text().splitlines()] == expected
+
+    own = dtrain.predict(result, split="val", embeddings=True, workers=0)
+    assert own["classes"][own["labels"]].tolist() == [key.partition("/")[0] for key in own["keys"]]
+    assert dtrain.predict(result, "all/test", embeddings=True, workers=0).keys() == {"keys", "embeddings"}
+
+    # Other classes than the head's, and targets.
+    images = sorted(Path("all/test").iterdir())[:3]
+    for cells, labels, classes in ((["z", "y", "z"], [1, 0, 1], ["y", "z"]), ([0.5, 1.5, -1], [0.5, 1.5, -1], [])):
+        Path("m.csv").write_text("path,label\n" + "".join(map("{},{}\n".format, images, cells)))
+        found = dtrain.predict(result, "m.csv", embeddings=True, workers=0)
+        assert (found["labels"].tolist(), found["classes"].tolist()) == (labels, classes)
 
 
 def test_the_input_of_a_convolutional_head_is_averaged_over_the_image():

@@ -90,7 +90,7 @@ def test_a_signal_finishes_the_step_and_loses_nothing(unbroken, monkeypatch):
 def test_the_epochs_running_averages_survive_a_resume(unbroken, monkeypatch):
     def averages(folder):
         return [
-            line.partition("step_s")[0]
+            re.sub(r"[\d,]+ images/s.*", "", line)
             for line in Path(folder, "log.txt").read_text().splitlines()
             if "images/s" in line
         ]
