@@ -45,7 +45,7 @@ class Reporter:
         self.trackers.log_picture("train/samples", pictures.grid(images, captions), 0)
 
     def report(
-        self, progress: Progress, rates: float | Mapping[str, float], validation: Mapping[str, Mapping[str, float]]
+        self, progress: Progress, rates: Mapping[str, float], validation: Mapping[str, Mapping[str, float]]
     ) -> None:
         """Every rank must call this.
 
@@ -54,8 +54,6 @@ class Reporter:
             rates: The last step's learning rates, by the name of their group of parameters.
             validation: Scores by their tags' prefix, such as `val`.
         """
-        if not isinstance(rates, Mapping):
-            rates = {"head": rates}
         scores = {f"{prefix}/{name}": value for prefix in validation for name, value in validation[prefix].items()}
         if validation and progress.best and progress.best["step"] == progress.step:
             self.review.note_best(progress.step)
