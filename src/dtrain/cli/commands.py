@@ -63,7 +63,18 @@ def _add_ema_flag(parser: Parser) -> None:
 
 def train(parser: Parser, words: Words) -> int:
     """Train a model, or continue the run that this command started before."""
-    config = Config(**_read_train_flags(parser, words))
+    parser.add_argument(
+        "--dry-run", action="store_true", default=False, help="check the run and say what it needs, but do no work"
+    )
+    given = _read_train_flags(parser, words)
+    is_dry_run = given.pop("dry_run")
+    config = Config(**given)
+    if is_dry_run:
+        prepare_process()
+        from dtrain.commands.dry_run import dry_run
+
+        dry_run(config)
+        return 0
     with catch_signals():  # already during torch's slow import, when a job may be preempted too
         prepare_training(config)
         if config.requeue:
@@ -212,7 +223,7 @@ def sweep(parser: Parser, words: Words) -> int:
 
 
 def supervise(parser: Parser, words: Words) -> int:
-    """In a batch script: run srun, and requeue the job if a rank hangs or is lost."""
+    """In a batch script: run srun, and requeue the job after preemption, its time limit or a fault."""
     parser.usage = "dtrain supervise [flags] -- srun ..."
     parser.add_settings([SuperviseConfig], short_help=False)
     dashes = words.index("--") if "--" in words else len(words)
