@@ -156,8 +156,8 @@ def score_split(
     Of a large split it keeps the outputs only if a score or the predictions need them, or with `keep_outputs`.
     `targets` are the files that the caller will write, and none may be an input.
     """
-    objects = objects or Objects()
     trained = inference_setup.open_weights(run, ema, flags, objects)
+    objects = trained.objects
     refuse_to_replace(targets, vars(trained.config), trained.weights.settings, run=trained.weights.name)
     if split is None and "test_data" in flags and "val_data" not in flags:
         split = "test"
@@ -167,7 +167,9 @@ def score_split(
     weights_checks.check_head(weights, chosen.dataset.class_list, given)
     config = resolve(given, source, task, weights)
     weights_checks.note_published_test_settings(weights, config)
-    model = inference_setup.model_on_device(config, trained, task.num_outputs, world)
+    model = inference_setup.model_on_device(
+        config, weights, task.num_outputs, world, given=objects.by_setting.get("model")
+    )
     loss = parts.load_losses(config, task, objects, train_data=None).evaluation
     parts.prepare_for_evaluation(loss, config.loss, weights.header, world.device)
     metrics = parts.load_metrics(config, task, loss, objects)

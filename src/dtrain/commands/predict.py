@@ -135,7 +135,8 @@ def predict_run(
             refuse_to_replace([Path(out).expanduser()], vars(trained.config), weights.settings, run=weights.name)
         given, images = _open_images(trained, split, embeddings, world)
         config = resolve(given, images.source, task, weights)
-        model = inference_setup.model_on_device(config, trained, task.num_outputs, world, new_head)
+        own_model = objects.by_setting.get("model")
+        model = inference_setup.model_on_device(config, weights, task.num_outputs, world, new_head, own_model)
         if embeddings:
             model = Embedder(model, task.num_outputs)
 

@@ -57,8 +57,9 @@ class TrainedWeights(NamedTuple):
         return self.objects.by_setting.get("data")
 
 
-def open_weights(run: str | None, ema: bool, flags: dict[str, Any], objects: Objects) -> TrainedWeights:
+def open_weights(run: str | None, ema: bool, flags: dict[str, Any], objects: Objects | None = None) -> TrainedWeights:
     """The weights that `run` or `--pretrained` names."""
+    objects = objects or Objects()
     weights = trained.run_weights(run, ema) if run is not None else _pretrained_weights(flags)
     header = weights.header
     stored = _settings_that_carry_over(weights, flags)
@@ -106,11 +107,15 @@ def _settings_that_carry_over(weights: Weights, flags: dict[str, Any]) -> dict[s
 
 
 def model_on_device(
-    config: ResolvedConfig, opened: TrainedWeights, num_outputs: int, world: World, new_head: bool = False
+    config: ResolvedConfig,
+    weights: Weights,
+    num_outputs: int,
+    world: World,
+    new_head: bool = False,
+    given: nn.Module | None = None,
 ) -> nn.Module:
-    """The trained model, in evaluation mode, and tried on one blank image."""
-    given = opened.objects.by_setting.get("model")
-    model = trained.rebuild(replace(config, drop_path=0), opened.weights, num_outputs, given, new_head)
+    """The trained model, in evaluation mode, and tried on one blank image. `given` is the user's own module."""
+    model = trained.rebuild(replace(config, drop_path=0), weights, num_outputs, given, new_head)
     to_device(model, world.device)
     with torch.no_grad():
         check_model(model, config.model, torch.zeros(1, *config.eval_input_shape, device=world.device), num_outputs)
