@@ -68,15 +68,16 @@ class Start:
         self._plan = plan
         self._trainer = trainer
         self._description = description | {"command_key": command_key(header["given"], header["recipe"])}
+        self._description["micro_batch_size"] = trainer.micro_batch_size
         self._world = world
         self._cleanup = cleanup
-        checkpoint.check_storable(trainer.state_dict())
+        checkpoint.check_storable(trainer.state_dict(is_saved_here=False))
         self._observer = Observer(plan, world) if plan.has_own_code else None
         self._probe = LinearProbe(plan, world) if plan.fits_head else None
         trainer.set_training()
         self._header = header | {
             "platform": provenance.platform_of(description),
-            "numerics": provenance.numerics(description, plan.config, trainer.dtype),
+            "numerics": provenance.numerics(self._description, plan.config, trainer.dtype),
         }
         self.progress = Progress(plan, world)
         self.folder = cleanup.enter_context(closing(RunFolder(folder, world, plan.config.keep_last)))

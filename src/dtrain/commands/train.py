@@ -104,7 +104,8 @@ def train(
             plan = make_plan(lookup.command, objects, world, lookup.data_for(stored), stored, read_images=True)
         if not stored:
             refuse_settings_without_effect(lookup.command)
-        trainer = Trainer(plan, world)  # it tries a step, so a mistake shows before the folder is touched
+        micro_batch_size = stored.header["numerics"].get("micro_batch_size") if stored else None
+        trainer = Trainer(plan, world, micro_batch_size)  # it tries a step: a mistake shows before a file is written
         watchdog.run_folder = folder = stored.folder if stored else lookup.folder_of_new_run(plan)
         if config.fresh and not stored and holds_a_run(folder):
             refuse_to_replace(files_of_run(folder), vars(plan.config))

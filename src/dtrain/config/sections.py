@@ -427,7 +427,9 @@ class SpeedConfig:
 
     device: Literal["auto", "cpu", "cuda"] = _operational("auto", "where to compute; auto takes a GPU if there is one")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = _operational(
-        "auto", "auto is bf16 where the device has it, otherwise fp16 on CUDA and fp32 on the CPU", common=True
+        "auto",
+        "auto is bf16 where the device has it, otherwise fp16 on CUDA and fp32 on the CPU; fp32 never uses TF32",
+        common=True,
     )
     compile: bool = _operational(False, "compile the train step with torch.compile", common=True)
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] | None = (

@@ -91,7 +91,7 @@ def numerics(start: Mapping[str, Any], config: Config, dtype: torch.dtype) -> di
     """What may change between the starts of a run, but shows in the last bits of its weights.
 
     Args:
-        start: What `describe_start` returned.
+        start: What `describe_start` returned, with the trainer's `micro_batch_size`.
         config: The run's settings.
         dtype: The precision of the forward pass.
     """
@@ -103,8 +103,9 @@ def numerics(start: Mapping[str, Any], config: Config, dtype: torch.dtype) -> di
         "precision": str(dtype),
         "torch": start["versions"].get("torch"),
         "opencv": start["versions"].get("opencv"),
-        "micro_batch_size": config.micro_batch_size,
+        "micro_batch_size": start.get("micro_batch_size"),  # as given, or as found for "auto"
         "compile": config.compile,
+        "compile_mode": config.compile_mode,
         "bucket_mb": config.bucket_mb,
         "compress_gradients": config.compress_gradients,
     }
