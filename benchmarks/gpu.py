@@ -27,7 +27,10 @@ from dtrain.runtime.resources import cores
 
 ROOT = Path(__file__).resolve().parents[1]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-ON_SEVERAL_RANKS = ["ddp", "fp32", "bf16", "fp16", "sync-bn", "compile", "resume", "resume-attention"]
+ON_SEVERAL_RANKS = [
+    *("ddp", "fp32", "bf16", "fp16", "sync-bn", "compile", "cuda-graphs"),
+    *("resume", "resume-attention", "micro-batch", "shard-optimizer"),
+]
 MOST_SECONDS = 900  # for one launch, so that a hang ends in a report too
 LINES_SHOWN = 60  # of a failure's output
 

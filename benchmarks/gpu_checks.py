@@ -24,13 +24,14 @@ import torch.nn.functional as F
 from timm.layers import BatchNormAct2d
 from timm.models import VisionTransformer
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import dtrain
 
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
 CLASSES = 10  # of the generated data set `shapes`
-# How far two results may differ, as a share of how far training moved the weights. It leaves room for TF32.
+# How far two results may differ, as a share of how far training moved the weights.
 TOLERANCE = 0.02
 LEARNING = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.0}
 
@@ -62,6 +63,23 @@ def new_conv_net(batch_norm=True):
     if batch_norm:
         return ConvNet(partial(BatchNormAct2d, act_layer=nn.SiLU))
     return ConvNet(lambda channels: nn.SiLU())
+
+
+class Greedy(nn.Module):
+    """It passes its input on. On the last rank it first takes a fortieth of the GPU's free memory for each sample."""
+
+    def __init__(self):
+        super().__init__()
+        self.is_greedy = dist.get_rank() == dist.get_world_size() - 1
+        torch.cuda.empty_cache()
+        self.bytes_of_a_sample = torch.cuda.mem_get_info()[0] // 40 if CUDA else 0
+
+    def forward(self, images):
+        if self.is_greedy and CUDA:
+            torch.empty(len(images) * self.bytes_of_a_sample, dtype=torch.uint8, device=DEVICE)
+        elif self.is_greedy and len(images) > 36:
+            raise torch.OutOfMemoryError("The rehearsal has no GPU to fill.")
+        return images
 
 
 def new_transformer():
@@ -171,7 +189,52 @@ def check_compile(out):
     return {"finding": finding}
 
 
-def check_resume(new_model, out):
+def check_cuda_graphs(out):
+    settings = {"batch_size": 12 * dist.get_world_size(), "micro_batch_size": 4}
+    eager = train(new_conv_net(), out / "eager", **settings)
+    skips = torch._dynamo.utils.counters["inductor"]
+    skips.clear()
+    with torch.compiler.set_stance(force_backend=None if CUDA else "aot_eager"):
+        replayed = train(new_conv_net(), out / "replayed", compile_mode="reduce-overhead", **settings)
+    require(not skips["cudagraph_skips"], "The compiler found the step unfit for CUDA graphs.")
+    difference = relative_difference(replayed.model, eager.model, new_conv_net())
+    finding = f"With three micro-batches, the update differs from the uncompiled one by {difference:.1e} of it."
+    require(difference < TOLERANCE, finding)
+    return {"finding": finding}
+
+
+def check_micro_batch(out):
+    settings = {"batch_size": 48 * dist.get_world_size(), "max_samples": 96 * dist.get_world_size(), "steps": 3}
+    automatic = {} if CUDA else {"micro_batch_size": "auto"}  # on a GPU it is the default
+    found = train(nn.Sequential(Greedy(), new_conv_net()), out / "auto", **settings | automatic)
+    torch.cuda.empty_cache()
+    size = torch.load(out / "auto" / "checkpoints" / "last.pt")["numerics"]["micro_batch_size"]
+    require(size and 24 <= size < 40, f"The micro-batch is {size}, where one rank has room for nearly 40 samples.")
+    given = train(new_conv_net(), out / "given", micro_batch_size=size, **settings)
+    difference = relative_difference(found.model, given.model, new_conv_net())
+    finding = f"One rank has room for nearly 40 of its 48 samples, and all take {size}. The update differs by "
+    finding += f"{difference:.1e} of it from that of a run that is given this size."
+    require(difference < TOLERANCE, finding)
+    return {"finding": finding}
+
+
+def check_shard_optimizer(out):
+    state_bytes = {}
+
+    def note_state(optimizer, *_):
+        moments = [moment for entries in optimizer.state.values() for moment in entries.values()]
+        if moments:
+            state_bytes[optimizer] = sum(moment.nbytes for moment in moments)
+
+    with register_optimizer_step_post_hook(note_state):
+        check_resume(new_transformer, out, shard_optimizer=True)
+    whole, *shards = state_bytes.values()
+    finding = f"Rank {dist.get_rank()} holds {max(shards) / whole:.0%} of AdamW's state."
+    require(max(shards) / whole < 1 / dist.get_world_size() + 0.15, finding)  # tensors are not divided
+    return {"finding": f"{finding} Stopped and continued, the run ends bit-identical to one without sharding."}
+
+
+def check_resume(new_model, out, **of_the_resumed):
     def stop_half_way(report):
         if report.step == 4:
             os.kill(os.getpid(), signal.SIGUSR1)
@@ -179,6 +242,7 @@ def check_resume(new_model, out):
     settings = {"deterministic": True, "precision": "auto", "steps": 10, "log_every": 1, "batch_size": 32}
     settings |= {"optimizer": "adamw", "lr": 1e-3, "mixup": 0.2, "ema": 0.9}
     train(new_model(), out / "unbroken", **settings)
+    settings |= of_the_resumed
     stopped = train(new_model(), out / "resumed", [stop_half_way], **settings)
     require(stopped.status == "interrupted", "The signal did not stop the run.")
     resumed = train(new_model(), out / "resumed", **settings)
@@ -199,8 +263,11 @@ CHECKS = {
     "fp16": partial(check_precision, "fp16", torch.float16),
     "sync-bn": check_sync_bn,
     "compile": check_compile,
+    "cuda-graphs": check_cuda_graphs,
     "resume": partial(check_resume, new_conv_net),
     "resume-attention": partial(check_resume, new_transformer),
+    "micro-batch": check_micro_batch,
+    "shard-optimizer": check_shard_optimizer,
     "speed": gpu_speed.measure,
 }
 
@@ -211,6 +278,7 @@ def main(backend, work, results, *names):
     if CUDA:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     torch.set_num_threads(1)  # as dtrain has on a GPU
+    torch.backends.cudnn.allow_tf32 = False  # for the plain loops, as dtrain has under --precision fp32
     dist.init_process_group(backend)
     for name in names:
         began = time.monotonic()

@@ -16,7 +16,8 @@ def test_the_rehearsal_runs_every_check_and_says_that_it_used_no_gpu():
     report = Path("report.md").read_text()
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in report.splitlines() if line.startswith("| ")]
     checks = rows[1:-3]
-    passed = ["all-reduce", "speed", "ddp", "fp32", "bf16", "fp16", "compile", "resume", "resume-attention"]
+    passed = ["all-reduce", "speed", "ddp", "fp32", "bf16", "fp16", "compile", "cuda-graphs"]
+    passed += ["resume", "resume-attention", "micro-batch", "shard-optimizer"]
 
     assert report.startswith("# CPU rehearsal")
     assert "No GPU was used" in report
