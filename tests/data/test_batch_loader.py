@@ -9,10 +9,11 @@ import torch
 from PIL import Image
 from support.disks import cached_files
 from support.images import encoded
+from support.sources import cached_source
 
 from dtrain import Config
 from dtrain.data.facts import FACTS
-from dtrain.data.loading import cache, workers
+from dtrain.data.loading import workers
 from dtrain.data.loading.batch_loader import BatchLoader
 from dtrain.data.loading.workers import BufferPool
 from dtrain.data.sampling.sampler import EvalSampler
@@ -85,7 +86,7 @@ def test_labels_of_any_shape_pass_through_the_workers(name, count, kind):
 def test_labels_of_any_shape_pass_through_the_cache(name, how, place, labels_at_hand):
     source = Greys(LABELS[name])
     source.labels_at_hand = labels_at_hand
-    cached = cache.with_cache(source, Config(cache=how, cache_in=place, channels=3))
+    cached = cached_source(source, cache=how, cache_in=place)
     source.unreadable = range(10)  # so that only the cache can answer
     np.testing.assert_array_equal(labels_in(batches_of(cached)), LABELS[name], strict=True)
 
@@ -93,13 +94,13 @@ def test_labels_of_any_shape_pass_through_the_cache(name, how, place, labels_at_
 @pytest.mark.parametrize("how", ["none", "decoded"])
 def test_vector_labels_keep_their_shape_when_a_whole_batch_is_unreadable(how):
     source = Greys(LABELS["vectors"], unreadable=(0, 1, 5))
-    batches = batches_of(cache.with_cache(source, Config(cache=how, channels=3)))
+    batches = batches_of(cached_source(source, cache=how))
     assert batches[0].labels.shape == (0, 2)
     np.testing.assert_array_equal(labels_in(batches), LABELS["vectors"][[2, 3, 4, 6, 7, 8, 9]])
 
 
 def on_disk(source, train=False, **settings):
-    return cache.with_cache(source, Config(cache="decoded", cache_in="disk", channels=3, **settings), train=train)
+    return cached_source(source, train=train, cache="decoded", cache_in="disk", **settings)
 
 
 def test_a_cache_on_disk_is_found_again_and_replaced_when_its_data_changes():
@@ -129,12 +130,12 @@ def test_caches_on_disk_stay_within_the_cache_size():
         source = Greys(LABELS["numbers"])
         source.name = name
         on_disk(source, cache_size=6000)
-    assert len(cached_files()) == 2  # each has 10 x 8 x 8 x 3 bytes of pixels, and some 600 more
+    assert len(cached_files()) == 2  # each has 10 x 8 x 8 x 3 bytes of pixels, and some 750 more
     with pytest.raises(UserError, match="larger --cache-size"):
         on_disk(Greys(LABELS["numbers"]), cache_size=1000)
 
 
-@pytest.mark.parametrize(("known_side", "is_cached"), [(None, True), (8, True), (500, False)])
+@pytest.mark.parametrize(("known_side", "is_cached"), [(None, True), (8, True), (5000, False)])
 def test_auto_goes_by_the_known_facts_or_a_glance_and_starts_no_first_pass(known_side, is_cached):
     source = Greys(LABELS["numbers"])
     source.facts = None  # calling it would fail
@@ -142,13 +143,13 @@ def test_auto_goes_by_the_known_facts_or_a_glance_and_starts_no_first_pass(known
         facts = np.ones((10, 1), FACTS)
         facts["height"] = facts["width"] = known_side
         source.known_facts = lambda rows: facts[rows]
-    assert (cache.with_cache(source, Config(channels=3)) is not source) == is_cached
+    assert (cached_source(source) is not source) == is_cached
 
 
 def test_a_users_code_is_never_cached():
     source = Greys(LABELS["numbers"])
     source.runs_user_code = True
-    assert cache.with_cache(source, Config(channels=3)) is source
+    assert cached_source(source) is source
     with pytest.raises(UserError, match="would freeze the randomness"):
         on_disk(source)
 

@@ -12,6 +12,7 @@ from support.runs import assert_same_batches, global_batches
 from torchvision import datasets, transforms
 
 import dtrain
+from dtrain.data.transforms.pipeline import Pipeline
 from dtrain.errors import UserError
 
 EVERYTHING = {
@@ -42,20 +43,26 @@ def test_a_cache_keeps_the_bytes_even_of_large_photos(tmp_path, cache, place):
     for train in (True, False):
         settings = {"batch_size": 5, "image_size": 40, "train": train}
         assert_same_batches(
-            global_batches("d", cache=cache, cache_in=place, **settings), global_batches("d", **settings)
+            global_batches("d", cache=cache, cache_in=place, **settings), global_batches("d", cache="none", **settings)
         )
 
 
 @pytest.mark.parametrize("augment", ["padded-crop", "none"])
-def test_small_images_are_cut_a_batch_at_a_time_to_the_same_bytes(tmp_path, augment):
+def test_small_images_are_cut_a_batch_at_a_time_to_the_same_bytes(tmp_path, augment, monkeypatch):
     write_folder(tmp_path / "d", 8, size=(16, 20))
     settings = {"batch_size": 8, "augment": augment, "flip": True, "cutout": 4}
     expected = global_batches("d", cache="none", **settings)
-    loader = dtrain.Loader("d", dtype=torch.uint8, **settings)
-    assert_same_batches(global_batches("d", 3, **settings), expected)
+    assert_same_batches(global_batches("d", 3, cache="decoded", **settings), expected)
+
+    loader = dtrain.Loader("d", dtype=torch.uint8, device="cpu", workers=1, **settings)
+    assert_same_batches(list(loader), expected)
+    second_epoch = global_batches("d", epoch=1, cache="none", **settings)
     for path in Path("d").rglob("*.jpg"):
         path.unlink()
-    assert torch.equal(next(iter(loader))[0].cpu(), expected[0][0])
+    batches, render_batch = [], Pipeline.render_batch
+    monkeypatch.setattr(Pipeline, "render_batch", lambda *args: batches.append(args) or render_batch(*args))
+    assert_same_batches(list(loader), second_epoch)
+    assert len(batches) == 3
 
 
 def test_a_padded_crop_is_a_shifted_window_on_black():

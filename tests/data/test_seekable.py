@@ -11,12 +11,12 @@ import torch
 from PIL import Image
 from support.disks import cached_files
 from support.images import write_folder
+from support.sources import cached_source
 
 import dtrain
 from dtrain import Config
 from dtrain.cli.main import run
 from dtrain.data.index.formats import open_source
-from dtrain.data.loading.cache import with_cache
 from dtrain.data.transforms import jpeg, seekable
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
@@ -66,12 +66,12 @@ def test_an_encoded_cache_makes_jpegs_seekable_and_keeps_the_batches(place, monk
 
 
 def test_a_cache_is_replaced_once_jpegtran_is_there(monkeypatch, without_jpegtran):
-    source, config = opened("d"), Config(cache="encoded", cache_in="disk", channels=3)
+    source, settings = opened("d"), {"cache": "encoded", "cache_in": "disk", "for_crops": True}
     path = os.environ["PATH"]
     without_jpegtran()
-    assert with_cache(source, config, for_crops=True).read(0)[0] == source.read(0)[0]
+    assert cached_source(source, **settings).read(0)[0] == source.read(0)[0]
     monkeypatch.setenv("PATH", path)
-    assert is_seekable(with_cache(source, config, for_crops=True).read(0)[0][0])
+    assert is_seekable(cached_source(source, **settings).read(0)[0][0])
     assert len(cached_files()) == 1
 
 
@@ -82,10 +82,10 @@ def test_a_damaged_jpeg_is_still_named_through_an_encoded_cache():
         batch("d", cache="encoded", crop_scale=(1, 1), crop_ratio=(290 / 210, 290 / 210))
 
 
-def test_a_cache_for_grey_training_rewrites_nothing_since_its_jpegs_are_decoded_whole(logged):
-    batch("d", cache="encoded", channels=1)
-    assert "Caching" in logged()
-    assert "restart markers" not in logged()
+def test_a_cache_for_grey_training_rewrites_nothing_since_its_jpegs_are_decoded_whole():
+    for channels in (1, 3):
+        source = dtrain.Loader("d", 6, cache="encoded", channels=channels, workers=0)._stream.source
+        assert is_seekable(source.read(0)[0][0]) == (channels == 3)
 
 
 def test_a_seekable_pack_gives_a_plain_packs_batches_without_jpegtran(without_jpegtran):

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import dtrain
 from dtrain.data.index.formats import open_source
 from dtrain.data.loading.cache import with_cache
+from dtrain.data.loading.cache_choice import choose_cache
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
 
@@ -49,7 +50,7 @@ def opened(data, world, **settings):
         (source,) = open_source(data, "--data", config, world).values()
     except UserError as error:
         return {"error": str(error)}
-    source = with_cache(source, config, world)
+    source = with_cache(source, choose_cache(source, config, passes=1), config, world)
     return {**counts, "fingerprint": source.fingerprint, "labels": source.labels.tolist(), "classes": source.classes}
 
 

@@ -7,6 +7,8 @@ from PIL import Image
 from dtrain import Config
 from dtrain.data.facts import digests_of
 from dtrain.data.index.formats import open_source
+from dtrain.data.loading.cache import with_cache
+from dtrain.data.loading.cache_choice import choose_cache
 from dtrain.distributed.world import World
 
 
@@ -34,3 +36,9 @@ def numbers_and_labels(source):
 def identity_of(source):
     """All by which a run tells `source` from other data."""
     return source.fingerprint, digests_of(source, World()).values.tolist(), source.version()
+
+
+def cached_source(source, train=False, passes=10, for_crops=False, **settings):
+    """`source`, read through the cache that these settings ask for."""
+    config = Config(**{"channels": 3} | settings)
+    return with_cache(source, choose_cache(source, config, passes, for_crops), config, World(), train)

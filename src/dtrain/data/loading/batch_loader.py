@@ -21,7 +21,9 @@ from dtrain.data.sampling.sampler import EvalSampler, LocalBatch, TrainSampler
 from dtrain.data.sources.base import Source
 from dtrain.data.transforms.geometry import Size
 from dtrain.data.transforms.pipeline import Pipeline
+from dtrain.errors import BadImage
 from dtrain.runtime import resources
+from dtrain.runtime.logs import track
 from dtrain.runtime.seeding import key
 
 _BATCHES_PREPARED = 2  # the `Prefetcher` of a GPU may ask for two in one step, to get one ahead
@@ -33,6 +35,7 @@ _DEFAULT_MOST_BYTES = 512_000_000
 _DEFAULT_SHARE_OF_MEMORY = 0.05
 _PARTS_FOR_EACH_WORKER = 4
 _SHARE_OF_MEMORY = 0.25  # that the kept batches of evaluation may take
+_MOST_GATHERED_BYTES = 2e9
 
 
 class Raw(NamedTuple):
@@ -49,6 +52,11 @@ class _UnderWay(NamedTuple):
     job: Job
 
 
+class _Resident(NamedTuple):
+    pixels: torch.Tensor  # uint8 [samples, H, W, C]
+    labels: np.ndarray
+
+
 class BatchLoader:
     """Does the job of torch's `DataLoader`, but is asked for a step rather than iterated.
 
@@ -57,7 +65,7 @@ class BatchLoader:
     for in turn, the loader reads one batch further ahead, until `depth` are under way.
 
     A data set that is one array, and needs no resizing, is kept *resident*: its batches are cut from the array
-    without any workers.
+    without any workers. Small image files become such an array once a cache has them decoded.
 
     Args:
         source: The samples.
@@ -71,6 +79,7 @@ class BatchLoader:
         device: Where the batches are going. They stay on the host, unless the data set is resident there.
         rank: This process's rank, which seeds the worker processes.
         depth: The most batches that are under way at once, with the one that is asked for.
+        gathers_after: The number of batches after which the samples are worth gathering into one array, if ever.
     """
 
     def __init__(
@@ -86,6 +95,7 @@ class BatchLoader:
         device: torch.device,
         rank: int,
         depth: int = LEAST_DEPTH,
+        gathers_after: int | None = None,
     ) -> None:
         self.source = source
         self.sampler = sampler
@@ -94,7 +104,14 @@ class BatchLoader:
         self._under_way: dict[int, _UnderWay] = {}  # by step, in the order in which they will be asked for
         self._steps_in_turn = 0  # how many were asked for since the last seek
         self._reader = SampleReader(source, pipeline, forgiving)
-        self._resident = self._resident_pixels(largest_size, device)
+        self._device = device
+        self._shape = (*largest_size, pipeline.channels)
+        self._resident: _Resident | None = None
+        if source.pixels is not None and self._can_cut_from(source.pixels.shape[1:]):
+            self._make_resident(source.pixels, source.labels)
+        self._batches_until_gathering = math.inf
+        if gathers_after is not None and self._can_cut_from(self._shape):
+            self._batches_until_gathering = gathers_after
 
         pin_memory = device.type == "cuda"
         if workers == 0 and source.is_fetched:  # the caller must stay free to give up waiting for a shard
@@ -115,16 +132,34 @@ class BatchLoader:
         self._depth = depth if workers > 0 else 1
         self._close_workers = weakref.finalize(self, self._workers.close)
 
-    def _resident_pixels(self, size: Size, device: torch.device) -> torch.Tensor | None:
-        """Return the whole data set, uint8 [samples, H, W, C], if batches can be cut from it, and otherwise None."""
-        pixels = self.source.pixels
-        if pixels is None or self._size_at(0) != size or not self.pipeline.only_moves_pixels(pixels.shape[1:], size):
-            return None
-        if device.type == "cuda":
-            free_bytes, _ = torch.cuda.mem_get_info(device)
+    def _can_cut_from(self, shape: tuple[int, ...]) -> bool:
+        """Return whether every batch can be cut from an array of images of `shape`, [H, W, C]."""
+        size = self._shape[:2]
+        return self._size_at(0) == size and self.pipeline.only_moves_pixels(shape, size)
+
+    def _make_resident(self, pixels: np.ndarray, labels: np.ndarray) -> None:
+        tensor = torch.from_numpy(pixels)
+        if self._device.type == "cuda":
+            free_bytes, _ = torch.cuda.mem_get_info(self._device)
             if pixels.nbytes < free_bytes // 10:  # the model needs the rest
-                return torch.from_numpy(pixels).to(device)
-        return torch.from_numpy(pixels)
+                tensor = tensor.to(self._device)
+        self._resident = _Resident(tensor, labels)
+
+    def _gather(self) -> None:
+        """Become resident and stop the workers, if every sample is one decoded image of the batches' size."""
+        pixels = np.empty((len(self.source), *self._shape), np.uint8)
+        labels = []
+        for index in track(range(len(pixels)), len(pixels), "Gathering the images"):
+            try:
+                (image, *others), label = self.source.read(index)
+            except BadImage:
+                return
+            if others or not isinstance(image, np.ndarray) or (image.shape, image.dtype) != (self._shape, np.uint8):
+                return
+            pixels[index] = image
+            labels.append(label)
+        self._make_resident(pixels, np.array(labels))
+        self.close()
 
     def _uses_threads(self, workers: int, worker_type: str) -> bool:
         if self._reader.runs_user_code:  # threads would share the global generators
@@ -139,10 +174,13 @@ class BatchLoader:
 
     def get(self, step: int) -> Raw:
         """Return the batch of `step`, waiting for it if need be. The caller may keep it or change it."""
+        if self._batches_until_gathering == 0:
+            self._gather()
+        self._batches_until_gathering -= 1
         if self._resident is not None:
             local_batch = self.sampler.local_batch(step)
-            pixels = self.pipeline.render_batch(self._resident, local_batch)
-            return Raw(pixels, self.source.labels[local_batch.indices], local_batch, bad={})
+            pixels = self.pipeline.render_batch(self._resident.pixels, local_batch)
+            return Raw(pixels, self._resident.labels[local_batch.indices], local_batch, bad={})
         self.start(step)
         local_batch, job = self._under_way[step]
         pixels, parts = job.result()
@@ -255,6 +293,11 @@ def parts_of_batch(samples: int, workers: int, place: int) -> int:
 def fits_easily(bytes_of_rank: int, ranks_on_node: int) -> bool:
     """Return whether every rank of the node could keep that much, in a quarter of the memory that is free."""
     return bytes_of_rank * ranks_on_node <= _SHARE_OF_MEMORY * resources.free_memory()
+
+
+def may_gather(bytes_of_all: int, ranks_on_node: int) -> bool:
+    """Return whether every rank of the node could have a data set of that size as an array of its own."""
+    return bytes_of_all <= _MOST_GATHERED_BYTES and fits_easily(bytes_of_all, ranks_on_node)
 
 
 class KeepingLoader(BatchLoader):

@@ -1,22 +1,26 @@
-"""`--cache`: a source's samples in one mapped file, built once on each node and shared by its ranks.
+"""A source that keeps its samples on the node, for all its ranks and their workers.
 
-The first rank to take the lock builds the file, and the others then find it. On disk it is an entry of the byte cache.
-In RAM it is anonymous: it needs no /dev/shm, and goes with the last process that maps it. `cache_file` has its layout.
+Whoever first reads a sample adds it. So a default cache fills while the first epoch trains, and one that a flag asks
+for is simply read through once before that. `cache_choice` decides what is kept, `cache_file` has the layout, and the
+files lie in the byte cache or in `shared_memory`.
 """
 
-import os
-from collections.abc import Callable
+import math
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
 from dtrain.config import DataConfig
-from dtrain.data.facts import survey
 from dtrain.data.image_defaults import SMALL_SIDE
-from dtrain.data.loading.cache_file import FORMAT, Cached, CacheWriter
+from dtrain.data.loading.cache_choice import CacheChoice
+from dtrain.data.loading.cache_file import FORMAT, SAMPLE_OVERHEAD_BYTES, CacheFile
+from dtrain.data.loading.shared_memory import HAS_FILES_IN_RAM, give_way_when_needed, private_files, shared_files
+from dtrain.data.sampling.sampler import split_evenly
 from dtrain.data.sources.base import Sample, Source
-from dtrain.data.store.byte_cache import ByteCache, Opened, Writer
+from dtrain.data.sources.view import View
+from dtrain.data.store.byte_cache import ByteCache
 from dtrain.data.transforms import seekable
 from dtrain.data.transforms.decode import Stored, open_picture, pixels_of
 from dtrain.data.transforms.geometry import shrink
@@ -24,181 +28,52 @@ from dtrain.data.transforms.jpeg import Jpeg
 from dtrain.distributed.world import World, once_on_each_node
 from dtrain.errors import BadImage, UserError, format_bytes
 from dtrain.runtime import resources
-from dtrain.runtime.files import locked, using_cache
+from dtrain.runtime.files import CacheError, using_cache
 from dtrain.runtime.logs import log, progress_bar, track
 from dtrain.runtime.seeding import digest
 
-_MAX_AUTO_BYTES = 2e9  # `--cache auto` caches nothing larger
+# A file takes one writer at a time, and a node's many workers decode faster than one can write.
+_SAMPLES_IN_A_FILE = 8192
+_MOST_FILES = 16
 _CHUNK = 256  # the samples loaded at a time
 _SAMPLES_TO_ESTIMATE = 64
-_TABLE_ROW_BYTES = 40
+_SHARE_IF_ASKED_FOR = 0.8  # of the free memory
 
 
-def with_cache(
-    source: Source, config: DataConfig, world: World | None = None, *, train: bool = False, for_crops: bool = False
-) -> Source:
-    """Every rank of `world` must call this. Returns `source` read through the cache that `config` asks for, if any.
+class Cached(View):
+    """The source `base`, read through `files`. Sample i belongs in file i % len(files)."""
 
-    The cache is built if this node lacks it. `config.channels` must have been decided. `train` says that `source` is
-    the training set, and `for_crops` that random crops will be taken, which are cheaper in seekable JPEGs.
-    """
-    wants_cache = _wants_cache(source, config)
-    if config.cache == "none":
-        return source
-    # A stamp may look at every image file. Under `--cache auto` the ranks may decide differently, so all take part.
-    stamp = once_on_each_node(lambda: source.stamp() if wants_cache else None, world or World())
-    if not wants_cache:
-        return source
-    builder = _Builder(source, config, for_crops)
-    cache = ByteCache(config.cache_dir, config.cache_size)
-    series = _series(source, config, train)
-    name = f"{series}-{digest(FORMAT, stamp or source.stamp(), builder.makes_seekable)[:32]}"
-    if config.cache_in == "ram" and hasattr(os, "memfd_create"):
-        return Cached(source, _open_in_ram(cache, series, name, builder))
-
-    def write(writer: Writer) -> None:
-        cure = "Give a larger --cache-size, on a --cache-dir that has the room"
-        builder.build(writer.write, room=cache.limit, place=str(cache.folder), cure=cure)
-
-    cache.touch(name)
-    return Cached(source, cache.open(name, write, replaces=series))
-
-
-def _series(source: Source, config: DataConfig, train: bool) -> str:
-    """What the caches of one split have in common as its images come and go. The newest replaces the others."""
-    pixels = None
-    if config.cache != "encoded":
-        pixels = (config.channels, config.cache_max_side, config.pixel_range)
-    part = None
-    if config.draws_validation_set or config.max_samples:  # then several parts have the source's name
-        seed = config.seed if config.val_fraction or config.max_samples else None
-        part = (train, config.val_fraction, config.folds, config.fold, config.max_samples, config.split_seed, seed)
-    return digest(source.name, pixels, part)[:16]
-
-
-def _wants_cache(source: Source, config: DataConfig) -> bool:
-    if config.cache_max_side and config.cache in ("none", "encoded"):
-        raise UserError(f"--cache-max-side needs a decoded cache, not --cache {config.cache}.")
-    if config.cache == "none":
-        return False
-    if config.cache == "auto" and config.cache_max_side is None:
-        return _is_worth_caching(source, config)
-    if source.runs_user_code:
-        raise UserError("--cache would freeze the randomness in your dataset. Leave it out, or `dtrain pack` it.")
-    return True
-
-
-def _is_worth_caching(source: Source, config: DataConfig) -> bool:
-    """Decide for `--cache auto`: it takes local files of small images that fit in memory with ease."""
-    room = min(_MAX_AUTO_BYTES, resources.free_memory() / 4)
-    if source.pixels is not None or source.is_fetched or source.runs_user_code:
-        return False
-    if len(source) * _TABLE_ROW_BYTES > room:
-        return False
-    facts = source.known_facts(np.arange(len(source)))
-    if facts is None:  # a cache is no reason to start the first pass
-        facts = survey(source, None)
-    channels = np.maximum(facts["channels"], (config.channels or 0) // facts.shape[1])
-    size = (facts["height"].astype(np.float64) * facts["width"] * channels).sum() + len(facts) * _TABLE_ROW_BYTES
-    are_small = np.maximum(facts["height"], facts["width"]).mean() <= SMALL_SIDE
-    return bool(are_small and size * len(source) / len(facts) < room)
-
-
-def _open_in_ram(cache: ByteCache, series: str, name: str, builder: "_Builder") -> Opened:
-    """Open the anonymous cache file `name`, building it unless a living process has it.
-
-    Such a file has no path but its builder's /proc/PID/fd/N, which is written into the lock file.
-    """
-    with using_cache(cache.folder), locked(cache.folder / f"ram-{series}") as lock:
-        with suppress(OSError, ValueError):  # nobody has built it, or its builder has gone
-            path = lock.read().decode()
-            if f"dtrain-{name}" in os.readlink(path):
-                return Opened(os.open(path, os.O_RDONLY), os.stat(path).st_size)
-        with open(os.memfd_create(f"dtrain-{name}"), "wb") as file:
-            builder.build(
-                file.write,
-                room=resources.free_memory() * 0.8,
-                place="RAM",
-                cure="Use --cache-in disk with a --cache-dir that has the room",
-                on_progress=lambda: os.utime(lock.fileno()),  # for those who wait
-            )
-            opened = Opened(os.dup(file.fileno()), file.tell())
-        with suppress(OSError):  # on a full disk, each rank builds a cache of its own
-            lock.truncate(0)
-            os.pwrite(lock.fileno(), f"/proc/{os.getpid()}/fd/{opened.descriptor}".encode(), 0)
-        return opened
-
-
-class _Builder:
-    """Loads a source's samples into a cache file. The arguments are those of `with_cache`."""
-
-    def __init__(self, source: Source, config: DataConfig, for_crops: bool) -> None:
-        self._source = source
+    def __init__(self, base: Source, files: list[CacheFile], choice: CacheChoice, config: DataConfig) -> None:
+        super().__init__(base)
+        self._files = files
+        self._choice = choice
         self._config = config
-        self._decodes = config.cache != "encoded"
-        #: Whether JPEGs are rewritten, without loss, so that a crop decodes alone.
-        self.makes_seekable = for_crops and not self._decodes and seekable.has_jpegtran()
 
-    def build(
-        self,
-        write: Callable[[bytes], object],
-        room: float,
-        place: str,
-        cure: str,
-        on_progress: Callable[[], None] = lambda: None,
-    ) -> None:
-        """Hand the file to `write`, or raise `UserError` if it needs more than `room` bytes in `place`."""
-        count = len(self._source)
+    def read(self, index: int) -> Sample:
+        row, number = divmod(index, len(self._files))
+        file = self._files[number]
+        if sample := file.get(row):
+            return sample
+        sample = super().read(index)
+        if file.is_full and not self._config.cache_max_side:  # decoding only the crop is quicker
+            return sample
+        # Of a damaged file a crop may be whole, and otherwise it gives the error that it would without a cache.
+        with suppress(BadImage):
+            sample = self._as_kept(sample)
+            if not file.is_full and self._is_worth_keeping(sample):
+                try:
+                    file.is_full = not file.add(row, sample)
+                except (OSError, CacheError):
+                    file.is_full = True
+        return sample
 
-        def check_room(size: float) -> None:
-            if size > room:
-                smaller = "--cache encoded or a small --cache-max-side" if self._decodes else "--cache none"
-                raise UserError(
-                    f"--cache: {self._source.name} needs about {format_bytes(size)}, but {place} has room for "
-                    f"{format_bytes(room)}. {cure}, or use {smaller}."
-                )
-
-        expected = self._estimate_bytes()
-        check_room(expected)
-        how = ", with restart markers added to its JPEGs" if self.makes_seekable else ""
-        log.info(f"Caching {self._source.name} in {place}{how}: about {format_bytes(expected)}")
-
-        writer = CacheWriter(write, count)
-        # With tiny images the time goes to Python, and threads would only contend for the GIL.
-        is_tiny = expected / count < 3 * SMALL_SIDE**2 and not self.makes_seekable
-        with ThreadPoolExecutor(resources.cores()) as executor, progress_bar("Caching", count) as advance:
-            for first in range(0, count, _CHUNK):
-                indices = range(first, min(count, first + _CHUNK))
-                samples = map(self._load, indices) if is_tiny else executor.map(self._load, indices)
-                for index, sample in zip(indices, samples, strict=True):
-                    if sample is not None:
-                        writer.add(index, *sample)
-                    advance(1)
-                on_progress()
-                if writer.image_bytes > room:  # the estimate was too low
-                    check_room(writer.image_bytes * count / indices.stop)
-        writer.finish()
-
-    def _estimate_bytes(self) -> float:
-        """Estimate the file's size from a few samples. Their facts would not tell what stays encoded, or its size."""
-        count = len(self._source)
-        tried = min(count, _SAMPLES_TO_ESTIMATE)
-        last = tried - 1 if self._source.is_fetched else count - 1  # samples from all over would each fetch a block
-        indices = np.linspace(0, last, tried).astype(np.int64).tolist()
-        total = sum(_size_of(self._load(index)) for index in track(indices, tried, "Sizing the cache"))
-        return count * (total / tried + _TABLE_ROW_BYTES)
-
-    def _load(self, index: int) -> Sample | None:
-        """Return a sample as the cache stores it, or None if it is unreadable."""
-        try:
-            images, label = self._source.read(index)
-            if self._decodes:
-                channels = self._config.channels // len(images) if self._config.channels else None
-                images = tuple(self._decode(image, channels) for image in images)
-            if self.makes_seekable:
-                images = tuple(seekable.rewrite(image) if isinstance(image, bytes) else image for image in images)
-        except BadImage:
-            return None
+    def _as_kept(self, sample: Sample) -> Sample:
+        images, label = sample
+        if self._choice.kind == "decoded":
+            channels = self._config.channels // len(images) if self._config.channels else None
+            images = tuple(self._decode(image, channels) for image in images)
+        if self._choice.makes_seekable:
+            images = tuple(seekable.rewrite(image) if isinstance(image, bytes) else image for image in images)
         return images, label
 
     def _decode(self, image: Stored, channels: int | None) -> Stored:
@@ -208,13 +83,115 @@ class _Builder:
             return image  # its crops are decoded at a reduced scale, which full-size pixels would not match
         return shrink(pixels_of(picture), max_side)
 
+    def _is_worth_keeping(self, sample: Sample) -> bool:
+        """Unasked, a large JPEG is not: the system's own cache has its bytes."""
+        is_default_decoded = self._choice.kind == "decoded" and self._choice.is_default
+        return not (is_default_decoded and all(isinstance(image, bytes) for image in sample[0]))
 
-def _size_of(sample: Sample | None) -> int:
-    """Return the bytes that a sample's images and label take in the cache."""
-    if sample is None:
-        return 0
-    images, label = sample
-    size = np.asarray(label).nbytes
-    for image in images:
-        size += len(image) if isinstance(image, bytes) else image.nbytes
-    return size
+    def fill(self, indices: range, threads: int, place: Path, cure: str) -> None:
+        """Add those of these samples that are missing, or raise `UserError` if the cache at `place` lacks the room."""
+        present = np.zeros(len(self), bool)
+        for number, file in enumerate(self._files):
+            present[number :: len(self._files)] = file.present()
+        missing = [index for index in indices if not present[index]]
+        if not missing:
+            return
+        room = sum(file.capacity for file in self._files)
+
+        def refusal(need: str) -> UserError:
+            smaller = (
+                "--cache encoded or a small --cache-max-side" if self._choice.kind == "decoded" else "--cache none"
+            )
+            return UserError(
+                f"--cache: {self.name} needs {need}, but {place} has room for {format_bytes(room)}. "
+                f"{cure}, or use {smaller}."
+            )
+
+        def add(index: int) -> None:
+            row, number = divmod(index, len(self._files))
+            with suppress(BadImage):
+                sample = self._as_kept(self._base.read(index))
+                with using_cache(place):
+                    if not self._files[number].add(row, sample):
+                        raise refusal("more than its first samples suggested")
+
+        expected = len(self) * self._mean_bytes(missing)
+        if expected > room:
+            raise refusal(f"about {format_bytes(expected)}")
+        log.info(f"Caching {self.name} in {place}: about {format_bytes(expected)}")
+        # With tiny images the time goes to Python, and threads would only contend for the GIL.
+        is_tiny = expected / len(self) < 3 * SMALL_SIDE**2 and not self._choice.makes_seekable
+        with ThreadPoolExecutor(threads) as executor, progress_bar("Caching", len(missing)) as advance:
+            for first in range(0, len(missing), _CHUNK):
+                chunk = missing[first : first + _CHUNK]
+                for _ in map(add, chunk) if is_tiny else executor.map(add, chunk):
+                    advance(1)
+
+    def _mean_bytes(self, indices: list[int]) -> float:
+        """What a few of these samples take. Their facts would not tell what stays encoded, or its size."""
+        tried = min(len(indices), _SAMPLES_TO_ESTIMATE)
+        last = tried - 1 if self.is_fetched else len(indices) - 1  # samples from all over would each fetch a block
+        total = 0
+        for place in track(np.linspace(0, last, tried).astype(np.int64).tolist(), tried, "Sizing the cache"):
+            with suppress(BadImage):
+                images, _ = self._as_kept(self._base.read(indices[place]))
+                total += sum(len(image) if isinstance(image, bytes) else image.nbytes for image in images)
+        return total / tried + SAMPLE_OVERHEAD_BYTES
+
+
+def with_cache(source: Source, choice: CacheChoice, config: DataConfig, world: World, train: bool = False) -> Source:
+    """Every rank must call this. Returns `source`, read through the chosen cache. `train` says which split it is."""
+    if config.cache == "none":
+        return source
+    in_ram = config.cache_in == "ram" and HAS_FILES_IN_RAM
+    may_be_private = in_ram and choice.is_default and world.size == 1
+
+    def stamp_if_needed() -> str | None:
+        if choice.kind == "none":
+            return None
+        facts = source.known_facts(np.arange(len(source)))
+        if facts is not None and source.labels_at_hand:
+            return digest(facts["digest"], source.labels)
+        return None if may_be_private else source.stamp()  # which may look at every image file
+
+    stamp = once_on_each_node(stamp_if_needed, world)  # by default the ranks may choose differently, so all take part
+    if choice.kind == "none" or not (stamp or may_be_private):
+        return source
+    series = _series(source, choice, config, train)
+    name = f"{series}-{digest(FORMAT, stamp, choice.makes_seekable)[:32]}"
+    count = min(_MOST_FILES, math.ceil(len(source) / _SAMPLES_IN_A_FILE))
+    rows = [len(range(number, len(source), count)) for number in range(count)]
+
+    if in_ram:
+        name += "-default" if choice.is_default else "-asked"  # only a default cache may be emptied
+        files = shared_files(rows, name, series, config.cache_dir) if stamp else private_files(rows)
+        room = _SHARE_IF_ASKED_FOR * (resources.free_memory() + sum(file.size for file in files))
+        place, cure = Path("RAM"), "Use --cache-in disk with a --cache-dir that has the room"
+    else:
+        cache = ByteCache(config.cache_dir, config.cache_size)
+        paths = cache.growing_entries(name, count, replaces=series)
+        files = [CacheFile(path, number, cache.resize) for path, number in zip(paths, rows, strict=True)]
+        room = cache.limit
+        place, cure = cache.folder, "Give a larger --cache-size, on a --cache-dir that has the room"
+    for file in files:
+        file.capacity = min(room, choice.capacity or room) / count
+
+    cached = Cached(source, files, choice, config)
+    if not choice.is_default:
+        cached.fill(split_evenly(len(source), world.local_size)[world.local_rank], world.cores, place, cure)
+        cached.is_fetched = False  # the blocks keep their order, but none is fetched again
+    elif in_ram:
+        give_way_when_needed(files)
+    return cached
+
+
+def _series(source: Source, choice: CacheChoice, config: DataConfig, train: bool) -> str:
+    """What the caches of one split have in common as its images come and go. The newest replaces the others."""
+    pixels = None
+    if choice.kind == "decoded":
+        pixels = (config.channels, config.cache_max_side, config.pixel_range)
+    part = None
+    if config.draws_validation_set or config.max_samples:  # then several parts have the source's name
+        seed = config.seed if config.val_fraction or config.max_samples else None
+        part = (train, config.val_fraction, config.folds, config.fold, config.max_samples, config.split_seed, seed)
+    return digest(source.name, pixels, part)[:16]

@@ -1,113 +1,114 @@
-"""The file that `--cache` keeps a source's samples in: writing it, and reading it as a source.
+"""A file of cached samples, which any thread or process of the node may read and add to at any time.
 
-    images    end to end, each as its file's bytes or as uint8 [H, W, C]; then zeros up to a multiple of 8
-    table     int64 [samples, images of a sample, 5]: the offset, the bytes, H, W and C
-    labels    [samples] or [samples, K]
-    footer    JSON: the shapes of the table and the labels, and the labels' dtype; then its length, in 8 bytes
+    table     a row for each sample: its record's offset, size and checksum, and the size of the record's layout
+    records   in the order of their arrival: the label, each image, and in JSON the layout: their dtypes and shapes
 
-H, W and C are 0 for an image that is still encoded, and the bytes are 0 for one that could not be read. `FORMAT`
-goes into the file's name, so a file of another format is never opened: the cache is built again.
+A record counts only if it has its row's checksum. So an empty file is an empty cache, and neither a killed writer, a
+power cut nor emptying the file under its readers can give a wrong sample. The file is read and never mapped, so a
+worker's memory stays flat. `FORMAT` goes into the file's name, so a file of another format is never opened.
 """
 
+import errno
+import fcntl
 import json
 import math
-import mmap
 import os
+import struct
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import BinaryIO
 
 import numpy as np
+import xxhash
 
-from dtrain.data.sources.base import Sample, Source
-from dtrain.data.sources.view import View
-from dtrain.data.store.byte_cache import Opened
-from dtrain.data.transforms.decode import Stored
+from dtrain.data.sources.base import Sample
 
-FORMAT = 2
-_LENGTH_BYTES = 8
-
-
-class CacheWriter:
-    """Hands a cache file to `write`. Call `add` for each readable sample, in ascending order, and then `finish`."""
-
-    def __init__(self, write: Callable[[bytes], object], samples: int) -> None:
-        self._write = write
-        self._table = np.zeros((samples, 1, 5), np.int64)
-        self._labels = np.zeros(samples)
-        self._is_empty = True
-        self.image_bytes = 0  # written so far
-
-    def add(self, index: int, images: Sequence[Stored], label: Any) -> None:
-        """Write one sample. Its label is a number or an array, of the same shape for every sample."""
-        if self._is_empty:  # the first sample decides the shapes
-            self._is_empty = False
-            # A plain number may be whole in one sample and fractional in the next, and float64 holds both.
-            dtype = label.dtype if isinstance(label, np.ndarray) else np.float64
-            self._labels = np.zeros((len(self._table), *np.shape(label)), dtype)
-            self._table = np.zeros((len(self._table), len(images), 5), np.int64)
-        self._labels[index] = label
-        for row, image in zip(self._table[index], images, strict=False):
-            data, shape = (image, (0, 0, 0)) if isinstance(image, bytes) else (image.tobytes(), image.shape)
-            self._write(data)
-            row[:] = self.image_bytes, len(data), *shape
-            self.image_bytes += len(data)
-
-    def finish(self) -> None:
-        """Write all that follows the images."""
-        labels = self._labels
-        layout = {"table_shape": self._table.shape, "labels_shape": labels.shape, "labels_dtype": labels.dtype.str}
-        footer = json.dumps(layout).encode()
-        self._write(bytes(-self.image_bytes % 8))
-        self._write(self._table.tobytes())
-        self._write(labels.tobytes())
-        self._write(footer + len(footer).to_bytes(_LENGTH_BYTES, "little"))
+FORMAT = 3
+SAMPLE_OVERHEAD_BYTES = 80  # about: its row, its label and its layout
+_ROW = struct.Struct("<QIQI")
+_FILE = "file"  # in place of a dtype, for an image that is still encoded
 
 
-class Cached(View):
-    """The source `base`, read from the cache `file`, which it closes."""
+class CacheFile:
+    """The file at `path`, which must exist.
 
-    def __init__(self, base: Source, file: Opened) -> None:
-        super().__init__(base)
-        weakref.finalize(self, os.close, file.descriptor)
-        # A private mapping shares its pages all the same, and torch wants arrays that it may write.
-        self._bytes = np.frombuffer(mmap.mmap(file.descriptor, file.size, access=mmap.ACCESS_COPY), np.uint8)
-        self._table, self._labels = _table_and_labels(self._bytes)
-        self.pixels = self._as_one_array()
-        self.is_fetched = False  # the blocks keep their order, but none is fetched again
-        if not base.labels_at_hand:
-            self.labels = self._labels
+    Args:
+        path: The file. Each writer opens it anew, to get a lock of its own.
+        rows: The number of samples that it is for.
+        resize: Makes room for the open file to be so long, where that has to be asked for.
 
-    def _as_one_array(self) -> np.ndarray | None:
-        """Return uint8 [samples, H, W, C] if every sample is one decoded image of the same shape."""
-        samples, images_per_sample, _ = self._table.shape
-        shapes = self._table[:, 0, 2:]
-        shape = shapes[0]
-        if images_per_sample > 1 or not shape.all() or (shapes != shape).any():
+    Attributes:
+        capacity: The bytes beyond which this process does not make it grow.
+        is_full: Whether this process has found that the file takes no more.
+    """
+
+    def __init__(self, path: str, rows: int, resize: Callable[[BinaryIO, int], None] | None = None) -> None:
+        self.descriptor = os.open(path, os.O_RDWR)
+        weakref.finalize(self, os.close, self.descriptor)
+        self.capacity = math.inf
+        self.is_full = False
+        # Another process's /proc/PID goes with that process.
+        self._path = f"/proc/self/fd/{self.descriptor}" if path.startswith("/proc/") else path
+        self._table_bytes = rows * _ROW.size
+        self._resize = resize
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.descriptor).st_size
+
+    def present(self) -> np.ndarray:
+        """bool [rows]: whether each has been added."""
+        table = os.pread(self.descriptor, self._table_bytes, 0).ljust(self._table_bytes, b"\0")
+        return np.frombuffer(table, np.uint8).reshape(-1, _ROW.size).any(axis=1)
+
+    def get(self, row: int) -> Sample | None:
+        """Return a sample, which is the caller's to keep, or None if it is not there."""
+        entry = os.pread(self.descriptor, _ROW.size, row * _ROW.size)
+        offset, size, checksum, layout_size = _ROW.unpack(entry.ljust(_ROW.size, b"\0"))
+        if size == 0:
             return None
-        return self._bytes[: samples * shape.prod()].reshape(samples, *shape)
+        record = np.empty(size, np.uint8)
+        if (
+            os.preadv(self.descriptor, [record.data], offset) < size
+            or xxhash.xxh3_64_intdigest(record, row) != checksum
+        ):
+            return None
+        parts, start = [], 0
+        for dtype, shape in json.loads(record[size - layout_size :].tobytes()):
+            array = np.ndarray(shape, np.uint8 if dtype == _FILE else dtype, record, start)
+            parts.append(array.tobytes() if dtype == _FILE else array)
+            start += array.nbytes
+        label, *images = parts
+        return tuple(images), np.array(label)[()]
 
-    def read(self, index: int) -> Sample:
-        images: list[Stored] = []
-        for offset, size, height, width, channels in self._table[index].tolist():
-            if size == 0:  # it was unreadable, so let the source give the error that it would without a cache
-                return super().read(index)
-            data = self._bytes[offset : offset + size]
-            if height == 0:
-                images.append(data.tobytes())
-            else:
-                images.append(data.reshape(height, width, channels))
-        return tuple(images), self._labels[index]
+    def add(self, row: int, sample: Sample) -> bool:
+        """Append a sample, unless it is there. Returns False if it is past `capacity`, and may raise `OSError`."""
+        images, label = sample
+        parts = [np.asarray(label, order="C")]
+        layout = [(parts[0].dtype.str, parts[0].shape)]
+        for image in images:
+            parts.append(np.frombuffer(image, np.uint8) if isinstance(image, bytes) else np.ascontiguousarray(image))
+            layout.append((_FILE if isinstance(image, bytes) else image.dtype.str, parts[-1].shape))
+        parts.append(np.frombuffer(json.dumps(layout).encode(), np.uint8))
+        checksum = xxhash.xxh3_64(seed=row)
+        for part in parts:
+            checksum.update(part)
+        size = sum(part.nbytes for part in parts)
 
-
-def _table_and_labels(contents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return views of both in a cache file's bytes, found by working back from its end."""
-    footer_end = len(contents) - _LENGTH_BYTES
-    footer_start = footer_end - int.from_bytes(contents[footer_end:].tobytes(), "little")
-    layout = json.loads(contents[footer_start:footer_end].tobytes())
-    labels_dtype = np.dtype(layout["labels_dtype"])
-    labels_start = footer_start - math.prod(layout["labels_shape"]) * labels_dtype.itemsize
-    table_start = labels_start - math.prod(layout["table_shape"]) * np.dtype(np.int64).itemsize
-    table = contents[table_start:labels_start].view(np.int64).reshape(layout["table_shape"])
-    labels = contents[labels_start:footer_start].view(labels_dtype).reshape(layout["labels_shape"])
-    return table, labels
+        with open(self._path, "r+b", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                if self.get(row):
+                    return True
+                offset = max(self._table_bytes, os.fstat(file.fileno()).st_size)
+                if offset + size > self.capacity:
+                    return False
+                if self._resize:
+                    self._resize(file, offset + size)
+                if os.pwritev(file.fileno(), [part.data for part in parts], offset) < size:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                entry = _ROW.pack(offset, size, checksum.intdigest(), parts[-1].nbytes)
+                os.pwrite(file.fileno(), entry, row * _ROW.size)
+                return True
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if a worker was forked meanwhile

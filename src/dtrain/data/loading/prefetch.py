@@ -48,9 +48,20 @@ class AnyLabels:
 
 
 class Prefetcher:
-    """`get(step)` gives a batch on the device. With `dtype` uint8, its images are neither normalised nor mixed."""
+    """`get(step)` gives a batch on the device. With `dtype` uint8, its images are neither normalised nor mixed.
 
-    def __init__(self, loader: BatchLoader, device: torch.device, dtype: torch.dtype, label_rules: LabelRules) -> None:
+    `cache` says, for the lines that open a run, which cache the loader reads through.
+    """
+
+    def __init__(
+        self,
+        loader: BatchLoader,
+        device: torch.device,
+        dtype: torch.dtype,
+        label_rules: LabelRules,
+        cache: str = "none",
+    ) -> None:
+        self.cache = cache
         self.loader = loader
         self.sampler = loader.sampler
         self.source = loader.source

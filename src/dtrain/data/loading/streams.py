@@ -15,6 +15,7 @@ from dtrain.config.values import height_width
 from dtrain.data.loading import batch_loader
 from dtrain.data.loading.batch_loader import BatchLoader
 from dtrain.data.loading.cache import with_cache
+from dtrain.data.loading.cache_choice import choose_cache
 from dtrain.data.loading.prefetch import LabelRules, Prefetcher
 from dtrain.data.sampling import order
 from dtrain.data.sampling.sampler import EvalSampler, TrainSampler, mixing_group_size
@@ -36,6 +37,7 @@ def train_stream(
     label_rules: LabelRules,
     *,
     transform: Transform | None,
+    start: int = 0,
     stop: int | None = None,
     dtype: torch.dtype = torch.float32,
     forgiving: bool = False,
@@ -48,7 +50,8 @@ def train_stream(
         world: This rank's place, device and cores.
         label_rules: The task.
         transform: The user's own, in place of the crop and the flip.
-        stop: The step from which on nothing is read ahead.
+        start: The step that will be asked for first.
+        stop: The step from which on nothing is read ahead. Without it, the run is taken to be long enough for a cache.
         dtype: Of the images.
         forgiving: Whether an unreadable image is reported in `Batch.bad` even without `--max-bad-samples`.
     """
@@ -63,7 +66,9 @@ def train_stream(
     pipeline = Pipeline(config, config.seed, True, transform)
     # Only a random crop of RGB decodes a part of a JPEG. For any other channels, Pillow decodes the whole file.
     for_crops = config.augment == "resized-crop" and transform is None and config.channels % 3 == 0
-    source = with_cache(source, config, world, train=True, for_crops=for_crops)
+    passes = math.inf if stop is None else (stop - start) * config.batch_size / config.repeats / len(source)
+    cache = choose_cache(source, config, passes / world.nodes, for_crops)
+    source = with_cache(source, cache, config, world, train=True)
     sampler = TrainSampler(_order(source, config, config.seed), world.rank, world.size, group_size, steps)
     sampler.stop = stop
     if source.block_sizes is not None:
@@ -71,6 +76,10 @@ def train_stream(
     total_steps = config.steps or config.epochs * steps
     largest_size = height_width(config.image_size)
     batch_bytes = sampler.local_batch_size * math.prod(largest_size) * pipeline.channels
+    gathers_after = None
+    bytes_of_all = len(source) * math.prod(largest_size) * pipeline.channels
+    if cache.kind == "decoded" and not source.is_fetched and batch_loader.may_gather(bytes_of_all, world.local_size):
+        gathers_after = steps if cache.is_default else 0
     loader = BatchLoader(
         source=source,
         sampler=sampler,
@@ -78,9 +87,10 @@ def train_stream(
         size_at=lambda step: size_at(config, step, total_steps),
         largest_size=largest_size,
         depth=batch_loader.training_depth(batch_bytes, config.read_ahead, world.local_size),
+        gathers_after=gathers_after,
         **_worker_settings(config, world, forgiving),
     )
-    return Prefetcher(loader, world.device, dtype, label_rules)
+    return Prefetcher(loader, world.device, dtype, label_rules, cache.description)
 
 
 def eval_stream(
@@ -100,9 +110,6 @@ def eval_stream(
     are those of `train_stream`.
     """
     pipeline = Pipeline(config, config.seed, False, transform)
-    source = with_cache(source, config, world)
-    if source.block_sizes is not None:  # each rank of the node holds the block that it is reading, and its next one
-        source.check_room(min(len(source.block_sizes), 2 * world.local_size), "evaluation")
     batch_size = config.eval_batch_size or config.batch_size
     if isinstance(config.micro_batch_size, int) and not config.eval_batch_size:
         batch_size = min(batch_size, config.micro_batch_size * world.size)
@@ -113,6 +120,11 @@ def eval_stream(
     loader_class: type[BatchLoader] = BatchLoader
     if may_keep and batch_loader.fits_easily(bytes_of_rank, world.local_size):
         loader_class = batch_loader.KeepingLoader
+    is_read_again = is_repeated and loader_class is BatchLoader
+    cache = choose_cache(source, config, passes=math.inf if is_read_again else 1)
+    source = with_cache(source, cache, config, world)
+    if source.block_sizes is not None:  # each rank of the node holds the block that it is reading, and its next one
+        source.check_room(min(len(source.block_sizes), 2 * world.local_size), "evaluation")
     loader = loader_class(
         source=source,
         sampler=EvalSampler(len(source), batch_size, world.rank, world.size, source.block_sizes),
@@ -122,7 +134,7 @@ def eval_stream(
         depth=batch_loader.LEAST_DEPTH,  # more would hold memory all through training, for little gain
         **_worker_settings(config, world, forgiving),
     )
-    return Prefetcher(loader, world.device, dtype, label_rules)
+    return Prefetcher(loader, world.device, dtype, label_rules, cache.description)
 
 
 def steps_per_epoch(source: Source, config: ResolvedConfig) -> int:

@@ -5,15 +5,17 @@ so it cannot be stale. Whatever was wanted least recently is evicted first; a fi
 was. A reader makes again what it misses, and a file that is open stays readable, so eviction costs only time.
 
 An entry is written as NAME.part, which is also the lock that others wait for. It ends in a trailer that holds its
-checksum and its size. A file that was cut has none, and is made again.
+checksum and its size. A file that was cut has none, and is made again. Only the entries of `--cache`
+grow while they are in use, and check their own contents.
 """
 
 import os
 import shutil
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import xxhash
@@ -132,8 +134,7 @@ class ByteCache:
                     return opened
                 self.remove(name)
                 if replaces:
-                    for earlier in self.folder.glob(f"{replaces}*"):
-                        self.remove(earlier.name)
+                    self._remove_earlier(replaces)
                 writer = Writer(self, file)
                 write(writer)
                 writer.finish()
@@ -147,6 +148,23 @@ class ByteCache:
             opened = _open_if_whole(path)  # it is still locked, so it has not been evicted
             assert opened
             return opened
+
+    def growing_entries(self, name: str, count: int, replaces: str) -> list[str]:
+        """The paths of `count` entries that are never finished: their users check them, and `resize` them as they grow.
+
+        They are empty if they are new. `replaces` is as for `open`.
+        """
+        paths = [self.folder / f"{name}-{number}" for number in range(count)]
+        with using_cache(self.folder):
+            self._remove_earlier(replaces, but=paths)
+            for path in paths:
+                path.touch(0o600)
+                self.touch(path.name)
+        return [str(path) for path in paths]
+
+    def _remove_earlier(self, prefix: str, but: Sequence[Path] = ()) -> None:
+        for earlier in set(self.folder.glob(f"{prefix}*")) - set(but):
+            self.remove(earlier.name)
 
     def touch(self, name: str) -> bool:
         """Mark the entry as wanted just now. Returns whether it exists."""

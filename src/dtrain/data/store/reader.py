@@ -147,8 +147,6 @@ class TableSource(Source):
         return self._facts[rows] if self._has_facts[rows].all() else None
 
     def stamp(self) -> str:
-        if self._has_facts.all():
-            return digest(self.fingerprint, self._facts["digest"])
         return digest(self.fingerprint, first_pass.stamps_of(self._table, np.arange(len(self))))
 
 
