@@ -1,11 +1,23 @@
 """When the ranks stop, and what they save first."""
 
+import json
+import os
+import signal
+import threading
 from pathlib import Path
 
+import psutil
 import pytest
-from support.runs import NETS, run, summary, tiny_flags
+from support.images import write_shards
+from support.jobs import job
+from support.runs import NETS, assert_same_run, run, saved, started, summary, tiny_flags, train, wait_until
+from support.servers import serving
 
-STEP = """
+from dtrain.data.store.transfer import retries
+from dtrain.errors import StorageOutage
+from dtrain.runtime.signals import catch_signals
+
+SIGNAL_IN_BACKWARD = """
 import os, signal, torch
 
 def step(model, batch):
@@ -14,10 +26,118 @@ def step(model, batch):
         loss.register_hook(lambda gradient: os.kill(os.getpid(), signal.SIGUSR1))
     return {"loss": loss}
 """
+TORCHRUN_LEAVES = """
+import os, signal, time
+from dtrain.runtime.signals import stop_was_requested
+
+def leave(report):
+    os.kill(os.getppid(), signal.SIGTERM)
+    while not stop_was_requested():
+        time.sleep(0.05)
+    time.sleep(1)  # for torchrun to reach the other rank
+    os.kill(os.getppid(), signal.SIGKILL)
+    time.sleep(5)  # longer than a rank that was not told to stop would live
+"""
 
 
 @pytest.mark.processes
 def test_a_signal_in_one_ranks_backward_pass_stops_every_rank_after_that_step():
-    Path("own.py").write_text(STEP)
+    Path("own.py").write_text(SIGNAL_IN_BACKWARD)
     run(2, *tiny_flags(train_step="own.py:step", model=f"{NETS}:plain"))
     assert (summary()["status"], summary()["step"]) == ("interrupted", 4)
+
+
+@pytest.mark.processes
+def test_ranks_that_were_told_to_stop_save_even_if_torchrun_leaves_first():
+    Path("own.py").write_text(TORCHRUN_LEAVES)
+    with started(2, *tiny_flags(callback="own.py:leave")) as torchrun:
+        wait_until(Path("run/log.txt").exists)
+        ranks = torchrun.children()
+        wait_until(lambda: not any(map(is_alive, ranks)))
+        assert summary()["status"] == "interrupted", torchrun.stderr()
+    assert saved()["step"] == 3
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_a_run_that_is_stopped_before_its_first_step_continues():
+    with catch_signals():
+        os.kill(os.getpid(), signal.SIGUSR1)
+        assert (train().status, saved()["step"]) == ("interrupted", 0)
+    train()
+    train(out="unbroken")
+    assert_same_run("run", "unbroken")
+
+
+@pytest.fixture
+def server():
+    """It has shards of two images. `faults` maps a file to an HTTP status, or to what to call before a stall."""
+    for split, count in (("train", 12), ("val", 4)):
+        folder = write_shards(Path("served", split), [2] * count)
+        (folder / "sizes.json").write_text(json.dumps({path.name: 2 for path in sorted(folder.glob("*.tar"))}))
+    faults = {}
+    test_is_over = threading.Event()
+
+    def fault(name, attempt):
+        if not callable(faults.get(name)):
+            return faults.get(name)
+        faults[name]()
+        while name in faults and not test_is_over.wait(0.05):
+            pass
+
+    with serving(Path("served"), fault, etags=True) as server:
+        server.faults = faults
+        server.settings = {
+            "data": f"{server.url}/train/sizes.json",
+            "val_data": f"{server.url}/val/sizes.json",
+            "max_samples": None,
+            "num_classes": 3,
+            "image_size": 16,
+            "shuffle": "none",  # so step N has the shards 2N and 2N + 1, and of two ranks each has one of them
+            "batch_size": 4,
+            "epochs": 1,
+            "log_every": 1,
+            "workers": 0,
+        }
+        yield server
+        test_is_over.set()
+
+
+def test_an_outage_and_a_signal_while_validation_waits_for_a_shard_lose_no_step(server, monkeypatch):
+    monkeypatch.setattr(retries, "_WAIT_SECONDS", (0,))
+    server.faults["train/s-008.tar"] = 503
+    with pytest.raises(StorageOutage, match=r"s-008\.tar"):
+        train(**server.settings)
+    assert (summary()["status"], saved()["step"]) == ("failed", 4)
+
+    server.faults.clear()
+    server.faults["val/s-002.tar"] = lambda: os.kill(os.getpid(), signal.SIGUSR1)
+    assert (train(**server.settings).stopped_by, saved()["step"]) == ("SIGUSR1", 6)
+
+    server.faults.clear()
+    assert train(**server.settings).steps_now == 0
+    train(**server.settings, out="unbroken")
+    assert_same_run("run", "unbroken")
+
+
+@pytest.mark.processes
+def test_all_ranks_save_and_leave_when_only_one_lacks_its_shard(server):
+    server.faults["train/s-007.tar"] = lambda: None
+    with job(2, *tiny_flags(**server.settings)) as ranks:
+        wait_until(lambda: summary().get("step") == 3)
+        ranks.signal(0, signal.SIGTERM)  # which is not the rank that waits
+        assert ranks.statuses() == [0, 0], ranks.said()
+    assert (summary()["status"], saved()["step"]) == ("interrupted", 3)
+
+    server.faults.clear()
+    server.faults["train/s-011.tar"] = 404
+    with job(2, *tiny_flags(**server.settings)) as ranks:
+        assert ranks.statuses() == [1, 2], ranks.said()
+    assert ranks.said().count("s-011.tar") == 1
+    assert (summary()["status"], saved()["step"]) == ("failed", 5)
+    assert "s-011.tar" in summary()["error"]

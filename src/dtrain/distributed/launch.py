@@ -38,6 +38,7 @@ from dtrain.runtime.seeding import digest
 from dtrain.runtime.signals import allow_exit, follow_launcher, may_exit
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_FILES_OF_A_GROUP = 8  # that gloo opens besides its connections
 
 
 @contextmanager
@@ -103,6 +104,8 @@ def _place_by_host_names(place: Place, store: dist.Store) -> Place:
 def _open_store(place: Place, watchdog: Watchdog) -> dist.Store:
     """Every rank must call this. It returns an empty store of this launch's own, to which `watchdog` listens."""
     if place.size > 1:
+        if place.rank == 0 and not dist.is_initialized():
+            resources.need_open_files(2 * place.size)  # each rank and its watchdog connect to the store
         return rendezvous.connect(place, when_connected=watchdog.listen)
     store = dist.HashStore()  # in this process's memory
     watchdog.listen(store)
@@ -139,6 +142,9 @@ def _join_process_groups(place: Place, store: dist.Store, device: torch.device) 
     store.add(node_key, 1)
     store.add(mask_key, 1)
 
+    # A gloo group connects every rank to every other.
+    gloo_groups = 1 if device.type == "cuda" or dist.is_initialized() else 2
+    resources.need_open_files(gloo_groups * (place.size + _FILES_OF_A_GROUP))
     with gloo_network.connecting(store, place.rank, place.size), flight_record.switched_on():
         if not dist.is_initialized():
             backend = "nccl" if device.type == "cuda" else "gloo"

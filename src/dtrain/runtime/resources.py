@@ -16,6 +16,8 @@ from pathlib import Path
 
 import psutil
 
+from dtrain.errors import UserError
+
 _CGROUP_V2 = ""  # version 2 has one hierarchy for all controllers, and it has no name
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 _ENOUGH_OPEN_FILES = 65_536
@@ -101,6 +103,21 @@ def allow_more_open_files() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
+def need_open_files(more: int) -> None:
+    """Raise a `UserError` unless this process may open so many `more` files. gloo would abort it, were it to try."""
+    most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= most < psutil.Process().num_fds() + more:
+        raise UserError(_too_many_open_files())
+
+
+def _too_many_open_files() -> str:
+    most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return (
+        f"Too many open files: a process may have {most:,} (ulimit -n), and needs up to 4 for each of the job's ranks, "
+        "and a few for each of its --workers. Raise that limit, which above `ulimit -Hn` takes an administrator."
+    )
+
+
 def limit_reached(error: BaseException | None) -> str | None:
     """The cause and its cure, if `error` or an error behind it comes from a limit on files. Otherwise None."""
     if error is None:
@@ -109,11 +126,7 @@ def limit_reached(error: BaseException | None) -> str | None:
     if os.strerror(errno.ENFILE).lower() in text:
         return "The system has too many open files. End other programs, or have fs.file-max raised."
     if os.strerror(errno.EMFILE).lower() in text:
-        most, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        return (
-            f"Too many open files: a process may have {most:,} (ulimit -n), and needs a few for each rank and each "
-            "of its --workers. Raise that limit, which above `ulimit -Hn` takes an administrator."
-        )
+        return _too_many_open_files()
     if os.strerror(errno.EFBIG).lower() in text:
         most, _ = resource.getrlimit(resource.RLIMIT_FSIZE)
         if most != resource.RLIM_INFINITY:

@@ -106,7 +106,7 @@ def catch_signals() -> Iterator[StopFlag]:
     old_handlers = {number: signal.signal(number, flag.handle) for number in SIGNALS}
     _active_flag = flag
     try:
-        with _watching_for_ctrl_c():
+        with _watching_from_a_thread(flag):
             yield flag
     finally:
         _active_flag = None
@@ -120,15 +120,15 @@ def _is_echo(first_ctrl_c: float) -> bool:
 
 
 @contextmanager
-def _watching_for_ctrl_c() -> Iterator[None]:
-    """Answer Ctrl-C from a thread, which works even while the main thread is stuck in a collective.
+def _watching_from_a_thread(flag: StopFlag) -> Iterator[None]:
+    """Note signals and answer Ctrl-C from a thread, which works even while the main thread waits in a collective.
 
     Python's handlers wait until the main thread runs Python code again. But the interpreter also writes each
     signal's number to the "wakeup" file at once, and another thread can read it there.
     """
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
-    threading.Thread(target=_answer_ctrl_c, args=(reader,), daemon=True).start()
+    threading.Thread(target=_watch, args=(reader, flag), daemon=True).start()
     old_writer = signal.set_wakeup_fd(writer)
     try:
         yield
@@ -137,11 +137,13 @@ def _watching_for_ctrl_c() -> Iterator[None]:
         os.close(writer)  # which ends the thread
 
 
-def _answer_ctrl_c(reader: int) -> None:
+def _watch(reader: int, flag: StopFlag) -> None:
     first_ctrl_c = None
     with open(reader, "rb", buffering=0) as pipe:
         while received := pipe.read(1):
             number = received[0]
+            if number in SIGNALS and not flag.signal_number:
+                flag.signal_number = number
             if first_ctrl_c is None:
                 if number == signal.SIGINT:
                     first_ctrl_c = time.monotonic()
