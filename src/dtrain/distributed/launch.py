@@ -74,6 +74,8 @@ def launch(config: Config) -> Iterator[tuple[World, Watchdog]]:
             device = choose_device(config.device, place.local_rank)
             stack.enter_context(preserve_process_state(device))
             _set_up_device(device, config.deterministic, stack)
+            if device.type == "cuda" and config.precision == "fp32":
+                _turn_off_tf32(stack)
             world = _join_process_groups(place, store, device)
             torch.set_num_threads(config.threads or default_threads(device, world.cores))
             watchdog.restart_clock()
@@ -128,6 +130,16 @@ def _set_up_device(device: torch.device, deterministic: bool, stack: ExitStack) 
         # With `warn_only`, the fused attention kernels stay non-deterministic. Without it, torch would refuse every
         # model that has an operator with no deterministic kernel. So attention takes the plain one.
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+
+
+def _turn_off_tf32(stack: ExitStack) -> None:
+    """By default torch rounds a float32 convolution's inputs to 10 bits, so `--precision fp32` would not be float32."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    # torch has an older switch and a newer one. Setting the older sets both, but reading it raises if they disagree.
+    for backend, precision in ((cudnn, cudnn.conv.fp32_precision), (matmul, matmul.fp32_precision)):
+        if precision == "tf32":
+            stack.callback(setattr, backend, "allow_tf32", True)
+            backend.allow_tf32 = False
 
 
 def _join_process_groups(place: Place, store: dist.Store, device: torch.device) -> World:

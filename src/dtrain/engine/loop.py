@@ -193,7 +193,7 @@ class Loop:
     def _state(self) -> State:
         self.reporter.trackers.flush()  # a resume keeps the curves up to this step, so they must be on disk first
         self.trainer.broadcast_buffers()
-        state = self.checkpoint_header | self.trainer.state_dict()
+        state = self.checkpoint_header | self.trainer.state_dict(self.world.rank == 0 or self.folder.needs_own_copy)
         state |= {"progress": self.progress.state_dict(), "step": self.progress.step}
         if self.observer:
             state |= self.observer.entries(self.progress.step)

@@ -17,6 +17,7 @@ from dtrain.data.loading.reading import BadSamples, Unreadable
 from dtrain.data.sources.base import WHOLE
 from dtrain.distributed.launch import autocast
 from dtrain.distributed.world import World
+from dtrain.engine.memory import InPieces
 from dtrain.engine.stopping import Interrupted as Interrupted
 from dtrain.models.head_and_stem import logits_of
 from dtrain.tasks import Task
@@ -40,6 +41,8 @@ def run_model(
 ) -> Iterator[tuple[Batch, Tensor]]:
     """Every rank must iterate this to its end. It yields this rank's batches, each with the model's outputs.
 
+    A batch that does not fit in the device's memory comes in pieces.
+
     Args:
         model: The bare model, with the same weights and buffers on every rank.
         stream: This rank's part of the split.
@@ -50,6 +53,13 @@ def run_model(
         split: The split's name, under which `bad_samples` keeps them.
         fetch: Gets each batch, and may be a collective. A rank that has none left calls it with None.
     """
+
+    def forward(images: Tensor) -> Tensor:
+        with torch.no_grad(), autocast(world.device, dtype):
+            logits, _ = logits_of(model(images))
+        return task.outputs_from(logits) if task else logits
+
+    in_pieces = InPieces(forward)
     model.eval()
     own_steps = stream.sampler.steps
     (most_steps,) = world.all_reduce_max(own_steps)
@@ -59,10 +69,7 @@ def run_model(
         if batch is None:
             continue
         unreadable |= batch.bad
-        if len(batch.labels):
-            with torch.no_grad(), autocast(world.device, dtype):
-                logits, _ = logits_of(model(batch.images))
-            yield batch, task.outputs_from(logits) if task else logits
+        yield from in_pieces(batch)
     bad_samples.add_from(split, [world.merge(unreadable)])
 
 
