@@ -72,12 +72,13 @@ class Loop:
                 self.report(scores)
                 self.save(is_best)
         except Interrupted:
-            self.save_before_leaving()
+            pass
         except Exception:
             # After any other error the ranks may be anywhere, and a step may be half done.
             if self.coordinator.flags.has_failed and self.progress.step > self._first_step:
                 self.save_before_leaving()
             raise
+        self.save_before_leaving()
 
     def fetch(self, stream: Prefetcher, step: int | None) -> Batch | None:
         """This rank's part of a batch, once all ranks have theirs. Here they also agree on whether to stop or save."""
@@ -193,7 +194,7 @@ class Loop:
     def _state(self) -> State:
         self.reporter.trackers.flush()  # a resume keeps the curves up to this step, so they must be on disk first
         self.trainer.broadcast_buffers()
-        state = self.checkpoint_header | self.trainer.state_dict(self.world.rank == 0 or self.folder.needs_own_copy)
+        state = self.checkpoint_header | self.trainer.state_dict(is_saved_here=self.folder.kept_here)
         state |= {"progress": self.progress.state_dict(), "step": self.progress.step}
         if self.observer:
             state |= self.observer.entries(self.progress.step)

@@ -18,7 +18,6 @@ from dtrain.data.sources.base import WHOLE
 from dtrain.distributed.launch import autocast
 from dtrain.distributed.world import World
 from dtrain.engine.memory import InPieces
-from dtrain.engine.stopping import Interrupted as Interrupted
 from dtrain.models.head_and_stem import logits_of
 from dtrain.tasks import Task
 from dtrain.tasks.metrics.collection import Metrics

@@ -59,6 +59,7 @@ class StopFlag:
 
     def __init__(self) -> None:
         self.signal_number = 0
+        self.may_be_stopping = False  # known sooner, but a signal to a forked child may set it too
         self.request_to_leave: signal.Signals | None = None
         self.raises_next = False
         self._first_ctrl_c: float | None = None
@@ -142,8 +143,8 @@ def _watch(reader: int, flag: StopFlag) -> None:
     with open(reader, "rb", buffering=0) as pipe:
         while received := pipe.read(1):
             number = received[0]
-            if number in SIGNALS and not flag.signal_number:
-                flag.signal_number = number
+            if number in SIGNALS:
+                flag.may_be_stopping = True
             if first_ctrl_c is None:
                 if number == signal.SIGINT:
                     first_ctrl_c = time.monotonic()
@@ -232,7 +233,7 @@ def seconds_to_outlive_launcher() -> float:
     a preemption are three. The ranks are saving by then, and have yet to requeue the job.
     """
     flag = _active_flag
-    return _SECONDS_TO_SAVE if flag and flag.signal_number else 0.0
+    return _SECONDS_TO_SAVE if flag and flag.may_be_stopping else 0.0
 
 
 def leave_with(parent: int, after: Callable[[], float] = lambda: 0.0) -> None:
