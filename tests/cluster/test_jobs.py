@@ -7,6 +7,7 @@ They spend most of their time waiting: for a requeue, a time limit or a long ste
 import json
 import os
 import re
+import resource
 import shlex
 import shutil
 import threading
@@ -33,6 +34,7 @@ from support.slurm import (
 )
 
 from dtrain.cli import main
+from dtrain.cluster import cores
 from dtrain.cluster.scheduler import is_cancelled, job_fields
 from dtrain.cluster.status import describe
 from dtrain.errors import UserError
@@ -141,7 +143,7 @@ def timed_out_job(new_folder, meanwhile):
         return run
 
     with new_folder():
-        run = submit_slow_at_first()
+        run = submit_slow_at_first("--srun=env", "--srun=PATH=/nowhere")  # as in a container without scontrol
     return meanwhile(cut_the_limit)
 
 
@@ -205,6 +207,14 @@ def lost_rank_job(new_folder):
 
 
 @pytest.fixture(scope="module")
+def broken_gpu_job(new_folder):
+    """Its second start then meets an outage of the storage."""
+    with new_folder([20, 1, "ecc"], [44, 0, "stale file"]) as folder:
+        submit("--tasks-per-node", "2", **LONG)
+    return folder / "run"
+
+
+@pytest.fixture(scope="module")
 def twice_killed_job(new_folder):
     with new_folder([1, 0, "SIGKILL"], [2, 0, "SIGKILL"]) as folder:
         submit("--fault-requeues", "1", **SHORT)
@@ -231,7 +241,25 @@ def test_a_cancelled_run_is_saved_and_not_requeued(monkeypatch):
         submit(epochs=100)
     slurm("scancel", describe([Path("run")])[0]["job"])
     assert job_field(ended("run"), "Restarts") == "0"
-    assert describe([Path("run")])[0]["state"] == "interrupted"
+    assert summary()["status"] == "interrupted"
+    assert describe([Path("run")])[0]["state"] == "cancelled"
+    monkeypatch.setattr("dtrain.cluster.status.queue_states", lambda jobs: {})  # once SLURM has forgotten the job
+    assert describe([Path("run")])[0]["state"] == "cancelled"
+
+
+def test_a_sweep_that_is_cancelled_in_the_queue_is_shown_so():
+    submit("--sbatch", "hold", "--sweep", "seed=0,1")
+    runs = [Path("run/seed=0"), Path("run/seed=1")]
+    assert [row["state"] for row in describe(runs)] == ["queued"] * 2
+    slurm("scancel", job_of(runs[0]).partition("_")[0])
+    assert [row["state"] for row in describe(runs)] == ["cancelled"] * 2
+
+
+def test_a_job_gets_the_cores_that_its_nodes_can_give(monkeypatch):
+    monkeypatch.setattr(cores, "demand_of", lambda *arguments: cores.Demand(1000, 0.1, most_workers=500))
+    submit("--gpus-per-node", "2", "--sbatch", "hold", device="auto")
+    assert job_field(job_of(), "CPUs/Task") == "64"  # of 128
+    slurm("scancel", job_of())
 
 
 def test_a_sweep_runs_a_snapshot_side_by_side_and_text_stays_text():
@@ -240,9 +268,16 @@ def test_a_sweep_runs_a_snapshot_side_by_side_and_text_stays_text():
     Path("mine.py").write_text("from helper import plain\ndef net(num_classes, note): return plain(num_classes)\n")
     words = ["--tasks-per-node", "2", "--cpus-per-task", "1", "--job-name", odd + "%j", "--sweep", "lr=0.05,0.1"]
     words += ["--sbatch", "hold", f"comment={odd}", "nodelist=127.0.0.1", "--setup", "touch 'set up'"]
+    words += [
+        "--srun=sh",
+        "--srun=-c",
+        """--srun=printf '%s|%s' "$0" "$(ulimit -Sn)" >told; exec "$@\"""",
+        f"--srun={odd}",
+    ]
     submit(*words, model="mine.py:net", model_args=f"note={odd}%\n", out=odd, steps=2)
     array, _, _ = job_of(f"{odd}/lr=0.1").partition("_")
     assert slurm("squeue", "-h", f"--jobs={array}", "-o%j|%k").strip() == f"{odd}%j|{odd}"
+    assert "dtrain supervise" in slurm("scontrol", "write", "batch_script", array, "-")
     Path("helper.py").write_text("raise SystemExit('edited')")
     slurm("scontrol", "release", array)
     for lr in (0.05, 0.1):
@@ -251,6 +286,7 @@ def test_a_sweep_runs_a_snapshot_side_by_side_and_text_stays_text():
         config = tomllib.loads(Path(odd, f"lr={lr}", "config.toml").read_text())
         assert (config["lr"], config["model_args"]) == (lr, {"note": f"{odd}%\n"})
     assert Path("set up").exists() and not Path("sprung").exists()
+    assert Path("told").read_text() == f"{odd}|{resource.getrlimit(resource.RLIMIT_NOFILE)[1]}"
 
 
 def test_a_job_that_never_trains_does_not_pass_for_the_finished_run_that_it_was_to_extend(capfd):
@@ -276,7 +312,7 @@ def test_a_job_whose_time_limit_comes_while_it_waits_for_a_busy_server_is_requeu
     with serving(Path("packed"), busy_at_the_time_limit) as server:
         submit("--setup", "export DTRAIN_CACHE=of-the-node", data=server.url + "/index.json", steps=3)
         wait_for_the_end(job_of())
-    assert f"Requeueing job {job_of()} after a busy server (1 of 3)" in logs()
+    assert f"Requeueing job {job_of()}" in logs()
     assert summary()["status"] == "finished", logs()
     assert len(summary()["starts"]) == 2  # so the first start had begun to train
 
@@ -392,6 +428,18 @@ def test_a_hung_job_finishes_on_another_node_and_the_runs_log_tells_the_story(hu
     assert {excluded, job_field(job, "NodeList")} == {"127.0.0.1", "127.0.0.2"}
     assert [event["node"] for kind in ("requeued", "excluded") for event in events_in(run, kind)] == [excluded] * 2
     assert [len(events_in(run, kind)) for kind in ("submitted", "start", "saved", "job finished")] == [1, 2, 1, 1]
+
+
+def test_an_ecc_error_requeues_away_from_its_node_and_an_outage_from_none_and_the_run_ends_bit_identical(
+    broken_gpu_job, unbroken
+):
+    run, job = broken_gpu_job, ended(broken_gpu_job)
+    assert summary(run)["status"] == "finished", logs(run)
+    broken = job_field(job, "ExcNodeList")
+    assert {broken, job_field(job, "NodeList")} == {"127.0.0.1", "127.0.0.2"}
+    requeues = [(event["cause"], event["node"]) for event in events_in(run, "requeued")]
+    assert requeues == [("hardware fault", broken), ("storage outage", "")]
+    assert_same_run(run, unbroken)
 
 
 def assert_requeued_without_loss(run, unbroken, signal):

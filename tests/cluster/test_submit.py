@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.runs import events, summary, train
@@ -74,6 +75,33 @@ def test_a_local_job_trains_and_stores_no_credentials(photos, tmp_path, capfd):
     assert summary(out)["starts"][0]["world_size"] == 2 and "Finished at step 6" in capfd.readouterr().out
     assert not [path for path in Path().rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
     assert not os.path.exists("sprung")
+
+
+@pytest.mark.parametrize(
+    ("visible", "present", "words", "gpus", "ranks"),
+    [
+        ("4,5,6", 3, ["--gpus-per-node", "2"], "4,5", "2"),
+        ("4,GPU-a", 2, [], "4,GPU-a", "2"),
+        (None, 4, [], "0,1,2,3", "4"),
+        (None, 4, ["--tasks-per-node", "2"], "0,1,2,3", "2"),
+        (None, 0, [], "", "1"),
+    ],
+)
+def test_a_local_job_has_the_gpus_that_its_user_can_see(visible, present, words, gpus, ranks, monkeypatch):
+    started = []
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: present)
+    monkeypatch.setattr("dtrain.cluster.batch_script.uses_gpu", lambda device: present > 0)
+
+    def start(command, shell, env):
+        started.append((env["CUDA_VISIBLE_DEVICES"], env["SUBMITIT_LOCAL_NTASKS"]))
+        return SimpleNamespace(pid=2**22, poll=lambda: 0)
+
+    monkeypatch.setattr("submitit.local.local.subprocess", SimpleNamespace(Popen=start))
+    submit("--local", *words, device="auto")
+    assert started == [(gpus, ranks)]
 
 
 def test_a_job_does_not_get_the_data_of_an_earlier_one_whose_url_had_a_password():

@@ -40,12 +40,16 @@ def test_a_sweep_outlives_a_failure_stops_at_a_signal_and_continues_to_the_runs_
     assert_same_run("sweep/lr=0.02", "run")
 
 
-def test_without_out_the_same_command_finds_its_folder_again(logged):
+def test_without_out_the_same_command_finds_its_folder_again_and_ends_with_the_table(logged, capsys):
     for _ in range(2):
         assert sweep("seed=0,1", out=None, epochs=1) == 0
     (folder,) = Path("runs").iterdir()
     assert sorted(path.name for path in folder.iterdir()) == ["seed=0", "seed=1"]
     assert "0 of 2 run(s) left to train" in logged()
+    said = capsys.readouterr().out
+    main.run(["compare", str(folder), "--no-paired"])
+    table = capsys.readouterr().out
+    assert "top1" in table and said.endswith(f"{table}Next: dtrain compare {folder} --paired\n")
 
 
 @pytest.mark.parametrize(

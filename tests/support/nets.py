@@ -8,6 +8,7 @@ NET_STEP_SECONDS  How long each training step sleeps.
 NET_RECORD        A folder, where each rank lists a hash of every image that it trains on.
 """
 
+import errno
 import hashlib
 import json
 import os
@@ -107,12 +108,17 @@ def _act(action, images):
         return images * float("nan")
     if action == "raise":
         raise ZeroDivisionError("the cued failure")
+    if action == "ecc":
+        raise torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered")
+    if action == "stale file":
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE), "/scratch/photos")
     if action == "hang":
         time.sleep(600)
     elif action == "time limit in a 40-second step":
-        # SLURM's warning, which also reaches the scancel that sends it.
-        subprocess.run(ignoring_signals(["scancel", "--signal=USR2", os.environ["SLURM_JOB_ID"]]), check=True)
-        time.sleep(40)
+        for seconds in (2, 2, 36):  # torchrun would leave at the third signal
+            # SLURM's warning, which also reaches the scancel that sends it.
+            subprocess.run(ignoring_signals(["scancel", "--signal=USR2", os.environ["SLURM_JOB_ID"]]), check=True)
+            time.sleep(seconds)
     elif action == "hog":
         torch.empty(2**50)  # more memory than any machine has
     elif action == "kill a worker":

@@ -4,7 +4,6 @@ The sweep keeps no state of its own. Each run's folder says how far that run has
 """
 
 import os
-import shlex
 import signal
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from typing import NamedTuple
 
 from dtrain.cluster.planning import check_folder, plan_runs
 from dtrain.cluster.slots import Slot, divide_machine
+from dtrain.cluster.sweep import print_results
 from dtrain.commands.train import train
 from dtrain.config import Config
 from dtrain.config.slurm import LocalSweepConfig
@@ -67,12 +67,13 @@ def run_sweep(configs: dict[str, Config], words: dict[str, list[str]], sharing: 
         else:
             finished = _train_in_processes(jobs, slots, sharing.ranks_per_run, stop)
 
+    if finished and not stop.signal_number:
+        print_results(root)
     unfinished = [job.folder.name for job in jobs if job.folder not in finished]
     if unfinished:
         command = "The same command without --fresh" if jobs[0].config.fresh else "The same command"
         log.info(f"Not finished: {abbreviate(unfinished)}. {command} continues the sweep.")
         return 1
-    log.info(f"Every run is finished. Next: dtrain compare {shlex.quote(os.path.relpath(root))}")
     return 0
 
 
@@ -82,7 +83,7 @@ def _plan(configs: dict[str, Config], words: dict[str, list[str]], ranks: int) -
     The finished ones are among them. Only a start reads the images, and so can tell that they are still the same.
     """
     log.info(f"Checking {len(configs)} run(s).")
-    root, runs = plan_runs(configs, ranks)
+    root, runs = plan_runs(configs, ranks, on_meta=False)  # this process may train them, with the same user's code
     jobs = []
     for name, run in runs.items():
         check_folder(run)
@@ -135,7 +136,7 @@ def _train_in_processes(jobs: list[_Job], slots: list[Slot], ranks: int, stop: S
 
 
 def _start(job: _Job, slot: Slot, ranks: int) -> subprocess.Popen[bytes]:
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
+    torchrun = ["-m", "dtrain.cluster.torchrun", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
     command = [sys.executable, *(torchrun if ranks > 1 else []), "-m", "dtrain", *job.words]
     try:
         job.console_file.parent.mkdir(parents=True, exist_ok=True)

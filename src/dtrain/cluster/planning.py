@@ -1,21 +1,15 @@
 """Checking runs that will start later, and choosing their folders. Here a mistake costs seconds, and not a night."""
 
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from dtrain.cluster import status
-from dtrain.cluster.cores import warn_of_too_few_cores
+from dtrain.commands.dry_run import Trial, try_out
 from dtrain.config import Config
-from dtrain.distributed.world import World
-from dtrain.engine.ddp import micro_batch_rows
-from dtrain.engine.trainer import Trainer
 from dtrain.errors import UserError
-from dtrain.models.sync_batch_norm import synchronize_batch_norms
 from dtrain.runs import checkpoint, run_files
-from dtrain.runs.lookup import DEFAULT_ROOT, Lookup
-from dtrain.runs.parts import Objects
-from dtrain.runs.plan import make_plan
+from dtrain.runs.lookup import DEFAULT_ROOT
 from dtrain.runtime.seeding import digest
 
 
@@ -27,13 +21,16 @@ class PlannedRun(NamedTuple):
     is_finished: bool = False  # as far as can be told without reading its images
 
 
-def plan_runs(configs: dict[str, Config], ranks: int, cores: int | None = None) -> tuple[Path, dict[str, PlannedRun]]:
+def plan_runs(
+    configs: dict[str, Config], ranks: int, on_meta: bool, examine: Callable[[Trial], None] = lambda trial: None
+) -> tuple[Path, dict[str, PlannedRun]]:
     """Try each run out, and return the folder that holds them all, and the runs. Nothing is written there.
 
     Args:
         configs: By the name of each one's folder in the sweep's. A lone run has an empty name.
         ranks: How many will train each run.
-        cores: Those of each rank, if it has a GPU to feed. The first run tells whether they are enough.
+        on_meta: Whether to try the models on the meta device, and not on the CPU with their weights.
+        examine: Called with each run's trial, while its model and data are at hand.
     """
     base = next(iter(configs.values()))
     sweeps = _earlier_sweeps(set(configs))
@@ -41,7 +38,9 @@ def plan_runs(configs: dict[str, Config], ranks: int, cores: int | None = None) 
     for name, config in configs.items():
         out = str(Path(base.out, name)) if base.out else None
         places = [sweep / name for sweep in sweeps] if name else None
-        runs[name] = try_out(config.overridden(out=out), ranks, places=places, cores=None if runs else cores)
+        trial = try_for_later(config.overridden(out=out), ranks, on_meta, places)
+        examine(trial)
+        runs[name] = _planned(trial)
 
     root = _root_folder(base, runs)
     for name, run in runs.items():
@@ -49,7 +48,7 @@ def plan_runs(configs: dict[str, Config], ranks: int, cores: int | None = None) 
         if run.folder.absolute() == folder:
             runs[name] = run._replace(folder=folder)
         elif checkpoint.files_in(folder):  # a default folder, which only all the runs together could name
-            runs[name] = try_out(configs[name].overridden(out=str(folder)), ranks)
+            runs[name] = _planned(try_for_later(configs[name].overridden(out=str(folder)), ranks, on_meta))
         else:
             runs[name] = PlannedRun(folder, run.config)
     return root, runs
@@ -74,31 +73,20 @@ def _earlier_sweeps(names: set[str]) -> list[Path]:
     return sweeps
 
 
-def try_out(
-    command: Config, ranks: int, preface: str = "", places: list[Path] | None = None, cores: int | None = None
-) -> PlannedRun:
-    """Open the data, fetch the weights and try the model, all on this machine's CPU. It computes no digests."""
-    objects, world = Objects(), World()
+def try_for_later(
+    command: Config, ranks: int, on_meta: bool, places: list[Path] | None = None, preface: str = ""
+) -> Trial:
+    """`try_out`, with the cure for code that opens a file which it will not find when it runs."""
     try:
-        lookup = Lookup(command, objects, world, places=places)
-        likeliest = lookup.compare_data()
-        plan = make_plan(lookup.command, objects, world, lookup.data_for(likeliest), likeliest)
-        stored = lookup.find(plan)
-        if stored is not likeliest:
-            plan = make_plan(lookup.command, objects, world, lookup.data_for(stored), stored)
+        return try_out(command, ranks, places, on_meta)
     except OSError as error:
         raise UserError(f"{preface}{error}. Name such files by absolute paths.") from error
-    on_this_cpu = replace(plan.config, compile=False, precision="fp32", micro_batch_size=None)
-    Trainer(replace(plan, config=on_this_cpu), world)
-    if plan.config.sync_bn and plan.config.device != "cpu":  # as the job will on its GPUs
-        synchronize_batch_norms(plan.model)
-    micro_batch_rows(plan, ranks, rank=0)  # it refuses a batch that these ranks cannot split
-    if cores:
-        warn_of_too_few_cores(plan, cores, ranks)
-    if stored is None:
-        return PlannedRun(lookup.folder_of_new_run(plan), lookup.command)
-    is_finished = stored.has_ended and stored.header["step"] == plan.total_steps
-    return PlannedRun(stored.folder, lookup.command, is_finished)
+
+
+def _planned(trial: Trial) -> PlannedRun:
+    stored = trial.stored
+    is_finished = stored is not None and stored.has_ended and stored.header["step"] == trial.plan.total_steps
+    return PlannedRun(trial.folder, trial.command, is_finished)
 
 
 def _root_folder(base: Config, runs: dict[str, PlannedRun]) -> Path:

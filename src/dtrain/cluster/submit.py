@@ -4,21 +4,28 @@ import os
 import shlex
 import socket
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import submitit
 from submitit.core.utils import FailedJobError
 
-from dtrain.cluster import batch_script, job
+from dtrain.cluster import batch_script, cores, job
 from dtrain.cluster.environment import outside_any_job
 from dtrain.cluster.follow import follow, show_logs
-from dtrain.cluster.planning import check_folder, plan_runs, try_out
+from dtrain.cluster.planning import PlannedRun, check_folder, plan_runs, try_for_later
 from dtrain.cluster.snapshot import snapshot
-from dtrain.cluster.sweep import combinations
+from dtrain.cluster.sweep import combinations, print_results
+from dtrain.commands import dry_run
+from dtrain.commands.dry_run import Trial
 from dtrain.config import Config
 from dtrain.config.slurm import SlurmConfig
+from dtrain.distributed.world import World
 from dtrain.errors import UserError
+from dtrain.models.fetching import fetch_weights
+from dtrain.models.hub.repository import leaving_weights_on_the_hub
 from dtrain.runs import run_files
 from dtrain.runs.lookup import DEFAULT_ROOT
 from dtrain.runtime.logs import configure_logging, log
@@ -31,19 +38,19 @@ def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
     configs = {name: Config(**flags | swept) for name, swept in combinations(slurm.sweep).items()}
     base = next(iter(configs.values()))
     batch_script.check(slurm, Path(base.out or DEFAULT_ROOT).expanduser().absolute() / "slurm")
+    if slurm.local:
+        slurm = batch_script.on_this_machine(slurm, base.device)
     if slurm.doctor:
         return _submit_doctor(slurm, base)
-    ranks = slurm.nodes * batch_script.tasks_per_node(slurm)
     configs = {name: config.overridden(requeue=not slurm.local) for name, config in configs.items()}
-    loads_for_gpus = batch_script.has_gpus(slurm) and base.device != "cpu" and not slurm.local
-    root, runs = plan_runs(configs, ranks, cores=batch_script.cpus_per_task(slurm) if loads_for_gpus else None)
+    root, runs, fitted = _plan(slurm, configs)
     if slurm.local and len(runs) > 1:
         log.warning(
             f"--local starts all {len(runs)} runs at once, on the same GPUs and cores. `dtrain sweep` takes the same "
             "KEY=A,B words, and trains a set number at a time."
         )
     if slurm.dry_run:
-        print(batch_script.slurm_executor(slurm, root / "slurm", root.name).script(len(runs)))
+        print(batch_script.slurm_executor(fitted, root / "slurm", root.name).script(len(runs)))
         return 0
 
     arguments = []
@@ -52,17 +59,48 @@ def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
         copies = snapshot(run.config, root / "slurm" / "snapshot")
         config = run.config.overridden(out=str(root / name), **copies)
         if copies:
-            try_out(config, ranks, "The job runs a copy of your .py files, without the other files beside them. ")
+            preface = "The job runs a copy of your .py files, without the other files beside them. "
+            try_for_later(config, _ranks(slurm), on_meta=True, preface=preface)
         port = _free_port() if slurm.local else None
         arguments.append((job.without_secrets(config.keywords(), number), number, port))
     # Counted beforehand, because a job may record something before sbatch has even returned.
     earlier_events = {root / name: len(run_files.read_events(root / name)) for name in runs}
-    queued = _queue(slurm, root, job.run_task, arguments)
+    queued = _queue_runs(slurm, fitted, root, arguments)
     jobs = {root / name: one for name, one in zip(runs, queued, strict=True)}
     for folder, one in jobs.items():
         _record_submission(folder, one.job_id, slurm.local, earlier_events[folder])
     _announce(jobs, root)
-    return follow(jobs, root / "slurm", slurm.local) if slurm.wait else 0
+    if not slurm.wait:
+        return 0
+    status = follow(jobs, root / "slurm", slurm.local)
+    if slurm.sweep:
+        print_results(root)
+    return status
+
+
+def _ranks(slurm: SlurmConfig) -> int:
+    return slurm.nodes * batch_script.tasks_per_node(slurm)
+
+
+def _plan(slurm: SlurmConfig, configs: dict[str, Config]) -> tuple[Path, dict[str, PlannedRun], SlurmConfig]:
+    """Check the runs and describe the first. Returns their folder, the runs, and `slurm` with the cores they need."""
+    on_gpus = batch_script.has_gpus(slurm) and next(iter(configs.values())).device != "cpu"
+    hardware = cores.hardware_of(slurm) if on_gpus and not slurm.local else None
+    demands: list[cores.Demand | None] = []
+
+    def examine(trial: Trial) -> None:
+        if not demands:
+            log.info("\n".join(dry_run.describe(trial, _ranks(slurm), on_gpus)))
+        demands.append(cores.demand_of(trial.plan, _ranks(slurm), hardware) if hardware else None)
+        if not slurm.dry_run:  # the nodes may have no network. A run that continues needs only its teacher.
+            config = trial.plan.config
+            fetch_weights(replace(config, pretrained=False) if trial.stored else config, World())
+
+    with leaving_weights_on_the_hub() if slurm.dry_run else nullcontext():
+        root, runs = plan_runs(configs, _ranks(slurm), on_meta=True, examine=examine)
+    if hardware:
+        slurm = replace(slurm, cpus_per_task=cores.choose(slurm, hardware, [one for one in demands if one]))
+    return root, runs, slurm
 
 
 def _submit_doctor(slurm: SlurmConfig, config: Config) -> int:
@@ -87,6 +125,18 @@ def _submit_doctor(slurm: SlurmConfig, config: Config) -> int:
 def _free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def _queue_runs(asked: SlurmConfig, fitted: SlurmConfig, root: Path, arguments: list[Any]) -> list[submitit.Job[None]]:
+    """A cluster may allow fewer cores than its nodes have, so a number that dtrain has raised gives way."""
+    try:
+        return _queue(fitted, root, job.run_task, arguments)
+    except UserError as refusal:
+        usual = batch_script.cpus_per_task(asked)
+        if batch_script.cpus_per_task(fitted) <= usual:
+            raise
+        log.warning(f"{refusal}\nAsking again, with {usual} cores for each rank.")
+    return _queue(asked, root, job.run_task, arguments)
 
 
 def _queue(slurm: SlurmConfig, root: Path, task: Callable[..., None], arguments: list[Any]) -> list[submitit.Job[None]]:
@@ -124,3 +174,5 @@ def _announce(jobs: dict[Path, submitit.Job[None]], root: Path) -> None:
     first = next(iter(jobs.values()))
     log.info(f"Log: {_first_log(first)}")
     log.info(f"State: dtrain status {shlex.quote(str(root))}\nCurves: tensorboard --logdir {shlex.quote(str(root))}")
+    if len(jobs) > 1:
+        log.info(f"Results, of the runs that have finished: dtrain compare {shlex.quote(str(root))}")

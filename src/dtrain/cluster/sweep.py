@@ -2,10 +2,14 @@
 
 import itertools
 import math
+import os
 import re
+import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from dtrain.config.comparing import CompareConfig
 from dtrain.errors import UserError
 
 MAX_RUNS = 1000
@@ -32,6 +36,18 @@ def combinations(sweep: Sequence[str]) -> dict[str, dict[str, Any]]:
             name = f"{name}-{len(runs)}"
         runs[name] = settings
     return runs
+
+
+def print_results(folder: Path) -> None:
+    """End the sweep in `folder` with `dtrain compare`'s table. It takes the recorded scores, and evaluates nothing."""
+    from dtrain.commands.compare import compare
+
+    print()
+    try:
+        compare([str(folder)], CompareConfig(paired=False), eval_flags={})
+    except UserError as error:  # the runs are no worse for it
+        print(f"There is no table of results. {error}")
+    print(f"Next: dtrain compare {shlex.quote(os.path.relpath(folder))} --paired")
 
 
 def _parse(sweep: Sequence[str]) -> dict[str, list[str]]:

@@ -103,9 +103,9 @@ def _try_on(device: torch.device, command: Config, ranks: int, places: list[Path
         refuse_settings_without_effect(lookup.command)
 
     # What depends on the device, or on the size of the weights, is for the run to settle.
-    for_here = replace(
-        plan.config, compile=False, compile_mode=None, precision="fp32", micro_batch_size=None, backbone_lr_scale=1
-    )
+    for_here = replace(plan.config, compile=False, compile_mode=None, precision="fp32", micro_batch_size=None)
+    if for_here.backbone_lr_scale == "auto":
+        for_here = replace(for_here, backbone_lr_scale=1)
     trainer = Trainer(replace(plan, config=for_here), world)
     if plan.config.sync_bn and plan.config.device != "cpu":  # as the run will on its GPUs
         synchronize_batch_norms(plan.model)
@@ -116,8 +116,9 @@ def _try_on(device: torch.device, command: Config, ranks: int, places: list[Path
 def describe(trial: Trial, ranks: int, on_gpus: bool) -> list[str]:
     """The lines that open the run, and then what each of its `ranks` needs."""
     rank = "GPU" if on_gpus else "rank"
+    rates = None if trial.plan.config.backbone_lr_scale == "auto" else trial.trainer.peak_rates()
     lines = [
-        *announce.describe_plan(trial.plan),
+        *announce.describe_plan(trial.plan, rates),
         f"Batch of each {rank}: {_describe_batch(trial.plan, ranks, on_gpus)}",
         f"Memory of each {rank}: {_describe_memory(trial, ranks)}",
         f"Checkpoint: {_describe_checkpoint(trial)}",
@@ -128,7 +129,7 @@ def describe(trial: Trial, ranks: int, on_gpus: bool) -> list[str]:
 
 
 def _describe_batch(plan: Plan, ranks: int, on_gpus: bool) -> str:
-    pieces = micro_batch_rows(plan, ranks, rank=0)  # no rank has more than the first
+    pieces = micro_batch_rows(plan, ranks, rank=ranks - 1)  # no rank has more than the last
     text = f"{pieces[-1].stop:,} of the {plan.config.batch_size:,} samples in a step, with {ranks} in the job"
     if len(pieces) > 1:
         return f"{text}, in {len(pieces)} micro-batches"
