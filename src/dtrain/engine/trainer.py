@@ -217,10 +217,6 @@ class Trainer:
         if self._world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def lr(self, step: int) -> float:
-        """The highest rate of any parameter group in `step`."""
-        return max(self._peak_lrs()) * self._plan.schedule(step)
-
     def peak_rates(self) -> dict[str, float]:
         """Each distinct peak rate, by the name of what learns at it, such as `backbone` and `head`."""
         named = dict(self.model.named_parameters()) | self._own.trainable(self.model)
@@ -244,7 +240,7 @@ class Trainer:
         After its first backward pass DDP lays its buckets out anew, which changes the order of its float sums. If
         that pass were a real step, a resumed run would differ in its last bits from an unbroken one.
         """
-        if self._world.size == 1 or step >= self._plan.total_steps:
+        if self._world.size == 1:
             return
         self._buffers.remember()
         local_batch_size = self.micro_batch_rows[-1].stop
