@@ -13,13 +13,14 @@ from dtrain.runtime.resources import limit_reached
 from dtrain.runtime.signals import request_to_leave
 from dtrain.runtime.slurm_job import Cause, is_outage
 
-# The first three are gloo's words, and the others NCCL's.
+# The first three are gloo's words, the next two NCCL's, and the last the store's.
 _LOST_PEER = (
     "Connection closed by peer",
     "Connection reset by peer",
     "Broken pipe",
     "Connection closed by remote peer",
     "remote process exited",
+    "Connection was likely closed",
 )
 _OUT_OF_MEMORY = (
     "can't allocate memory",
