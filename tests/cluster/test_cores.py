@@ -4,6 +4,7 @@ import itertools
 import re
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torchvision
@@ -56,6 +57,14 @@ def test_a_job_asks_for_the_cores_that_it_needs_and_the_nodes_have(warnings_of, 
     nodes += listed
     script = warnings_of("--gpus-per-node", 1, batch_size=batch_size)
     assert re.findall(r"--cpus-per-task=(\d+)", script) == [str(expected)] * 2  # for sbatch and for srun
+
+
+@pytest.mark.parametrize(("memory", "is_cached"), [("8G", True), ("1M", False)])
+def test_images_are_timed_from_the_cache_if_it_fits_in_the_jobs_memory(warnings_of, memory, is_cached, monkeypatch):
+    rendered = set()
+    monkeypatch.setattr(cores.Pipeline, "render", lambda self, images, draws, out: rendered.add(type(images[0])))
+    warnings_of("--gpus-per-node", 1, "--mem", memory)
+    assert rendered == {np.ndarray if is_cached else bytes}
 
 
 def test_a_faster_gpu_is_given_more_cores(warnings_of, nodes, monkeypatch):

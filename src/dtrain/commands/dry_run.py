@@ -16,16 +16,17 @@ from torch import Tensor, nn
 
 from dtrain.commands import announce
 from dtrain.config import Config
+from dtrain.data.loading.cache_choice import CacheChoice, choose_cache
 from dtrain.distributed.failures import chain_of
 from dtrain.distributed.launch import uses_gpu
 from dtrain.distributed.world import World, place_from
 from dtrain.engine.ddp import micro_batch_rows
 from dtrain.engine.trainer import Trainer
 from dtrain.errors import UserError, format_bytes
+from dtrain.models.freezing import stored_once
 from dtrain.models.hub.repository import leaving_weights_on_the_hub
 from dtrain.models.sync_batch_norm import synchronize_batch_norms
 from dtrain.optim.optimizers import state_bytes
-from dtrain.runs import frozen_weights
 from dtrain.runs.folder import StoredRun
 from dtrain.runs.lookup import Lookup
 from dtrain.runs.parts import Objects, refuse_settings_without_effect
@@ -54,6 +55,7 @@ def dry_run(command: Config) -> None:
         trial = try_out(command, place.size)
     for line in describe(trial, place.size, uses_gpu(command.device)):
         log.info(line)
+    log.info(f"Cache: {cache_of(trial.plan, nodes=1).description}")
     log.info("This was a dry run. Without --dry-run, the same command trains.")
 
 
@@ -121,11 +123,18 @@ def describe(trial: Trial, ranks: int, on_gpus: bool) -> list[str]:
         *announce.describe_plan(trial.plan, rates),
         f"Batch of each {rank}: {_describe_batch(trial.plan, ranks, on_gpus)}",
         f"Memory of each {rank}: {_describe_memory(trial, ranks)}",
-        f"Checkpoint: {_describe_checkpoint(trial)}",
+        f"Checkpoint: {_describe_checkpoint(trial.plan)}",
     ]
     if trial.stored:
         lines.append(f"It continues {trial.folder}, from step {trial.stored.header['step']:,}.")
     return lines
+
+
+def cache_of(plan: Plan, nodes: int, memory: int | None = None) -> CacheChoice:
+    """The cache of the training set, on each of so many `nodes` with `memory` bytes. The default is this machine's."""
+    source, config = plan.dataset.splits["train"], plan.config
+    passes = plan.total_steps * config.batch_size / config.repeats / len(source)
+    return choose_cache(source, config, passes / nodes, memory=memory)
 
 
 def _describe_batch(plan: Plan, ranks: int, on_gpus: bool) -> str:
@@ -152,12 +161,11 @@ def _describe_memory(trial: Trial, ranks: int) -> str:
     return f"{format_bytes(sum(sizes.values()))} without activations ({parts})"
 
 
-def _describe_checkpoint(trial: Trial) -> str:
-    state = trial.trainer.state_dict()
-    saved = frozen_weights.left_out(state, file=None)
-    weights = _bytes_of([*saved["model"].values(), *(saved["ema"] or {}).values()])
-    text = format_bytes(weights + _optimizer_bytes(trial.plan))
-    frozen = _bytes_of(state["model"][name] for name in state.get("frozen", ()))
+def _describe_checkpoint(plan: Plan) -> str:
+    state = plan.model.state_dict()
+    frozen = _bytes_of(state[name] for name in stored_once(plan.model, plan.config))
+    copies = 2 if plan.config.ema else 1
+    text = format_bytes(copies * (_bytes_of(state.values()) - frozen) + _optimizer_bytes(plan))
     return f"{text}, beside {format_bytes(frozen)} of frozen weights that are stored once" if frozen else text
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from dtrain.commands.dry_run import cache_of
 from dtrain.config import ResolvedConfig
 from dtrain.data.loading import streams
 from dtrain.data.loading.prefetch import Prefetcher
@@ -33,6 +34,9 @@ def time_stages(plan: Plan, world: World) -> None:
     trainer = Trainer(plan, world)
     at_full_size = replace(plan.config, start_image_size=None)
     source = plan.dataset.splits["train"]
+    cache = cache_of(plan, world.nodes)
+    if cache.is_default:  # these few batches would only pay for filling it
+        at_full_size = replace(at_full_size, cache="none")
     stream = streams.train_stream(source, at_full_size, world, plan.task, transform=plan.parts.transform)
     with closing(stream):
         # The epoch's last batch: timing the loader on the first ones must not find them in the page cache.
@@ -65,6 +69,8 @@ def time_stages(plan: Plan, world: World) -> None:
     else:
         bottleneck = "the model's step, as it should be. --compile, --start-image-size or more ranks may shorten it"
     log.info(f"The bottleneck is {bottleneck}.")
+    if cache.is_default:
+        log.info(f"That is without the cache, with which later epochs load faster: {cache.description}.")
 
 
 def _time_samples(stream: Prefetcher, local_batch: LocalBatch, config: ResolvedConfig) -> tuple[float, float]:
