@@ -59,7 +59,7 @@ def test_the_checkpoints_size_is_that_of_the_file(dry_run, settings):
     train(model="timm/test_vit", model_args="embed_dim=192", image_size=32, steps=1, max_samples=24, out="parent")
     settings = {"model": None, "pretrained": "parent", "optimizer": "sgd", "steps": 1, "max_samples": 24} | settings
     said = dry_run(**settings)
-    train(**settings)
+    main.run(tiny_flags(**settings))
     assert size_after("Checkpoint:", said) == pytest.approx(Path("run/checkpoints/last.pt").stat().st_size, rel=0.05)
     assert "It continues run, from step 1." in dry_run(**settings)
 
