@@ -69,4 +69,4 @@ def test_only_a_new_head_starts_at_zero(classes, is_new):
 )
 def test_a_scale_that_cannot_be_meant_is_refused(settings, message):
     with pytest.raises(UserError, match=message):
-        Config(recipe="finetune-v2", **settings)
+        Config(**{"optimizer": "adamw", "backbone_lr_scale": "auto"} | settings)

@@ -408,7 +408,7 @@ class RunConfig:
         None, "also send the curves to Weights & Biases, MLflow or both"
     )
     log_every: int = _operational(50, "the steps between two reports", low=1)
-    checkpoint_every: int | None = _operational(None, "save every N steps, as well as after every epoch", low=1)
+    checkpoint_every: int | None = _operational(None, "save every N steps, however long a save takes", low=1)
     checkpoint_interval: float = _time(
         900.0, "save when the last checkpoint is this old, in seconds or as 15m; 0 is never"
     )
