@@ -112,7 +112,7 @@ def test_a_crop_of_a_damaged_jpeg_is_read_as_without_a_cache(memory):
 def test_it_takes_pixels_that_fit_in_a_safe_share_and_will_be_read_again(memory):
     write_folder(Path("d"), 2, size=(500, 400))  # 3.6 MB
     assert choice_for("d").description == "decoded pixels in RAM, about 3.7MB, filled during the first epoch"
-    assert choice_for("d", passes=1).kind == "none"
+    assert [choice_for("d", passes).kind for passes in (1, 2)] == ["none", "decoded"]
     memory["free"] = 2 * GB + 5_000_000  # a quarter is spared, and half of the rest is too little
     assert choice_for("d").description == "none, since decoded pixels would take 3.6MB, and there is room for 2.5MB"
     assert choice_for("d", channels=1).kind == "decoded"
@@ -203,7 +203,7 @@ def test_a_damaged_file_never_gives_a_wrong_sample(changes):
                 np.testing.assert_equal(found, sample(row))
 
 
-@pytest.mark.parametrize(("epochs", "line"), [(1, "Cache: none, since too few"), (2, "Cache: decoded pixels in RAM")])
+@pytest.mark.parametrize(("epochs", "line"), [(2, "Cache: none, since this run is too short"), (3, "Cache: decoded pixels in RAM")])
 def test_the_opening_lines_name_the_choice(memory, logged, epochs, line):
     write_folder(Path("d"), 4)
     train(data="d", epochs=epochs, steps=None, max_samples=None, workers=0, **CROPS)

@@ -1,8 +1,8 @@
 """Which cache a split gets. The default is the fastest that fits and repays itself.
 
-Filling the cache of decoded pixels makes a sample's first read about half as slow again, and each later one four times
-as fast. Making a JPEG seekable costs as much as it saves in 40 epochs, so that is worth it only on a disk, where the
-next start finds it.
+Filling the cache of decoded pixels makes a sample's first read about half as slow again. A later read of a detailed
+photo is three times as fast, so the second epoch repays that; for a small or plain image it takes the third. Making a
+JPEG seekable costs as much as it saves in 40 epochs, so that is worth it only on a disk, where the next start finds it.
 """
 
 import math
@@ -23,7 +23,10 @@ from dtrain.data.transforms.decode import Stored
 from dtrain.errors import BadImage, UserError, format_bytes
 from dtrain.runtime import resources
 
-_PASSES_FOR_DECODED = 1.5
+# A little under two and three, since an epoch leaves out the samples that fill no batch.
+_PASSES_FOR_DETAILED = 1.8
+_PASSES_FOR_ANY = 2.8
+_DETAILED_FILE_BYTES = 50_000
 _PASSES_FOR_SEEKABLE = 40
 _MOST_SAMPLES = 20_000_000
 _GLANCED_AT = 8  # samples, to learn their format
@@ -48,6 +51,9 @@ class CacheChoice(NamedTuple):
     @property
     def is_default(self) -> bool:
         return self.capacity is not None
+
+
+_TOO_SHORT = CacheChoice("none", "none, since this run is too short to repay one")
 
 
 def choose_cache(
@@ -91,8 +97,8 @@ def _default(
         return CacheChoice("none", "none, since the images are in memory already")
     if source.runs_user_code:
         return CacheChoice("none", "none, since your dataset may give other pixels each time")
-    if passes < _PASSES_FOR_DECODED:
-        return CacheChoice("none", "none, since too few images will be read twice")
+    if passes < _PASSES_FOR_DETAILED:
+        return _TOO_SHORT
     facts = source.known_facts(np.arange(len(source))) if len(source) <= _MOST_SAMPLES else None
     if source.is_fetched and (facts is None or config.cache_in == "disk"):
         return CacheChoice("none", "only the shards, as they are fetched")
@@ -102,6 +108,9 @@ def _default(
     files = [image for image in glance if isinstance(image, bytes)]
     if glance and not files and facts["height"].max() > SMALL_SIDE:  # small ones gain by being cut a batch at a time
         return CacheChoice("none", "none, since the images need no decoding")
+    file_bytes = sum(map(len, files)) / max(1, len(files))
+    if passes < _PASSES_FOR_ANY and file_bytes < _DETAILED_FILE_BYTES:
+        return _TOO_SHORT
     jpegs = [picture for picture in map(jpeg.parse, files) if picture]
     size = len(source) * _decoded_bytes_per_sample(facts, config, are_jpegs=len(jpegs) > len(glance) / 2)
     disk_room = ByteCache(config.cache_dir, config.cache_size).limit if config.cache_in == "disk" else math.inf
@@ -116,7 +125,7 @@ def _default(
         why = "JPEGs of a megapixel or more stay encoded"
     if not (for_crops and _PASSES_FOR_SEEKABLE <= passes < math.inf and any(map(seekable.would_gain, jpegs))):
         return CacheChoice("none", f"none, since {why}")
-    size = len(source) * facts.shape[1] * sum(map(len, files)) / len(files)
+    size = len(source) * facts.shape[1] * file_bytes
     if config.cache_in == "disk" and size <= disk_room and seekable.has_jpegtran():
         description = f"seekable JPEGs {place}, about {format_bytes(size)}, made during the first epoch"
         return CacheChoice("encoded", description, makes_seekable=True, capacity=disk_room)
