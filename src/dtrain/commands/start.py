@@ -140,6 +140,7 @@ class Start:
         reporter = self._open_reporter(log_file)
         watchdog.on_failure = reporter.summary.record_failure
         announce.beginning(plan, self._world, self._trainer, self.folder.path)
+        log.info(f"Cache: {train_stream.cache}")
         loop = Loop(
             plan=plan,
             world=self._world,
@@ -233,6 +234,7 @@ class Start:
             self._world,
             plan.task,
             transform=plan.parts.transform,
+            start=self.progress.step,
             stop=plan.total_steps,
             forgiving=True,  # so that all ranks learn of an unreadable image, and stop together
         )
