@@ -13,7 +13,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import cores
 import loaders
 import scale
 import trainer
@@ -75,7 +74,6 @@ def report(results, chart_path):
         if part in results:
             print(loaders.tables(results[part], CORES[part]), end="\n\n")
     if "cpu" in results:
-        print(cores.table(results["cpu"]), end="\n\n")
         chart([row for item in results["cpu"].items() for row in loaders.comparisons(*item)], chart_path)
     if "trainer" in results:
         rows = [
