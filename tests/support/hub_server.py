@@ -57,6 +57,7 @@ class _HubHandler(Handler):
             "Location": f"http://localhost:{self.server.server_port}/store/{name}?signature=1",
             "X-Linked-ETag": f'"{entry.get("lfs", entry)["oid"]}"',
             "X-Linked-Size": str(entry["size"]),
+            "X-Repo-Commit": self.server.revision,
             "Content-Length": "0",
         }
         self._send_status(302, headers)

@@ -24,6 +24,7 @@ _FIELDS = {field.name: field for field in dataclasses.fields(Config)}
 FIXED = [name for name, field in _FIELDS.items() if not field.metadata["may_change_on_resume"] and name not in LENGTH]
 _COUNTED_BY_CONTENT = ("pretrained", "resume_from", "teacher", "teacher_classes")
 _COMPLETED_BY_DTRAIN = ("mean", "std", "model_args")
+_FITTED = ("batch_size", "val_every", "warmup_steps", "backbone_lr_scale")  # to the data or the model, unless given
 
 
 def _comparable(name: str, value: Any) -> Any:
@@ -65,7 +66,8 @@ def _values(config: Config) -> dict[str, Any]:
 
 def may_yet_agree(name: str, command: Config) -> bool:
     """Whether the command's value for this setting is known only once its data has been seen."""
-    return name in _COMPLETED_BY_DTRAIN or (getattr(command, name) is None and name in DECIDED)
+    is_open = (getattr(command, name) is None and name in DECIDED) or (name in _FITTED and name not in command.given)
+    return is_open or name in _COMPLETED_BY_DTRAIN
 
 
 def _is_open(name: str, command: Config) -> bool:
