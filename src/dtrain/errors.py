@@ -36,8 +36,8 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
     A choice is close if it is spelled nearly alike, or if one of the two is the other's beginning.
     """
-    word = word[:100].lstrip("-")  # comparing a huge word would take long, and hyphens make all flags look alike
-    by_name = {choice.lstrip("-"): choice for choice in choices}
+    word = word[:100].lstrip("-").lower()  # a huge word would take long, and hyphens make all flags look alike
+    by_name = {choice.lstrip("-").lower(): choice for choice in choices}
     beginning_alike = [
         name
         for name in by_name

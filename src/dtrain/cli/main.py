@@ -43,6 +43,14 @@ def run(words: Sequence[str]) -> int:
     Args:
         words: What follows `dtrain`, such as `["eval", "runs/a"]`. If they name no command, it is `train`.
     """
+    token = from_shell.set(True)
+    try:
+        return _dispatch(words)
+    finally:
+        from_shell.reset(token)
+
+
+def _dispatch(words: Sequence[str]) -> int:
     if list(words) == ["--version"]:
         from importlib import metadata
 
@@ -65,11 +73,7 @@ def run(words: Sequence[str]) -> int:
     show_all = "--help-all" in words
     if show_all:
         words = ["--help"]
-    token = from_shell.set(True)
-    try:
-        return command(Parser(name, (command.__doc__ or "") + epilogue, show_all=show_all), words)
-    finally:
-        from_shell.reset(token)
+    return command(Parser(name, (command.__doc__ or "") + epilogue, show_all=show_all), words)
 
 
 def _hint(word: str) -> str:

@@ -43,7 +43,7 @@ def _format(name: str, value: float | None) -> str:
         return f"{value:,.0f}"
     if name == "step":
         return f"{value:.0f}"
-    if name.startswith("top"):
+    if name.removeprefix("knn_").startswith("top"):
         return f"{value:.2f}"
     if 0 < abs(value) < 0.001 and not name.endswith("_seconds"):  # the errors of targets on a small scale
         return f"{value:.2e}"
