@@ -1,52 +1,97 @@
-"""A short trial of the fine-tuning recipes, on a vision transformer and on a convolutional net.
+"""Accuracy against CPU time: the default, the probe and LoRA, beside a short script with frozen features.
 
-    python benchmarks/fine_tuning.py cifar10 runs/fine-tuning
+    python benchmarks/fine_tuning.py CLOTHING WORK [--chart docs/fine-tuning.png]
 
-`cifar10` is a folder with `train/CLASS/` and `test/CLASS/`. Each run trains for 5 epochs on 500 images at 56 pixels,
-and is scored once, on 1,000 test images. `finetune-v2` was tuned on other images: on the first 50 training images of
-each class, scored on the last 100. docs/fine-tuning.md has the results.
+CLOTHING has `train/CLASS/` and `test/CLASS/`. Each contender is a new process, which gets the first 30 training photos
+of each class and is scored once, on the test set. Its CPU time includes its start. The download is made beforehand.
 """
 
 import argparse
+import json
+import resource
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
-import dtrain
+import huggingface_hub
+from matplotlib.figure import Figure
+from measuring import markdown
+from scipy.stats import binomtest
 
-IMAGES_OF_A_CLASS = {"train": slice(50, 100), "test": slice(100)}
-DINOV2, RESNET = "hf/facebook/dinov2-small", "timm/resnet18.a1_in1k"
-TRIALS = {
-    "dinov2-v2": {"model": DINOV2, "recipe": "finetune-v2"},
-    "resnet-v2": {"model": RESNET, "recipe": "finetune-v2"},
-    "resnet-v1": {"model": RESNET, "recipe": "finetune"},
-    "resnet-v2-frozen": {"model": RESNET, "recipe": "finetune-v2", "freeze_backbone": True},
-}
+PHOTOS_OF_A_CLASS = 30
+SCRIPT = "frozen features and scikit-learn"
+FLAGS = {"--recipe probe": ["--recipe", "probe"], "the default": [], "--lora 8": ["--lora", "8"]}
 
 
-def copy_subset(cifar10: Path, folder: Path) -> None:
-    for split, chosen in IMAGES_OF_A_CLASS.items():
-        for class_folder in (cifar10 / split).iterdir():
-            target = folder / split / class_folder.name
-            target.mkdir(parents=True, exist_ok=True)
-            for image in sorted(class_folder.iterdir())[chosen]:
-                shutil.copy(image, target)
+def copy_subset(clothing, data):
+    shutil.copytree(clothing / "test", data / "test", dirs_exist_ok=True)
+    for folder in (clothing / "train").iterdir():
+        (data / "train" / folder.name).mkdir(parents=True, exist_ok=True)
+        for photo in sorted(folder.iterdir())[:PHOTOS_OF_A_CLASS]:
+            shutil.copyfile(photo, data / "train" / folder.name / photo.name)
 
 
-def main() -> None:
+def timed(*words):
+    """The output of `python WORDS`, and the CPU seconds of that process with its children."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    output = subprocess.run([sys.executable, *words], check=True, stdout=subprocess.PIPE, text=True).stdout
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    print(output, file=sys.stderr)
+    return output, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def measure(data, work):
+    output, seconds = timed(Path(__file__).with_name("frozen_features.py"), data / "train", data / "test")
+    results = {SCRIPT: {"top1": float(output), "seconds": seconds, "megabytes": None}}
+    for number, (name, flags) in enumerate(FLAGS.items()):
+        run = work / f"run-{number}"
+        _, seconds = timed("-m", "dtrain", "--data", data, "--out", run, "--fresh", *flags)
+        results[name] = {
+            "top1": json.loads((run / "summary.json").read_text())["test"]["top1"],
+            "seconds": seconds,
+            "megabytes": (run / "checkpoints" / "last.pt").stat().st_size / 1e6,
+        }
+    return results
+
+
+def chart(results, path):
+    figure = Figure((7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for name, result in results.items():
+        top1, (low, high) = result["top1"], result["interval"]
+        style = {"color": "#666", "marker": "s"} if name == SCRIPT else {"marker": "o"}
+        axes.errorbar(result["seconds"], top1, [[top1 - low], [high - top1]], capsize=3, ls="", label=name, **style)
+    axes.set(xlabel="CPU seconds, start-up included", ylabel="Test top-1 (%), with its 95% interval")
+    axes.set_xlim(left=0)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower center", frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cifar10", type=Path)
-    parser.add_argument("out", type=Path)
+    parser.add_argument("clothing", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--chart", type=Path, default=Path(__file__).parents[1] / "docs" / "fine-tuning.png")
     arguments = parser.parse_args()
-    data = arguments.out / "data"
-    copy_subset(arguments.cifar10, data)
+    data = arguments.work / "data"
+    copy_subset(arguments.clothing, data)
+    huggingface_hub.hf_hub_download("timm/vit_small_patch14_dinov2.lvd142m", "model.safetensors")
 
-    # The recipes validate every 500 steps, so these 75 are scored only at their end.
-    common = {"data": data / "train", "val_data": data / "test", "image_size": 56, "epochs": 5}
-    scores = {}
-    for name, settings in TRIALS.items():
-        scores[name] = dtrain.train(dtrain.Config(**common, **settings, out=arguments.out / name)).val["top1"]
-    for name, top1 in scores.items():
-        print(f"{name}: {top1:.2f}")
+    results = measure(data, arguments.work)
+    count = len(list(data.glob("test/*/*")))
+    rows = []
+    for name, result in results.items():
+        share = binomtest(round(result["top1"] * count / 100), count).proportion_ci(method="wilson")
+        low, high = result["interval"] = 100 * share.low, 100 * share.high
+        ratio = result["seconds"] / results[SCRIPT]["seconds"]
+        size = f"{result['megabytes']:.1f}" if result["megabytes"] else ""
+        score = f"{result['top1']:.1f} ({low:.1f} to {high:.1f})"
+        rows.append([name, score, f"{result['seconds']:.0f}", f"{ratio:.2f}", size])
+    print(markdown(["", "Top-1", "CPU seconds", "Over the script's", "A checkpoint, MB"], rows, text_columns=1))
+    (arguments.work / "results.json").write_text(json.dumps(results))
+    chart(results, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -156,3 +156,10 @@ def test_a_job_asks_the_hub_once_for_its_weights(photos, tmp_path, monkeypatch):
         words = runs.flags(recipe="probe", model=f"hf/owner/name@{COMMIT}", data=photos)
         runs.run(2, *words, new_interpreters=True)
     assert sum(path.endswith("model.safetensors") for path in server.resolved) == 1
+
+
+def test_only_a_run_that_has_weights_to_choose_holds_out_a_set_beside_the_test_set(photos):
+    save_timm("backbone")
+    settings = {"data": photos / "train", "test_data": photos / "val", "model": "./backbone"}
+    assert dtrain.train(Config(**settings, steps=1)).best["count"] == 10
+    assert dtrain.train(Config(**settings, recipe="probe")).best["count"] == 15

@@ -70,6 +70,10 @@ class Config(DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, Dis
         """The built-in recipe whose values it has, whether that was given or is implied."""
         return self.recipe or self._implied_recipe
 
+    @property
+    def takes_steps(self) -> bool:
+        return bool(self.epochs or self.steps)
+
     def keywords(self) -> dict[str, Any]:
         """The keywords that make this config again."""
         return self.given | {"recipe": self.recipe}
@@ -109,7 +113,7 @@ class Config(DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, Dis
             )
         if self.class_weights and self.balance_loss:
             raise UserError("Give either --class-weights or --balance-loss, not both.")
-        if not (self.epochs or self.steps or self.probe):
+        if not (self.takes_steps or self.probe):
             raise UserError("--epochs 0 would train nothing. Give at least 1, or --recipe probe to fit only a head.")
         self._check_folds()
         for field in dataclasses.fields(DistillConfig):

@@ -134,6 +134,11 @@ class DataConfig:
         return None if self.group_field in (labels.NO_COLUMN, labels.AS_PACKED) else self.group_field
 
     @property
+    def takes_steps(self) -> bool:
+        """False for a run that is only a probe, and so has no choice of weights to make."""
+        return True
+
+    @property
     def draws_validation_set(self) -> bool:
         """Whether the validation set is to be taken out of the training data."""
         return bool(self.val_fraction) or self.fold is not None

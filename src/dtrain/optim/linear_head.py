@@ -165,7 +165,11 @@ class _Solver:
         scales = (_TYPICAL_CURVATURE * self._variances + decay).rsqrt()
         scaled = (start / scales).contiguous()
         lbfgs = torch.optim.LBFGS(
-            [scaled], max_iter=_MOST_ITERATIONS, tolerance_change=tolerance, history_size=10, line_search_fn="strong_wolfe"
+            [scaled],
+            max_iter=_MOST_ITERATIONS,
+            tolerance_change=tolerance,
+            history_size=10,
+            line_search_fn="strong_wolfe",
         )
 
         def loss_with_gradient() -> Tensor:

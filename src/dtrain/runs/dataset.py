@@ -200,6 +200,8 @@ def must_be_drawn(given: Splits, config: DataConfig) -> bool:
     """Whether a flag asks for a validation set out of `train`, and the data has none of its own."""
     if not config.draws_validation_set or "train" not in given:
         return False
+    if config.val_fraction == "auto" and "test" in given and not config.takes_steps:  # that set is all a probe needs
+        return False
     if config.fold is not None and not (config.folds or config.fold_field):
         raise UserError("--fold needs --folds K, or --fold-field with the column that gives each sample's fold.")
     if "val" in given and config.fold is not None:

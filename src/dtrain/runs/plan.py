@@ -269,7 +269,7 @@ def _fits_head(config: Config, task: Task, weights: Weights | None, stored: Stor
     """A head that was trained for these classes stays, unless the probe is all there is to the run."""
     if stored:
         return bool(stored.header.get("fits_head"))
-    is_kept = weights and _head_fits(weights, task) and (config.steps or config.epochs)
+    is_kept = weights and _head_fits(weights, task) and config.takes_steps
     return bool(config.probe) and not is_kept and not config.resume_from
 
 
