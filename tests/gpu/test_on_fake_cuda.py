@@ -1,6 +1,7 @@
 """Whole runs on fake `cuda` tensors: each tensor is on the right device, and the host waits only to report."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -119,7 +120,7 @@ def test_validation_waits_no_more_often_for_more_batches():
     def count_waits(eval_batch_size):
         with FakeCuda().installed() as gpu:
             dtrain.train(dtrain.Config(**tiny(eval_batch_size=eval_batch_size, out=f"run-{eval_batch_size}")))
-        return len(gpu.waits)
+        return Counter(gpu.waits)
 
     assert count_waits(8) == count_waits(48)
 
@@ -153,11 +154,12 @@ def test_deterministic_allows_only_plain_attention_until_the_run_returns():
 
 
 @pytest.mark.parametrize(("precision", "in_products"), [("fp32", False), ("fp32", True), ("bf16", False)])
-def test_fp32_uses_no_tf32_until_the_run_returns(precision, in_products, monkeypatch):
+def test_fp32_uses_no_tf32_until_the_run_returns(precision, in_products, request):
     def uses_tf32():
         return torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
 
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", in_products)  # as the caller may have
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
+    torch.backends.cuda.matmul.allow_tf32 = in_products  # as the caller may have
     before, during = (True, in_products), []
     waits_between_reports(tiny(precision=precision), callbacks=[lambda report: during.append(uses_tf32())])
     assert during == [(False, False) if precision == "fp32" else before]
