@@ -15,8 +15,7 @@ from support.images import encoded, picture
 
 def resized_crop(opened, box, size, interpolation):
     out = np.empty((1, *size, opened.shape[2]), np.uint8)
-    geometry.resized_crops([opened], [box], interpolation, out)
-    return out[0]
+    return next(geometry.resized_crops([opened], [box], interpolation, out))
 
 
 def _is_flawless(data):

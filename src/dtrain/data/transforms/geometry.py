@@ -1,7 +1,7 @@
 """Choosing crops, and bringing them to the model's size. A size is always (height, width)."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -68,19 +68,23 @@ def rescaled_box(box: Box, old: Sequence[int], new: Sequence[int]) -> Box:
     )
 
 
-def resized_crops(pictures: Sequence[Picture], boxes: Sequence[Box], interpolation: str, out: np.ndarray) -> None:
+def resized_crops(
+    pictures: Sequence[Picture], boxes: Sequence[Box], interpolation: str, out: np.ndarray
+) -> Iterator[np.ndarray]:
     """Cut a box from each upright picture, and resize it into its row of `out`, a contiguous uint8 [N, H, W, C].
 
-    Each step is taken for all the pictures before the next. Decoding and resizing sweep the CPU's caches, so the
-    Python that ran between them, picture by picture, would take three times as long.
+    It yields each row as it is done, and still in the CPU's cache. But before that it makes all the cuts, and then
+    decodes them all. A decoder sweeps the caches, so Python that ran between two images would take thrice the time.
     """
     size = (out.shape[1], out.shape[2])
     cuts = [_cut(picture, box, size, interpolation) for picture, box in zip(pictures, boxes, strict=True)]
     crops = [cut.whole.upright(cut.decode()) if isinstance(cut, Cut) else cut for cut in cuts]
     resize = _TORCH_RESIZES[interpolation]
-    for crop, row in zip(crops, torch.from_numpy(out).permute(0, 3, 1, 2).split(1), strict=True):
+    tensors = torch.from_numpy(out).permute(0, 3, 1, 2).split(1)
+    for crop, row, tensor in zip(crops, out, tensors, strict=True):
         # torch's vectorised uint8 kernel wants one dense, channels-last block.
-        resize(as_tensor(np.ascontiguousarray(crop)), size, out=row)
+        resize(as_tensor(np.ascontiguousarray(crop)), size, out=tensor)
+        yield row
 
 
 def _cut(picture: Picture, box: Box, size: Size, interpolation: str) -> Cut | np.ndarray:

@@ -29,7 +29,7 @@ from dtrain.errors import BadImage
 # From this many pixels on, a crop is decoded at a reduced scale. Part of the stored format.
 LARGE_PIXELS = 1_000_000
 _OVERSAMPLING = 1.4  # decoded pixels left per output pixel, which keeps the result within 40 dB
-_PIXELS_WORTH_A_CUT = 16_000  # cutting out a region takes about as long as decoding this many
+_PIXELS_WORTH_A_CUT = 6_000  # cutting out a region takes about as long as decoding this many
 _UNWRITTEN = bytes([3, 251, 129])  # an image that really ends in this colour only takes the slower path, by Pillow
 _MAX_SCRATCH_BYTES = 2**26  # a thread keeps no larger buffer between images
 

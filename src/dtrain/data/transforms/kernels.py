@@ -195,8 +195,9 @@ def adjust_sharpness(image: Image, factor: float) -> Image:
 # Kernels that move pixels.
 
 
-def horizontal_flip(image: Image) -> Image:
-    return _from_opencv(cv2.flip(image.pixels(), 1))
+def mirror_in_place(pixels: np.ndarray) -> None:
+    """Flip contiguous pixels horizontally. Unlike the kernels, this changes its argument."""
+    cv2.flip(pixels, 1, dst=pixels)
 
 
 def vertical_flip(image: Image) -> Image:

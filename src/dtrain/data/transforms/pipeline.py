@@ -5,7 +5,7 @@ when. These are handed their *draws* instead: uniform numbers in [0, 1) that dep
 and the sample's position in it. The order of the draws and of the transforms is part of the stored format.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -75,7 +75,8 @@ class Pipeline:
             self._crop_pct = 1.0
 
         # The colour kernels know RGB and grey. They see 6 channels as two RGB images, and 4 as four grey ones.
-        self._colours = 3 if self.channels % 3 == 0 else 1
+        colours = 3 if self.channels % 3 == 0 else 1
+        self._colour_groups = [slice(first, first + colours) for first in range(0, self.channels, colours)]
         #: What follows the crop and the flip.
         self.transforms = transforms_for(config) if train else []
 
@@ -113,19 +114,28 @@ class Pipeline:
 
     def render_rows(self, samples: Sequence[list[Picture]], draws: Sequence[Draws], out: np.ndarray) -> None:
         """Do as `render` for several samples that `open` gave, which is faster. `out` is uint8 [N, H, W, C]."""
-        crop_draws = [own[0][1:] for own in draws]
-        if self._augment == "resized-crop":
-            self._resized_crops(samples, crop_draws, out)
-        else:
-            for pictures, own, row in zip(samples, crop_draws, out, strict=True):
-                crops = self._fitted_crops(pictures, (row.shape[0], row.shape[1]), own)
-                np.concatenate(crops, axis=2, out=row)
-        for first in range(0, self.channels, self._colours):
-            group = slice(first, first + self._colours)
-            self._flip_and_transform(out[..., group], draws, self.fill[group].tolist())
+        crop = self._resized_crops if self._augment == "resized-crop" else self._fitted_crops
+        rows = crop(samples, [own[0][1:] for own in draws], out)
+        for row, (flip_and_crop, *transform_draws) in zip(rows, draws, strict=True):
+            is_flipped = flip_and_crop[0] < self._flip_chance
+            if is_flipped or self.transforms:
+                self._flip_and_transform(row, is_flipped, transform_draws)
 
-    def _resized_crops(self, samples: Sequence[list[Picture]], draws: list[list[float]], out: np.ndarray) -> None:
-        """Write a random part of each sample into `out`. It is the same part of each picture in a stack."""
+    def _flip_and_transform(self, row: np.ndarray, is_flipped: bool, draws: list[list[float]]) -> None:
+        """Change uint8 [H, W, C] in place."""
+        for group in self._colour_groups:
+            pixels = np.ascontiguousarray(row[..., group])
+            if is_flipped:
+                kernels.mirror_in_place(pixels)
+            image = Image(pixels)
+            for transform, own_draws in zip(self.transforms, draws, strict=True):
+                image = transform.apply(image, own_draws, self.fill[group].tolist())
+            row[..., group] = image.pixels()  # NumPy copies nothing if they are there already
+
+    def _resized_crops(
+        self, samples: Sequence[list[Picture]], draws: list[list[float]], out: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        """Fill and yield each row of `out`, with a random part of its sample: the same of each picture in a stack."""
         config = self.config
         firsts, *others = zip(*samples, strict=True)
         shapes = [picture.shape for picture in firsts]
@@ -134,48 +144,36 @@ class Pipeline:
             for shape, own in zip(shapes, draws, strict=True)
         ]
         if not others:
-            geometry.resized_crops(firsts, boxes, config.interpolation, out)
-            return
-        layers = [np.empty(layer.shape, np.uint8) for layer in np.split(out, 1 + len(others), axis=3)]
-        for pictures, layer in zip([firsts, *others], layers, strict=True):
+            return geometry.resized_crops(firsts, boxes, config.interpolation, out)
+        layers = []
+        for pictures in (firsts, *others):
             same_parts = list(map(geometry.rescaled_box, boxes, shapes, [picture.shape for picture in pictures]))
-            geometry.resized_crops(pictures, same_parts, config.interpolation, layer)
-        np.concatenate(layers, axis=3, out=out)
+            layer = np.empty((*out.shape[:3], pictures[0].shape[2]), np.uint8)
+            layers.append(geometry.resized_crops(pictures, same_parts, config.interpolation, layer))
+        return (np.concatenate(crops, axis=2, out=row) for row, *crops in zip(out, *layers, strict=True))
 
-    def _flip_and_transform(self, rows: np.ndarray, draws: Sequence[Draws], fill: Colour) -> None:
-        """Change uint8 [N, H, W, 1 or 3] in place."""
-        for row, (flip_and_crop, *transform_draws) in zip(rows, draws, strict=True):
-            is_flipped = flip_and_crop[0] < self._flip_chance
-            if not is_flipped and not self.transforms:
-                continue
-            image = Image(np.ascontiguousarray(row))
-            if is_flipped:
-                image = kernels.horizontal_flip(image)
-            for transform, own in zip(self.transforms, transform_draws, strict=True):
-                image = transform.apply(image, own, fill)
-            row[...] = image.pixels()
-
-    def _fitted_crops(self, pictures: list[Picture], size: Size, draws: list[float]) -> list[np.ndarray]:
-        """Fit each whole picture to `size`, then take any padded crop. Return uint8 [*size, C] for each."""
-        crops = []
-        for number, picture in enumerate(pictures):
-            # A crop may be a view of its pixels, which the next picture of a stack must not overwrite.
-            pixels = pixels_of(picture, temporary=len(pictures) == 1)
-            if self.user_transform is not None:
-                pixels = self._apply_user_transform(self.user_transform, pixels, draws[0])
-            channels = pixels.shape[2]
-            pixels = geometry.fit(
-                pixels,
-                size,
-                crop_pct=self._crop_pct,
-                mode=self.config.crop_mode,
-                interpolation=self.config.interpolation,
-                fill=self.fill[number * channels : (number + 1) * channels],
-            )
-            if self._padding:
-                pixels = geometry.padded_crop(pixels, self._padding, draws)
-            crops.append(pixels)
-        return crops
+    def _fitted_crops(
+        self, samples: Sequence[list[Picture]], draws: list[list[float]], out: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        """Fill and yield each row of `out`, with its whole sample fitted to the size, or with a padded crop of that."""
+        for pictures, own_draws, row in zip(samples, draws, out, strict=True):
+            for number, picture in enumerate(pictures):
+                pixels = pixels_of(picture, temporary=True)
+                if self.user_transform is not None:
+                    pixels = self._apply_user_transform(self.user_transform, pixels, own_draws[0])
+                channels = slice(number * pixels.shape[2], (number + 1) * pixels.shape[2])
+                pixels = geometry.fit(
+                    pixels,
+                    (row.shape[0], row.shape[1]),
+                    crop_pct=self._crop_pct,
+                    mode=self.config.crop_mode,
+                    interpolation=self.config.interpolation,
+                    fill=self.fill[channels],
+                )
+                if self._padding:
+                    pixels = geometry.padded_crop(pixels, self._padding, own_draws)
+                row[..., channels] = pixels
+            yield row
 
     def _apply_user_transform(self, transform: UserTransform, pixels: np.ndarray, draw: float) -> np.ndarray:
         """Run the user's transform on uint8 [H, W, C]. It may change the size, and the channels are kept.
