@@ -20,6 +20,7 @@ _FEWEST_PIXELS = 200 * 200  # a smaller image decodes so quickly that markers wo
 
 # Narrow tiles fit a crop closely, but each adds about 6 bytes to the file.
 _TILE_WIDTH = 32
+_FEWEST_TILES_IN_ROW = 16
 _MOST_TILES_IN_ROW = 48
 
 
@@ -62,7 +63,8 @@ def rewrite(data: bytes) -> bytes:
 def _interval_for(width: int, mcu_width: int) -> int:
     """Return the MCUs from one marker to the next: the divisor of a row whose tiles are nearest the ideal width."""
     mcus_in_row = math.ceil(width / mcu_width)
-    ideal = max(_TILE_WIDTH, width / _MOST_TILES_IN_ROW) / mcu_width
+    ideal_tiles = min(max(width / _TILE_WIDTH, _FEWEST_TILES_IN_ROW), _MOST_TILES_IN_ROW)
+    ideal = width / ideal_tiles / mcu_width
     divisors = [number for number in range(1, mcus_in_row + 1) if mcus_in_row % number == 0]
     return min(divisors, key=lambda number: max(number / ideal, ideal / number))
 
