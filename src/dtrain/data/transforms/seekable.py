@@ -29,6 +29,11 @@ def has_jpegtran() -> bool:
     return shutil.which("jpegtran") is not None
 
 
+def would_gain(picture: jpeg.Jpeg) -> bool:
+    """Whether a JPEG is large enough to be made seekable, and has yet to be."""
+    return picture.stored_height * picture.stored_width >= _FEWEST_PIXELS and not picture.layout.index_span
+
+
 def encode(pixels: np.ndarray, quality: int) -> bytes:
     """Return uint8 [H, W, 1 or 3] as a JPEG with 4:2:0 subsampling, which is seekable unless it is small."""
     height, width, channels = pixels.shape
