@@ -6,6 +6,7 @@ import os
 import shutil
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ from support.sources import cached_source, source_of
 import dtrain
 from dtrain.data.loading import shared_memory
 from dtrain.data.loading.cache_choice import choose_cache
+from dtrain.data.loading.cache_file import CacheFile
 from dtrain.data.transforms import jpeg, seekable
 from dtrain.distributed.world import World
 from dtrain.runtime import resources
@@ -184,12 +186,30 @@ def test_it_goes_with_its_loader(memory):
     assert not watcher.is_alive()
 
 
+def test_emptying_it_under_busy_readers_never_gives_them_other_pixels():
+    def read_until_it_is_empty(file):
+        has_begun.release()
+        while sample := file.get(0):
+            assert sample[0][0].min() == 7
+
+    for _ in range(20):
+        (file,) = shared_memory.private_files([1])
+        file.add(0, ((np.full((1000, 1000, 3), 7, np.uint8),), 0))
+        has_begun = threading.Semaphore(0)
+        with ThreadPoolExecutor(2) as pool:
+            readers = [pool.submit(read_until_it_is_empty, file) for _ in range(2)]
+            has_begun.acquire()
+            shared_memory._seal([file], empty=True)
+        assert [reader.result() for reader in readers] == [None, None]
+
+
 @given(st.lists(st.tuples(st.sampled_from(["add", "cut", "flip"]), st.integers(0, 700)), max_size=20))
 def test_a_damaged_file_never_gives_a_wrong_sample(changes):
     def sample(row):
         return (bytes([row]) * 9, np.full((2, row + 1, 3), row, np.uint8)), np.array([row, 0.5])
 
-    (file,) = shared_memory.private_files([5])
+    Path("cache").write_bytes(b"")
+    file = CacheFile("cache", 5)
     for change, number in changes:
         if change == "add":
             assert file.add(number % 5, sample(number % 5))

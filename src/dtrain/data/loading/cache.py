@@ -175,6 +175,7 @@ def with_cache(source: Source, choice: CacheChoice, config: DataConfig, world: W
         place, cure = cache.folder, "Give a larger --cache-size, on a --cache-dir that has the room"
     for file in files:
         file.capacity = min(room, choice.capacity or room) / count
+        file.is_mapped = in_ram and not choice.is_default
 
     cached = Cached(source, files, choice, config)
     if not choice.is_default:
