@@ -73,7 +73,7 @@ def test_a_progress_line_fits_in_100_columns_and_says_whose_score_it_has(score, 
     values = averages | {"train/loss": 2.25, f"train/{score}": 76.25, "speed/images_per_second": 12345}
     Console(0, 375_300, 1251, hidden=()).log_scalars(Scalars(125_100, 99, values, averages))
     assert len(logged()) <= 100
-    assert logged().startswith("epoch 100/300  step 125100  train: loss 2.2500 (2.5000)")
+    assert logged().startswith("step 125100/375300  train: loss 2.2500 (2.5000)")
     assert score != "top1" or logged().endswith("top1 76.25  12,345 images/s  69:30:00 left")
 
 

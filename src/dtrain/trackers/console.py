@@ -90,7 +90,9 @@ class Console(Tracker):
         speed = f"{values['speed/images_per_second']:,.0f} images/s"
         time_left = duration((self._total_steps - step) * averages["speed/step_seconds"])
 
-        parts = [self._epoch(step), f"step {step}", *scores, speed, f"{time_left} left"]
+        parts = [self._epoch(step), f"step {step}/{self._total_steps}", *scores, speed, f"{time_left} left"]
+        if len("  ".join(parts)) > _COLUMNS:
+            del parts[0]  # each validation's line has the epoch too
         while len("  ".join(parts)) > _COLUMNS:
             parts.pop()
         log.log(logging.DEBUG if self._bar else logging.INFO, "  ".join(parts))  # beside a bar, only log.txt gets it
