@@ -13,12 +13,12 @@ from dtrain.engine.stragglers import Pace, find_stragglers
 TRAINING = f"""
 import time, types, torch, torch.distributed as dist, dtrain
 from dtrain.data.loading.prefetch import Prefetcher
-from dtrain.engine import loop, stragglers
+from dtrain.engine import loop, stopping, stragglers
 dist.init_process_group("gloo")
 
 leaps = []
 def clock(): return time.monotonic() + sum(leaps)
-loop.time = stragglers.time = types.SimpleNamespace(perf_counter=clock, monotonic=clock)
+loop.time = stopping.time = stragglers.time = types.SimpleNamespace(perf_counter=clock, monotonic=clock)
 
 def get(stream, step, plain_get=Prefetcher.get):
     leaps.append(100 if is_slow and cause == "data" else 0)
@@ -52,10 +52,10 @@ def read_clock():
 cluster.time = types.SimpleNamespace(perf_counter=read_clock)
 
 def taking(function, is_slow):
-    def call(tensor, other):
+    def call(tensor, other, *more):
         global now
         now += 6 if is_slow(other) else 1
-        return function(tensor, other)
+        return function(tensor, other, *more)
     return call
 
 torch.mm = taking(torch.mm, lambda _: dist.get_rank() == product_rank)

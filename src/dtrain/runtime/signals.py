@@ -9,9 +9,7 @@ is the `dtrain` command's own, or one of several ranks, which would all be block
 notebook that calls `dtrain.train`, dtrain is a guest. It may warn or raise, and the process lives on.
 """
 
-import ctypes
 import functools
-import mmap
 import os
 import signal
 import threading
@@ -28,8 +26,6 @@ _POLL_SECONDS = 0.2
 _SECONDS_TO_SAVE = 120.0
 _ECHO_SECONDS = 0.1  # one Ctrl-C can arrive twice: from the terminal and from a launcher
 
-# A process that is forked later shares this memory. A loader's workers ignore signals, and learn of a stop from it.
-_stop_requested = ctypes.c_bool.from_buffer(mmap.mmap(-1, ctypes.sizeof(ctypes.c_bool)))
 _may_exit = False
 
 
@@ -50,8 +46,9 @@ def allow_exit() -> Iterator[None]:
 
 
 def stop_was_requested() -> bool:
-    """Whether this rank has received a stop signal. Any of its threads and forked workers may ask."""
-    return _stop_requested.value
+    """Whether this rank has received a stop signal. Any of its threads may ask."""
+    flag = _active_flag
+    return flag is not None and flag.signal_number != 0
 
 
 class StopFlag:
@@ -71,7 +68,6 @@ class StopFlag:
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
         if not self.signal_number:
             self.signal_number = number
-        _stop_requested.value = True
         if number in (signal.SIGTERM, signal.SIGINT):
             self.request_to_leave = signal.Signals(number)
         if number != signal.SIGINT:
@@ -113,7 +109,6 @@ def catch_signals() -> Iterator[StopFlag]:
         _active_flag = None
         for number, handler in old_handlers.items():
             signal.signal(number, handler or signal.SIG_DFL)  # None stands for a handler that Python did not set
-        _stop_requested.value = False
 
 
 def _is_echo(first_ctrl_c: float) -> bool:
