@@ -93,7 +93,10 @@ def test_a_shard_that_cannot_be_fetched_fails_only_its_own_step(shards, monkeypa
 def spare_files(count):
     """Let this process open only `count` more files."""
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/dev/fd"))) + 1 + count, limits[1]))
+    lowest_free = [os.open(os.devnull, os.O_RDONLY) for _ in range(count)]
+    for descriptor in lowest_free:
+        os.close(descriptor)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(lowest_free) + 1, limits[1]))
     try:
         yield
     finally:
@@ -101,7 +104,7 @@ def spare_files(count):
 
 
 def test_more_workers_than_there_may_be_open_files_are_explained(shards):
-    with spare_files(10), pytest.raises(UserError, match=r"Cannot start 200 --workers.*ulimit -n"):
+    with spare_files(16), pytest.raises(UserError, match=r"Cannot start 200 --workers.*ulimit -n"):
         loader_of(shards, workers=200, cache="none")
 
 
