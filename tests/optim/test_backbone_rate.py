@@ -18,13 +18,13 @@ AUTO = {"optimizer": "adamw", "backbone_lr_scale": "auto"}
 SHORT = {"max_samples": 48, "batch_size": 8, "epochs": 1, "workers": 0}
 
 
-def scales(norms, sizes):
+def scales(norms, sizes, **settings):
     """The learning rates' scales, the backbone's first, in a net whose layers have weights of these `sizes`."""
     blocks = [Conv2dNormActivation(4, 4, norm_layer=norm) for norm in norms]
     for block, size in zip(blocks, sizes, strict=True):
         block[0].weight.data = size * torch.randn(4, 4, 3, 3).sign()
     model = nn.Sequential(*blocks, nn.Linear(4, 2))
-    groups = parameter_groups(model, Config(**AUTO), head={"3.weight", "3.bias"})
+    groups = parameter_groups(model, Config(**AUTO, **settings), head={"3.weight", "3.bias"})
     return [group["lr_scale"] for group in groups]
 
 
@@ -35,6 +35,10 @@ def test_the_rate_follows_the_median_size_of_the_weights_and_the_commonest_norm(
     transformer = [nn.BatchNorm2d, nn.LayerNorm, nn.LayerNorm]
     assert scales(convolutional, sizes) == pytest.approx([1.2 * size, 1], rel=0.01)
     assert scales(transformer, sizes) == pytest.approx([0.28 * size, 1], rel=0.01)
+
+
+def test_after_a_probe_weights_of_the_size_of_dinov2s_learn_at_a_fiftieth_of_the_heads_rate():
+    assert scales([nn.LayerNorm] * 3, [0.016] * 3, probe=True) == pytest.approx([1 / 50, 1], rel=0.01)
 
 
 def test_a_run_keeps_its_rate_when_it_continues_without_its_pretrained_weights(monkeypatch):
