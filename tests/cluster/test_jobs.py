@@ -312,7 +312,7 @@ def test_a_job_whose_time_limit_comes_while_it_waits_for_a_busy_server_is_requeu
     with serving(Path("packed"), busy_at_the_time_limit) as server:
         submit("--setup", "export DTRAIN_CACHE=of-the-node", data=server.url + "/index.json", steps=3)
         wait_for_the_end(job_of())
-    assert f"Requeueing job {job_of()}" in logs()
+    assert f"Requeueing job {job_of()} after a storage outage (1 of 3)" in logs()
     assert summary()["status"] == "finished", logs()
     assert len(summary()["starts"]) == 2  # so the first start had begun to train
 

@@ -74,7 +74,7 @@ def requeued_after(cause, fields, monkeypatch, *flags):
 
 
 def stopped(is_out_of_time, steps=5):
-    return {"event": "stopped", "run": ".", "is_out_of_time": is_out_of_time, "steps": steps}
+    return {"event": "stopped", "run": ".", "is_out_of_time": is_out_of_time, "steps": steps, "has_remote_data": False}
 
 
 @pytest.mark.parametrize(

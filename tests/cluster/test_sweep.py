@@ -49,7 +49,7 @@ def test_without_out_the_same_command_finds_its_folder_again_and_ends_with_the_t
     said = capsys.readouterr().out
     main.run(["compare", str(folder), "--no-paired"])
     table = capsys.readouterr().out
-    assert "top1" in table and said.endswith(f"{table}Next: dtrain compare {folder} --paired\n")
+    assert "top1" in table and said.endswith(f"{table}Next: dtrain compare {folder}\n")
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_a_model_that_fits_in_no_memory_is_described_for_the_ranks_of_its_job(ca
     words = ["--dry-run", "--nodes", "4"]
     submit(*words, model="huge.py:net", optimizer="adamw", ema=0.9, shard_optimizer=True, micro_batch_size=2)
     said = capsys.readouterr().err
-    assert "6 of the 24 samples in a step, with 4 in the job, in 3 micro-batches" in said
+    assert "each of 4 rank(s): 6 of the 24 samples in a step, in 3 micro-batches" in said
     sizes = [size_after(words, said) for words in ("weights", "gradients", "optimizer", "average", "Checkpoint:")]
     assert sizes == pytest.approx([12e12, 12e12, 2 * 12e12 / 4, 12e12, 4 * 12e12], rel=0.02)
 

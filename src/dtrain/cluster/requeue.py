@@ -12,6 +12,7 @@ import torch.distributed as dist
 from dtrain.cluster import restarts, scheduler
 from dtrain.commands.train import Result, train
 from dtrain.config import Config
+from dtrain.data.store.locations import is_remote
 from dtrain.distributed import rendezvous
 from dtrain.distributed.world import Place, place_from
 from dtrain.engine.stopping import TIME_BUDGET
@@ -31,12 +32,12 @@ def train_and_requeue(config: Config) -> Result:
         return _train_unsupervised(config, job, place)
     result = train(config)
     if result.stopped_by and place.local_rank == 0:  # on each node, since the first to leave may end the others
-        record_stop(_stop_of(result))
+        record_stop(_stop_of(config, result))
     return result
 
 
-def _stop_of(result: Result) -> Stop:
-    return Stop(str(result.out.absolute()), result.stopped_by in _OUT_OF_TIME, result.steps_now)
+def _stop_of(config: Config, result: Result) -> Stop:
+    return Stop(str(result.out.absolute()), result.stopped_by in _OUT_OF_TIME, result.steps_now, is_remote(config.data))
 
 
 def _train_unsupervised(config: Config, job: str, place: Place) -> Result:
@@ -50,7 +51,7 @@ def _train_unsupervised(config: Config, job: str, place: Place) -> Result:
         return result
     try:
         if place.rank == 0:
-            restarts.requeue_after_stop(job, scheduler.job_fields(job), _stop_of(result))
+            restarts.requeue_after_stop(job, scheduler.job_fields(job), _stop_of(config, result))
     finally:
         # The others wait for rank 0. torchrun exits with 1 after a signal, so the first node to leave would have srun
         # kill rank 0 while it still talks to SLURM.

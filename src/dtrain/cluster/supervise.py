@@ -66,13 +66,14 @@ def supervise(command: Sequence[str], settings: SuperviseConfig) -> int:
         # Requeueing has SLURM send SIGTERM to this script. The scontrol that starts next must not get it even in the
         # instant before it ignores it by itself.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        report, *_ = restarts.events_of(job, notes, "fault", "stopped")[earlier:] or [{}]
-        if report.get("event") == "stopped":
-            _after_stop(job, Stop(*(report[name] for name in Stop._fields)))
-        elif status != 0:
+        reports = restarts.events_of(job, notes, "fault", "stopped")[earlier:]
+        stop = _stop_in(reports)
+        if stop and not _has_only_waited(stop):
+            _after_stop(job, stop)
+        elif stop or status != 0:
             fields = scheduler.job_fields(job)
-            fault = _fault(report, endings)
-            if not report and _is_out_of_reach(notes):
+            fault = _fault(next((one for one in reports if one["event"] == "fault"), {}), endings)
+            if stop or (not reports and _is_out_of_reach(notes)):
                 fault = Fault("storage outage", "")
             if scheduler.is_cancelled(fields):
                 _record(notes, "cancelled", job=job)
@@ -81,6 +82,19 @@ def supervise(command: Sequence[str], settings: SuperviseConfig) -> int:
             elif fault and told_to_stop.signal_number != signal.SIGTERM:
                 restarts.requeue_after_fault(job, fields, fault, settings.fault_requeues, notes)
     return status
+
+
+def _stop_in(reports: list[Event]) -> Stop | None:
+    """A fault before it is one that torchrun has got over by restarting its ranks."""
+    for report in reports:
+        if report["event"] == "stopped":
+            return Stop(*(report[name] for name in Stop._fields))
+    return None
+
+
+def _has_only_waited(stop: Stop) -> bool:
+    """Whether the time ran out before a server gave the first batch. It may be back by the next start."""
+    return stop.is_out_of_time and not stop.steps and stop.has_remote_data
 
 
 def _after_stop(job: str, stop: Stop) -> None:

@@ -47,7 +47,7 @@ def print_results(folder: Path) -> None:
         compare([str(folder)], CompareConfig(paired=False), eval_flags={})
     except UserError as error:  # the runs are no worse for it
         print(f"There is no table of results. {error}")
-    print(f"Next: dtrain compare {shlex.quote(os.path.relpath(folder))} --paired")
+    print(f"Next: dtrain compare {shlex.quote(os.path.relpath(folder))}")
 
 
 def _parse(sweep: Sequence[str]) -> dict[str, list[str]]:

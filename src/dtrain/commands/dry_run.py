@@ -121,7 +121,7 @@ def describe(trial: Trial, ranks: int, on_gpus: bool) -> list[str]:
     rates = None if trial.plan.config.backbone_lr_scale == "auto" else trial.trainer.peak_rates()
     lines = [
         *announce.describe_plan(trial.plan, rates),
-        f"Batch of each {rank}: {_describe_batch(trial.plan, ranks, on_gpus)}",
+        f"Batch of each of {ranks} {rank}(s): {_describe_batch(trial.plan, ranks, on_gpus)}",
         f"Memory of each {rank}: {_describe_memory(trial, ranks)}",
         f"Checkpoint: {_describe_checkpoint(trial.plan)}",
     ]
@@ -139,7 +139,7 @@ def cache_of(plan: Plan, nodes: int, memory: int | None = None) -> CacheChoice:
 
 def _describe_batch(plan: Plan, ranks: int, on_gpus: bool) -> str:
     pieces = micro_batch_rows(plan, ranks, rank=ranks - 1)  # no rank has more than the last
-    text = f"{pieces[-1].stop:,} of the {plan.config.batch_size:,} samples in a step, with {ranks} in the job"
+    text = f"{pieces[-1].stop:,} of the {plan.config.batch_size:,} samples in a step"
     if len(pieces) > 1:
         return f"{text}, in {len(pieces)} micro-batches"
     if plan.config.micro_batch_size == "auto" or (plan.config.micro_batch_size is None and on_gpus):

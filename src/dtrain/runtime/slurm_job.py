@@ -30,6 +30,7 @@ class Stop(NamedTuple):
     run: str  # its folder
     is_out_of_time: bool  # by SLURM's warning or by --time-budget
     steps: int  # that this start took
+    has_remote_data: bool
 
 
 def slurm_job() -> str | None:
