@@ -102,11 +102,22 @@ def test_a_run_that_dies_and_does_steps_again_stays_one_tracked_run_with_each_st
     assert as_dict(item for record in records for item in record.config.update)["batch_size"] == 8
     assert as_dict(item for record in records for item in record.summary.update)["test/top1"] == result.test["top1"]
     assert len(list(Path("run/wandb").glob("offline-run-*/files/media/images/train/*.png"))) == 1
+    assert "val/confusion-12.png" in [file.path for file in client.list_artifacts(tracked.info.run_id, "val")]
+    assert len(list(Path("run/wandb").glob("offline-run-*/files/media/images/val/confusion*.png"))) == 1
     assert not any(record.environment.args for record in records)
 
     train(**settings, fresh=True)
     assert len(mlflow_runs()[1]) == 2
     assert len({record.run.run_id for record in wandb_records() if record.HasField("run")}) == 2
+
+
+@pytest.mark.processes
+def test_a_probes_report_at_step_0_reaches_the_services():
+    train(**SHORT, tracker=["wandb", "mlflow"], probe=True)
+    rows = [as_dict(record.history.item) for record in wandb_records() if record.HasField("history")]
+    assert metrics()[0]["step"] == 0
+    assert_curve(mlflow_curve("val/top1"), "val/top1")
+    assert_curve([(row["_step"], row["val/top1"]) for row in rows if "val/top1" in row], "val/top1")
 
 
 def test_a_tracker_that_is_added_later_gets_the_earlier_reports_and_odd_scores(monkeypatch):
