@@ -107,7 +107,7 @@ class DataConfig:
     max_bad_samples: int = _operational(0, "how many unreadable images to tolerate before stopping", low=0)
     seed: int = setting(0, "the seed of the shuffle, the augmentation and the model", common=True, low=0)
     cache: Literal["auto", "none", "encoded", "decoded"] = _operational(
-        "auto", "keep the images on the node; auto decodes sets of small images into RAM"
+        "auto", "keep the images on the node; auto keeps decoded pixels in RAM where they fit"
     )
     cache_in: Literal["ram", "disk"] = _operational("ram", "where --cache keeps the images")
     cache_max_side: int | None = setting(None, "shrink images to this longer side as they are cached", low=1)

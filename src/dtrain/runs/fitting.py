@@ -19,7 +19,7 @@ _LARGEST_TUNING_BATCH = 512
 _FEWEST_TUNING_STEPS = 100
 _TUNING_EPOCHS = (5, 20)  # the fewest and the most
 _VALIDATIONS = (4, 10)
-_RATE_OF_FITTED_HEAD = 1e-3  # at the smallest batch
+_RATE_OF_FITTED_HEAD = 1e-3  # at the smallest batch. Adapters take their rate from it too.
 _RATE_OF_NEW_HEAD = 5e-3
 
 
@@ -46,7 +46,7 @@ def for_fine_tuning(config: Config, samples: int, val_samples: int) -> dict[str,
     if "batch_size" not in config.given:
         fitted["batch_size"] = batch_size = _batch_near(min(math.sqrt(samples), _LARGEST_TUNING_BATCH), samples)
     if config.lr is None:
-        rate = _RATE_OF_FITTED_HEAD if config.probe else _RATE_OF_NEW_HEAD
+        rate = _RATE_OF_FITTED_HEAD if config.probe or config.lora else _RATE_OF_NEW_HEAD
         fitted["lr"] = round(rate * math.sqrt((config.lr_batch_size or batch_size) / _SMALLEST_BATCH), 6)
 
     steps_per_epoch = config.steps_per_epoch or max(1, samples // batch_size)
