@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from support import runs
 from support.big_models import at_step, conv_net, stop, train, with_memory, with_room_for
 from support.fake_cuda import FakeCuda
 from support.runs import saved, summary
 from torch import nn
 
+import dtrain
 from dtrain.data.loading.prefetch import Batch
 from dtrain.engine.memory import InPieces
 from dtrain.errors import UserError
@@ -148,3 +150,19 @@ def test_pieces_keep_their_order_and_their_size_and_one_image_is_the_least():
 def test_another_error_is_not_taken_for_a_lack_of_memory():
     with with_memory(lambda features: len(features) < 20 or 1 / 0), pytest.raises(ZeroDivisionError):
         train(conv_net(), micro_batch_size="auto")
+
+
+def test_eval_and_predict_give_the_same_answers_in_little_memory(photos):
+    def has_room_for_two(layer, inputs):
+        if isinstance(layer, nn.Conv2d) and len(inputs[0]) > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def answers():
+        rows = dtrain.predict("run", photos / "val", workers=0)
+        scores = dtrain.evaluate("run", workers=0)
+        return [(row["key"], row["classes"]) for row in rows], [scores[name] for name in ("count", "top1", "loss")]
+
+    runs.train(data=photos, max_samples=None, batch_size=6, steps=1, image_size=16, workers=0)
+    rows, scores = answers()
+    with nn.modules.module.register_module_forward_pre_hook(has_room_for_two):
+        assert answers() == (rows, pytest.approx(scores))

@@ -169,7 +169,7 @@ def _try_step(plan: Plan, module: StepModule, device: torch.device, dtype: torch
 
 def _buffers_outside_plain_norms(module: nn.Module) -> dict[str, torch.Tensor]:
     """A plain norm writes its statistics in training mode and reads them in evaluation mode, but never does both."""
-    buffers = {}
+    buffers: dict[str, torch.Tensor] = {}
     for name, layer in module.named_modules():
         is_norm = isinstance(layer, nn.modules.batchnorm._NormBase)
         if not (is_norm and type(layer).forward.__module__.startswith(_MAKERS_OF_PLAIN_NORMS)):

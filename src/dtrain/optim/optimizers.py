@@ -152,7 +152,7 @@ def parameter_groups(model: nn.Module, config: Config, head: set[str]) -> list[d
     deepest = max(depths.values(), default=0)
     backbone_scale = config.backbone_lr_scale
     if backbone_scale == "auto":
-        backbone_scale = automatic_scale(model, hidden_weights(model, head), config.probe)
+        backbone_scale = automatic_scale(model, hidden_weights(model, head), bool(config.probe))
 
     by_treatment: dict[tuple[float, bool], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
