@@ -10,10 +10,6 @@ import os
 import tempfile
 from pathlib import Path
 
-<<<<<<< ours
-import loaders
-=======
->>>>>>> theirs
 import scale
 import trainer
 from measuring import markdown, spread
@@ -32,17 +28,7 @@ def main():
     os.environ["DTRAIN_CACHE"] = str(arguments.work / "cache")
     os.environ["DTRAIN_TABLES"] = str(arguments.work / "tables")
 
-<<<<<<< ours
-def report(results, chart_path):
-    for part in CORES:
-        if part in results:
-            print(loaders.tables(results[part], CORES[part]), end="\n\n")
-    if "cpu" in results:
-        chart([row for item in results["cpu"].items() for row in loaders.comparisons(*item)], chart_path)
-    if "trainer" in results:
-=======
     if "trainer" in arguments.only:
->>>>>>> theirs
         rows = [
             [row["work"], row["peer"], f"{row['ours']:,.1f}", f"{row['theirs']:,.1f}", spread(row)]
             for row in trainer.measure(arguments.data, arguments.work, arguments.rounds)
