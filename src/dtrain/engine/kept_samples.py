@@ -54,20 +54,23 @@ class KeptSamples:
             yield batch, outputs
 
     def _move_to_host(self) -> None:
-        for indices, labels, outputs in self._on_device:
-            scores = self._metrics.of_samples(outputs, labels, self._keys)
-            piece = ScoredSamples(
-                task=self._task,
-                keys=indices,
-                groups=None,
-                labels=self._task.kept_labels(labels),
-                outputs=None,
-                likeliest=self._task.likeliest(outputs),
-                scores={key: values.float().cpu().numpy() for key, values in scores.items()},
-            )
-            self._pieces.append(piece)
-            if self._with_outputs:
-                self._outputs.add(outputs.cpu().numpy())
+        if not self._on_device:
+            return
+        all_indices, all_labels, all_outputs = zip(*self._on_device, strict=True)
+        indices, labels, outputs = np.concatenate(all_indices), torch.cat(all_labels), torch.cat(all_outputs)
+        scores = self._metrics.of_samples(outputs, labels, self._keys)
+        piece = ScoredSamples(
+            task=self._task,
+            keys=indices,
+            groups=None,
+            labels=self._task.kept_labels(labels),
+            outputs=None,
+            likeliest=self._task.likeliest(outputs),
+            scores={key: values.float().cpu().numpy() for key, values in scores.items()},
+        )
+        self._pieces.append(piece)
+        if self._with_outputs:
+            self._outputs.add(outputs.cpu().numpy())
         self._on_device.clear()
 
     def gather(self, world: World) -> ScoredSamples | None:
