@@ -13,6 +13,7 @@ from dtrain.cli.flags import Parser
 from dtrain.config.redaction import redact
 from dtrain.errors import PeerFailed, UserError, did_you_mean
 from dtrain.runtime.logs import from_shell
+from dtrain.runtime.resources import limit_reached
 from dtrain.runtime.signals import allow_exit
 
 _FAILED = 1
@@ -30,6 +31,8 @@ def main() -> int:
     except KeyboardInterrupt:
         _exit_now(_INTERRUPTED)
     except Exception as error:
+        if cure := limit_reached(error):  # it can come from anywhere, under another error's name
+            error = UserError(cure)
         if _another_rank_reports():
             time.sleep(5)  # the launcher would kill that rank as soon as this one exits
         else:
