@@ -11,6 +11,7 @@ import pytest
 import torch
 import torchvision
 from support import runs
+from support.images import write_shards
 
 import dtrain
 from dtrain.cli import main
@@ -61,6 +62,11 @@ def test_labels_follow_their_images_wherever_those_come_from(photos):
         Path("m.csv").write_text("path,label\n" + "".join(map("{},{}\n".format, images, cells)))
         found = dtrain.predict(result, "m.csv", embeddings=True, workers=0)
         assert (found["labels"].tolist(), found["classes"].tolist()) == (labels, classes)
+
+    # Shards, whose labels show only as they are read, and go past the head's three classes.
+    write_shards(Path("shards"), [4, 3], label=lambda number: number)
+    found = dtrain.predict(result, "shards", embeddings=True, workers=0, out="e.csv")
+    assert found["labels"].tolist() == list(range(7))
 
 
 def test_the_input_of_a_convolutional_head_is_averaged_over_the_image():

@@ -5,6 +5,7 @@ import importlib
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from dtrain.config import Config
 from dtrain.runtime.resources import reuse_freed_memory
@@ -52,8 +53,8 @@ def _import_quickly(module: str, without: Sequence[str] = ()) -> None:
     """
     if module in sys.modules:
         return
-    hidden = [name for name in without if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))
+    hidden: dict[str, Any] = {name: None for name in without if name not in sys.modules}
+    sys.modules.update(hidden)
     gc.disable()
     try:
         importlib.import_module(module)

@@ -111,10 +111,12 @@ def with_labels(images: Source, trained: TrainedWeights, world: World) -> Labell
 
 
 def _open_with_labels(trained: TrainedWeights, world: World) -> Dataset | None:
-    """Numbered by the head if the data has its classes, and otherwise by itself. Each rank tries alone."""
+    """Numbered by the head if the data is known to have its classes, and otherwise by itself. Each rank tries alone."""
     as_trained = replace(trained.config, val_data=None, test_data=None, max_samples=None)
-    of_the_head = [name for name in ("task", "classes", "num_classes") if name not in trained.flags]
-    by_itself = replace(as_trained, stored_class_list=None, **dict.fromkeys(of_the_head))
+    of_the_head: dict[str, Any] = {
+        name: None for name in ("task", "classes", "num_classes") if name not in trained.flags
+    }
+    by_itself = replace(as_trained, stored_class_list=None, **of_the_head)
     why_not = None
     for config, classes in ((as_trained, trained.weights.classes), (by_itself, None)):
         dataset = None
@@ -123,7 +125,14 @@ def _open_with_labels(trained: TrainedWeights, world: World) -> Dataset | None:
                 dataset = open_dataset(config, World(), trained.data, head_classes=classes)
         except UserError as error:
             why_not = error
+        if dataset and config is as_trained and _may_have_other_classes(dataset):
+            dataset = None
         if not world.any(dataset is None):
             return dataset
     log.info(f"The embeddings come without labels: {why_not}")
     return None
+
+
+def _may_have_other_classes(dataset: Dataset) -> bool:
+    """Labels that are not at hand have not been checked against the head."""
+    return dataset.task.label_form == "class" and not all(source.labels_at_hand for source in dataset.given.values())
