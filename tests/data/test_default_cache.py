@@ -223,7 +223,9 @@ def test_a_damaged_file_never_gives_a_wrong_sample(changes):
                 np.testing.assert_equal(found, sample(row))
 
 
-@pytest.mark.parametrize(("epochs", "line"), [(2, "Cache: none, since this run is too short"), (3, "Cache: decoded pixels in RAM")])
+@pytest.mark.parametrize(
+    ("epochs", "line"), [(2, "Cache: none, since this run is too short"), (3, "Cache: decoded pixels in RAM")]
+)
 def test_the_opening_lines_name_the_choice(memory, logged, epochs, line):
     write_folder(Path("d"), 4)
     train(data="d", epochs=epochs, steps=None, max_samples=None, workers=0, **CROPS)

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import hashlib
+import io
 import json
 import os
 import random
@@ -16,6 +17,7 @@ from types import SimpleNamespace
 
 import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import given
 from hypothesis import strategies as st
 from support.disks import cached_files
@@ -190,6 +192,18 @@ def test_a_cut_download_from_the_hub_continues(clock, new, monkeypatch):
     (new / "f").write_bytes(NEW)
     with hub(new, monkeypatch, fault=always_cut):
         assert fetched("hf://datasets/a/b/f") == NEW
+
+
+def test_a_cut_download_from_a_bucket_continues(clock, monkeypatch):
+    class Unsteady(io.BytesIO):
+        def read(self, size):
+            if hasattr(self, "has_answered"):
+                raise ConnectionResetError
+            self.has_answered = True
+            return super().read(min(size, 1000))
+
+    monkeypatch.setattr(MemoryFileSystem, "open", lambda *arguments, **options: Unsteady(NEW))
+    assert fetched("memory://f", sha256=hashlib.sha256(NEW).hexdigest()) == NEW
 
 
 @pytest.mark.parametrize("known_by", ["etag", "checksum", "nothing"])

@@ -64,7 +64,7 @@ class CacheFile:
     def present(self) -> np.ndarray:
         """bool [rows]: whether each has been added."""
         table = os.pread(self.descriptor, self._table_bytes, 0).ljust(self._table_bytes, b"\0")
-        return np.frombuffer(table, np.uint8).reshape(-1, _ROW.size).any(axis=1)
+        return np.frombuffer(table, np.uint8).reshape(-1, _ROW.size).max(axis=1) > 0
 
     def get(self, row: int) -> Sample | None:
         """Return a sample, which stays valid but must not be changed, or None if it is not there."""
