@@ -107,8 +107,8 @@ def explain(error: Exception) -> Exception:
     if is_out_of_memory(error) and not isinstance(error, UserError):  # which has its cure already
         first_sentence = str(error).partition("\n")[0].partition(". ")[0]
         return UserError(
-            "Out of memory. Set a smaller --micro-batch-size: gradients accumulate, so the global batch "
-            f"stays the same. In evaluation, lower --eval-batch-size. ({first_sentence})"
+            "Out of memory. In training, try --shard-optimizer, --lora, a smaller --micro-batch-size or a smaller "
+            f"model. In evaluation, lower --eval-batch-size. ({first_sentence})"
         )
     cure = limit_reached(error)
     if cure and not isinstance(error, UserError):
