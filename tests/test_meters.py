@@ -25,3 +25,18 @@ def test_long_sums_of_half_precision_values_stay_exact():
     for _ in range(1000):
         meter.update(torch.tensor(1.5, dtype=torch.bfloat16), 7)
     assert meter.sum == pytest.approx(10500, abs=0)
+
+
+@pytest.mark.parametrize(("backends", "device"), [("meta:nccl", "meta"), ("meta:nccl,cpu:gloo", "cpu")])
+def test_a_meter_reduces_on_a_device_that_the_group_serves(monkeypatch, backends, device):
+    """The meta device stands for a GPU. After a plain `init_process_group()`, only the group's config names NCCL."""
+
+    def name_the_device(tensor):
+        raise ConnectionError(tensor.device.type)
+
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_backend", lambda: "undefined")
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda: backends)
+    monkeypatch.setattr(torch.distributed, "all_reduce", name_the_device)
+    with pytest.raises(ConnectionError, match=device):
+        AverageMeter().all_reduce()

@@ -241,7 +241,10 @@ def test_meters_and_the_loader_work_in_a_users_own_process_group():
         "assert dtrain.train(dtrain.Config(steps=1, max_samples=8, batch_size=4, device='cpu')).val['count'] == 8\n"
         "from dtrain.distributed.launch import launch\n"
         "del os.environ['LOCAL_RANK']\n"  # as under mp.spawn
+        "from dtrain.distributed.flight_record import collectives_launched\n"
+        "before = collectives_launched()\n"
         "with launch(dtrain.Config(device='cpu')) as (world, _): assert world.local_rank == dist.get_rank()\n"
+        "assert collectives_launched() == before > 0\n"  # were the group NCCL's, each would have gone to GPU 0
         "try: dtrain.train(dtrain.Config(batch_size=3, device='cpu'))\n"
         "except Exception as error: print(error)\n"
         "dist.barrier(); dist.destroy_process_group()\n"
