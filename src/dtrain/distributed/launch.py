@@ -21,6 +21,7 @@ import os
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -134,7 +135,8 @@ def _set_up_device(device: torch.device, deterministic: bool, stack: ExitStack) 
 
 def _turn_off_tf32(stack: ExitStack) -> None:
     """By default torch rounds a float32 convolution's inputs to 10 bits, so `--precision fp32` would not be float32."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn
+    matmul: Any = torch.backends.cuda.matmul
     # torch has an older switch and a newer one. Setting the older sets both, but reading it raises if they disagree.
     for backend, precision in ((cudnn, cudnn.conv.fp32_precision), (matmul, matmul.fp32_precision)):
         if precision == "tf32":
