@@ -178,7 +178,7 @@ def test_lamb_is_timms_and_takes_over_its_state(scale):
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
-@pytest.mark.parametrize("name", ["sgd", "adamw", "lamb", "muon"])
+@pytest.mark.parametrize("name", ["sgd", "adamw", "lamb", "muon", "normalized-muon"])
 def test_a_skipped_step_leaves_no_trace_in_the_weights_or_the_moments(name):
     def trained(scales):
         model = small_net()

@@ -82,7 +82,7 @@ class Muon(SkippingOptimizer):
                 self._adamw_step(for_adamw, group)
 
     def _muon_step(self, weights: list[Tensor], group: dict[str, Any]) -> None:
-        lr, momentum = group["lr"], group["momentum"]
+        momentum = group["momentum"]
         for weight in weights:
             if not self.state[weight]:
                 self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
@@ -95,9 +95,13 @@ class Muon(SkippingOptimizer):
         update_average(averages, updates, momentum, keep)
         torch._foreach_lerp_(updates, averages, momentum)  # Nesterov's look ahead
         torch.mul(orthogonalized(matrices), keep, out=matrices)
-        # This gives the update the size of AdamW's, so that one learning rate and one decay serve both methods.
-        scale = _ADAMW_UPDATE_RMS * math.sqrt(max(matrices.shape[1:]))
+        self._apply(weights, updates, group, keep)
 
+    def _apply(self, weights: list[Tensor], updates: list[Tensor], group: dict[str, Any], keep: Tensor) -> None:
+        """Move `weights`, which have one shape, against their orthogonalized `updates`."""
+        lr, (rows, *columns) = group["lr"], weights[0].shape
+        # This gives the update the size of AdamW's, so that one learning rate and one decay serve both methods.
+        scale = _ADAMW_UPDATE_RMS * math.sqrt(max(rows, math.prod(columns)))
         torch._foreach_mul_(weights, 1 - keep * (lr * group["weight_decay"]))
         torch._foreach_add_(weights, updates, alpha=-lr * scale)
 
@@ -127,3 +131,30 @@ class Muon(SkippingOptimizer):
             fused=True,
             found_inf=self.found_inf,
         )
+
+
+class NormalizedMuon(Muon):
+    """Muon on weights of a fixed size, as in airbench (Jordan, 2024). It takes the arguments of `Muon`.
+
+    Before each update, a hidden weight is rescaled so that its filters have a root mean square length of 1. The
+    update's filters are about as long, so `lr` is the share of a weight that a step replaces, and such a weight needs
+    no decay. It suits a model in which a norm follows every hidden layer, since their scale has no effect there.
+
+    AdamW divides the rate of the head's weight by its number of inputs, so that one step moves a logit about as far
+    as it moves a bias. `weight_decay` applies only to AdamW's parameters.
+    """
+
+    def _apply(self, weights: list[Tensor], updates: list[Tensor], group: dict[str, Any], keep: Tensor) -> None:
+        norms = torch.stack(torch._foreach_norm(weights)).clamp(min=1e-7)
+        factors = torch.where(keep.bool(), math.sqrt(len(weights[0])) / norms, 1)
+        torch._foreach_mul_(weights, factors.unbind())
+        torch._foreach_add_(weights, updates, alpha=-group["lr"])
+
+    def _adamw_step(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        by_inputs = defaultdict(list)
+        for parameter in parameters:
+            by_inputs[math.prod(parameter.shape[1:])].append(parameter)
+        for inputs, alike in by_inputs.items():
+            # AdamW multiplies the decay by the rate, and that product is to stay the same.
+            scaled = {"lr": group["lr"] / inputs, "weight_decay": group["weight_decay"] * inputs}
+            super()._adamw_step(alike, group | scaled)

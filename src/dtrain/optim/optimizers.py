@@ -17,10 +17,11 @@ from dtrain.errors import UserError, did_you_mean, require
 from dtrain.optim import from_timm
 from dtrain.optim.backbone_rate import automatic_scale
 from dtrain.optim.lamb import Lamb
-from dtrain.optim.muon import Muon
+from dtrain.optim.muon import Muon, NormalizedMuon
 from dtrain.runtime import user_code
 
-NAMES = ("sgd", "adamw", "lamb", "muon")
+_MUONS = {"muon": Muon, "normalized-muon": NormalizedMuon}
+NAMES = ("sgd", "adamw", "lamb", *_MUONS)
 
 # A transformer's learned positions and tokens: `pos_embed`, `encoder.pos_embedding`, `cls_token`, and Swin's
 # `relative_position_bias_table`.
@@ -93,8 +94,8 @@ def build_optimizer(
         return torch.optim.AdamW(groups, lr=lr, betas=config.betas, weight_decay=config.weight_decay, fused=True)
     if config.optimizer == "lamb":
         return Lamb(groups, lr=lr, betas=config.betas, weight_decay=config.weight_decay)
-    if config.optimizer == "muon":
-        return Muon(
+    if config.optimizer in _MUONS:
+        return _MUONS[config.optimizer](
             groups,
             hidden=hidden_weights(model, head),
             lr=lr,
@@ -244,7 +245,7 @@ def state_bytes(parameters: Iterable[nn.Parameter], model: nn.Module, config: Op
 
     timm's optimizers and the user's are taken to keep two moments, as Adam does.
     """
-    with_momentum_alone = set(hidden_weights(model, head)) if config.optimizer == "muon" else set()
+    with_momentum_alone = set(hidden_weights(model, head)) if config.optimizer in _MUONS else set()
 
     def moments(parameter: nn.Parameter) -> int:
         if config.optimizer == "sgd":

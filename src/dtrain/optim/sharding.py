@@ -18,13 +18,13 @@ from torch.optim import Optimizer
 
 from dtrain.distributed.world import World
 from dtrain.errors import UserError
-from dtrain.optim.muon import Muon
+from dtrain.optim.muon import Muon, NormalizedMuon
 from dtrain.optim.skipping import step_if_finite
 
 # These update each parameter from its own gradient and state alone. LAMB, for one, first takes the norm of them all.
 _SHARDABLE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.RMSprop, optim.Adagrad, optim.Adadelta, Muon),
+    *(optim.RMSprop, optim.Adagrad, optim.Adadelta, Muon, NormalizedMuon),
 )
 
 
