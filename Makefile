@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 RANKS ?= 2
+# Not `?=`, which would take the $DATA that many clusters set.
+DATA =
 BENCH_VENV ?= .venv-benchmarks
 
 # The tests start hundreds of processes, each of which would compile dtrain anew.
@@ -9,8 +11,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-fast test-gpu lint docs benchmarks
 
+# Without DATA it trains on generated images. With DATA=FOLDER it fine-tunes on that folder.
 demo: $(VENV)/.installed
-	$(BIN)/torchrun --nproc_per_node=$$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or $(RANKS))') -m dtrain
+	$(BIN)/torchrun --nproc_per_node=$$($(BIN)/python -c 'import torch; print(torch.cuda.device_count() or $(RANKS))') \
+		-m dtrain $(if $(DATA),--data "$(DATA)")
 	@echo "See the curves: $(BIN)/tensorboard --logdir runs"
 
 # Three at a time suit two cores, because many tests wait for SLURM or for a timeout.
@@ -35,7 +39,8 @@ docs: $(VENV)/.installed
 	$(BIN)/python docs/make_reference.py
 
 benchmarks: $(BENCH_VENV)/.installed-peers
-	$(BENCH_VENV)/bin/python benchmarks/run.py "$(or $(DATA),$(error Give DATA=DIR; docs/benchmarks.md says what it holds))"
+	$(BENCH_VENV)/bin/python benchmarks/loaders.py --chart docs/benchmarks.png \
+		"$(or $(DATA),$(error Give DATA=DIR; benchmarks/README.md says what it holds))"
 
 %/bin/python:
 	$(PYTHON) -m venv $*

@@ -28,19 +28,19 @@ FLAGS_INTRODUCTION = """\
 This page lists every command and flag. `dtrain COMMAND --help` shows the common flags of a command, and `--help-all`
 shows all of them. A value in parentheses is the default.
 
-- A training flag is also a key of a [recipe](../recipes.md) and a keyword of [`dtrain.Config`](python.md#config), with
-  underscores: `--batch-size 64` is `batch_size = 64`.
+- A training flag is also a key of a [recipe](../training.md#recipes) and a keyword of
+  [`dtrain.Config`](python.md#config), with underscores: `--batch-size 64` is `batch_size = 64`.
 - A switch has an opposite that starts with `no-`, as in `--flip` and `--no-flip`.
 - The value `none` unsets what a recipe has set, as in `--lr none`.
 - `N` is a whole number, and `X` is any number. Three dots mean that the flag takes several values.
-- The column *May change* says whether a run [continues](../continuing.md) when the flag gets another value. Where such
-  a flag names a file, the file may move, but the data in it must stay the same."""
+- The column *May change* says whether a run [continues](../training.md#continue-a-run) when the flag gets another
+  value. Where such a flag names a file, the file may move, but the data in it must stay the same."""
 
 PYTHON_INTRODUCTION = """\
 # Python API
 
 These names are the whole public API. Every module below `dtrain` is internal, and may change.
-[Using dtrain from Python](../python.md) and [Extending dtrain](../extending.md) have worked examples."""
+[Python and your own code](../python.md) has worked examples."""
 
 
 def pages() -> dict[Path, str]:
@@ -102,7 +102,8 @@ def train_section(parser: Parser) -> list[str]:
 
 def command_section(parser: Parser, train: Parser) -> list[str]:
     """A flag that means what it means in training is only named."""
-    train_rows = [row_of(action) for action in documented(train._actions)]
+    # Each command has a `--dry-run` of its own, or none.
+    train_rows = [row_of(action) for action in documented(train._actions) if action.dest != "dry_run"]
     own_rows, shared = [], []
     for action in documented(parser._actions):
         if row_of(action) in train_rows:
@@ -111,7 +112,7 @@ def command_section(parser: Parser, train: Parser) -> list[str]:
             own_rows.append(row_of(action))
     paragraphs = [*heading_of(parser), table(["Flag", "Meaning"], own_rows)]
     if len(shared) == len(train_rows):
-        paragraphs.append("It also takes every flag of [`dtrain train`](#dtrain-train).")
+        paragraphs.append("It also takes every setting of [`dtrain train`](#dtrain-train).")
     elif shared:
         sentence = f"It also takes these flags of [`dtrain train`](#dtrain-train): {', '.join(shared)}."
         paragraphs.append(textwrap.fill(sentence, 120, break_on_hyphens=False))

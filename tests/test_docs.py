@@ -1,33 +1,36 @@
-"""The manual is true: its examples run, and its excerpts, paths, flags, links and references match the source.
+"""The manual is true: its examples give the right results, and its excerpts, flags and links match the source.
 
 The words after a code block's opening fence say what is done with it:
 
-    sh                   each line is a `dtrain` command, which must succeed
-    python               it is run
+    sh check=NAME        its `dtrain` commands are run, and then NAME in support/manual.py checks their result
+    python check=NAME    it is run, and checked in the same way
     python file=NAME     it is saved as NAME, for the blocks after it; so is `toml file=NAME`
     python from=PATH     it is an excerpt, and must still stand in that file
-    anything else        it is only shown, as `sh notest` is
+    sh notest            it needs a cluster or a large download, so its `dtrain` commands are only parsed
 """
 
 import re
 import runpy
 import shlex
-import shutil
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from support import manual
 
 from dtrain.cli import main
+from dtrain.cli.flags import Parser
+from dtrain.runs import fitting
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "dtrain"
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md")), ROOT / "benchmarks" / "README.md"]
 REFERENCE = runpy.run_path(str(ROOT / "docs" / "make_reference.py"))
 
-# Flags of torchrun, TensorBoard and the benchmarks, and one that dtrain answers before it parses.
-OTHER_FLAGS = {"--nproc_per_node", "--max-restarts", "--nnodes", "--logdir", "--strikes", "--rounds", "--help-all"}
-OTHER_FLAGS |= {"--force-reinstall", "--no-deps", "--rehearse", "--other"}
+# Flags of torchrun, TensorBoard and srun, and one that dtrain answers before it parses.
+OTHER_FLAGS = {"--nproc_per_node", "--max-restarts", "--nnodes", "--logdir", "--help-all"}
+OTHER_FLAGS |= {"--container-image", "--container-mounts", "--nv"}
 # Files that the reader writes, or that other projects have.
 OTHER_FILES = {"file.py", "train.py", "validate.py"}
 BLOCK = re.compile(r"(?ms)^ *```(?P<kind>[^\n]*)\n(?P<text>.*?)^ *```$")
@@ -47,7 +50,7 @@ def prose(page):
 
 
 def has_examples(page):
-    return any(kind in ("sh", "python") for kind, _ in blocks(page))
+    return any("check=" in kind for kind, _ in blocks(page))
 
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=name_of)
@@ -55,20 +58,49 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=name_of)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=name_of)
-def test_the_examples_run(page):
-    if "examples/" in page.read_text():
-        shutil.copytree(ROOT / "examples", "examples")
-    variables = {}
+def test_the_examples_give_their_results(page, monkeypatch, capsys, need):
+    monkeypatch.setattr(fitting, "_TUNING_EPOCHS", (1, 1))  # these few images would get 20
+    if page.name == "fine-tuning.md":  # the real default is costly, so one page runs it, on a handful of photos
+        need(manual.has_dinov2(), "needs DINOv2 from the Hugging Face hub")
+        manual.write_the_readers_files(per_class=5)
+    else:
+        manual.write_the_readers_files(per_class=80)
+        manual.make_the_default_backbone_tiny(monkeypatch)
+    if page.name == "evaluating.md":
+        assert main.run(["--data", "photos", "--out", "runs/photos"]) == 0
+
     for kind, text in blocks(page):
-        if kind == "python":
-            exec(text, variables)
-        elif kind.startswith(("python file=", "toml file=")):
+        _, _, check = kind.partition(" check=")
+        if " file=" in kind:
             Path(kind.partition("=")[2]).write_text(text)
-        elif kind == "sh":
-            for line in text.replace("\\\n", " ").splitlines():
-                program, *words = shlex.split(line, comments=True)
-                assert program == "dtrain", line
-                assert main.run(words) == 0, line
+        elif check:
+            capsys.readouterr()
+            variables = {}
+            if kind.startswith("python"):
+                exec(text, variables)
+            else:
+                for program, *words in commands(text):
+                    assert (program, main.run(words)) == ("dtrain", 0), words
+            getattr(manual, check)(SimpleNamespace(**variables, printed=capsys.readouterr().out))
+
+
+def commands(text):
+    return [shlex.split(line, comments=True) for line in text.replace("\\\n", " ").splitlines()]
+
+
+@each_page
+def test_no_example_goes_unchecked_by_oversight(page):
+    assert [text for kind, text in blocks(page) if kind in ("sh", "python")] == []
+
+
+@each_page
+def test_commands_that_are_only_shown_have_the_right_flags(page):
+    shown = [words for kind, text in blocks(page) if kind == "sh notest" for words in commands(text)]
+    for words in shown:
+        if "dtrain" in words:
+            arguments = words[words.index("dtrain") + 1 :]
+            command = "train" if arguments[0].startswith("-") else arguments.pop(0)
+            Parser.read(REFERENCE["parser_of"](command), arguments)
 
 
 def stripped_lines(text):

@@ -22,7 +22,7 @@ from dtrain.errors import UserError, format_bytes
 from dtrain.runtime.logs import log, track
 from dtrain.runtime.seeding import digest, key
 
-# Local shards within both limits are read ahead of training, for their facts. docs/shards.md states the limits.
+# Local shards within both limits are read ahead of training, for their facts. The manual states the limits.
 MOST_BYTES_READ_AHEAD = 200_000_000_000
 MOST_SAMPLES_IN_MEMORY = 20_000_000  # whose facts every rank holds
 _COPY_OVERHEAD_BYTES = 1024
