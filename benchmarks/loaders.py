@@ -120,6 +120,9 @@ def contests(data, work):
         "resnet50-a3": Contest(of_recipe("resnet50-a3"), training, timm | others),
         "resnet50-v2": Contest(of_recipe("resnet50-v2"), training, torchvision | others),
         "evaluation": Contest(Job(train=False), default() | uncached(), torchvision | others),
+        "decoded cache": Contest(
+            Job(), {"`--cache decoded`": partial(later_epochs, photos, cache="decoded")}, torchvision
+        ),
         "plain shards": Contest(Job(), uncached(shards), {"webdataset": peer(peers.webdataset_shards, shards)}),
         "packed to 500 pixels": Contest(Job(), uncached(packed(500), SEEKABLE), ffcv(500)),
         "packed to 256 pixels": Contest(Job(), default(packed(256)) | uncached(packed(256), SEEKABLE), ffcv(256)),
@@ -179,10 +182,10 @@ def comparisons(name, contest, speeds):
 
 
 def table(rows):
-    cells = [
-        [*row["work"], row["peer"], f"{1000 / row['ours']:#.3g}", f"{1000 / row['theirs']:#.3g}", spread(row)]
-        for row in rows
-    ]
+    def ms(speed):
+        return f"{1000 / speed:#.3g}".removesuffix(".")
+
+    cells = [[*row["work"], row["peer"], ms(row["ours"]), ms(row["theirs"]), spread(row)] for row in rows]
     header = ["Work", "dtrain has", "Compared with", "dtrain, ms an image", "The other, ms", "Ratio (range)"]
     return markdown(header, cells, text_columns=3)
 

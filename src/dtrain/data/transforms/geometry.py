@@ -1,7 +1,7 @@
 """Choosing crops, and bringing them to the model's size. A size is always (height, width)."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -21,7 +21,7 @@ _PILLOW_FILTERS = {
     "nearest": Image.Resampling.NEAREST,
 }
 # What `F.interpolate` calls for an antialiased resize. Unlike it, these write into a tensor that they are given.
-_TORCH_RESIZES = {
+_TORCH_RESIZES: dict[str, Callable[..., torch.Tensor]] = {
     "bilinear": partial(torch.ops.aten._upsample_bilinear2d_aa.out, align_corners=False),
     "bicubic": partial(torch.ops.aten._upsample_bicubic2d_aa.out, align_corners=False),
     "nearest": torch.ops.aten._upsample_nearest_exact2d.out,
@@ -74,7 +74,7 @@ def resized_crops(
     """Cut a box from each upright picture, and resize it into its row of `out`, a contiguous uint8 [N, H, W, C].
 
     It yields each row as it is done, and still in the CPU's cache. But before that it makes all the cuts, and then
-    decodes them all. A decoder sweeps the caches, so Python that ran between two images would take thrice the time.
+    decodes them all. A decoder sweeps the caches, so Python that ran between two images would be far slower.
     """
     size = (out.shape[1], out.shape[2])
     cuts = [_cut(picture, box, size, interpolation) for picture, box in zip(pictures, boxes, strict=True)]
