@@ -22,6 +22,7 @@ from support.runs import assert_same_batches, global_batches, train
 from support.sources import cached_source, source_of
 
 import dtrain
+from dtrain.cli.main import run
 from dtrain.data.loading import shared_memory
 from dtrain.data.loading.cache_choice import choose_cache
 from dtrain.data.loading.cache_file import CacheFile
@@ -96,6 +97,17 @@ def test_the_ranks_of_a_node_fill_one_cache(memory):
     shutil.rmtree("d")
     second_epoch = [[torch.cat(parts) for parts in zip(*step, strict=True)] for step in zip(*ranks, strict=True)]
     assert_same_batches(second_epoch, expected)
+
+
+def test_data_that_is_packed_again_at_another_size_is_cached_anew(memory):
+    write_folder(Path("d"), 2, size=(64, 64))
+    for side in (16, 48):
+        shutil.rmtree("p", ignore_errors=True)
+        assert run(["pack", "d", "p", "--max-side", str(side), "--workers", "1"]) == 0
+        source = source_of("p")
+        source.facts(World())
+        (pixels,), _ = cached_source(source, cache_in="disk").read(0)
+        assert pixels.shape == (side, side, 3)
 
 
 def test_a_crop_of_a_damaged_jpeg_is_read_as_without_a_cache(memory):

@@ -151,7 +151,7 @@ def with_cache(source: Source, choice: CacheChoice, config: DataConfig, world: W
             return None
         facts = source.known_facts(np.arange(len(source)))
         if facts is not None and source.labels_at_hand:
-            return digest(facts["digest"], source.labels)
+            return digest(facts["digest"], source.labels, source.version())  # a pack has its originals' digests
         return None if may_be_private else source.stamp()  # which may look at every image file
 
     stamp = once_on_each_node(stamp_if_needed, world)  # by default the ranks may choose differently, so all take part
