@@ -2,7 +2,7 @@
 
 Each transport is a module, which is imported when it is first used: disk.py, web.py (HTTP), hub.py (`hf://`),
 buckets.py (S3, GCS and whatever else fsspec reads) and command.py (`pipe:`). It has `reader` and `status`, and where it
-can, `rest`, `read_range` and `statuses_in`. retries.py tries again after a failure that may pass, and explains one that
+can, `read_range` and `statuses_in`. retries.py tries again after a failure that may pass, and explains one that
 won't. continuing.py takes up a download that was cut.
 
 Everywhere, `timeout` is the seconds to wait for a silent server, or 0 to wait for ever. A `version` is one that
@@ -57,8 +57,8 @@ def reader(location: str, timeout: float, version: str = "", has_checksum: bool 
     with ExitStack() as connection:
         reply = connection.enter_context(transport.reader(location, timeout, version))
         check_version(reply.version, version)
-        if hasattr(transport, "rest") and (reply.version or version or has_checksum):
-            open_rest = functools.partial(transport.rest, location, timeout, reply.version)
+        if is_remote(location) and not is_command(location) and (reply.version or version or has_checksum):
+            open_rest = functools.partial(transport.reader, location, timeout, reply.version)
             yield Continuing(location, reply, open_rest, connection)
         else:
             yield reply.stream

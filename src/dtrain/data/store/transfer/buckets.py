@@ -18,20 +18,13 @@ _BLOCK_BYTES = 16 << 20
 
 
 @contextmanager
-def reader(location: str, timeout: float, expected: str) -> Iterator[Reply]:
-    """The open file. s3fs asks for each block of the version that it opened; the others name none."""
+def reader(location: str, timeout: float, expected: str, start: int = 0) -> Iterator[Reply]:
+    """The open file, at `start`. s3fs asks for each block of the version that it opened; the others name none."""
     file_system, path = _file_system(location, timeout)
     file_system.invalidate_cache(path)  # or an earlier listing would give the size of a file that has been replaced
     with file_system.open(path, "rb", block_size=_BLOCK_BYTES) as file:
+        file.seek(start)
         yield Reply(file, _status_from(file.details).version if location.startswith("s3://") else "")
-
-
-@contextmanager
-def rest(location: str, timeout: float, version: str, start: int) -> Iterator[Reply]:
-    """The open file, at `start`."""
-    with reader(location, timeout, version) as reply:
-        reply.stream.seek(start)
-        yield reply
 
 
 def status(location: str, timeout: float) -> Status:

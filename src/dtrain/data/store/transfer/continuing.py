@@ -6,10 +6,9 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from dtrain.data.store.transfer.file_status import Reply
-from dtrain.data.store.transfer.retries import retrying
+from dtrain.data.store.transfer.retries import Missing, retrying
 
-# Given an offset, it opens the file from there on. It gives None if the server will not do that.
-OpenRest = Callable[[int], AbstractContextManager[Reply | None]]
+OpenRest = Callable[[int], AbstractContextManager[Reply]]
 
 
 class Continuing:
@@ -21,7 +20,7 @@ class Continuing:
     Args:
         location: The file.
         reply: Its first reply.
-        open_rest: The transport's `rest`.
+        open_rest: Given an offset, it opens the file from there on, or raises `Missing`.
         connection: Closes the connection of `reply`, and then each that takes its place.
     """
 
@@ -47,8 +46,11 @@ class Continuing:
 
     def _read_from_new_connection(self, size: int) -> bytes | None:
         self._connection.close()
-        reply = self._connection.enter_context(self._open_rest(self._position))
-        if reply is None or reply.version != self._version:
+        try:
+            reply = self._connection.enter_context(self._open_rest(self._position))
+        except Missing:  # it may be only the range that is refused
+            return None
+        if reply.version != self._version:
             return None
         self._stream = reply.stream
         return self._stream.read(size)

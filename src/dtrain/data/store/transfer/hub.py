@@ -27,17 +27,10 @@ _SHA256 = re.compile("[0-9a-f]{64}")
 
 
 @contextmanager
-def reader(location: str, timeout: float, expected: str) -> Iterator[Reply]:
-    """The file as a stream."""
-    with web.request("GET", location, timeout, build_hf_headers(), _url(location)) as response:
+def reader(location: str, timeout: float, expected: str, start: int = 0) -> Iterator[Reply]:
+    """The file from `start` on, as a stream."""
+    with web.request_from(start, location, timeout, build_hf_headers(), _url(location)) as response:
         yield Reply(response.raw, _version_in(response))
-
-
-@contextmanager
-def rest(location: str, timeout: float, version: str, start: int) -> Iterator[Reply | None]:
-    """The file from `start` on."""
-    with web.request_rest(location, timeout, start, build_hf_headers(), _url(location)) as response:
-        yield Reply(response.raw, _version_in(response)) if response else None
 
 
 def read_range(location: str, start: int, count: int, timeout: float, expected: str) -> Part:

@@ -20,36 +20,27 @@ _CONTENT_RANGE = re.compile(r"bytes (?P<first>[0-9]+)-(?P<last>[0-9]+)/(?P<size>
 
 
 @contextmanager
-def reader(location: str, timeout: float, expected: str) -> Iterator[Reply]:
-    """The response's body as a stream, still compressed if the server has compressed it."""
-    with request("GET", location, timeout) as response:
+def reader(location: str, timeout: float, expected: str, start: int = 0) -> Iterator[Reply]:
+    """The response's body from `start` on, as a stream, still compressed if the server has compressed it."""
+    headers = {}
+    if start and expected:
+        headers["If-Range"] = expected if _is_date(expected) else f'"{expected}"'
+    with request_from(start, location, timeout, headers) as response:
         yield Reply(response.raw, _version_like(expected, response.headers))
 
 
-@contextmanager
-def rest(location: str, timeout: float, version: str, start: int) -> Iterator[Reply | None]:
-    """The body from `start` on, if the server sends that and the file still has `version`."""
-    headers = {}
-    if version:
-        headers["If-Range"] = version if _is_date(version) else f'"{version}"'
-    with request_rest(location, timeout, start, headers) as response:
-        yield Reply(response.raw, _version_like(version, response.headers)) if response else None
-
-
-@contextmanager
-def request_rest(
-    location: str, timeout: float, start: int, headers: Mapping[str, str], url: str | None = None
-) -> Iterator[requests.Response | None]:
-    """A response whose body is the file from `start` to its end, or None if the server answers otherwise."""
-    try:
-        response = request("GET", location, timeout, {**headers, "Range": f"bytes={start}-"}, url)
-    except Missing:  # it may be only the range that is refused
-        yield None
-        return
-    with response:
-        sent = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
-        is_rest = sent and int(sent["first"]) == start and int(sent["last"]) + 1 == int(sent["size"])
-        yield response if is_rest else None
+def request_from(
+    start: int, location: str, timeout: float, headers: Mapping[str, str], url: str | None = None
+) -> requests.Response:
+    """A response whose body is the file from `start` to its end. Raises `Missing` if the server answers otherwise."""
+    if start == 0:
+        return request("GET", location, timeout, headers, url)
+    response = request("GET", location, timeout, {**headers, "Range": f"bytes={start}-"}, url)
+    sent = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
+    if not (sent and int(sent["first"]) == start and int(sent["last"]) + 1 == int(sent["size"])):
+        response.close()
+        raise Missing(redact(f"The server of {location} does not send the rest of the file."))
+    return response
 
 
 def read_range(location: str, start: int, count: int, timeout: float, expected: str) -> Part:
