@@ -13,6 +13,7 @@ from support.slurm import submit
 from dtrain.cluster import cores, scheduler
 from dtrain.cluster import submit as submitting
 from dtrain.errors import UserError
+from dtrain.runtime import resources
 
 WARNING = "may mostly wait for data"
 
@@ -59,11 +60,13 @@ def test_a_job_asks_for_the_cores_that_it_needs_and_the_nodes_have(warnings_of, 
     assert re.findall(r"--cpus-per-task=(\d+)", script) == [str(expected)] * 2  # for sbatch and for srun
 
 
-@pytest.mark.parametrize(("memory", "is_cached"), [("8G", True), ("1M", False)])
-def test_images_are_timed_from_the_cache_if_it_fits_in_the_jobs_memory(warnings_of, memory, is_cached, monkeypatch):
+@pytest.mark.parametrize(("memory", "is_cached"), [(8 * 10**9, True), (1000, False)])
+def test_images_are_timed_from_the_cache_if_it_fits(warnings_of, memory, is_cached, monkeypatch):
     rendered = set()
     monkeypatch.setattr(cores.Pipeline, "render", lambda self, images, draws, out: rendered.add(type(images[0])))
-    warnings_of("--gpus-per-node", 1, "--mem", memory)
+    monkeypatch.setattr(resources, "free_memory", lambda: memory)
+    monkeypatch.setattr(resources, "total_memory", lambda: memory)
+    warnings_of("--gpus-per-node", 1)
     assert rendered == {np.ndarray if is_cached else bytes}
 
 

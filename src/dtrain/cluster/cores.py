@@ -1,13 +1,12 @@
 """Choosing the cores that keep a job's GPUs busy, so that it neither waits for its loader nor holds idle cores.
 
-The loader's side is measured here, on a few samples. The GPU cannot be seen from a login node, so its side is a guess:
-an A100 trains a ResNet-50 on 2,500 images a second, and other models in proportion to their arithmetic. Other GPUs are
-known by the name that SLURM or the job's flags give them.
+The loader's side is measured here, on a few samples, with the cache that fits in this machine's memory. The GPU cannot
+be seen from a login node, so its side is a guess: an A100 trains a ResNet-50 on 2,500 images a second, and other models
+in proportion to their arithmetic. Other GPUs are known by the name that SLURM or the job's flags give them.
 """
 
 import math
 import os
-import re
 import time
 from contextlib import suppress
 from typing import NamedTuple
@@ -21,10 +20,8 @@ from dtrain.cluster import batch_script, scheduler
 from dtrain.cluster.batch_script import USUAL_CORES
 from dtrain.commands.dry_run import cache_of
 from dtrain.config.slurm import SlurmConfig
+from dtrain.data.loading.cache import as_kept
 from dtrain.data.loading.streams import MOST_WORKERS
-from dtrain.data.transforms.decode import open_picture, pixels_of
-from dtrain.data.transforms.geometry import shrink
-from dtrain.data.transforms.jpeg import Jpeg
 from dtrain.data.transforms.pipeline import Pipeline
 from dtrain.errors import BadImage
 from dtrain.runs.plan import Plan
@@ -41,7 +38,6 @@ class Hardware(NamedTuple):
     """What is known of the nodes that a job may get."""
 
     nodes: int
-    memory: int | None  # the job's bytes on each of them
     gpu_speed: float  # as a multiple of an A100's
     most_cores: int | None  # that each rank can have
 
@@ -70,19 +66,12 @@ def hardware_of(slurm: SlurmConfig) -> Hardware:
     on_offer = " ".join(word for node in nodes for word in (node.gres, *node.features))
     speed = _speed_of_any_in(asked_for) or _speed_of_any_in(on_offer) or _OF_AN_UNKNOWN_GPU
     if not nodes:
-        return Hardware(slurm.nodes, _bytes_in(slurm.mem), speed, most_cores=None)
+        return Hardware(slurm.nodes, speed, most_cores=None)
     # Beyond the usual number, a rank takes only its GPU's share on the leanest node, so that the job fits on any.
     tasks = batch_script.tasks_per_node(slurm)
     usual = min(USUAL_CORES, max(node.cpus for node in nodes) // tasks)
     share = min(node.cpus // max(node.gpus, tasks) for node in nodes)
-    megabytes = min(node.memory * tasks // max(node.gpus, tasks) for node in nodes)
-    return Hardware(slurm.nodes, _bytes_in(slurm.mem) or megabytes * 2**20, speed, most_cores=max(1, usual, share))
-
-
-def _bytes_in(mem: str | None) -> int | None:
-    """sbatch's `--mem` is in megabytes, unless it has a unit."""
-    size = re.fullmatch(r"(\d+)([KMGT]?)B?", (mem or "").upper())
-    return int(size[1]) * 1024 ** " KMGT".index(size[2] or "M") if size else None
+    return Hardware(slurm.nodes, speed, most_cores=max(1, usual, share))
 
 
 def _speed_of_any_in(text: str) -> float | None:
@@ -120,7 +109,7 @@ def _warn_if_too_few(cores: int, demand: Demand) -> None:
 
 def demand_of(plan: Plan, ranks: int, hardware: Hardware) -> Demand | None:
     """None if the run needs no workers, or its loading cannot be timed here."""
-    seconds = _seconds_per_image(plan, hardware)
+    seconds = _seconds_per_image(plan, hardware.nodes)
     if not seconds:
         return None
     config = plan.config
@@ -136,12 +125,12 @@ def gpu_speed(model: nn.Module, input_shape: tuple[int, int, int], local_batch_s
     return local_batch_size / max(step_seconds, _SHORTEST_STEP_SECONDS)
 
 
-def _seconds_per_image(plan: Plan, hardware: Hardware) -> float | None:
+def _seconds_per_image(plan: Plan, nodes: int) -> float | None:
     """The CPU time to decode and augment a training sample. None where a trial would fetch or run more than that."""
     source, config = plan.dataset.splits["train"], plan.config
     if source.runs_user_code or plan.parts.transform or source.is_fetched:
         return None
-    is_decoded = source.pixels is not None or cache_of(plan, hardware.nodes, hardware.memory).kind == "decoded"
+    cache = cache_of(plan, nodes)
     pipeline = Pipeline(config, config.seed, train=True, transform=None)
     channels, height, width = config.input_shape
     out = np.empty((height, width, channels), np.uint8)
@@ -149,14 +138,9 @@ def _seconds_per_image(plan: Plan, hardware: Hardware) -> float | None:
     times = []
     for index, draws in zip(indices.tolist(), pipeline.draw(0, indices), strict=True):
         with suppress(BadImage):
-            images, _ = source.read(index)
-            pictures = [open_picture(image, channels // len(images), config.pixel_range) for image in images]
-            stays_encoded = isinstance(pictures[0], Jpeg) and pictures[0].is_large and not config.cache_max_side
-            if is_decoded and not stays_encoded:
-                cached = tuple(shrink(pixels_of(picture), config.cache_max_side) for picture in pictures)
-                if pipeline.only_moves_pixels(cached[0].shape, (height, width)):
-                    return None  # whole batches are cut from the cache, without workers
-                images = cached
+            images, _ = as_kept(source.read(index), cache, config)
+            if isinstance(images[0], np.ndarray) and pipeline.only_moves_pixels(images[0].shape, (height, width)):
+                return None  # whole batches are cut from the cache, without workers
             began = time.thread_time()
             pipeline.render(images, draws, out)
             times.append(time.thread_time() - began)

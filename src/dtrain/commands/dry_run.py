@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from dtrain.commands import announce
 from dtrain.config import Config
-from dtrain.data.loading.cache_choice import CacheChoice, choose_cache
+from dtrain.data.loading.cache_choice import CacheChoice
+from dtrain.data.loading.streams import training_cache
 from dtrain.distributed.failures import chain_of
 from dtrain.distributed.launch import uses_gpu
 from dtrain.distributed.world import World, place_from
@@ -130,11 +131,9 @@ def describe(trial: Trial, ranks: int, on_gpus: bool) -> list[str]:
     return lines
 
 
-def cache_of(plan: Plan, nodes: int, memory: int | None = None) -> CacheChoice:
-    """The cache of the training set, on each of so many `nodes` with `memory` bytes. The default is this machine's."""
-    source, config = plan.dataset.splits["train"], plan.config
-    passes = plan.total_steps * config.batch_size / config.repeats / len(source)
-    return choose_cache(source, config, passes / nodes, memory=memory)
+def cache_of(plan: Plan, nodes: int) -> CacheChoice:
+    """The cache of the training set, on each of so many `nodes` that have this machine's memory."""
+    return training_cache(plan.dataset.splits["train"], plan.config, plan.parts.transform, plan.total_steps, nodes)
 
 
 def _describe_batch(plan: Plan, ranks: int, on_gpus: bool) -> str:

@@ -31,7 +31,6 @@ from dtrain.runs.dataset import open_dataset
 from dtrain.runs.own_inputs import refuse_to_replace
 from dtrain.runtime.files import locked
 from dtrain.runtime.logs import log
-from dtrain.runtime.resources import limit_reached
 from dtrain.runtime.seeding import digest
 
 _STAMP_PATTERN = "[0-9a-f]" * 64
@@ -82,8 +81,6 @@ def pack(config: Config, packing: PackConfig, out_dir: str) -> None:
         refuse_to_replace([*out.glob("*.tar"), out / "index.json"], vars(config))
         _write_pack(out, packer, header, stamp)
     except OSError as error:
-        if cure := limit_reached(error):
-            raise UserError(f"{cure} The same command then continues.") from None
         raise UserError(
             f"Cannot write to {out}: {error.strerror}. Put that right; the same command then continues."
         ) from None

@@ -40,6 +40,24 @@ _SAMPLES_TO_ESTIMATE = 64
 _SHARE_IF_ASKED_FOR = 0.8  # of the free memory
 
 
+def as_kept(sample: Sample, choice: CacheChoice, config: DataConfig) -> Sample:
+    """`sample` as that cache keeps it. Raises `BadImage`."""
+    images, label = sample
+    if choice.kind == "decoded":
+        channels = config.channels // len(images) if config.channels else None
+        images = tuple(_decoded(image, channels, config) for image in images)
+    if choice.makes_seekable:
+        images = tuple(seekable.rewrite(image) if isinstance(image, bytes) else image for image in images)
+    return images, label
+
+
+def _decoded(image: Stored, channels: int | None, config: DataConfig) -> Stored:
+    picture = open_picture(image, channels, config.pixel_range)
+    if isinstance(picture, Jpeg) and picture.is_large and not config.cache_max_side:
+        return image  # its crops are decoded at a reduced scale, which full-size pixels would not match
+    return shrink(pixels_of(picture), config.cache_max_side)
+
+
 class Cached(View):
     """The source `base`, read through `files`. Sample i belongs in file i % len(files)."""
 
@@ -59,29 +77,13 @@ class Cached(View):
             return sample
         # Of a damaged file a crop may be whole, and otherwise it gives the error that it would without a cache.
         with suppress(BadImage):
-            sample = self._as_kept(sample)
+            sample = as_kept(sample, self._choice, self._config)
             if not file.is_full and self._is_worth_keeping(sample):
                 try:
                     file.is_full = not file.add(row, sample)
                 except (OSError, CacheError):
                     file.is_full = True
         return sample
-
-    def _as_kept(self, sample: Sample) -> Sample:
-        images, label = sample
-        if self._choice.kind == "decoded":
-            channels = self._config.channels // len(images) if self._config.channels else None
-            images = tuple(self._decode(image, channels) for image in images)
-        if self._choice.makes_seekable:
-            images = tuple(seekable.rewrite(image) if isinstance(image, bytes) else image for image in images)
-        return images, label
-
-    def _decode(self, image: Stored, channels: int | None) -> Stored:
-        max_side = self._config.cache_max_side
-        picture = open_picture(image, channels, self._config.pixel_range)
-        if isinstance(picture, Jpeg) and picture.is_large and not max_side:
-            return image  # its crops are decoded at a reduced scale, which full-size pixels would not match
-        return shrink(pixels_of(picture), max_side)
 
     def _is_worth_keeping(self, sample: Sample) -> bool:
         """Unasked, a large JPEG is not: the system's own cache has its bytes."""
@@ -110,7 +112,7 @@ class Cached(View):
         def add(index: int) -> None:
             row, number = divmod(index, len(self._files))
             with suppress(BadImage):
-                sample = self._as_kept(self._base.read(index))
+                sample = as_kept(self._base.read(index), self._choice, self._config)
                 with using_cache(place):
                     if not self._files[number].add(row, sample):
                         raise refusal("more than its first samples suggested")
@@ -134,7 +136,7 @@ class Cached(View):
         total = 0
         for place in track(np.linspace(0, last, tried).astype(np.int64).tolist(), tried, "Sizing the cache"):
             with suppress(BadImage):
-                images, _ = self._as_kept(self._base.read(indices[place]))
+                images, _ = as_kept(self._base.read(indices[place]), self._choice, self._config)
                 total += sum(len(image) if isinstance(image, bytes) else image.nbytes for image in images)
         return total / tried + SAMPLE_OVERHEAD_BYTES
 

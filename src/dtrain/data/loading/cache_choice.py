@@ -56,9 +56,7 @@ class CacheChoice(NamedTuple):
 _TOO_SHORT = CacheChoice("none", "none, since this run is too short to repay one")
 
 
-def choose_cache(
-    source: Source, config: DataConfig, passes: float, for_crops: bool = False, memory: int | None = None
-) -> CacheChoice:
+def choose_cache(source: Source, config: DataConfig, passes: float, for_crops: bool = False) -> CacheChoice:
     """Decide for `--cache`. It reads a few samples at most, and uses no collective.
 
     Args:
@@ -66,7 +64,6 @@ def choose_cache(
         config: The run's settings. `channels` must have been decided.
         passes: How often this node is going to read each sample; infinite if nobody knows.
         for_crops: Whether random crops will be taken, which are cheaper in seekable JPEGs.
-        memory: That of an idle node, to decide for it in place of this one.
     """
     place = "on disk" if config.cache_in == "disk" else "in RAM"
     if config.cache_max_side and config.cache in ("none", "encoded"):
@@ -74,7 +71,7 @@ def choose_cache(
     if config.cache == "none":
         return CacheChoice("none", "none")
     if config.cache == "auto" and not config.cache_max_side:
-        return _default(source, config, passes, for_crops, _safe_room(memory), place)
+        return _default(source, config, passes, for_crops, place)
     if source.runs_user_code:
         raise UserError("--cache would freeze the randomness in your dataset. Leave it out, or `dtrain pack` it.")
     if config.cache != "encoded":
@@ -84,15 +81,7 @@ def choose_cache(
     return CacheChoice("encoded", f"the files {place}")
 
 
-def _safe_room(memory: int | None) -> float:
-    """Half of the free memory that is not to be spared. The model has yet to take its part."""
-    free, total = (memory, memory) if memory else (resources.free_memory(), resources.total_memory())
-    return max(0, free - SPARED_SHARE * total) / 2
-
-
-def _default(
-    source: Source, config: DataConfig, passes: float, for_crops: bool, room: float, place: str
-) -> CacheChoice:
+def _default(source: Source, config: DataConfig, passes: float, for_crops: bool, place: str) -> CacheChoice:
     if source.pixels is not None:
         return CacheChoice("none", "none, since the images are in memory already")
     if source.runs_user_code:
@@ -114,7 +103,8 @@ def _default(
     jpegs = [picture for picture in map(jpeg.parse, files) if picture]
     size = len(source) * _decoded_bytes_per_sample(facts, config, are_jpegs=len(jpegs) > len(glance) / 2)
     disk_room = ByteCache(config.cache_dir, config.cache_size).limit if config.cache_in == "disk" else math.inf
-    room = min(room, disk_room)
+    unspared = max(0, resources.free_memory() - SPARED_SHARE * resources.total_memory())
+    room = min(unspared / 2, disk_room)  # the model has yet to take its part
     if 0 < size <= room:
         size += len(source) * SAMPLE_OVERHEAD_BYTES
         description = f"decoded pixels {place}, about {format_bytes(size)}, filled during the first epoch"

@@ -15,7 +15,7 @@ from dtrain.config.values import height_width
 from dtrain.data.loading import batch_loader
 from dtrain.data.loading.batch_loader import BatchLoader
 from dtrain.data.loading.cache import with_cache
-from dtrain.data.loading.cache_choice import choose_cache
+from dtrain.data.loading.cache_choice import CacheChoice, choose_cache
 from dtrain.data.loading.prefetch import LabelRules, Prefetcher
 from dtrain.data.sampling import order
 from dtrain.data.sampling.sampler import EvalSampler, TrainSampler, mixing_group_size
@@ -64,10 +64,7 @@ def train_stream(
             f"Raise it to {world.size * group_size}, or use at most {most_ranks} ranks."
         )
     pipeline = Pipeline(config, config.seed, True, transform)
-    # Only a random crop of RGB decodes a part of a JPEG. For any other channels, Pillow decodes the whole file.
-    for_crops = config.augment == "resized-crop" and transform is None and config.channels % 3 == 0
-    passes = math.inf if stop is None else (stop - start) * config.batch_size / config.repeats / len(source)
-    cache = choose_cache(source, config, passes / world.nodes, for_crops)
+    cache = training_cache(source, config, transform, math.inf if stop is None else stop - start, world.nodes)
     source = with_cache(source, cache, config, world, train=True)
     sampler = TrainSampler(_order(source, config, config.seed), world.rank, world.size, group_size, steps)
     sampler.stop = stop
@@ -91,6 +88,16 @@ def train_stream(
         **_worker_settings(config, world, forgiving),
     )
     return Prefetcher(loader, world.device, dtype, label_rules, cache.description)
+
+
+def training_cache(
+    source: Source, config: ResolvedConfig, transform: Transform | None, steps: float, nodes: int
+) -> CacheChoice:
+    """The training set's cache for so many `steps`, on each of so many `nodes` that are like this one."""
+    # Only a random crop of RGB decodes a part of a JPEG. For any other channels, Pillow decodes the whole file.
+    for_crops = config.augment == "resized-crop" and transform is None and config.channels % 3 == 0
+    passes = steps * config.batch_size / config.repeats / len(source)
+    return choose_cache(source, config, passes / nodes, for_crops)
 
 
 def eval_stream(
