@@ -267,8 +267,8 @@ class ModelConfig:
 
     model: str | None = setting(
         None,
-        "a torchvision name, resnet9, timm/NAME, hf/OWNER/NAME, a model's folder or file.py:function (pretrained "
-        "DINOv2 for your own images; from random weights, resnet9 for small images and otherwise resnet18)",
+        "a torchvision name, resnet9, airbench, timm/NAME, hf/OWNER/NAME, a model's folder or file.py:function "
+        "(pretrained DINOv2 for your own images; from random weights, resnet9 for small images and otherwise resnet18)",
         common=True,
     )
     model_args: dict[str, Any] = setting(
@@ -305,7 +305,9 @@ class OptimConfig:
     epochs: int = setting(10, "the run's length in epochs; by default it suits the data's size", common=True, low=0)
     steps: int | None = setting(None, "the run's length in optimizer steps, in place of --epochs", common=True, low=1)
     steps_per_epoch: int | None = setting(None, "end each epoch after this many steps", low=1)
-    optimizer: str = setting("sgd", "sgd, adamw, lamb, muon, timm/NAME or file.py:function", common=True)
+    optimizer: str = setting(
+        "sgd", "sgd, adamw, lamb, muon, normalized-muon, timm/NAME or file.py:function", common=True
+    )
     lr: float | None = setting(
         None, "the peak learning rate (0.1 for sgd, otherwise 0.001; finetune fits it to the batch)", common=True, low=0
     )

@@ -1,8 +1,8 @@
 """Building the model that `--model` names, with its pretrained weights loaded.
 
-`--model` takes five kinds of name: a torchvision model (`resnet50`), dtrain's own `resnet9`, a timm model
-(`timm/convnext_tiny`), a function in a user's file (`net.py:make`), or a repository on the Hugging Face hub or on disk
-(`hf/facebook/dinov2-small`). There is a function here for each of the first four, and `hub` builds the last.
+`--model` takes five kinds of name: a torchvision model (`resnet50`), dtrain's own `resnet9` or `airbench`, a timm
+model (`timm/convnext_tiny`), a function in a user's file (`net.py:make`), or a repository on the Hugging Face hub or on
+disk (`hf/facebook/dinov2-small`). The first four are built here, and `hub` builds the last.
 `build_model` applies the settings that they share.
 
 In every function `outputs` is the width of the last layer, and `shape` is one image's (channels, height, width).
@@ -44,7 +44,7 @@ def check_name(name: str) -> None:
     if name.startswith("timm/"):
         check_timm_name(name.removeprefix("timm/"))
         return
-    known = ["resnet9", *torchvision.models.list_models(torchvision.models)]
+    known = [*names.OWN_MODELS, *torchvision.models.list_models(torchvision.models)]
     if name in known:
         return
     hint = did_you_mean(name, known)
@@ -52,7 +52,8 @@ def check_name(name: str) -> None:
         hint = f" Did you mean timm/{name}?"
     raise UserError(
         f"--model {name} is unknown.{hint} "
-        "It takes a torchvision name, resnet9, timm/NAME, hf/OWNER/NAME, a model's folder or file.py:function."
+        "It takes a torchvision name, resnet9, airbench, timm/NAME, hf/OWNER/NAME, a model's folder or "
+        "file.py:function."
     )
 
 
@@ -107,6 +108,10 @@ def build_model(
         model = users_model(name, config, outputs, channels=shape[0])
     elif name == "resnet9":
         model = resnet9(config, outputs, channels=shape[0])
+    elif name == "airbench":
+        from dtrain.models.airbench import AirbenchNet
+
+        model = _construct(AirbenchNet, name, num_classes=outputs, **{"in_channels": shape[0]} | config.model_args)
     else:
         model = torchvision_model(name, config, outputs, shape)
         if weights is not None and needs_download:

@@ -151,6 +151,10 @@ def make_plan(
         model, head = _build_model(config, task, given_model, of_parents.get("pretrained"), stored)
     if not stored:
         check_sees_whole_images(model, config)
+    if config.model == "airbench" and read_images and not (stored or of_parents):  # those bring their first layer
+        from dtrain.runs.whitening import images_to_whiten
+
+        model.whiten(images_to_whiten(train_set, config))  # type: ignore[operator]
     has_own_weights = names_code(config.model) and not (config.pretrained or config.resume_from)
     has_values = world.rank == 0 and world.device.type != "meta"
     starting_weights = parents.outline(model.state_dict()) if has_own_weights and has_values else {}

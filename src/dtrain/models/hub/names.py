@@ -14,6 +14,7 @@ from dtrain.config import ModelConfig
 from dtrain.errors import UserError
 from dtrain.runtime import user_code
 
+OWN_MODELS = ("resnet9", "airbench")
 _HUB_PREFIXES = ("hf/", "timm/hf-hub:")
 _FOLDER_PREFIX = "timm/local-dir:"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)
@@ -44,7 +45,7 @@ def folder_of(name: str) -> Path | None:
         return Path(os.path.expanduser(name.removeprefix(_FOLDER_PREFIX)))
     if name.startswith((*_HUB_PREFIXES, "timm/")) or user_code.split_reference(name):
         return None
-    if name in ("resnet9", *torchvision.models.list_models(torchvision.models)):
+    if name in (*OWN_MODELS, *torchvision.models.list_models(torchvision.models)):
         return None
     if name.startswith(("/", "./", "../", "~")) or os.path.isdir(name):
         return Path(os.path.expanduser(name))
