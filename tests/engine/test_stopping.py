@@ -14,6 +14,7 @@ from support.runs import NETS, assert_same_run, run, saved, started, summary, ti
 from support.servers import serving
 
 from dtrain.data.store.transfer import retries
+from dtrain.engine import stopping
 from dtrain.errors import StorageOutage
 from dtrain.runtime.signals import catch_signals
 
@@ -121,6 +122,20 @@ def test_an_outage_and_a_signal_while_validation_waits_for_a_shard_lose_no_step(
 
     server.faults.clear()
     assert train(**server.settings).steps_now == 0
+    train(**server.settings, out="unbroken")
+    assert_same_run("run", "unbroken")
+
+
+def test_a_run_saves_while_it_waits_long_for_a_shard_and_goes_on_unchanged(server, monkeypatch):
+    monkeypatch.setattr(stopping, "_POLL_SECONDS", 0.01)
+
+    def answer_once_it_is_saved():
+        wait_until(lambda: Path("run/checkpoints/last.pt").exists() and saved()["step"] == 4)
+        server.faults.clear()
+
+    server.faults["train/s-008.tar"] = answer_once_it_is_saved
+    assert train(**server.settings).status == "finished"
+    assert not server.faults
     train(**server.settings, out="unbroken")
     assert_same_run("run", "unbroken")
 

@@ -82,8 +82,14 @@ class Loop:
 
     def fetch(self, stream: Prefetcher, step: int | None) -> Batch | None:
         """This rank's part of a batch, once all ranks have theirs. Here they also agree on whether to stop or save."""
+        has_stepped = self.progress.step > self._first_step
+
+        def save_meanwhile() -> None:  # a file system that never answers ends the job as a hang, which cannot save
+            if stream is self.train_stream and has_stepped and self._has_unsaved_work and not self.folder.is_resting():
+                self._write_checkpoint()
+
         # However short its time budget, a start finishes the validation that it was left, and takes a step.
-        batch = self.coordinator.fetch(stream, step, mind_time_budget=self.progress.step > self._first_step)
+        batch = self.coordinator.fetch(stream, step, mind_time_budget=has_stepped, while_stalled=save_meanwhile)
         self.watchdog.note_step()  # no rank hangs, or they could not have agreed
         return batch
 

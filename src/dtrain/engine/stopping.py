@@ -13,6 +13,7 @@ saved, however slow or broken the storage is.
 import math
 import signal
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from dtrain.config import RunConfig
@@ -25,6 +26,7 @@ from dtrain.runtime.signals import StopFlag
 TIME_BUDGET = "the time budget"
 _OUT_OF_TIME = 1000  # stands for the time budget among the signals' numbers
 _POLL_SECONDS = 1.0  # how long a rank waits for its data before it asks the others again
+_LONG_WAIT_POLLS = 10
 
 
 class Interrupted(Exception):
@@ -63,13 +65,20 @@ class Coordinator:
     def note_save(self) -> None:
         self._saved_at = time.monotonic()
 
-    def fetch(self, stream: Prefetcher, step: int | None, mind_time_budget: bool) -> Batch | None:
+    def fetch(
+        self,
+        stream: Prefetcher,
+        step: int | None,
+        mind_time_budget: bool,
+        while_stalled: Callable[[], None] = lambda: None,
+    ) -> Batch | None:
         """Every rank must call this. It returns the batch of `step` once all ranks have theirs, or raises on all.
 
         Args:
             stream: This rank's part of the data.
             step: None on a rank that has no batch left to fetch, and only goes along with the others.
             mind_time_budget: Whether that is a reason to stop.
+            while_stalled: All ranks call it together, again and again, once the wait has become long.
 
         Raises:
             Interrupted: If any rank was told to stop.
@@ -77,6 +86,7 @@ class Coordinator:
         """
         began_at = time.monotonic()
         batch, error = None, None
+        polls = 0
         while True:
             if step is not None and batch is None:
                 try:
@@ -103,6 +113,9 @@ class Coordinator:
                 raise error or PeerFailed(message)
             if not self.flags.is_waiting:
                 return batch
+            polls += 1
+            if polls >= _LONG_WAIT_POLLS:
+                while_stalled()
 
     def _stop_code(self, mind_time_budget: bool) -> int:
         if self._signals.signal_number:
