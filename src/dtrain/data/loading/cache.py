@@ -66,6 +66,8 @@ class Cached(View):
         self._files = files
         self._choice = choice
         self._config = config
+        if config.cache_max_side:
+            self.pixels = None  # those of `base` are not shrunk
 
     def read(self, index: int) -> Sample:
         row, number = divmod(index, len(self._files))
