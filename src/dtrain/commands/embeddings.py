@@ -124,7 +124,7 @@ def _open_with_labels(trained: TrainedWeights, world: World) -> Dataset | None:
             with quiet():
                 dataset = open_dataset(config, World(), trained.data, head_classes=classes)
         except UserError as error:
-            why_not = error
+            why_not = why_not or error  # the first names what the run's own kind of labels lacks
         if dataset and config is as_trained and _may_have_other_classes(dataset):
             dataset = None
         if not world.any(dataset is None):

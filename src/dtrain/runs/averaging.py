@@ -4,7 +4,7 @@ A mean is a good model only if the weights have a common origin. Two nets that w
 starts number their features differently, and their mean is noise.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 
 import torch
@@ -126,13 +126,7 @@ def _joined(records: list[Record], also_seen: Ranges) -> Record:
                 "trusted. Average it only with checkpoints of its own run, and on that run's data."
             )
         return first
-    inherited = _union(Ranges.from_stored(record["inherited"]) for record in records) | also_seen
-    inherited |= _union(parts_in(record)["train"].used() for record in others)
+    inherited = Ranges.from_stored(first["inherited"]) | also_seen
+    for record in others:
+        inherited |= Ranges.from_stored(record["inherited"]) | parts_in(record)["train"].used()
     return {**first, "inherited": inherited.stored()}
-
-
-def _union(sets: Iterable[Ranges]) -> Ranges:
-    union = Ranges()
-    for one in sets:
-        union |= one
-    return union

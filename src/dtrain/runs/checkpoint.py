@@ -318,7 +318,7 @@ class Checkpoints:
             return
         tensors = frozen_weights.taken_from(state)
         path = self.folder / frozen_weights.file_name(tensors)
-        if not frozen_weights.is_whole(path):
+        if frozen_weights.read(path) is None:
             with self._writing(path) as file:
                 _dump(tensors, file)
         self._frozen_file = path.name

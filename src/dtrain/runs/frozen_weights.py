@@ -39,7 +39,7 @@ def put_back(state: dict[str, Any], checkpoint: Path) -> dict[str, Any]:
     if "frozen_file" not in state:
         return state
     path = checkpoint.resolve().with_name(state["frozen_file"])
-    frozen = _read(path)
+    frozen = read(path)
     if frozen is None:
         raise UserError(
             f"{checkpoint} holds only what its run trained. The other weights belong beside it, in {path.name}, which "
@@ -64,11 +64,7 @@ def files_in(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"frozen-{'[0-9a-f]' * _HASH_DIGITS}.pth"))
 
 
-def is_whole(path: Path) -> bool:
-    return _read(path) is not None
-
-
-def _read(path: Path) -> dict[str, Tensor] | None:
+def read(path: Path) -> dict[str, Tensor] | None:
     """None if the file is missing or damaged."""
     try:
         data = path.read_bytes()
