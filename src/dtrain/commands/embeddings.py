@@ -117,7 +117,7 @@ def _open_with_labels(trained: TrainedWeights, world: World) -> Dataset | None:
         name: None for name in ("task", "classes", "num_classes") if name not in trained.flags
     }
     by_itself = replace(as_trained, stored_class_list=None, **of_the_head)
-    why_not = None
+    why_not: UserError | None = None
     for config, classes in ((as_trained, trained.weights.classes), (by_itself, None)):
         dataset = None
         try:
