@@ -125,7 +125,8 @@ def differences(plan: Plan, run: StoredRun, world: World) -> list[str]:
     steps = [step for step, _ in stored["trial_losses"]]
     what = "the loss on a fixed batch, with the stored weights"
     before[what] = [loss for _, loss in stored["trial_losses"]]
-    same_length = replace(plan.schedule, config=replace(plan.config, steps=before["total_steps"]))
+    length = {"steps": before["total_steps"]} if before["total_steps"] else {"steps": None, "epochs": 0}
+    same_length = replace(plan.schedule, config=replace(plan.config, **length))
 
     def observe_all() -> Behaviour:
         losses = trial_losses(replace(plan, schedule=same_length), world, steps)
