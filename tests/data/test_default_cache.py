@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from support.disks import cached_files
 from support.images import picture, write_folder
-from support.runs import assert_same_batches, global_batches, train
+from support.runs import NETS, assert_same_batches, global_batches, train
 from support.sources import cached_source, source_of
 
 import dtrain
@@ -233,6 +233,13 @@ def test_a_damaged_file_never_gives_a_wrong_sample(changes):
         for row in range(5):
             if found := file.get(row):
                 np.testing.assert_equal(found, sample(row))
+
+
+def test_a_probe_reads_the_training_sets_cache_and_leaves_the_others_alone(logged):
+    write_folder(Path("d"), 8)
+    settings = {"cache": "decoded", "cache_in": "disk", "val_fraction": 0.25, "probe": True, "workers": 0}
+    train(data="d", model=f"{NETS}:plain", steps=1, max_samples=None, **CROPS | settings)
+    assert logged().count("Caching") == len(cached_files()) == 2
 
 
 @pytest.mark.parametrize(

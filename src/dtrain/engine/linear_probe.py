@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from dtrain.data.loading import streams
 from dtrain.data.loading.prefetch import Batch, Prefetcher
 from dtrain.data.sampling import folds
+from dtrain.data.sources.base import Source
 from dtrain.distributed.world import World
 from dtrain.engine.neighbours import knn_top1
 from dtrain.errors import UserError
@@ -29,7 +30,10 @@ RunModel = Callable[[nn.Module, Prefetcher, str], Batches]  # over the split of 
 
 
 class LinearProbe:
-    """Every rank must build one, and call its methods in the same order. Each keeps its own part of the features."""
+    """Every rank must build one, and call its methods in the same order. Each keeps its own part of the features.
+
+    Throughout, `train_set` is the source that training reads, with its cache.
+    """
 
     def __init__(self, plan: Plan, world: World) -> None:
         self._plan, self._world = plan, world
@@ -39,10 +43,10 @@ class LinearProbe:
         self._scored: list[tuple[Tensor, Tensor]] = []
         self.reports_knn = not plan.total_steps and plan.task.label_form == "class"
 
-    def fit_head(self, run_model: RunModel, may_stop: Callable[[], object]) -> None:
+    def fit_head(self, train_set: Source, run_model: RunModel, may_stop: Callable[[], object]) -> None:
         """Overwrite the model's head. `may_stop` is a collective, which raises if the ranks agree to stop."""
         plan, task = self._plan, self._plan.task
-        samples = self._training_samples(run_model)
+        samples = self._training_samples(train_set, run_model)
         self._train = samples if self.reports_knn else None
 
         labels = samples.labels
@@ -66,18 +70,19 @@ class LinearProbe:
                 self._scored.append((inputs.take().cpu(), batch.labels.to("cpu", copy=True)))
                 yield batch, outputs
 
-    def knn_score(self, run_model: RunModel) -> dict[str, float]:
+    def knn_score(self, train_set: Source, run_model: RunModel) -> dict[str, float]:
         held_out = self._joined(self._scored)
-        train = self._train = self._train or self._training_samples(run_model)  # an earlier start may have fitted it
+        # An earlier start may have fitted the head.
+        train = self._train = self._train or self._training_samples(train_set, run_model)
         with slow_call("Finding the nearest neighbours"):
             top1 = knn_top1((train.features, train.labels), held_out, self._plan.task.num_outputs, self._world)
         return {"knn_top1": top1}
 
-    def _training_samples(self, run_model: RunModel) -> Samples:
+    def _training_samples(self, train_set: Source, run_model: RunModel) -> Samples:
         """This rank's part of the training set, prepared as for evaluation."""
-        plan, source = self._plan, self._plan.dataset.splits["train"]
-        transform = plan.parts.eval_transform
-        stream = streams.eval_stream(source, plan.config, self._world, plan.task, transform=transform, forgiving=True)
+        plan, transform = self._plan, self._plan.parts.eval_transform
+        config = replace(plan.config, cache="none", cache_max_side=None)  # no second one
+        stream = streams.eval_stream(train_set, config, self._world, plan.task, transform=transform, forgiving=True)
         found, indices = [], [np.zeros(0, np.int64)]
         with closing(stream), HeadInputs(plan.model, plan.task.num_outputs) as inputs:
             for batch, _ in track(run_model(plan.model, stream, "train"), stream.sampler.steps, "Computing features"):

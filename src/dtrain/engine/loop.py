@@ -96,7 +96,7 @@ class Loop:
     def fit_head(self, probe: LinearProbe) -> None:
         """Step 0 of fine-tuning. If the ranks stop before it has been validated, the next start repeats it."""
         self.trainer.broadcast_buffers()
-        probe.fit_head(self._run_model, may_stop=lambda: self.fetch(self.train_stream, None))
+        probe.fit_head(self.train_stream.source, self._run_model, may_stop=lambda: self.fetch(self.train_stream, None))
         self.trainer.restart_average()
         self.trainer.set_training()
 
@@ -150,7 +150,7 @@ class Loop:
         with self.plan.own_modules.without_trace():  # a loss must not learn from held-out data
             self.plan.own_modules.modules.eval()
             scores = validation.score(batches, self.plan.metrics, len(stream.source), self.world)
-        return scores | neighbours.knn_score(self._run_model) if neighbours else scores
+        return scores | neighbours.knn_score(self.train_stream.source, self._run_model) if neighbours else scores
 
     def _run_model(self, model: nn.Module, stream: Prefetcher, split: str) -> Batches:
         return validation.run_model(
