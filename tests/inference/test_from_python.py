@@ -130,6 +130,11 @@ def test_the_functions_return_what_the_commands_print(photos, capsys):
     assert list(map(json.loads, capsys.readouterr().out.splitlines())) == dtrain.predict("run", photos, workers=0)
 
 
+def test_a_run_whose_model_was_passed_in_points_to_its_result(logged):
+    runs.train({"model": linear(), "data": dataset(16, 0)}, **SETTINGS)
+    assert "Next: dtrain.predict(result, " in logged()
+
+
 def test_a_result_prints_in_a_few_lines(result):
     first, best = repr(result).splitlines()
     assert first == "Result: finished at step 4, in run"

@@ -86,7 +86,7 @@ def test_the_best_weights_get_an_interval_and_pictures_without_another_pass(pass
     low, high = result.intervals["test"]["top1"]
     ending = f"top1 {result.test['top1']:.2f} (95% interval {low:.2f} to {high:.2f})"
     assert train(ema=0.5, best_by="loss", best_mode="max", workers=0).steps_now == 0
-    assert logged().count(ending) == logged().count("Next: dtrain.predict(result, ") == 2
+    assert logged().count(ending) == logged().count("Next: dtrain predict run ") == 2
 
 
 def test_best_weights_from_an_earlier_start_are_validated_once_more(passes, monkeypatch):

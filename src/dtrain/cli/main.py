@@ -12,7 +12,6 @@ from dtrain.cli.commands import COMMANDS, job_task
 from dtrain.cli.flags import Parser
 from dtrain.config.redaction import redact
 from dtrain.errors import PeerFailed, UserError, did_you_mean
-from dtrain.runtime.logs import from_shell
 from dtrain.runtime.resources import limit_reached
 from dtrain.runtime.signals import allow_exit
 
@@ -46,14 +45,6 @@ def run(words: Sequence[str]) -> int:
     Args:
         words: What follows `dtrain`, such as `["eval", "runs/a"]`. If they name no command, it is `train`.
     """
-    token = from_shell.set(True)
-    try:
-        return _dispatch(words)
-    finally:
-        from_shell.reset(token)
-
-
-def _dispatch(words: Sequence[str]) -> int:
     if list(words) == ["--version"]:
         from importlib import metadata
 

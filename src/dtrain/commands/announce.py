@@ -1,7 +1,7 @@
 """What a run says as it begins, resumes and ends."""
 
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from dtrain.errors import abbreviate
 from dtrain.runs.dataset import Dataset, describe_draw
 from dtrain.runs.plan import Plan
 from dtrain.runs.split_record import NOT_LOOKED_FOR
-from dtrain.runtime.logs import from_shell, log
+from dtrain.runtime.logs import log
 from dtrain.trackers.console import final_scores, format_scores
 
 
@@ -137,7 +137,7 @@ def resuming(step: int, before: Mapping[str, Any], now: Mapping[str, Any]) -> No
         )
 
 
-def warn_if_trivial(plan: Plan, best: Mapping[str, float | None] | None) -> None:
+def _warn_if_trivial(plan: Plan, best: Mapping[str, float | None] | None) -> None:
     """Warn if the best weights score no better than an answer that ignores the images. It uses no collective."""
     val = plan.dataset.splits.get("val")
     if not best or val is None or not val.labels_at_hand or best["count"] != len(val):
@@ -156,7 +156,7 @@ def warn_if_trivial(plan: Plan, best: Mapping[str, float | None] | None) -> None
         )
 
 
-def ending(summary: Mapping[str, Any], folder: Path, hidden: Collection[str]) -> None:
+def ending(plan: Plan, summary: Mapping[str, Any], folder: Path) -> None:
     if summary.get("stopped_by"):
         log.info(
             f"Interrupted by {summary['stopped_by']} at step {summary['step']}, and saved in {folder}. Run the same "
@@ -164,12 +164,13 @@ def ending(summary: Mapping[str, Any], folder: Path, hidden: Collection[str]) ->
         )
         return
     log.info(f"Finished at step {summary['step']}, in {folder}")
-    for line in final_scores(summary, hidden):
+    for line in final_scores(summary, plan.hidden_scores):
         log.info(line)
-    if from_shell.get():
-        log.info(f"Next: dtrain predict {shlex.quote(str(folder))} --data NEW_IMAGES")
-    else:  # only the result has the objects that the call was given
+    _warn_if_trivial(plan, summary["best"])
+    if plan.objects.by_setting.keys() & {"model", "eval_transform"}:  # no checkpoint can bring those back
         log.info('Next: dtrain.predict(result, "NEW_IMAGES"), with the result of this call')
+    else:
+        log.info(f"Next: dtrain predict {shlex.quote(str(folder))} --data NEW_IMAGES")
 
 
 def describe_data(dataset: Dataset, config: DataConfig) -> list[str]:

@@ -123,7 +123,5 @@ def train(
         merge_adapters(plan.model)
         best = summary["best"] if summary["status"] == "finished" else None
         parents.note_handed_out(plan.model, folder, header, (best or summary)["step"])
-        announce.ending(summary, folder, plan.hidden_scores)
-        if summary["status"] == "finished":
-            announce.warn_if_trivial(plan, summary["best"])
+        announce.ending(plan, summary, folder)
     return result_of(summary, plan, folder, steps_now=start.progress.step - steps_before)

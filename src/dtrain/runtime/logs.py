@@ -16,7 +16,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Literal, TextIO, TypeVar
 
@@ -26,7 +25,6 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemaining
 from dtrain.config.redaction import redact
 
 log = logging.getLogger("dtrain")
-from_shell = ContextVar("from_shell", default=False)  # whether advice should be a command line, and not Python
 
 T = TypeVar("T")
 _HIDDEN_SECONDS = 1.0
