@@ -131,10 +131,19 @@ def test_a_pretrained_model_from_python_brings_its_preprocessing_and_is_fine_tun
     assert (stored["optimizer"], stored["probe"]) == ("adamw", True)
 
 
+def test_a_model_that_a_run_has_trained_is_fine_tuned_further_on_the_input_of_that_run(photos):
+    model = timm_object()
+    dtrain.train(Config(recipe="probe", data=photos, mean=0.25), model=model)
+    stored = saved(dtrain.train(Config(data=photos, steps=1), model=model).out)["config"]
+    assert (stored["image_size"], stored["mean"], stored["std"]) == (32, [0.25] * 3, STD)
+    assert stored["optimizer"] == "adamw"
+
+
 def test_a_timm_model_with_random_weights_trains_as_any_other():
     model = timm.create_model("test_resnet", num_classes=10)
     stored = saved(runs.train({"model": model}, steps=1, num_classes=10).out)["config"]
     assert (stored["image_size"], stored["optimizer"]) == (32, "sgd")
+    assert runs.train({"model": model}, steps=1, num_classes=10).steps_now == 0  # though it now looks pretrained
 
 
 @pytest.mark.processes

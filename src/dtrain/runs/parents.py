@@ -130,7 +130,7 @@ def note_handed_out(model: nn.Module, run: str | os.PathLike[str], header: State
     for name, numbers in matrices.items():
         is_untrained = name in header["starting_weights"] and are_alike({name: numbers}, header["starting_weights"])
         if numbers[0] and not is_untrained and name not in header.get("frozen", ()):
-            _handed_out[_mark(numbers)] = Weights(str(run), header=header)
+            _handed_out[_mark(numbers)] = Weights(str(run), trained.preprocessing_of(config), header=header)
 
 
 def runs_behind(model: nn.Module) -> dict[str, Weights]:

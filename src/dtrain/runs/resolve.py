@@ -1,6 +1,7 @@
 """From what the user said to a config in which every value is decided."""
 
 import os
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -62,9 +63,9 @@ def resolve_new_run(
 ) -> ResolvedConfig:
     """`resolve`, with all that only training decides. `model` is the one that was passed in from Python, if any."""
     splits, task = dataset.splits, dataset.task
-    has_own_weights = weights is None and _brings_published_weights(model)
+    has_own_weights = weights is None and expected_input.is_pretrained(model)
     if model is not None and has_own_weights:
-        weights = expected_input.weights_of_object(model)
+        weights = _weights_of(model)
         if not expected_input.takes_any_size(model):
             command = command.overridden(max_upscale=None)
     config = resolve(command, splits["train"], task, weights, world)
@@ -79,8 +80,13 @@ def resolve_new_run(
     return ResolvedConfig.of(config, decided)
 
 
-def _brings_published_weights(model: nn.Module | None) -> bool:
-    return model is not None and expected_input.is_pretrained(model) and not parents.runs_behind(model)
+def _weights_of(model: nn.Module) -> Weights:
+    """A pretrained model expects the input that it was published with, unless a run has trained it on another."""
+    published = expected_input.weights_of_object(model)
+    preprocessing = dict(published.preprocessing)
+    for run in parents.runs_behind(model).values():
+        preprocessing |= run.preprocessing
+    return replace(published, preprocessing=preprocessing)
 
 
 def _decide_model(config: Config, weights: Weights | None, image_size: Any) -> dict[str, Any]:
@@ -106,7 +112,7 @@ def completed(command: Config, objects: Objects) -> Config:
 def _implies_fine_tuning(command: Config, objects: Objects) -> bool:
     if command.recipe:
         return False
-    if names.pretrained_of(command) or _brings_published_weights(objects.by_setting.get("model")):
+    if names.pretrained_of(command) or expected_input.is_pretrained(objects.by_setting.get("model")):
         return not command.given.keys() & {"optimizer", "lr"}
     has_chosen_random_weights = command.model or command.pretrained is False
     return not has_chosen_random_weights and not _is_named_set(command.data)

@@ -1,6 +1,7 @@
 """Opening what a run left, a weights file or published weights."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -63,7 +64,7 @@ def _weights_in(data: bytes, path: Path, named: str | os.PathLike[str], ema: boo
     settings = state["config"]
     return Weights(
         name=str(path),
-        preprocessing={name: settings[name] for name in _PREPROCESSING if name in settings},
+        preprocessing=preprocessing_of(settings),
         outputs=state["outputs"],
         classes=state["classes"],
         state=merged_state(state["ema"] if ema and state["ema"] else state["model"]),
@@ -72,6 +73,11 @@ def _weights_in(data: bytes, path: Path, named: str | os.PathLike[str], ema: boo
         digest=digest(data),
         hub_config=state.get("hub_config"),
     )
+
+
+def preprocessing_of(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a run's settings that say what input its weights expect."""
+    return {name: settings[name] for name in _PREPROCESSING if name in settings}
 
 
 def find_weights(config: Config) -> Weights | None:
