@@ -103,7 +103,7 @@ def test_small_images_are_enlarged_to_a_multiple_of_the_patch(tmp_path):
     data = write_folder(tmp_path / "photos", 4, size=(7, 7))
     result = dtrain.train(Config(recipe="probe", data=data, model="./backbone"))
     assert saved(result.out)["config"]["image_size"] == 24
-    with pytest.raises(UserError, match="never see the last 5 of 21. Give --image-size a multiple, such as 24"):
+    with pytest.raises(UserError, match=r"never see the last 5 of 21\. Give --image-size a multiple, such as 24"):
         dtrain.train(Config(recipe="probe", data=data, model="./backbone", image_size=21))
 
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -16,6 +17,7 @@ from dtrain.engine import behaviour
 from dtrain.engine.stopping import Coordinator
 from dtrain.engine.trainer import Trainer
 from dtrain.models.adapters import merge_adapters
+from dtrain.models.expected_input import is_pretrained
 from dtrain.runs import parents, provenance
 from dtrain.runs.folder import files_of_run, holds_a_run
 from dtrain.runs.identity import describe_run
@@ -89,6 +91,7 @@ def train(
         log_file = cleanup.enter_context(closing(LogFile()))
         cleanup.enter_context(restoring_trainable(objects.by_setting.get("model")))
         cleanup.enter_context(restoring_rates(objects.by_setting.get("optimizer")))
+        objects = replace(objects, model_is_pretrained=world.broadcast(is_pretrained(model)))
         description = provenance.describe_start(world)
 
         # The data. If a stored run has it, and has this command's settings and code, that run's values stand.

@@ -235,7 +235,7 @@ class Lookup:
         weights = None if "pretrained" in candidate.outdated_parents else trained.find_weights(self.command)
         with quiet():
             command = self.command.overridden(has_deep_images=candidate.config.has_deep_images)
-            today = resolve_new_run(command, dataset, weights, self._objects.by_setting.get("model"), world)
+            today = resolve_new_run(command, dataset, weights, self._objects, world)
         return [settings.in_words(name, header, today) for name in settings.unequal(names, header, today)]
 
     def _compare_length_and_weights(self, candidate: _Candidate, plan: Plan) -> list[str]:

@@ -36,6 +36,7 @@ class Objects:
     by_setting: dict[str, Any] = field(default_factory=dict)  # keyed by some of REPLACE_A_SETTING
     metrics: dict[str, Any] = field(default_factory=dict)  # by name
     callbacks: tuple[Callable[..., Any], ...] = ()
+    model_is_pretrained: bool = False  # on rank 0, whose weights DDP gives to all
 
 
 def take_objects(config: Config, given: Mapping[str, Any], metric: Any, callbacks: Any) -> tuple[Config, Objects]:

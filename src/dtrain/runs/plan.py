@@ -136,7 +136,7 @@ def make_plan(
         else:
             dataset.refuse_doubts()
         readers = world if read_images else None
-        config = resolve_new_run(command, dataset, of_parents.get("pretrained"), given_model, readers)
+        config = resolve_new_run(command, dataset, of_parents.get("pretrained"), objects, readers)
         if teacher_weights:
             check_for_new_student(teacher_weights, config)
     is_picking = _picks_best(dataset, config, stored)

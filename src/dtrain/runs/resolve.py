@@ -59,12 +59,13 @@ def resolve(
 
 
 def resolve_new_run(
-    command: Config, dataset: Dataset, weights: Weights | None, model: nn.Module | None, world: World | None
+    command: Config, dataset: Dataset, weights: Weights | None, objects: Objects, world: World | None
 ) -> ResolvedConfig:
-    """`resolve`, with all that only training decides. `model` is the one that was passed in from Python, if any."""
+    """`resolve`, with all that only training decides."""
     splits, task = dataset.splits, dataset.task
-    has_own_weights = weights is None and expected_input.is_pretrained(model)
-    if model is not None and has_own_weights:
+    has_own_weights = weights is None and objects.model_is_pretrained
+    if has_own_weights:
+        model = objects.by_setting["model"]
         weights = _weights_of(model)
         if not expected_input.takes_any_size(model):
             command = command.overridden(max_upscale=None)
@@ -112,7 +113,7 @@ def completed(command: Config, objects: Objects) -> Config:
 def _implies_fine_tuning(command: Config, objects: Objects) -> bool:
     if command.recipe:
         return False
-    if names.pretrained_of(command) or expected_input.is_pretrained(objects.by_setting.get("model")):
+    if names.pretrained_of(command) or objects.model_is_pretrained:
         return not command.given.keys() & {"optimizer", "lr"}
     has_chosen_random_weights = command.model or command.pretrained is False
     return not has_chosen_random_weights and not _is_named_set(command.data)
