@@ -73,7 +73,7 @@ def test_a_bad_value_names_its_flag_and_the_cure(settings, message):
 def test_a_config_remembers_what_was_given_also_in_a_copy():
     config = Config(recipe="cifar10", lr="0.5").overridden(seed=1)
     for same in (config, pickle.loads(pickle.dumps(config)), Config(**config.keywords())):
-        assert (same.recipe, same.given, same.epochs) == ("cifar10", {"lr": 0.5, "seed": 1}, 24)
+        assert (same.recipe, same.given, same.epochs) == ("cifar10", {"lr": 0.5, "seed": 1}, 8)
 
 
 anything = st.recursive(

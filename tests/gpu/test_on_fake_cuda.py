@@ -21,6 +21,7 @@ from dtrain.optim import optimizers
 SHORT = {"steps": 3, "log_every": 100, "warmup_steps": 1, "device": "cuda", "threads": 1, "workers": 1, "out": "run"}
 # The recipes' models, with the same kinds of layers but fewer weights.
 SMALLER = {
+    "airbench": {"widths": [8, 8, 8]},
     "resnet9": {"width": 8},
     "resnet50": {"width_per_group": 2},
     "timm/resnet50": {"layers": [1, 1, 1, 1], "channels": [8, 8, 8, 8]},
@@ -68,12 +69,12 @@ def test_a_recipe_loads_steps_validates_and_saves_without_waiting(recipe, photos
     own = read_recipe(recipe)
     settings = SHORT | {"recipe": recipe, "batch_size": 4, "lr": 1e-3, "max_samples": 15, "keep_last": 1}
     settings["model_args"] = own.get("model_args", {}) | SMALLER.get(own["model"], {})
-    if own["model"] == "resnet9":  # a data set of small images, which is kept on the device
+    if own["model"] in ("resnet9", "airbench"):  # a data set of small images, which is kept on the device
         settings |= {"data": small_images}
     else:
         settings |= {"data": photos, "image_size": 48, "eval_image_size": 48, "pretrained": False}
     if "start_image_size" in own:
-        settings |= {"start_image_size": 32, "resize_span": (0.3, 0.3)}
+        settings |= {"start_image_size": min(32, own["start_image_size"]), "resize_span": (0.3, 0.3)}
     if "ema" in own:
         settings |= {"ema_every": 1}
 

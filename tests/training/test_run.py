@@ -352,6 +352,7 @@ def test_six_channels_and_float_targets_learn_what_needs_both_images():
 
 
 NARROWER = {
+    "airbench": {"widths": [4, 4, 4]},
     "resnet9": {"width": 4},
     "resnet50": {"width_per_group": 2},
     "timm/resnet50": {"layers": [1, 1, 1, 1], "channels": [8, 8, 8, 8]},
