@@ -110,8 +110,8 @@ def test_a_config_of_another_depth_than_its_weights_is_refused(kind, depth, phot
 @pytest.mark.parametrize("name", ["model", "timm/test_vit.r160_in1k"])
 def test_model_args_cannot_drop_published_blocks(name, photos, monkeypatch):
     save_timm("model")
-    state = timm.create_model("test_vit").state_dict()
-    monkeypatch.setattr(timm.models._builder, "load_state_dict_from_hf", lambda *_, **__: state)
+    torch.save(timm.create_model("test_vit").state_dict(), "published.pth")
+    monkeypatch.setattr("dtrain.models.fetching.from_hub", lambda *_: Path("published.pth"))
     with pytest.raises(UserError, match=r"no place for blocks\.1"):
         runs.train(**SHORT, model=name, model_args={"depth": 1}, data=str(photos))
 

@@ -220,7 +220,7 @@ def test_a_file_gets_its_architectures_preprocessing():
     torch.save(timm.create_model("test_vit", depth=1).state_dict(), "file.pth")
     published = timm.get_pretrained_cfg("test_vit")
 
-    train(pretrained="file.pth", **VIT, **ONE_STEP)
+    train(pretrained="file.pth", optimizer="sgd", **VIT, **ONE_STEP)
 
     config = saved()["config"]
     assert config["mean"] == list(published.mean)
@@ -318,7 +318,7 @@ def test_timms_vit_takes_every_size_of_a_run(capsys):
 @pytest.mark.parametrize(
     ("sizes", "message"),
     [
-        ({"image_size": 32, "eval_image_size": 40}, r"3x40x40.*--eval-image-size"),
+        ({"image_size": 32, "eval_image_size": 40}, r"last 8 of 40.*--eval-image-size"),
         ({"image_size": 64, "start_image_size": 32}, r"3x40x40.*--start-image-size"),
     ],
 )

@@ -172,3 +172,12 @@ def test_only_a_run_that_has_weights_to_choose_holds_out_a_set_beside_the_test_s
     settings = {"data": photos / "train", "test_data": photos / "val", "model": "./backbone"}
     assert dtrain.train(Config(**settings, steps=1)).best["count"] == 10
     assert dtrain.train(Config(**settings, recipe="probe")).best["count"] == 15
+
+
+def test_nothing_is_held_out_of_images_that_the_parent_has_all_trained_on(photos, logged):
+    runs.train(data=photos / "train", model=f"{runs.NETS}:plain", image_size=16, steps=1, out="parent")
+    config = Config(data=photos / "train", pretrained="parent", steps=2)
+    child = dtrain.train(config)
+    assert (child.status, child.best) == ("finished", None)
+    assert "Data: 48 train;" in logged() and "nothing is held out" in logged()
+    assert dtrain.train(config).steps_now == 0

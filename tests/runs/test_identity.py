@@ -350,7 +350,7 @@ def test_planning_reads_no_digests_and_names_the_folder_that_train_does(monkeypa
     def planned():
         with monkeypatch.context() as patch:
             patch.setattr(first_pass, "find_facts", lambda *_: pytest.fail("it computed digests"))
-            return plan_runs({"": config}, ranks=1)[1][""]
+            return plan_runs({"": config}, ranks=1, on_meta=True)[1][""]
 
     before = planned()
     assert (before.folder, before.is_finished) == (dtrain.train(config).out.absolute(), False)

@@ -22,7 +22,9 @@ def fetch_weights(config: Config, world: World) -> None:
 
     Rank 0 goes first. Where the nodes share their home folder, the others then find the files there.
     """
-    wanted = [(config.model or "resnet18", names.pretrained_of(config)), (config.teacher or "", True)]
+    wanted = [(config.model or "resnet18", names.pretrained_of(config))]
+    if config.teacher and not Path(config.teacher).exists():
+        wanted.append((config.teacher, True))
     wanted = [(name, variant) for name, variant in wanted if _is_published(name, variant)]
     if not world.any(bool(wanted)):
         return

@@ -146,6 +146,12 @@ def divide(dataset: Dataset, config: DataConfig) -> Dataset:
     return replace(dataset, splits=splits, parts=parts)
 
 
+def undrawn(dataset: Dataset, config: DataConfig) -> Dataset:
+    """Every rank must call this. It returns a training run's `dataset` as it is without `--val-fraction`."""
+    whole = divide(replace(dataset, splits=dataset.given), replace(config, val_fraction=0))
+    return replace(whole, splits=_by_role(whole.splits), parts=_by_role(whole.parts))
+
+
 def open_for_training(config: DataConfig, world: World, data: Any = None, may_be_stored: bool = False) -> Dataset:
     """`open_dataset`, with a `train` split for certain, and with `val` standing for the test set if there is no other.
 

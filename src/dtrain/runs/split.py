@@ -21,7 +21,7 @@ from dtrain.errors import UserError, abbreviate
 from dtrain.models.weights import Weights
 from dtrain.runs import run_files
 from dtrain.runs.ancestry import history_of
-from dtrain.runs.dataset import Dataset, Part, describe_draw, draw
+from dtrain.runs.dataset import Dataset, Part, describe_draw, draw, undrawn
 from dtrain.runs.split_record import (
     NOT_LOOKED_FOR,
     Ranges,
@@ -68,6 +68,10 @@ def for_new_run(dataset: Dataset, config: DataConfig, world: World, ancestors: M
 
     if inherited and dataset.is_drawn and config.fold is None:  # folds must stay the parts of one whole
         dataset = _drawn_from_unseen(dataset, config, inherited, world)
+        val = dataset.splits["val"]
+        if config.val_fraction == "auto" and 2 * len(rows_among(val, inherited, world)) > len(val):
+            dataset = undrawn(dataset, config)
+            notes.append(f"nothing is held out: {' or '.join(ancestors)} has trained on these images")
 
     left_out, held_out = {}, Ranges()
     for name, source in dataset.splits.items():
@@ -154,7 +158,7 @@ def _check_enough_to_score(dataset: Dataset, config: DataConfig, name: str, seen
     if origin == "train":
         cure = (
             f"Give --val-data with images that it never saw, in place of {describe_draw(config)}. Or, if that run held "
-            "out a part of its data, give the same data, split and seed. --val-fraction 0 trains without a score."
+            "out a part of its data, give the same data, split and seed."
         )
     if seen_by.startswith("model="):
         cure = f"Build a new model for each run. Or: {cure}"
