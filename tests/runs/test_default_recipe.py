@@ -181,3 +181,39 @@ def test_nothing_is_held_out_of_images_that_the_parent_has_all_trained_on(photos
     assert (child.status, child.best) == ("finished", None)
     assert "Data: 48 train;" in logged() and "nothing is held out" in logged()
     assert dtrain.train(config).steps_now == 0
+
+
+def test_a_branch_of_a_fine_tuned_run_keeps_its_recipe_model_and_input(photos):
+    save_timm("backbone")
+    parent = dtrain.train(Config(data=photos / "train", model="./backbone", image_size=48, steps=2))
+    branch = dtrain.train(Config(data=photos / "train", resume_from=parent.out, steps=3, lr=1e-4))
+    before, now = saved(parent.out), saved(branch.out)
+    for name in ("model", "image_size", "mean", "optimizer", "val_fraction"):
+        assert now["config"][name] == before["config"][name]
+    assert (branch.steps_now, branch.best["count"]) == (1, parent.best["count"])
+    scales = [min(group["lr_scale"] for group in state["optimizer"]["param_groups"]) for state in (before, now)]
+    assert scales[1] == pytest.approx(scales[0], rel=0.02)
+
+
+def test_a_runs_config_keeps_its_model_under_other_weights(tmp_path):
+    (tmp_path / "own.toml").write_text('model = "resnet50"\npretrained = true')
+    assert Config(recipe="own.toml", pretrained="file.pth").model == "resnet50"
+
+
+def test_weights_with_a_rate_of_their_own_get_a_batch_that_the_data_fills(photos, logged):
+    save_timm("backbone")
+    result = dtrain.train(Config(data=photos, model="./backbone", lr=0.01, steps=1))
+    assert [saved(result.out)["config"][name] for name in ("batch_size", "lr", "optimizer")] == [16, 0.01, "sgd"]
+    assert "--recipe finetune" in logged()
+
+
+def test_a_transformer_from_python_takes_the_runs_size_and_its_random_head_makes_no_other_run(photos):
+    def with_new_head():
+        model = timm_object()
+        torch.seed()
+        model.reset_classifier(3)
+        return model
+
+    config = Config(data=photos, steps=1, image_size=48)
+    assert dtrain.train(config, model=with_new_head()).model.pos_embed.shape[1] == 1 + 3 * 3
+    assert dtrain.train(config, model=with_new_head()).steps_now == 0

@@ -135,3 +135,10 @@ def test_any_number_of_ranks_gives_the_same_head(photos):
         assert one.abs().max() > 0
         np.testing.assert_allclose(three, one, atol=1e-3 * one.abs().max())
     assert summary("three")["best"]["knn_top1"] == summary("one")["best"]["knn_top1"]
+
+
+def test_a_parents_head_for_another_quantity_is_fitted_anew():
+    prices, shares = (brightness_data(lambda colours, unit=unit: unit * colours[:, 0]) for unit in (1000, 0.001))
+    probe({"model": colour_model(1), "data": prices}, out="prices")
+    parts = {"model": colour_model(1), "data": shares}
+    assert runs.train(parts, pretrained="prices", steps=1).best["mae"] < 0.01

@@ -15,7 +15,7 @@ from dtrain.cli.main import run
 from dtrain.commands.doctor import timing
 from dtrain.data.store.reader import TableSource
 from dtrain.data.transforms.pipeline import Pipeline
-from dtrain.engine import loop
+from dtrain.engine import loop, stopping
 from dtrain.engine.trainer import Trainer
 from dtrain.errors import UserError
 
@@ -73,6 +73,7 @@ def slow_down(monkeypatch):
     clock = Clock()
     monkeypatch.setattr(timing, "time", clock)
     monkeypatch.setattr(loop, "time", clock)
+    monkeypatch.setattr(stopping, "time", clock)
 
     def slow_down(owner, name, seconds):
         method = getattr(owner, name)

@@ -36,7 +36,9 @@ def describe_plan(plan: Plan, peak_rates: Mapping[str, float] | None = None) -> 
     """The opening lines that need no device and no folder. `peak_rates` are the optimizer's, if it has been built."""
     config = plan.config
     lines = describe_data(plan.dataset, config) + _describe_model(plan)
-    lines += _describe_training(plan, peak_rates or {"head": plan.schedule.peak})
+    lines += _describe_training(plan, peak_rates)
+    if config.pretrained and not config.probe and config.optimizer == "sgd" and not plan.is_continued:
+        lines.append("  --recipe finetune has settings that suit pretrained weights; your flags override its values")
     if plan.teacher:
         lines.append(f"Teacher: {plan.teacher.description}, for {config.distill_weight:.0%} of the loss")
     if plan.parts.train_step:
@@ -99,7 +101,7 @@ def _weights(plan: Plan) -> str:
     return f"{origin}, with a linear probe as the head" if plan.fits_head else origin
 
 
-def _describe_training(plan: Plan, peak_rates: Mapping[str, float]) -> list[str]:
+def _describe_training(plan: Plan, peak_rates: Mapping[str, float] | None) -> list[str]:
     """For example::
 
     Training: 450 steps of 16, or 30 epoch(s)
@@ -110,9 +112,12 @@ def _describe_training(plan: Plan, peak_rates: Mapping[str, float]) -> list[str]
         return ["Training: no steps after the probe"]
     epochs = round(plan.total_steps / plan.steps_per_epoch, 2)
     warm_up = f", after a warm-up of {warmup_steps:,} steps" if warmup_steps else ""
+    rates = _rates(peak_rates or {"head": plan.schedule.peak})
+    if not peak_rates and config.backbone_lr_scale != 1:
+        rates += f" (head) with --backbone-lr-scale {config.backbone_lr_scale}"
     return [
         f"Training: {plan.total_steps:,} steps of {config.batch_size}, or {epochs:g} epoch(s)",
-        f"  optimizer: {config.optimizer}, lr {_rates(peak_rates)}; schedule: {config.schedule}{warm_up}",
+        f"  optimizer: {config.optimizer}, lr {rates}; schedule: {config.schedule}{warm_up}",
     ]
 
 

@@ -53,7 +53,8 @@ class Config(DataConfig, BatchConfig, ImageConfig, ModelConfig, OptimConfig, Dis
         values = given
         followed = recipe or self._implied_recipe
         if followed in recipe_names():
-            values = _override(checked(read_recipe(followed), Config, str(followed)), given)
+            built_in = checked(read_recipe(followed), Config, str(followed))
+            values = _override(_without_clashes(built_in, given), given)
         values = {"model_args": {}} | values
         every_setting = {field.name: values.get(field.name, field.default) for field in dataclasses.fields(self)}
         self.__setstate__((every_setting, {"given": given, "recipe": recipe or None}))
@@ -135,6 +136,18 @@ class FineTuningConfig(Config):
     _implied_recipe = "finetune"
 
 
+def _without_clashes(recipe: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A built-in recipe, less its choice of backbone and rate where the user's weights or optimizer replace those."""
+    dropped = set()
+    if recipe.get("pretrained") and (isinstance(given.get("pretrained"), str) or given.get("resume_from")):
+        dropped |= {"model", "pretrained"}  # those weights know their model
+    if names_code(given.get("model") or ""):  # that brings its own weights
+        dropped.add("pretrained")
+    if recipe.get("backbone_lr_scale") == "auto" and given.get("optimizer") in ("sgd", "lamb"):
+        dropped.add("backbone_lr_scale")
+    return {name: value for name, value in recipe.items() if name not in dropped}
+
+
 def _override(recipe: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """The recipe's settings with the given ones on top, less whatever those make obsolete."""
     kept = without_outdated(recipe, given)
@@ -149,12 +162,6 @@ def _override(recipe: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
             kept.pop(field.name, None)
     if "model" in given and given["model"] != recipe.get("model"):
         kept.pop("model_args", None)
-    if recipe.get("pretrained") is True and names_code(given.get("model") or ""):  # that brings its own weights
-        kept.pop("pretrained", None)
-    if recipe.get("pretrained") is True and isinstance(given.get("pretrained"), str):  # those know their model
-        kept.pop("model", None)
-    if recipe.get("backbone_lr_scale") == "auto" and given.get("optimizer") in ("sgd", "lamb"):
-        del kept["backbone_lr_scale"]
     if "model_args" in kept and "model_args" in given:
         given = given | {"model_args": kept["model_args"] | given["model_args"]}
     return kept | given

@@ -27,6 +27,7 @@ from dtrain.models import hub
 from dtrain.models.adapters import merge_adapters
 from dtrain.models.checkpointing import remove_checkpointing
 from dtrain.models.drop_path import add_drop_path, remove_drop_path
+from dtrain.models.expected_input import fit_to_size
 from dtrain.models.fetching import explain_failed_download, timm_weights_file
 from dtrain.models.head_and_stem import adapt_stem, head_names, set_eval_flip
 from dtrain.models.hub import names
@@ -96,6 +97,7 @@ def build_model(
         remove_drop_path(model)
         remove_checkpointing(model)
         merge_adapters(model)
+        fit_to_size(model, shape[1:])
     elif is_repository:
         model, weights = hub.build(config, outputs, shape, weights, new_head)
     elif is_timm:

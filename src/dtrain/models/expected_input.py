@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from dtrain.config import ResolvedConfig
-from dtrain.config.values import flag, height_width
+from dtrain.config.values import flag, height_width, is_placeholder
 from dtrain.errors import UserError
 from dtrain.models import hub
 from dtrain.models.head_and_stem import stem_of
@@ -22,7 +22,7 @@ _PATCH = re.compile(r'(?:patch|vit_[blh]_|"patch_size": )(\d+)')
 
 def patch_size(model: str, weights: Weights) -> int:
     """The side of the patches of a vision transformer that is yet to be built. It is 1 for any other model."""
-    description = model
+    description = weights.name if is_placeholder(model) else model
     if names.is_repository(model):
         description = weights.hub_config or json.dumps(Repository(model).config)
     found = _PATCH.search(description)
@@ -76,5 +76,13 @@ def weights_of_object(model: Any) -> Weights:
 
 
 def takes_any_size(model: nn.Module) -> bool:
-    """Whether an object from Python may be given another size than its own. Transformers are built for one."""
-    return _patch_of(model) == (1, 1) and not hasattr(model, "patch_embed")
+    """Whether an object from Python may be given another size than its own. Most transformers are built for one."""
+    return hasattr(model, "set_input_size") or (_patch_of(model) == (1, 1) and not hasattr(model, "patch_embed"))
+
+
+def fit_to_size(model: Any, size: tuple[int, int]) -> None:
+    """Have one of timm's transformers, if it takes only another size, resample its position embedding for this one."""
+    patches = getattr(model, "patch_embed", None)
+    is_for_other_size = getattr(patches, "strict_img_size", False) and getattr(patches, "img_size", size) != size
+    if is_for_other_size and hasattr(model, "set_input_size"):
+        model.set_input_size(img_size=size)

@@ -342,8 +342,9 @@ def _refuse_other_run(folder: Path, differences: list[str]) -> NoReturn:
     listed = "".join(f"  {difference}\n" for difference in list(dict.fromkeys(differences))[:20])
     raise UserError(
         f"{folder} holds a different run. What differs:\n{listed}"
-        "Undo that to continue it; or choose another --out; or add --fresh to move it aside; or branch "
-        f"from it with --resume-from {folder / 'checkpoints' / 'last.pt'} and another --out."
+        "Undo that to continue it; or choose another --out; or add --fresh to move it aside; or, with another "
+        f"--out, start from its weights with --pretrained {folder}, or branch from its step with --resume-from "
+        f"{folder / 'checkpoints' / 'last.pt'}."
     )
 
 

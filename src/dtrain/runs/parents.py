@@ -7,6 +7,7 @@ child has taken what it needed. Likewise a published model may be out of reach w
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,13 @@ def _open(setting: str, config: Config) -> Weights | None:
     if setting == "pretrained":
         return trained.find_weights(config)
     return trained.run_weights(trained.checkpoint_in(config.resume_from, "last.pt")) if config.resume_from else None
+
+
+def began_with_a_probe(checkpoint: str) -> bool:
+    """Whether `checkpoint` is of such a run. False if it is gone, as that of a stored branch may be."""
+    with suppress(UserError):
+        return bool(trained.run_weights(trained.checkpoint_in(checkpoint, "last.pt")).settings.get("probe"))
+    return False
 
 
 def describe(setting: str, weights: Weights) -> Parent:

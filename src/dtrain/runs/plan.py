@@ -117,7 +117,7 @@ def make_plan(
     if stored:
         config = continued_config(stored.header, command)
         teacher_weights = find_teacher_weights(config.teacher) if config.teacher else None
-        of_parents = {}
+        of_parents, weights = {}, None
         dataset = split.take_up(dataset, stored.header["split"], world, read_images)
     else:
         if read_images:
@@ -125,6 +125,9 @@ def make_plan(
         teacher_weights = find_teacher_weights(command.teacher) if command.teacher else None
         of_parents = parents.open_parents(command) if pretrained_of(command) or command.resume_from else {}
         _check_starting_weights(command, of_parents)
+        weights = of_parents.get("pretrained")
+        if command.probe and not weights:  # a branch of a fine-tuned run takes the model and the input from it
+            weights = of_parents.get("resume_from")
         if command.sync_bn and world.device.type != "cuda" and world.size > 1:
             raise UserError("--sync-bn needs CUDA. Give --no-sync-bn, for each rank to keep its own batch statistics.")
         if read_images:
@@ -136,7 +139,7 @@ def make_plan(
         else:
             dataset.refuse_doubts()
         readers = world if read_images else None
-        config = resolve_new_run(command, dataset, of_parents.get("pretrained"), objects, readers)
+        config = resolve_new_run(command, dataset, weights, objects, readers)
         if teacher_weights:
             check_for_new_student(teacher_weights, config)
     is_picking = _picks_best(dataset, config, stored)
@@ -148,16 +151,19 @@ def make_plan(
     steps_per_epoch = streams.steps_per_epoch(train_set, config)
 
     with _building_for(world.device):
-        model, head = _build_model(config, task, given_model, of_parents.get("pretrained"), stored)
+        model, head = _build_model(config, task, given_model, weights, stored)
     if not stored:
         check_sees_whole_images(model, config)
     if config.model == "airbench" and read_images and not (stored or of_parents):  # those bring their first layer
         from dtrain.runs.whitening import images_to_whiten
 
         model.whiten(images_to_whiten(train_set, config))  # type: ignore[operator]
+    fits_head = _fits_head(config, task, weights, stored)
     has_own_weights = names_code(config.model) and not (config.pretrained or config.resume_from)
     has_values = world.rank == 0 and world.device.type != "meta"
     starting_weights = parents.outline(model.state_dict()) if has_own_weights and has_values else {}
+    if fits_head:  # it is about to be overwritten
+        starting_weights = {name: numbers for name, numbers in starting_weights.items() if name not in head}
     _prepare_model(model, head, config, world)
 
     losses = parts.load_losses(config, task, objects, train_set)
@@ -185,8 +191,8 @@ def make_plan(
         dataset=dataset,
         is_continued=stored is not None,
         parents=world.broadcast(described),
-        weights_origin=_origin(config, of_parents.get("pretrained")),
-        fits_head=_fits_head(config, task, of_parents.get("pretrained"), stored),
+        weights_origin=_origin(config, weights),
+        fits_head=fits_head,
         starting_weights=world.broadcast(starting_weights),
         model=model,
         head=head,
@@ -270,10 +276,14 @@ def _origin(config: Config, weights: Weights | None) -> str | None:
 
 
 def _fits_head(config: Config, task: Task, weights: Weights | None, stored: StoredRun | None) -> bool:
-    """A head that was trained for these classes stays, unless the probe is all there is to the run."""
+    """A head whose outputs have these names stays, unless the probe is all there is to the run.
+
+    Outputs that are only counted or numbered may have meant anything.
+    """
     if stored:
         return bool(stored.header.get("fits_head"))
-    is_kept = weights and _head_fits(weights, task) and config.takes_steps
+    is_named = weights and not all(name.isdecimal() for name in weights.classes or ())
+    is_kept = weights and is_named and _head_fits(weights, task) and config.takes_steps
     return bool(config.probe) and not is_kept and not config.resume_from
 
 

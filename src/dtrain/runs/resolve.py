@@ -8,7 +8,7 @@ from torch import nn
 
 from dtrain.config import Config, ResolvedConfig
 from dtrain.config.config import FineTuningConfig
-from dtrain.config.values import height_width
+from dtrain.config.values import height_width, names_code
 from dtrain.data.image_defaults import SMALL_SIDE, decide_image_settings
 from dtrain.data.index import formats
 from dtrain.data.loading.streams import default_shuffle
@@ -53,7 +53,8 @@ def resolve(
     decided |= {name: value for name, value in defaults.items() if getattr(config, name) is None}
     if config.lora and "backbone_lr_scale" not in config.given:  # a recipe's is for the backbone's own weights
         decided["backbone_lr_scale"] = OF_ADAPTERS
-    if not (weights or config.follows or config.resume_from):
+    keeps_plain_defaults = weights and not names_code(config.model or "") and len(source) >= config.batch_size
+    if not (config.follows or config.resume_from or keeps_plain_defaults):
         decided |= fitting.for_small_set(config, len(source), decided.get("lr"))
     return ResolvedConfig.of(config, decided)
 
@@ -63,19 +64,16 @@ def resolve_new_run(
 ) -> ResolvedConfig:
     """`resolve`, with all that only training decides."""
     splits, task = dataset.splits, dataset.task
-    has_own_weights = weights is None and objects.model_is_pretrained
-    if has_own_weights:
+    if weights is None and objects.model_is_pretrained:
         model = objects.by_setting["model"]
         weights = _weights_of(model)
         if not expected_input.takes_any_size(model):
-            command = command.overridden(max_upscale=None)
+            command = command.overridden(max_upscale=None, max_image_size=None)
     config = resolve(command, splits["train"], task, weights, world)
 
     decided: dict[str, Any] = {}
     if command.follows in ("finetune", "probe"):
         decided = fitting.for_fine_tuning(command, len(splits["train"]), len(splits.get("val", ())))
-    elif has_own_weights and not command.follows:
-        decided = fitting.for_small_set(command, len(splits["train"]), None if command.lr else config.lr)
     if command.val_fraction == "auto":
         decided["val_fraction"] = val_fraction(command, len(dataset.given["train"]), task) if dataset.is_drawn else 0
     return ResolvedConfig.of(config, decided)
@@ -113,6 +111,8 @@ def completed(command: Config, objects: Objects) -> Config:
 def _implies_fine_tuning(command: Config, objects: Objects) -> bool:
     if command.recipe:
         return False
+    if command.resume_from:
+        return parents.began_with_a_probe(command.resume_from)
     if names.pretrained_of(command) or objects.model_is_pretrained:
         return not command.given.keys() & {"optimizer", "lr"}
     has_chosen_random_weights = command.model or command.pretrained is False
