@@ -209,7 +209,8 @@ def test_weights_with_a_rate_of_their_own_get_a_batch_that_the_data_fills(photos
 
 def test_a_transformer_from_python_takes_the_runs_size_and_its_random_head_makes_no_other_run(photos):
     def with_new_head():
-        model = timm_object()
+        torch.manual_seed(0)
+        model = as_if_trained(timm.create_model("vit_tiny_patch16_224", img_size=32, depth=1, embed_dim=12))
         torch.seed()
         model.reset_classifier(3)
         return model
