@@ -75,6 +75,16 @@ def test_a_run_that_is_stopped_before_its_first_step_continues():
     assert_same_run("run", "unbroken")
 
 
+@pytest.mark.parametrize(("before", "stopped_by", "step"), [(signal.SIG_DFL, "SIGHUP", 3), (signal.SIG_IGN, None, 6)])
+def test_a_hangup_stops_and_saves_unless_it_is_ignored_as_under_nohup(before, stopped_by, step):
+    original = signal.signal(signal.SIGHUP, before)
+    try:
+        result = train({"callbacks": [lambda report: signal.raise_signal(signal.SIGHUP)]}, steps=6)
+    finally:
+        signal.signal(signal.SIGHUP, original)
+    assert (result.stopped_by, saved()["step"]) == (stopped_by, step)
+
+
 @pytest.fixture
 def server():
     """It has shards of two images. `faults` maps a file to an HTTP status, or to what to call before a stall."""

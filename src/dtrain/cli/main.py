@@ -6,6 +6,7 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 from dtrain.cli.commands import COMMANDS, job_task
@@ -35,7 +36,8 @@ def main() -> int:
         if _another_rank_reports():
             time.sleep(5)  # the launcher would kill that rank as soon as this one exits
         else:
-            print(redact(_format_error(error)), file=sys.stderr)
+            with suppress(OSError):  # the console may have gone
+                print(redact(_format_error(error)), file=sys.stderr)
         _exit_now(_USER_ERROR if isinstance(error, UserError) else _FAILED)
 
 

@@ -22,6 +22,7 @@ from dtrain.config.slurm import LocalSweepConfig
 from dtrain.distributed.world import place_from
 from dtrain.errors import UserError, abbreviate
 from dtrain.runs import run_files
+from dtrain.runtime.console import outliving_console
 from dtrain.runtime.logs import configure_logging, log
 from dtrain.runtime.signals import StopFlag, catch_signals
 
@@ -61,7 +62,7 @@ def run_sweep(configs: dict[str, Config], words: dict[str, list[str]], sharing: 
     slots = divide_machine(min(sharing.parallel, len(configs)), sharing.ranks_per_run, list(configs.values()))
     root, jobs = _plan(configs, words, sharing.ranks_per_run)
 
-    with catch_signals() as stop:
+    with outliving_console(), catch_signals() as stop:
         if len(slots) == 1 and sharing.ranks_per_run == 1:
             finished = _train_in_this_process(jobs, stop)
         else:

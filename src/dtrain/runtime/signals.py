@@ -20,8 +20,9 @@ from types import FrameType
 
 import psutil
 
-# SIGTERM comes from launchers and from preemption, SIGINT from Ctrl-C, and the others before SLURM's time limit.
-SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+# SIGTERM comes from launchers and from preemption, SIGINT from Ctrl-C, and SIGHUP from a terminal that closes.
+_REQUESTS_TO_LEAVE = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+SIGNALS = (*_REQUESTS_TO_LEAVE, signal.SIGUSR1, signal.SIGUSR2)  # these two come before SLURM's time limit
 _POLL_SECONDS = 0.2
 _SECONDS_TO_SAVE = 120.0
 _ECHO_SECONDS = 0.1  # one Ctrl-C can arrive twice: from the terminal and from a launcher
@@ -68,7 +69,7 @@ class StopFlag:
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
         if not self.signal_number:
             self.signal_number = number
-        if number in (signal.SIGTERM, signal.SIGINT):
+        if number in _REQUESTS_TO_LEAVE:
             self.request_to_leave = signal.Signals(number)
         if number != signal.SIGINT:
             return
@@ -100,7 +101,10 @@ def catch_signals() -> Iterator[StopFlag]:
 
     if may_exit():
         follow_launcher()
-    old_handlers = {number: signal.signal(number, flag.handle) for number in SIGNALS}
+    caught = set(SIGNALS)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # as under nohup
+        caught.remove(signal.SIGHUP)
+    old_handlers = {number: signal.signal(number, flag.handle) for number in caught}
     _active_flag = flag
     try:
         with _watching_from_a_thread(flag):
@@ -152,17 +156,18 @@ def _watch(reader: int, flag: StopFlag) -> None:
 def _say_stopping() -> None:
     if os.environ.get("LOCAL_RANK", "0") == "0":
         # Not through `sys.stderr`, whose lock the stuck main thread may hold.
-        os.write(2, b"\nStopping after this step. Press Ctrl-C again to leave without saving.\n")
+        with suppress(OSError):  # the same Ctrl-C may have ended the reader of a pipe
+            os.write(2, b"\nStopping after this step. Press Ctrl-C again to leave without saving.\n")
 
 
 def request_to_leave() -> signal.Signals | None:
-    """SIGTERM or SIGINT, if this process has received one. The other stop signals only warn of a time limit."""
+    """SIGTERM, SIGINT or SIGHUP, if this process has received one. The others only warn of a time limit."""
     flag = _active_flag
     return flag.request_to_leave if flag else None
 
 
 def raise_in_main_thread(request: signal.Signals) -> None:
-    """Act on a `request_to_leave` without ending the process: raise KeyboardInterrupt, or for SIGTERM SystemExit."""
+    """Act on a `request_to_leave`, but don't end the process: raise KeyboardInterrupt for SIGINT, or SystemExit."""
     flag = _active_flag
     if flag is not None:
         flag.raises_next = True
