@@ -1,6 +1,9 @@
+from pathlib import Path
+
 import pytest
 from support.images import write_folder
-from support.runs import summary, train
+from support.jobs import job
+from support.runs import assert_same_run, saved, summary, tiny_flags, train
 
 import dtrain
 from dtrain.errors import UserError
@@ -44,6 +47,26 @@ def test_a_repaired_image_leaves_the_budget_to_another(data):
     assert list(summary()["bad_samples"]) == [str(data / "val/ant/000.jpg")]
 
 
+@pytest.mark.parametrize(("lost", "step"), [("val", 6), ("train/bee/002.jpg", None), ("", None)])
+def test_a_run_whose_images_vanish_is_saved_and_ends_as_an_unbroken_one_once_they_are_back(data, lost, step):
+    settings = SETTINGS | {"data": data, "batch_size": 4, "cache": "none", "log_every": 1, "val_every": 6}
+    reported = []
+
+    def vanish(report):
+        reported.append(report.step)
+        if report.step == 1:
+            (data / lost).rename("away")
+
+    with pytest.raises(UserError, match=r"Cannot read the image|in a row are unreadable"):
+        train({"callbacks": [vanish]}, **settings)
+    assert (summary()["status"], saved()["step"]) == ("failed", step or reported[-1])
+    assert saved()["progress"]["placed_bad_samples"] == []
+    Path("away").rename(data / lost)
+    train(**settings)
+    train(**settings, out="unbroken")
+    assert_same_run("run", "unbroken")
+
+
 def test_a_loader_counts_each_unreadable_image_once(data):
     damage(data / "val/ant/000.jpg")
     loader = dtrain.Loader(data, 3, train=False, image_size=8, max_bad_samples=1, workers=0, cache="none")
@@ -51,3 +74,13 @@ def test_a_loader_counts_each_unreadable_image_once(data):
     damage(data / "val/cat/002.jpg")
     with pytest.raises(UserError, match="2 images are unreadable"):
         list(loader)
+
+
+@pytest.mark.processes
+def test_all_ranks_save_the_step_before_the_one_in_which_one_meets_an_unreadable_image(data):
+    damage(data / "train/bee/002.jpg")  # the 11th image, so in the third batch
+    words = tiny_flags(**SETTINGS, data=data, batch_size=4, shuffle="none", max_samples=None)
+    with job(2, *words) as ranks:
+        assert sorted(ranks.statuses()) == [1, 2], ranks.said()
+    assert ranks.said().count("Cannot read the image") == 1
+    assert (summary()["status"], saved()["step"]) == ("failed", 2)

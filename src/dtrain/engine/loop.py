@@ -55,7 +55,7 @@ class Loop:
         return self.coordinator.stop_reason
 
     def run(self) -> None:
-        """Train until the run is finished, the ranks agree to stop, or the data cannot be fetched."""
+        """Train until the run is finished, the ranks agree to stop, or the data cannot be read."""
         self._first_step = self.progress.step
         self._has_unsaved_work = not self.plan.is_continued
         if self.progress.step < self.plan.total_steps:
@@ -74,8 +74,9 @@ class Loop:
         except Interrupted:
             pass
         except Exception:
-            # After any other error the ranks may be anywhere, and a step may be half done.
-            if self.coordinator.flags.has_failed and self.progress.step > self._first_step:
+            # All ranks learn of these together. After any other error they may be anywhere, and a step half done.
+            lacks_data = self.coordinator.flags.has_failed or self.progress.bad_samples.is_exceeded
+            if lacks_data and self.progress.step > self._first_step:
                 self.save_before_leaving()
             raise
         self.save_before_leaving()
@@ -105,6 +106,8 @@ class Loop:
         began_at = time.monotonic()
         batch = self.fetch(self.train_stream, self.progress.step)
         assert batch is not None  # in training, every rank has a part of every batch
+        if self.coordinator.flags.has_bad_samples:  # one too many raises here, before the weights learn from a stand-in
+            self.progress.bad_samples.add_from("train", [self.world.merge(batch.bad)])
         if self.progress.step == 0:
             self.reporter.show_samples(batch)
 
@@ -114,8 +117,6 @@ class Loop:
         before_backward = stragglers.note_end_of_forward if stragglers else lambda: None
         self.progress.count_step(self.trainer.step(batch, self.progress.step, before_backward))
 
-        if self.coordinator.flags.has_bad_samples:
-            self.progress.bad_samples.add_from("train", [self.world.merge(batch.bad)])
         if self._report_is_due():
             self._stop_if_diverged()  # this waits for the device, so the window's time covers all its work
         self.progress.curves.add_seconds("speed/step_seconds", time.monotonic() - began_at)

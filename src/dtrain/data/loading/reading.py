@@ -153,11 +153,13 @@ class BadSamples:
 
     Attributes:
         on_found: It is told of each new one, even of one that is too many.
+        is_exceeded: Whether `add_from` has raised.
     """
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.on_found: Callable[[Place], None] = lambda place: None
+        self.is_exceeded = False
         self._found: dict[Place, Unreadable] = {}
 
     @property
@@ -168,32 +170,37 @@ class BadSamples:
     def add_from(self, split: str, reports: Iterable[Mapping[int, Unreadable]]) -> None:
         """Warn of each new image, and raise `UserError` past the budget.
 
+        It then keeps none of `reports`, so its state is still that of a run which has yet to meet them.
+
         Args:
             split: The split that the images are in.
             reports: The `bad` of some of its batches, such as one from each rank.
         """
         met = {Place(split, index): image for report in reports for index, image in report.items()}
-        for place, image in sorted(met.items()):  # the same order, whichever rank met which image
+        met = dict(sorted(met.items()))  # the same order, whichever rank met which image
+        for place, image in met.items():
             if place not in self._found:
                 self.on_found(place)
                 if self.budget:
                     log.warning(f"Skipping the unreadable image {image.where}: {image.reason}")
-            self._found[place] = image
-        self._check_budget()
+        found = self._found | met
+        self._check_budget({image.where: image.reason for image in found.values()})
+        self._found = found
 
-    def _check_budget(self) -> None:
-        known = self.known
-        if known and not self.budget:
+    def _check_budget(self, known: dict[str, str]) -> None:
+        if len(known) <= self.budget:
+            return
+        self.is_exceeded = True
+        if not self.budget:
             where, reason = next(iter(known.items()))
             raise UserError(
                 f"Cannot read the image {where}: {reason}. Replace it, or allow some with --max-bad-samples N. "
                 "`dtrain doctor` lists them all."
             )
-        if len(known) > self.budget:
-            raise UserError(
-                f"{len(known)} images are unreadable, more than --max-bad-samples {self.budget}: "
-                f"{abbreviate(known)}. Replace them, or raise the budget."
-            )
+        raise UserError(
+            f"{len(known)} images are unreadable, more than --max-bad-samples {self.budget}: "
+            f"{abbreviate(known)}. Replace them, or raise the budget."
+        )
 
     def check_again(self, splits: Mapping[str, Source], config: ResolvedConfig, world: World) -> None:
         """Every rank must call this. It forgets the images that can be read now, and notes where the others are.
