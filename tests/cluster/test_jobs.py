@@ -247,11 +247,15 @@ def test_a_cancelled_run_is_saved_and_not_requeued(monkeypatch):
     assert describe([Path("run")])[0]["state"] == "cancelled"
 
 
-def test_a_sweep_that_is_cancelled_in_the_queue_is_shown_so():
+def test_a_sweep_that_is_cancelled_in_the_queue_is_shown_so(monkeypatch):
     submit("--sbatch", "hold", "--sweep", "seed=0,1")
     runs = [Path("run/seed=0"), Path("run/seed=1")]
     assert [row["state"] for row in describe(runs)] == ["queued"] * 2
+    slurm("scancel", job_of(runs[0]))
+    assert [row["state"] for row in describe(runs)] == ["cancelled", "queued"]
     slurm("scancel", job_of(runs[0]).partition("_")[0])
+    assert [row["state"] for row in describe(runs)] == ["cancelled"] * 2
+    monkeypatch.setattr("dtrain.cluster.status.queue_states", lambda jobs: {})  # once SLURM has forgotten the job
     assert [row["state"] for row in describe(runs)] == ["cancelled"] * 2
 
 

@@ -103,12 +103,26 @@ def test_a_job_for_a_finished_run_is_judged_by_its_own_events(
 ):
     monkeypatch.setattr("dtrain.cluster.status.queue_states", lambda jobs: in_queue)
     write_run()
+    Path("run/slurm").mkdir()
+    Path("run/slurm/7_0_log.out").touch()
     earlier = [BY_HAND, failed("an earlier job's")]
     submitted = {"event": "submitted", "job": "7", "local": False, "earlier_events": len(earlier)}
     later = [*events, submitted] if is_quicker_than_submit else [submitted, *events]
     event_log.append(Path("run", run_files.EVENTS), [*earlier, *later])
     (row,) = describe([Path("run")])
     assert (row["state"], row["error"]) == (state, error)
+
+
+@pytest.mark.parametrize(("job", "state"), [("7_1", "cancelled"), ("7_10", "died")])
+def test_a_job_that_has_left_the_queue_without_a_log_was_cancelled(job, state, monkeypatch):
+    monkeypatch.setattr("dtrain.cluster.status.queue_states", lambda jobs: {})
+    Path("slurm").mkdir()
+    Path("slurm/7_10_0_log.out").touch()
+    Path("seed=0").mkdir()
+    run_files.record(Path("seed=0"), "submitted", job=job, local=False, earlier_events=0)
+    (row,) = describe([Path("seed=0")])
+    assert row["state"] == state
+    assert ("log" in row["error"]) == (state == "died")
 
 
 @pytest.mark.parametrize(("error_age", "state"), [(60, "finished"), (-60, "failed")])

@@ -138,10 +138,18 @@ def _state(run: _Run, queue: dict[str, str] | None) -> str:
     if recorded != "running":
         return recorded
     if run.job and queue is not None:  # its job has left the queue
-        return "died"
+        return "cancelled" if _has_never_started(run) else "died"
     if not run.summary or not run.job_has_begun or _may_be_running_elsewhere(run.summary):
         return "unknown"
     return "died"
+
+
+def _has_never_started(run: _Run) -> bool:
+    """SLURM opens a job's log as it starts the job. The logs of a sweep are beside its runs."""
+    if run.job_has_begun or run.is_local:
+        return False
+    folder = run.folder.resolve()
+    return not any(any(root.glob(f"slurm/{run.job}_*_log.out")) for root in (folder, folder.parent))
 
 
 def _may_be_running_elsewhere(summary: dict[str, Any]) -> bool:
@@ -159,6 +167,8 @@ def _row(run: _Run, state: str) -> Row:
     error = run.job_error
     if not error and run.job_has_begun:
         error = summary.get("error")
+    if not error and state == "cancelled" and _has_never_started(run):
+        error = "its job left the queue without starting"
     if not error and state == "died" and not run.job_has_begun:
         error = "its job ended before it began to train; see the job's log"
     if not error and state == "died":
