@@ -61,7 +61,19 @@ def test_the_checkpoints_size_is_that_of_the_file(dry_run, settings):
     said = dry_run(**settings)
     main.run(tiny_flags(**settings))
     assert size_after("Checkpoint:", said) == pytest.approx(Path("run/checkpoints/last.pt").stat().st_size, rel=0.05)
-    assert "It continues run, from step 1." in dry_run(**settings)
+
+
+def test_a_stored_run_is_said_to_continue_only_if_it_has_steps_left(dry_run):
+    settings = {"schedule": "constant", "warmup_steps": 0}
+    train(steps=2, **settings)
+    finished, longer = dry_run(steps=2, **settings), dry_run(steps=3, **settings)
+    assert "already finished" in finished and "continues" not in finished and "command trains" not in finished
+    assert "It continues run, from step 2." in longer and "command trains" in longer
+
+    stalling = {"model": f"{NETS}:plain", "lr": 1e-30, "val_every": 1, "out": "stalled"}
+    assert train(patience=1, **stalling).steps_now == 2
+    assert "already finished" in dry_run(patience=1, **stalling)
+    assert "It continues stalled, from step 2." in dry_run(patience=2, **stalling)
 
 
 def test_a_mistake_is_found_without_building_the_model(dry_run):

@@ -84,9 +84,7 @@ def try_for_later(
 
 
 def _planned(trial: Trial) -> PlannedRun:
-    stored = trial.stored
-    is_finished = stored is not None and stored.has_ended and stored.header["step"] == trial.plan.total_steps
-    return PlannedRun(trial.folder, trial.command, is_finished)
+    return PlannedRun(trial.folder, trial.command, trial.is_finished)
 
 
 def _root_folder(base: Config, runs: dict[str, PlannedRun]) -> Path:

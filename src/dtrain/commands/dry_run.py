@@ -32,6 +32,7 @@ from dtrain.runs.folder import StoredRun
 from dtrain.runs.lookup import Lookup
 from dtrain.runs.parts import Objects, refuse_settings_without_effect
 from dtrain.runs.plan import Plan, make_plan
+from dtrain.runs.settings import has_other_length
 from dtrain.runtime import user_code
 from dtrain.runtime.logs import configure_logging, log
 
@@ -45,6 +46,16 @@ class Trial(NamedTuple):
     stored: StoredRun | None  # the run that it would continue, as far as can be told without reading the images
     folder: Path
 
+    @property
+    def is_finished(self) -> bool:
+        """Whether the stored run leaves this command nothing to train."""
+        if not (self.stored and self.stored.has_ended):
+            return False
+        header = self.stored.header
+        has_other_patience = header["config"].get("patience") != self.plan.config.patience
+        may_go_further = has_other_patience or has_other_length(header, self.command)
+        return header["step"] >= self.plan.total_steps or not may_go_further
+
 
 def dry_run(command: Config) -> None:
     """Print the lines that would open the run, and what it needs. Under a launcher, rank 0 speaks for all."""
@@ -57,7 +68,8 @@ def dry_run(command: Config) -> None:
     for line in describe(trial, place.size, uses_gpu(command.device)):
         log.info(line)
     log.info(f"Cache: {cache_of(trial.plan, nodes=1).description}")
-    log.info("This was a dry run. Without --dry-run, the same command trains.")
+    outcome = "has nothing to train" if trial.is_finished else "trains"
+    log.info(f"This was a dry run. Without --dry-run, the same command {outcome}.")
 
 
 def try_out(command: Config, ranks: int, places: list[Path] | None = None, on_meta: bool = True) -> Trial:
@@ -126,7 +138,9 @@ def describe(trial: Trial, ranks: int, on_gpus: bool) -> list[str]:
         f"Memory of each {rank}: {_describe_memory(trial, ranks)}",
         f"Checkpoint: {_describe_checkpoint(trial.plan)}",
     ]
-    if trial.stored:
+    if trial.is_finished:
+        lines.append(f"The run in {trial.folder} has already finished. --fresh trains it again.")
+    elif trial.stored:
         lines.append(f"It continues {trial.folder}, from step {trial.stored.header['step']:,}.")
     return lines
 
