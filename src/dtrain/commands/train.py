@@ -25,6 +25,7 @@ from dtrain.runs.lookup import Lookup
 from dtrain.runs.own_inputs import refuse_to_replace
 from dtrain.runs.parts import refuse_settings_without_effect, restoring_rates, restoring_trainable, take_objects
 from dtrain.runs.plan import make_plan
+from dtrain.runtime.console import outliving_console
 from dtrain.runtime.logs import LogFile, configure_logging
 from dtrain.runtime.signals import catch_signals
 
@@ -85,8 +86,8 @@ def train(
     }
     config, objects = take_objects(config or Config(), given, metric, callbacks)
     started_at = time.monotonic()
-    # `cleanup` is the outermost, so that the folder stays locked until `launch` has recorded a failure there.
-    with ExitStack() as cleanup, catch_signals() as signals, launch(config) as (world, watchdog):
+    # `cleanup` is outside `launch`, so that the folder stays locked until that has recorded a failure there.
+    with outliving_console(), ExitStack() as cleanup, catch_signals() as signals, launch(config) as (world, watchdog):
         configure_logging(world.rank, "stdout")
         log_file = cleanup.enter_context(closing(LogFile()))
         cleanup.enter_context(restoring_trainable(objects.by_setting.get("model")))
