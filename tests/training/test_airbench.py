@@ -132,3 +132,9 @@ def test_the_alternating_flip_is_the_same_under_any_cache_ranks_or_workers(photo
     loader.set_epoch(1)
     assert_same_batches([list(batch) for batch in loader], expected)
     loader.close()
+
+
+def test_normalized_muon_has_a_default_rate_at_which_it_learns():
+    settings = SMALL | {"max_samples": 480}
+    default, adams = (train(**settings | {"lr": lr, "out": f"lr-{lr}"}).val["loss"] for lr in (None, 0.001))
+    assert default < adams - 0.1

@@ -309,7 +309,10 @@ class OptimConfig:
         "sgd", "sgd, adamw, lamb, muon, normalized-muon, timm/NAME or file.py:function", common=True
     )
     lr: float | None = setting(
-        None, "the peak learning rate (0.1 for sgd, otherwise 0.001; finetune fits it to the batch)", common=True, low=0
+        None,
+        "the peak learning rate (0.1 for sgd and normalized-muon, otherwise 0.001; finetune fits it to the batch)",
+        common=True,
+        low=0,
     )
     lr_batch_size: int | None = setting(
         None, "the batch size that --lr is meant for; the rate is scaled to --batch-size", low=1

@@ -45,7 +45,7 @@ def resolve(
 
     defaults = {
         "shuffle": config.shuffle or default_shuffle(source, config),
-        "lr": 0.1 if config.optimizer == "sgd" else 1e-3,
+        "lr": 0.1 if config.optimizer in ("sgd", "normalized-muon") else 1e-3,
         "pretrained": names.pretrained_of(config),
         "loss": task.loss_names[0],
         "best_by": task.default_best_by,
