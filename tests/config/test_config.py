@@ -22,8 +22,6 @@ def test_keywords_override_the_recipe_which_overrides_the_defaults():
     assert Config(recipe="r.toml", model="resnet18").model_args == {}
     assert Config(recipe="r.toml", model_args=["depth=2"]).model_args == {"width": 4, "depth": 2}
     assert Config(recipe="r.toml", lr="none").lr is None
-    assert Config(recipe="r.toml", model_args=["none"]).model_args == {}
-    assert Config(recipe="cifar10-quick", model_args=["none"]).overridden(seed=1).model_args == {}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])

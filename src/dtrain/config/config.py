@@ -162,7 +162,7 @@ def _override(recipe: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
             kept.pop(field.name, None)
     if "model" in given and given["model"] != recipe.get("model"):
         kept.pop("model_args", None)
-    if "model_args" in kept and given.get("model_args"):  # empty ones, as from `none`, unset the recipe's
+    if "model_args" in kept and "model_args" in given:
         given = given | {"model_args": kept["model_args"] | given["model_args"]}
     return kept | given
 

@@ -145,8 +145,6 @@ def _checked_value(field: dataclasses.Field[Any], value: Any) -> Any:
         return None
     if field.default == () and _means_unset(field, value):
         return ()
-    if field.default_factory is dict and _means_unset(field, value):
-        return {}
 
     parse = field.metadata["parse"]
     value = parse(value) if parse else convert(plain_type(field), value)
