@@ -76,6 +76,10 @@ def test_the_fitted_run_fills_its_batches_and_draws_a_curve(samples, val_samples
     assert fitted["warmup_steps"] < steps
 
 
+def test_adapters_learn_at_one_rate():
+    assert (FineTuningConfig().layer_decay, FineTuningConfig(lora=8).layer_decay) == (0.8, 1)
+
+
 def test_what_the_user_gives_is_not_fitted():
     config = FineTuningConfig(batch_size=8, lr=0.1, steps=7, warmup_epochs=1, val_every=2)
     assert fitting.for_fine_tuning(config, 1000, 100) == {}

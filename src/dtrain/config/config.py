@@ -137,7 +137,7 @@ class FineTuningConfig(Config):
 
 
 def _without_clashes(recipe: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """A built-in recipe, less its choice of backbone and rate where the user's weights or optimizer replace those."""
+    """A built-in recipe, less its choice of backbone and rates where the user's flags make those unsuitable."""
     dropped = set()
     if recipe.get("pretrained") and (isinstance(given.get("pretrained"), str) or given.get("resume_from")):
         dropped |= {"model", "pretrained"}  # those weights know their model
@@ -145,6 +145,8 @@ def _without_clashes(recipe: dict[str, Any], given: dict[str, Any]) -> dict[str,
         dropped.add("pretrained")
     if recipe.get("backbone_lr_scale") == "auto" and given.get("optimizer") in ("sgd", "lamb"):
         dropped.add("backbone_lr_scale")
+    if given.get("lora") and recipe.get("probe"):  # adapters spoil no layer, and learn at one rate
+        dropped.add("layer_decay")
     return {name: value for name, value in recipe.items() if name not in dropped}
 
 
