@@ -54,7 +54,9 @@ def test_ranks_that_were_told_to_stop_save_even_if_torchrun_leaves_first():
     with started(2, *tiny_flags(callback="own.py:leave")) as torchrun:
         wait_until(Path("run/log.txt").exists)
         ranks = torchrun.children()
-        wait_until(lambda: not any(map(is_alive, ranks)))
+        wait_until(lambda: summary().get("status") == "interrupted" or not any(map(is_alive, ranks)))
+        for rank in filter(is_alive, ranks):  # as forks they hold torchrun's store open, and would wait for its answer
+            rank.kill()
         assert summary()["status"] == "interrupted", torchrun.stderr()
     assert saved()["step"] == 3
 

@@ -26,6 +26,7 @@ SMALLER = {
     "resnet50": {"width_per_group": 2},
     "timm/resnet50": {"layers": [1, 1, 1, 1], "channels": [8, 8, 8, 8]},
     "timm/resnet18": {"channels": [8, 8, 8, 8]},
+    "timm/vit_small_patch14_dinov2.lvd142m": {"depth": 1, "embed_dim": 24, "patch_size": 16},
     "timm/deit_small_patch16_224": {"depth": 2, "embed_dim": 48},
 }
 
@@ -73,6 +74,7 @@ def test_a_recipe_loads_steps_validates_and_saves_without_waiting(recipe, photos
         settings |= {"data": small_images}
     else:
         settings |= {"data": photos, "image_size": 48, "eval_image_size": 48, "pretrained": False}
+        settings |= {"freeze_backbone": False, "val_every": None}  # the weights are random, and 3 steps are few
     if "start_image_size" in own:
         settings |= {"start_image_size": min(32, own["start_image_size"]), "resize_span": (0.3, 0.3)}
     if "ema" in own:

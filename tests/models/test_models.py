@@ -40,7 +40,7 @@ def test_torchvisions_weights_bring_their_preprocessing_and_get_a_new_head(tmp_p
     original = torchvision.models.mobilenet_v2().state_dict()
     torch.save(original, cache / Path(torchvision.models.MobileNet_V2_Weights.DEFAULT.url).name)
 
-    train(model="mobilenet_v2", pretrained=True, freeze_backbone=True, **ONE_STEP)
+    train(model="mobilenet_v2", pretrained=True, freeze_backbone=True, optimizer="sgd", **ONE_STEP)
 
     state = saved()
     assert "New head: classifier.1.weight" in capsys.readouterr().out

@@ -142,3 +142,11 @@ def test_a_parents_head_for_another_quantity_is_fitted_anew():
     probe({"model": colour_model(1), "data": prices}, out="prices")
     parts = {"model": colour_model(1), "data": shares}
     assert runs.train(parts, pretrained="prices", steps=1).best["mae"] < 0.01
+
+
+def test_batch_norm_keeps_the_statistics_that_the_head_was_fitted_to():
+    runs.train(out="parent")
+    runs.train(model=None, pretrained="parent", steps=2)
+    before, after = saved("parent", "best.pt")["model"], saved()["model"]
+    assert torch.equal(after["body.1.running_mean"], before["body.1.running_mean"])
+    assert not torch.equal(after["body.1.weight"], before["body.1.weight"])

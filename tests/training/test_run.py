@@ -356,7 +356,7 @@ NARROWER = {
     "resnet9": {"width": 4},
     "resnet50": {"width_per_group": 2},
     "timm/resnet50": {"layers": [1, 1, 1, 1], "channels": [8, 8, 8, 8]},
-    "timm/resnet18.a1_in1k": {"channels": [8, 8, 8, 8]},
+    "timm/vit_small_patch14_dinov2.lvd142m": {"depth": 1, "embed_dim": 24, "patch_size": 16},
     "timm/deit_small_patch16_224": {"depth": 2, "embed_dim": 48},
 }
 
@@ -366,6 +366,7 @@ NARROWER = {
 def test_every_recipe_runs(recipe):
     settings = {"data": "fake", "max_samples": 4, "batch_size": 4, "steps": 2, "image_size": 32, "eval_image_size": 32}
     settings |= {"start_image_size": 24 if recipe == "resnet50-fast" else None, "pretrained": False, "keep_last": 1}
+    settings["freeze_backbone"] = False  # the weights are random
     settings["lr"] = 1e-3  # the rates for a batch of a thousand make so narrow a model overflow
     model = dtrain.Config(recipe=recipe).model
     if recipe != "resnet18":

@@ -104,7 +104,7 @@ def _losses_on_noise(plan: Plan, device: torch.device, steps: list[int]) -> list
             plan.own_modules.without_trace(),
             torch.set_grad_enabled(bool(plan.parts.train_step)),
         ):
-            set_training(model, config.is_partly_frozen)
+            set_training(model, config)
             loss = train_step_of(plan)(model, noise_batch(plan, _SAMPLES, step, device))["loss"]
             losses.append([step, loss.float().mean().item()])
     return losses

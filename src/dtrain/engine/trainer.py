@@ -232,7 +232,7 @@ class Trainer:
             self.ema.model.load_state_dict(self.model.state_dict())
 
     def set_training(self) -> None:
-        set_training(self.model, self._config.is_partly_frozen)
+        set_training(self.model, self._config)
 
     def warm_up_ddp(self, step: int) -> None:
         """Every rank must call this. It runs a backward pass on noise, and throws the result away.

@@ -77,12 +77,12 @@ def _alone_and_without_trace(plan: Plan, module: StepModule) -> Iterator[None]:
             yield
         finally:
             module.zero_grad()
-            set_training(plan.model, plan.config.is_partly_frozen)
+            set_training(plan.model, plan.config)
 
 
 def _set_training_alone(plan: Plan) -> None:
     """Training mode, except for synchronized norms. They would wait for a rank that has run out of memory."""
-    set_training(plan.model, plan.config.is_partly_frozen)
+    set_training(plan.model, plan.config)
     for layer in plan.model.modules():
         if isinstance(layer, nn.SyncBatchNorm):
             layer.eval()

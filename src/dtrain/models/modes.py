@@ -3,19 +3,23 @@
 import torch
 from torch import nn
 
+from dtrain.config import ModelConfig
+
 BatchNorm = nn.modules.batchnorm._BatchNorm  # the base class of BatchNorm1d, 2d and 3d, and of SyncBatchNorm
 
 
-def set_training(model: nn.Module, frozen_backbone: bool) -> None:
-    """Put the model in training mode, except for its frozen batch norms if the run freezes any of the backbone.
+def set_training(model: nn.Module, config: ModelConfig) -> None:
+    """Put the model in training mode, except for the batch norms that are to keep their statistics.
 
     Running statistics are buffers, not parameters, so `requires_grad=False` does not stop them from changing.
-    Only evaluation mode does.
+    Only evaluation mode does. After a probe all are kept: the head was fitted to the features that they give, and
+    a few samples on each rank would give others.
     """
     model.train()
-    if frozen_backbone:
-        for module in model.modules():
-            if isinstance(module, BatchNorm) and not any(one.requires_grad for one in module.parameters()):
+    for module in model.modules():
+        if isinstance(module, BatchNorm):
+            is_frozen = config.is_partly_frozen and not any(one.requires_grad for one in module.parameters())
+            if is_frozen or config.probe:
                 module.eval()
 
 

@@ -30,13 +30,13 @@ def automatic_scale(model: nn.Module, weights: Sequence[nn.Parameter], head_is_f
     if not sizes:
         return 1.0
     typical_size = float(f"{statistics.median(sizes):.3g}")  # rounded, so that ranks on unlike hardware agree
-    is_batch_normalised = _mostly_has_batch_norm(model)
+    is_batch_normalised = _mostly_has_batch_norm(model) and not head_is_fitted  # which fixes its statistics
     scale = typical_size * (_WITH_BATCH_NORM if is_batch_normalised else _WITH_OTHER_NORMS)
     if head_is_fitted:
         scale *= _AFTER_A_PROBE
     log.info(
         f"--backbone-lr-scale auto is {scale:.2g}, for weights of about {typical_size:.2g} "
-        f"{'with' if is_batch_normalised else 'without'} batch norm."
+        f"{'with' if is_batch_normalised else 'without'} batch statistics."
     )
     return scale
 

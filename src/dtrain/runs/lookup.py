@@ -186,8 +186,12 @@ class Lookup:
     def _is_named(self, candidate: _Candidate) -> bool:
         return bool(self.command.out) or candidate.run.is_restarting
 
+    def _command_beside(self, run: StoredRun) -> Config:
+        """A run that has not recorded its command is known by its values alone, and no recipe was implied in those."""
+        return self.command if run.header["given_is_known"] else Config(**self.command.keywords())
+
     def _compare_settings_and_text(self, candidate: _Candidate) -> list[str]:
-        header, command = candidate.run.header, self.command
+        header, command = candidate.run.header, self._command_beside(candidate.run)
         if header["given_is_known"] and command.recipe not in (None, header["recipe"], *recipe_names()):
             return [f"--recipe {command.recipe}, which does not exist"]
         names = [name for name in settings.differing(header, command) if not settings.may_yet_agree(name, command)]
@@ -226,15 +230,15 @@ class Lookup:
 
     def _compare_decided_settings(self, candidate: _Candidate) -> list[str]:
         """Those that the stored run was given, or may have been, and that this command leaves to dtrain."""
-        header = candidate.run.header
-        names = settings.differing(header, self.command)
+        header, command = candidate.run.header, self._command_beside(candidate.run)
+        names = settings.differing(header, command)
         if not names:
             return []
         dataset = self.data_for(candidate.run)
         world = self._world if self._start and header["given_is_known"] else None
-        weights = None if "pretrained" in candidate.outdated_parents else trained.find_weights(self.command)
+        weights = None if "pretrained" in candidate.outdated_parents else trained.find_weights(command)
         with quiet():
-            command = self.command.overridden(has_deep_images=candidate.config.has_deep_images)
+            command = command.overridden(has_deep_images=candidate.config.has_deep_images)
             today = resolve_new_run(command, dataset, weights, self._objects, world)
         return [settings.in_words(name, header, today) for name in settings.unequal(names, header, today)]
 

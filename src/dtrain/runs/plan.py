@@ -255,7 +255,7 @@ def _build_model(
 def _prepare_model(model: nn.Module, head: set[str], config: ResolvedConfig, world: World) -> None:
     freeze(model, head, config)
     if config.sync_bn and world.device.type == "cuda":
-        set_training(model, config.is_partly_frozen)  # which shows the norms that are frozen
+        set_training(model, config)  # which shows the norms that are frozen
         synchronize_batch_norms(model)
     elif config.sync_bn and world.size > 1:
         log.warning("--sync-bn needs CUDA. On the CPU each rank keeps its own batch statistics.")
