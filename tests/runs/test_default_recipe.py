@@ -222,3 +222,15 @@ def test_a_transformer_from_python_takes_the_runs_size_and_its_random_head_makes
     config = Config(data=photos, steps=1, image_size=48)
     assert dtrain.train(config, model=with_new_head()).model.pos_embed.shape[1] == 1 + 3 * 3
     assert dtrain.train(config, model=with_new_head()).steps_now == 0
+
+
+def test_a_run_that_began_when_no_recipe_was_implied_continues_without_it(tmp_path, monkeypatch):
+    data = write_folder(tmp_path / "photos", 6, size=(16, 16))
+    config = Config(data=data, steps=3)
+    with monkeypatch.context() as earlier:
+        earlier.setattr("dtrain.runs.resolve._implies_fine_tuning", lambda *_: False)
+        unbroken = dtrain.train(config.overridden(out="unbroken"))
+        stopped = dtrain.train(config.overridden(time_budget=1e-3))
+    continued = dtrain.train(config)
+    assert (stopped.status, continued.out, continued.status) == ("interrupted", stopped.out, "finished")
+    torch.testing.assert_close(continued.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0)
