@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from support.consoles import print_to
 from support.runs import saved, started, summary, tiny_flags
 
 pytestmark = pytest.mark.processes
@@ -20,13 +21,6 @@ def lose_console(report):
         print("to nobody", file=sys.stderr)
         signal.raise_signal({number})
 """
-
-
-def print_to(open_console):
-    reader, writer = open_console()
-    os.environ["READER"] = str(reader)
-    os.dup2(writer, 1)
-    os.dup2(writer, 2)
 
 
 @pytest.mark.parametrize(

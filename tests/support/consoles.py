@@ -1,0 +1,10 @@
+"""Consoles for a process that `started` forks. It cannot import a test's own module."""
+
+import os
+
+
+def print_to(open_console):
+    reader, writer = open_console()
+    os.environ["READER"] = str(reader)
+    os.dup2(writer, 1)
+    os.dup2(writer, 2)
