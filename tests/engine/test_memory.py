@@ -83,9 +83,23 @@ def bytes_of_all_tensors():
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-def test_the_search_holds_as_much_as_a_step_with_moments_an_average_and_added_up_gradients():
+@pytest.fixture
+def without_collections():
+    """A collection may come at any time or much too late, so a GPU's memory must not wait for one."""
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def wide_net():
     model = conv_net()
     model[-1] = nn.Sequential(nn.Linear(24, 2000), nn.Linear(2000, 1000), nn.Linear(1000, 10))
+    return model
+
+
+def test_the_search_holds_as_much_as_a_step_with_moments_an_average_and_added_up_gradients(without_collections):
+    model = wide_net()
     weights = sum(parameter.nbytes for parameter in model.parameters())
     held = []
 
@@ -94,13 +108,23 @@ def test_the_search_holds_as_much_as_a_step_with_moments_an_average_and_added_up
             held.append(bytes_of_all_tensors())
         return len(features) <= 19
 
-    gc.collect()
     before = bytes_of_all_tensors() - weights
     with with_memory(fits):
         train(model, micro_batch_size="auto", optimizer="adamw", lr=1e-3, ema=0.9, steps=2)
     _, in_the_search, *_, in_the_last_step = ((total - before) / weights for total in held)
     assert in_the_search == pytest.approx(5, abs=0.2)  # the weights, their average, two moments and the gradients
     assert in_the_last_step == pytest.approx(5, abs=0.2)
+
+
+def test_validations_and_saves_leave_no_copy_of_the_weights_behind(without_collections):
+    model = wide_net()
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    before = bytes_of_all_tensors() - weights
+    held = []
+    callbacks = [lambda report: held.append(bytes_of_all_tensors())]
+    train(model, {"callbacks": callbacks}, lr=1e-3, ema=0.9, steps=8, val_every=1, checkpoint_every=1)
+    # The weights, their average and the momentum; the same in a save under way; and the callback's own weights.
+    assert (max(held) - before) / weights < 7.5
 
 
 def test_running_out_later_gives_a_cure_that_works():

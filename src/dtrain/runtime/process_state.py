@@ -66,31 +66,32 @@ def without_trace(*holders: Any, for_backward: bool = False) -> Iterator[None]:
     # A lazy layer takes its final form in its first pass, which must last.
     originals = {id(part): (part, dict(vars(part))) for part in parts if not isinstance(part, LazyModuleMixin)}
     tensors: dict[int, Tensor] = {}  # so that tied weights stay tied
-
-    def copied(value: Any) -> Any:
-        if isinstance(value, Tensor) and not (for_backward and value.requires_grad):
-            if id(value) not in tensors:
-                tensors[id(value)] = copy_of(value)
-            return tensors[id(value)]
-        if isinstance(value, torch.Generator):
-            return value.clone_state()
-        if isinstance(value, random.Random | np.random.Generator | np.random.RandomState | np.ndarray | set):
-            return copy.deepcopy(value)
-        if isinstance(value, dict | list | deque):
-            container = copy.copy(value)
-            for place, item in value.items() if isinstance(value, dict) else enumerate(value):
-                container[place] = copied(item)
-            return container
-        return value
-
     try:
         for part, attributes in originals.values():
-            vars(part).update(copied(attributes))
+            vars(part).update(_copied(attributes, tensors, for_backward))
         yield
     finally:
         for part, attributes in originals.values():
             vars(part).clear()
             vars(part).update(attributes)
+
+
+def _copied(value: Any, tensors: dict[int, Tensor], for_backward: bool) -> Any:
+    """As a nested function this would be a reference cycle, and the copies would stay on the GPU until a collection."""
+    if isinstance(value, Tensor) and not (for_backward and value.requires_grad):
+        if id(value) not in tensors:
+            tensors[id(value)] = copy_of(value)
+        return tensors[id(value)]
+    if isinstance(value, torch.Generator):
+        return value.clone_state()
+    if isinstance(value, random.Random | np.random.Generator | np.random.RandomState | np.ndarray | set):
+        return copy.deepcopy(value)
+    if isinstance(value, dict | list | deque):
+        container = copy.copy(value)
+        for place, item in value.items() if isinstance(value, dict) else enumerate(value):
+            container[place] = _copied(item, tensors, for_backward)
+        return container
+    return value
 
 
 def copy_of(tensor: Tensor) -> Tensor:
