@@ -13,7 +13,9 @@ import os
 import runpy
 import signal
 import sys
+import time
 from contextlib import suppress
+from pathlib import Path
 
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(
@@ -92,12 +94,25 @@ def _run_as_python_would(words):
         runpy.run_path(words[0], run_name="__main__")
 
 
+def _wait_for_the_last_fork():
+    """A thread of torchrun looks up the name of each rank that connects to its store, under a lock of the C library.
+
+    A rank that was forked just then would inherit the lock, taken for ever.
+    """
+    all_forked = Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parents[1] / "all-forked"  # each attempt has its folder
+    if int(os.environ["LOCAL_RANK"]) == int(os.environ["LOCAL_WORLD_SIZE"]) - 1:
+        all_forked.touch()
+    while not all_forked.exists():
+        time.sleep(0.01)
+
+
 def _be_torchruns_rank(words):
     # A fork inherits torchrun's own signal handlers, which a new interpreter would not have.
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.modules["torch.multiprocessing"]._prctl_pr_set_pdeathsig(0)  # nor is it sent SIGINT when torchrun dies
+    _wait_for_the_last_fork()
     try:
         _run_as_python_would(words)
     except SystemExit as leaving:
