@@ -65,6 +65,7 @@ def test_torchrun_lets_every_flag_through(name, capsys):
         (["train", "."], r"give --data \.\."),
         (["--model", "resnet-18"], "Did you mean resnet18"),
         (["--model", "timm/resnet_18"], "Did you mean timm/resnet18"),
+        (["--model", "timm/resnet18.a1", "--no-pretrained"], "It has: resnet18.a1_in1k"),
         (["--optimizer", "adam"], "Did you mean adamw"),
         (["--data", "cifar-10"], "Did you mean cifar10"),
         (["eval"], "Name a run's folder"),

@@ -9,7 +9,6 @@ In every function `outputs` is the width of the last layer, and `shape` is one i
 `--model-args` go to the constructor as keywords, and replace the optional ones that dtrain chooses.
 """
 
-import importlib.util
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -22,7 +21,7 @@ from torch import Tensor, nn
 
 from dtrain.config import ModelConfig, ResolvedConfig
 from dtrain.config.values import height_width
-from dtrain.errors import UserError, did_you_mean, require
+from dtrain.errors import UserError, did_you_mean
 from dtrain.models import hub
 from dtrain.models.adapters import merge_adapters
 from dtrain.models.checkpointing import remove_checkpointing
@@ -33,7 +32,7 @@ from dtrain.models.head_and_stem import adapt_stem, head_names, set_eval_flip
 from dtrain.models.hub import names
 from dtrain.models.loading import check_same_blocks, load_what_fits
 from dtrain.models.resnet9 import ResNet9
-from dtrain.models.weights import Weights, check_timm_name
+from dtrain.models.weights import Weights, timm_cfg
 from dtrain.runtime import user_code
 from dtrain.runtime.logs import log, slow_call
 
@@ -43,14 +42,14 @@ def check_name(name: str) -> None:
     if names.is_repository(name) or user_code.split_reference(name):  # a trained run may have outlived its repository
         return
     if name.startswith("timm/"):
-        check_timm_name(name.removeprefix("timm/"))
+        timm_cfg(name.removeprefix("timm/"))
         return
     known = [*names.OWN_MODELS, *torchvision.models.list_models(torchvision.models)]
     if name in known:
         return
-    hint = did_you_mean(name, known)
-    if importlib.util.find_spec("timm") and require("timm", "--model").is_model(name):
-        hint = f" Did you mean timm/{name}?"
+    import timm
+
+    hint = f" Did you mean timm/{name}?" if timm.is_model(name) else did_you_mean(name, known)
     raise UserError(
         f"--model {name} is unknown.{hint} "
         "It takes a torchvision name, resnet9, airbench, timm/NAME, hf/OWNER/NAME, a model's folder or "
@@ -170,11 +169,12 @@ def timm_model(
     If the run has images of several sizes, a ViT is built to resample its position embedding for each. `source` is a
     `pretrained_cfg` that holds weights to take in place of the download.
     """
-    timm = require("timm", f"--model timm/{name}")
+    import timm
+
     channels, height, width = shape
     keywords = {"model_name": name, "pretrained": pretrained, "num_classes": outputs, "in_chans": channels}
     architecture = name.partition(".")[0]  # what follows a dot is the tag of a set of weights
-    if getattr(timm.get_pretrained_cfg(architecture), "fixed_input_size", False):
+    if getattr(timm_cfg(architecture), "fixed_input_size", False):
         keywords["img_size"] = (height, width)
     if config.drop_path:
         keywords["drop_path_rate"] = config.drop_path

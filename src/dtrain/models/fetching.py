@@ -9,11 +9,11 @@ import torchvision
 
 from dtrain.config import Config
 from dtrain.distributed.world import World
-from dtrain.errors import UserError, require
+from dtrain.errors import UserError
 from dtrain.models import hub
 from dtrain.models.hub import names
 from dtrain.models.hub.repository import Repository, from_hub
-from dtrain.models.weights import published
+from dtrain.models.weights import published, timm_cfg
 from dtrain.runtime.logs import slow_call
 
 
@@ -48,8 +48,10 @@ def _fetch(name: str, variant: bool | str) -> None:
     weights = published(name, variant)
     if name.startswith("timm/"):
         if timm_weights_file(weights.name) is None:
+            import timm
+
             with explain_failed_download(name), slow_call(f"Fetching {name}"):
-                require("timm", name).create_model(weights.name, pretrained=True)
+                timm.create_model(weights.name, pretrained=True)
         return
     url = torchvision.models.get_model_weights(name)[weights.name].url
     with explain_failed_download(name), slow_call(f"Fetching {name}"):
@@ -61,7 +63,7 @@ def timm_weights_file(name: str) -> Path | None:
 
     timm itself would ask the hub for a newer upload at every start, from every rank.
     """
-    source = require("timm", f"--model timm/{name}").get_pretrained_cfg(name)
+    source = timm_cfg(name)
     if not source.hf_hub_id or source.hf_hub_filename or source.file:
         return None
     repository, _, revision = source.hf_hub_id.partition("@")

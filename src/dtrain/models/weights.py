@@ -7,7 +7,7 @@ from typing import Any
 import torchvision
 from torch import Tensor
 
-from dtrain.errors import UserError, abbreviate, did_you_mean, require
+from dtrain.errors import UserError, abbreviate, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -85,17 +85,9 @@ def _from_torchvision(model: str, variant: bool | str) -> Weights:
 
 
 def _from_timm(name: str) -> Weights:
-    timm = require("timm", f"--model timm/{name}")
-    check_timm_name(name)
-    try:
-        pretrained_cfg = timm.get_pretrained_cfg(name, allow_unregistered=False)
-    except RuntimeError:  # timm knows the architecture, but not the tag after the dot
-        pretrained_cfg = None
+    pretrained_cfg = timm_cfg(name)
     if pretrained_cfg is None or not pretrained_cfg.has_weights:
-        architecture = name.partition(".")[0]
-        available = abbreviate(timm.list_pretrained(architecture)) or "none for this model"
-        raise UserError(f"timm has no weights for {name}. It has: {available}. --no-pretrained needs none.")
-
+        raise UserError(f"timm has no weights for {name}. It has: {_timm_tags(name)}. --no-pretrained needs none.")
     return from_timm_cfg(name, pretrained_cfg.to_dict())
 
 
@@ -136,11 +128,7 @@ def of_architecture(model: str, file_hash: str) -> Weights | None:
     """
     if model.startswith("timm/"):
         name = model.removeprefix("timm/")
-        check_timm_name(name)
-        try:
-            pretrained_cfg = require("timm", f"--model {model}").get_pretrained_cfg(name)
-        except RuntimeError as error:
-            raise UserError(f"--model {model}: {error} Check what follows the dot.") from None
+        pretrained_cfg = timm_cfg(name)
         return from_timm_cfg(name, pretrained_cfg.to_dict()) if pretrained_cfg else None
     if model not in torchvision.models.list_models(torchvision.models):
         return None
@@ -151,9 +139,20 @@ def of_architecture(model: str, file_hash: str) -> Weights | None:
     return _from_torchvision(model, True)
 
 
-def check_timm_name(name: str) -> None:
-    """Refuse a name that timm does not know. `name` is what follows `timm/` in `--model`."""
-    timm = require("timm", f"--model timm/{name}")
+def timm_cfg(name: str) -> Any:
+    """timm's `PretrainedCfg` for `--model timm/NAME`, or None if it has none. It refuses an unknown name or tag."""
+    import timm  # it takes a while, and many runs need none of it
+
     if not timm.is_model(name):
         hint = did_you_mean(f"timm/{name}", (f"timm/{other}" for other in timm.list_models()))
         raise UserError(f"--model timm/{name}: timm has no such model.{hint}")
+    try:
+        return timm.get_pretrained_cfg(name)
+    except RuntimeError:  # timm knows the architecture, but not the tag after the dot
+        raise UserError(f"timm has no weights for {name}. It has: {_timm_tags(name)}.") from None
+
+
+def _timm_tags(name: str) -> str:
+    import timm
+
+    return abbreviate(timm.list_pretrained(name.partition(".")[0])) or "none for this model"

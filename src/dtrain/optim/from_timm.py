@@ -5,7 +5,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from dtrain.config import OptimConfig
-from dtrain.errors import UserError, did_you_mean, require
+from dtrain.errors import UserError, did_you_mean
 from dtrain.runtime.logs import log
 
 PREFIX = "timm/"
@@ -24,6 +24,8 @@ def build(groups: list[dict[str, Any]], config: OptimConfig, lr: float) -> Optim
 
     Betas that suit Adam do not suit every optimizer. So unless `--betas` was changed, each keeps its own.
     """
+    import timm.optim
+
     info = _info(config.optimizer)
     keywords: dict[str, Any] = {"lr": lr, "weight_decay": config.weight_decay, "momentum": config.momentum}
     if config.betas != OptimConfig.betas:
@@ -35,9 +37,8 @@ def build(groups: list[dict[str, Any]], config: OptimConfig, lr: float) -> Optim
     if config.nesterov:
         raise UserError("--nesterov is for --optimizer sgd. In timm the name tells, as in timm/nesterov. Leave it out.")
 
-    timm_optim = require("timm.optim", f"--optimizer {config.optimizer}")
     try:
-        optimizer = timm_optim.create_optimizer_v2(groups, config.optimizer.removeprefix(PREFIX), **keywords)
+        optimizer = timm.optim.create_optimizer_v2(groups, config.optimizer.removeprefix(PREFIX), **keywords)
     except (ImportError, AssertionError, ValueError) as error:  # some need apex or bitsandbytes, and a GPU
         raise UserError(f"timm cannot build --optimizer {config.optimizer} here: {error}") from None
     if "betas" in optimizer.defaults:
@@ -46,10 +47,11 @@ def build(groups: list[dict[str, Any]], config: OptimConfig, lr: float) -> Optim
 
 
 def _info(name: str) -> Any:
-    timm_optim = require("timm.optim", f"--optimizer {name}")
-    known = timm_optim.list_optimizers()
+    import timm.optim
+
+    known = timm.optim.list_optimizers()
     base = name.removeprefix(PREFIX).lower().removeprefix("lookahead_")
     if base not in known:
-        hint = did_you_mean(PREFIX + base, (PREFIX + other for other in known))
+        hint = did_you_mean(PREFIX + base, (f"{PREFIX}{other}" for other in known))
         raise UserError(f"--optimizer {name}: timm has no such optimizer.{hint}")
-    return timm_optim.get_optimizer_info(base)
+    return timm.optim.get_optimizer_info(base)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from dtrain.config import Config, OptimConfig
-from dtrain.errors import UserError, did_you_mean, require
+from dtrain.errors import UserError, did_you_mean
 from dtrain.optim import from_timm
 from dtrain.optim.backbone_rate import automatic_scale
 from dtrain.optim.lamb import Lamb
@@ -219,8 +219,9 @@ def _layer_depths(model: nn.Module) -> dict[str, int]:
     """
     group_matcher = getattr(model, "group_matcher", None)
     if group_matcher:
-        timm_models = require("timm.models", "--layer-decay")
-        return timm_models.group_parameters(model, group_matcher(coarse=False), reverse=True)
+        from timm.models import group_parameters
+
+        return group_parameters(model, group_matcher(coarse=False), reverse=True)
 
     depth_of_layer: dict[str, int] = {}
     depths = {}

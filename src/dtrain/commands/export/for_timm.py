@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import timm
 import torchvision
 from torch import Tensor, nn
 
@@ -13,7 +14,7 @@ from dtrain.commands.export.card import Snippet
 from dtrain.commands.export.checks import OTHER_FORMATS
 from dtrain.commands.export.single_file import separate_tensors
 from dtrain.config import ResolvedConfig
-from dtrain.errors import UserError, require
+from dtrain.errors import UserError
 from dtrain.models.hub.names import without_location
 from dtrain.models.hub.of_timm import model_keywords
 from dtrain.models.hub.repository import PROBLEM_TYPES
@@ -27,7 +28,7 @@ def save(folder: Path, model: nn.Module, config: ResolvedConfig, classes: list[s
     """Write the model's files into `folder`."""
     architecture, model_args = _architecture(model, config)
     model_args = model_keywords(model_args)  # the others hold local paths
-    registered = require("timm", "--format hub").get_pretrained_cfg(architecture)
+    registered = timm.get_pretrained_cfg(architecture)
     channels, *trained_size = config.input_shape
     if channels != 3:
         model_args["in_chans"] = channels
@@ -71,7 +72,7 @@ def _architecture(model: nn.Module, config: ResolvedConfig) -> tuple[str, dict[s
     if of_timm:
         return of_timm, {}
     is_torchvisions = config.model in torchvision.models.list_models(torchvision.models)
-    if is_torchvisions and require("timm", "--format hub").is_model(config.model):
+    if is_torchvisions and timm.is_model(config.model):
         return config.model, dict(config.model_args)
     raise UserError(f"Neither timm nor transformers can build {without_location(config.model)}. {OTHER_FORMATS}")
 
@@ -79,7 +80,7 @@ def _architecture(model: nn.Module, config: ResolvedConfig) -> tuple[str, dict[s
 def load(folder: Path) -> Callable[[Tensor], Tensor]:
     """The model as timm reads it from `folder`."""
     try:
-        return require("timm", "--format hub").create_model(f"local-dir:{folder}", pretrained=True).eval()
+        return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
     except (RuntimeError, TypeError, KeyError) as error:
         raise UserError(f"timm's model of this name does not take the run's weights. {OTHER_FORMATS}") from error
 

@@ -7,7 +7,7 @@ from types import ModuleType
 
 from torch import nn
 
-from dtrain.commands.export import card, for_timm, for_transformers
+from dtrain.commands.export import card, for_transformers
 from dtrain.commands.export.checks import OTHER_FORMATS, check_outputs, trial_images
 from dtrain.config import ResolvedConfig
 from dtrain.errors import UserError
@@ -25,6 +25,8 @@ FILES = ("README.md", "config.json", "model.safetensors", "preprocessor_config.j
 
 def write(folder: Path, model: nn.Module, config: ResolvedConfig, weights: Weights, ema: bool) -> float:
     """Write `folder` if the library's own loader gives the model's outputs. Return the largest difference."""
+    from dtrain.commands.export import for_timm  # timm takes a while to import, and the other formats need none of it
+
     _check_destination(folder)
     library: ModuleType = for_transformers if isinstance(model, TransformersModel) else for_timm
     _check_preprocessing(config, library)

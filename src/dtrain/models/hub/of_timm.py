@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from dtrain import models
 from dtrain.config import ResolvedConfig
-from dtrain.errors import UserError, require
+from dtrain.errors import UserError
 from dtrain.models.hub.repository import Repository, unreadable_weights
 from dtrain.models.loading import check_same_blocks
-from dtrain.models.weights import Weights, from_timm_cfg
+from dtrain.models.weights import Weights, from_timm_cfg, timm_cfg
 
 # Keywords that dtrain sets for each run.
 _FROM_THE_RUN = ("num_classes", "in_chans", "img_size")
@@ -89,8 +89,10 @@ def build(
 
 
 def _checked_architecture(hub_config: dict[str, Any], name: str) -> str:
+    import timm
+
     architecture = hub_config["architecture"].partition(".")[0]
-    if not require("timm", f"--model {name}").is_model(architecture):
+    if not timm.is_model(architecture):
         raise UserError(
             f"--model {name} is a {architecture}, which this timm does not have, and dtrain runs no code from a "
             "model's repository. Try `pip install --upgrade timm`."
@@ -101,8 +103,7 @@ def _checked_architecture(hub_config: dict[str, Any], name: str) -> str:
 def _pretrained_cfg(repository: Repository) -> dict[str, Any]:
     """The repository's `pretrained_cfg`, over timm's defaults for the architecture. Old configs are flat."""
     about = repository.config
-    architecture = _checked_architecture(about, repository.name)
-    registered = require("timm", f"--model {repository.name}").get_pretrained_cfg(architecture)
+    registered = timm_cfg(_checked_architecture(about, repository.name))
     defaults = registered.to_dict() if registered else {}
     for of_other_weights in ("test_input_size", "test_crop_pct", "label_offset"):
         defaults.pop(of_other_weights, None)
