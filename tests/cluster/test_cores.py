@@ -11,6 +11,8 @@ import torchvision
 from support.slurm import submit
 
 from dtrain.cluster import cores, scheduler
+from dtrain.cluster import submit as submitting
+from dtrain.errors import UserError
 from dtrain.runtime import resources
 
 WARNING = "may mostly wait for data"
@@ -73,6 +75,20 @@ def test_a_faster_gpu_is_given_more_cores(warnings_of, nodes, monkeypatch):
     for gres, expected in [("gpu:a100:4", 8), ("gpu:h100:4", 15)]:
         nodes[:] = [(128, gres)]
         assert f"#SBATCH --cpus-per-task={expected}\n" in warnings_of("--gpus-per-node", 1)
+
+
+def test_cores_that_slurm_refuses_give_way_to_the_usual_number(warnings_of, photos, monkeypatch):
+    asked = []
+
+    def refuse(slurm, *arguments):
+        asked.append(submitting.batch_script.cpus_per_task(slurm))
+        raise UserError("SLURM refused the job: CPU count per node can not be satisfied")
+
+    monkeypatch.setattr(submitting, "_queue", refuse)
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    with pytest.raises(UserError, match="SLURM refused"):
+        submit("--gpus-per-node", 1, data=photos, image_size=32, device="auto", batch_size=48)
+    assert asked == [14, 8]
 
 
 def test_far_too_few_cores_are_warned_of_with_the_number_to_ask_for(warnings_of):

@@ -43,14 +43,14 @@ def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
     if slurm.doctor:
         return _submit_doctor(slurm, base)
     configs = {name: config.overridden(requeue=not slurm.local) for name, config in configs.items()}
-    root, runs, slurm = _plan(slurm, configs)
+    root, runs, fitted = _plan(slurm, configs)
     if slurm.local and len(runs) > 1:
         log.warning(
             f"--local starts all {len(runs)} runs at once, on the same GPUs and cores. `dtrain sweep` takes the same "
             "KEY=A,B words, and trains a set number at a time."
         )
     if slurm.dry_run:
-        print(batch_script.slurm_executor(slurm, root / "slurm", root.name).script(len(runs)))
+        print(batch_script.slurm_executor(fitted, root / "slurm", root.name).script(len(runs)))
         return 0
 
     arguments = []
@@ -65,7 +65,7 @@ def submit(slurm: SlurmConfig, flags: dict[str, Any]) -> int:
         arguments.append((job.without_secrets(config.keywords(), number), number, port))
     # Counted beforehand, because a job may record something before sbatch has even returned.
     earlier_events = {root / name: len(run_files.read_events(root / name)) for name in runs}
-    queued = _queue(slurm, root, job.run_task, arguments)
+    queued = _queue_runs(slurm, fitted, root, arguments)
     jobs = {root / name: one for name, one in zip(runs, queued, strict=True)}
     for folder, one in jobs.items():
         _record_submission(folder, one.job_id, slurm.local, earlier_events[folder])
@@ -125,6 +125,18 @@ def _submit_doctor(slurm: SlurmConfig, config: Config) -> int:
 def _free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def _queue_runs(asked: SlurmConfig, fitted: SlurmConfig, root: Path, arguments: list[Any]) -> list[submitit.Job[None]]:
+    """A cluster may allow fewer cores than its nodes have, so a number that dtrain has raised gives way."""
+    try:
+        return _queue(fitted, root, job.run_task, arguments)
+    except UserError as refusal:
+        usual = batch_script.cpus_per_task(asked)
+        if batch_script.cpus_per_task(fitted) <= usual:
+            raise
+        log.warning(f"{refusal}\nAsking again, with {usual} cores for each rank.")
+    return _queue(asked, root, job.run_task, arguments)
 
 
 def _queue(slurm: SlurmConfig, root: Path, task: Callable[..., None], arguments: list[Any]) -> list[submitit.Job[None]]:
