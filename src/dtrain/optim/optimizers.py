@@ -5,6 +5,7 @@ Throughout, `head` holds the names of the last layer's parameters, and the *back
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -260,21 +261,31 @@ def named_rates(
 ) -> dict[str, float]:
     """Each distinct one of the groups' `rates`, under a name for what learns at it.
 
-    That is `head`, and `backbone` if there is just one other rate. Otherwise it is the first of those parameters.
+    That is `head`, and `backbone` if there is just one other rate. Otherwise it is the part of the model that holds
+    all those parameters, such as `blocks.3`, or the first of them.
     """
     names = {parameter: name for name, parameter in named.items()}
     learners: dict[float, list[str]] = {}
     for group, rate in zip(optimizer.param_groups, rates, strict=True):
-        for parameter in group["params"]:
-            learners.setdefault(rate, []).append(names.get(parameter, "other"))
+        learners.setdefault(rate, []).extend(names.get(parameter, "other") for parameter in group["params"])
 
     by_name: dict[str, float] = {}
     for rate, own_names in learners.items():
-        name = "backbone" if len(learners) == 2 else own_names[0]
         if head.intersection(own_names):
             name = "head"
-        by_name[own_names[0] if name in by_name else name] = rate
+        elif len(learners) == 2:
+            name = "backbone"
+        else:
+            name = _common_module(own_names)
+        if own_names:
+            by_name[name if name and name not in by_name else own_names[0]] = rate
     return by_name
+
+
+def _common_module(names: list[str]) -> str:
+    """`blocks.3` for `blocks.3.norm.weight` and `blocks.3.mlp.bias`."""
+    levels = zip(*(name.split(".") for name in names), strict=False)
+    return ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
 
 
 def parameter_names(named: Mapping[str, nn.Parameter], optimizer: Optimizer) -> list[str]:
