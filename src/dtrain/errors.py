@@ -78,8 +78,8 @@ def require(module: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or raise a `UserError` that says how to install it.
 
     Args:
-        module: The module's name, such as "timm" or "pyarrow.parquet".
-        purpose: What needs it. This begins the message: "PURPOSE needs the timm package".
+        module: The module's name, such as "peft" or "pyarrow.parquet".
+        purpose: What needs it. This begins the message: "PURPOSE needs the peft package".
     """
     try:
         return importlib.import_module(module)
