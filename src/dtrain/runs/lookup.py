@@ -186,12 +186,8 @@ class Lookup:
     def _is_named(self, candidate: _Candidate) -> bool:
         return bool(self.command.out) or candidate.run.is_restarting
 
-    def _command_beside(self, run: StoredRun) -> Config:
-        """A run that has not recorded its command is known by its values alone, and no recipe was implied in those."""
-        return self.command if run.header["given_is_known"] else Config(**self.command.keywords())
-
     def _compare_settings_and_text(self, candidate: _Candidate) -> list[str]:
-        header, command = candidate.run.header, self._command_beside(candidate.run)
+        header, command = candidate.run.header, migrate.command_for(candidate.run.header, self.command)
         if header["given_is_known"] and command.recipe not in (None, header["recipe"], *recipe_names()):
             return [f"--recipe {command.recipe}, which does not exist"]
         names = [name for name in settings.differing(header, command) if not settings.may_yet_agree(name, command)]
@@ -230,7 +226,7 @@ class Lookup:
 
     def _compare_decided_settings(self, candidate: _Candidate) -> list[str]:
         """Those that the stored run was given, or may have been, and that this command leaves to dtrain."""
-        header, command = candidate.run.header, self._command_beside(candidate.run)
+        header, command = candidate.run.header, migrate.command_for(candidate.run.header, self.command)
         names = settings.differing(header, command)
         if not names:
             return []

@@ -140,6 +140,11 @@ def completed_header(header: dict[str, Any], folder: Path, starts: list[dict[str
     return header | {"given": stored_values(given), "given_is_known": True, "recipe": recipe}
 
 
+def command_for(header: Mapping[str, Any], command: Config) -> Config:
+    """`command`, as it is compared with the run of `header`. No recipe was implied before runs stored their command."""
+    return command if header["given_is_known"] else Config(**command.keywords())
+
+
 def _with_label_column(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     """0.2.0 took a manifest's last unused column for the label, and said so only in its log."""
     found = None
