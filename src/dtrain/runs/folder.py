@@ -24,7 +24,6 @@ if a run wrote it.
 """
 
 import itertools
-import json
 import os
 import time
 import tomllib
@@ -38,7 +37,7 @@ from dtrain.errors import UserError, abbreviate
 from dtrain.runs import checkpoint, frozen_weights, run_files
 from dtrain.runs.checkpoint import Checkpoints, Saved, State
 from dtrain.runtime import event_log
-from dtrain.runtime.files import remove_unfinished
+from dtrain.runtime.files import json_in, remove_unfinished
 from dtrain.runtime.logs import log
 
 _LOCK_WAIT_SECONDS = 5  # the ranks of a launcher that was just killed take a moment to exit
@@ -351,7 +350,7 @@ def _has_saved(folder: Path) -> bool:
 
 def holds_a_run(folder: Path) -> bool:
     """Whether a run has started in `folder`. Any one sign will do, since a crash or the user may remove the others."""
-    has_runs_summary = {"format", "status", "starts"} <= _json_in(folder / "summary.json").keys()
+    has_runs_summary = {"format", "status", "starts"} <= json_in(folder / "summary.json").keys()
     return has_runs_summary or bool(run_files.starts_of(folder)) or checkpoint.peek(folder) is not None
 
 
@@ -386,24 +385,16 @@ def _plainly_the_users(folder: Path) -> list[Path]:
     settings = _toml_in(folder / "config.toml")
     if settings and "format" not in settings:
         found.append(folder / "config.toml")
-    summary = _json_in(folder / "summary.json")
+    summary = json_in(folder / "summary.json")
     if summary and "status" not in summary:
         found.append(folder / "summary.json")
-    report = _json_in(folder / "metrics.jsonl", first_line_only=True)
+    report = json_in(folder / "metrics.jsonl", first_line_only=True)
     if report and not {"step", "epoch"} <= report.keys():
         found.append(folder / "metrics.jsonl")
     for name in ("last.pt", "best.pt"):
         if checkpoint.is_another_programs(folder / "checkpoints" / name):
             found.append(folder / "checkpoints" / name)
     return found
-
-
-def _json_in(path: Path, first_line_only: bool = False) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            return dict(json.loads(file.readline() if first_line_only else file.read()))
-    except (OSError, ValueError, TypeError):
-        return {}
 
 
 def _toml_in(path: Path) -> dict[str, Any]:

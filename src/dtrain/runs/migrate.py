@@ -25,6 +25,7 @@ from dtrain.config.labels import AS_PACKED
 from dtrain.config.recipes import names_file, stored_values
 from dtrain.config.values import checked
 from dtrain.runtime import user_code
+from dtrain.runtime.files import json_in
 
 # The settings that 0.1.0 did not have, with the values by which it worked. Those that are off when None are left out.
 _ADDED_IN_FORMAT_2 = {
@@ -194,10 +195,10 @@ def loader_state(state: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def events_of(folder: Path) -> list[dict[str, Any]]:
     """What the event log of an older run would hold, from the files that stood in its place."""
-    summary = _json_in(folder / "summary.json")
+    summary = json_in(folder / "summary.json")
     history = {}
     if any((folder / name).exists() for name in ("summary.json", "config.toml", "checkpoints")):
-        history = _json_in(folder / ".history.json")  # by itself, it is only what `rm -r RUN/*` has left behind
+        history = json_in(folder / ".history.json")  # by itself, it is only what `rm -r RUN/*` has left behind
     starts: list[dict[str, Any]]
     starts = max(history.get("starts", []), summary.get("starts", []) if "status" in summary else [], key=len)
     events = [{"event": "start", **start} for start in starts]
@@ -207,7 +208,7 @@ def events_of(folder: Path) -> list[dict[str, Any]]:
     if history.get("has_saved") or (has_stepped and not history):
         events.append({"event": "saved"})
 
-    job = _json_in(folder / "job.json")
+    job = json_in(folder / "job.json")
     if not {"job", "local", "submitted"} <= job.keys():
         return events
     has_run_since = starts and summary.get("updated", 0) > job["submitted"]
@@ -219,10 +220,3 @@ def events_of(folder: Path) -> list[dict[str, Any]]:
     elif error.exists() and (summary.get("status") == "failed" or error.stat().st_mtime > summary.get("updated", 0)):
         events.append({"event": "job failed", "error": error.read_text(), "restart": 0})
     return events
-
-
-def _json_in(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}

@@ -21,7 +21,6 @@ Nothing here imports torch.
 
 import errno
 import fcntl
-import json
 import os
 import time
 from collections.abc import Callable
@@ -33,7 +32,7 @@ from dtrain.errors import UserError
 from dtrain.runs import migrate
 from dtrain.runtime import event_log
 from dtrain.runtime.event_log import Event
-from dtrain.runtime.files import atomic
+from dtrain.runtime.files import atomic, json_in
 from dtrain.runtime.tables import to_json
 
 FORMAT = 1  # of summary.json
@@ -48,11 +47,8 @@ def read_summary(folder: Path) -> dict[str, Any]:
 
     A bad summary is no error, because a run continues from its checkpoint and then writes a new summary.
     """
-    try:
-        summary = json.loads((folder / "summary.json").read_bytes())
-    except (OSError, ValueError):
-        return {}
-    if not isinstance(summary, dict) or "status" not in summary:
+    summary = json_in(folder / "summary.json")
+    if "status" not in summary:
         return {}
     if summary.get("format", FORMAT) > FORMAT:
         raise UserError(f"{folder} was written by a newer dtrain (format {summary['format']}). Upgrade dtrain.")

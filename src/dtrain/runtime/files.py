@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import json
 import os
 import tempfile
 import time
@@ -11,7 +12,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from dtrain.errors import UserError
 from dtrain.runtime.logs import progress_bar, waiting_for
@@ -71,6 +72,15 @@ def output(path: Path) -> Iterator[BinaryIO]:
         if is_disk_full(error):
             cure = "Make room on that disk and run the same command again, or choose another --out."
         raise UserError(limit_reached(error) or f"Cannot write {path}: {error.strerror}. {cure}") from None
+
+
+def json_in(path: Path, first_line_only: bool = False) -> dict[str, Any]:
+    """The JSON object in a file, or {} if the file is absent, damaged or holds something else."""
+    try:
+        with path.open("rb") as file:
+            return {**json.loads(file.readline() if first_line_only else file.read())}
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 def remove_unfinished(folder: Path) -> None:
