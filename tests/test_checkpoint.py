@@ -70,6 +70,16 @@ def test_training_may_change_the_weights_as_soon_as_save_returns(tmp_path):
     assert torch.equal(stored["model"]["weight"], torch.ones(64))
 
 
+@pytest.mark.filterwarnings("ignore:Validating sparse tensor invariants")
+def test_a_sparse_tensor_is_saved(tmp_path):
+    store = Checkpoints(tmp_path / "checkpoints", keep_last=1)
+
+    store.save(state_at(1) | {"model": {"graph": torch.eye(3).to_sparse()}}, best=False, milestone=False)
+    store.wait()
+
+    assert torch.equal(checkpoint.read(store.folder / "last.pt")["model"]["graph"].to_dense(), torch.eye(3))
+
+
 def test_a_flipped_byte_is_found_or_harmless(tmp_path):
     original = state_at(5) | {"format": checkpoint.FORMAT}
     torch.save(original, tmp_path / "a.pt")

@@ -174,7 +174,7 @@ def _mapped(path: Path) -> State:
     with zipfile.ZipFile(path) as archive:
         state = pickling.load(path)
         # Tensors are numbered in the order of the dict, in which the header's come before the model's.
-        in_header = pickling.count_tensors(state.get("split"))
+        in_header = len(pickling.tensors_in(state.get("split")))
         for record in archive.infolist():
             name = record.filename.rpartition("/")[2]
             if name == "data.pkl" or (name.isdecimal() and int(name) < in_header):
@@ -201,12 +201,6 @@ def snapshot(state: State) -> State:
     if numpy_dtypes:
         stored[_NUMPY_DTYPES] = numpy_dtypes
     return stored
-
-
-def _bytes_in(state: State) -> int:
-    sizes: list[int] = []
-    pickling.map_entries(state, lambda value, _place: sizes.append(getattr(value, "nbytes", 0)))
-    return sum(sizes)
 
 
 def _dump(state: State, file: BinaryIO) -> None:
@@ -335,7 +329,8 @@ class Checkpoints:
         if best:
             self._held_best = None
         state = self._copy_of(state)
-        self._rests_until = math.inf if _bytes_in(state) > _SMALL_BYTES else 0.0
+        size = sum(tensor.numel() * tensor.itemsize for tensor in pickling.tensors_in(state))
+        self._rests_until = math.inf if size > _SMALL_BYTES else 0.0
         names = []
         if milestone:
             names.append(f"milestone-{state['step']:08}.pt")

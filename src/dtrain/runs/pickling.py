@@ -78,11 +78,11 @@ def map_entries(value: Any, function: Callable[[Any, Place], Any], place: Place 
     return function(value, place)
 
 
-def count_tensors(value: Any) -> int:
-    """How many tensors there are in nested dicts, lists and tuples."""
-    found: list[bool] = []
-    map_entries(value, lambda entry, _place: found.append(isinstance(entry, torch.Tensor)))
-    return sum(found)
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """The tensors in nested dicts, lists and tuples."""
+    entries: list[Any] = []
+    map_entries(value, lambda entry, _place: entries.append(entry))
+    return [entry for entry in entries if isinstance(entry, torch.Tensor)]
 
 
 def to_storable(state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[Place, str]]:
