@@ -8,11 +8,11 @@ a socket that it has inherited, with a pipe for the answer.
 import errno
 import os
 import pickle
-import queue
 import socket
 import struct
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import suppress
@@ -45,9 +45,8 @@ class Fetcher:
         self._copy = copy
         self._keep = keep
         self._under_way: dict[int, Future[None]] = {}
-        self._wanted: Sequence[int] = ()
-        self._queue: queue.SimpleQueue[int] = queue.SimpleQueue()
-        self._pending: set[int] = set()  # in the queue, being fetched ahead, or failed
+        self._queue: deque[int] = deque()
+        self._failed: set[int] = set()  # these are left to the step that needs them, which tries again
         self._free_threads = threading.Semaphore(_THREADS_AHEAD)
 
         self._owner = os.getpid()
@@ -57,14 +56,10 @@ class Fetcher:
 
     def fetch_ahead(self, numbers: Sequence[int]) -> None:
         """Start fetching the shards with these numbers, the most urgent first, and keep them. Returns at once."""
-        self._wanted = numbers
         # All are marked as wanted before any fetch can look for something to evict.
         absent = [number for number in numbers if not self._keep(number)]
-        for number in absent:
-            if number not in self._pending:
-                self._pending.add(number)
-                self._queue.put(number)
-        while not self._queue.empty() and self._free_threads.acquire(blocking=False):
+        self._queue = deque(number for number in absent if number not in self._under_way and number not in self._failed)
+        while self._queue and self._free_threads.acquire(blocking=False):
             _in_background(self._work_through_queue)
 
     def fetch(self, number: int, name: str) -> None:
@@ -98,12 +93,11 @@ class Fetcher:
             self._under_way.pop(number).set_result(None)
 
     def _work_through_queue(self) -> None:
-        with suppress(queue.Empty):
+        with suppress(IndexError):  # the queue is empty
             while True:
-                number = self._queue.get_nowait()
-                # One that fails stays pending, and the step that needs it tries again.
-                if number not in self._wanted or self._start(number).exception() is None:
-                    self._pending.discard(number)
+                number = self._queue.popleft()
+                if self._start(number).exception():
+                    self._failed.add(number)
         self._free_threads.release()
 
     def _ask_owner(self, number: int) -> None:

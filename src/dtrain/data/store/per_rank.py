@@ -1,6 +1,5 @@
 """Sharing a job that is done for each of many items, such as shards, among the ranks."""
 
-import pickle
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -14,11 +13,7 @@ def own_share(items: Sequence[T], world: World) -> Sequence[T]:
     return items[world.rank :: world.size]
 
 
-def all_gather_shares(own_results: Sequence[T], count: int, world: World) -> list[T]:
-    """Every rank must call this, with a result for each item of its `own_share`. Returns all `count`, in order.
-
-    `World.all_gather` pads each rank's message to the longest, so every rank's traffic would grow with their number.
-    """
-    shares = world.gather([pickle.dumps(result) for result in own_results])
-    in_order = [shares[number % world.size][number // world.size] for number in range(count)] if shares else []
-    return [pickle.loads(result) for result in world.broadcast(in_order)]
+def all_gather_shares(own_results: Sequence[T], world: World) -> list[T]:
+    """Every rank must call this, with a result for each item of its `own_share`. Returns those of all, in order."""
+    shares = world.all_gather(own_results)
+    return [shares[number % world.size][number // world.size] for number in range(sum(map(len, shares)))]
