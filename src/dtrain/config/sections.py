@@ -17,8 +17,8 @@ def _operational(default: Any, help: str, **options: Any) -> Any:
     return setting(default, help, may_change_on_resume=True, **options)
 
 
-def _location(default: str | None, help: str, common: bool = True) -> Any:
-    return _operational(default, help, common=common, parse=values.locations, metavar="SOURCE")
+def _location(default: str | None, help: str) -> Any:
+    return _operational(default, help, common=True, parse=values.locations, metavar="SOURCE")
 
 
 def _size(help: str, common: bool = False) -> Any:

@@ -4,8 +4,7 @@ After a hang the lists show which collective never finished, and which rank neve
 compares them.
 """
 
-import os
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
@@ -18,8 +17,6 @@ _COLLECTIVES_KEPT = 2000
 
 def switched_on() -> AbstractContextManager[None]:
     """Make the first process group within this block, which is when torch reads the recorder's size."""
-    if "TORCH_NCCL_TRACE_BUFFER_SIZE" in os.environ:  # the variable's older name, which the newer would override
-        return nullcontext()
     return default_variable("TORCH_FR_BUFFER_SIZE", str(_COLLECTIVES_KEPT))
 
 

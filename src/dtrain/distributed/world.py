@@ -100,8 +100,6 @@ class World:
 
         `load` is called only on `source`, and only if some rank wants its result.
         """
-        if self.control is None:
-            return load() if is_wanted else None
         wishes = self.merge({self.rank: True} if is_wanted else {})
         if not wishes:
             return None

@@ -16,6 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Literal, TextIO, TypeVar
 
@@ -76,37 +77,27 @@ class _FileHandler(logging.FileHandler):
             super().handleError(record)
 
 
-class LogFile(logging.Handler):
+class LogFile(MemoryHandler):
     """Copies everything that is logged into a file.
 
     A run says what it read before it knows its folder, so lines wait in memory until `write_to` names the file.
     """
 
     def __init__(self) -> None:
-        super().__init__()
-        self._waiting: list[logging.LogRecord] = []
-        self._file: logging.Handler | None = None
+        super().__init__(capacity=1)
         log.addHandler(self)
 
     def write_to(self, path: Path | None) -> None:
         """With None the lines are dropped: this rank keeps no log."""
-        self._file = _FileHandler(path, encoding="utf-8") if path else logging.NullHandler()
-        self._file.setFormatter(_Formatter())
-        for record in self._waiting:
-            self._file.handle(record)
-        self._waiting.clear()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if self._file:
-            self._file.handle(record)
-        else:
-            self._waiting.append(record)
+        self.target = _FileHandler(path, encoding="utf-8") if path else logging.NullHandler()
+        self.target.setFormatter(_Formatter())
+        self.flush()
 
     def close(self) -> None:
         log.removeHandler(self)
-        if self._file:
+        if self.target:
             with suppress(OSError):  # the disk may be full
-                self._file.close()
+                self.target.close()
         super().close()
 
 
