@@ -2,8 +2,7 @@ from pathlib import Path
 
 import pytest
 from support.images import write_folder
-from support.jobs import job
-from support.runs import assert_same_run, saved, summary, tiny_flags, train
+from support.runs import assert_same_run, run, saved, summary, tiny_flags, train
 
 import dtrain
 from dtrain.errors import UserError
@@ -80,7 +79,6 @@ def test_a_loader_counts_each_unreadable_image_once(data):
 def test_all_ranks_save_the_step_before_the_one_in_which_one_meets_an_unreadable_image(data):
     damage(data / "train/bee/002.jpg")  # the 11th image, so in the third batch
     words = tiny_flags(**SETTINGS, data=data, batch_size=4, shuffle="none", max_samples=None)
-    with job(2, *words) as ranks:
-        assert sorted(ranks.statuses()) == [1, 2], ranks.said()
-    assert ranks.said().count("Cannot read the image") == 1
+    said = run(2, *words, ok=False).stderr  # torchrun's store outlives the rank that is first to leave
+    assert said.count("Cannot read the image") == 1 and "src/dtrain" not in said
     assert (summary()["status"], saved()["step"]) == ("failed", 2)

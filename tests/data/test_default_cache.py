@@ -174,7 +174,7 @@ def test_it_stops_growing_as_memory_gets_scarce_and_is_emptied_before_it_runs_ou
     assert file.size == half_full > 0
 
     memory["free"] = 0.5 * GB
-    wait_until(lambda: "Memory is short" in logged())
+    wait_until(lambda: file.size == 0 and "Memory is short" in logged())  # an earlier test's cache may say so first
     assert_same_batches(list(loader), expected[1])
     assert file.size == 0
 
@@ -192,7 +192,7 @@ def test_it_goes_with_its_loader(memory):
     write_folder(Path("d"), 2)
     before = set(threading.enumerate())
     loader = loader_of("d", workers=0)
-    (watcher,) = set(threading.enumerate()) - before
+    (watcher,) = (thread for thread in set(threading.enumerate()) - before if thread.name == "dtrain-memory")
     del loader
     watcher.join(60)
     assert not watcher.is_alive()

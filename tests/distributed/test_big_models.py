@@ -13,7 +13,7 @@ import torch
 from support import big_models
 from support.runs import metrics, run, saved, summary
 
-pytestmark = pytest.mark.processes
+pytestmark = [pytest.mark.processes, pytest.mark.xdist_group("big-models")]
 
 
 @pytest.fixture(scope="module")

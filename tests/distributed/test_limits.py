@@ -4,14 +4,14 @@ import resource
 from functools import partial
 
 import pytest
-from support.jobs import job
+from support.jobs import job, set_limit
 from support.runs import tiny_flags
 
 pytestmark = pytest.mark.processes
 
 
 def limit(kind, soft, hard):
-    return partial(resource.setrlimit, kind, (soft, hard))
+    return partial(set_limit, kind, soft, hard)
 
 
 def test_a_job_raises_a_soft_limit_on_open_files_that_is_too_low():

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -32,6 +33,8 @@ import os, signal, time
 from dtrain.runtime.signals import stop_was_requested
 
 def leave(report):
+    while not os.path.exists("ranks-are-known"):
+        time.sleep(0.05)
     os.kill(os.getppid(), signal.SIGTERM)
     while not stop_was_requested():
         time.sleep(0.05)
@@ -54,9 +57,11 @@ def test_ranks_that_were_told_to_stop_save_even_if_torchrun_leaves_first():
     with started(2, *tiny_flags(callback="own.py:leave")) as torchrun:
         wait_until(Path("run/log.txt").exists)
         ranks = torchrun.children()
+        Path("ranks-are-known").touch()
         wait_until(lambda: summary().get("status") == "interrupted" or not any(map(is_alive, ranks)))
         for rank in filter(is_alive, ranks):  # as forks they hold torchrun's store open, and would wait for its answer
-            rank.kill()
+            with suppress(psutil.NoSuchProcess):
+                rank.kill()
         assert summary()["status"] == "interrupted", torchrun.stderr()
     assert saved()["step"] == 3
 

@@ -5,8 +5,10 @@ There is no launcher: rank 0 hosts the store, and nobody passes a signal on or k
 
 import ctypes
 import os
+import resource
 import socket
 import subprocess
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -60,6 +62,13 @@ def job(size, *words, ranks=None, env=None, set_up=None):
     finally:
         for process in processes.values():
             forking.end(process)
+
+
+def set_limit(kind, soft, hard):
+    """Limit a resource of this process."""
+    # Under a limit on a file's size, Python 3.11 leaves a cut .pyc, and no later process can import that module.
+    sys.dont_write_bytecode = True
+    resource.setrlimit(kind, (soft, hard))
 
 
 def move_to_node(namespace, name, hosts_file):
