@@ -95,6 +95,7 @@ def failed(error, restart=0):
         ([failed("Another rank died.")], {"7": "PENDING"}, "queued", "Another rank died."),
         ([failed("Another rank died."), START], {}, "finished", None),
         ([failed("first"), BY_HAND], {}, "finished", None),
+        ([START, failed("Its folder was taken over.") | {"job": "6"}], {}, "finished", None),
     ],
 )
 @pytest.mark.parametrize("is_quicker_than_submit", [False, True])

@@ -143,14 +143,15 @@ def test_an_outage_and_a_signal_while_validation_waits_for_a_shard_lose_no_step(
     assert_same_run("run", "unbroken")
 
 
-def test_a_run_saves_while_it_waits_long_for_a_shard_and_goes_on_unchanged(server, monkeypatch):
+@pytest.mark.parametrize(("shard", "step"), [("train/s-008.tar", 4), ("val/s-002.tar", 6)])
+def test_a_run_saves_while_it_waits_long_for_a_shard_and_goes_on_unchanged(server, monkeypatch, shard, step):
     monkeypatch.setattr(stopping, "_POLL_SECONDS", 0.01)
 
     def answer_once_it_is_saved():
-        wait_until(lambda: Path("run/checkpoints/last.pt").exists() and saved()["step"] == 4)
+        wait_until(lambda: Path("run/checkpoints/last.pt").exists() and saved()["step"] == step)
         server.faults.clear()
 
-    server.faults["train/s-008.tar"] = answer_once_it_is_saved
+    server.faults[shard] = answer_once_it_is_saved
     assert train(**server.settings).status == "finished"
     assert not server.faults
     train(**server.settings, out="unbroken")

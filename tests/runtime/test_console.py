@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from support.consoles import print_to
+from support.consoles import open_full_disk, print_to
 from support.runs import saved, started, summary, tiny_flags
 
 pytestmark = pytest.mark.processes
@@ -38,3 +38,9 @@ def test_a_console_that_has_gone_ends_neither_the_run_nor_its_save(open_console,
     with started(0, *words, set_up=partial(print_to, open_console), variables={"TERM": "xterm"}) as process:
         assert process.wait() == 0
     assert (summary()["status"], saved()["step"]) == (status, step)
+
+
+def test_nor_does_a_full_disk_under_the_console():
+    with started(0, *tiny_flags(steps=6, workers=0), set_up=partial(print_to, open_full_disk)) as process:
+        assert process.wait() == 0
+    assert "Finished at step 6" in Path("run/log.txt").read_text()

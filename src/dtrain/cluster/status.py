@@ -88,6 +88,8 @@ def _read_run(folder: Path) -> _Run:
     for event in events[submissions[-1]["earlier_events"] :]:
         if event["event"] == "start" and event.get("job") != job and not is_local:
             return started_by_hand
+        if event.get("job", job) != job and not is_local:  # an older job, which has lost the folder to this one
+            continue
         if event["event"] in ("start", "job finished"):
             has_begun, failure = True, None
         # Of one start's errors the first counts. A later one may just say that the first rank has gone.

@@ -278,6 +278,7 @@ class Start:
             log_file.write_to(None)
             return Reporter(plan, self._world, path, Trackers(), SummaryFile(None, fields))
 
+        self.folder.check_is_own()  # a cache may have taken long to build
         summary = SummaryFile(path, fields, self.folder.check_is_own)
         log_file.write_to(path / "log.txt")
         with output(path / "config.toml") as file:

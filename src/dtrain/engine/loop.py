@@ -86,7 +86,7 @@ class Loop:
         has_stepped = self.progress.step > self._first_step
 
         def save_meanwhile() -> None:  # a file system that never answers ends the job as a hang, which cannot save
-            if stream is self.train_stream and has_stepped and self._has_unsaved_work and not self.folder.is_resting():
+            if has_stepped and self._has_unsaved_work and not self.folder.is_resting():
                 self._write_checkpoint()
 
         # However short its time budget, a start finishes the validation that it was left, and takes a step.

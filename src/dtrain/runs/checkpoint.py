@@ -265,7 +265,7 @@ class Checkpoints:
             UserError: If the file cannot be read, or is intact but cannot be loaded. Going on would replace it.
         """
         path = self.folder / name
-        if name not in os.listdir(self.folder):
+        if not self.folder.exists() or name not in os.listdir(self.folder):
             return None
         try:
             return Saved(parse(read_bytes(path), path)["step"], path)
@@ -308,7 +308,7 @@ class Checkpoints:
 
     def keep_frozen(self, state: State) -> None:
         """Write the frozen weights of the whole `state`, if it has any and this folder does not hold them yet."""
-        if self._frozen_file or not state.get("frozen"):
+        if not state.get("frozen") or (self._frozen_file and (self.folder / self._frozen_file).exists()):
             return
         tensors = frozen_weights.taken_from(state)
         path = self.folder / frozen_weights.file_name(tensors)
@@ -403,6 +403,8 @@ class Checkpoints:
     def _writing(self, path: Path) -> Iterator[BinaryIO]:
         """`atomic`, in this run's folder only, and with the cure if it fails."""
         try:
+            self._check_is_own()
+            self.folder.mkdir(exist_ok=True)  # somebody may have deleted it to make room
             with atomic(path) as file:
                 # If the folder is replaced after this check, the open file goes with it, and cannot be renamed.
                 self._check_is_own()

@@ -127,7 +127,8 @@ class RunFolder:
             is_same_file = os.path.samestat((self.path / run_files.LOCK).stat(), os.fstat(descriptor))
         except (FileNotFoundError, NotADirectoryError):
             return False
-        is_emptied = self._checkpoints is not None and not self._checkpoints.folder.exists()  # `rm -r *` spares a lock
+        lacks_checkpoints = self._checkpoints is not None and not self._checkpoints.folder.exists()
+        is_emptied = lacks_checkpoints and not files_of_run(self.path)  # `rm -r *` spares a lock
         # On a file system without locks, another run shows only by its token.
         return is_same_file and not is_emptied and os.pread(descriptor, len(self._token), 0) == self._token
 

@@ -1,13 +1,14 @@
-"""Outliving the console. Ctrl-C also ends the `tee` that a run prints to, and a terminal goes with its ssh session."""
+"""Outliving the console.
 
-import errno
+Ctrl-C also ends the `tee` that a run prints to, a terminal goes with its ssh session, and SLURM's log may be on a disk
+that fills.
+"""
+
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
-
-_READER_HAS_GONE = (errno.EPIPE, errno.EIO)  # a pipe's, and a terminal's
 
 
 @contextmanager
@@ -21,7 +22,7 @@ def outliving_console() -> Iterator[None]:
 
 
 class _Stream:
-    """A standard stream, which writes to /dev/null once its reader has gone."""
+    """A standard stream, which writes to /dev/null once a write has failed."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -42,9 +43,7 @@ class _Stream:
     def _dropping_if_gone(self) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
-            if error.errno not in _READER_HAS_GONE:
-                raise
+        except OSError:
             # The stream keeps what it could not write, and Python's last flush would fail on that too.
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
