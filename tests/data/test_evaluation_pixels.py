@@ -113,6 +113,14 @@ def test_nothing_is_kept_without_a_cache_or_with_own_code_or_little_memory(val, 
     assert not any(images.any() for images, _ in loader)
 
 
+def test_nothing_is_kept_once_other_runs_have_taken_the_memory_that_was_free(val, monkeypatch):
+    loader = val_loader(val, workers=0)
+    monkeypatch.setattr(resources, "free_memory", lambda: resources.total_memory() // 5)
+    one_pass(loader)
+    paint_black(val)
+    assert not any(images.any() for images, _ in loader)
+
+
 def test_a_run_ends_the_same_with_and_without_keeping(photos, monkeypatch):
     rendered = []
     resize_part = resampling.resize_part

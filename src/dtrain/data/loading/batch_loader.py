@@ -16,6 +16,7 @@ import torch
 
 from dtrain.data.loading.processes import Processes
 from dtrain.data.loading.reading import LEFT_OUT, RowsRead, SampleReader, Unreadable
+from dtrain.data.loading.shared_memory import memory_to_spare
 from dtrain.data.loading.workers import Job, Threads, Workers
 from dtrain.data.sampling.sampler import EvalSampler, LocalBatch, TrainSampler
 from dtrain.data.sources.base import Source
@@ -147,6 +148,8 @@ class BatchLoader:
 
     def _gather(self) -> None:
         """Become resident and stop the workers, if every sample is one decoded image of the batches' size."""
+        if len(self.source) * math.prod(self._shape) > memory_to_spare():  # other runs may have taken it meanwhile
+            return
         pixels = np.empty((len(self.source), *self._shape), np.uint8)
         labels = []
         for index in track(range(len(pixels)), len(pixels), "Gathering the images"):
@@ -306,7 +309,8 @@ class KeepingLoader(BatchLoader):
     Evaluation has no augmentation, so every pass makes the same pixels. They are small next to the work of making
     them: ImageNet's 50,000 images take 7.5 GB at 224 pixels. Each rank keeps its own part, which every pass repeats.
 
-    A batch with an unreadable image is not kept, so that the image is tried again in each pass.
+    A batch with an unreadable image is not kept, so that the image is tried again in each pass. Nor is any
+    while memory is scarce, since other runs on the node may have taken what was free when this one began.
     """
 
     def __init__(self, **arguments: Any) -> None:
@@ -319,7 +323,7 @@ class KeepingLoader(BatchLoader):
             count, height, width, channels = kept.pixels.shape
             return _copy(kept, into=self._workers.empty_batch((count, height, width, channels)))
         raw = super().get(step)
-        if not raw.bad and self._resident is None:
+        if not raw.bad and self._resident is None and raw.pixels.nbytes <= memory_to_spare():
             self._kept[step] = _copy(raw, into=torch.empty(raw.pixels.shape, dtype=torch.uint8, device="cpu"))
             if len(self._kept) == self.sampler.steps:
                 super().close()

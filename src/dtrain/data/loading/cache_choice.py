@@ -15,13 +15,12 @@ from dtrain.config import DataConfig
 from dtrain.data.facts import survey
 from dtrain.data.image_defaults import SMALL_SIDE
 from dtrain.data.loading.cache_file import SAMPLE_OVERHEAD_BYTES
-from dtrain.data.loading.shared_memory import SPARED_SHARE
+from dtrain.data.loading.shared_memory import memory_to_spare
 from dtrain.data.sources.base import Source
 from dtrain.data.store.byte_cache import ByteCache
 from dtrain.data.transforms import jpeg, seekable
 from dtrain.data.transforms.decode import Stored
 from dtrain.errors import BadImage, UserError, format_bytes
-from dtrain.runtime import resources
 
 # A little under two and three, since an epoch leaves out the samples that fill no batch.
 _PASSES_FOR_DETAILED = 1.8
@@ -103,8 +102,7 @@ def _default(source: Source, config: DataConfig, passes: float, for_crops: bool,
     jpegs = [picture for picture in map(jpeg.parse, files) if picture]
     size = len(source) * _decoded_bytes_per_sample(facts, config, are_jpegs=len(jpegs) > len(glance) / 2)
     disk_room = ByteCache(config.cache_dir, config.cache_size).limit if config.cache_in == "disk" else math.inf
-    unspared = max(0, resources.free_memory() - SPARED_SHARE * resources.total_memory())
-    room = min(unspared / 2, disk_room)  # the model has yet to take its part
+    room = min(memory_to_spare() / 2, disk_room)  # the model has yet to take its part
     if 0 < size <= room:
         size += len(source) * SAMPLE_OVERHEAD_BYTES
         description = f"decoded pixels {place}, about {format_bytes(size)}, filled during the first epoch"

@@ -15,10 +15,14 @@ from dtrain.runtime.files import CacheError, cache_folder, locked, using_cache
 from dtrain.runtime.logs import log
 
 HAS_FILES_IN_RAM = hasattr(os, "memfd_create")
-#: A default cache grows only while this share of the memory is free.
-SPARED_SHARE = 0.25
+_SPARED_SHARE = 0.25  # a default cache grows only while this share of the memory is free
 _LEAST_SHARE = 0.1  # with less than this free, it is emptied
 _POLL_SECONDS = 0.25
+
+
+def memory_to_spare() -> float:
+    """The bytes that all which is kept unasked, by any run on this node, may still take."""
+    return max(0, resources.free_memory() - _SPARED_SHARE * resources.total_memory())
 
 
 def private_files(rows: list[int], name: str = "private") -> list[CacheFile]:
@@ -65,7 +69,7 @@ def give_way_when_needed(files: list[CacheFile]) -> None:
     def watch() -> None:
         while not are_gone.wait(_POLL_SECONDS):
             share = resources.free_memory() / resources.total_memory()
-            if share < SPARED_SHARE:
+            if share < _SPARED_SHARE:
                 _seal([file for reference in references if (file := reference())], empty=share < _LEAST_SHARE)
             if share < _LEAST_SHARE:
                 log.warning("Memory is short, so the cache of decoded pixels has been given up. Loading is now slower.")
