@@ -115,6 +115,8 @@ class Trainer:
         own = self._sharded.local if self._sharded else self._optimizer
         without_state = [p for group in own.param_groups for p in group["params"] if p not in own.state]
         state_bytes = optimizers.state_bytes(without_state, self.model, plan.config, plan.head)
+        if plan.config.compile or plan.config.compile_mode:  # its backward pass returns all gradients at once
+            state_bytes += sum(parameter.nbytes for parameter in self._parameters)
         passes = partial(try_passes, plan, self._module, world.device, self.dtype)
         self.micro_batch_size = size = memory.find_micro_batch_size(plan, world, passes, state_bytes, last_size)
         self.micro_batch_rows = micro_batch_rows(plan, world.size, world.rank, size)
