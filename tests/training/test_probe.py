@@ -61,6 +61,26 @@ def test_class_weights_shift_the_probe():
     assert share_of_first_class("weighted", class_weights=[20, 1]) > share_of_first_class("even") + 0.1
 
 
+def test_balanced_classes_give_a_rare_one_its_share():
+    def share_of_rare_class(out, **settings):
+        data = brightness_data(lambda colours: (colours[:, 0] + 90 * colours[:, 0].sin() > 260).long())
+        model = probe({"model": colour_model(2), "data": data}, out=out, normalize=False, **settings).model
+        return (model(data[1].tensors[0] / 255).argmax(1) == 1).float().mean()
+
+    assert share_of_rare_class("balanced", balance_classes=True) > share_of_rare_class("plain") + 0.1
+
+
+@pytest.mark.parametrize("counts", [(1, 1, 1), (2, 1, 1)])
+def test_classes_of_one_image_are_learnt(counts):
+    def pure_colours(labels, level):
+        return TensorDataset((level * torch.eye(3)[labels]).byte()[:, :, None, None].expand(-1, -1, 8, 8), labels)
+
+    labels = torch.arange(3).repeat_interleave(torch.tensor(counts))
+    data = pure_colours(labels, 200), pure_colours(torch.arange(3), 210)
+    best = probe({"model": colour_model(3), "data": data}, batch_size=3, max_samples=None).best
+    assert best["top1"] == 100 and best["loss"] < 0.1
+
+
 def test_a_probe_is_an_ordinary_run():
     result = probe()
     assert dtrain.evaluate(result.out, split="val")["top1"] == result.best["top1"]

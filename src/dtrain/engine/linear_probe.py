@@ -21,7 +21,7 @@ from dtrain.distributed.world import World
 from dtrain.engine.neighbours import knn_top1
 from dtrain.errors import UserError
 from dtrain.models.head_inputs import HeadInputs
-from dtrain.optim.linear_head import FOLDS, LinearHead, Samples, fit_linear_head
+from dtrain.optim.linear_head import FOLDS, NEVER_HELD_OUT, LinearHead, Samples, fit_linear_head
 from dtrain.runs.plan import Plan
 from dtrain.runtime.logs import log, slow_call, track
 
@@ -56,6 +56,8 @@ class LinearProbe:
             centre, spread = _mean_and_std(labels, self._world)
             labels = (labels - centre) / spread
         plain = replace(plan.config, label_smoothing=0.0, bce_threshold=None)
+        if plain.balance_classes and not plain.class_weights:  # the probe sees each sample once, so it weights them
+            plain = replace(plain, balance_loss=True)
         loss = task.losses(task.loss_names[0], plain, plan.dataset.splits["train"]).train
         with slow_call("Fitting the head"):
             head = fit_linear_head(samples._replace(labels=labels), task.num_outputs, loss, self._world, may_stop)
@@ -99,8 +101,12 @@ class LinearProbe:
         strata = self._plan.task.strata(source.labels) if source.labels_at_hand else np.zeros(len(source), np.int64)
         if source.groups and len(source.groups.names) > 1:
             count = min(FOLDS, len(source.groups.names))
-            return folds.deal_groups(strata, source.groups, [1 / count] * count, seed)
-        return folds.deal_samples(strata, FOLDS, seed)
+            dealt = folds.deal_groups(strata, source.groups, [1 / count] * count, seed)
+        else:
+            dealt = folds.deal_samples(strata, FOLDS, seed)
+        # A fit that has not seen a class does best on it by knowing nothing, so it would vote for the strongest decay.
+        found, in_folds = np.unique(np.unique(strata * FOLDS + dealt) // FOLDS, return_counts=True)
+        return np.where(np.isin(strata, found[in_folds == 1]), NEVER_HELD_OUT, dealt)
 
     def _joined(self, batches: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
         """The features and the labels of all batches, of which a rank may have none."""

@@ -16,8 +16,10 @@ from torch import Tensor
 from dtrain.distributed.world import World
 
 FOLDS = 5
+NEVER_HELD_OUT = FOLDS  # one more fold, which every fit trains on
 _ENOUGH_IN_ONE_FOLD = 2000  # with so many samples, the other folds need not have their turn
 _DECAYS = [0.1 / 4**power for power in range(12)]  # for features whose variances add up to 1
+_DECAY_WITHOUT_EVIDENCE = _DECAYS[5]  # about what pretrained features choose when samples can be held out
 _MOST_ITERATIONS = 200
 _ROUGH, _FINE = 1e-5, 1e-12  # a fit ends when the loss falls by less: in cross-validation, and for the head itself
 _TYPICAL_CURVATURE = 0.003  # of the loss in a logit, near a good fit. It changes only how soon L-BFGS gets there.
@@ -29,7 +31,7 @@ class Samples(NamedTuple):
 
     features: Tensor  # [N, features]
     labels: Tensor
-    folds: Tensor  # [N], from 0 to FOLDS - 1
+    folds: Tensor  # [N], from 0 to FOLDS - 1, or NEVER_HELD_OUT
 
 
 class LinearHead(NamedTuple):
@@ -82,9 +84,9 @@ class _Objective:
         self._samples, self._loss, self._world, self._may_stop = samples, loss, world, may_stop
         self._shape = samples.features.shape[1] + 1, outputs
         self._dtype = torch.float64 if world.device.type == "cpu" else torch.float32  # most GPUs are slow in float64
-        self._rows = [(samples.folds == fold).nonzero()[:, 0].split(_ROWS_AT_ONCE) for fold in range(FOLDS)]
+        self._rows = [(samples.folds == fold).nonzero()[:, 0].split(_ROWS_AT_ONCE) for fold in range(FOLDS + 1)]
 
-        self.fold_sizes: list[int] = self._sum(samples.folds.bincount(minlength=FOLDS).to(world.device)).tolist()
+        self.fold_sizes: list[int] = self._sum(samples.folds.bincount(minlength=FOLDS + 1).to(world.device)).tolist()
         count, width = sum(self.fold_sizes), samples.features.shape[1]
         sums = torch.zeros(width + 1, width, dtype=torch.float64, device=world.device)
         for piece in samples.features.split(_ROWS_AT_ONCE):
@@ -128,10 +130,12 @@ def _cross_validated(objective: _Objective) -> LinearHead:
     """Weaken the decay for as long as the held-out loss falls. Each fit starts from the one before."""
     solver = _Solver(objective)
     filled = [fold for fold, size in enumerate(objective.fold_sizes) if size]
-    turns = filled[:1] if objective.fold_sizes[0] >= _ENOUGH_IN_ONE_FOLD else filled
+    turns = [fold for fold in filled if fold != NEVER_HELD_OUT and len(filled) > 1]
+    if objective.fold_sizes[0] >= _ENOUGH_IN_ONE_FOLD:
+        turns = turns[:1]
     weights = {fold: objective.zeros() for fold in turns}
-    lowest, chosen, start = math.inf, _DECAYS[0], objective.zeros()
-    for decay in _DECAYS if len(filled) > 1 else ():
+    lowest, chosen, start = math.inf, _DECAY_WITHOUT_EVIDENCE, objective.zeros()
+    for decay in _DECAYS if turns else ():
         held_out = 0.0
         for fold in turns:
             others = [other for other in filled if other != fold]
