@@ -19,6 +19,10 @@ class BadImage(UserError):
     """One unreadable image: the only error that `--max-bad-samples` forgives."""
 
 
+class NoSuchField(UserError):
+    """The data lacks a column or a field, such as one that a flag names."""
+
+
 class StoppedWaiting(UserError):
     """A stop signal ended a long wait for a busy server, so the step could not be finished and saved."""
 

@@ -31,6 +31,7 @@ from dtrain.models.embeddings import Embedder
 from dtrain.models.weights import Weights
 from dtrain.runs import inference_setup
 from dtrain.runs.inference_setup import TrainedWeights
+from dtrain.runs.named_fields import with_fields_of_run
 from dtrain.runs.own_inputs import refuse_to_replace
 from dtrain.runs.parts import Objects, load_part
 from dtrain.runs.resolve import resolve
@@ -185,6 +186,7 @@ def _open_images(
     trained: TrainedWeights, split: str | None, wants_labels: bool, world: World
 ) -> tuple[Config, Labelled]:
     """Every rank must call this. It also returns the settings that opened the images."""
+    trained = with_fields_of_run(trained, world, labelled=wants_labels)
     own = find_own_split(trained, split, world) if _may_be_own(split, trained) else None
     if own:
         return own.config, Labelled(own.source, own.dataset.task if wants_labels else None)

@@ -22,7 +22,7 @@ def open_splits(config: DataConfig, world: World, data: Any = None) -> Splits:
     splits = open_source(config.data if data is None else data, "--data", config, world)
     train = pick(splits, "train")
     if config.named_group and not train.groups:
-        raise UserError(
+        raise MissingGroups(
             f"--group-field {config.group_field}: {train.name} has no columns or fields. List its images in a "
             "manifest: a CSV file with a path, a label and a group in each row."
         )

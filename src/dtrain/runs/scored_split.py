@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from dtrain.config import Config
-from dtrain.config.labels import NO_COLUMN
 from dtrain.data.facts import UNREADABLE
 from dtrain.data.sampling import order
 from dtrain.data.sources.base import WHOLE, Source
@@ -20,6 +19,7 @@ from dtrain.errors import UserError, abbreviate
 from dtrain.runs.ancestry import history_of, open_as_trained, open_if_possible
 from dtrain.runs.dataset import DRAWING, Dataset, Part, open_dataset
 from dtrain.runs.inference_setup import WAY_OF_READING, TrainedWeights
+from dtrain.runs.named_fields import with_fields_of_run
 from dtrain.runs.split import SETS
 from dtrain.runs.split_record import (
     NOT_LOOKED_FOR,
@@ -64,6 +64,7 @@ def split_to_score(trained: TrainedWeights, wanted: str | None, world: World) ->
 
     Only `--split train` scores such samples.
     """
+    trained = with_fields_of_run(trained, world)
     split = find_own_split(trained, wanted, world) or _open_other_split(trained, wanted, world)
     parts = parts_in(trained.header["split"]) if trained.header else {}
     if wanted == "train" and split.is_own and parts:
@@ -97,21 +98,11 @@ def split_to_score(trained: TrainedWeights, wanted: str | None, world: World) ->
 
 def _open_other_split(trained: TrainedWeights, wanted: str | None, world: World) -> ScoredSplit:
     """Data that is not known to be the run's own, numbered by the head."""
-    config, weights = _with_groups_of_run(trained, world), trained.weights
+    config, weights = trained.config, trained.weights
     numbered = replace(config, num_classes=weights.outputs or config.num_classes)
     dataset = open_dataset(numbered, world, trained.data, head_classes=weights.classes)
     name = choose_split(dataset.splits, wanted, config.data)
     return ScoredSplit(config, dataset, name, dataset.splits[name])
-
-
-def _with_groups_of_run(trained: TrainedWeights, world: World) -> Config:
-    """The config, with the run's `--group-field` if other data has that column too."""
-    header, config = trained.header, trained.config
-    field = header["config"].get("group_field") if header else None
-    if header is None or not field or "group_field" in trained.flags or field in (config.group_field, NO_COLUMN):
-        return config
-    grouped = replace(config, group_field=field)
-    return grouped if open_if_possible(grouped, header, world, trained.data) else config
 
 
 def _refuse_trained_groups(source: Source, record: Record, name: str) -> None:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from dtrain.data.index.spelling import nfc
-from dtrain.errors import UserError
+from dtrain.errors import NoSuchField
 from dtrain.runtime.seeding import digest
 
 MAX_NAME_LENGTH = 1000
 
 
-class MissingGroups(UserError):
+class MissingGroups(NoSuchField):
     """The data lacks the column or field that `--group-field` names."""
 
 

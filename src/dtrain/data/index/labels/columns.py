@@ -14,7 +14,7 @@ from dtrain.data.index.categories import MissingGroups
 from dtrain.data.index.labels import splits
 from dtrain.data.index.labels.sheet import Sheet
 from dtrain.data.index.labels.vectors import is_mark
-from dtrain.errors import UserError, abbreviate
+from dtrain.errors import NoSuchField, UserError, abbreviate
 
 # The known titles, as `title_key` spells them.
 PATH_TITLES = (
@@ -32,7 +32,7 @@ GROUP_TITLES = tuple(title for word in _GROUP_WORDS for title in (f"{word}id", f
 _ROW_NUMBER_TITLES = ("", "index", "idx", "id", "row", "unnamed0")
 
 
-class NoLabels(UserError):
+class NoLabels(NoSuchField):
     """No column is known to hold the label, or it holds none, as in a competition's test set."""
 
 

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 
 from dtrain.data.index.labels.cells import NESTED, Cell, as_text, title_key
 from dtrain.data.index.spelling import numeral
-from dtrain.errors import UserError, abbreviate
+from dtrain.errors import NoSuchField, UserError, abbreviate
 
 MAX_COLUMNS = 10_000
 _TEXTS_REMEMBERED = 25_000  # of one column
@@ -53,7 +53,7 @@ class Sheet:
         """The titles, as `title_key` spells them."""
         return [title_key(title) for title in self.titles]
 
-    def named(self, wanted: str, flag: str, missing: type[UserError] = UserError) -> int:
+    def named(self, wanted: str, flag: str, missing: type[NoSuchField] = NoSuchField) -> int:
         """The column with the title `wanted`, spelled exactly or loosely; or else with that number, from 1.
 
         `flag` is the one that names it, and `missing` is raised if there is no such column.
