@@ -9,6 +9,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 import transformers
+from PIL import Image
 from support import runs
 from support.hub_models import save_timm, save_transformers
 from support.images import write_folder
@@ -58,6 +59,10 @@ def test_the_cards_example_gives_dtrains_probabilities(kind, settings, data):
     runs.train(**SHORT | {"model": "model", "pretrained": True, "data": str(data)} | settings)
     main.run(["export", "run", "--format", "hub", "--out", "hub"])
     image = shutil.copy(min(data.glob("val/*/*")), "hub/image.jpg")
+    if kind == "timm":
+        with Image.open(image) as photo:
+            photo.putalpha(100)
+            photo.save(image, "PNG")
     found = {}
     with chdir("hub"):
         exec(example_in("."), found)
@@ -68,6 +73,17 @@ def test_the_cards_example_gives_dtrains_probabilities(kind, settings, data):
         model, transform, _ = dtrain.load_model("run")
         expected = dict(zip(CLASSES, model.forward(transform(image)[None]).softmax(1)[0].tolist(), strict=True))
         assert {answer["label"]: answer["score"] for answer in answers} == pytest.approx(expected, abs=2e-3)
+
+
+def test_a_transformers_model_that_was_passed_in_goes_back_to_transformers(data):
+    settings = SHORT | {"data": str(data), "image_size": 32, "lora": 2}
+    result = runs.train({"model": save_transformers("vit", "model")}, **settings)
+    dtrain.export(result, "hub", format="hub")
+    image = shutil.copy(min(data.glob("val/*/*")), "hub/image.jpg")
+    answers = transformers.pipeline("image-classification", "hub", device="cpu")(image)
+    (row,) = dtrain.predict(result, image, topk=3, workers=0)
+    expected = dict(zip(row["classes"], row["probabilities"], strict=True))
+    assert {answer["label"]: answer["score"] for answer in answers} == pytest.approx(expected, abs=2e-3)
 
 
 @pytest.mark.parametrize(

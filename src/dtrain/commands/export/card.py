@@ -99,7 +99,8 @@ import torch
 from PIL import Image, ImageOps
 {snippet.imports}
 
-image = ImageOps.exif_transpose(Image.open("image.jpg")).convert("{mode}")
+image = ImageOps.exif_transpose(Image.open("image.jpg")).convert("RGBA")
+image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("{mode}")
 {snippet.loading}
 with torch.no_grad():
     logits = {logits}

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,16 @@ CHANNELS = (3,)  # a pipeline converts every image to RGB
 CENTRE_CROP = "center-floor"
 
 
-def save(folder: Path, model: TransformersModel, config: ResolvedConfig, classes: list[str], outputs: int) -> None:
+def takes(model: nn.Module) -> bool:
+    """Whether `model` is one of the library's, as dtrain has built it or as the user has passed it in."""
+    library = sys.modules.get("transformers")
+    return isinstance(model, TransformersModel) or bool(library and isinstance(model, library.PreTrainedModel))
+
+
+def save(folder: Path, model: nn.Module, config: ResolvedConfig, classes: list[str], outputs: int) -> None:
     """Write the model's files into `folder`."""
-    classifier: Any = copy.deepcopy(model.transformers_model)
-    if model.head is not None:
+    classifier: Any = copy.deepcopy(getattr(model, "transformers_model", model))
+    if isinstance(model, TransformersModel) and model.head is not None:
         raise UserError(
             f"transformers has no classifier for a {classifier.config.model_type}, so it cannot build this model's "
             f"head. {OTHER_FORMATS}"

@@ -12,7 +12,6 @@ from dtrain.commands.export.checks import OTHER_FORMATS, check_outputs, trial_im
 from dtrain.config import ResolvedConfig
 from dtrain.errors import UserError
 from dtrain.models.head_and_stem import set_eval_flip
-from dtrain.models.hub.of_transformers import TransformersModel
 from dtrain.models.hub.repository import file_digest
 from dtrain.models.weights import Weights
 from dtrain.runs import ancestry
@@ -28,7 +27,7 @@ def write(folder: Path, model: nn.Module, config: ResolvedConfig, weights: Weigh
     from dtrain.commands.export import for_timm  # timm takes a while to import, and the other formats need none of it
 
     _check_destination(folder)
-    library: ModuleType = for_transformers if isinstance(model, TransformersModel) else for_timm
+    library: ModuleType = for_transformers if for_transformers.takes(model) else for_timm
     _check_preprocessing(config, library)
     set_eval_flip(model, False)  # it is no part of the architecture, so the card's snippet does the mirroring
     with tempfile.TemporaryDirectory(prefix="dtrain-export-") as temporary:
