@@ -141,6 +141,15 @@ def test_a_result_prints_in_a_few_lines(result):
     assert f"top1 {result.best['top1']:.2f} (95% interval " in best
 
 
+def test_a_result_whose_folder_now_holds_another_run_is_refused():
+    first = runs.train(steps=1, workers=0)
+    second = runs.train(steps=1, workers=0, lr=0.5, fresh=True)
+    with pytest.raises(UserError, match=r"another run .* run\.old-1"):
+        dtrain.evaluate(first)
+    assert dtrain.evaluate("run.old-1", workers=0)["loss"] == pytest.approx(first.best["loss"])
+    assert dtrain.evaluate(second, workers=0)["loss"] == pytest.approx(second.best["loss"])
+
+
 @pytest.mark.parametrize("column", ["patient", "ward"])
 def test_new_images_of_a_group_that_was_trained_on_are_refused(photos, column):
     def manifest(name, split, groups):

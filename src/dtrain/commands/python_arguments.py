@@ -11,6 +11,7 @@ from dtrain.commands.result import Result
 from dtrain.config import Config
 from dtrain.config.values import checked
 from dtrain.errors import UserError
+from dtrain.runs import checkpoint
 from dtrain.runs.parts import Objects, take_objects
 
 Location = str | os.PathLike[str]
@@ -39,6 +40,12 @@ def take_arguments(
 
 def path_of(run: Location | Result) -> str:
     if isinstance(run, Result):
+        header = checkpoint.peek(run.out)
+        if header and run._run_id not in (None, header["id"]):
+            raise UserError(
+                f"{run.out} now holds another run than this Result's. If --fresh has moved that one aside, give its "
+                f"folder, such as {run.out}.old-1, in place of the Result."
+            )
         return str(run.out)
     if not isinstance(run, str | os.PathLike):
         raise UserError(

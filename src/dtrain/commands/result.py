@@ -46,6 +46,7 @@ class Result:
     intervals: dict[str, dict[str, list[float]]] = field(default_factory=dict)
     _objects: Objects = field(default_factory=Objects)  # what was passed to `train`, and no checkpoint can bring back
     _hidden_scores: frozenset[str] = frozenset()
+    _run_id: str | None = None  # as its checkpoints have it
 
     def __repr__(self) -> str:
         outcome = f"interrupted by {self.stopped_by}" if self.stopped_by else self.status
@@ -53,7 +54,7 @@ class Result:
         return "\n".join(lines + final_scores(vars(self), self._hidden_scores))
 
 
-def result_of(summary: Mapping[str, Any], plan: Plan, folder: Path, steps_now: int) -> Result:
+def result_of(summary: Mapping[str, Any], plan: Plan, folder: Path, run_id: str, steps_now: int) -> Result:
     """The result of the run in `folder`, whose `summary.json` holds `summary`."""
     given = plan.objects
     kept = {name: part for name, part in given.by_setting.items() if name in _USED_IN_EVALUATION}
@@ -66,4 +67,5 @@ def result_of(summary: Mapping[str, Any], plan: Plan, folder: Path, steps_now: i
         intervals=summary.get("intervals") or {},
         _objects=Objects(kept, given.metrics),
         _hidden_scores=frozenset(plan.hidden_scores),
+        _run_id=run_id,
     )

@@ -128,4 +128,4 @@ def train(
         best = summary["best"] if summary["status"] == "finished" else None
         parents.note_handed_out(plan.model, folder, header, (best or summary)["step"])
         announce.ending(plan, summary, folder)
-    return result_of(summary, plan, folder, steps_now=start.progress.step - steps_before)
+    return result_of(summary, plan, folder, header["id"], steps_now=start.progress.step - steps_before)
