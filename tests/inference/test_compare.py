@@ -14,7 +14,7 @@ import torch
 from scipy import stats
 from sklearn import metrics as sk
 from support.memory import SETTINGS, add_image, write_images
-from support.runs import flags
+from support.runs import NETS, flags, train
 
 import dtrain
 from dtrain.cli import main
@@ -70,6 +70,13 @@ def test_rows_are_the_settings_that_differ_with_mean_and_std_over_seeds_and_fold
     assert by_loss[0] == {"lr": "0.1", "runs": "4", "loss_mean": "0.1", "loss_std": "0.0"}
     assert compare("--json", "--each-run")["rows"][0]["settings"] == {"run": "0.2-1", "lr": 0.2, "seed": 0, "fold": 1}
     assert compare("--json", "--split=test")["rows"][0]["scores"] == {"top1": {"mean": 1, "std": 0}}
+
+
+def test_a_recipe_is_one_column_in_place_of_its_values(compare):
+    for recipe in ("probe", "finetune"):
+        train(recipe=recipe, model=f"{NETS}:plain", epochs=1, workers=0, out=f"runs/{recipe}")
+    rows = compare("--json", "--no-paired")["rows"]
+    assert sorted((row["settings"] for row in rows), key=str) == [{"recipe": "finetune"}, {"recipe": "probe"}]
 
 
 def test_a_diverged_run_leaves_its_row_without_a_score_and_text_stays_text(compare, logged):

@@ -20,6 +20,7 @@ _REPEATS = ("seed", "split_seed", "fold")
 _DECISIVE = {"data", "val_data", "test_data", "patience"}
 # Settings such as --workers, which say how a run is carried out.
 _OPERATIONAL = {one.name for one in dataclasses.fields(Config) if one.metadata["may_change_on_resume"]} - _DECISIVE
+_RECIPE = "recipe"  # it is shown in place of its values, but tells no runs apart
 _FOLDER = "run"  # the column for runs that no setting tells apart
 
 
@@ -93,7 +94,7 @@ def make_rows(runs: Sequence[StoredRun], each_run: bool) -> list[Row]:
 
     rows = []
     for group in groups:
-        settings = {name: group[0].settings.get(name) for name in shown}
+        settings = {name: _value(group[0], name) for name in shown}
         if needs_folders:
             settings = {_FOLDER: _common_folder(group)} | settings
         rows.append(Row(settings, group))
@@ -129,8 +130,10 @@ def _common_folder(runs: list[StoredRun]) -> str:
 def _worth_showing(names: list[str], runs: Sequence[StoredRun]) -> list[str]:
     """`names`, less those that merely follow from the others, as `eval_image_size` does from `image_size`."""
     given = [name for name in names if any(name in run.settings and name not in run.derived for run in runs)]
-    follow = len({_values(run, given) for run in runs}) == len({_values(run, names) for run in runs})
-    return given if follow else list(names)
+    for shown in (given, [_RECIPE, *given]):
+        if len({_values(run, shown) for run in runs}) == len({_values(run, [*shown, *names]) for run in runs}):
+            return shown
+    return list(names)
 
 
 def _differing(runs: Sequence[StoredRun]) -> list[str]:
@@ -139,7 +142,11 @@ def _differing(runs: Sequence[StoredRun]) -> list[str]:
 
 
 def _values(run: StoredRun, names: Iterable[str]) -> tuple[str, ...]:
-    return tuple(repr(run.settings.get(name)) for name in names)  # as text, because a list cannot be a key
+    return tuple(repr(_value(run, name)) for name in names)  # as text, because a list cannot be a key
+
+
+def _value(run: StoredRun, name: str) -> Any:
+    return run.recipe if name == _RECIPE else run.settings.get(name)
 
 
 def _grouped(runs: Sequence[StoredRun], key: Callable[[StoredRun], Hashable]) -> list[list[StoredRun]]:

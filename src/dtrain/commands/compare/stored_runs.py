@@ -27,7 +27,8 @@ class StoredRun:
         folder: Where it is.
         name: Its folder, without what all the compared runs' folders have in common.
         settings: Its config. Each of `--model-args` is a setting of its own, such as `model_args.width`.
-        derived: The settings whose values dtrain chose.
+        derived: The settings whose values dtrain or the recipe chose.
+        recipe: The built-in recipe that the user named, if any.
         scores: Those of its best weights on the compared split. One that is not finite is None.
         best_by: The score that picked those weights.
         best_mode: "max" or "min", or None if the run does not say.
@@ -39,6 +40,7 @@ class StoredRun:
     name: str
     settings: dict[str, Any]
     derived: frozenset[str]
+    recipe: str | None
     scores: dict[str, float | None]
     best_by: str
     best_mode: str | None
@@ -102,17 +104,20 @@ def _read_run(folder: Path, name: str, summary: dict[str, Any], split: str) -> S
         )
     settings = stored(Config()) | read_recipe(folder / "config.toml")  # an older run lacks the newer settings
     derived = set(settings.pop("derived"))
+    header = checkpoint.peek(folder)
+    if header and header["given_is_known"]:
+        derived |= settings.keys() - header["given"].keys()
     for key, value in settings.pop("model_args").items():
         settings[f"model_args.{key}"] = value
         if "model_args" in derived:
             derived.add(f"model_args.{key}")
     scores = summary.get("best" if split == "val" else "test") or {}
-    header = checkpoint.peek(folder)
     return StoredRun(
         folder=folder,
         name=name,
         settings=settings,
         derived=frozenset(derived),
+        recipe=header["recipe"] if header else None,
         scores={key: value for key, value in scores.items() if key not in _NOT_SCORES},
         best_by=summary.get("best_by") or settings.get("best_by", "loss"),
         best_mode=summary.get("best_mode") or settings.get("best_mode"),
