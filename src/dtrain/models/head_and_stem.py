@@ -139,7 +139,8 @@ def check_model(
     if logits.shape != (len(images), num_outputs) and not is_flat_single_output:
         raise UserError(
             f"--model {name} gives outputs shaped {list(logits.shape)} for {len(images)} images, but the data has "
-            f"{num_outputs} classes. Build the head with num_classes, or set --num-classes."
+            f"{num_outputs} classes. Give the head that many outputs. Only if the data lacks some of the head's "
+            "classes, set --num-classes."
         )
     return output
 
