@@ -141,6 +141,12 @@ def test_a_result_prints_in_a_few_lines(result):
     assert f"top1 {result.best['top1']:.2f} (95% interval " in best
 
 
+def test_the_paths_that_a_glob_yields_are_predicted(photos):
+    result = runs.train(data=photos, image_size=16, steps=1, workers=0)
+    rows = dtrain.predict(result, photos.glob("val/*/*"), workers=0)
+    assert [row["key"] for row in rows] == [str(path) for path in photos.glob("val/*/*")]
+
+
 def test_a_result_whose_folder_now_holds_another_run_is_refused():
     first = runs.train(steps=1, workers=0)
     second = runs.train(steps=1, workers=0, lr=0.5, fresh=True)

@@ -1,7 +1,7 @@
 """Images without labels, as `dtrain.predict` takes them."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,8 @@ def as_dataset(given: Any) -> Any:
         )
     if isinstance(given, Image.Image | bytes):
         return BareImages([given])
+    if isinstance(given, Iterator):  # such as `folder.glob("*.jpg")`
+        given = list(given)
     has_items = hasattr(given, "__len__") and hasattr(given, "__getitem__")
     if not has_items or isinstance(given, str | Mapping | IterableDataset) or not len(given):
         return given
