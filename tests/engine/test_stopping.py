@@ -9,10 +9,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from support.images import write_shards
 from support.jobs import job
 from support.runs import NETS, assert_same_run, run, saved, started, summary, tiny_flags, train, wait_until
 from support.servers import serving
+from torch import nn
 
 from dtrain.data.store.transfer import retries
 from dtrain.engine import stopping
@@ -143,18 +145,30 @@ def test_an_outage_and_a_signal_while_validation_waits_for_a_shard_lose_no_step(
     assert_same_run("run", "unbroken")
 
 
+class Counting(nn.CrossEntropyLoss):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("samples", torch.tensor(0))
+
+    def forward(self, logits, labels):
+        self.samples += len(labels)
+        return super().forward(logits, labels)
+
+
 @pytest.mark.parametrize(("shard", "step"), [("train/s-008.tar", 4), ("val/s-002.tar", 6)])
 def test_a_run_saves_while_it_waits_long_for_a_shard_and_goes_on_unchanged(server, monkeypatch, shard, step):
     monkeypatch.setattr(stopping, "_POLL_SECONDS", 0.01)
 
     def answer_once_it_is_saved():
         wait_until(lambda: Path("run/checkpoints/last.pt").exists() and saved()["step"] == step)
+        counts.extend(saved()["own_modules"].values())
         server.faults.clear()
 
+    counts = []
     server.faults[shard] = answer_once_it_is_saved
-    assert train(**server.settings).status == "finished"
-    assert not server.faults
-    train(**server.settings, out="unbroken")
+    assert train({"loss": Counting()}, **server.settings).status == "finished"
+    assert counts == [4 * step]  # and none of the validation's samples
+    train({"loss": Counting()}, **server.settings, out="unbroken")
     assert_same_run("run", "unbroken")
 
 

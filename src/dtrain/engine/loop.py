@@ -29,6 +29,10 @@ Scores = dict[str, float]
 _FP16_HALVINGS = 16  # fp16's loss scale may overflow this often on its way down to 1
 
 
+class _Stalled(Exception):
+    """The ranks have waited long for a batch of validation, with steps that are not saved yet."""
+
+
 @dataclass(kw_only=True)
 class Loop:
     """Every rank must call `run`. All its methods hold collectives, so none is for one rank alone."""
@@ -87,6 +91,8 @@ class Loop:
 
         def save_meanwhile() -> None:  # a file system that never answers ends the job as a hang, which cannot save
             if has_stepped and self._has_unsaved_work and not self.folder.is_resting():
+                if stream is self.val_stream:
+                    raise _Stalled  # in a validation the model and the loss are not as training left them
                 self._write_checkpoint()
 
         # However short its time budget, a start finishes the validation that it was left, and takes a step.
@@ -135,6 +141,10 @@ class Loop:
             self.trainer.broadcast_buffers()
             try:
                 scores = {name: self.evaluate(model, self.val_stream, name) for name, model in models.items()}
+            except _Stalled:
+                self.trainer.set_training()
+                self._write_checkpoint()
+                return self.validate()
             finally:
                 self.trainer.set_training()
             self._has_unsaved_work = True
