@@ -73,10 +73,11 @@ def test_rows_are_the_settings_that_differ_with_mean_and_std_over_seeds_and_fold
 
 
 def test_a_recipe_is_one_column_in_place_of_its_values(compare):
-    for recipe in ("probe", "finetune"):
-        train(recipe=recipe, model=f"{NETS}:plain", epochs=1, workers=0, out=f"runs/{recipe}")
+    for recipe, size in (("probe", 12), ("finetune", 24)):
+        train(recipe=recipe, batch_size=size, model=f"{NETS}:plain", epochs=1, workers=0, out=f"runs/{recipe}")
     rows = compare("--json", "--no-paired")["rows"]
-    assert sorted((row["settings"] for row in rows), key=str) == [{"recipe": "finetune"}, {"recipe": "probe"}]
+    expected = [{"recipe": "finetune", "batch_size": 24}, {"recipe": "probe", "batch_size": 12}]
+    assert sorted((row["settings"] for row in rows), key=str) == expected
 
 
 def test_a_diverged_run_leaves_its_row_without_a_score_and_text_stays_text(compare, logged):

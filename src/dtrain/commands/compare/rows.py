@@ -130,10 +130,10 @@ def _common_folder(runs: list[StoredRun]) -> str:
 def _worth_showing(names: list[str], runs: Sequence[StoredRun]) -> list[str]:
     """`names`, less those that merely follow from the others, as `eval_image_size` does from `image_size`."""
     given = [name for name in names if any(name in run.settings and name not in run.derived for run in runs)]
-    for shown in (given, [_RECIPE, *given]):
-        if len({_values(run, shown) for run in runs}) == len({_values(run, [*shown, *names]) for run in runs}):
-            return shown
-    return list(names)
+    if names and len({run.recipe for run in runs}) > 1:
+        given.insert(0, _RECIPE)
+    follow = len({_values(run, given) for run in runs}) == len({_values(run, [*given, *names]) for run in runs})
+    return given if follow else list(names)
 
 
 def _differing(runs: Sequence[StoredRun]) -> list[str]:

@@ -27,7 +27,7 @@ class StoredRun:
         folder: Where it is.
         name: Its folder, without what all the compared runs' folders have in common.
         settings: Its config. Each of `--model-args` is a setting of its own, such as `model_args.width`.
-        derived: The settings whose values dtrain or the recipe chose.
+        derived: The settings whose values dtrain or `recipe` chose.
         recipe: The built-in recipe that the user named, if any.
         scores: Those of its best weights on the compared split. One that is not finite is None.
         best_by: The score that picked those weights.
@@ -105,7 +105,7 @@ def _read_run(folder: Path, name: str, summary: dict[str, Any], split: str) -> S
     settings = stored(Config()) | read_recipe(folder / "config.toml")  # an older run lacks the newer settings
     derived = set(settings.pop("derived"))
     header = checkpoint.peek(folder)
-    if header and header["given_is_known"]:
+    if header and header["recipe"] and header["given_is_known"]:
         derived |= settings.keys() - header["given"].keys()
     for key, value in settings.pop("model_args").items():
         settings[f"model_args.{key}"] = value
