@@ -21,7 +21,7 @@ def manifest(name, folder, titles="path,crop,label,reviewed,ward"):
     rows = [titles]
     for place, image in enumerate(images):
         cells = {"path": images[0], "crop": image, "label": "ant", "reviewed": image.parent.name}
-        cells |= {"ward": f"{folder.name}-{place % 3}", "file": image, "class": image.parent.name}
+        cells |= {"ward": f"w{len(images)}-{place % 3}", "file": image, "class": image.parent.name}
         rows.append(",".join(str(cells[title]) for title in titles.split(",")))
     Path(name).write_text("\n".join(rows))
     return name
@@ -53,7 +53,10 @@ def test_data_without_those_columns_is_read_in_its_own_way(photos):
     others = [
         manifest(f"{titles}.csv", photos / "val", titles) for titles in ("file,class", "file,reviewed", "crop,class")
     ]
-    for data in [*others, "packed", shutil.make_archive("zipped", "zip", photos / "val")]:
+    described = shutil.copytree(photos / "val", Path("described"))
+    rows = (f"{image.relative_to(described)},{image.parent.name}\n" for image in sorted(described.glob("*/*")))
+    (described / "metadata.csv").write_text("file_name,label\n" + "".join(rows))
+    for data in [*others, described, "packed", shutil.make_archive("zipped", "zip", photos / "val")]:
         assert scores(data) == pytest.approx(expected), data
         assert len(dtrain.predict("run", data, workers=0)) == 15
     assert scores(TensorDataset(torch.zeros(4, 3, 24, 24, dtype=torch.uint8), torch.arange(4) % 3))[0] == 4
@@ -64,3 +67,9 @@ def test_a_mistake_in_the_named_column_is_refused_and_no_other_is_scored(photos)
     new.write_text(new.read_text().replace(",ant,bee,", ",ant,wasp,", 1))
     with pytest.raises(UserError, match="wasp"):
         scores(new)
+
+
+def test_a_column_that_the_run_knew_by_its_number_is_not_looked_for(photos):
+    old = manifest("numbered.csv", photos / "train", "file,label,reviewed")
+    runs.train(data=old, label_field="3", image_size=24, steps=1, workers=0, fresh=True)
+    assert scores(manifest("new.csv", photos / "val", "file,class,ward")) == pytest.approx(scores(photos / "val"))

@@ -31,7 +31,7 @@ from dtrain.models.embeddings import Embedder
 from dtrain.models.weights import Weights
 from dtrain.runs import inference_setup
 from dtrain.runs.inference_setup import TrainedWeights
-from dtrain.runs.named_fields import with_fields_of_run
+from dtrain.runs.named_fields import with_images_of_run, with_labels_of_run
 from dtrain.runs.own_inputs import refuse_to_replace
 from dtrain.runs.parts import Objects, load_part
 from dtrain.runs.resolve import resolve
@@ -186,16 +186,15 @@ def _open_images(
     trained: TrainedWeights, split: str | None, wants_labels: bool, world: World
 ) -> tuple[Config, Labelled]:
     """Every rank must call this. It also returns the settings that opened the images."""
-    trained = with_fields_of_run(trained, world, labelled=wants_labels)
     own = find_own_split(trained, split, world) if _may_be_own(split, trained) else None
     if own:
         return own.config, Labelled(own.source, own.dataset.task if wants_labels else None)
-    config = trained.config
+    config = with_images_of_run(trained, world).config
     data = config.data if trained.data is None else trained.data
     splits = open_source(data, "--data", with_label_form(config), world, labelled=False, split=split)
     images = Labelled(splits[choose_split(splits, split, config.data, preferred=("test", "val"))])
     if wants_labels and not isinstance(data, bare_images.BareImages):
-        images = with_labels(images.source, trained, world)
+        images = with_labels(images.source, with_labels_of_run(trained, world), world)
     rows = order.subset_rows(images.source, config.max_samples, config.seed, balanced=False)
     return config, images if rows is None else images.subset(rows)
 

@@ -19,7 +19,7 @@ from dtrain.errors import UserError, abbreviate
 from dtrain.runs.ancestry import history_of, open_as_trained, open_if_possible
 from dtrain.runs.dataset import DRAWING, Dataset, Part, open_dataset
 from dtrain.runs.inference_setup import WAY_OF_READING, TrainedWeights
-from dtrain.runs.named_fields import with_fields_of_run
+from dtrain.runs.named_fields import with_groups_of_run, with_labels_of_run
 from dtrain.runs.split import SETS
 from dtrain.runs.split_record import (
     NOT_LOOKED_FOR,
@@ -64,7 +64,7 @@ def split_to_score(trained: TrainedWeights, wanted: str | None, world: World) ->
 
     Only `--split train` scores such samples.
     """
-    trained = with_fields_of_run(trained, world)
+    trained = with_labels_of_run(trained, world)
     split = find_own_split(trained, wanted, world) or _open_other_split(trained, wanted, world)
     parts = parts_in(trained.header["split"]) if trained.header else {}
     if wanted == "train" and split.is_own and parts:
@@ -98,7 +98,7 @@ def split_to_score(trained: TrainedWeights, wanted: str | None, world: World) ->
 
 def _open_other_split(trained: TrainedWeights, wanted: str | None, world: World) -> ScoredSplit:
     """Data that is not known to be the run's own, numbered by the head."""
-    config, weights = trained.config, trained.weights
+    config, weights = with_groups_of_run(trained, world).config, trained.weights
     numbered = replace(config, num_classes=weights.outputs or config.num_classes)
     dataset = open_dataset(numbered, world, trained.data, head_classes=weights.classes)
     name = choose_split(dataset.splits, wanted, config.data)
