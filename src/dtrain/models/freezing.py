@@ -27,7 +27,9 @@ def freeze(model: nn.Module, head: set[str], config: ModelConfig) -> None:
     if flag is None:
         return
     if config.freeze_backbone and flag != "--freeze-backbone":
-        raise UserError(f"--freeze-backbone and --recipe probe train only the head, and {flag} more. Choose one.")
+        raise UserError(
+            f"--freeze-backbone and --recipe probe train only the head, and {flag} trains more. Give one of the two."
+        )
 
     if config.freeze_backbone:
         model.requires_grad_(False)
