@@ -13,8 +13,9 @@ import pytest
 import torch
 from scipy import stats
 from sklearn import metrics as sk
+from support.hub_models import save_timm
 from support.memory import SETTINGS, add_image, write_images
-from support.runs import NETS, flags, train
+from support.runs import flags, train
 
 import dtrain
 from dtrain.cli import main
@@ -73,8 +74,9 @@ def test_rows_are_the_settings_that_differ_with_mean_and_std_over_seeds_and_fold
 
 
 def test_a_recipe_is_one_column_in_place_of_its_values(compare):
-    for recipe, size in (("probe", 12), ("finetune", 24)):
-        train(recipe=recipe, batch_size=size, model=f"{NETS}:plain", epochs=1, workers=0, out=f"runs/{recipe}")
+    save_timm("model")
+    for recipe, size in (("probe", 12), (None, 24)):  # pretrained weights imply finetune
+        train(recipe=recipe, batch_size=size, model="model", epochs=1, workers=0, out=f"runs/{size}")
     rows = compare("--json", "--no-paired")["rows"]
     expected = [{"recipe": "finetune", "batch_size": 24}, {"recipe": "probe", "batch_size": 12}]
     assert sorted((row["settings"] for row in rows), key=str) == expected

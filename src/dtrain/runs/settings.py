@@ -100,8 +100,9 @@ def continued_config(header: State, command: Config) -> ResolvedConfig:
 def given_so_far(header: State | None, command: Config) -> State:
     """The header's entries on what the user gave. A run stays known by its first command, whichever continues it."""
     given, recipe = stored_values(command.given), command.recipe
+    follows = header.get("follows") if header else command.follows  # the recipe, also where it is only implied
     if header and header["given_is_known"]:
         given = {name: value for name, value in given.items() if name not in FIXED}
         given |= {name: value for name, value in header["given"].items() if name in FIXED}
         recipe = header["recipe"]
-    return {"given": given, "recipe": recipe, "given_is_known": True}
+    return {"given": given, "recipe": recipe, "follows": follows, "given_is_known": True}

@@ -28,7 +28,7 @@ class StoredRun:
         name: Its folder, without what all the compared runs' folders have in common.
         settings: Its config. Each of `--model-args` is a setting of its own, such as `model_args.width`.
         derived: The settings whose values dtrain or `recipe` chose.
-        recipe: The built-in recipe that the user named, if any.
+        recipe: The built-in recipe that it followed, if any.
         scores: Those of its best weights on the compared split. One that is not finite is None.
         best_by: The score that picked those weights.
         best_mode: "max" or "min", or None if the run does not say.
@@ -105,7 +105,8 @@ def _read_run(folder: Path, name: str, summary: dict[str, Any], split: str) -> S
     settings = stored(Config()) | read_recipe(folder / "config.toml")  # an older run lacks the newer settings
     derived = set(settings.pop("derived"))
     header = checkpoint.peek(folder)
-    if header and header["recipe"] and header["given_is_known"]:
+    recipe = header and (header["recipe"] or header.get("follows"))
+    if header and recipe:
         derived |= settings.keys() - header["given"].keys()
     for key, value in settings.pop("model_args").items():
         settings[f"model_args.{key}"] = value
@@ -117,7 +118,7 @@ def _read_run(folder: Path, name: str, summary: dict[str, Any], split: str) -> S
         name=name,
         settings=settings,
         derived=frozenset(derived),
-        recipe=header["recipe"] if header else None,
+        recipe=recipe or None,
         scores={key: value for key, value in scores.items() if key not in _NOT_SCORES},
         best_by=summary.get("best_by") or settings.get("best_by", "loss"),
         best_mode=summary.get("best_mode") or settings.get("best_mode"),
