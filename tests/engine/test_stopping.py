@@ -167,6 +167,7 @@ def test_a_run_saves_while_it_waits_long_for_a_shard_and_goes_on_unchanged(serve
     counts = []
     server.faults[shard] = answer_once_it_is_saved
     assert train({"loss": Counting()}, **server.settings).status == "finished"
+    assert not server.faults
     assert counts == [4 * step]  # and none of the validation's samples
     train({"loss": Counting()}, **server.settings, out="unbroken")
     assert_same_run("run", "unbroken")

@@ -52,7 +52,7 @@ def test_three_ranks_share_the_work_and_get_what_one_rank_gets():
     assert of_each("shards", "fingerprint") == of_each("served shards", "fingerprint") == [fingerprint("shards")] * 3
     assert of_each("fewer shards than ranks", "labels") == [labels[:302]] * 3
     assert server.heads["s-019.tar"] == 1
-    assert of_each("shards", "bytes") == pytest.approx([ranks[0]["shards on two ranks"]["bytes"]] * 3, rel=0.05)
+    assert of_each("shards", "bytes") == [ranks[0]["shards on two ranks"]["bytes"]] * 3
     assert of_each("facts", "digests") == [[xxhash.xxh3_64_intdigest(numbered(n)) for n in range(len(labels))]] * 3
     assert of_each("facts", "samples read") == [sum(SHARD_SIZES[rank::3]) for rank in range(3)]
     assert of_each("facts", "version") == [open_source("shards", "--data", Config(), World())["all"].version()] * 3

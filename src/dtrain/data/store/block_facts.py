@@ -60,7 +60,7 @@ class BlockFacts:
             own_count = sum(len(its_rows) for _, its_rows in own)
             with progress_bar(f"Reading {self._source.name}", own_count * world.size) as advance:
                 found = [self._of_block(*block, lambda done: advance(done * world.size)) for block in own]
-            self._facts[new] = np.concatenate(all_gather_shares(found, world))
+            self._facts[new] = np.concatenate(all_gather_shares(found, len(blocks), world))
             self._is_known[new] = True
         return self._facts[rows]
 

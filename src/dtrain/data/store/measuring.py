@@ -96,7 +96,7 @@ def _ask_servers(to_ask: list[str], timeout: float, world: World) -> dict[str, t
         with ThreadPoolExecutor(_THREADS) as pool:
             answers = pool.map(lambda location: transfer.status(location, timeout), own)
             own_statuses = list(track(answers, len(own), "Checking shards"))
-        statuses |= zip(rest, all_gather_shares(own_statuses, world), strict=True)
+        statuses |= zip(rest, all_gather_shares(own_statuses, len(rest), world), strict=True)
     return statuses
 
 

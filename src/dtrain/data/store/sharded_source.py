@@ -245,7 +245,7 @@ def _scan_together(files: ShardFiles, world: World) -> Scan:
     own = own_share(range(len(files.shards)), world)
     tables = map(files.table, track(own, len(own), "Scanning shards"))
     own_scans = [Scan(np.array([len(t)]), t.labels, t.groups, t.folds, [t.checksum]) for t in tables]
-    scans = all_gather_shares(own_scans, world)
+    scans = all_gather_shares(own_scans, len(files.shards), world)
 
     counts = np.concatenate([scan.counts for scan in scans])
     first, *others = np.flatnonzero(counts).tolist() or [0]
