@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import runs
+from support.images import write_tar
 from torch.utils.data import TensorDataset
 
 import dtrain
@@ -56,6 +57,7 @@ def test_data_without_those_columns_is_read_in_its_own_way(photos):
     described = shutil.copytree(photos / "val", Path("described"))
     rows = (f"{image.relative_to(described)},{image.parent.name}\n" for image in sorted(described.glob("*/*")))
     (described / "metadata.csv").write_text("file_name,label\n" + "".join(rows))
+    others += [shutil.make_archive("archive", kind, photos / "val") for kind in ("tar", "gztar")]
     for data in [*others, described, "packed", shutil.make_archive("zipped", "zip", photos / "val")]:
         assert scores(data) == pytest.approx(expected), data
         assert len(dtrain.predict("run", data, workers=0)) == 15
@@ -73,3 +75,15 @@ def test_a_column_that_the_run_knew_by_its_number_is_not_looked_for(photos):
     old = manifest("numbered.csv", photos / "train", "file,label,reviewed")
     runs.train(data=old, label_field="3", image_size=24, steps=1, workers=0, fresh=True)
     assert scores(manifest("new.csv", photos / "val", "file,class,ward")) == pytest.approx(scores(photos / "val"))
+
+
+@pytest.mark.parametrize("lacking", [0, 7])
+def test_a_shard_in_which_one_sample_lacks_the_named_label_is_refused_and_no_other_is_scored(photos, lacking):
+    members = {}
+    for place, image in enumerate(sorted(photos.glob("val/*/*"))):
+        members |= {f"{place:02}.jpg": image.read_bytes(), f"{place:02}.cls": b"0"}
+        if place != lacking:
+            members[f"{place:02}.reviewed"] = image.parent.name.encode()
+    write_tar(Path("new.tar"), members.items())
+    with pytest.raises(UserError, match=f"the sample {lacking:02} has no label"):
+        scores("new.tar")

@@ -10,7 +10,6 @@ from typing import Any
 from dtrain.config import DataConfig
 from dtrain.config.labels import NO_COLUMN
 from dtrain.data.index.formats import open_source
-from dtrain.data.index.tar_members import Damage
 from dtrain.data.splits import open_splits, pick
 from dtrain.distributed.failures import chain_of
 from dtrain.distributed.world import World
@@ -72,5 +71,5 @@ def _lacks_a_field(config: DataConfig, data: Any, labelled: bool) -> bool:
             if len(source):
                 source.read(0)  # a shard shows its fields only now
     except UserError as error:
-        return any(isinstance(cause, NoSuchField | Damage) for cause in chain_of(error))
+        return any(isinstance(cause, NoSuchField) for cause in chain_of(error))
     return False

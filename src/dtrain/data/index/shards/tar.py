@@ -18,6 +18,7 @@ from dtrain.data.index.shards.tar_fields import (
     Members,
     find_label,
     find_text,
+    has_label,
     image_fields,
     key_and_field,
     titled_groups,
@@ -26,7 +27,7 @@ from dtrain.data.index.table import Strings
 from dtrain.data.index.tar_members import Damage, list_files
 from dtrain.data.store.byte_cache import Opened
 from dtrain.data.store.shard import Shard, ShardFormat, ShardTable
-from dtrain.errors import UserError, abbreviate
+from dtrain.errors import NoSuchField, UserError, abbreviate
 from dtrain.runtime.logs import track
 
 # Files such as README.md and classes.txt, which describe a dataset and are not samples of it.
@@ -82,16 +83,29 @@ def index_shard(shard: Shard, opened: Opened, fields: Fields) -> ShardTable:
 
     Its samples are in the order of their first members. If no labels are asked for, all are 0.
     """
+    by_key: dict[str, Members] = {}
     try:
-        return _table(shard, opened, fields)
+        by_key = _members_by_key(shard, opened)
+        return _table(shard, opened, by_key, fields)
     except Damage as error:
-        raise UserError(f"The shard {shard.name} is unusable: {error}. Replace it, or pack it again.") from None
+        kind = NoSuchField if by_key and not _has_named_fields(opened.descriptor, by_key, fields) else UserError
+        raise kind(f"The shard {shard.name} is unusable: {error}. Replace it, or pack it again.") from None
 
 
-def _table(shard: Shard, opened: Opened, fields: Fields) -> ShardTable:
+def _has_named_fields(descriptor: int, by_key: dict[str, Members], fields: Fields) -> bool:
+    """Whether each field that a flag names is in at least one sample."""
+    if fields.images and not any(image_fields(key, members, fields.images) for key, members in by_key.items()):
+        return False
+    for wanted in fields.label if fields.labelled else ():
+        if not any(has_label(descriptor, key, members, wanted) for key, members in by_key.items()):
+            return False
+    return True
+
+
+def _table(shard: Shard, opened: Opened, by_key: dict[str, Members], fields: Fields) -> ShardTable:
     samples = {}
     spans = []
-    for key, members in _members_by_key(shard, opened).items():
+    for key, members in by_key.items():
         images = image_fields(key, members, fields.images)
         if images:
             samples[key] = members

@@ -71,10 +71,10 @@ def find_label(descriptor: int, key: str, members: Members, wanted: str | None) 
     return value[name], f"{field}.{name}"
 
 
-def has_label(descriptor: int, key: str, members: Members) -> bool:
-    """Whether one of the usual fields holds a label. Boxes in `001.xml` are none."""
+def has_label(descriptor: int, key: str, members: Members, wanted: str | None = None) -> bool:
+    """Whether the field `wanted`, or else one of the usual ones, holds a label. Boxes in `001.xml` are none."""
     try:
-        find_label(descriptor, key, members, None)
+        find_label(descriptor, key, members, wanted)
     except Damage:
         return False
     return True
